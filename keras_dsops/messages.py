@@ -1,0 +1,79 @@
+"""What users read: errors, warnings and progress."""
+
+import contextlib
+import difflib
+import inspect
+import itertools
+import numbers
+import time
+import warnings
+from collections.abc import Callable, Collection, Iterable, Iterator
+
+from rich.console import Console
+from rich.progress import Progress
+
+_QUIET_SECONDS = 1.0
+
+
+class DataError(ValueError):
+    """The files do not hold what they should."""
+
+
+def listing(names: Collection[object], limit: int = 12) -> str:
+    """Quotes names with `repr`, which also turns escape codes into plain text."""
+    shown = ", ".join(map(repr, itertools.islice(names, limit)))
+    return shown if len(names) <= limit else f"{shown} and {len(names) - limit:,} more"
+
+
+def printable(text: str) -> str:
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def close_matches(name: str, known: Iterable[str], cutoff: float = 0.6) -> list[str]:
+    by_lower_case = {candidate.lower(): candidate for candidate in known}
+    return [by_lower_case[match] for match in difflib.get_close_matches(name.lower(), by_lower_case, 3, cutoff)]
+
+
+def suggest(name: str, known: Collection[str]) -> str:
+    matches = close_matches(name, known)
+    return f"Did you mean {listing(matches)}?" if matches else f"Found: {listing(sorted(known)) or 'nothing'}."
+
+
+def warn(message: str) -> None:
+    """Warns at the line of the user's code that called the package."""
+    level, frame = 1, inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").startswith(("keras_dsops.", "contextlib")):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, stacklevel=level)
+
+
+def check_int(name: str, value: object, low: int, high: int = 2**31 - 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"`{name}` must be an integer. Received: {name}={value!r}")
+    if not low <= int(value) <= high:
+        raise ValueError(f"`{name}` must be between {low:,} and {high:,}. Received: {name}={value!r}")
+    return int(value)
+
+
+def check_choice(name: str, value: object, choices: Collection[object]) -> None:
+    if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
+        raise ValueError(f"`{name}` must be one of {listing(choices)}. Received: {name}={value!r}")
+
+
+@contextlib.contextmanager
+def progress(description: str, total: float | None) -> Iterator[Callable[[float], None]]:
+    """Yields `advance(amount)`. A bar appears on stderr once the work has taken a second."""
+    bar = Progress(console=Console(stderr=True), redirect_stdout=False, redirect_stderr=False)
+    task = bar.add_task(description, total=total)
+    show_after = time.monotonic() + _QUIET_SECONDS
+
+    def advance(amount: float) -> None:
+        bar.advance(task, amount)
+        if not bar.live.is_started and time.monotonic() > show_after:
+            bar.start()
+
+    try:
+        yield advance
+    finally:
+        if bar.live.is_started:
+            bar.stop()

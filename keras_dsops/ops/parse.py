@@ -1,0 +1,116 @@
+"""ParseExampleDatasetV2."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from keras_dsops import internals
+from keras_dsops.messages import check_int
+from keras_dsops.ops.common import check_dataset, determinism, require, variant_of
+from keras_dsops.options import MAX_THREADS
+from keras_dsops.schema import specs
+
+
+def parse_example(
+    dataset: tf.data.Dataset,
+    features: Mapping[str, Any],
+    *,
+    num_parallel_calls: int = tf.data.AUTOTUNE,
+    deterministic: bool | None = None,
+    check_records: bool = True,
+) -> tf.data.Dataset:
+    """Parses batches of serialized `tf.train.Example`s into dicts, as `tf.io.parse_example` does.
+
+    >>> batches = tf.data.TFRecordDataset("a.tfrecord").batch(256)
+    >>> parsed = parse_example(batches, {"age": tf.io.FixedLenFeature([], tf.int64)})
+
+    Args:
+        dataset: Vectors of strings.
+        features: From name to a `tf.io` feature spec.
+        num_parallel_calls: How many batches are parsed at once.
+        deterministic: `False` lets a batch overtake. `None` follows `tf.data.Options`.
+        check_records: Fail on a `SequenceExample`, whose lists the op would drop in silence.
+    """
+    check_dataset(dataset)
+    if not isinstance(features, Mapping) or not features:
+        raise ValueError(f"`features` must be a dict of at least one `tf.io` feature spec. Received: {features!r}")
+    if num_parallel_calls != tf.data.AUTOTUNE:
+        check_int("num_parallel_calls", num_parallel_calls, 1, MAX_THREADS)
+    features = {name: specs.normalise(name, feature) for name, feature in features.items()}
+    stored = _stored_features(features)
+    dataset = _batches_of_examples(dataset, check_records)
+    batch = dataset.element_spec.shape
+
+    def of_type(*types: type) -> dict[str, Any]:
+        return {key: feature for key, feature in stored.items() if isinstance(feature, types)}
+
+    dense = of_type(tf.io.FixedLenFeature, tf.io.FixedLenSequenceFeature)
+    sparse, ragged = of_type(tf.io.VarLenFeature), of_type(tf.io.RaggedFeature)
+    shapes = {key: _dense_shape(feature) for key, feature in dense.items()}
+    spec = {key: tf.TensorSpec(batch + shapes[key], feature.dtype) for key, feature in dense.items()}
+    spec |= {key: tf.SparseTensorSpec([*batch, None], feature.dtype) for key, feature in sparse.items()}
+    spec |= {key: tf.RaggedTensorSpec([*batch, None], f.dtype, 1, f.row_splits_dtype) for key, f in ragged.items()}
+    # The op orders its outputs by the bytes of their keys, which is how tf.data flattens a dict.
+    variant = tf.raw_ops.ParseExampleDatasetV2(
+        input_dataset=variant_of(dataset),
+        num_parallel_calls=num_parallel_calls,
+        dense_keys=list(dense),
+        dense_shapes=list(shapes.values()),
+        dense_defaults=[_dense_default(feature) for feature in dense.values()],
+        sparse_keys=list(sparse),
+        sparse_types=[feature.dtype for feature in sparse.values()],
+        ragged_keys=list(ragged),
+        ragged_value_types=[feature.dtype for feature in ragged.values()],
+        ragged_split_types=[feature.row_splits_dtype for feature in ragged.values()],
+        deterministic=determinism(deterministic),
+        **internals.output_signature(spec),
+    )
+    parsed = internals.VariantDataset(variant, spec, [dataset])
+    if not any(map(specs.is_composite, features.values())):
+        return parsed
+    with internals.autograph(False):
+        return parsed.map(lambda values: internals.compose_features(features, values))
+
+
+def _stored_features(features: Mapping[str, Any]) -> dict[str, Any]:
+    stored: dict[str, Any] = {}
+    for name, feature in features.items():
+        for key, part in specs.stored_parts(name, feature).items():
+            if stored.setdefault(key, part) != part:
+                raise ValueError(f"`features` reads the key {key!r} in two ways: {stored[key]} and {part}.")
+    return stored
+
+
+def _batches_of_examples(dataset: tf.data.Dataset, check_records: bool) -> tf.data.Dataset:
+    spec = dataset.element_spec
+    if not isinstance(spec, tf.TensorSpec) or spec.dtype != tf.string:
+        raise TypeError(f"`dataset` must hold serialized Examples, as strings. Its elements are: {spec}")
+    if spec.shape.rank not in (1, None):
+        raise ValueError(f"`dataset` must hold vectors: call `.batch(n)` once first. Its elements have shape {spec.shape}.")
+    with internals.autograph(False):
+        if spec.shape.rank is None:
+            dataset = dataset.map(lambda records: tf.ensure_shape(records, [None]))
+        return dataset.map(_refuse_feature_lists) if check_records else dataset
+
+
+def _refuse_feature_lists(records: tf.Tensor) -> tf.Tensor:
+    _, [lists] = tf.io.decode_proto(
+        records, "tensorflow.SequenceExample", ["feature_lists"], [tf.string], name="records_must_be_Examples"
+    )
+    message = "A record is a SequenceExample, whose feature lists this op would drop. Use `parsed_tfrecords`."
+    with require(tf.strings.length(lists) == 0, message):
+        return tf.identity(records)
+
+
+def _dense_shape(feature: Any) -> tf.TensorShape:
+    steps = [None] if isinstance(feature, tf.io.FixedLenSequenceFeature) else []
+    return tf.TensorShape([*steps, *feature.shape])
+
+
+def _dense_default(feature: Any) -> tf.Tensor:
+    if isinstance(feature, tf.io.FixedLenSequenceFeature):
+        return specs.padding_value(feature)
+    if feature.default_value is None:
+        return tf.constant([], feature.dtype)
+    return tf.constant(feature.default_value, feature.dtype, feature.shape)

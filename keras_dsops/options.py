@@ -1,0 +1,63 @@
+"""Small, self-validating option sets for `parsed_tfrecords`."""
+
+import dataclasses
+import os
+
+from keras_dsops.messages import check_choice, check_int
+
+MAX_THREADS = 4096
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Tuning:
+    """Resource limits. Of these, only `memory_budget` and `deterministic` affect the order.
+
+    Args:
+        memory_budget: Bytes for records held for shuffling. A larger budget mixes more at a time.
+        cycle_length: How many reads run at once.
+        num_parallel_calls: How many batches are parsed or decoded at once. Default: the usable cores.
+        intra_op_parallelism: The most threads that one op in the pipeline may use.
+        deterministic: `False` lets a batch overtake a slower one.
+        reader: `"fast"`, or `"portable"` to read indexed files with TensorFlow's ops alone.
+    """
+
+    memory_budget: int = 256 * 2**20
+    cycle_length: int = 4
+    num_parallel_calls: int | None = None
+    intra_op_parallelism: int | None = None
+    deterministic: bool = True
+    reader: str = "fast"
+
+    def __post_init__(self) -> None:
+        check_int("memory_budget", self.memory_budget, 1024, 2**40)
+        check_int("cycle_length", self.cycle_length, 1, MAX_THREADS)
+        if self.num_parallel_calls is not None:
+            check_int("num_parallel_calls", self.num_parallel_calls, 1, MAX_THREADS)
+        if self.intra_op_parallelism is not None:
+            check_int("intra_op_parallelism", self.intra_op_parallelism, 0, MAX_THREADS)
+        check_choice("deterministic", self.deterministic, (True, False))
+        check_choice("reader", self.reader, ("fast", "portable"))
+
+
+def window_bytes(tuning: Tuning) -> int:
+    """One window is being served while the next exists twice, in parts and joined."""
+    return tuning.memory_budget // 4
+
+
+def parallel_calls(tuning: Tuning) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return tuning.num_parallel_calls or min(cores or 1, 64)
+
+
+@dataclasses.dataclass(frozen=True)
+class Skip:
+    """For `on_error`: leave out damaged and ill-fitting records, and say which.
+
+    Args:
+        max_records: The most records that may be left out of an epoch. One more is an error.
+    """
+
+    max_records: int
+
+    def __post_init__(self) -> None:
+        check_int("max_records", self.max_records, 0, 2**62)

@@ -1,0 +1,1 @@
+"""Plan, read, parse, decode and assemble."""

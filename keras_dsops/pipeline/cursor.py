@@ -1,0 +1,23 @@
+"""Which epoch the next pass over a dataset is, and where in it that pass starts."""
+
+import threading
+
+import numpy as np
+
+from keras_dsops.plan import hashing
+
+
+class Cursor:
+    """A pass takes its epoch when its first batch is asked for, because Keras opens iterators it never reads."""
+
+    def __init__(self, seed: int, is_seeded: bool) -> None:
+        self._lock = threading.Lock()
+        self.seed, self.is_seeded = seed, is_seeded
+        self.epoch = self.step = 0
+
+    def begin_pass(self) -> tuple[np.int64, np.int64]:
+        """The key from which the epoch's order follows, and the first step."""
+        with self._lock:
+            key, step = hashing.derive(self.seed, self.epoch), self.step
+            self.epoch, self.step = self.epoch + 1, 0
+        return np.int64(key), np.int64(step)

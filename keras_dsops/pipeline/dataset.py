@@ -1,0 +1,74 @@
+"""`RecordDataset`."""
+
+import collections
+from collections.abc import Callable
+
+import tensorflow as tf
+from rich.filesize import decimal
+
+from keras_dsops import internals
+from keras_dsops.catalog.sources import describe_files
+from keras_dsops.ops.common import variant_of, with_length
+from keras_dsops.pipeline.cursor import Cursor
+from keras_dsops.pipeline.layout import Layout
+from keras_dsops.pipeline.recipe import Recipe
+from keras_dsops.pipeline.stages import one_pass
+from keras_dsops.schema.schema import Schema
+
+
+def passes(
+    cursor: Cursor, build: Callable[[tf.Tensor, tf.Tensor], tf.data.Dataset], steps: int | None
+) -> tf.data.Dataset:
+    """A dataset that is `build(key, start)` for the cursor's next epoch, each time it is read."""
+
+    def begin(_: tf.Tensor) -> tf.data.Dataset:
+        key, start = tf.numpy_function(cursor.begin_pass, [], [tf.int64, tf.int64])
+        return build(tf.reshape(key, []), tf.reshape(start, []))
+
+    with internals.autograph(False):
+        dataset = tf.data.Dataset.range(1).flat_map(begin)
+        return dataset if steps is None else with_length(dataset, steps)
+
+
+class RecordDataset(internals.VariantDataset):
+    """The `tf.data.Dataset` that `parsed_tfrecords` returns. Each pass over it is the next epoch."""
+
+    def __init__(self, recipe: Recipe, cursor: Cursor) -> None:
+        self._recipe, self._cursor = recipe, cursor
+        dataset = passes(cursor, lambda key, start: one_pass(recipe, key, start), recipe.steps)
+        super().__init__(variant_of(dataset), dataset.element_spec, [dataset])
+
+    @property
+    def schema(self) -> Schema:
+        """The features that are parsed."""
+        return self._recipe.parser.schema
+
+    @property
+    def num_records(self) -> int | None:
+        """The number of records, or `None` if the files are streamed."""
+        return self._recipe.num_records
+
+    def __len__(self) -> int:
+        if self._recipe.steps is None:
+            raise TypeError("The length is unknown, because the files are streamed. Pass `index=True` to count them.")
+        return self._recipe.steps
+
+    def describe(self) -> str:
+        """What is read and how, for people. The wording may change."""
+        recipe = self._recipe
+        files = f"{describe_files(recipe.sources)} ({decimal(sum(source.size for source in recipe.sources))})"
+        if isinstance(recipe.reader, Layout):
+            kinds = collections.Counter(index.compression or "plain" for index in recipe.reader.indexes)
+            files += "; indexed; " + ", ".join(f"{count} {kind}" for kind, count in kinds.items())
+        else:
+            files += "; streamed"
+        count = "unknown" if recipe.num_records is None else f"{recipe.num_records:,}, in {len(self):,} batches"
+        lines = {
+            "files": files,
+            "records": count,
+            "batch_size": f"{recipe.batch_size}, remainder={recipe.remainder!r}",
+            "order": f"shuffled each epoch, seed {self._cursor.seed}" if recipe.shuffle else "as in the files",
+            **{role: repr(selector) for role, selector in vars(recipe.roles).items() if selector is not None},
+        }
+        skipped = [f"skipped: {fault}" for fault in recipe.skipped.faults]
+        return "\n".join([*(f"{name}: {text}" for name, text in lines.items()), *skipped, "", str(self.schema)])

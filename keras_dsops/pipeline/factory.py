@@ -1,0 +1,183 @@
+"""`parsed_tfrecords`."""
+
+import dataclasses
+import numbers
+import random
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from keras_dsops.catalog import faults, indexing
+from keras_dsops.catalog.sources import Source, describe_files, gather_evidence, open_sources
+from keras_dsops.messages import DataError, check_choice, check_int, listing, warn
+from keras_dsops.options import Skip, Tuning, window_bytes
+from keras_dsops.pipeline.cursor import Cursor
+from keras_dsops.pipeline.dataset import RecordDataset
+from keras_dsops.pipeline.layout import Layout
+from keras_dsops.pipeline.parser import Parser
+from keras_dsops.pipeline.recipe import Recipe
+from keras_dsops.pipeline.roles import Roles, Selector, names_in
+from keras_dsops.pipeline.stream_reader import StreamReader, Surprises
+from keras_dsops.plan.split import Split
+from keras_dsops.records import paths
+from keras_dsops.schema.inference import Evidence
+from keras_dsops.schema.schema import Schema
+
+MAX_BATCH_SIZE = 2**26
+
+
+def parsed_tfrecords(
+    files: paths.Files,
+    features: Mapping[str, Any] | None = None,
+    *,
+    inputs: Selector | None = None,
+    label: Selector | None = None,
+    sample_weight: Selector | None = None,
+    batch_size: int = 32,
+    remainder: str = "keep",
+    shuffle: bool = True,
+    seed: int | None = None,
+    validation_split: float | None = None,
+    subset: str | None = None,
+    transform: Callable[[Any], Any] | None = None,
+    on_error: str | Skip = "raise",
+    index: bool | str = "auto",
+    tuning: Tuning | None = None,
+) -> Any:
+    """Batches from TFRecord files, ready for `model.fit`.
+
+    Every record arrives exactly once an epoch, or there is an error that says why not.
+
+    >>> train = parsed_tfrecords("data/train-*", label="species", batch_size=256)
+    >>> model.fit(train, epochs=5)
+
+    Args:
+        files: A path, directory, glob or `name@N`, or a list of these.
+        features: `None` to infer them, a `Schema`, or a dict from name to a `tf.io` spec, `Image` or `Tensor`.
+            A name that `inputs`, `label` or `sample_weight` uses and that is not in it is inferred.
+        inputs: The shape of `x`. `None`: a dict of all features but label and weight. A name: that tensor.
+            A list: those columns side by side. A dict of names and lists: a dict of those.
+        label: `y`, in the same grammar.
+        sample_weight: The weights, in the same grammar.
+        batch_size: Records in a batch; under a strategy, in the global batch.
+        remainder: The short last batch: `"keep"`, `"drop"`, or `"pad"` it with rows of zero weight.
+        shuffle: A new order each epoch. `False`: file order, then record order.
+        seed: Fixes the orders. `None` follows `keras.utils.set_random_seed`.
+        validation_split: The fraction of records set aside. The parts do not depend on `seed`.
+        subset: `"training"`, `"validation"`, or `"both"` for a pair whose second part is not shuffled.
+        transform: A function or Keras layer that is run on each batch of `x`.
+        on_error: `"raise"`, or `Skip(max_records=...)`.
+        index: `"auto"` uses an index that exists, builds one for up to 8 GiB of local data, and else streams.
+            `True` and `False` force it.
+        tuning: A `Tuning`.
+
+    Returns:
+        A `RecordDataset` of `x`, `(x, y)` or `(x, y, w)`; two of them for `subset="both"`.
+    """
+    request = Request(**{name: value for name, value in locals().items() if name != "files"})
+    found = paths.resolve(files)
+    indexes = [None] if request.index is False else indexing.find_indexes(found, request.index)
+    return request.datasets(open_sources(found, indexes))
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """The keywords of `parsed_tfrecords`, checked before any file is opened."""
+
+    features: Mapping[str, Any] | None = None
+    inputs: Selector | None = None
+    label: Selector | None = None
+    sample_weight: Selector | None = None
+    batch_size: int = 32
+    remainder: str = "keep"
+    shuffle: bool = True
+    seed: int | None = None
+    validation_split: float | None = None
+    subset: str | None = None
+    transform: Callable[[Any], Any] | None = None
+    on_error: str | Skip = "raise"
+    index: bool | str = "auto"
+    tuning: Tuning | None = None
+
+    def __post_init__(self) -> None:
+        if not (self.features is None or (isinstance(self.features, Mapping) and self.features)):
+            raise TypeError(
+                f"`features` must be None, a `Schema` or a dict from name to spec. Received: {self.features!r}. "
+                "To choose features by name, use `inputs`."
+            )
+        for role in ("inputs", "label", "sample_weight"):
+            names_in(getattr(self, role), role)
+        check_int("batch_size", self.batch_size, 1, MAX_BATCH_SIZE)
+        check_choice("remainder", self.remainder, ("keep", "drop", "pad"))
+        check_choice("shuffle", self.shuffle, (True, False))
+        check_choice("index", self.index, ("auto", True, False))
+        if self.label is None and (self.sample_weight is not None or self.remainder == "pad"):
+            raise ValueError('`sample_weight` and `remainder="pad"` give `(x, y, w)`, so they need a `label`.')
+        if self.seed is not None:
+            check_int("seed", self.seed, -(2**63), 2**64 - 1)
+        if not (self.transform is None or callable(self.transform)):
+            raise TypeError(f"`transform` must be a function or a Keras layer. Received: {self.transform!r}")
+        if self.on_error != "raise" and not isinstance(self.on_error, Skip):
+            raise ValueError(f'`on_error` must be "raise" or `Skip(max_records=...)`. Received: {self.on_error!r}')
+        if not isinstance(self.tuning, Tuning | None):
+            raise TypeError(f"`tuning` must be a `Tuning`. Received: {self.tuning!r}")
+        if self.validation_split is not None or self.subset is not None:
+            fraction = self.validation_split
+            if not (isinstance(fraction, numbers.Real) and 1e-6 <= float(fraction) <= 1 - 1e-6):
+                raise ValueError(f"`subset` needs a `validation_split` between 0 and 1. Received: {fraction!r}")
+            check_choice("subset", self.subset, ("training", "validation", "both"))
+
+    def datasets(self, sources: Sequence[Source], stored: Schema | None = None) -> Any:
+        skip = self.on_error if isinstance(self.on_error, Skip) else None
+        faults.refuse_unreadable(sources, skip)
+        evidence = gather_evidence(sources, stored)
+        if not evidence.survey.records:
+            raise DataError(f"There are no records in {describe_files(sources)}.")
+        roles, schema, surprises = self._choose_features(evidence)
+        parser = Parser(schema)
+        sources, skipped = faults.exclude_misfits(sources, parser.needs, skip)
+        skipped.report()
+        tuning = self.tuning or Tuning()
+        seed = random.randrange(2**31) if self.seed is None else int(self.seed)
+
+        def dataset(subset: str | None, shuffle: bool) -> RecordDataset:
+            split = Split(float(self.validation_split), subset) if subset and self.validation_split else None
+            part = [dataclasses.replace(source, split=split) for source in sources]
+            is_indexed = all(source.index for source in part)
+            reader = Layout.of(part, window_bytes(tuning)) if is_indexed else StreamReader(part, parser.needs, skip, surprises)
+            recipe = Recipe(
+                part, reader, skipped, parser, roles, int(self.batch_size), self.remainder, shuffle, self.transform, tuning
+            )
+            _refuse_empty(recipe, subset)
+            return RecordDataset(recipe, Cursor(seed, self.seed is not None))
+
+        if self.subset == "both":
+            return dataset("training", self.shuffle), dataset("validation", False)
+        return dataset(self.subset, self.shuffle)
+
+    def _choose_features(self, evidence: Evidence) -> tuple[Roles, Schema, Surprises]:
+        given = self.features or {}
+        targets = names_in(self.label, "label") + names_in(self.sample_weight, "sample_weight")
+        inputs = self.inputs or {name: name for name in given or evidence.available() if name not in targets}
+        names = list(dict.fromkeys([*(names_in(inputs, "inputs") if inputs else ()), *targets]))
+        schema = evidence.choose(given, names, targets)
+        if not inputs:
+            raise DataError(f"No feature of {evidence.where} is left for `x`. Found: {listing(names) or 'none'}.")
+        filled = {name for name in schema if name not in given and getattr(schema[name], "default_value", None) is not None}
+        survey = evidence.survey
+        if missing := sorted(name for name in filled if survey.main_usage(name)[1].filled < survey.records):
+            warn(
+                f"Missing from some records, and filled with 0, 0.0 or b'': {listing(missing, 50)}. "
+                "To choose the value, give a `tf.io.FixedLenFeature` with a default in `features`."
+            )
+        known = None if self.features or self.inputs else {*survey.names, *schema}
+        return Roles(inputs, self.label, self.sample_weight), schema, Surprises(filled - set(missing), known)
+
+
+def _refuse_empty(recipe: Recipe, subset: str | None) -> None:
+    records = recipe.num_records
+    if records is None and all(source.is_surveyed for source in recipe.sources):
+        records = sum(source.kept_of(source.survey.records + source.survey.foreign) for source in recipe.sources)
+    if records == 0:
+        raise DataError(f"No records of {describe_files(recipe.sources)} are left for {subset or 'the dataset'}.")
+    if records and not recipe.steps_for(records):
+        raise DataError(f'`remainder="drop"` leaves nothing of {records} records at batch_size={recipe.batch_size}.')

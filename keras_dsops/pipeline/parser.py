@@ -1,0 +1,180 @@
+"""From serialized records to features: the one piece of code behind the pipeline, the layer and serving.
+
+A column is a feature with its rows still apart: dense, or ragged where lengths vary. Columns can be cached
+and gathered. `finish` then does what depends on the batch, such as padding.
+"""
+
+import math
+from typing import Any
+
+import tensorflow as tf
+
+from keras_dsops import internals, ops
+from keras_dsops.ops.common import map_on_one_thread, require
+from keras_dsops.pipeline.images import decode_images, scope_for
+from keras_dsops.schema import specs
+from keras_dsops.schema.features import LIST_ENCODINGS, Image, Repeated, Tensor
+from keras_dsops.schema.needs import Need, schema_needs
+from keras_dsops.schema.schema import Schema
+
+Columns = dict[str, Any]
+
+
+class Parser:
+    def __init__(self, schema: Schema) -> None:
+        self.schema = schema
+        self.needs = schema_needs(schema)
+        self._context: dict[str, Any] = {}
+        self._lists: dict[str, Any] = {}
+        for need in self.needs:
+            spec = _stored_spec(need)
+            if (self._lists if need.is_list else self._context).setdefault(need.key, spec) != spec:
+                raise ValueError(f"`features` reads the key {need.key!r} in two ways. Keep one of them.")
+
+    def parse(self, records: tf.Tensor) -> dict[str, Any]:
+        if not self._lists:
+            return tf.io.parse_example(records, self._context)
+        context, lists, _ = tf.io.parse_sequence_example(records, self._context, self._lists)
+        return context | lists
+
+    def parse_dataset(self, chunks: tf.data.Dataset, calls: int, deterministic: bool) -> tf.data.Dataset:
+        if self._lists:
+            return map_on_one_thread(chunks, self.parse, calls, deterministic)
+        # Every record has been surveyed, so the op's own check would be wasted.
+        return ops.parse_example(
+            chunks, self._context, num_parallel_calls=calls, deterministic=deterministic, check_records=False
+        )
+
+    def columns(self, parsed: dict[str, Any]) -> Columns:
+        return {name: _column(name, feature, parsed) for name, feature in self.schema.items()}
+
+    def finish(self, columns: Columns) -> dict[str, Any]:
+        return {name: _finish(name, feature, columns[name]) for name, feature in self.schema.items()}
+
+    def __call__(self, records: tf.Tensor) -> dict[str, Any]:
+        return self.finish(self.columns(self.parse(records)))
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether every row of a batch is the same whatever the other rows are."""
+        return all(
+            isinstance(feature, tf.io.FixedLenFeature | Image)
+            or (isinstance(feature, Tensor) and not feature.varies)
+            or (isinstance(feature, Repeated) and feature.length and not getattr(feature.feature, "varies", False))
+            for feature in self.schema.values()
+        )
+
+    @property
+    def decoded_bytes(self) -> int:
+        """About how much larger decoding makes a record."""
+        total = 0
+        for feature in self.schema.values():
+            item, count = (feature.feature, feature.length or 1) if isinstance(feature, Repeated) else (feature, 1)
+            if isinstance(item, Image):
+                total += count * math.prod(item.size) * item.channels * tf.as_dtype(item.dtype).size
+        return total
+
+
+def _stored_spec(need: Need) -> Any:
+    """Whatever may be missing is parsed as ragged, since a default does not cover an empty list."""
+    if need.optional:
+        return tf.io.RaggedFeature(need.dtype, row_splits_dtype=tf.int64)
+    return tf.io.FixedLenFeature([] if need.size == 1 else [need.size], need.dtype)
+
+
+def _column(name: str, feature: Any, parsed: dict[str, Any]) -> Any:
+    if isinstance(feature, tf.io.RaggedFeature | tf.io.SparseFeature | tf.io.VarLenFeature):
+        return {key: parsed[key] for key in specs.stored_parts(name, feature)}
+    stored = parsed[name]
+    match feature:
+        case tf.io.FixedLenFeature(default_value=None):
+            return _shaped(stored, feature.shape)
+        case tf.io.FixedLenFeature():
+            return _with_default(name, feature, stored)
+        case tf.io.FixedLenSequenceFeature():
+            return _steps(name, stored, feature.shape, specs.padding_value(feature))
+        case Tensor(encoding=encoding) if encoding in LIST_ENCODINGS:
+            if feature.shape != (None, None):
+                stored = _steps(name, stored, feature.step_shape) if feature.varies else _shaped(stored, feature.shape)
+            return tf.ragged.map_flat_values(lambda values: _cast(name, values, tf.as_dtype(feature.dtype)), stored)
+        case Repeated(length=None):
+            items = _steps(name, stored, [])
+            return items.with_values(_decode(name, feature.feature, items.values))
+        case Repeated():
+            items = _decode(name, feature.feature, tf.reshape(stored, [-1]))
+            if isinstance(items, tf.RaggedTensor):
+                return tf.RaggedTensor.from_row_lengths(items, tf.fill(tf.shape(stored)[:1], tf.cast(feature.length, tf.int64)))
+            return _shaped(items, [feature.length, *items.shape[1:]])
+    return _decode(name, feature, stored)
+
+
+def _finish(name: str, feature: Any, column: Any) -> Any:
+    match feature:
+        case tf.io.VarLenFeature():
+            return column[name].to_sparse()
+        case tf.io.SparseFeature():
+            return internals.compose_features({name: feature}, {k: v.to_sparse() for k, v in column.items()})[name]
+        case tf.io.RaggedFeature():
+            parts = {key: part.with_row_splits_dtype(feature.row_splits_dtype) for key, part in column.items()}
+            return internals.compose_features({name: feature}, parts)[name]
+        case tf.io.FixedLenSequenceFeature():
+            return column.to_tensor(specs.padding_value(feature))
+    return column.to_tensor() if isinstance(column, tf.RaggedTensor) else column
+
+
+def _shaped(values: tf.Tensor, shape: Any) -> tf.Tensor:
+    return values if values.shape[1:].as_list() == list(shape) else tf.reshape(values, [-1, *shape])
+
+
+def _with_default(name: str, feature: tf.io.FixedLenFeature, stored: tf.RaggedTensor) -> tf.Tensor:
+    lengths, size = stored.row_lengths(), math.prod(feature.shape)
+    present = tf.minimum(lengths, 1)
+    with require(lengths == present * size, f"Feature {name!r} must hold {size} value(s), or none."):
+        values = tf.reshape(stored.values, [-1, *feature.shape])
+    choices = tf.concat([tf.constant([feature.default_value], feature.dtype), values], 0)
+    return tf.gather(choices, tf.cumsum(present) * present)
+
+
+def _steps(name: str, stored: tf.RaggedTensor, shape: list[int], fill: tf.Tensor | None = None) -> tf.RaggedTensor:
+    """Groups a flat list, or a feature list, into `[batch, (steps), *shape]`."""
+    size = math.prod(shape)
+    if stored.ragged_rank == 2:
+        lengths = stored.values.row_lengths()
+        with require((lengths == size) | (lengths == 0), f"Each step of feature {name!r} must hold {size} value(s)."):
+            dense = stored.values.to_tensor(fill, shape=[None, size])
+        return stored.with_values(tf.reshape(dense, [-1, *shape]))
+    if not shape:
+        return stored
+    with require(stored.row_splits % size == 0, f"Feature {name!r} must hold a multiple of {size} values."):
+        values = tf.reshape(stored.values, [-1, *shape])
+    return tf.RaggedTensor.from_row_splits(values, stored.row_splits // size, validate=False)
+
+
+def _cast(name: str, values: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    converted = values if values.dtype == dtype else tf.cast(values, dtype)
+    if values.dtype == dtype or not (dtype.is_integer or dtype.is_bool):
+        return converted
+    message = f"Feature {name!r} holds a value that {dtype.name} cannot represent. Choose a wider dtype."
+    with require(tf.cast(converted, values.dtype) == values, message):
+        return tf.identity(converted)
+
+
+def _decode(name: str, feature: Image | Tensor, encoded: tf.Tensor) -> Any:
+    if isinstance(feature, Image):
+        return decode_images(name, feature, encoded)
+    dtype = tf.as_dtype(feature.dtype)
+    if feature.encoding == "serialized":
+        spec = tf.RaggedTensorSpec(feature.shape, dtype, 0) if feature.varies else tf.TensorSpec(feature.shape, dtype)
+        with scope_for(name, "must_have_the_dtype_and_shape_given_to_Tensor"):
+            return tf.map_fn(
+                lambda one: tf.ensure_shape(tf.io.parse_tensor(one, dtype), feature.shape), encoded, fn_output_signature=spec
+            )
+    lengths, size = tf.cast(tf.strings.length(encoded), tf.int64), feature.step_size * dtype.size
+    expected = f"{'a multiple of ' * feature.varies}{size} bytes, for {feature.dtype} of shape {feature.shape}"
+    fits = lengths % size == 0 if feature.varies else lengths == size
+    found = tf.as_string(tf.reduce_max(tf.where(fits, tf.zeros_like(lengths), lengths)))
+    with require(fits, tf.strings.join([f"Feature {name!r} must hold {expected}, but a record has ", found, "."])):
+        data = tf.io.decode_raw(tf.strings.reduce_join(encoded), tf.uint8)
+    data = tf.reshape(data, [-1, *feature.step_shape, *[dtype.size] * (dtype.size > 1)])
+    values = tf.cast(data, dtype) if dtype.is_bool else tf.bitcast(data, dtype)
+    return tf.RaggedTensor.from_row_lengths(values, lengths // size, validate=False) if feature.varies else values

@@ -1,0 +1,94 @@
+"""The graph of one pass: read, parse, decode, assemble."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from keras_dsops import internals, ops
+from keras_dsops.ops.common import map_on_one_thread, with_spec
+from keras_dsops.options import parallel_calls, window_bytes
+from keras_dsops.pipeline import fast_reader, portable_reader, window_graph
+from keras_dsops.pipeline.layout import Layout
+from keras_dsops.pipeline.parser import Columns
+from keras_dsops.pipeline.recipe import Recipe
+
+
+def one_pass(recipe: Recipe, key: tf.Tensor, start: tf.Tensor) -> tf.data.Dataset:
+    """The batches of the epoch that `key` stands for, from step `start` on."""
+    batches = batches_from_records(recipe, read(recipe, key, start))
+    return batches.prefetch(2 * recipe.batches_per_chunk)
+
+
+def read(recipe: Recipe, key: tf.Tensor, start: tf.Tensor) -> tf.data.Dataset:
+    """Chunks of serialized records. Each is a whole number of batches, but for the epoch's last."""
+    reader, tuning = recipe.reader, recipe.tuning
+    if isinstance(reader, Layout) and tuning.reader == "portable":
+        order = key if recipe.shuffle else None
+        return portable_reader.read_chunks(reader, recipe.plan(reader), order, start, recipe.chunk_rows, tuning.cycle_length)
+
+    def jobs(key: int, start: int) -> Iterator[window_graph.WindowJob]:
+        order = key if recipe.shuffle else None
+        if isinstance(reader, Layout):
+            return fast_reader.indexed_jobs(reader, recipe.plan(reader), order, start)
+        return reader.jobs(order, start, recipe.batch_size, window_bytes(tuning), recipe.remainder == "drop")
+
+    return window_graph.read_chunks(jobs, key, start, recipe.chunk_rows, tuning.cycle_length)
+
+
+def batches_from_records(recipe: Recipe, chunks: tf.data.Dataset) -> tf.data.Dataset:
+    parser, tuning = recipe.parser, recipe.tuning
+    calls = parallel_calls(tuning)
+    parsed = parser.parse_dataset(chunks, calls, tuning.deterministic)
+    elements = map_on_one_thread(
+        parsed, lambda values: _element(recipe, parser.columns(values)), calls, tuning.deterministic
+    )
+    return _batches(recipe, elements)
+
+
+def _element(recipe: Recipe, columns: Columns) -> Any:
+    if recipe.remainder != "pad":
+        parts = recipe.roles.assemble(recipe.parser.finish(columns))
+        return parts if len(parts) > 1 else parts[0]
+    # Copies of real rows are valid for any lookup or decoder downstream, which zeros might not be.
+    first = tf.nest.flatten(columns)[0]
+    count = first.nrows() if isinstance(first, tf.RaggedTensor) else tf.shape(first, tf.int64)[0]
+    rows = tf.range(count + -count % recipe.local_batch_size)
+    padded = tf.nest.map_structure(lambda column: tf.gather(column, rows % count), columns)
+    x, y, *weight = recipe.roles.assemble(recipe.parser.finish(padded))
+    return x, y, zero_weights(y, weight[0] if weight else None, rows < count)
+
+
+def zero_weights(label: Any, weight: Any, is_real: tf.Tensor) -> Any:
+    """Sample weights that are zero on filler rows."""
+    if weight is None:
+        return tf.nest.map_structure(lambda _: tf.cast(is_real, tf.float32), label)
+
+    def masked(values: tf.Tensor) -> tf.Tensor:
+        return tf.where(tf.reshape(is_real, [-1] + [1] * (values.shape.rank - 1)), values, tf.zeros_like(values))
+
+    return tf.nest.map_structure(masked, weight)
+
+
+def _batches(recipe: Recipe, elements: tf.data.Dataset) -> tf.data.Dataset:
+    tuning, transform = recipe.tuning, recipe.transform
+    batches = elements.rebatch(recipe.local_batch_size) if recipe.batches_per_chunk > 1 else elements
+    size = None if recipe.remainder == "keep" else recipe.local_batch_size
+    batches = with_spec(batches, with_batch_size(batches.element_spec, size))
+    if transform is not None:
+        with internals.autograph(True):
+            batches = batches.map(
+                lambda x, *rest: (transform(x), *rest) if rest else transform(x),
+                num_parallel_calls=parallel_calls(tuning),
+                deterministic=tuning.deterministic,
+            )
+    if tuning.intra_op_parallelism is not None:
+        batches = ops.max_intra_op_parallelism(batches, tuning.intra_op_parallelism)
+    return batches
+
+
+def with_batch_size(element_spec: Any, size: int | None) -> Any:
+    def resized(spec: Any) -> Any:
+        return tf.TensorSpec([size, *spec.shape[1:]], spec.dtype) if isinstance(spec, tf.TensorSpec) else spec
+
+    return tf.nest.map_structure(resized, element_spec)

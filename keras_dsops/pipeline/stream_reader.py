@@ -1,0 +1,155 @@
+"""Reads files that have no index: front to back, many at a time, checking each record on the way."""
+
+import contextlib
+from collections.abc import Generator, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from keras_dsops.catalog import faults
+from keras_dsops.catalog.sources import Source, record_bytes
+from keras_dsops.messages import DataError, listing, warn
+from keras_dsops.options import Skip
+from keras_dsops.plan import blocks, hashing
+from keras_dsops.records import framing
+from keras_dsops.records.framing import Damage, Run
+from keras_dsops.schema import wire
+from keras_dsops.schema.needs import Need, all_met
+from keras_dsops.schema.survey import Survey
+
+
+class _Records(NamedTuple):
+    data: bytes
+    starts: np.ndarray
+    lengths: np.ndarray
+
+
+class Surprises:
+    """Warns, once each, of what a schema inferred from a sample did not foresee."""
+
+    def __init__(self, assumed_present: set[str], known: set[str] | None) -> None:
+        self._assumed_present = assumed_present
+        self._known = known
+
+    def notice(self, survey: Survey, path: str) -> None:
+        if missing := {n for n in self._assumed_present.copy() if survey.main_usage(n)[1].filled < survey.records}:
+            self._assumed_present -= missing
+            warn(f"{listing(sorted(missing))} missing from some records of {path!r}, and filled with 0, 0.0 or b''.")
+        if self._known is not None and (new := set(survey.names) - self._known):
+            self._known |= new
+            warn(f"{path!r} has {listing(sorted(new))}, not in the sample and so not read. Pass `index=True`.")
+
+
+class StreamReader:
+    def __init__(
+        self, sources: Sequence[Source], needs: Sequence[Need], skip: Skip | None, surprises: Surprises
+    ) -> None:
+        self._sources = sources
+        self._needs = needs
+        self._skip = skip
+        self._surprises = surprises
+        self._fitting = {source.path for source in sources if source.is_surveyed and not source.excluded}
+        self._faults_reported = sum(len(source.damage) + len(source.excluded) for source in sources)
+        self.records_per_epoch: int | None = None
+
+    def jobs(self, key: int | None, start: int, batch_size: int, window_bytes: int, drop: bool) -> Iterator["_Job"]:
+        sizes = np.array([source.size for source in self._sources])
+        hands = [list(range(len(sizes)))] if key is None else blocks.deal_files(sizes, blocks.OPEN_FILES, key)
+        typical = record_bytes(self._sources)
+        window_bytes = min(window_bytes * typical // (typical + blocks.RECORD_OVERHEAD), 2**31)
+        # Each hand's quota follows its size, so that all of them last through the epoch.
+        quotas = [int(window_bytes * (sizes[hand].sum() / max(sizes.sum(), 1))) + 1 for hand in hands]
+        tally = faults.Tally(self._skip)
+        with contextlib.ExitStack() as stack:
+            streams = [
+                (stack.enter_context(contextlib.closing(self._records(hand, quota, tally))), quota)
+                for hand, quota in zip(hands, quotas, strict=True)
+            ]
+            job, to_skip, total = None, start * batch_size, 0
+            while job is None or job.streams:
+                key = None if key is None else hashing.derive(key, "next window")
+                job = _Job(job.streams if job else streams, job.carry if job else [], key, batch_size, to_skip, drop)
+                yield job
+                to_skip, total = max(to_skip - job.count, 0), total + job.count
+        self.records_per_epoch = total
+        if len(tally.faults) > self._faults_reported:
+            self._faults_reported = len(tally.faults)
+            tally.report()
+
+    def _records(self, hand: list[int], quota: int, tally: faults.Tally) -> Generator[_Records, None, None]:
+        for source in (self._sources[file] for file in hand):
+            fits, count = True, 0
+            with contextlib.closing(framing.scan(source.path, min(quota, framing.RUN_BYTES))) as items:
+                for item in items:
+                    if isinstance(item, Damage):
+                        tally.add(item)
+                        count += item.lost or 0
+                        continue
+                    misfits = [] if source.path in self._fitting else self._check(source.path, item, tally)
+                    fits, count = fits and not misfits, count + len(item.lengths)
+                    kept = source.keeps(item.first, len(item.lengths))
+                    kept = np.ones(len(item.lengths), bool) if kept is None else kept
+                    kept[misfits] = False
+                    yield _Records(item.data, item.starts[kept], item.lengths[kept])
+            if source.promised not in (None, count):
+                raise DataError(f"{source.path!r} has {count:,} records, but its metadata says {source.promised:,}.")
+            if fits:
+                self._fitting.add(source.path)
+
+    def _check(self, path: str, run: Run, tally: faults.Tally) -> list[int]:
+        table = wire.tabulate(run.data, run.starts, run.lengths)
+        survey, rows = Survey.of(table), []
+        self._surprises.notice(survey, path)
+        for row, fault in () if all_met(self._needs, survey) else faults.misfits_in_run(path, run, self._needs, table):
+            tally.add(fault)
+            rows.append(row)
+        return rows
+
+
+class _Job:
+    """One part for each stream, and one for the records that did not fill a batch in the window before."""
+
+    def __init__(
+        self,
+        streams: list[tuple[Generator[_Records, None, None], int]],
+        carry: list[bytes],
+        key: int | None,
+        batch_size: int,
+        to_skip: int,
+        drop: bool,
+    ) -> None:
+        self.streams, self.carry, self.count = streams, carry, 0
+        self.parts = len(streams) + 1
+        self._key, self._batch_size, self._to_skip, self._drop = key, batch_size, to_skip, drop
+        self._runs: list[list[_Records]] = [[] for _ in range(self.parts)]
+        self._has_more = [False] * len(streams)
+
+    def read(self, part: int) -> bytes:
+        runs = self._runs[part]
+        if part == 0:
+            lengths = np.array([len(record) for record in self.carry], np.int64)
+            runs.append(_Records(b"".join(self.carry), np.cumsum(lengths) - lengths, lengths))
+        else:
+            stream, quota = self.streams[part - 1]
+            for records in stream:
+                runs.append(records)
+                quota -= len(records.data)
+                if quota < min(len(records.data), framing.RUN_BYTES) // 2:
+                    self._has_more[part - 1] = True
+                    break
+        return b"".join(records.data for records in runs)
+
+    def arrange(self) -> tuple[np.ndarray, np.ndarray]:
+        self.streams = [stream for stream, has_more in zip(self.streams, self._has_more, strict=True) if has_more]
+        runs, self._runs = [records for part in self._runs for records in part], []
+        positions = np.cumsum([0, *(len(records.data) for records in runs)])
+        starts = np.concatenate([records.starts + position for records, position in zip(runs, positions, strict=False)])
+        lengths = np.concatenate([records.lengths for records in runs])
+        if self._key is not None:
+            order = hashing.permutation(self._key, len(starts))
+            starts, lengths = starts[order], lengths[order]
+        self.count = len(starts) - (len(starts) % self._batch_size if self.streams or self._drop else 0)
+        owners = np.searchsorted(positions[:-1], starts[self.count :], "right") - 1
+        leftovers = zip(owners, starts[self.count :] - positions[owners], lengths[self.count :], strict=True)
+        self.carry = [runs[owner].data[start : start + length] for owner, start, length in leftovers]
+        return starts[self._to_skip : self.count], lengths[self._to_skip : self.count]

@@ -1,0 +1,1 @@
+"""Which records, in which order, for which worker. Plain NumPy."""

@@ -1,0 +1,1 @@
+"""Files on disk: paths, compression, framing and the index."""

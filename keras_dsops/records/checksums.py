@@ -1,0 +1,72 @@
+"""The TFRecord frame: 8 bytes of length, their checksum, the payload, its checksum."""
+
+import struct
+
+import google_crc32c
+import numpy as np
+
+HEADER_BYTES = 12
+FRAME_OVERHEAD = 16
+
+crc = google_crc32c.value
+extend_crc = google_crc32c.extend
+
+_MASK_DELTA = 0xA282EAD8
+# CRC is linear, so that of a length below 4 GiB is the XOR of one table entry for each byte.
+_ZERO_LENGTH_CRC = np.uint32(crc(bytes(8)))
+_LENGTH_TABLES = _ZERO_LENGTH_CRC ^ np.array(
+    [[crc(struct.pack("<Q", byte << shift)) for byte in range(256)] for shift in (0, 8, 16, 24)], np.uint32
+)
+
+
+def stored_form(value: int) -> bytes:
+    """A CRC as a file holds it."""
+    return struct.pack("<I", ((value >> 15 | value << 17) + _MASK_DELTA) & 0xFFFFFFFF)
+
+
+def _masked_crc(data: bytes) -> bytes:
+    return stored_form(crc(data))
+
+
+def _mask(values: np.ndarray) -> np.ndarray:
+    return (values >> 15 | values << 17) + np.uint32(_MASK_DELTA)
+
+
+def _words(data: bytes) -> np.ndarray:
+    """The 32-bit word that starts at each byte."""
+    return np.ndarray((max(len(data) - 3, 0),), "<u4", data, strides=(1,))
+
+
+def frame(payload: bytes) -> bytes:
+    length = struct.pack("<Q", len(payload))
+    return b"".join((length, _masked_crc(length), payload, _masked_crc(payload)))
+
+
+def is_header(data: bytes) -> bool:
+    return data[8:HEADER_BYTES] == _masked_crc(data[:8])
+
+
+def has_sound_payload(whole_frame: bytes) -> bool:
+    return len(whole_frame) >= FRAME_OVERHEAD and whole_frame[-4:] == _masked_crc(whole_frame[HEADER_BYTES:-4])
+
+
+def sound_headers(data: bytes, positions: np.ndarray) -> np.ndarray:
+    words = _words(data)
+    lengths = words[positions]
+    values = np.full(len(positions), _ZERO_LENGTH_CRC)
+    for byte, table in enumerate(_LENGTH_TABLES):
+        values ^= table[lengths >> 8 * byte & 255]
+    return (words[positions + 4] == 0) & (words[positions + 8] == _mask(values))
+
+
+def sound_payloads(data: bytes, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+    values = [crc(data[start:stop]) for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
+    return _words(data)[stops] == _mask(np.array(values, np.uint32))
+
+
+def find_header(data: bytes) -> int | None:
+    """The position of the first sound header."""
+    words = _words(data)
+    candidates = np.flatnonzero((words[4:-4] == 0) & (words[8:] != 0))
+    found = candidates[sound_headers(data, candidates)]
+    return int(found[0]) if len(found) else None

@@ -1,0 +1,214 @@
+"""Reads a file front to back into checked runs of records, and says where it is damaged."""
+
+import contextlib
+import dataclasses
+import struct
+from collections.abc import Generator, Iterator
+
+import numpy as np
+
+from keras_dsops.messages import DataError
+from keras_dsops.records import checksums, storage
+from keras_dsops.records.checksums import FRAME_OVERHEAD, HEADER_BYTES
+
+MAX_RECORD_BYTES = 512 * 2**20
+RUN_BYTES = 2**20
+
+_CAUTIOUS_BYTES = 2**12
+_length_at = struct.Struct("<Q").unpack_from
+_OTHER_FORMATS = {
+    b"version https://git-lfs": "a Git LFS pointer; run `git lfs pull`",
+    b"PK\x03\x04": "a zip archive; unpack it",
+    b"\x1f\x8b": "compressed twice; unpack it once",
+    b"BZh": "bzip2 data; unpack it",
+    b"\xfd7zXZ": "xz data; unpack it",
+    b"\x28\xb5\x2f\xfd": "Zstandard data; unpack it",
+    b"PAR1": "a Parquet file",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """Consecutive sound frames. Before them lie `first` sound records and `lost` damaged ones."""
+
+    data: bytes
+    lengths: np.ndarray
+    offset: int
+    first: int
+    lost: int
+
+    @property
+    def starts(self) -> np.ndarray:
+        return payload_starts(self.lengths)
+
+    def payloads(self) -> Iterator[bytes]:
+        for start, length in zip(self.starts.tolist(), self.lengths.tolist(), strict=True):
+            yield self.data[start : start + length]
+
+
+@dataclasses.dataclass(frozen=True)
+class Damage:
+    """A fault in a file.
+
+    Attributes:
+        path: The file.
+        record: The number of the record, counted from 0.
+        offset: Its byte offset, in the uncompressed data.
+        cause: What is wrong.
+        lost: How many records it costs, or `None` if the rest of the file cannot be read.
+    """
+
+    path: str
+    record: int
+    offset: int
+    cause: str
+    lost: int | None = 1
+
+    def __str__(self) -> str:
+        return f"{self.path!r}, record {self.record} at byte {self.offset}: {self.cause}."
+
+    def error(self) -> DataError:
+        fix = "" if self.lost is None else " To leave such records out, pass `on_error=Skip(max_records=...)`."
+        return DataError(f"{self}{fix}")
+
+
+def payload_starts(lengths: np.ndarray) -> np.ndarray:
+    """Where each payload starts, given the lengths of consecutive frames."""
+    sizes = lengths.astype(np.int64) + FRAME_OVERHEAD
+    return np.cumsum(sizes) - sizes + HEADER_BYTES
+
+
+def scan(path: str, run_bytes: int = RUN_BYTES) -> Generator[Run | Damage, None, None]:
+    """Accounts for every byte of a file, as a `Run` or as `Damage`."""
+    with contextlib.closing(storage.open_stream(path, storage.detect_compression(path))) as stream:
+        scanner = _Scanner(path, stream)
+        try:
+            yield from scanner.scan(run_bytes)
+        except storage.InflateError as error:
+            cause = f"the compressed data from here on is damaged ({error}); restore or remove the file"
+            yield scanner.damage(cause, None)
+
+
+def _sound_prefix(data: bytes, limit: int) -> np.ndarray:
+    """The lengths of the whole, sound frames that `data` starts with, up to about `limit` bytes."""
+    bounds, position, last = [0], 0, min(len(data) - FRAME_OVERHEAD, limit)
+    while position <= last:
+        position += _length_at(data, position)[0] + FRAME_OVERHEAD
+        bounds.append(position)
+    if position > len(data):
+        bounds.pop()
+    edges = np.array(bounds)
+    sound = checksums.sound_headers(data, edges[:-1])
+    sound &= checksums.sound_payloads(data, edges[:-1] + HEADER_BYTES, edges[1:] - 4)
+    return (np.diff(edges) - FRAME_OVERHEAD)[: len(sound) if sound.all() else sound.argmin()]
+
+
+def _describe_stranger(head: bytes) -> str:
+    for magic, description in _OTHER_FORMATS.items():
+        if head.startswith(magic):
+            return f"it is {description}"
+    if head[257:262] == b"ustar":
+        return "it is a tar archive; unpack it"
+    if len(head) >= FRAME_OVERHEAD and b"\0" not in head:
+        return "it looks like plain text; leave it out of `files`"
+    return "or its start is damaged; restore it or leave it out of `files`"
+
+
+class _Scanner:
+    def __init__(self, path: str, stream: storage.Stream) -> None:
+        self._path = path
+        self._stream = stream
+        self._buffer = b""
+        self._offset = 0
+        self._sound = 0
+        self._sound_bytes = 0
+        self._lost = 0
+
+    def scan(self, run_bytes: int) -> Iterator[Run | Damage]:
+        # After damage the look-ahead starts small, so that many faults do not cost quadratic time.
+        limit, last_fault_end = run_bytes, None
+        while self._fill(limit):
+            lengths = _sound_prefix(self._buffer, limit)
+            if len(lengths):
+                size = int(lengths.sum()) + FRAME_OVERHEAD * len(lengths)
+                yield Run(self._buffer[:size], lengths, self._offset, self._sound, self._lost)
+                self._sound += len(lengths)
+                self._sound_bytes += size
+                self._drop(size)
+                limit = min(limit * 4, run_bytes)
+            elif fault := self._take_fault():
+                yield fault
+                if fault.lost is None:
+                    return
+                self._lost += fault.lost
+                limit, last_fault_end = min(_CAUTIOUS_BYTES, run_bytes), self._offset
+        if isinstance(self._stream, storage.Inflater) and self._stream.is_cut and last_fault_end != self._offset:
+            yield self.damage("the file is cut short: its compressed stream has no end", 1)
+
+    def damage(self, cause: str, lost: int | None) -> Damage:
+        return Damage(self._path, self._sound + self._lost, self._offset, cause, lost)
+
+    def _fill(self, size: int) -> int:
+        if len(self._buffer) < size:
+            self._buffer += self._stream.read(size - len(self._buffer))
+        return len(self._buffer)
+
+    def _drop(self, size: int) -> None:
+        self._offset += min(size, len(self._buffer))
+        self._buffer = self._buffer[size:]
+
+    def _take_fault(self) -> Damage | None:
+        """Consumes the unsound frame at the front; `None` if it was only not all in the buffer yet."""
+        if self._fill(HEADER_BYTES) < HEADER_BYTES:
+            cause, size = "the file is cut short inside a record's header", HEADER_BYTES
+        elif not checksums.is_header(self._buffer):
+            return self._take_broken_header()
+        elif (length := _length_at(self._buffer)[0]) > MAX_RECORD_BYTES:
+            return self.damage(f"the record claims {length:,} bytes; the limit is {MAX_RECORD_BYTES:,}", None)
+        elif self._fill(size := length + FRAME_OVERHEAD) < size:
+            cause = f"the file is cut short: the record needs {size:,} bytes and has {len(self._buffer):,}"
+        elif checksums.has_sound_payload(self._buffer[:size]):
+            return None
+        else:
+            cause = "the record is damaged: its checksum does not match"
+        fault = self.damage(cause, 1)
+        self._drop(size)
+        return fault
+
+    def _take_broken_header(self) -> Damage:
+        fault = self.damage("the record's length is damaged: its checksum does not match", 1)
+        self._fill(_CAUTIOUS_BYTES)
+        head = self._buffer[:_CAUTIOUS_BYTES]
+        # An archive can hold whole TFRecord files, which a search for headers would half read.
+        is_stranger = not fault.offset and (head.startswith(b"PK\x03\x04") or head[257:262] == b"ustar")
+        found, passed_one_payload = (False, False) if is_stranger else self._seek_header()
+        if passed_one_payload:
+            return fault
+        gap = self._offset - fault.offset
+        if not found and not fault.offset:
+            cause = f"this is not a TFRecord file ({_describe_stranger(head)})"
+            return dataclasses.replace(fault, cause=cause, lost=None)
+        if gap > MAX_RECORD_BYTES:
+            cause = f"{fault.cause}, and no record follows within the limit of {MAX_RECORD_BYTES:,} bytes"
+            return dataclasses.replace(fault, cause=cause, lost=None)
+        # The gap is not one whole payload, so estimate its records from the size of the others.
+        typical = self._sound_bytes / self._sound if self._sound else _length_at(self._buffer)[0] + FRAME_OVERHEAD
+        cause = f"{fault.cause}, and {gap:,} bytes are unreadable"
+        return dataclasses.replace(fault, cause=cause, lost=max(1, round(gap / typical)))
+
+    def _seek_header(self) -> tuple[bool, bool]:
+        """Moves to the next sound header. Tells if there is one, and if one sound payload lay before it."""
+        start, payload_crc, held = self._offset, 0, b""
+        self._drop(1)
+        step = _CAUTIOUS_BYTES
+        while True:
+            at_end = self._fill(step) < step
+            view = self._buffer[:step]
+            position = checksums.find_header(view)
+            passed = position if position is not None else len(view) if at_end else step - HEADER_BYTES
+            held += view[max(start + HEADER_BYTES - self._offset, 0) : passed]
+            payload_crc, held = checksums.extend_crc(payload_crc, held[:-4]), held[-4:]
+            self._drop(passed)
+            if position is not None or at_end or self._offset - start > MAX_RECORD_BYTES:
+                return position is not None, held == checksums.stored_form(payload_crc)
+            step = min(step * 4, RUN_BYTES)

@@ -1,0 +1,49 @@
+"""Where indexes are kept: in the user's cache directory, or beside the data."""
+
+import hashlib
+import os
+
+import numpy as np
+import platformdirs
+import tensorflow as tf
+
+from keras_dsops.records import storage
+from keras_dsops.records.framing import Damage
+from keras_dsops.records.index import FileIndex
+from keras_dsops.records.paths import SIDECAR_DIRECTORY
+
+FILE_ERRORS = (OSError, tf.errors.OpError)
+
+
+def cache_directory() -> str:
+    return os.path.expanduser(os.environ.get("KERAS_DSOPS_CACHE") or platformdirs.user_cache_dir("keras_dsops"))
+
+
+def location(path: str, *, beside: bool) -> str:
+    if beside:
+        return os.path.join(os.path.dirname(path), SIDECAR_DIRECTORY, os.path.basename(path) + ".index")
+    return os.path.join(cache_directory(), "index", hashlib.sha256(os.fsencode(path)).hexdigest()[:40] + ".index")
+
+
+def load(path: str, *, beside: bool) -> FileIndex | None:
+    """The stored index, stale or not."""
+    try:
+        return FileIndex.from_bytes(path, storage.read_file(location(path, beside=beside)))
+    except FILE_ERRORS:
+        return None
+
+
+def save(index: FileIndex, *, beside: bool) -> None:
+    with storage.replacing(location(index.path, beside=beside)) as file:
+        file.write(index.to_bytes())
+
+
+def find_cut(old: FileIndex | None, new: FileIndex) -> Damage | None:
+    """Notices a file that ends cleanly, but before records that it once had."""
+    count = len(new.lengths)
+    if old is None or new.damage or count >= len(old.lengths) or not np.array_equal(old.lengths[:count], new.lengths):
+        return None
+    if new.edges[0] != old.edges[0] and new.stamp.size >= 4096:
+        return None
+    cause = f"the file is cut short: it had {len(old.lengths):,} records when indexed, and now has {count:,}"
+    return Damage(new.path, count, int(new.marks["offset"][-1]), cause, len(old.lengths) - count)

@@ -1,0 +1,170 @@
+"""Turns the `files` argument into a list of shards."""
+
+import collections
+import glob
+import os
+import re
+from collections.abc import Iterable
+
+import tensorflow as tf
+
+from keras_dsops.messages import listing, suggest, warn
+from keras_dsops.records import checksums, storage
+
+Path = str | os.PathLike[str]
+Files = Path | Iterable[Path]
+
+SIDECAR_DIRECTORY = "_keras_dsops"
+RECORD_SUFFIX = re.compile(r"\.tfrec(ords?)?(\.(gz|zlib|zz|z))?$|\.records?$|\.gz$", re.IGNORECASE)
+
+_SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d+)-of-(?P<total>\d+)(?P<suffix>\D[^/]*|)")
+_AT_COUNT = re.compile(r"(?P<stem>.*)@(?P<total>\d+|\*)(?P<suffix>\.[^/]*|)")
+_SIDECAR_NAME = re.compile(
+    r"(.*\.(jsonl?|crc|pb|pbtxt|txt|md|csv|tsv|ya?ml|xml|html|idx|index|tfindex|md5|sha\d*|lock|log|ini|db|py|ipynb)"
+    r"|.*:Zone\.Identifier|.*_\$folder\$|readme|license|icon\r)",
+    re.IGNORECASE | re.DOTALL,
+)
+
+
+def resolve(files: Files) -> list[str]:
+    """Absolute paths, each once: in the order given, and sorted within a directory or pattern."""
+    entries = [files] if isinstance(files, str | bytes | os.PathLike) else files
+    if isinstance(entries, tf.data.Dataset) or not isinstance(entries, Iterable):
+        raise TypeError(f"`files` must be a path, a directory, a glob or a list of these. Received: {files!r}")
+    paths = [path for entry in entries for path in _expand(normalise(entry))]
+    if not paths:
+        raise ValueError("`files` is an empty list. Name at least one file, directory or glob.")
+    counts = collections.Counter(paths)
+    if repeated := [path for path, count in counts.items() if count > 1]:
+        warn(f"`files` names {listing(repeated)} more than once. Each file is read once an epoch.")
+    return list(counts)
+
+
+def normalise(path: Path | bytes) -> str:
+    text = os.fsdecode(path)
+    if not text:
+        raise ValueError("A path is the empty string. Pass '.' for the current directory.")
+    return os.path.expanduser(text) if storage.is_local(text) else text
+
+
+def absolute(path: str) -> str:
+    return os.path.abspath(path) if storage.is_local(path) else path
+
+
+def shard_name(path: str, number: int, total: int) -> str:
+    stem = RECORD_SUFFIX.sub("", path)
+    return f"{stem}-{number:05d}-of-{total:05d}{path[len(stem) :]}"
+
+
+def set_name(path: str) -> str:
+    """What the shards of one set have in common: the path less shard number and suffix."""
+    shard = _SHARD.fullmatch(path)
+    return RECORD_SUFFIX.sub("", shard["stem"] if shard else path)
+
+
+def numbered_shards(stem: str) -> list[str]:
+    """The files named `<stem>-00000-of-00004`, with any suffix."""
+    directory, name = os.path.split(stem)
+    matches = (_SHARD.fullmatch(entry) for entry in _entries(directory))
+    found = [os.path.join(directory, match[0]) for match in matches if match and match["stem"] == name]
+    return [path for path in found if not _is_sidecar(path)]
+
+
+def _expand(entry: str) -> list[str]:
+    if tf.io.gfile.isdir(entry):
+        found = _shards_among([os.path.join(entry, name) for name in _entries(entry)], entry)
+    elif tf.io.gfile.exists(entry):
+        if storage.is_local(entry) and not os.path.isfile(entry):
+            raise ValueError(f"{entry!r} is a pipe or a device. Save the records to a file first.")
+        found = [entry]
+    elif found := _whole_set(entry):
+        pass
+    else:
+        found = _shards_among(_glob(entry), entry)
+    return [absolute(path) for path in found]
+
+
+def _entries(directory: str) -> list[str]:
+    directory = directory or "."
+    return sorted(name.rstrip("/") for name in tf.io.gfile.listdir(directory)) if tf.io.gfile.isdir(directory) else []
+
+
+def _glob(pattern: str) -> list[str]:
+    if not storage.is_local(pattern):
+        return sorted(tf.io.gfile.glob(pattern))
+    # The part of the path that exists is literal, even if it holds brackets.
+    root = os.path.dirname(pattern)
+    while root and not os.path.isdir(root):
+        root = os.path.dirname(root)
+    return sorted(glob.glob(glob.escape(root) + pattern[len(root) :], recursive=True))
+
+
+def _whole_set(entry: str) -> list[str]:
+    """The shards of `name@N`, or of a name given to `write_tfrecords`. All must be there."""
+    if counted := _AT_COUNT.fullmatch(entry):
+        total = "" if counted["total"] == "*" else str(int(counted["total"]))
+        wanted = re.compile(rf".*-of-0*{total or '[0-9]+'}(?![0-9]).*", re.DOTALL)
+        found = [p for p in numbered_shards(counted["stem"]) if wanted.fullmatch(p) and p.endswith(counted["suffix"])]
+    else:
+        found = numbered_shards(RECORD_SUFFIX.sub("", entry))
+    if gaps := _describe_gaps(found):
+        raise FileNotFoundError(f"{entry!r} is not one whole set of shards: {gaps}")
+    return found
+
+
+def _shards_among(candidates: list[str], entry: str) -> list[str]:
+    directories = [path for path in candidates if tf.io.gfile.isdir(path)]
+    shards = [path for path in candidates if path not in directories and not _is_sidecar(path)]
+    if not shards:
+        raise FileNotFoundError(f"No TFRecord files match {entry!r}. {_describe_nearby(entry)}")
+    unread = [
+        path
+        for path in directories
+        if not os.path.basename(path).startswith(("_", ".")) and "**" not in entry and _entries(path)
+    ]
+    if unread:
+        warn(f"{entry!r} also holds directories, which are not read: {listing(unread)}. A glob with ** reads them.")
+    if gaps := _describe_gaps(shards):
+        warn(f"{entry!r} is not one whole set of shards: {gaps}")
+    return shards
+
+
+def _is_sidecar(path: str) -> bool:
+    """Goes by name, so that a damaged shard is never taken for one."""
+    directory, name = os.path.split(path)
+    if name.startswith(".") or os.path.basename(directory) == SIDECAR_DIRECTORY:
+        return True
+    shard = _SHARD.fullmatch(name)
+    if name.startswith("_") and not (shard or RECORD_SUFFIX.search(name)):
+        return True
+    if not _SIDECAR_NAME.fullmatch(name) or (shard and shard["suffix"] == ".pb"):
+        return False
+    head = storage.read_file(path, size=checksums.HEADER_BYTES)
+    return not (checksums.is_header(head) or head.startswith(b"\x1f\x8b"))
+
+
+def _describe_gaps(paths: list[str]) -> str:
+    sets = collections.defaultdict(list)
+    for shard in filter(None, map(_SHARD.fullmatch, paths)):
+        sets[shard["stem"], shard["total"]].append(shard)
+    problems = []
+    for (stem, total), shards in sets.items():
+        numbers = {int(shard["number"]) for shard in shards}
+        first = 1 if int(total) in numbers else 0
+        if len(numbers) < int(total):
+            # The first few missing numbers lie within this range, however large the total.
+            nearby = range(first, first + min(int(total), len(numbers) + 3))
+            names = [f"{stem}-{n:0{len(shards[0]['number'])}d}-of-{total}" for n in nearby if n not in numbers]
+            problems.append(f"{int(total) - len(numbers)} of {int(total)} are missing, such as {listing(names[:3])}.")
+        elif len(shards) > len(numbers):
+            problems.append(f"{stem!r} has several files with the same shard number, which may be copies.")
+    totals = collections.Counter(stem for stem, _ in sets)
+    problems += [f"{stem!r} has shards of {count} different totals." for stem, count in totals.items() if count > 1]
+    return " ".join(problems)
+
+
+def _describe_nearby(entry: str) -> str:
+    directory, name = absolute(entry), ""
+    while not tf.io.gfile.isdir(directory) and directory != os.path.dirname(directory):
+        directory, name = os.path.split(directory)
+    return f"Looked in {directory!r}. {suggest(name, _entries(directory))}"

@@ -1,0 +1,129 @@
+"""Bytes in files, local or behind `tf.io.gfile`, plain or compressed."""
+
+import contextlib
+import os
+import uuid
+import zlib
+from collections.abc import Iterator
+from typing import BinaryIO, NamedTuple, Protocol
+
+import tensorflow as tf
+
+from keras_dsops.records import checksums
+
+_COMPRESSED_READ_BYTES = 2**16
+_GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
+
+
+class Stamp(NamedTuple):
+    """Changes whenever the file does."""
+
+    size: int
+    modified: int
+    changed: int
+
+
+class Stream(Protocol):
+    def read(self, size: int, /) -> bytes: ...
+    def close(self) -> None: ...
+
+
+class InflateError(Exception):
+    """A compressed stream cannot be read further."""
+
+
+def is_local(path: str) -> bool:
+    return "://" not in path
+
+
+def stamp(path: str) -> Stamp:
+    if is_local(path):
+        status = os.stat(path)
+        return Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    remote = tf.io.gfile.stat(path)
+    return Stamp(remote.length, remote.mtime_nsec, 0)
+
+
+def open_file(path: str, mode: str = "rb") -> BinaryIO:
+    return open(path, mode) if is_local(path) else tf.io.gfile.GFile(path, mode)  # type: ignore[return-value]
+
+
+def read_file(path: str, offset: int = 0, size: int = -1) -> bytes:
+    with open_file(path) as file:
+        file.seek(offset)
+        return file.read(size)
+
+
+def temporary_name(path: str) -> str:
+    """A hidden sibling, which no directory or glob of ours picks up."""
+    return os.path.join(os.path.dirname(path), f".{uuid.uuid4().hex}.partial")
+
+
+def remove(path: str) -> None:
+    with contextlib.suppress(tf.errors.NotFoundError):
+        tf.io.gfile.remove(path)
+
+
+@contextlib.contextmanager
+def replacing(path: str) -> Iterator[BinaryIO]:
+    """Opens a file that takes the place of `path` only once it is whole."""
+    tf.io.gfile.makedirs(os.path.dirname(path))
+    partial = temporary_name(path)
+    try:
+        with open_file(partial, "wb") as file:
+            yield file
+        tf.io.gfile.rename(partial, path, overwrite=True)
+    finally:
+        remove(partial)
+
+
+def detect_compression(path: str) -> str:
+    """Returns "", "GZIP" or "ZLIB". The header's checksum comes first: a plain file can start like gzip."""
+    head = read_file(path, size=checksums.HEADER_BYTES)
+    if checksums.is_header(head):
+        return ""
+    if head.startswith(b"\x1f\x8b"):
+        return "GZIP"
+    if len(head) >= 2 and head[0] & 0x8F == 8 and int.from_bytes(head[:2]) % 31 == 0:
+        # A zero second half means a record length, whose checksum is damaged.
+        return "" if head[4:8] == bytes(4) else "ZLIB"
+    return ""
+
+
+class Inflater:
+    """Reads any number of concatenated gzip or zlib streams, with bounded memory."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._decoder = zlib.decompressobj(_GZIP_OR_ZLIB)
+        self._input = b""
+        self.is_cut = False
+
+    def read(self, size: int) -> bytes:
+        pieces = []
+        while size > 0:
+            self._input = self._input or self._file.read(_COMPRESSED_READ_BYTES)
+            if self._decoder.eof:
+                if not self._input:
+                    break
+                self._decoder = zlib.decompressobj(_GZIP_OR_ZLIB)
+            try:
+                piece = self._decoder.decompress(self._input, size)
+            except zlib.error as error:
+                raise InflateError(str(error)) from error
+            if not (piece or self._input or self._decoder.eof):
+                self.is_cut = True
+                break
+            self._input = self._decoder.unused_data if self._decoder.eof else self._decoder.unconsumed_tail
+            pieces.append(piece)
+            size -= len(piece)
+        return b"".join(pieces)
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def open_stream(path: str, compression: str) -> Stream:
+    """The uncompressed bytes of a file, front to back."""
+    file = open_file(path)
+    return Inflater(file) if compression else file

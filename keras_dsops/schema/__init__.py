@@ -1,0 +1,1 @@
+"""What is in a record: features, inference and (de)serialisation."""

@@ -1,0 +1,94 @@
+"""Features that are decoded after parsing."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from keras_dsops.messages import check_choice, check_int
+from keras_dsops.schema.specs import MAX_VALUES
+
+LIST_ENCODINGS = {"int64_list": tf.int64, "float_list": tf.float32, "bytes_list": tf.string}
+
+
+@dataclasses.dataclass(frozen=True)
+class Image:
+    """A JPEG, PNG, GIF (its first frame) or BMP image, decoded to `[height, width, channels]`.
+
+    >>> features = {"image": Image(size=(224, 224), resize="crop")}
+
+    Args:
+        size: `(height, width)`, or one number for both. `None`: the stored size, which must not vary.
+        channels: 1, 3 or 4. Grey, RGB, RGBA and CMYK images are all converted to it.
+        dtype: `"uint8"`, `"uint16"` (for 16-bit PNG), or a float type. Floats run from 0 to 255, as in Keras.
+        resize: `"stretch"`; `"crop"` or `"pad"`, which keep the aspect ratio; or `"none"`, to refuse other sizes.
+    """
+
+    size: Any = None
+    channels: int = 3
+    dtype: Any = "uint8"
+    _: dataclasses.KW_ONLY
+    resize: str = "stretch"
+
+    def __post_init__(self) -> None:
+        if self.size is not None:
+            sides = list(self.size) if isinstance(self.size, Sequence) else [self.size] * 2
+            if len(sides) != 2:
+                raise ValueError(f"`size` must be (height, width). Received: size={self.size!r}")
+            object.__setattr__(self, "size", tuple(check_int("size", side, 1, 2**14) for side in sides))
+        object.__setattr__(self, "dtype", tf.as_dtype(self.dtype).name)
+        check_choice("channels", self.channels, (1, 3, 4))
+        check_choice("dtype", self.dtype, ("uint8", "uint16", "float16", "bfloat16", "float32", "float64"))
+        check_choice("resize", self.resize, ("stretch", "crop", "pad", "none"))
+
+
+@dataclasses.dataclass(frozen=True)
+class Tensor:
+    """An array of any dtype, stored as bytes or as a flat list.
+
+    >>> features = {"pixels": Tensor("float32", (28, 28)), "audio": Tensor("int16", (None,), "raw")}
+
+    Args:
+        dtype: The dtype delivered. An integer that does not fit it is an error.
+        shape: The shape in one record. The first size may be `None`: it is padded to the batch's longest.
+        encoding: `"raw"` (little-endian bytes), `"serialized"` (`tf.io.serialize_tensor`), `"int64_list"`,
+            `"float_list"` or `"bytes_list"`. `None`: told from the data.
+    """
+
+    dtype: Any
+    shape: Any = ()
+    encoding: str | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "dtype", tf.as_dtype(self.dtype).name)
+        sizes = [self.shape] if isinstance(self.shape, int) else self.shape
+        shape = tuple(None if size in (None, -1) else check_int("shape", size, 1, MAX_VALUES) for size in sizes)
+        object.__setattr__(self, "shape", shape)
+        if None in shape[1:] and shape != (None, None):
+            raise ValueError(f"Only the first size of a `Tensor` may be unknown. Received: shape={shape}")
+        check_int("the size of `shape`", self.step_size, 1, MAX_VALUES)
+        check_choice("encoding", self.encoding, (None, "raw", "serialized", *LIST_ENCODINGS))
+        if self.encoding not in (None, "serialized") and (self.dtype == "string") != (self.encoding == "bytes_list"):
+            raise ValueError(f"A `Tensor` of {self.dtype} cannot have the encoding {self.encoding!r}.")
+
+    @property
+    def varies(self) -> bool:
+        return None in self.shape
+
+    @property
+    def step_shape(self) -> list[int]:
+        return [size for size in self.shape if size is not None]
+
+    @property
+    def step_size(self) -> int:
+        return math.prod(self.step_shape)
+
+
+@dataclasses.dataclass(frozen=True)
+class Repeated:
+    """Several images or encoded tensors in one record: always `length`, or any number if that is `None`."""
+
+    feature: Image | Tensor
+    length: int | None

@@ -1,0 +1,156 @@
+"""`Schema`: the features of a data set, and their stored form."""
+
+import base64
+import dataclasses
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from keras_dsops.messages import listing, printable, suggest
+from keras_dsops.records import paths, storage
+from keras_dsops.schema import specs
+from keras_dsops.schema.features import Image, Repeated, Tensor
+
+VERSION = 1
+
+_FORMAT = "keras_dsops.Schema"
+_RAGGED = tf.io.RaggedFeature
+_PARTITIONS = (
+    _RAGGED.RowLengths, _RAGGED.RowSplits, _RAGGED.RowStarts, _RAGGED.RowLimits, _RAGGED.ValueRowIds,
+    _RAGGED.UniformRowLength,
+)  # fmt: skip
+_TYPES = {kind.__name__: kind for kind in (*specs.TF_SPECS, *_PARTITIONS, Image, Tensor, Repeated)}
+
+
+class Schema(Mapping[str, Any]):
+    """A read-only dict from feature name to a `tf.io` spec, `Image` or `Tensor`.
+
+    >>> schema = Schema({"age": tf.io.FixedLenFeature([], tf.int64), "photo": Image(size=64)})
+    >>> Schema.from_json(schema.to_json()) == schema
+    True
+
+    Args:
+        features: The specs.
+        feature_lists: The names that are feature lists of a `SequenceExample`.
+    """
+
+    def __init__(self, features: Mapping[str, Any], *, feature_lists: Iterable[str] = ()) -> None:
+        self._features = {name: normalise(name, feature) for name, feature in features.items()}
+        inherited = features.feature_lists if isinstance(features, Schema) else ()
+        self.feature_lists = frozenset((*feature_lists, *inherited)) & self._features.keys()
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._features:
+            raise KeyError(f"The schema has no feature {name!r}. {suggest(str(name), self._features)}")
+        return self._features[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._features
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._features)
+
+    def __len__(self) -> int:
+        return len(self._features)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Schema):
+            return NotImplemented
+        return json.loads(self.to_json(), parse_constant=str) == json.loads(other.to_json(), parse_constant=str)
+
+    def __repr__(self) -> str:
+        rows = [(printable(name), *describe(feature, name in self.feature_lists)) for name, feature in self.items()]
+        rows.insert(0, ("feature", "dtype", "shape", ""))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+    def select(self, names: Iterable[str]) -> "Schema":
+        """The schema of these features alone."""
+        names = [names] if isinstance(names, str) else names
+        return Schema({name: self[name] for name in names}, feature_lists=self.feature_lists)
+
+    def to_json(self) -> str:
+        document = {
+            "format": _FORMAT,
+            "version": VERSION,
+            "features": {name: _encode(feature) for name, feature in self.items()},
+            "feature_lists": sorted(self.feature_lists),
+        }
+        return json.dumps(document, indent=2)
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "Schema":
+        document = json.loads(text)
+        if not isinstance(document, dict) or document.get("format") != _FORMAT:
+            raise ValueError("This JSON is not a schema written by `Schema.save` or `Schema.to_json`.")
+        if document.get("version") != VERSION:
+            raise ValueError(f"The schema has version {document.get('version')!r}, not {VERSION}. Upgrade keras_dsops.")
+        try:
+            features = {name: _decode(feature) for name, feature in document["features"].items()}
+            return cls(features, feature_lists=document.get("feature_lists", ()))
+        except (KeyError, TypeError, AttributeError) as error:
+            raise ValueError(f"The schema is malformed ({error!r}). Feature types are {listing(_TYPES)}.") from error
+
+    def save(self, path: paths.Path) -> None:
+        with storage.replacing(paths.absolute(paths.normalise(path))) as file:
+            file.write(self.to_json().encode() + b"\n")
+
+    @classmethod
+    def load(cls, path: paths.Path) -> "Schema":
+        """Reads a file written by `save`."""
+        path = paths.normalise(path)
+        data = storage.read_file(path)
+        try:
+            return cls.from_json(data)
+        except ValueError as error:
+            raise ValueError(f"Cannot load a schema from {path!r}: {error}") from error
+
+
+def normalise(name: str, feature: Any) -> Any:
+    is_ours = isinstance(name, str) and isinstance(feature, Image | Tensor | Repeated)
+    return feature if is_ours else specs.normalise(name, feature)
+
+
+def describe(feature: Any, is_list: bool) -> tuple[str, str, str]:
+    """The dtype, the shape in one record, and a remark."""
+    shape: list[Any]
+    match feature:
+        case Repeated():
+            dtype, inner, remark = describe(feature.feature, is_list)
+            return dtype, f"{feature.length or 'any number'} of {inner}", remark
+        case Image():
+            shape, remark = [*(feature.size or (None, None)), feature.channels], "image"
+        case Tensor():
+            shape, remark = list(feature.shape), "padded" if feature.varies else ""
+        case tf.io.FixedLenFeature():
+            shape, remark = feature.shape, "" if feature.default_value is None else f"default {feature.default_value!r}"
+        case tf.io.FixedLenSequenceFeature():
+            shape, remark = [None, *feature.shape], "padded"
+        case tf.io.RaggedFeature():
+            shape, remark = [None] * (1 + is_list + len(feature.partitions)), "ragged"
+        case _:
+            shape, remark = getattr(feature, "size", [None] * (1 + is_list)), "sparse"
+    return tf.as_dtype(feature.dtype).name, str(shape), ", ".join(filter(None, [remark, "feature list" * is_list]))
+
+
+def _encode(value: Any) -> Any:
+    if type(value) in _TYPES.values():
+        fields = vars(value) if dataclasses.is_dataclass(value) else value._asdict()
+        return {"type": type(value).__name__, **{field: _encode(item) for field, item in fields.items()}}
+    if isinstance(value, list | tuple):
+        return [_encode(item) for item in value]
+    if isinstance(value, bytes):
+        return {"base64": base64.b64encode(value).decode()}
+    return value.name if isinstance(value, tf.DType) else value
+
+
+def _decode(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_decode(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "base64" in value:
+        return base64.b64decode(value["base64"])
+    return _TYPES[value["type"]](**{field: _decode(item) for field, item in value.items() if field != "type"})
