@@ -1,18 +1,21 @@
 """Every use of a private part of TensorFlow or Keras. `tests/test_internals.py` fails when one moves."""
 
+import contextlib
+import contextvars
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.autograph.core import ag_ctx
-from tensorflow.python.data.ops import iterator_ops, structured_function
+from tensorflow.python.data.ops import iterator_ops, optional_ops, structured_function
 from tensorflow.python.data.util import structure
 from tensorflow.python.ops import parsing_config
 
-OwnedIterator = iterator_ops.OwnedIterator
 to_tensor_list = structure.to_tensor_list
 from_tensor_list = structure.from_compatible_tensor_list
+
+_is_own_code = contextvars.ContextVar("is_own_code", default=False)
 
 
 class VariantDataset(tf.data.Dataset):
@@ -37,11 +40,55 @@ class VariantDataset(tf.data.Dataset):
         return self._spec
 
 
-def upstream(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
-    """The dataset and all that it was made from."""
-    yield dataset
-    for source in dataset._inputs():
-        yield from upstream(source)
+class EagerIterator(iterator_ops.OwnedIterator):
+    """An iterator whose eager reads go through `fetch`. In a `tf.function` it is a stock one."""
+
+    def __init__(self, dataset: tf.data.Dataset) -> None:
+        with tf.device("CPU:0"):
+            super().__init__(dataset)
+        self.is_in_graph = False
+
+    def fetch(self) -> Any:
+        raise NotImplementedError
+
+    def arguments_of_get_next(self) -> dict[str, Any]:
+        return {"iterator": self._iterator_resource, **output_signature(self.element_spec)}
+
+    def _next_internal(self) -> Any:
+        if tf.executing_eagerly():
+            return self.fetch()
+        self.is_in_graph = True
+        return super()._next_internal()
+
+    def get_next_as_optional(self) -> Any:
+        if not tf.executing_eagerly():
+            self.is_in_graph = True
+            return super().get_next_as_optional()
+        try:
+            return _EagerOptional(self.element_spec, self.fetch())
+        except tf.errors.OutOfRangeError:
+            return tf.experimental.Optional.empty(self.element_spec)
+
+    def __tf_tracing_type__(self, context: Any) -> Any:
+        self.is_in_graph = True
+        return super().__tf_tracing_type__(context)
+
+
+class _EagerOptional(optional_ops._OptionalImpl):
+    """Holds its value as it is. Packing and unpacking it, as Keras would each step, costs more than parsing it."""
+
+    def __init__(self, element_spec: Any, value: Any) -> None:
+        self._element_spec, self._value = element_spec, value
+
+    @property
+    def _variant_tensor(self) -> tf.Tensor:
+        return tf.experimental.Optional.from_value(self._value)._variant_tensor
+
+    def has_value(self, name: str | None = None) -> tf.Tensor:
+        return tf.constant(True)
+
+    def get_value(self, name: str | None = None) -> Any:
+        return self._value
 
 
 def output_signature(element_spec: Any) -> dict[str, list[Any]]:
@@ -54,13 +101,28 @@ def output_signature(element_spec: Any) -> dict[str, list[Any]]:
 
 def trace(function: Callable[..., Any], element_spec: Any) -> tuple[Any, Any]:
     """Traces a function of dataset elements as `Dataset.map` does. Returns it, and the spec of its result."""
-    wrapper = structured_function.StructuredFunctionWrapper(function, "keras_dsops", input_structure=element_spec)
+    wrapper = structured_function.StructuredFunctionWrapper(
+        function,
+        "keras_dsops",
+        input_structure=element_spec,
+        defun_kwargs={"experimental_ints_on_device": True} if _is_own_code.get() else None,
+    )
     return wrapper.function, wrapper.output_structure
 
 
-def autograph(enabled: bool) -> Any:
-    """A context for tracing. Our own functions need no conversion, which is slow; those of users may."""
-    return ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED if enabled else ag_ctx.Status.DISABLED)
+@contextlib.contextmanager
+def tracing(*, own_code: bool) -> Iterator[None]:
+    """Says whose functions are traced. Ours need neither AutoGraph nor placement, and both are slow.
+
+    tf.data places and optimises a function anew for every iterator, which is most of the time to an epoch's
+    first batch. With the attribute that `trace` sets, it runs the function as it is, on the CPU.
+    """
+    token = _is_own_code.set(own_code)
+    try:
+        with ag_ctx.ControlStatusCtx(ag_ctx.Status.DISABLED if own_code else ag_ctx.Status.ENABLED):
+            yield
+    finally:
+        _is_own_code.reset(token)
 
 
 def compose_features(features: Mapping[str, Any], parsed: Mapping[str, Any]) -> dict[str, Any]:

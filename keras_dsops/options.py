@@ -40,7 +40,7 @@ class Tuning:
 
 
 def window_bytes(tuning: Tuning) -> int:
-    """One window is being served while the next exists twice, in parts and joined."""
+    """One window is served while the next is read; the rest is for parsing and slack."""
     return tuning.memory_budget // 4
 
 

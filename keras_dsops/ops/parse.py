@@ -69,7 +69,7 @@ def parse_example(
     parsed = internals.VariantDataset(variant, spec, [dataset])
     if not any(map(specs.is_composite, features.values())):
         return parsed
-    with internals.autograph(False):
+    with internals.tracing(own_code=True):
         return parsed.map(lambda values: internals.compose_features(features, values))
 
 
@@ -88,7 +88,7 @@ def _batches_of_examples(dataset: tf.data.Dataset, check_records: bool) -> tf.da
         raise TypeError(f"`dataset` must hold serialized Examples, as strings. Its elements are: {spec}")
     if spec.shape.rank not in (1, None):
         raise ValueError(f"`dataset` must hold vectors: call `.batch(n)` once first. Its elements have shape {spec.shape}.")
-    with internals.autograph(False):
+    with internals.tracing(own_code=True):
         if spec.shape.rank is None:
             dataset = dataset.map(lambda records: tf.ensure_shape(records, [None]))
         return dataset.map(_refuse_feature_lists) if check_records else dataset

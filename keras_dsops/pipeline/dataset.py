@@ -2,17 +2,21 @@
 
 import collections
 from collections.abc import Callable
+from typing import Any
 
 import tensorflow as tf
 from rich.filesize import decimal
 
 from keras_dsops import internals
 from keras_dsops.catalog.sources import describe_files
-from keras_dsops.ops.common import variant_of, with_length
+from keras_dsops.ops import stages
+from keras_dsops.ops.python_calls import call_python
+from keras_dsops.ops.common import variant_of
 from keras_dsops.pipeline.cursor import Cursor
+from keras_dsops.pipeline.iterator import BatchIterator
 from keras_dsops.pipeline.layout import Layout
 from keras_dsops.pipeline.recipe import Recipe
-from keras_dsops.pipeline.stages import one_pass
+from keras_dsops.pipeline.graph import one_pass
 from keras_dsops.schema.schema import Schema
 
 
@@ -22,12 +26,16 @@ def passes(
     """A dataset that is `build(key, start)` for the cursor's next epoch, each time it is read."""
 
     def begin(_: tf.Tensor) -> tf.data.Dataset:
-        key, start = tf.numpy_function(cursor.begin_pass, [], [tf.int64, tf.int64])
+        key, start = call_python(cursor.begin_pass, [], [tf.int64, tf.int64])
         return build(tf.reshape(key, []), tf.reshape(start, []))
 
-    with internals.autograph(False):
-        dataset = tf.data.Dataset.range(1).flat_map(begin)
-        return dataset if steps is None else with_length(dataset, steps)
+    with internals.tracing(own_code=True):
+        dataset = stages.flat_map(tf.data.Dataset.range(1), begin)
+        dataset = dataset if steps is None else stages.with_length(dataset, steps)
+    options = tf.data.Options()
+    # Every stage has its size already, and the tuner's thread holds up the end of an epoch while it sleeps.
+    options.autotune.enabled = False
+    return dataset.with_options(options)
 
 
 class RecordDataset(internals.VariantDataset):
@@ -47,6 +55,9 @@ class RecordDataset(internals.VariantDataset):
     def num_records(self) -> int | None:
         """The number of records, or `None` if the files are streamed."""
         return self._recipe.num_records
+
+    def __iter__(self) -> Any:
+        return BatchIterator(self) if tf.executing_eagerly() else super().__iter__()
 
     def __len__(self) -> int:
         if self._recipe.steps is None:

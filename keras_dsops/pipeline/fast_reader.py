@@ -1,19 +1,21 @@
 """Reads the blocks of indexed files as bytes, each checked by one checksum."""
 
 import contextlib
+import functools
 import itertools
-from collections.abc import Iterator
-from typing import BinaryIO, NoReturn
+from collections.abc import Callable, Iterator
+from typing import NoReturn
 
 import numpy as np
 
 from keras_dsops.messages import DataError
 from keras_dsops.pipeline.layout import Layout, Piece
+from keras_dsops.pipeline.window_graph import Loaded, new_buffer
 from keras_dsops.plan.epoch import Plan, Window
 from keras_dsops.records import checksums, framing, index_store, storage
 from keras_dsops.records.index import FileIndex
 
-_PARTS_PER_WINDOW = 16
+_PARTS_PER_WINDOW = 8
 _MIN_PART_BYTES = 2**20
 
 
@@ -44,65 +46,64 @@ class _Sequential:
 
 
 class _Job:
+    """Part 0 works out the order; each other part reads some blocks, in file order, into the buffer."""
+
     def __init__(self, layout: Layout, window: Window, streams: dict[int, _Sequential]) -> None:
         self._indexes = layout.indexes
         self._window = window
         self._streams = streams
-        self._pieces = list(layout.pieces(window))
-        self._groups: list[list[Piece]] = []
-        self._positions: dict[tuple[int, int], int] = {}
-        part_bytes = max(sum(piece.size for piece in self._pieces) // _PARTS_PER_WINDOW, _MIN_PART_BYTES)
+        pieces = list(layout.pieces(window))
+        rows = np.append(0, np.cumsum(window.stops - window.starts)).tolist()
+        self._groups: list[list[tuple[Piece, int, slice]]] = []
+        part_bytes = max(sum(piece.size for piece in pieces) // _PARTS_PER_WINDOW, _MIN_PART_BYTES)
         position, part_start, file = 0, -part_bytes, None
-        for piece in sorted(self._pieces, key=lambda piece: (piece.file, piece.offset)):
+        for number, piece in sorted(enumerate(pieces), key=lambda item: (item[1].file, item[1].offset)):
             may_cut = piece.file != file or not self._indexes[piece.file].compression
             if may_cut and position - part_start >= part_bytes:
                 self._groups.append([])
                 part_start = position
-            self._groups[-1].append(piece)
-            self._positions[piece.file, piece.offset] = position
+            self._groups[-1].append((piece, position, slice(rows[number], rows[number + 1])))
             position, file = position + piece.size, piece.file
-        self.parts = len(self._groups)
+        self.parts = len(self._groups) + 1
+        self._data = new_buffer(position)
+        self._starts, self._lengths = np.empty(rows[-1], np.int64), np.empty(rows[-1], np.int32)
 
-    def read(self, part: int) -> bytes:
-        blocks: list[bytes] = []
-        for file, pieces in itertools.groupby(self._groups[part], lambda piece: piece.file):
-            try:
-                blocks += self._read_file(file, list(pieces))
-            except storage.InflateError:
-                _explain_change(self._indexes[file])
-        return b"".join(blocks)
+    def read(self, part: int) -> None:
+        if part == 0:
+            self._order = self._window.order()
+            return
+        for file, placed in itertools.groupby(self._groups[part - 1], lambda item: item[0].file):
+            index = self._indexes[file]
+            with self._opened(file) as read_range:
+                for piece, position, rows in placed:
+                    block = read_range(piece.offset, piece.size)
+                    if len(block) != piece.size or checksums.extend_crc(piece.crc_before, block) != piece.crc_after:
+                        _explain_change(index)
+                    self._data[position : position + piece.size] = np.frombuffer(block, np.uint8)
+                    lengths = index.lengths[piece.first : piece.stop]
+                    self._starts[rows] = framing.payload_starts(lengths)[piece.rows] + position
+                    self._lengths[rows] = lengths[piece.rows]
 
-    def _read_file(self, file: int, pieces: list[Piece]) -> list[bytes]:
+    @contextlib.contextmanager
+    def _opened(self, file: int) -> Iterator[Callable[[int, int], bytes]]:
         index = self._indexes[file]
-        if index.compression:
-            if file not in self._streams:
-                self._streams[file] = _Sequential(index)
-            blocks = [self._streams[file].read(piece.offset, piece.size) for piece in pieces]
-            if file in self._window.finished_files:
-                self._streams.pop(file).close()
-        else:
+        if not index.compression:
             with storage.open_file(index.path) as opened:
-                blocks = [_read_range(opened, piece) for piece in pieces]
-        for piece, block in zip(pieces, blocks, strict=True):
-            if len(block) != piece.size or checksums.extend_crc(piece.crc_before, block) != piece.crc_after:
-                _explain_change(index)
-        return blocks
+                yield functools.partial(storage.read_range, opened)
+            return
+        if file not in self._streams:
+            self._streams[file] = _Sequential(index)
+        try:
+            yield self._streams[file].read
+        except storage.InflateError:
+            _explain_change(index)
+        if file in self._window.finished_files:
+            self._streams.pop(file).close()
 
-    def arrange(self) -> tuple[np.ndarray, np.ndarray]:
+    def finish(self) -> Loaded:
         for file in self._window.finished_files & self._streams.keys():
             self._streams.pop(file).close()
-        starts, lengths = [], []
-        for piece in self._pieces:
-            in_block = self._indexes[piece.file].lengths[piece.first : piece.stop]
-            starts.append(framing.payload_starts(in_block)[piece.rows] + self._positions[piece.file, piece.offset])
-            lengths.append(in_block[piece.rows])
-        order = self._window.order()
-        return np.concatenate(starts).take(order), np.concatenate(lengths).take(order).astype(np.int64)
-
-
-def _read_range(file: BinaryIO, piece: Piece) -> bytes:
-    file.seek(piece.offset)
-    return file.read(piece.size)
+        return Loaded(self._data, self._starts, self._lengths, self._order)
 
 
 def _explain_change(index: FileIndex) -> NoReturn:

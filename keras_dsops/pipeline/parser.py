@@ -10,7 +10,8 @@ from typing import Any
 import tensorflow as tf
 
 from keras_dsops import internals, ops
-from keras_dsops.ops.common import map_on_one_thread, require
+from keras_dsops.ops import stages
+from keras_dsops.ops.common import require
 from keras_dsops.pipeline.images import decode_images, scope_for
 from keras_dsops.schema import specs
 from keras_dsops.schema.features import LIST_ENCODINGS, Image, Repeated, Tensor
@@ -39,7 +40,7 @@ class Parser:
 
     def parse_dataset(self, chunks: tf.data.Dataset, calls: int, deterministic: bool) -> tf.data.Dataset:
         if self._lists:
-            return map_on_one_thread(chunks, self.parse, calls, deterministic)
+            return stages.apply(chunks, self.parse, calls, deterministic)
         # Every record has been surveyed, so the op's own check would be wasted.
         return ops.parse_example(
             chunks, self._context, num_parallel_calls=calls, deterministic=deterministic, check_records=False

@@ -6,7 +6,8 @@ import numpy as np
 import tensorflow as tf
 
 from keras_dsops import ops
-from keras_dsops.ops.common import records_from, require
+from keras_dsops.ops import stages
+from keras_dsops.ops.common import require
 from keras_dsops.pipeline.layout import Layout
 from keras_dsops.plan import hashing
 from keras_dsops.plan.epoch import Plan, Window
@@ -67,14 +68,14 @@ def describe_unit(layout: Layout, window: Window) -> dict[str, np.ndarray]:
 def read_chunks(
     layout: Layout, plan: Plan, key: tf.Tensor | None, start: tf.Tensor, rows: int, cycle_length: int
 ) -> tf.data.Dataset:
-    def units(start: np.int64, key: np.int64 | None = None) -> Iterator[dict[str, np.ndarray]]:
-        for window in plan.windows(None if key is None else int(key), int(start)):
+    def units(start: int, key: int | None = None) -> Iterator[dict[str, np.ndarray]]:
+        for window in plan.windows(key, start):
             yield describe_unit(layout, window)
 
     arguments = (start,) if key is None else (start, key)
-    described = tf.data.Dataset.from_generator(units, args=arguments, output_signature=UNIT_SPEC)
-    windows = described.flat_map(lambda unit: load_unit(unit, cycle_length)).prefetch(1)
-    return windows.flat_map(lambda records, order: cut(records, order, rows))
+    described = stages.from_python(units, arguments, UNIT_SPEC)
+    windows = stages.flat_map(described, lambda unit: load_unit(unit, cycle_length)).prefetch(1)
+    return stages.flat_map(windows, lambda records, order: cut(records, order, rows))
 
 
 def load_unit(unit: dict[str, tf.Tensor], cycle_length: int) -> tf.data.Dataset:
@@ -84,18 +85,18 @@ def load_unit(unit: dict[str, tf.Tensor], cycle_length: int) -> tf.data.Dataset:
         tf.data.Dataset.from_tensor_slices(spans), _read_span, cycle_length, prefetch_input_elements=0, deterministic=True
     )
     joined = read.ragged_batch(tf.size(unit["span_offset"], tf.int64))
-    return joined.map(lambda records: (records.values, _order(unit)))
+    return stages.apply(joined, lambda records: (records.values, _order(unit)))
 
 
 def cut(records: tf.Tensor, order: tf.Tensor, rows: int) -> tf.data.Dataset:
     firsts = tf.data.Dataset.range(0, tf.size(order, tf.int64), rows)
-    return firsts.map(lambda first: tf.gather(records, order[first : first + rows]))
+    return stages.apply(firsts, lambda first: tf.gather(records, order[first : first + rows]))
 
 
 def _read_span(
     path: tf.Tensor, compression: tf.Tensor, offset: tf.Tensor, count: tf.Tensor, unused: tf.Tensor
 ) -> tf.data.Dataset:
-    records = records_from(path, compression, offset).take(count)
+    records = stages.records_from(path, compression, offset).take(count)
 
     def select(found: tf.Tensor) -> tf.Tensor:
         message = tf.strings.join(["'", path, "' has fewer records than when it was indexed. Build the dataset again."])
@@ -106,7 +107,7 @@ def _read_span(
         return tf.gather(found, tf.reshape(tf.where(is_unused == 0), [-1]))
 
     # An offset past the end yields nothing at all; with one more element there is always a batch to check.
-    return records.concatenate(tf.data.Dataset.from_tensors(b"")).batch(count + 1).map(select)
+    return stages.apply(records.concatenate(tf.data.Dataset.from_tensors(b"")).batch(count + 1), select)
 
 
 def _order(unit: dict[str, tf.Tensor]) -> tf.Tensor:

@@ -56,7 +56,7 @@ class Recipe:
         """Parsing costs much per call and per tensor, so small batches are parsed together and then sliced."""
         if not self.parser.is_dense:
             return 1
-        room = min(_CHUNK_BYTES, self.tuning.memory_budget // 128)
+        room = min(_CHUNK_BYTES, self.tuning.memory_budget // 64)
         rows = min(_CHUNK_ROWS, room // (record_bytes(self.sources) + self.parser.decoded_bytes))
         return max(rows // self.local_batch_size, 1)
 

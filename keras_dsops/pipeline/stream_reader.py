@@ -1,6 +1,7 @@
 """Reads files that have no index: front to back, many at a time, checking each record on the way."""
 
 import contextlib
+import itertools
 from collections.abc import Generator, Iterator, Sequence
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from keras_dsops.catalog import faults
 from keras_dsops.catalog.sources import Source, record_bytes
 from keras_dsops.messages import DataError, listing, warn
 from keras_dsops.options import Skip
+from keras_dsops.pipeline.window_graph import Loaded, new_buffer
 from keras_dsops.plan import blocks, hashing
 from keras_dsops.records import framing
 from keras_dsops.records.framing import Damage, Run
@@ -22,6 +24,9 @@ class _Records(NamedTuple):
     data: bytes
     starts: np.ndarray
     lengths: np.ndarray
+
+
+_NO_RECORDS = _Records(b"", np.zeros(0, np.int64), np.zeros(0, np.int64))
 
 
 class Surprises:
@@ -68,7 +73,7 @@ class StreamReader:
             job, to_skip, total = None, start * batch_size, 0
             while job is None or job.streams:
                 key = None if key is None else hashing.derive(key, "next window")
-                job = _Job(job.streams if job else streams, job.carry if job else [], key, batch_size, to_skip, drop)
+                job = _Job(job.streams if job else streams, job.carry if job else _NO_RECORDS, key, batch_size, to_skip, drop)
                 yield job
                 to_skip, total = max(to_skip - job.count, 0), total + job.count
         self.records_per_epoch = total
@@ -107,49 +112,43 @@ class StreamReader:
 
 
 class _Job:
-    """One part for each stream, and one for the records that did not fill a batch in the window before."""
+    """One part for each stream. `carry` is the records that did not fill a batch in the window before."""
 
     def __init__(
         self,
         streams: list[tuple[Generator[_Records, None, None], int]],
-        carry: list[bytes],
+        carry: _Records,
         key: int | None,
         batch_size: int,
         to_skip: int,
         drop: bool,
     ) -> None:
         self.streams, self.carry, self.count = streams, carry, 0
-        self.parts = len(streams) + 1
+        self.parts = len(streams)
         self._key, self._batch_size, self._to_skip, self._drop = key, batch_size, to_skip, drop
-        self._runs: list[list[_Records]] = [[] for _ in range(self.parts)]
+        self._runs: list[list[_Records]] = [[] for _ in streams]
         self._has_more = [False] * len(streams)
 
-    def read(self, part: int) -> bytes:
-        runs = self._runs[part]
-        if part == 0:
-            lengths = np.array([len(record) for record in self.carry], np.int64)
-            runs.append(_Records(b"".join(self.carry), np.cumsum(lengths) - lengths, lengths))
-        else:
-            stream, quota = self.streams[part - 1]
-            for records in stream:
-                runs.append(records)
-                quota -= len(records.data)
-                if quota < min(len(records.data), framing.RUN_BYTES) // 2:
-                    self._has_more[part - 1] = True
-                    break
-        return b"".join(records.data for records in runs)
+    def read(self, part: int) -> None:
+        stream, quota = self.streams[part]
+        for records in stream:
+            self._runs[part].append(records)
+            quota -= len(records.data)
+            if quota < min(len(records.data), framing.RUN_BYTES) // 2:
+                self._has_more[part] = True
+                return
 
-    def arrange(self) -> tuple[np.ndarray, np.ndarray]:
+    def finish(self) -> Loaded:
         self.streams = [stream for stream, has_more in zip(self.streams, self._has_more, strict=True) if has_more]
-        runs, self._runs = [records for part in self._runs for records in part], []
-        positions = np.cumsum([0, *(len(records.data) for records in runs)])
-        starts = np.concatenate([records.starts + position for records, position in zip(runs, positions, strict=False)])
+        runs, self._runs = [self.carry, *itertools.chain(*self._runs)], []
+        *positions, size = itertools.accumulate((len(records.data) for records in runs), initial=0)
+        data = new_buffer(size)
+        np.concatenate([np.frombuffer(records.data, np.uint8) for records in runs], out=data[:size])
+        starts = np.concatenate([records.starts + position for records, position in zip(runs, positions, strict=True)])
         lengths = np.concatenate([records.lengths for records in runs])
-        if self._key is not None:
-            order = hashing.permutation(self._key, len(starts))
-            starts, lengths = starts[order], lengths[order]
-        self.count = len(starts) - (len(starts) % self._batch_size if self.streams or self._drop else 0)
-        owners = np.searchsorted(positions[:-1], starts[self.count :], "right") - 1
-        leftovers = zip(owners, starts[self.count :] - positions[owners], lengths[self.count :], strict=True)
-        self.carry = [runs[owner].data[start : start + length] for owner, start, length in leftovers]
-        return starts[self._to_skip : self.count], lengths[self._to_skip : self.count]
+        order = np.arange(len(starts)) if self._key is None else hashing.permutation(self._key, len(starts))
+        self.count = len(order) - (len(order) % self._batch_size if self.streams or self._drop else 0)
+        starts_left, lengths_left = starts[order[self.count :]], lengths[order[self.count :]]
+        left = b"".join(data.data[start : start + size] for start, size in zip(starts_left, lengths_left, strict=True))
+        self.carry = _Records(left, np.cumsum(lengths_left) - lengths_left, lengths_left)
+        return Loaded(data, starts, lengths, order[self._to_skip : self.count])

@@ -1,65 +1,124 @@
-"""The graph around the Python readers: a window is read in parallel parts, and cut by one op a chunk."""
+"""The graph around the Python readers: each window is read in parallel parts while the one before is served.
+
+A window stays in one NumPy buffer. Only small chunks are copied into TensorFlow, because copying whole
+windows costs more in page faults than parsing them does.
+"""
 
 import itertools
-import weakref
 from collections.abc import Callable, Iterator
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import tensorflow as tf
 
 from keras_dsops import ops
+from keras_dsops.ops import stages
+from keras_dsops.ops.python_calls import call_python
+
+_NUMBER, _STRINGS = tf.TensorSpec([], tf.int64), tf.TensorSpec([None], tf.string)
+_MAX_ROW_BYTES = 2048
+_MAX_MEAN_FILLER_BYTES = 512
+# Field 15, length-delimited, and then a length of two bytes.
+_FILLER_TAG, _FILLER_HEADER_BYTES = 15 << 3 | 2, 3
+
+
+def new_buffer(size: int) -> np.ndarray:
+    """Room for a window, and for a row to reach past its last record."""
+    return np.empty(size + _MAX_ROW_BYTES, np.uint8)
+
+
+class Loaded(NamedTuple):
+    """Record `i` is `lengths[i]` bytes of `data` from `starts[i]`. They are delivered in `order`."""
+
+    data: np.ndarray
+    starts: np.ndarray
+    lengths: np.ndarray
+    order: np.ndarray
 
 
 class WindowJob(Protocol):
     parts: int
 
-    def read(self, part: int) -> bytes:
+    def read(self, part: int) -> None:
         """May run for several parts at once."""
 
-    def arrange(self) -> tuple[np.ndarray, np.ndarray]:
-        """After all reads: each record's start in the joined parts, and its length, in the order delivered."""
+    def finish(self) -> Loaded:
+        """Runs after all reads, and before the next job is asked for."""
+
+
+class _Pass:
+    def __init__(self, jobs: Iterator[WindowJob]) -> None:
+        self.jobs = jobs
+        self.job: WindowJob
+        self.loaded: list[Loaded] = []
 
 
 def read_chunks(
     jobs: Callable[[int, int], Iterator[WindowJob]], key: tf.Tensor, start: tf.Tensor, rows: int, cycle_length: int
 ) -> tf.data.Dataset:
-    """Vectors of up to `rows` records. A job is asked for only when the one before has been arranged."""
-    # The generator's frame is what keeps a job alive, so nothing outlasts an abandoned iterator.
-    running: weakref.WeakValueDictionary[int, WindowJob] = weakref.WeakValueDictionary()
+    """Vectors of up to `rows` records."""
+    passes: dict[int, _Pass] = {}
     tickets = itertools.count()
 
-    def announce(key: np.int64, start: np.int64) -> Iterator[tuple[int, int]]:
-        for job in jobs(int(key), int(start)):
-            running[ticket := next(tickets)] = job
-            yield ticket, job.parts
+    def open_pass(key: int, start: int) -> Iterator[int]:
+        passes[ticket := next(tickets)] = _Pass(jobs(key, start))
+        try:
+            yield ticket
+        finally:
+            del passes[ticket]
 
-    def read(ticket: np.int64, part: np.int64) -> np.ndarray:
-        return np.array(running[int(ticket)].read(int(part)), object)
+    def announce_jobs(ticket: int) -> Iterator[int]:
+        current = passes[ticket]
+        for current.job in current.jobs:
+            yield current.job.parts
 
-    def arrange(ticket: np.int64) -> tuple[np.ndarray, np.ndarray]:
-        return running[int(ticket)].arrange()
+    def read(ticket: np.int64, part: np.int64) -> np.int64:
+        passes[int(ticket)].job.read(int(part))
+        return part
 
-    def load(ticket: tf.Tensor, parts: tf.Tensor) -> tf.data.Dataset:
-        def read_part(part: tf.Tensor) -> tf.data.Dataset:
-            return tf.data.Dataset.from_tensors(tf.numpy_function(read, [ticket, part], tf.string))
+    def finish(ticket: np.int64, _parts_read: np.ndarray) -> np.int64:
+        current = passes[int(ticket)]
+        current.loaded.append(current.job.finish())
+        return ticket
 
-        def join(pieces: tf.Tensor) -> tuple[tf.Tensor, ...]:
-            starts, lengths = tf.numpy_function(arrange, [ticket], [tf.int64, tf.int64])
-            return tf.strings.reduce_join(pieces), tf.reshape(starts, [-1]), tf.reshape(lengths, [-1])
+    def serve(ticket: int) -> Iterator[np.ndarray]:
+        window = passes[ticket].loaded.pop(0)
+        for first in range(0, len(window.order), rows):
+            chosen = window.order[first : first + rows]
+            yield _strings(window.data, window.starts.take(chosen), window.lengths.take(chosen))
 
-        pieces = ops.parallel_interleave(
-            tf.data.Dataset.range(parts), read_part, cycle_length, prefetch_input_elements=0, deterministic=True
-        )
-        return pieces.batch(parts).map(join)
+    def call(function: Callable[..., np.int64], *arguments: tf.Tensor) -> tf.Tensor:
+        return tf.reshape(call_python(function, arguments, tf.int64), [])
 
-    def cut(data: tf.Tensor, starts: tf.Tensor, lengths: tf.Tensor) -> tf.data.Dataset:
-        def chunk(first: tf.Tensor) -> tf.Tensor:
-            records = tf.strings.substr(data, starts[first : first + rows], lengths[first : first + rows])
-            return tf.reshape(records, [-1])
+    def chunks_of_pass(ticket: tf.Tensor) -> tf.data.Dataset:
+        def load(parts: tf.Tensor) -> tf.data.Dataset:
+            done = ops.parallel_interleave(
+                tf.data.Dataset.range(parts),
+                lambda part: tf.data.Dataset.from_tensors(call(read, ticket, part)),
+                cycle_length,
+                prefetch_input_elements=0,
+            )
+            return stages.apply(done.batch(parts), lambda parts_read: call(finish, ticket, parts_read))
 
-        return tf.data.Dataset.range(0, tf.size(starts, tf.int64), rows).map(chunk)
+        loaded = stages.flat_map(stages.from_python(announce_jobs, [ticket], _NUMBER), load).prefetch(1)
+        return stages.flat_map(loaded, lambda ticket: stages.from_python(serve, [ticket], _STRINGS))
 
-    scalar = tf.TensorSpec([], tf.int64)
-    announced = tf.data.Dataset.from_generator(announce, args=(key, start), output_signature=(scalar, scalar))
-    return announced.flat_map(load).prefetch(1).flat_map(cut)
+    return stages.flat_map(stages.from_python(open_pass, [key, start], _NUMBER), chunks_of_pass)
+
+
+def _strings(data: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """The records, as an array that TensorFlow turns into strings.
+
+    A Python object for each small record costs as much as parsing it. So those are copied as rows of one
+    width, and the rest of each row is declared an unknown protobuf field, which parsers pass over.
+    """
+    width = int(lengths.max()) + _FILLER_HEADER_BYTES + 1
+    if width > min(_MAX_ROW_BYTES, lengths.mean() + _MAX_MEAN_FILLER_BYTES):
+        view, bounds = data.data, zip(starts.tolist(), (starts + lengths).tolist(), strict=True)
+        return np.array([view[start:stop].tobytes() for start, stop in bounds], object)
+    rows = np.ndarray((len(data) - width + 1,), (np.void, width), data, strides=(1,))[starts]
+    flat, ends = rows.view(np.uint8), np.arange(len(starts)) * width + lengths
+    filler = width - _FILLER_HEADER_BYTES - lengths
+    flat[ends], flat[ends + 1], flat[ends + 2] = _FILLER_TAG, filler & 127 | 128, filler >> 7
+    flat[width - 1 :: width] = 1  # Trailing zeros would be stripped.
+    return rows.view((np.bytes_, width))

@@ -50,8 +50,12 @@ def open_file(path: str, mode: str = "rb") -> BinaryIO:
 
 def read_file(path: str, offset: int = 0, size: int = -1) -> bytes:
     with open_file(path) as file:
-        file.seek(offset)
-        return file.read(size)
+        return read_range(file, offset, size)
+
+
+def read_range(file: BinaryIO, offset: int, size: int) -> bytes:
+    file.seek(offset)
+    return file.read(size)
 
 
 def temporary_name(path: str) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_dsops import internals, ops
-from keras_dsops.ops.common import map_on_one_thread, with_spec
+from keras_dsops.ops import stages
 from keras_dsops.options import parallel_calls, window_bytes
 from keras_dsops.pipeline import fast_reader, portable_reader, window_graph
 from keras_dsops.pipeline.layout import Layout
@@ -40,7 +40,7 @@ def batches_from_records(recipe: Recipe, chunks: tf.data.Dataset) -> tf.data.Dat
     parser, tuning = recipe.parser, recipe.tuning
     calls = parallel_calls(tuning)
     parsed = parser.parse_dataset(chunks, calls, tuning.deterministic)
-    elements = map_on_one_thread(
+    elements = stages.apply(
         parsed, lambda values: _element(recipe, parser.columns(values)), calls, tuning.deterministic
     )
     return _batches(recipe, elements)
@@ -74,9 +74,9 @@ def _batches(recipe: Recipe, elements: tf.data.Dataset) -> tf.data.Dataset:
     tuning, transform = recipe.tuning, recipe.transform
     batches = elements.rebatch(recipe.local_batch_size) if recipe.batches_per_chunk > 1 else elements
     size = None if recipe.remainder == "keep" else recipe.local_batch_size
-    batches = with_spec(batches, with_batch_size(batches.element_spec, size))
+    batches = stages.with_spec(batches, with_batch_size(batches.element_spec, size))
     if transform is not None:
-        with internals.autograph(True):
+        with internals.tracing(own_code=False):
             batches = batches.map(
                 lambda x, *rest: (transform(x), *rest) if rest else transform(x),
                 num_parallel_calls=parallel_calls(tuning),

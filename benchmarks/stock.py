@@ -1,0 +1,79 @@
+"""Hand-written tf.data pipelines. The fastest of them in a run is the baseline."""
+
+import tensorflow as tf
+
+from benchmarks.workloads import IMAGE_SIZE
+
+AUTO = tf.data.AUTOTUNE
+SHUFFLE_BUFFER = 10_000
+
+
+def to_element(workload, features):
+    x = {name: features[name] for name in workload.inputs}
+    if workload.stacked:
+        x = tf.stack([tf.cast(column, tf.float32) for column in x.values()], axis=1)
+    return x, features["label"]
+
+
+def _shuffled_records(workload, interleaved):
+    files = tf.data.Dataset.from_tensor_slices(workload.files).shuffle(len(workload.files))
+
+    def read(paths):
+        return tf.data.TFRecordDataset(paths, workload.compression)
+
+    records = files.interleave(read, num_parallel_calls=AUTO, deterministic=False) if interleaved else read(files)
+    return records.shuffle(1_000 if workload.has_images else SHUFFLE_BUFFER)
+
+
+def pipelines(workload):
+    return _image_pipelines(workload) if workload.has_images else _table_pipelines(workload)
+
+
+def _table_pipelines(workload):
+    def parse(records):
+        return to_element(workload, tf.io.parse_example(records, workload.spec))
+
+    def batches(interleaved):
+        return _shuffled_records(workload, interleaved).batch(workload.batch_size)
+
+    helper = tf.data.experimental.make_batched_features_dataset(
+        workload.files,
+        workload.batch_size,
+        workload.spec,
+        reader_args=[workload.compression],
+        label_key=None if workload.stacked else "label",
+        num_epochs=1,
+        shuffle_buffer_size=SHUFFLE_BUFFER,
+        prefetch_buffer_size=AUTO,
+        reader_num_threads=AUTO,
+        parser_num_threads=AUTO,
+    )
+    if workload.stacked:
+        helper = helper.map(lambda features: to_element(workload, features), AUTO).prefetch(AUTO)
+    return {
+        "stock interleaved": batches(True).map(parse, AUTO).prefetch(AUTO),
+        "stock sequential": batches(False).map(parse, AUTO).prefetch(AUTO),
+        "stock hand-tuned": batches(False).prefetch(4).map(parse, 2).prefetch(2),
+        "stock make_batched_features_dataset": helper,
+    }
+
+
+def decode_image(workload, record, dtype):
+    features = tf.io.parse_single_example(record, workload.spec)
+    image = tf.image.resize(tf.io.decode_jpeg(features["image"], 3), IMAGE_SIZE)
+    return {"image": tf.cast(image, dtype)}, features["label"]
+
+
+def _image_pipelines(workload):
+    def pipeline(dtype):
+        decoded = _shuffled_records(workload, False).map(lambda record: decode_image(workload, record, dtype), AUTO)
+        return decoded.batch(workload.batch_size).prefetch(AUTO)
+
+    return {"stock float32": pipeline(tf.float32), "stock uint8": pipeline(tf.uint8)}
+
+
+def parse_only(workload):
+    """The limit for anything that parses: one batch, already in memory, over and over."""
+    batch = next(iter(_shuffled_records(workload, False).batch(workload.batch_size)))
+    batches = tf.data.Dataset.from_tensors(batch).repeat(workload.records // workload.batch_size)
+    return batches.apply(tf.data.experimental.parse_example_dataset(workload.spec, num_parallel_calls=AUTO)).prefetch(2)

@@ -1,0 +1,103 @@
+"""The benchmark data: generated once, with stock TensorFlow, into `build/bench`."""
+
+import dataclasses
+import functools
+import os
+import pathlib
+from collections.abc import Callable
+
+import numpy as np
+import tensorflow as tf
+
+ROOT = pathlib.Path(os.environ.get("BENCH_DATA", "build/bench")).resolve()
+SHARDS = 8
+IMAGE_SIZE = (224, 224)
+
+
+def ints(*values):
+    return tf.train.Feature(int64_list=tf.train.Int64List(value=values))
+
+
+def floats(*values):
+    return tf.train.Feature(float_list=tf.train.FloatList(value=values))
+
+
+def narrow(rng, number):
+    return {"id": ints(number), "a": floats(rng.random()), "b": floats(rng.random()), "label": ints(number % 2)}
+
+
+def wide(rng, number):
+    features = {f"float_{i}": floats(value) for i, value in enumerate(rng.random(13).tolist())}
+    features |= {f"int_{i}": ints(value) for i, value in enumerate(rng.integers(0, 100_000, 26).tolist())}
+    return features | {"id": ints(number), "label": ints(number % 2)}
+
+
+def tokens(rng, number):
+    return {"id": ints(number), "tokens": ints(*rng.integers(0, 30_000, 128).tolist()), "label": ints(number % 2)}
+
+
+def jpeg(rng, number):
+    """A 500x375 crop of one of scikit-learn's two photographs."""
+    photo = _photos()[number % 2]
+    top, left = rng.integers(0, photo.shape[0] - 375), rng.integers(0, photo.shape[1] - 500)
+    encoded = tf.io.encode_jpeg(photo[top : top + 375, left : left + 500], quality=90).numpy()
+    return {"image": tf.train.Feature(bytes_list=tf.train.BytesList(value=[encoded])), "label": ints(number % 2)}
+
+
+@functools.cache
+def _photos():
+    from sklearn.datasets import load_sample_images
+
+    return load_sample_images().images
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    make: Callable
+    records: int
+    batch_size: int = 1024
+    compression: str = ""
+    stacked: bool = False
+
+    @property
+    def has_images(self):
+        return self.make is jpeg
+
+    @functools.cached_property
+    def spec(self):
+        spec = {}
+        for name, feature in self.make(np.random.default_rng(0), 0).items():
+            kind = feature.WhichOneof("kind")
+            count = len(getattr(feature, kind).value)
+            dtype = {"int64_list": tf.int64, "float_list": tf.float32, "bytes_list": tf.string}[kind]
+            spec[name] = tf.io.FixedLenFeature([count] if count > 1 else [], dtype)
+        return spec
+
+    @property
+    def inputs(self):
+        return [name for name in self.spec if name != "label"]
+
+    @functools.cached_property
+    def files(self):
+        directory = ROOT / f"{self.make.__name__}-{self.records}{self.compression}"
+        files = [directory / f"part-{shard:05d}-of-{SHARDS:05d}" for shard in range(SHARDS)]
+        if not (directory / "_SUCCESS").exists():
+            directory.mkdir(parents=True, exist_ok=True)
+            rng = np.random.default_rng(0)
+            for path, numbers in zip(files, np.array_split(np.arange(self.records), SHARDS), strict=True):
+                with tf.io.TFRecordWriter(str(path), self.compression) as writer:
+                    for number in numbers.tolist():
+                        features = tf.train.Features(feature=self.make(rng, number))
+                        writer.write(tf.train.Example(features=features).SerializeToString())
+            (directory / "_SUCCESS").touch()
+        return [str(path) for path in files]
+
+
+WORKLOADS = {
+    "narrow": Workload(narrow, 800_000),
+    "wide": Workload(wide, 160_000),
+    "tokens": Workload(tokens, 160_000),
+    "wide-32": Workload(wide, 160_000, batch_size=32, stacked=True),
+    "jpeg": Workload(jpeg, 3_200, batch_size=64),
+    "narrow-gzip": Workload(narrow, 800_000, compression="GZIP"),
+}

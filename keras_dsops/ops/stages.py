@@ -1,0 +1,111 @@
+"""Stages for the pipeline's own use. Unlike the `Dataset` methods, they start quickly: see `internals.tracing`."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_dsops import internals
+from keras_dsops.ops.python_calls import call_python, is_exiting
+from keras_dsops.ops.common import determinism, variant_of
+
+
+def _stage(op: Callable[..., tf.Tensor], dataset: tf.data.Dataset, traced: Any, spec: Any, **options: Any) -> Any:
+    variant = op(
+        input_dataset=variant_of(dataset),
+        other_arguments=traced.captured_inputs,
+        f=traced,
+        **options,
+        **internals.output_signature(spec),
+    )
+    return internals.VariantDataset(variant, spec, [dataset], traced)
+
+
+def apply(
+    dataset: tf.data.Dataset, function: Callable[..., Any], calls: int | None = None, deterministic: bool = True
+) -> tf.data.Dataset:
+    """A map in which each call stays on one thread, since small ops cost less than handing them out."""
+    traced, spec = internals.trace(function, dataset.element_spec)
+    options = {"use_inter_op_parallelism": False, "preserve_cardinality": True}
+    if calls is None:
+        return _stage(tf.raw_ops.MapDataset, dataset, traced, spec, **options)
+    parallel = {"num_parallel_calls": calls, "deterministic": determinism(deterministic)}
+    return _stage(tf.raw_ops.ParallelMapDatasetV2, dataset, traced, spec, **options, **parallel)
+
+
+def flat_map(dataset: tf.data.Dataset, function: Callable[..., tf.data.Dataset]) -> tf.data.Dataset:
+    traced, result = internals.trace(function, dataset.element_spec)
+    return _stage(tf.raw_ops.FlatMapDataset, dataset, traced, result.element_spec)
+
+
+def from_python(generate: Callable[..., Iterator[Any]], arguments: Sequence[tf.Tensor], spec: Any) -> tf.data.Dataset:
+    """What `generate(*arguments)` yields: arrays in the structure of `spec`. The arguments are integers.
+
+    The generator is dropped with its iterator, so what its frame holds lives exactly that long.
+    """
+    running: dict[int, Iterator[Any]] = {}
+    tickets = itertools.count()
+    flat_specs = tf.nest.flatten(spec)
+    dtypes = [part.dtype.as_numpy_dtype for part in flat_specs]
+
+    def begin(*values: np.ndarray) -> np.int64:
+        running[ticket := next(tickets)] = generate(*map(int, values))
+        return np.int64(ticket)
+
+    def advance(ticket: np.ndarray) -> list[np.ndarray]:
+        if is_exiting():
+            raise StopIteration
+        values = tf.nest.flatten(next(running[int(ticket)]))
+        return [value if isinstance(value, np.ndarray) else np.asarray(value, dtype) for value, dtype in zip(values, dtypes, strict=True)]
+
+    def end(ticket: np.ndarray) -> np.ndarray:
+        running.pop(int(ticket), None)
+        return ticket
+
+    ticket = tf.TensorSpec([], tf.int64)
+    init, _ = internals.trace(lambda: call_python(begin, arguments, tf.int64), ())
+    step, _ = internals.trace(lambda t: call_python(advance, [t], [part.dtype for part in flat_specs]), ticket)
+    finalize, _ = internals.trace(lambda t: call_python(end, [t], tf.int64), ticket)
+    variant = tf.raw_ops.GeneratorDataset(
+        init_func_other_args=init.captured_inputs,
+        next_func_other_args=[],
+        finalize_func_other_args=[],
+        init_func=init,
+        next_func=step,
+        finalize_func=finalize,
+        **internals.output_signature(spec),
+    )
+    return internals.VariantDataset(variant, spec, keep=(init, step, finalize))
+
+
+def records_from(path: tf.Tensor, compression: tf.Tensor, offset: tf.Tensor) -> tf.data.Dataset:
+    """A file's records from an uncompressed byte offset on. It works only inside a dataset's function."""
+    variant = tf.raw_ops.TFRecordDatasetV2(
+        filenames=path, compression_type=compression, buffer_size=2**16, byte_offsets=offset
+    )
+    return internals.VariantDataset(variant, tf.TensorSpec([], tf.string))
+
+
+def with_spec(dataset: tf.data.Dataset, element_spec: Any) -> tf.data.Dataset:
+    """Declares shapes that TensorFlow cannot infer."""
+    return internals.VariantDataset(variant_of(dataset), element_spec, [dataset])
+
+
+def with_length(dataset: tf.data.Dataset, length: int) -> tf.data.Dataset:
+    """Declares a cardinality that a pass may fall short of, as a resumed one does.
+
+    The repeat of an empty dataset of unknown length counts as infinite, yet ends at once.
+    """
+    absent = tf.experimental.Optional.empty
+    nothing = flat_map(
+        tf.data.Dataset.range(0), lambda _: tf.data.Dataset.from_tensors(absent(dataset.element_spec).get_value())
+    )
+    return dataset.concatenate(nothing.repeat()).take(length)
+
+
+def next_tensors(iterator: internals.EagerIterator) -> Callable[[], list[tf.Tensor]]:
+    """A function that gives the iterator's next element as a flat list."""
+    return functools.partial(tf.raw_ops.IteratorGetNext, **iterator.arguments_of_get_next())
