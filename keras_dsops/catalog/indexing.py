@@ -47,12 +47,16 @@ def build_index(files: paths.Files, *, beside: bool = False) -> int:
     return sum(len(index.lengths) for index in indexes)
 
 
-def for_each_file(function: Callable[[str], _Result], files: Sequence[str]) -> list[_Result]:
-    """Threads hide the latency of remote files; on local ones they would only fight for the interpreter."""
-    if all(map(storage.is_local, files)):
+def for_each_file(function: Callable[[str], _Result], files: Sequence[str], local_threads: int = 1) -> list[_Result]:
+    """Many threads hide the latency of remote files; on local ones they would fight for the interpreter."""
+    threads = local_threads if all(map(storage.is_local, files)) else _REMOTE_THREADS
+    if threads == 1:
         return [function(path) for path in files]
-    with ThreadPoolExecutor(_REMOTE_THREADS) as pool:
+    pool = ThreadPoolExecutor(threads)
+    try:
         return list(pool.map(function, files))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def find_indexes(files: Sequence[str], build: bool | str) -> list[FileIndex | None]:
@@ -84,6 +88,8 @@ def scan_files(
     files: Sequence[str], activity: str, then: Callable[[FileIndex], FileIndex] = lambda index: index
 ) -> list[FileIndex]:
     sizes = dict(zip(files, (stamp.size for stamp in for_each_file(storage.stamp, files)), strict=True))
+    if files:
+        wire.reuse_temporaries()
     with progress(activity, sum(sizes.values())) as advance:
 
         def scan(path: str) -> FileIndex:
@@ -100,7 +106,7 @@ def scan_files(
 
             return then(index_of(path, items()))
 
-        return for_each_file(scan, files)
+        return for_each_file(scan, files, local_threads=2)
 
 
 def survey_run(run: Run) -> Survey:

@@ -12,7 +12,7 @@ from keras_dsops.records import checksums, storage
 from keras_dsops.records.checksums import FRAME_OVERHEAD, HEADER_BYTES
 
 MAX_RECORD_BYTES = 512 * 2**20
-RUN_BYTES = 2**20
+RUN_BYTES = 2**21
 
 _CAUTIOUS_BYTES = 2**12
 _length_at = struct.Struct("<Q").unpack_from

@@ -4,6 +4,7 @@ import collections
 import glob
 import os
 import re
+import stat
 from collections.abc import Iterable
 
 import tensorflow as tf
@@ -74,13 +75,14 @@ def _expand(entry: str) -> list[str]:
     if tf.io.gfile.isdir(entry):
         found = _shards_among([os.path.join(entry, name) for name in _entries(entry)], entry)
     elif tf.io.gfile.exists(entry):
-        if storage.is_local(entry) and not os.path.isfile(entry):
-            raise ValueError(f"{entry!r} is a pipe or a device. Save the records to a file first.")
         found = [entry]
     elif found := _whole_set(entry):
         pass
     else:
         found = _shards_among(_glob(entry), entry)
+    for path in filter(storage.is_local, found):
+        if not stat.S_ISREG(os.stat(path).st_mode):
+            raise ValueError(f"{path!r} is a pipe or a device. Save the records to a file first.")
     return [absolute(path) for path in found]
 
 

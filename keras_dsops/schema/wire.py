@@ -18,6 +18,7 @@ KIND_NAMES = ("unset", "bytes", "float32", "int64")
 _FIRST, _SECOND = 0x0A, 0x12
 _LIST_TYPES = {BYTES: tf.train.BytesList, FLOAT: tf.train.FloatList, INT64: tf.train.Int64List}
 _MAX_KEY_BYTES = 4096
+_ODD_CONSTANT = 0x9E3779B97F4A7C15
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -67,14 +68,38 @@ def tabulate(data: bytes, starts: np.ndarray, lengths: np.ndarray) -> Table:
     return Table(keys, walker.foreign, *rows)
 
 
+def reuse_temporaries() -> None:
+    """Call before many `tabulate`s, whose arrays glibc would otherwise return to the system and fault in again.
+
+    It keeps freed blocks that are smaller than the largest it has seen freed, up to 32 MiB.
+    """
+    np.empty(2**24, np.uint8)
+
+
 def _last_of_repeats(rows: tuple[np.ndarray, ...], position: np.ndarray) -> tuple[np.ndarray, ...]:
     """Of a key that a record holds twice, the later value counts."""
-    pairs = rows[1] << 32 | rows[0]
-    if np.diff(np.sort(pairs)).all():
+    pairs = rows[1] * (rows[0].max(initial=0) + 1) + rows[0]
+    is_dense = pairs.max(initial=0) < 4 * len(pairs)
+    if np.bincount(pairs).max() == 1 if is_dense else np.diff(np.sort(pairs)).all():
         return rows
     order = np.lexsort((position, pairs))
     kept = order[np.diff(pairs[order], append=-1) != 0]
     return tuple(array[kept] for array in rows)
+
+
+def _number_distinct(hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each hash's number among the distinct ones, and a position for each of those. Sorts only on a clash."""
+    slots = (hashes * np.uint64(_ODD_CONSTANT) >> np.uint64(48)).view(np.int64)
+    table = np.full(2**16, -1)
+    table[slots] = np.arange(len(slots))
+    used = np.flatnonzero(table >= 0)
+    sample = table[used]
+    table[used] = np.arange(len(used))
+    numbers = table.take(slots)
+    clashes = np.flatnonzero(hashes[sample].take(numbers) != hashes)
+    _, first, inverse = np.unique(hashes[clashes], return_index=True, return_inverse=True)
+    numbers[clashes] = len(sample) + inverse
+    return numbers, np.append(sample, clashes[first])
 
 
 class _Walker:
@@ -141,15 +166,11 @@ class _Walker:
         hashes = left.astype(np.uint64) << np.uint64(56)
         for done in range(0, min(left.max(initial=0), _MAX_KEY_BYTES), 8):
             active = np.flatnonzero(left > done) if done else slice(None)
-            mixed = hashes[active] * np.uint64(0x9E3779B97F4A7C15 if done else 1)
+            mixed = hashes[active] * np.uint64(_ODD_CONSTANT if done else 1)
             mixed ^= mixed >> np.uint64(29)
             mixed += words[names.start[active] + done] & masks.take(left[active] - done, mode="clip")
             hashes[active] = mixed
-        ordered = np.sort(hashes)
-        distinct = np.append(ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]])
-        column = np.searchsorted(distinct, hashes)
-        sample = np.zeros(len(distinct), np.int64)
-        sample[column] = np.arange(len(column))
+        column, sample = _number_distinct(hashes)
         found = []
         for number, (start, stop) in enumerate(zip(names.start[sample], names.stop[sample], strict=True)):
             try:
@@ -173,7 +194,7 @@ class _Walker:
         count = one_field.astype(np.int64)
         size = body_stop - body
 
-        floats = np.flatnonzero(one_field & (kind == FLOAT))
+        floats = np.flatnonzero(one_field & (kind == FLOAT) & (size != 4))
         count[floats] = size[floats] >> 2
         self.foreign[features.record[floats[size[floats] & 3 != 0]]] = True
 

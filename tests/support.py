@@ -1,0 +1,107 @@
+"""Writes test data with stock TensorFlow, and reads it back with protobuf."""
+
+import json
+import os
+import pathlib
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+ROOT = pathlib.Path(__file__).parent.parent
+CORPUS = ROOT.parent / "shared" / "corpus"
+FIXTURES = ROOT / "tests" / "fixtures"
+needs_corpus = pytest.mark.skipif(not CORPUS.is_dir(), reason="the corpus of real files is absent")
+
+
+def feature(value):
+    if isinstance(value, tf.train.Feature):
+        return value
+    if value is None:
+        return tf.train.Feature()
+    values = [value] if isinstance(value, bytes) else value if isinstance(value, list) else np.ravel(value).tolist()
+    if values and isinstance(values[0], bytes):
+        return tf.train.Feature(bytes_list=tf.train.BytesList(value=values))
+    if values and isinstance(values[0], float):
+        return tf.train.Feature(float_list=tf.train.FloatList(value=values))
+    return tf.train.Feature(int64_list=tf.train.Int64List(value=values))
+
+
+def features(values):
+    return tf.train.Features(feature={name: feature(value) for name, value in values.items()})
+
+
+def example(values):
+    return tf.train.Example(features=features(values)).SerializeToString()
+
+
+def sequence_example(context, lists):
+    lists = {name: tf.train.FeatureList(feature=map(feature, steps)) for name, steps in lists.items()}
+    return tf.train.SequenceExample(
+        context=features(context), feature_lists=tf.train.FeatureLists(feature_list=lists)
+    ).SerializeToString()
+
+
+def write(path, rows, compression=""):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tf.io.TFRecordWriter(str(path), compression) as writer:
+        for row in rows:
+            writer.write(row if isinstance(row, bytes) else example(row))
+    return path
+
+
+def numbered_row(number):
+    return {"id": number, "x": [number / 4, number % 7 / 2], "y": float(number % 2)}
+
+
+def write_shards(directory, sizes, compressions=("",), make=numbered_row):
+    """Records with the ids 0, 1, 2 and so on, in shards of these sizes."""
+    bounds = np.cumsum([0, *sizes]).tolist()
+    for shard in range(len(sizes)):
+        rows = map(make, range(bounds[shard], bounds[shard + 1]))
+        write(directory / f"part-{shard:05d}-of-{len(sizes):05d}", rows, compressions[shard % len(compressions)])
+    return directory
+
+
+def id_batches(dataset):
+    return [tf.nest.flatten(batch)[0].numpy().tolist() for batch in dataset]
+
+
+def ids(dataset):
+    """The first tensor of each batch, which is `id` in the numbered rows."""
+    return [number for batch in id_batches(dataset) for number in batch]
+
+
+def values_of(proto):
+    kind = proto.WhichOneof("kind")
+    return list(getattr(proto, kind).value) if kind else []
+
+
+def start_python(*arguments, env=None, prefix=()):
+    return subprocess.Popen(
+        [*prefix, sys.executable, *map(str, arguments)],
+        cwd=ROOT,
+        env=os.environ | (env or {}),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def finish(process, timeout=300, status=0):
+    try:
+        output, errors = process.communicate(timeout=timeout)
+    finally:
+        process.kill()
+    assert process.returncode == status, f"{output[-2000:]}\n{errors[-5000:]}"
+    return output
+
+
+def run_python(*arguments, **options):
+    return finish(start_python(*arguments, **options))
+
+
+def last_json(output):
+    return json.loads(output.splitlines()[-1])
