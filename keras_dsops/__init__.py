@@ -1,13 +1,7 @@
 """Feed Keras 3 from TFRecord files: no spec, no tuning, every record once an epoch."""
 
-from keras_dsops import ops
-from keras_dsops.catalog.indexing import build_index
-from keras_dsops.catalog.infer import infer_schema
-from keras_dsops.options import Skip, Tuning
-from keras_dsops.pipeline.dataset import RecordDataset
-from keras_dsops.pipeline.factory import parsed_tfrecords
-from keras_dsops.schema.features import Image, Tensor
-from keras_dsops.schema.schema import Schema
+import os as _os
+import sys as _sys
 
 __all__ = [
     "Image",
@@ -20,4 +14,27 @@ __all__ = [
     "infer_schema",
     "ops",
     "parsed_tfrecords",
+    "verify",
+    "write_tfrecords",
 ]
+
+
+def _is_command_line() -> bool:
+    """The command answers `--help` without TensorFlow, which takes seconds to import."""
+    program = _os.path.basename(_sys.argv[0]) if _sys.argv else ""
+    if program == "-m":
+        return _sys.orig_argv[-len(_sys.argv)].removeprefix("-m") == __name__
+    return program in ("keras-dsops", "keras-dsops.exe")
+
+
+if not _is_command_line():
+    from keras_dsops import ops
+    from keras_dsops.catalog.indexing import build_index
+    from keras_dsops.catalog.infer import infer_schema
+    from keras_dsops.catalog.verify import verify
+    from keras_dsops.options import Skip, Tuning
+    from keras_dsops.pipeline.dataset import RecordDataset
+    from keras_dsops.pipeline.factory import parsed_tfrecords
+    from keras_dsops.schema.features import Image, Tensor
+    from keras_dsops.schema.schema import Schema
+    from keras_dsops.writing.writer import write_tfrecords

@@ -85,7 +85,7 @@ EVERY_SPEC = {
 
 
 def test_tf_io_specs_equal_stock(tmp_path):
-    expected = {name: plain(value) for name, value in io.parse_example(RECORDS, EVERY_SPEC).items()}
+    expected = {name: plain(io.parse_example(RECORDS, {name: spec})[name]) for name, spec in EVERY_SPEC.items()}
     assert first(write(tmp_path / "a", RECORDS), EVERY_SPEC) == expected
 
 
@@ -163,7 +163,6 @@ def test_schema_format_is_pinned(tmp_path):
         feature_lists=["steps"],
     )
     schema.save(tmp_path / "schema.json")
-    if not (FIXTURES / "schema-v1.json").exists(): schema.save(FIXTURES / "schema-v1.json")  # GENERATE
     assert Schema.load(tmp_path / "schema.json") == Schema.load(FIXTURES / "schema-v1.json") == schema
     assert Schema.load(FIXTURES / "schema-v1.json")["raw"].default_value == [b"\xff\0", "é".encode()]
     (tmp_path / "notepad.json").write_text(schema.to_json(), "utf-16", newline="\r\n")

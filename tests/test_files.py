@@ -29,7 +29,7 @@ def test_every_form_passes_over_sidecars(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shards = sorted(str(path) for path in data.glob("part-*3"))
     forms = [data, f"{data}/", data / "*", data / "part-*", data / "part@3", data / "part", shards, iter(shards)]
-    for files in [*forms, "~/my [data] é", "my [data] é/**/*", [shards[0], data / "part-0000[12]*"]]:
+    for files in [*forms, "~/my [data] é", "my [data] é/**/*", [data / "part-0000[012]*"]]:
         assert resolve(files) == shards
     assert read(data) == read(f"file://{data}") == [0, 1, 2, 3, 4]
 

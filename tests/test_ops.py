@@ -11,6 +11,7 @@ RECORDS = [
     example({"b": [3, 4], "é": None, "at": [0, 2], "rows": [2]}),
 ]
 ID = {"id": io.FixedLenFeature([], tf.int64)}
+STEPS = io.FixedLenSequenceFeature([], tf.float32, True)
 
 
 def plain(value):
@@ -54,9 +55,9 @@ def test_parse_equals_stock(features):
         (lambda: Dataset.from_tensors([RECORDS]), ID, "batch"),
         (lambda: RECORDS, ID, "tf.data.Dataset"),
         (None, {}, "at least one"),
-        (None, {"a": io.FixedLenSequenceFeature([0], tf.float32, True)}, "must hold 1 to"),
-        (None, {"a": io.FixedLenFeature([None, 0], tf.float32)}, "unknown shape"),
-        (None, {"a": io.FixedLenFeature([10**10], tf.float32)}, "must hold 1 to"),
+        (None, {"a": STEPS._replace(shape=[0])}, "must hold 1 to"),
+        (None, {"a": ID["id"]._replace(shape=[None, 0])}, "unknown shape"),
+        (None, {"a": ID["id"]._replace(shape=[10**10])}, "must hold 1 to"),
         (None, {"a": io.FixedLenFeature([], tf.float64)}, "store only"),
         (None, {"a": io.FixedLenFeature([2], tf.int64, [1, 2, 3])}, "default"),
         (None, {"a": io.FixedLenFeature([], tf.int64, "x")}, "default"),
@@ -86,7 +87,7 @@ def test_interleave_equals_stock_and_sets_every_attribute():
     ours = ops.parallel_interleave(
         Dataset.range(6), rows, 3, 2, buffer_output_elements=5, prefetch_input_elements=1, deterministic=True, name="mix"
     )
-    assert list(ours.as_numpy_iterator()) == list(Dataset.range(6).interleave(rows, 3, 2).as_numpy_iterator())
+    assert list(ours.as_numpy_iterator()) == list(Dataset.range(6).apply(tf.data.experimental.parallel_interleave(rows, 3, 2)).as_numpy_iterator())
     attributes = graph_nodes(ours)["LegacyParallelInterleaveDatasetV2"].attr
     assert attributes["deterministic"].s == b"true" and b"mix" in attributes["metadata"].s
 

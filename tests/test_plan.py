@@ -84,7 +84,7 @@ def test_small_data_gets_a_uniform_shuffle():
 
 def test_orders_are_pinned_because_checkpoints_rely_on_them():
     plan = Plan(make_blocks([([5] * 40, False), ([4] * 30, True)]), 8, 500_000)
-    assert batches(plan, hashing.derive(0, 1))[20] == PINNED
+    assert batches(plan, hashing.derive(0, 1))[20] == [164, 281, 84, 83, 4, 278, 286, 86]
 
 
 @given(st.floats(0.01, 0.99), st.integers(0, 3000), st.integers(0, 3000))

@@ -151,10 +151,10 @@ def _stored_schema(sources: Sequence[Source]) -> Schema:
 
 
 def _widest(name: str, features: list[Any]) -> Tensor:
-    widened = {
-        dataclasses.replace(f, shape=(None, *f.shape[1:])) if isinstance(f, Tensor) and f.shape else None
-        for f in features
-    }
-    if len(widened) == 1 and (widest := widened.pop()):
-        return widest
+    """One spec for sets that differ only in having gaps, or in their first size."""
+    tensors = [feature for feature in features if isinstance(feature, Tensor)]
+    if len(tensors) == len(features) and len({(f.dtype, f.encoding, len(f.shape), f.shape[1:]) for f in tensors}) == 1:
+        shape = tensors[0].shape if len({f.shape for f in tensors}) == 1 else (None, *tensors[0].shape[1:])
+        default = next((f.default_value for f in tensors if f.default_value is not None), None)
+        return dataclasses.replace(tensors[0], shape=shape, default_value=default)
     raise DataError(f"Feature {name!r} was written as {features[0]} and as {features[1]}. Read those files apart.")

@@ -19,6 +19,8 @@ def determinism(deterministic: bool | None) -> str:
     return "default" if deterministic is None else str(deterministic).lower()
 
 
-def require(condition: tf.Tensor, message: str | tf.Tensor) -> Any:
+def require(condition: tf.Tensor, *message: str | tf.Tensor) -> Any:
     """A context whose ops run only if `condition` holds everywhere; else the graph fails with `message`."""
-    return tf.control_dependencies([tf.raw_ops.Assert(condition=tf.reduce_all(condition), data=[message])])
+    parts = [part.replace("'", "`") if isinstance(part, str) else part for part in message]  # Assert escapes quotes.
+    text = parts[0] if len(parts) == 1 else tf.strings.join(parts)
+    return tf.control_dependencies([tf.raw_ops.Assert(condition=tf.reduce_all(condition), data=[text])])

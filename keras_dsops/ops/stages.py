@@ -25,11 +25,11 @@ def _stage(op: Callable[..., tf.Tensor], dataset: tf.data.Dataset, traced: Any, 
 
 
 def apply(
-    dataset: tf.data.Dataset, function: Callable[..., Any], calls: int | None = None, deterministic: bool = True
+    dataset: tf.data.Dataset, function: Callable[..., Any], calls: int | None = None, deterministic: bool = True, one_thread: bool = True
 ) -> tf.data.Dataset:
-    """A map in which each call stays on one thread, since small ops cost less than handing them out."""
+    """A map. On `one_thread` small ops cost less, but an error does not name the op that raised it."""
     traced, spec = internals.trace(function, dataset.element_spec)
-    options = {"use_inter_op_parallelism": False, "preserve_cardinality": True}
+    options = {"use_inter_op_parallelism": not one_thread, "preserve_cardinality": True}
     if calls is None:
         return _stage(tf.raw_ops.MapDataset, dataset, traced, spec, **options)
     parallel = {"num_parallel_calls": calls, "deterministic": determinism(deterministic)}

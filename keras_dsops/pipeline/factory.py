@@ -20,6 +20,7 @@ from keras_dsops.pipeline.stream_reader import StreamReader, Surprises
 from keras_dsops.plan.split import Split
 from keras_dsops.records import paths
 from keras_dsops.schema.inference import Evidence
+from keras_dsops.schema.needs import has_default
 from keras_dsops.schema.schema import Schema
 
 MAX_BATCH_SIZE = 2**26
@@ -162,9 +163,9 @@ class Request:
         schema = evidence.choose(given, names, targets)
         if not inputs:
             raise DataError(f"No feature of {evidence.where} is left for `x`. Found: {listing(names) or 'none'}.")
-        filled = {name for name in schema if name not in given and getattr(schema[name], "default_value", None) is not None}
+        filled = {name for name in schema if name not in given and has_default(schema[name])}
         survey = evidence.survey
-        if missing := sorted(name for name in filled if survey.main_usage(name)[1].filled < survey.records):
+        if missing := sorted(name for name in filled if survey.missing(name)):
             warn(
                 f"Missing from some records, and filled with 0, 0.0 or b'': {listing(missing, 50)}. "
                 "To choose the value, give a `tf.io.FixedLenFeature` with a default in `features`."

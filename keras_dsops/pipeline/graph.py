@@ -41,7 +41,7 @@ def batches_from_records(recipe: Recipe, chunks: tf.data.Dataset) -> tf.data.Dat
     calls = parallel_calls(tuning)
     parsed = parser.parse_dataset(chunks, calls, tuning.deterministic)
     elements = stages.apply(
-        parsed, lambda values: _element(recipe, parser.columns(values)), calls, tuning.deterministic
+        parsed, lambda values: _element(recipe, parser.columns(values)), calls, tuning.deterministic, not parser.decodes_one_by_one
     )
     return _batches(recipe, elements)
 

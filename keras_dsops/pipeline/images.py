@@ -8,6 +8,7 @@ from keras_dsops.ops.common import require
 from keras_dsops.schema.features import Image
 
 _JPEG, _PNG, _GIF, _BMP = b"\xff\xd8", b"\x89P", b"GI", b"BM"
+_PNG_DEPTH_AT = 24
 
 
 def scope_for(name: str, problem: str) -> tf.name_scope:
@@ -52,18 +53,21 @@ def _pixels(feature: Image, encoded: tf.Tensor) -> tf.Tensor:
     if feature.channels == 3:
         return decode(3)
     # Only the PNG decoder converts from and to every number of channels.
-    return tf.cond(tf.strings.substr(encoded, 0, 2) == _PNG, lambda: decode(feature.channels), through_rgb)
+    is_native = tf.strings.substr(encoded, 0, 2) == _PNG
+    if feature.channels == 4:
+        # It makes up a wrong alpha channel for a PNG of under 8 bits that has none.
+        head = tf.strings.substr(encoded + " " * _PNG_DEPTH_AT, 0, 4096)
+        has_palette_alpha = tf.size(tf.strings.split(head, "tRNS")) > 1
+        is_native &= has_palette_alpha | (tf.io.decode_raw(head, tf.uint8)[_PNG_DEPTH_AT] >= 8)
+    return tf.cond(is_native, lambda: decode(feature.channels), through_rgb)
 
 
 def _fit(name: str, feature: Image, image: tf.Tensor) -> tf.Tensor:
     size = tf.shape(image)[:2]
     if feature.resize == "none":
         found = tf.strings.reduce_join(tf.as_string(size), separator=", ")
-        message = tf.strings.join([
-            f"Feature {name!r} has images of differing sizes: {feature.size} and (", found,
-            "). Pass `Image(size=(height, width))` to resize them.",
-        ])  # fmt: skip
-        with require(size == feature.size, message):
+        problem = f"Feature {name!r} has images of differing sizes: {feature.size} and ("
+        with require(size == feature.size, problem, found, "). Pass `Image(size=(height, width))` to resize them."):
             return tf.identity(image)
     target = tf.constant(feature.size)
     if feature.resize == "pad":

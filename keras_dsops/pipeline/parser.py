@@ -7,6 +7,7 @@ and gathered. `finish` then does what depends on the batch, such as padding.
 import math
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from keras_dsops import internals, ops
@@ -15,7 +16,7 @@ from keras_dsops.ops.common import require
 from keras_dsops.pipeline.images import decode_images, scope_for
 from keras_dsops.schema import specs
 from keras_dsops.schema.features import LIST_ENCODINGS, Image, Repeated, Tensor
-from keras_dsops.schema.needs import Need, schema_needs
+from keras_dsops.schema.needs import Need, has_default, schema_needs
 from keras_dsops.schema.schema import Schema
 
 Columns = dict[str, Any]
@@ -66,6 +67,11 @@ class Parser:
         )
 
     @property
+    def decodes_one_by_one(self) -> bool:
+        items = (feature.feature if isinstance(feature, Repeated) else feature for feature in self.schema.values())
+        return any(isinstance(item, Image) or getattr(item, "encoding", None) == "serialized" for item in items)
+
+    @property
     def decoded_bytes(self) -> int:
         """About how much larger decoding makes a record."""
         total = 0
@@ -87,6 +93,8 @@ def _column(name: str, feature: Any, parsed: dict[str, Any]) -> Any:
     if isinstance(feature, tf.io.RaggedFeature | tf.io.SparseFeature | tf.io.VarLenFeature):
         return {key: parsed[key] for key in specs.stored_parts(name, feature)}
     stored = parsed[name]
+    if isinstance(feature, Tensor) and has_default(feature) and (plain := _stored_with_default(feature)):
+        stored = _with_default(name, plain, stored)
     match feature:
         case tf.io.FixedLenFeature(default_value=None):
             return _shaped(stored, feature.shape)
@@ -125,6 +133,16 @@ def _finish(name: str, feature: Any, column: Any) -> Any:
 
 def _shaped(values: tf.Tensor, shape: Any) -> tf.Tensor:
     return values if values.shape[1:].as_list() == list(shape) else tf.reshape(values, [-1, *shape])
+
+
+def _stored_with_default(feature: Tensor) -> tf.io.FixedLenFeature | None:
+    """The default as a record would store it. A list of varying length needs none."""
+    shape = [0 if size is None else size for size in feature.shape]
+    filled = np.full(shape, feature.default_value, tf.as_dtype(feature.dtype).as_numpy_dtype)
+    if dtype := LIST_ENCODINGS.get(str(feature.encoding)):
+        return None if feature.varies else tf.io.FixedLenFeature(shape, dtype, filled.astype(dtype.as_numpy_dtype).tolist())
+    encoded = filled.tobytes() if feature.encoding == "raw" else tf.make_tensor_proto(filled).SerializeToString()
+    return tf.io.FixedLenFeature([], tf.string, encoded)
 
 
 def _with_default(name: str, feature: tf.io.FixedLenFeature, stored: tf.RaggedTensor) -> tf.Tensor:
@@ -174,7 +192,7 @@ def _decode(name: str, feature: Image | Tensor, encoded: tf.Tensor) -> Any:
     expected = f"{'a multiple of ' * feature.varies}{size} bytes, for {feature.dtype} of shape {feature.shape}"
     fits = lengths % size == 0 if feature.varies else lengths == size
     found = tf.as_string(tf.reduce_max(tf.where(fits, tf.zeros_like(lengths), lengths)))
-    with require(fits, tf.strings.join([f"Feature {name!r} must hold {expected}, but a record has ", found, "."])):
+    with require(fits, f"Feature {name!r} must hold {expected}, but a record has ", found):
         data = tf.io.decode_raw(tf.strings.reduce_join(encoded), tf.uint8)
     data = tf.reshape(data, [-1, *feature.step_shape, *[dtype.size] * (dtype.size > 1)])
     values = tf.cast(data, dtype) if dtype.is_bool else tf.bitcast(data, dtype)

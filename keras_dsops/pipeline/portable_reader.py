@@ -99,8 +99,8 @@ def _read_span(
     records = stages.records_from(path, compression, offset).take(count)
 
     def select(found: tf.Tensor) -> tf.Tensor:
-        message = tf.strings.join(["'", path, "' has fewer records than when it was indexed. Build the dataset again."])
-        with require(tf.size(found, tf.int64) > count, message):
+        problem = " gave fewer records than its index has. It has changed, or is several zlib streams end to end."
+        with require(tf.size(found, tf.int64) > count, path, problem):
             rows = tf.range(count)
         marks = tf.concat([tf.cast(tf.io.decode_raw(unused, tf.uint8), tf.int64), tf.zeros([count // 8 + 1], tf.int64)], 0)
         is_unused = tf.bitwise.right_shift(tf.gather(marks, rows // 8), rows % 8) % 2

@@ -37,7 +37,7 @@ class Surprises:
         self._known = known
 
     def notice(self, survey: Survey, path: str) -> None:
-        if missing := {n for n in self._assumed_present.copy() if survey.main_usage(n)[1].filled < survey.records}:
+        if missing := {n for n in self._assumed_present.copy() if survey.missing(n)}:
             self._assumed_present -= missing
             warn(f"{listing(sorted(missing))} missing from some records of {path!r}, and filled with 0, 0.0 or b''.")
         if self._known is not None and (new := set(survey.names) - self._known):

@@ -16,7 +16,7 @@ Path = str | os.PathLike[str]
 Files = Path | Iterable[Path]
 
 SIDECAR_DIRECTORY = "_keras_dsops"
-RECORD_SUFFIX = re.compile(r"\.tfrec(ords?)?(\.(gz|zlib|zz|z))?$|\.records?$|\.gz$", re.IGNORECASE)
+RECORD_SUFFIX = re.compile(r"\.tfr(ec(ords?)?)?(\.(gz|zlib|zz|z))?$|\.records?$|\.gz$", re.IGNORECASE)
 
 _SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d+)-of-(?P<total>\d+)(?P<suffix>\D[^/]*|)")
 _AT_COUNT = re.compile(r"(?P<stem>.*)@(?P<total>\d+|\*)(?P<suffix>\.[^/]*|)")

@@ -55,11 +55,14 @@ class Tensor:
         shape: The shape in one record. The first size may be `None`: it is padded to the batch's longest.
         encoding: `"raw"` (little-endian bytes), `"serialized"` (`tf.io.serialize_tensor`), `"int64_list"`,
             `"float_list"` or `"bytes_list"`. `None`: told from the data.
+        default_value: A number that fills the tensor of a record that lacks it. `None`: that is an error.
     """
 
     dtype: Any
     shape: Any = ()
     encoding: str | None = None
+    _: dataclasses.KW_ONLY
+    default_value: float | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", tf.as_dtype(self.dtype).name)
@@ -72,6 +75,8 @@ class Tensor:
         check_choice("encoding", self.encoding, (None, "raw", "serialized", *LIST_ENCODINGS))
         if self.encoding not in (None, "serialized") and (self.dtype == "string") != (self.encoding == "bytes_list"):
             raise ValueError(f"A `Tensor` of {self.dtype} cannot have the encoding {self.encoding!r}.")
+        if self.default_value is not None and (self.dtype == "string" or not isinstance(self.default_value, int | float)):
+            raise ValueError(f"`default_value` must be a number, for a numeric dtype. Received: {self.default_value!r}")
 
     @property
     def varies(self) -> bool:

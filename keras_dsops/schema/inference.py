@@ -11,7 +11,7 @@ from tensorflow.core.framework import tensor_pb2
 from keras_dsops.messages import DataError, close_matches, listing, suggest, warn
 from keras_dsops.schema import specs, wire
 from keras_dsops.schema.features import LIST_ENCODINGS, Image, Repeated, Tensor
-from keras_dsops.schema.needs import DTYPES, needs_of
+from keras_dsops.schema.needs import DTYPES, has_default, needs_of
 from keras_dsops.schema.schema import Schema, normalise
 from keras_dsops.schema.survey import Survey
 
@@ -49,8 +49,10 @@ class Evidence:
         """A label or weight (`is_target`) gets no default, since a made-up one would be trained on."""
         if name in self.stored and self._fits(name, self.stored[name]):
             stored = self.stored[name]
-            is_filled = isinstance(stored, tf.io.FixedLenFeature) and is_target
-            return stored._replace(default_value=None) if is_filled else self.complete(name, stored)
+            if is_target and has_default(stored):
+                is_ours = isinstance(stored, Tensor)
+                stored = dataclasses.replace(stored, default_value=None) if is_ours else stored._replace(default_value=None)
+            return self.complete(name, stored)
         if not self.survey.has(name):
             raise self._unknown(name)
         kind, usage = self.survey.main_usage(name)
@@ -60,7 +62,7 @@ class Evidence:
                 "Give it a spec in `features`, such as `tf.io.FixedLenFeature([], tf.float32, 0.0)`."
             )
         dtype, shape = DTYPES[kind], [usage.most] if usage.most > 1 else []
-        is_fixed, is_everywhere = usage.fewest == usage.most, usage.filled == self.survey.records
+        is_fixed, is_everywhere = usage.fewest == usage.most, not self.survey.missing(name)
         if self.survey.is_list(name):
             if is_fixed or not usage.filled:
                 return tf.io.FixedLenSequenceFeature(shape, dtype, allow_missing=True)
@@ -142,9 +144,7 @@ class Evidence:
         return Schema(features, feature_lists=lists)
 
     def _check_present(self, keys: list[str], feature: Any, given: Mapping[str, Any]) -> None:
-        required = isinstance(feature, Image | Tensor) or (
-            isinstance(feature, tf.io.FixedLenFeature) and feature.default_value is None
-        )
+        required = isinstance(feature, Image | Tensor | tf.io.FixedLenFeature) and not has_default(feature)
         for key in keys:
             if self.survey.has(key) or key in self.stored:
                 continue

@@ -49,7 +49,7 @@ def needs_of(name: str, feature: Any, is_list: bool) -> list[Need]:
         case Repeated() if not is_list:
             return [Need(name, tf.string, False, feature.length, optional=feature.length is None)]
         case Image() | Repeated() | Tensor(encoding="raw" | "serialized"):
-            return [Need(name, tf.string, is_list, 1, optional=is_list)]
+            return [Need(name, tf.string, is_list, 1, optional=is_list or has_default(feature))]
         case Tensor(encoding=None):
             raise ValueError(f"Feature {name!r} needs an `encoding`, since there is no data to tell it from.")
         case Tensor(shape=(None, None)):
@@ -57,13 +57,18 @@ def needs_of(name: str, feature: Any, is_list: bool) -> list[Need]:
                 raise ValueError(f"Feature {name!r} has two unknown sizes, which only a feature list can have.")
             return [Need(name, LIST_ENCODINGS[str(feature.encoding)], True)]
         case Tensor():
-            return [_dense(name, LIST_ENCODINGS[str(feature.encoding)], feature.step_size, feature.varies, is_list)]
+            need = _dense(name, LIST_ENCODINGS[str(feature.encoding)], feature.step_size, feature.varies, is_list)
+            return [dataclasses.replace(need, optional=need.optional or has_default(feature))]
         case tf.io.FixedLenSequenceFeature():
             return [_dense(name, feature.dtype, math.prod(feature.shape), True, is_list)]
         case tf.io.FixedLenFeature():
             need = _dense(name, feature.dtype, math.prod(feature.shape), False, is_list)
-            return [dataclasses.replace(need, optional=feature.default_value is not None)]
+            return [dataclasses.replace(need, optional=has_default(feature))]
     return [Need(key, part.dtype, is_list) for key, part in specs.stored_parts(name, feature).items()]
+
+
+def has_default(feature: Any) -> bool:
+    return isinstance(feature, tf.io.FixedLenFeature | Tensor) and feature.default_value is not None
 
 
 def _dense(name: str, dtype: tf.DType, size: int, varies: bool, is_list: bool) -> Need:

@@ -1,0 +1,74 @@
+"""Parses the command line. TensorFlow is imported only once a command runs."""
+
+import argparse
+import importlib
+import json
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from rich.console import Console
+
+from keras_dsops.messages import printable
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not 0 < int(text) < 2**31:
+        raise argparse.ArgumentTypeError(f"expected a positive whole number, got {text!r}")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("keras-dsops", description="Look at, index and check TFRecord files.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def on_files(name: str, summary: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=summary)
+        command.add_argument("files", nargs="+", metavar="FILES", help="paths, directories, globs or name@N")
+        command.add_argument("--json", action="store_true", help="print JSON, for programs")
+        return command
+
+    on_files("inspect", "show the files, their features, and a call that reads them")
+    head = on_files("head", "show the first records")
+    head.add_argument("-n", "--records", type=_count, default=5, help="how many (default: 5)")
+    index = on_files("index", "build the index, which gives exact lengths and better shuffling")
+    index.add_argument("--beside", action="store_true", help="keep it next to the data, for other machines")
+    on_files("verify", "read every byte and list all damage; exit with status 1 if there is any")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    warnings.showwarning = lambda message, *_: _complain("warning", message)  # type: ignore[assignment]
+    try:
+        return _run(arguments)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except KeyboardInterrupt:
+        return 130
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    """A command's module has `run(arguments)`, which gives the JSON, and `show(result, console)`."""
+    import tensorflow as tf
+
+    command = importlib.import_module(f"keras_dsops.cli.{arguments.command}")
+    try:
+        result = command.run(arguments)
+    except (ValueError, OSError, tf.errors.OpError) as error:
+        _complain("error", getattr(error, "message", error))
+        if arguments.json:
+            print(json.dumps({"error": str(error)}))
+        return 1
+    if arguments.json:
+        print(json.dumps(result, indent=2, allow_nan=False))
+    else:
+        command.show(result, Console(markup=False, emoji=False, highlight=False))
+    return 1 if result.get("damage") else 0
+
+
+def _complain(level: str, message: object) -> None:
+    print(f"keras-dsops: {level}: " + "\n".join(map(printable, str(message).split("\n"))), file=sys.stderr)

@@ -1,0 +1,158 @@
+"""Writes shards so that they appear only when all of them are whole."""
+
+import contextlib
+import dataclasses
+import os
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from keras_dsops.catalog.indexing import scan_files
+from keras_dsops.catalog.sources import schema_path
+from keras_dsops.messages import check_choice, check_int, listing, progress
+from keras_dsops.records import checksums, index_store, paths, storage
+from keras_dsops.schema.schema import Schema
+from keras_dsops.writing.encoder import Encoder
+from keras_dsops.writing.rows import rows_of
+
+DEFAULT_SHARD_BYTES = 256 * 2**20
+
+_WINDOW_BITS = {"GZIP": zlib.MAX_WBITS | 16, "ZLIB": zlib.MAX_WBITS}
+_SUFFIXES = {None: ".tfrecord", "GZIP": ".tfrecord.gz", "ZLIB": ".tfrecord.zz"}
+
+
+def write_tfrecords(
+    path: paths.Path,
+    data: Any,
+    *,
+    num_shards: int | None = None,
+    records_per_shard: int | None = None,
+    shard_bytes: int | None = None,
+    compression: str | None = None,
+    overwrite: bool = False,
+) -> list[str]:
+    """Writes `tf.train.Example`s in order, with the schema and index that `parsed_tfrecords(path)` will use.
+
+    If it fails or is interrupted while writing, no shard appears and existing files stay as they were.
+
+    >>> write_tfrecords("data/train", {"x": np.zeros((100, 28, 28), "uint8"), "y": np.arange(100)})
+    ['.../data/train-00000-of-00001.tfrecord']
+
+    Args:
+        path: The start of the shards' names, or a directory for them. A name that ends like a record file
+            (`.tfrecord`, `.gz`) gives that one file, unless shards are asked for.
+        data: An iterable of dicts, a dict of arrays, a DataFrame, or a `tf.data.Dataset` of dicts.
+        num_shards: This many shards with equal numbers of records. It needs data of known length.
+        records_per_shard: At most this many records in a shard.
+        shard_bytes: At most this many uncompressed bytes in a shard. Default: 256 MiB.
+        compression: `"GZIP"` or `"ZLIB"`. Default: GZIP if `path` ends in `.gz`, else none.
+        overwrite: Replace the shards that already have this name.
+
+    Returns:
+        The paths of the shards.
+    """
+    target = paths.normalise(path)
+    if target.endswith(("/", os.sep)) or tf.io.gfile.isdir(target):
+        target = os.path.join(target, "data")
+    target = paths.absolute(target)
+    compression = compression.upper() if isinstance(compression, str) else compression
+    compression = compression or ("GZIP" if target.lower().endswith(".gz") else None)
+    check_choice("compression", compression, _SUFFIXES)
+    limits = {"num_shards": num_shards, "records_per_shard": records_per_shard, "shard_bytes": shard_bytes}
+    given = [check_int(name, limit, 1, 2**62) for name, limit in limits.items() if limit is not None]
+    if len(given) > 1:
+        raise ValueError(f"Pass only one of {listing(limits)}.")
+    has_suffix = bool(paths.RECORD_SUFFIX.search(target))
+    if (old := _existing(target, has_suffix)) and not overwrite:
+        raise FileExistsError(f"{listing(old, 1)} already exists. Pass `overwrite=True` to replace it.")
+
+    rows, length = rows_of(data)
+    if num_shards and not num_shards <= (length or 0):
+        raise ValueError(
+            f"`num_shards={num_shards}` needs at least that many records, known in advance; `data` has "
+            f"{'an unknown number' if length is None else length}. Pass `records_per_shard` or `shard_bytes`."
+        )
+    is_one_file = has_suffix and not given
+
+    def is_full(shard: int, written: int, records: int, size: int) -> bool:
+        if num_shards and length:
+            return shard < num_shards - 1 and written >= length * (shard + 1) // num_shards
+        if records_per_shard:
+            return records >= records_per_shard
+        return not is_one_file and size > (shard_bytes or DEFAULT_SHARD_BYTES)
+
+    encoder, partials = Encoder(), list[str]()
+    tf.io.gfile.makedirs(os.path.dirname(target))
+    try:
+        _write_shards(map(encoder.encode, rows), length, is_full, compression, target, partials)
+        if not encoder.records:
+            raise ValueError("`data` has no records, so nothing was written.")
+        pattern = target if has_suffix else target + _SUFFIXES[compression]
+        names = [target] if is_one_file else [paths.shard_name(pattern, n, len(partials)) for n in range(len(partials))]
+        _publish(partials, names, old, encoder.finish())
+    finally:
+        for partial in partials:
+            storage.remove(partial)
+    return names
+
+
+def _existing(target: str, has_suffix: bool) -> list[str]:
+    stem = paths.RECORD_SUFFIX.sub("", target)
+    shards = [path for path in paths.numbered_shards(stem) if not has_suffix or path.endswith(target[len(stem) :])]
+    return [target, *shards] if tf.io.gfile.exists(target) else shards
+
+
+@contextlib.contextmanager
+def _open_shard(path: str, compression: str | None) -> Iterator[Callable[[bytes], object]]:
+    with storage.open_file(path, "wb") as file:
+        if compression is None:
+            yield file.write
+        else:
+            compressor = zlib.compressobj(wbits=_WINDOW_BITS[compression])
+            yield lambda data: file.write(compressor.compress(data))
+            file.write(compressor.flush())
+
+
+def _write_shards(
+    payloads: Iterator[bytes],
+    length: int | None,
+    is_full: Callable[[int, int, int, int], bool],
+    compression: str | None,
+    target: str,
+    partials: list[str],
+) -> None:
+    with progress("Writing", length) as advance, contextlib.ExitStack() as shard:
+        records = size = 0
+        for written, frame in enumerate(map(checksums.frame, payloads)):
+            if not partials or is_full(len(partials) - 1, written, records, size + len(frame)):
+                shard.close()
+                partials.append(storage.temporary_name(target))
+                write = shard.enter_context(_open_shard(partials[-1], compression))
+                records = size = 0
+            write(frame)
+            records, size = records + 1, size + len(frame)
+            advance(1)
+
+
+def _publish(partials: list[str], names: list[str], old: list[str], schema: Schema) -> None:
+    """The old shards go before the new ones come, so that the two are never read as one set."""
+    indexes = scan_files(partials, "Checking")
+    if damage := [fault for index in indexes for fault in index.damage]:
+        raise OSError(f"What was written does not read back: {damage[0]}")
+    schema_file, directory = schema_path(names[0]), os.path.dirname(names[0])
+    if tf.io.gfile.exists(schema_file):
+        siblings = (os.path.join(directory, name) for name in tf.io.gfile.listdir(directory))
+        others = [path for path in siblings if schema_path(path) == schema_file and path not in old]
+        if others and Schema.load(schema_file) != schema:
+            raise FileExistsError(f"{others[0]!r} has other features but would share {schema_file!r}. Use another name.")
+    for path in {*old, *names}:
+        for derived in (path, index_store.location(path, beside=True), index_store.location(path, beside=False)):
+            with contextlib.suppress(tf.errors.FailedPreconditionError):
+                storage.remove(derived)
+    schema.save(schema_file)
+    for partial, name in zip(partials, names, strict=True):
+        tf.io.gfile.rename(partial, name, overwrite=True)
+    for index, name in zip(indexes, names, strict=True):
+        index_store.save(dataclasses.replace(index, path=name, stamp=storage.stamp(name)), beside=True)

@@ -1,0 +1,140 @@
+"""SequenceExamples, images and tensors."""
+
+import io
+
+import numpy as np
+import PIL.Image
+import pytest
+import tensorflow as tf
+
+from keras_dsops import Image, Tensor, infer_schema, parsed_tfrecords
+from tests.support import sequence_example, write
+from tests.test_features import first
+
+SEQUENCES = [
+    sequence_example({"id": 0, "gap": None}, {"one": [1, 2], "two": [[1.0, 2.0]], "any": [[b"a"], [b"b", b"c"], None]}),
+    sequence_example({"id": 1, "gap": 3}, {"one": [], "two": [[3.0, 4.0], [5.0, 6.0]]}),
+]
+
+
+def encoded(image, format, **options):
+    image.save(buffer := io.BytesIO(), format, **options)
+    return buffer.getvalue()
+
+
+def picture(height, width, colour=(200, 100, 50)):
+    return PIL.Image.new("RGB", (width, height), colour)
+
+
+def decoded(tmp_path, images, feature):
+    return np.array(first(write(tmp_path / "a", [{"photo": image} for image in images]), {"photo": feature}, inputs="photo"))
+
+
+@pytest.mark.parametrize("index", [True, False])
+def test_feature_lists_are_inferred(tmp_path, index):
+    file = write(tmp_path / "a", SEQUENCES)
+    assert first(file, index=index) == {
+        "id": [0, 1],
+        "gap": [0, 3],
+        "one": [[1, 2], [0, 0]],
+        "two": [[[1, 2], [0, 0]], [[3, 4], [5, 6]]],
+        "any": [[[b"a", b""], [b"b", b"c"], [b"", b""]], [[b"", b""]] * 3],
+    }
+    assert infer_schema(file).feature_lists == {"one", "two", "any"}
+
+
+def test_feature_lists_on_request(tmp_path):
+    file = write(tmp_path / "a", SEQUENCES)
+    found = first(file, {"any": tf.io.RaggedFeature(tf.string), "one": tf.io.VarLenFeature(tf.int64)})
+    assert found == {"any": [[[b"a"], [b"b", b"c"], []], []], "one": ("sparse", [[0, 0, 0], [0, 1, 0]], [1, 2], [2, 2, 1])}
+    with pytest.raises(ValueError, match="feature list"):
+        first(file, {"one": tf.io.FixedLenFeature([2], tf.int64)})
+    with pytest.raises(ValueError, match=r"record 0 .*3 float32 values in each step"):
+        first(file, {"two": tf.io.FixedLenSequenceFeature([3], tf.float32)})
+
+
+def test_a_late_sequence_example_is_not_read_as_a_bare_one(tmp_path):
+    file = write(tmp_path / "a", [{"id": 0}, sequence_example({"id": 1}, {"steps": [7]})])
+    assert first(file) == {"id": [0, 1], "steps": [[0], [7]]}
+
+
+@pytest.mark.parametrize(("channels", "mode"), [(1, "L"), (3, "RGB"), (4, "RGBA")])
+def test_every_format_and_mode_in_one_set(tmp_path, channels, mode):
+    forms = {"JPEG": ["L", "RGB", "CMYK"], "PNG": ["1", "L", "LA", "P", "RGB", "RGBA"], "GIF": ["RGB"], "BMP": ["L", "RGB", "RGBA"]}
+    images = [encoded(picture(6, 9).convert(stored), format) for format, modes in forms.items() for stored in modes]
+    images.append(encoded(picture(6, 9), "GIF", save_all=True, append_images=[picture(6, 9, (0, 0, 0))]))
+    expected = np.stack([PIL.Image.open(io.BytesIO(image)).convert(mode) for image in images]).reshape(-1, 6, 9, channels)
+    np.testing.assert_allclose(decoded(tmp_path, images, Image(channels=channels)), expected, atol=3)
+
+
+def test_resizing(tmp_path):
+    pixels = np.full((10, 30, 3), 50, np.uint8)
+    pixels[:, 10:20] = 200
+    image = encoded(PIL.Image.fromarray(pixels), "PNG")
+    stretched, cropped, padded = (decoded(tmp_path, [image], Image(6, resize=how))[0, ..., 0] for how in ("stretch", "crop", "pad"))
+    row = [50, 50, 200, 200, 50, 50]
+    assert stretched.tolist() == [row] * 6
+    assert cropped.tolist() == [[200] * 6] * 6
+    assert padded.tolist() == [[0] * 6] * 2 + [row] * 2 + [[0] * 6] * 2
+    for dtype in ("uint8", "float32"):
+        dataset = parsed_tfrecords(tmp_path / "a", {"photo": Image((4, 5), dtype=dtype)}, inputs="photo")
+        assert dataset.element_spec == tf.TensorSpec([None, 4, 5, 3], dtype) and np.max(next(iter(dataset))) == 200
+
+
+def test_several_images_in_a_record(tmp_path):
+    dark, light = (encoded(picture(2, 2, (shade,) * 3), "PNG") for shade in (10, 90))
+    assert decoded(tmp_path, [[dark, light], [light, dark]], Image())[..., 0, 0, 0].tolist() == [[10, 90], [90, 10]]
+    assert decoded(tmp_path, [[dark, light], [light]], Image())[..., 0, 0, 0].tolist() == [[10, 90], [90, 0]]
+    video = write(tmp_path / "b", [sequence_example({}, {"frames": [light, dark]})])
+    assert np.array(first(video, {"frames": Image(1, 1)}, inputs="frames")).tolist() == [[[[[90]]], [[[10]]]]]
+
+
+@pytest.mark.parametrize(
+    ("second", "message"),
+    [
+        (encoded(picture(5, 7), "PNG"), r"`photo` has images of differing sizes: \(4, 4\) and \(5, 7\).*Image\(size="),
+        (b"<html>", "`photo` holds a value that is not a JPEG.*Re-encode or remove"),
+        (encoded(picture(4, 4), "JPEG")[:200], "feature_photo__cannot_be_decoded__re-encode_or_remove"),
+    ],
+    ids=["size", "not an image", "cut"],
+)
+def test_bad_images(tmp_path, second, message):
+    with pytest.raises(tf.errors.InvalidArgumentError, match=message):
+        decoded(tmp_path, [encoded(picture(4, 4), "PNG"), second], Image())
+
+
+def test_a_feature_that_is_no_image_fails_early(tmp_path):
+    with pytest.raises(ValueError, match=r"record 0: feature 'photo' is not a JPEG"):
+        decoded(tmp_path, [b"raw pixels"], Image())
+    with pytest.raises(ValueError, match="expected 1 bytes value, but found 1 int64"):
+        decoded(tmp_path, [7], Image())
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "uint64", "bool", "float16", "float64", "complex64"])
+def test_tensors(tmp_path, dtype):
+    arrays = (np.arange(12).reshape(2, 3, 2) % 5).astype(dtype)
+    rows = [
+        {"raw": a.tobytes(), "proto": tf.io.serialize_tensor(a).numpy(), "flat": a.real.astype(int)}
+        | {"some_raw": a[: n + 1].tobytes(), "some_proto": tf.io.serialize_tensor(a[: n + 1]).numpy()}
+        for n, a in enumerate(arrays)
+    ]
+    features = {name: Tensor(dtype, (None, 2) if "some" in name else (3, 2)) for name in rows[0]}
+    [batch] = parsed_tfrecords(write(tmp_path / "a", rows), features, shuffle=False).as_numpy_iterator()
+    shortened = arrays[:, :2].copy()
+    shortened[0, 1] = 0
+    for name, found in batch.items():
+        np.testing.assert_array_equal(found, shortened if "some" in name else arrays, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("value", "feature", "message"),
+    [
+        (bytes(9), Tensor("float32", (2,)), "`t` must hold 8 bytes.*has 9"),
+        ([1, 300], Tensor("uint8", (2,)), "`t` holds a value that uint8 cannot"),
+        ([1, 2, 3], Tensor("uint8", (2, 2)), "record 0 .*expected 4 int64 values, but found 3"),
+        (tf.io.serialize_tensor(tf.zeros([2, 3])).numpy(), Tensor("float32", (3, 2)), "feature_t__must_have"),
+    ],
+)
+def test_bad_tensors(tmp_path, value, feature, message):
+    with pytest.raises((ValueError, tf.errors.InvalidArgumentError), match=message):
+        first(write(tmp_path / "a", [{"t": value}]), {"t": feature})
