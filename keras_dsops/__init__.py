@@ -11,9 +11,11 @@ __all__ = [
     "Tensor",
     "Tuning",
     "build_index",
+    "distribute",
     "infer_schema",
     "ops",
     "parsed_tfrecords",
+    "prepare_model",
     "verify",
     "write_tfrecords",
 ]
@@ -32,6 +34,8 @@ if not _is_command_line():
     from keras_dsops.catalog.indexing import build_index
     from keras_dsops.catalog.infer import infer_schema
     from keras_dsops.catalog.verify import verify
+    from keras_dsops.distribution.distribute import distribute
+    from keras_dsops.distribution.model import prepare_model
     from keras_dsops.options import Skip, Tuning
     from keras_dsops.pipeline.dataset import RecordDataset
     from keras_dsops.pipeline.factory import parsed_tfrecords

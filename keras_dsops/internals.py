@@ -3,13 +3,16 @@
 import contextlib
 import contextvars
 import inspect
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.core.function.trace_type import default_types
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.data.ops import iterator_ops, optional_ops, structured_function
 from tensorflow.python.data.util import structure
+from tensorflow.python.distribute import distribute_lib, distribute_utils, input_lib, values
 from tensorflow.python.ops import parsing_config
 
 to_tensor_list = structure.to_tensor_list
@@ -91,6 +94,16 @@ class _EagerOptional(optional_ops._OptionalImpl):
         return self._value
 
 
+class DistributedInput(input_lib.DistributedDataset):
+    """Keras knows distributed datasets by the name and module of this base class, none of which is used."""
+
+    def __init__(self) -> None:
+        pass
+
+    def __tf_tracing_type__(self, context: Any) -> Any:
+        return default_types.Weakref(weakref.ref(self))
+
+
 def output_signature(element_spec: Any) -> dict[str, list[Any]]:
     """The `output_types` and `output_shapes` of a dataset op."""
     return {
@@ -128,6 +141,35 @@ def tracing(*, own_code: bool) -> Iterator[None]:
 def compose_features(features: Mapping[str, Any], parsed: Mapping[str, Any]) -> dict[str, Any]:
     """Joins the keys of each `SparseFeature` and partitioned `RaggedFeature`."""
     return parsing_config._construct_tensors_for_composite_features(features, parsed)
+
+
+def per_replica(elements: Sequence[Any]) -> Any:
+    """One element for each local replica, as one structure of per-replica values."""
+    return distribute_utils.regroup(elements, always_wrap=len(elements) > 1)
+
+
+def per_replica_spec(element_spec: Any, replicas: int) -> Any:
+    if replicas == 1:
+        return element_spec
+    return tf.nest.map_structure(lambda spec: values.PerReplicaSpec(*[spec] * replicas), element_spec)
+
+
+def is_default_strategy(strategy: object) -> bool:
+    return strategy is distribute_lib._get_default_strategy()
+
+
+def replace_first_build(model: Any, build: Callable[[Any], None]) -> None:
+    """Has `build(element_spec)` called where Keras would read a batch and average it over the replicas."""
+    stock = model._maybe_symbolic_build
+
+    def from_specs(iterator: Any = None, data_batch: Any = None) -> None:
+        if iterator is None or is_default_strategy(model.distribute_strategy):
+            stock(iterator, data_batch)
+        elif any(model._get_unbuilt_components()):
+            specs = iterator.data_adapter.get_tf_dataset().element_spec
+            build(tf.nest.map_structure(lambda s: s._value_specs[0] if isinstance(s, values.PerReplicaSpec) else s, specs))
+
+    model._maybe_symbolic_build = from_specs
 
 
 def _keras_locals() -> Mapping[str, Any]:

@@ -3,6 +3,7 @@
 import json
 import os
 import pathlib
+import socket
 import subprocess
 import sys
 
@@ -90,12 +91,23 @@ def start_python(*arguments, env=None, prefix=()):
     )
 
 
+def free_port():
+    with socket.create_server(("localhost", 0)) as server:
+        return server.getsockname()[1]
+
+
+def start_workers(*arguments):
+    cluster = {"worker": [f"localhost:{free_port()}" for _ in range(2)]}
+    configs = (json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}}) for index in range(2))
+    return [start_python(*arguments, env={"TF_CONFIG": config}) for config in configs]
+
+
 def finish(process, timeout=300, status=0):
     try:
         output, errors = process.communicate(timeout=timeout)
     finally:
         process.kill()
-    assert process.returncode == status, f"{output[-2000:]}\n{errors[-5000:]}"
+    assert process.returncode == status, f"{output[-9000:]}\n{errors[-5000:]}"
     return output
 
 

@@ -12,6 +12,7 @@ class Cursor:
 
     def __init__(self, seed: int, is_seeded: bool) -> None:
         self._lock = threading.Lock()
+        self._forks: list[Cursor] = []
         self.seed, self.is_seeded = seed, is_seeded
         self.epoch = self.step = 0
 
@@ -21,3 +22,15 @@ class Cursor:
             key, step = hashing.derive(self.seed, self.epoch), self.step
             self.epoch, self.step = self.epoch + 1, 0
         return np.int64(key), np.int64(step)
+
+    def seek(self, seed: int, epoch: int, step: int) -> None:
+        with self._lock:
+            self.seed, self.epoch, self.step = seed, epoch, step
+        for fork in self._forks:
+            fork.seek(seed, epoch, step)
+
+    def fork(self) -> "Cursor":
+        """A cursor that follows `seek` but counts its own passes, so one worker's peek cannot put it out of step."""
+        self._forks.append(fork := Cursor(self.seed, self.is_seeded))
+        fork.seek(self.seed, self.epoch, self.step)
+        return fork

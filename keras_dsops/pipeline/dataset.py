@@ -12,6 +12,7 @@ from keras_dsops.catalog.sources import describe_files
 from keras_dsops.ops import stages
 from keras_dsops.ops.python_calls import call_python
 from keras_dsops.ops.common import variant_of
+from keras_dsops.pipeline import keras_checks
 from keras_dsops.pipeline.cursor import Cursor
 from keras_dsops.pipeline.iterator import BatchIterator
 from keras_dsops.pipeline.layout import Layout
@@ -30,11 +31,13 @@ def passes(
         return build(tf.reshape(key, []), tf.reshape(start, []))
 
     with internals.tracing(own_code=True):
-        dataset = stages.flat_map(tf.data.Dataset.range(1), begin)
+        dataset = stages.flat_map(tf.data.Dataset.range(1, name="for_several_workers_use_keras_dsops_distribute"), begin)
         dataset = dataset if steps is None else stages.with_length(dataset, steps)
     options = tf.data.Options()
     # Every stage has its size already, and the tuner's thread holds up the end of an epoch while it sleeps.
     options.autotune.enabled = False
+    # There are no files for TensorFlow to find, so among several workers it fails rather than lose records.
+    options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.FILE
     return dataset.with_options(options)
 
 
@@ -58,6 +61,18 @@ class RecordDataset(internals.VariantDataset):
 
     def __iter__(self) -> Any:
         return BatchIterator(self) if tf.executing_eagerly() else super().__iter__()
+
+    def cardinality(self) -> tf.Tensor:
+        self._check_caller()
+        return super().cardinality()
+
+    def map(self, *arguments: Any, **keywords: Any) -> tf.data.Dataset:
+        self._check_caller()  # Keras maps the dataset first if it has a `class_weight`.
+        return super().map(*arguments, **keywords)
+
+    def _check_caller(self) -> None:
+        if (model := internals.model_that_asks()) is not None:
+            keras_checks.check_model(model, self._recipe, self.element_spec)
 
     def __len__(self) -> int:
         if self._recipe.steps is None:
@@ -83,3 +98,9 @@ class RecordDataset(internals.VariantDataset):
         }
         skipped = [f"skipped: {fault}" for fault in recipe.skipped.faults]
         return "\n".join([*(f"{name}: {text}" for name, text in lines.items()), *skipped, "", str(self.schema)])
+
+
+def parts_of(dataset: RecordDataset) -> tuple[Recipe, Cursor]:
+    if not isinstance(dataset, RecordDataset):
+        raise TypeError(f"`dataset` must be what `parsed_tfrecords` returned. Received: {type(dataset).__name__}")
+    return dataset._recipe, dataset._cursor

@@ -8,7 +8,7 @@ import tensorflow as tf
 from keras_dsops import internals, ops
 from keras_dsops.ops import stages
 from keras_dsops.options import parallel_calls, window_bytes
-from keras_dsops.pipeline import fast_reader, portable_reader, window_graph
+from keras_dsops.pipeline import fast_reader, keras_checks, portable_reader, window_graph
 from keras_dsops.pipeline.layout import Layout
 from keras_dsops.pipeline.parser import Columns
 from keras_dsops.pipeline.recipe import Recipe
@@ -51,12 +51,16 @@ def _element(recipe: Recipe, columns: Columns) -> Any:
         parts = recipe.roles.assemble(recipe.parser.finish(columns))
         return parts if len(parts) > 1 else parts[0]
     # Copies of real rows are valid for any lookup or decoder downstream, which zeros might not be.
-    first = tf.nest.flatten(columns)[0]
-    count = first.nrows() if isinstance(first, tf.RaggedTensor) else tf.shape(first, tf.int64)[0]
+    count = row_count(columns)
     rows = tf.range(count + -count % recipe.local_batch_size)
     padded = tf.nest.map_structure(lambda column: tf.gather(column, rows % count), columns)
     x, y, *weight = recipe.roles.assemble(recipe.parser.finish(padded))
     return x, y, zero_weights(y, weight[0] if weight else None, rows < count)
+
+
+def row_count(batch: Any) -> tf.Tensor:
+    first = next(part for part in tf.nest.flatten(batch) if part is not None)
+    return first.nrows(tf.int64) if isinstance(first, tf.RaggedTensor) else tf.shape(first, tf.int64)[0]
 
 
 def zero_weights(label: Any, weight: Any, is_real: tf.Tensor) -> Any:
@@ -82,6 +86,8 @@ def _batches(recipe: Recipe, elements: tf.data.Dataset) -> tf.data.Dataset:
                 num_parallel_calls=parallel_calls(tuning),
                 deterministic=tuning.deterministic,
             )
+    if keras_checks.wraps_integers(batches.element_spec):
+        batches = stages.apply(batches, keras_checks.check_integers)
     if tuning.intra_op_parallelism is not None:
         batches = ops.max_intra_op_parallelism(batches, tuning.intra_op_parallelism)
     return batches

@@ -2,6 +2,9 @@
 
 import dataclasses
 import functools
+import hashlib
+import json
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -64,5 +67,30 @@ class Recipe:
     def chunk_rows(self) -> int:
         return self.batches_per_chunk * self.local_batch_size
 
+    def facts(self) -> dict[str, Any]:
+        """All but the seed that decides which values each batch holds. Moving the files changes none of it."""
+        split = self.sources[0].split
+        contents = [
+            (os.path.basename(s.path), int(s.index.marks["crc"][-1]) if s.index else s.size, str(s.rows), s.excluded)
+            for s in self.sources
+        ]
+        return {
+            "files": len(self.sources),
+            "file_contents": _digest(contents),
+            "records": self.num_records,
+            "indexed": isinstance(self.reader, Layout),
+            "features": _digest([json.loads(self.parser.schema.to_json()), vars(self.roles)]),
+            "batch_size": self.batch_size,
+            "remainder": self.remainder,
+            "shuffle": self.shuffle,
+            "validation_split": split and split.fraction,
+            "subset": split and split.subset,
+            "memory_budget": int(self.tuning.memory_budget),
+        }
+
     def plan(self, layout: Layout) -> Plan:
         return Plan(layout.blocks, self.batch_size, window_bytes(self.tuning), self.remainder == "drop", self.share)
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=dict).encode()).hexdigest()[:16]

@@ -1,0 +1,1 @@
+"""`distribute` and `prepare_model`."""

@@ -1,0 +1,173 @@
+"""Step functions that are exact under a strategy, set on one model."""
+
+import dataclasses
+import functools
+import itertools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_dsops import internals
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """A batch. `rows` is each replica's number of real rows, and `size` their sum over all workers."""
+
+    data: Any
+    rows: Any = None
+    size: Any = None
+    has_fillers: bool = False
+
+
+def prepare_model(model: keras.Model) -> keras.Model:
+    """Makes `fit`, `evaluate` and `predict` work, and be exact, under the model's `tf.distribute` strategy.
+
+    It changes this model alone, and nothing that is saved. On JAX and torch it does nothing.
+
+    >>> with strategy.scope():
+    ...     model = prepare_model(build_and_compile())
+
+    Returns:
+        The same model.
+    """
+    if not isinstance(model, keras.Model):
+        raise TypeError(f"`model` must be a `keras.Model`. Received: {type(model).__name__}")
+    if keras.backend.backend() != "tensorflow" or is_prepared(model):
+        return model
+    steps = _Steps(model)
+    model.compute_loss = steps.compute_loss
+    for kind in ("train", "test", "predict"):
+        setattr(model, f"{kind}_function", None)
+        setattr(model, f"make_{kind}_function", functools.partial(steps.make_function, kind))
+    internals.replace_first_build(model, steps.build)
+    return model
+
+
+def is_prepared(model: keras.Model) -> bool:
+    return isinstance(getattr(model.compute_loss, "__self__", None), _Steps)
+
+
+class _Steps:
+    def __init__(self, model: keras.Model) -> None:
+        self._model = model
+        self._stock_compute_loss = model.compute_loss
+        self._replica = threading.local()  # Each replica is traced in a thread of its own.
+
+    @property
+    def _strategy(self) -> tf.distribute.Strategy:
+        return self._model.distribute_strategy
+
+    def compute_loss(self, *arguments: Any, **keywords: Any) -> Any:
+        """The value is Keras's. The gradient is weighted by this replica's part of the batch."""
+        loss = self._stock_compute_loss(*arguments, **keywords)
+        if (weight := getattr(self._replica, "weight", None)) is None or loss is None:
+            return loss
+
+        @tf.custom_gradient
+        def weighted(value: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
+            return tf.identity(value), lambda gradient: gradient * tf.cast(weight, gradient.dtype)
+
+        return weighted(loss)
+
+    def build(self, element_spec: Any) -> None:
+        """Creates all variables by tracing, since a step under a strategy cannot."""
+        model = self._model
+
+        def forward(data: Any) -> None:
+            model(keras.utils.unpack_x_y_sample_weight(data)[0])
+
+        def score(data: Any) -> None:
+            x, y, weight = keras.utils.unpack_x_y_sample_weight(data)
+            predicted = model(x)
+            model.compute_metrics(x, y, predicted, sample_weight=weight)
+            model.compute_loss(x, y, predicted, weight)
+
+        with self._strategy.scope():
+            for function in (forward, score):
+                with keras.StatelessScope():
+                    tf.function(function).get_concrete_function(element_spec)
+            if model.optimizer is not None and not model.optimizer.built:
+                model.optimizer.build(model.trainable_variables)
+
+    def make_function(self, kind: str, force: bool = False) -> None:
+        model = self._model
+        if force or getattr(model, f"{kind}_function") is None:
+            run = self._predict if kind == "predict" else functools.partial(self._update, kind)
+            if not model.run_eagerly:
+                run = tf.function(run, reduce_retracing=True, jit_compile=kind != "predict" and model.jit_compile)
+
+            def run_step(batch: Any) -> Any:
+                step = batch if isinstance(batch, Step) else Step(batch)
+                return run(step.data, step.rows, step.size, step.has_fillers)
+
+            over = _predict_batches if kind == "predict" else self._update_from
+            setattr(model, f"{kind}_function", functools.partial(over, run_step))
+
+    def _update_from(self, run_step: Callable[[Any], Any], iterator: Iterator[Any]) -> Any:
+        logs = [run_step(batch) for batch in itertools.islice(iterator, self._model.steps_per_execution)]
+        if not logs:
+            raise StopIteration
+        return logs[-1]
+
+    @tf.autograph.experimental.do_not_convert
+    def _update(self, kind: str, data: Any, rows: Any, size: Any, has_fillers: bool) -> Any:
+        step = getattr(self._model, f"{kind}_step")
+
+        def on_replica(data: Any, rows: Any, size: Any) -> Any:
+            before = [(v, tf.identity(v.value)) for v in self._model.metrics_variables] if has_fillers else []
+            self._replica.weight = None if rows is None else self._weight(rows, size)
+            try:
+                logs = step(data)
+            finally:
+                self._replica.weight = None
+            for variable, value in before:
+                variable.assign(tf.where(rows > 0, variable.value, value))
+            if kind == "train":
+                self._average_moving_statistics(rows, size)
+            return logs
+
+        logs = self._strategy.run(on_replica, (data, rows, size))
+        return tf.nest.map_structure(lambda log: self._strategy.reduce("MEAN", log, axis=None), logs)
+
+    def _average_moving_statistics(self, rows: tf.Tensor | None, size: tf.Tensor | None) -> None:
+        """Keras lets each replica keep its own, so that the same row would get different predictions."""
+        variables = [v for v in self._model.non_trainable_variables if v.name in ("moving_mean", "moving_variance")]
+        if variables and (replicas := self._strategy.num_replicas_in_sync) > 1:
+            part = 1 / replicas if rows is None else rows / size
+            parts = [variable.value * tf.cast(part, variable.dtype) for variable in variables]
+            for variable, mean in zip(variables, tf.distribute.get_replica_context().all_reduce("SUM", parts), strict=True):
+                variable.assign(mean)
+
+    def _weight(self, rows: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
+        """Keras gives every replica's mean loss the same weight. A summed loss needs none."""
+        losses = [loss for loss in keras.tree.flatten(self._model.loss) if loss is not None]
+        if losses and all(getattr(loss, "reduction", "mean") in ("sum", "none", None) for loss in losses):
+            return tf.minimum(rows, 1)
+        return rows * self._strategy.num_replicas_in_sync / size
+
+    @tf.autograph.experimental.do_not_convert
+    def _predict(self, data: Any, rows: Any, size: Any, has_fillers: bool) -> Any:
+        model = self._model
+        step = tf.function(model.predict_step, jit_compile=True) if model.jit_compile else model.predict_step
+
+        def on_replica(data: Any, rows: Any) -> Any:
+            outputs = step(data)
+            return tf.nest.map_structure(lambda output: output[:rows], outputs) if has_fillers else outputs
+
+        return tf.nest.map_structure(self._gather, self._strategy.run(on_replica, (data, rows)))
+
+    def _gather(self, output: Any) -> Any:
+        local = self._strategy.experimental_local_results(output)
+        return _concat(*local) if len(local) == self._strategy.num_replicas_in_sync else self._strategy.gather(output, 0)
+
+
+def _concat(*parts: Any) -> Any:
+    return tf.sparse.concat(0, parts) if isinstance(parts[0], tf.SparseTensor) else tf.concat(parts, 0)
+
+
+def _predict_batches(run_step: Callable[[Any], Any], batches: list[Any]) -> Any:
+    return tf.nest.map_structure(_concat, *map(run_step, batches))

@@ -1,0 +1,120 @@
+"""Global batches, cut into a piece for each replica and fed through a MultiDeviceIterator."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from keras_dsops import internals
+from keras_dsops.distribution.model import Step, prepare_model
+from keras_dsops.ops import stages
+from keras_dsops.ops.multi_device import MultiDeviceIterator, rows_of
+from keras_dsops.pipeline.graph import zero_weights
+from keras_dsops.plan.epoch import Share
+
+
+@dataclasses.dataclass(frozen=True)
+class Dealing:
+    """`needs_fillers`: a batch may have fewer rows than there are replicas."""
+
+    strategy: tf.distribute.Strategy
+    share: Share
+    needs_fillers: bool
+
+
+class DistributedDataset(internals.DistributedInput):
+    """What `distribute` returns.
+
+    `sized` holds this worker's rows of each batch, with the number of rows in the global batch.
+    """
+
+    def __init__(self, sized: tf.data.Dataset, dealing: Dealing) -> None:
+        self._sized, self._dealing = sized, dealing
+        self._pieces: dict[bool, tf.data.Dataset] = {}
+
+    @property
+    def element_spec(self) -> Any:
+        share = self._dealing.share
+        return internals.per_replica_spec(self._cut(for_keras=False).element_spec, share.stop - share.first)
+
+    def __len__(self) -> int:
+        return len(self._sized)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def cardinality(self) -> tf.Tensor:
+        if (model := internals.model_that_asks()) is not None:
+            if model.distribute_strategy is not self._dealing.strategy:
+                raise ValueError("The model was not created in the scope of the strategy given to `distribute`.")
+            prepare_model(model)
+        return self._sized.cardinality()
+
+    @tf.autograph.experimental.do_not_convert
+    def __iter__(self) -> Any:
+        for_keras = internals.model_that_asks() is not None
+        iterator = MultiDeviceIterator(self._cut(for_keras), self._dealing.strategy)
+        return KerasSteps(iterator, self._dealing.needs_fillers) if for_keras else iterator
+
+    def _cut(self, for_keras: bool) -> tf.data.Dataset:
+        if for_keras not in self._pieces:
+            with tf.init_scope(), internals.tracing(own_code=True):
+                self._pieces[for_keras] = _pieces(self._sized, self._dealing, for_keras)
+        return self._pieces[for_keras]
+
+    def map(self, map_func: Callable[..., Any], *arguments: Any, **keywords: Any) -> "DistributedDataset":
+        """Maps batches before they are cut up. It must keep their number of rows."""
+
+        def mapped(element: Any, size: tf.Tensor) -> Any:
+            return map_func(*element) if type(element) is tuple else map_func(element), size
+
+        return DistributedDataset(self._sized.map(mapped, *arguments, **keywords), self._dealing)
+
+    def prefetch(self, buffer_size: int, name: str | None = None) -> "DistributedDataset":
+        return DistributedDataset(self._sized.prefetch(buffer_size, name), self._dealing)
+
+    def repeat(self, count: int | None = None, name: str | None = None) -> "DistributedDataset":
+        return DistributedDataset(self._sized.repeat(count, name), self._dealing)
+
+    def take(self, count: int, name: str | None = None) -> "DistributedDataset":
+        return DistributedDataset(self._sized.take(count, name), self._dealing)
+
+
+class KerasSteps:
+    """The iterator that a prepared model reads."""
+
+    def __init__(self, iterator: MultiDeviceIterator, has_fillers: bool) -> None:
+        self.iterator, self._has_fillers = iterator, has_fillers
+
+    def __iter__(self) -> "KerasSteps":
+        return self
+
+    def __next__(self) -> Step:
+        return Step(*next(self.iterator), self._has_fillers)
+
+
+def _pieces(sized: tf.data.Dataset, dealing: Dealing, for_keras: bool) -> tf.data.Dataset:
+    share = dealing.share
+
+    def cut(element: Any, size: tf.Tensor) -> tf.data.Dataset:
+        def bound(replica: Any) -> tf.Tensor:
+            return -(-size * replica // share.replicas)
+
+        def piece(replica: tf.Tensor) -> Any:
+            start, rows = bound(replica) - bound(share.first), bound(replica + 1) - bound(replica)
+            has_label = type(element) is tuple and len(element) in (2, 3)
+            if not (dealing.needs_fillers and (has_label or for_keras)):
+                part = rows_of(element, start, start + rows)
+            else:
+                # An empty batch would turn BatchNormalization's statistics into NaN.
+                start = tf.where(rows > 0, start, tf.zeros_like(start))
+                part = rows_of(element, start, start + tf.maximum(rows, 1))
+                if has_label and not for_keras:
+                    x, y, *weight = part
+                    part = x, y, zero_weights(y, weight[0] if weight else None, tf.range(tf.maximum(rows, 1)) < rows)
+            return (part, rows, size) if for_keras else part
+
+        return stages.apply(tf.data.Dataset.range(share.first, share.stop), piece)
+
+    return stages.flat_map(sized, cut)

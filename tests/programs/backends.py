@@ -1,0 +1,56 @@
+"""Run by pytest, with KERAS_BACKEND set to jax (on four host devices) or torch."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from keras_dsops import distribute, parsed_tfrecords
+from tests.programs.common import Regressor, assert_same_outcome, compiled, outcome, shards
+from tests.support import numbered_row
+
+
+def test_equals_training_on_arrays():
+    files = shards([30, 13])
+    dataset = parsed_tfrecords(files, label="y", batch_size=8, shuffle=False)
+    x, y = next(parsed_tfrecords(files, label="y", batch_size=43, shuffle=False).as_numpy_iterator())
+    ours, theirs = compiled(Regressor()), compiled(Regressor())
+    ours.fit(dataset, epochs=2, verbose=0)
+    theirs.fit(x, y, batch_size=8, epochs=2, shuffle=False, verbose=0)
+    assert_same_outcome(ours.get_weights(), theirs.get_weights())
+
+
+@pytest.mark.parametrize(
+    ("value", "features", "message"),
+    [
+        (b"a", None, r"cannot take strings: \"x\['odd'\]\".*transform="),
+        ([1], {"odd": tf.io.RaggedFeature(tf.int64)}, "ragged.*FixedLenSequenceFeature"),
+        (2**31, None, r"x\[`odd`\] holds an integer beyond 32 bits.*transform="),
+    ],
+)
+def test_what_the_backend_cannot_take(value, features, message):
+    files = shards([4], make=lambda number: numbered_row(number) | {"odd": value})
+    dataset = parsed_tfrecords(files, features, inputs={"x": "x", "odd": "odd"}, label="y")
+    with pytest.raises((ValueError, tf.errors.InvalidArgumentError), match=message):
+        compiled(Regressor()).fit(dataset, verbose=0)
+
+
+def test_stock_keras_wraps_large_integers():
+    model = keras.Sequential([keras.Input([1], dtype="int64"), keras.layers.Identity()])
+    assert model.predict(tf.data.Dataset.from_tensors(np.array([[2**32 + 5]])), verbose=0) == 5
+
+
+@pytest.mark.skipif(keras.backend.backend() != "jax", reason="DataParallel is for JAX")
+def test_data_parallel_equals_one_device():
+    files = shards([30, 13])
+
+    def data():
+        return [parsed_tfrecords(files, label="y", batch_size=8, seed=0, shuffle=shuffle) for shuffle in (True, False)]
+
+    expected = outcome(compiled(Regressor()), *data())
+    parallel = keras.distribution.DataParallel()
+    assert parallel.device_mesh.shape == (4,)
+    with parallel.scope():
+        with pytest.raises(ValueError, match=r"keras_dsops\.distribute"):
+            compiled(Regressor()).fit(data()[0], verbose=0)
+        assert_same_outcome(outcome(compiled(Regressor()), *(distribute(d, parallel) for d in data())), expected)

@@ -1,0 +1,13 @@
+import re
+
+import pytest
+
+from tests.support import ROOT, run_python
+
+ARGUMENTS = {}
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in (ROOT / "examples").glob("*.py")))
+def test_example_learns(name):
+    output = run_python(f"examples/{name}", *ARGUMENTS.get(name, ()))
+    assert float(re.findall(r"accuracy: ([\d.]+)", output)[-1]) > 0.9
