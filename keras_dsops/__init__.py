@@ -7,6 +7,7 @@ __all__ = [
     "Image",
     "RecordDataset",
     "Schema",
+    "Service",
     "Skip",
     "Tensor",
     "Tuning",
@@ -16,6 +17,7 @@ __all__ = [
     "ops",
     "parsed_tfrecords",
     "prepare_model",
+    "service",
     "verify",
     "write_tfrecords",
 ]
@@ -30,13 +32,13 @@ def _is_command_line() -> bool:
 
 
 if not _is_command_line():
-    from keras_dsops import ops
+    from keras_dsops import ops, service
     from keras_dsops.catalog.indexing import build_index
     from keras_dsops.catalog.infer import infer_schema
     from keras_dsops.catalog.verify import verify
     from keras_dsops.distribution.distribute import distribute
     from keras_dsops.distribution.model import prepare_model
-    from keras_dsops.options import Skip, Tuning
+    from keras_dsops.options import Service, Skip, Tuning
     from keras_dsops.pipeline.dataset import RecordDataset
     from keras_dsops.pipeline.factory import parsed_tfrecords
     from keras_dsops.schema.features import Image, Tensor

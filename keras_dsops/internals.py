@@ -3,18 +3,18 @@
 import contextlib
 import contextvars
 import inspect
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.core.function.trace_type import default_types
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.data.ops import iterator_ops, optional_ops, structured_function
 from tensorflow.python.data.util import structure
 from tensorflow.python.distribute import distribute_lib, distribute_utils, input_lib, values
+from tensorflow.python.eager import cancellation
 from tensorflow.python.ops import parsing_config
 
+CancellationManager = cancellation.CancellationManager
 to_tensor_list = structure.to_tensor_list
 from_tensor_list = structure.from_compatible_tensor_list
 
@@ -94,14 +94,13 @@ class _EagerOptional(optional_ops._OptionalImpl):
         return self._value
 
 
-class DistributedInput(input_lib.DistributedDataset):
-    """Keras knows distributed datasets by the name and module of this base class, none of which is used."""
+class DistributedDataset(input_lib._IterableInput):
+    """A base for distributed input. Keras recognises that by the name and module of a base class."""
+
+    __module__ = "tensorflow.python.distribute.keras_dsops"
 
     def __init__(self) -> None:
         pass
-
-    def __tf_tracing_type__(self, context: Any) -> Any:
-        return default_types.Weakref(weakref.ref(self))
 
 
 def output_signature(element_spec: Any) -> dict[str, list[Any]]:
@@ -189,7 +188,7 @@ def model_that_asks() -> Any:
     Keras has no hook for this, and it is the one moment at which both the model and the data are known.
     """
     frame = inspect.currentframe()
-    while frame and frame.f_globals.get("__name__", "").startswith("keras_dsops."):
+    while frame and frame.f_globals.get("__name__", "").startswith(("keras_dsops.", "tensorflow.python.autograph.")):
         frame = frame.f_back
     is_keras = frame and frame.f_globals.get("__name__", "").startswith("keras.src.trainers.")
     return _keras_locals().get("self") if is_keras else None

@@ -12,6 +12,11 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from rich.console import Console
 from rich.progress import Progress
 
+SERVER_EXPOSURE = (
+    "TensorFlow's data servers listen on every network interface and run any graph sent to them, with no "
+    "authentication: whoever can reach this machine can run code as you."
+)
+
 _QUIET_SECONDS = 1.0
 
 
@@ -53,6 +58,12 @@ def check_int(name: str, value: object, low: int, high: int = 2**31 - 1) -> int:
     if not low <= int(value) <= high:
         raise ValueError(f"`{name}` must be between {low:,} and {high:,}. Received: {name}={value!r}")
     return int(value)
+
+
+def check_seconds(name: str, value: object) -> float:
+    if not isinstance(value, numbers.Real) or not 0 < float(value) < 1e9:
+        raise ValueError(f"`{name}` must be a positive number of seconds. Received: {name}={value!r}")
+    return float(value)
 
 
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 
-from keras_dsops.messages import check_choice, check_int
+from keras_dsops.messages import check_choice, check_int, check_seconds
 
 MAX_THREADS = 4096
 
@@ -61,3 +61,33 @@ class Skip:
 
     def __post_init__(self) -> None:
         check_int("max_records", self.max_records, 0, 2**62)
+
+
+@dataclasses.dataclass(frozen=True)
+class Service:
+    """For `service`: a tf.data service, and what to do when it fails.
+
+    Args:
+        address: The dispatcher, as `"grpc://host:port"`.
+        on_failure: If the service is gone in mid-run: `"local"` carries on in this process; `"raise"` fails.
+        timeout: Seconds to wait for a dispatcher that has a worker, at the start and after a fault.
+        stall_timeout: Seconds without a batch, from workers that answer, after which their work is redone.
+        max_outstanding_requests: How many batches may be asked for at once. Default: one a worker.
+        compression: `"SNAPPY"` trades CPU time on both sides for network traffic.
+    """
+
+    address: str
+    _: dataclasses.KW_ONLY
+    on_failure: str = "local"
+    timeout: float = 20.0
+    stall_timeout: float = 60.0
+    max_outstanding_requests: int | None = None
+    compression: str | None = None
+
+    def __post_init__(self) -> None:
+        check_choice("on_failure", self.on_failure, ("local", "raise"))
+        check_seconds("timeout", self.timeout)
+        check_seconds("stall_timeout", self.stall_timeout)
+        if self.max_outstanding_requests is not None:
+            check_int("max_outstanding_requests", self.max_outstanding_requests, 1)
+        check_choice("compression", self.compression, (None, "SNAPPY"))

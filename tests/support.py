@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from benchmarks.confined import confinement
+
 ROOT = pathlib.Path(__file__).parent.parent
 CORPUS = ROOT.parent / "shared" / "corpus"
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -113,6 +115,11 @@ def finish(process, timeout=300, status=0):
 
 def run_python(*arguments, **options):
     return finish(start_python(*arguments, **options))
+
+
+def run_pytest(program, **env):
+    arguments = ("-m", "pytest", "-q", "--tb=native", "-p", "no:cacheprovider", f"tests/programs/{program}.py")
+    return finish(start_python(*arguments, env=env, prefix=confinement()), timeout=600)
 
 
 def last_json(output):

@@ -6,16 +6,12 @@ import os
 import pytest
 
 from keras_dsops import build_index
-from tests.support import finish, last_json, run_python, start_workers, write_shards
+from tests.support import finish, last_json, run_pytest, start_workers, write_shards
 
 BACKENDS = [
     pytest.param(name, marks=pytest.mark.skipif(not importlib.util.find_spec(name), reason=f"{name} is not installed"))
     for name in ("jax", "torch")
 ]
-
-
-def run_pytest(program, **env):
-    return run_python("-m", "pytest", "-q", "--tb=native", "-p", "no:cacheprovider", f"tests/programs/{program}.py", env=env)
 
 
 @pytest.mark.parametrize("replicas", ["2", "4"])

@@ -2,12 +2,13 @@ import re
 
 import pytest
 
+from benchmarks.confined import confinement
 from tests.support import ROOT, run_python
 
-ARGUMENTS = {}
+ARGUMENTS = {"service.py": ["--allow-unauthenticated-access"]}
 
 
 @pytest.mark.parametrize("name", sorted(path.name for path in (ROOT / "examples").glob("*.py")))
 def test_example_learns(name):
-    output = run_python(f"examples/{name}", *ARGUMENTS.get(name, ()))
+    output = run_python(f"examples/{name}", *ARGUMENTS.get(name, ()), prefix=confinement())
     assert float(re.findall(r"accuracy: ([\d.]+)", output)[-1]) > 0.9

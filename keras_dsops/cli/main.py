@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from rich.console import Console
 
-from keras_dsops.messages import printable
+from keras_dsops.messages import SERVER_EXPOSURE, printable
 
 
 def _count(text: str) -> int:
@@ -19,8 +19,14 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _port(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**16:
+        raise argparse.ArgumentTypeError(f"expected a port from 0 to 65535, got {text!r}")
+    return int(text)
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("keras-dsops", description="Look at, index and check TFRecord files.")
+    parser = argparse.ArgumentParser("keras-dsops", description="Look at, index, check and serve TFRecord files.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def on_files(name: str, summary: str) -> argparse.ArgumentParser:
@@ -35,11 +41,28 @@ def _parser() -> argparse.ArgumentParser:
     index = on_files("index", "build the index, which gives exact lengths and better shuffling")
     index.add_argument("--beside", action="store_true", help="keep it next to the data, for other machines")
     on_files("verify", "read every byte and list all damage; exit with status 1 if there is any")
+
+    def server(name: str, summary: str, port: int) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=summary)
+        command.add_argument("--port", type=_port, default=port, help=f"default: {port or 'any free one'}")
+        command.add_argument("--allow-unauthenticated-access", action="store_true", help=f"required. {SERVER_EXPOSURE}")
+        command.add_argument("--until-stdin-closes", action="store_true", help=argparse.SUPPRESS)
+        command.set_defaults(json=False)
+        return command
+
+    dispatcher = server("dispatcher", "run a tf.data service dispatcher", 5050)
+    dispatcher.add_argument("--work-dir", help="keep a journal here, so that a restart carries on")
+    worker = server("worker", "run a tf.data service worker", 0)
+    worker.add_argument("--dispatcher", required=True, metavar="ADDRESS", help="as grpc://host:port")
+    worker.add_argument("--host", help="the name by which trainers reach this machine (default: its host name)")
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
+    if not getattr(arguments, "allow_unauthenticated_access", True):
+        _complain("error", f"{SERVER_EXPOSURE} To accept that, pass --allow-unauthenticated-access.")
+        return 2
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     warnings.showwarning = lambda message, *_: _complain("warning", message)  # type: ignore[assignment]
     try:
@@ -55,7 +78,8 @@ def _run(arguments: argparse.Namespace) -> int:
     """A command's module has `run(arguments)`, which gives the JSON, and `show(result, console)`."""
     import tensorflow as tf
 
-    command = importlib.import_module(f"keras_dsops.cli.{arguments.command}")
+    is_server = arguments.command in ("dispatcher", "worker")
+    command = importlib.import_module(f"keras_dsops.cli.{'servers' if is_server else arguments.command}")
     try:
         result = command.run(arguments)
     except (ValueError, OSError, tf.errors.OpError) as error:

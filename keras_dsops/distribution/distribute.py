@@ -87,20 +87,19 @@ def _on_one_machine(dataset: tf.data.Dataset, strategy: tf.distribute.Strategy, 
     specs = [spec for spec in tf.nest.flatten(dataset.element_spec) if hasattr(spec, "shape")]
     if not specs or not all(spec.shape.rank for spec in specs):
         raise ValueError(f"`dataset` must hold batches. Its elements are {dataset.element_spec}.")
-    smallest = specs[0].shape[0]
+    smallest, may_block = specs[0].shape[0], False
     if isinstance(dataset, RecordDataset):
         recipe, _ = parts_of(dataset)
         _check_batch_size(recipe.batch_size, share)
-        smallest = _last_batch_size(recipe)
+        smallest, may_block = _last_batch_size(recipe), recipe.service is not None
     with internals.tracing(own_code=True):
         sized = stages.apply(dataset, lambda *parts: (element := parts if type(dataset.element_spec) is tuple else parts[0], row_count(element)))
-    return DistributedDataset(sized, Dealing(strategy, share, (smallest or 1) < share.replicas))
+    return DistributedDataset(sized, Dealing(strategy, share, (smallest or 1) < share.replicas, may_block))
 
 
 def _among_workers(recipe: Recipe, cursor: Cursor, strategy: tf.distribute.Strategy, share: Share) -> DistributedDataset:
     steps, last = recipe.steps or 0, _last_batch_size(recipe) or 0
-    # A batch that overtook another would no longer meet its size, or its other rows on other workers.
-    own = dataclasses.replace(recipe, share=share, tuning=dataclasses.replace(recipe.tuning, deterministic=True))
+    own = dataclasses.replace(recipe.in_order(), share=share)
     remainder = (recipe.num_records or 0) % recipe.batch_size
     is_all_padding = recipe.remainder == "pad" and remainder and not share.rows(remainder)
 
@@ -113,7 +112,7 @@ def _among_workers(recipe: Recipe, cursor: Cursor, strategy: tf.distribute.Strat
     def sized_pass(key: tf.Tensor, start: tf.Tensor) -> tf.data.Dataset:
         return stages.apply(tf.data.Dataset.zip(one_pass(own, key, start), tf.data.Dataset.range(start, steps)), with_size)
 
-    return DistributedDataset(passes(cursor, sized_pass, steps), Dealing(strategy, share, last < share.replicas))
+    return DistributedDataset(passes(cursor, sized_pass, steps), Dealing(strategy, share, last < share.replicas, recipe.service is not None))
 
 
 def _agree(recipe: Recipe, cursor: Cursor, strategy: tf.distribute.Strategy) -> Cursor:

@@ -64,7 +64,8 @@ class _Steps:
     def compute_loss(self, *arguments: Any, **keywords: Any) -> Any:
         """The value is Keras's. The gradient is weighted by this replica's part of the batch."""
         loss = self._stock_compute_loss(*arguments, **keywords)
-        if (weight := getattr(self._replica, "weight", None)) is None or loss is None:
+        weight = getattr(self._replica, "weight", None)
+        if weight is None or loss is None:
             return loss
 
         @tf.custom_gradient
@@ -88,7 +89,7 @@ class _Steps:
 
         with self._strategy.scope():
             for function in (forward, score):
-                with keras.StatelessScope():
+                with keras.StatelessScope([(variable, variable.value) for variable in model.variables]):
                     tf.function(function).get_concrete_function(element_spec)
             if model.optimizer is not None and not model.optimizer.built:
                 model.optimizer.build(model.trainable_variables)

@@ -10,20 +10,22 @@ from keras_dsops import internals
 from keras_dsops.distribution.model import Step, prepare_model
 from keras_dsops.ops import stages
 from keras_dsops.ops.multi_device import MultiDeviceIterator, rows_of
+from keras_dsops.ops.python_calls import interruptibly
 from keras_dsops.pipeline.graph import zero_weights
 from keras_dsops.plan.epoch import Share
 
 
 @dataclasses.dataclass(frozen=True)
 class Dealing:
-    """`needs_fillers`: a batch may have fewer rows than there are replicas."""
+    """`needs_fillers`: a batch may have fewer rows than there are replicas. `may_block`: on a service."""
 
     strategy: tf.distribute.Strategy
     share: Share
     needs_fillers: bool
+    may_block: bool
 
 
-class DistributedDataset(internals.DistributedInput):
+class DistributedDataset(internals.DistributedDataset):
     """What `distribute` returns.
 
     `sized` holds this worker's rows of each batch, with the number of rows in the global batch.
@@ -55,7 +57,7 @@ class DistributedDataset(internals.DistributedInput):
     def __iter__(self) -> Any:
         for_keras = internals.model_that_asks() is not None
         iterator = MultiDeviceIterator(self._cut(for_keras), self._dealing.strategy)
-        return KerasSteps(iterator, self._dealing.needs_fillers) if for_keras else iterator
+        return KerasSteps(iterator, self._dealing) if for_keras else iterator
 
     def _cut(self, for_keras: bool) -> tf.data.Dataset:
         if for_keras not in self._pieces:
@@ -84,14 +86,15 @@ class DistributedDataset(internals.DistributedInput):
 class KerasSteps:
     """The iterator that a prepared model reads."""
 
-    def __init__(self, iterator: MultiDeviceIterator, has_fillers: bool) -> None:
-        self.iterator, self._has_fillers = iterator, has_fillers
+    def __init__(self, iterator: MultiDeviceIterator, dealing: Dealing) -> None:
+        self.iterator, self._dealing = iterator, dealing
 
     def __iter__(self) -> "KerasSteps":
         return self
 
     def __next__(self) -> Step:
-        return Step(*next(self.iterator), self._has_fillers)
+        values = interruptibly(self.iterator.__next__) if self._dealing.may_block else next(self.iterator)
+        return Step(*values, has_fillers=self._dealing.needs_fillers)  # type: ignore[misc]
 
 
 def _pieces(sized: tf.data.Dataset, dealing: Dealing, for_keras: bool) -> tf.data.Dataset:

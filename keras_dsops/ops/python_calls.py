@@ -5,16 +5,19 @@ waits for ever. So at exit the sources run dry, and the interpreter waits for th
 """
 
 import atexit
+import contextlib
 import functools
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
 import tensorflow as tf
 
 _QUIET_SECONDS = 0.05
 _LONGEST_CALL_SECONDS = 10
 
+_Result = TypeVar("_Result")
 _exiting = threading.Event()
 _changed = threading.Condition()
 _under_way: list[object] = []
@@ -22,19 +25,43 @@ _under_way: list[object] = []
 is_exiting = _exiting.is_set
 
 
+@contextlib.contextmanager
+def under_way() -> Iterator[None]:
+    _under_way.append(None)
+    try:
+        yield
+    finally:
+        _under_way.pop()
+        if is_exiting():
+            with _changed:
+                _changed.notify()
+
+
+def interruptibly(function: Callable[[], _Result]) -> _Result:
+    """Waits for a blocking op from another thread, because Ctrl-C is not heard inside one."""
+    result: Future[_Result] = Future()
+
+    def run(result: Future[_Result]) -> None:
+        with under_way():
+            try:
+                result.set_result(function())
+            except BaseException as error:
+                result.set_exception(error)
+
+    threading.Thread(target=run, args=(result,), daemon=True).start()
+    try:
+        return result.result()
+    finally:
+        del result  # An exception in it refers to this frame, and would keep the iterator alive.
+
+
 def call_python(function: Callable[..., Any], arguments: Sequence[tf.Tensor], dtypes: Any, eager: bool = False) -> Any:
     """`tf.numpy_function`, or `tf.py_function` if `eager`."""
     _drain_at_exit()
 
     def counted(*values: Any) -> Any:
-        _under_way.append(function)
-        try:
+        with under_way():
             return function(*values)
-        finally:
-            _under_way.pop()
-            if is_exiting():
-                with _changed:
-                    _changed.notify()
 
     return (tf.py_function if eager else tf.numpy_function)(counted, list(arguments), dtypes)
 

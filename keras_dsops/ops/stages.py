@@ -41,15 +41,15 @@ def flat_map(dataset: tf.data.Dataset, function: Callable[..., tf.data.Dataset])
     return _stage(tf.raw_ops.FlatMapDataset, dataset, traced, result.element_spec)
 
 
-def from_python(generate: Callable[..., Iterator[Any]], arguments: Sequence[tf.Tensor], spec: Any) -> tf.data.Dataset:
-    """What `generate(*arguments)` yields: arrays in the structure of `spec`. The arguments are integers.
+def from_python(generate: Callable[..., Iterator[Any]], arguments: Sequence[tf.Tensor], spec: Any, eager: bool = False) -> tf.data.Dataset:
+    """What `generate(*integers)` yields: arrays in the structure of `spec`, or if `eager`, flat lists of tensors.
 
     The generator is dropped with its iterator, so what its frame holds lives exactly that long.
     """
     running: dict[int, Iterator[Any]] = {}
     tickets = itertools.count()
-    flat_specs = tf.nest.flatten(spec)
-    dtypes = [part.dtype.as_numpy_dtype for part in flat_specs]
+    signature = internals.output_signature(spec)
+    dtypes = signature["output_types"]
 
     def begin(*values: np.ndarray) -> np.int64:
         running[ticket := next(tickets)] = generate(*map(int, values))
@@ -59,7 +59,7 @@ def from_python(generate: Callable[..., Iterator[Any]], arguments: Sequence[tf.T
         if is_exiting():
             raise StopIteration
         values = tf.nest.flatten(next(running[int(ticket)]))
-        return [value if isinstance(value, np.ndarray) else np.asarray(value, dtype) for value, dtype in zip(values, dtypes, strict=True)]
+        return [np.asarray(value, dtype.as_numpy_dtype) if np.isscalar(value) else value for value, dtype in zip(values, dtypes, strict=True)]
 
     def end(ticket: np.ndarray) -> np.ndarray:
         running.pop(int(ticket), None)
@@ -67,7 +67,7 @@ def from_python(generate: Callable[..., Iterator[Any]], arguments: Sequence[tf.T
 
     ticket = tf.TensorSpec([], tf.int64)
     init, _ = internals.trace(lambda: call_python(begin, arguments, tf.int64), ())
-    step, _ = internals.trace(lambda t: call_python(advance, [t], [part.dtype for part in flat_specs]), ticket)
+    step, _ = internals.trace(lambda t: call_python(advance, [t], dtypes, eager), ticket)
     finalize, _ = internals.trace(lambda t: call_python(end, [t], tf.int64), ticket)
     variant = tf.raw_ops.GeneratorDataset(
         init_func_other_args=init.captured_inputs,
@@ -76,7 +76,7 @@ def from_python(generate: Callable[..., Iterator[Any]], arguments: Sequence[tf.T
         init_func=init,
         next_func=step,
         finalize_func=finalize,
-        **internals.output_signature(spec),
+        **signature,
     )
     return internals.VariantDataset(variant, spec, keep=(init, step, finalize))
 
@@ -109,3 +109,17 @@ def with_length(dataset: tf.data.Dataset, length: int) -> tf.data.Dataset:
 def next_tensors(iterator: internals.EagerIterator) -> Callable[[], list[tf.Tensor]]:
     """A function that gives the iterator's next element as a flat list."""
     return functools.partial(tf.raw_ops.IteratorGetNext, **iterator.arguments_of_get_next())
+
+
+def cancellable_reader(dataset: tf.data.Dataset, cancellation: Any) -> Callable[[], list[tf.Tensor]]:
+    """Like `next_tensors`, but a read can be broken off from another thread."""
+    get_next = next_tensors(internals.EagerIterator(dataset))
+    read = tf.function(lambda: get_next(), autograph=False)
+    return cancellation.get_cancelable_function(read.get_concrete_function())
+
+
+def untuned(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """Our stages have their sizes already, and the tuner's thread holds up an iterator's end while it sleeps."""
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return dataset.with_options(options)

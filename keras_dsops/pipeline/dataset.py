@@ -34,11 +34,9 @@ def passes(
         dataset = stages.flat_map(tf.data.Dataset.range(1, name="for_several_workers_use_keras_dsops_distribute"), begin)
         dataset = dataset if steps is None else stages.with_length(dataset, steps)
     options = tf.data.Options()
-    # Every stage has its size already, and the tuner's thread holds up the end of an epoch while it sleeps.
-    options.autotune.enabled = False
     # There are no files for TensorFlow to find, so among several workers it fails rather than lose records.
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.FILE
-    return dataset.with_options(options)
+    return stages.untuned(dataset).with_options(options)
 
 
 class RecordDataset(internals.VariantDataset):
@@ -60,7 +58,7 @@ class RecordDataset(internals.VariantDataset):
         return self._recipe.num_records
 
     def __iter__(self) -> Any:
-        return BatchIterator(self) if tf.executing_eagerly() else super().__iter__()
+        return BatchIterator(self, may_block=self._recipe.service is not None) if tf.executing_eagerly() else super().__iter__()
 
     def cardinality(self) -> tf.Tensor:
         self._check_caller()
@@ -91,6 +89,7 @@ class RecordDataset(internals.VariantDataset):
         count = "unknown" if recipe.num_records is None else f"{recipe.num_records:,}, in {len(self):,} batches"
         lines = {
             "files": files,
+            **({"service": recipe.service.address} if recipe.service else {}),
             "records": count,
             "batch_size": f"{recipe.batch_size}, remainder={recipe.remainder!r}",
             "order": f"shuffled each epoch, seed {self._cursor.seed}" if recipe.shuffle else "as in the files",

@@ -9,16 +9,18 @@ from typing import Any
 from keras_dsops.catalog import faults, indexing
 from keras_dsops.catalog.sources import Source, describe_files, gather_evidence, open_sources
 from keras_dsops.messages import DataError, check_choice, check_int, listing, warn
-from keras_dsops.options import Skip, Tuning, window_bytes
+from keras_dsops.ops import service_probe
+from keras_dsops.options import Service, Skip, Tuning
 from keras_dsops.pipeline.cursor import Cursor
 from keras_dsops.pipeline.dataset import RecordDataset
 from keras_dsops.pipeline.layout import Layout
 from keras_dsops.pipeline.parser import Parser
-from keras_dsops.pipeline.recipe import Recipe
+from keras_dsops.pipeline.recipe import Recipe, window_size
 from keras_dsops.pipeline.roles import Roles, Selector, names_in
 from keras_dsops.pipeline.stream_reader import StreamReader, Surprises
 from keras_dsops.plan.split import Split
 from keras_dsops.records import paths
+from keras_dsops.records.index import FileIndex
 from keras_dsops.schema.inference import Evidence
 from keras_dsops.schema.needs import has_default
 from keras_dsops.schema.schema import Schema
@@ -42,6 +44,7 @@ def parsed_tfrecords(
     transform: Callable[[Any], Any] | None = None,
     on_error: str | Skip = "raise",
     index: bool | str = "auto",
+    service: str | Service | None = None,
     tuning: Tuning | None = None,
 ) -> Any:
     """Batches from TFRecord files, ready for `model.fit`.
@@ -69,6 +72,7 @@ def parsed_tfrecords(
         on_error: `"raise"`, or `Skip(max_records=...)`.
         index: `"auto"` uses an index that exists, builds one for up to 8 GiB of local data, and else streams.
             `True` and `False` force it.
+        service: The address of a tf.data service, or a `Service`, whose workers then read, decode and transform.
         tuning: A `Tuning`.
 
     Returns:
@@ -76,8 +80,7 @@ def parsed_tfrecords(
     """
     request = Request(**{name: value for name, value in locals().items() if name != "files"})
     found = paths.resolve(files)
-    indexes = [None] if request.index is False else indexing.find_indexes(found, request.index)
-    return request.datasets(open_sources(found, indexes))
+    return request.datasets(open_sources(found, request.indexes(found, build="auto")))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,6 +100,7 @@ class Request:
     transform: Callable[[Any], Any] | None = None
     on_error: str | Skip = "raise"
     index: bool | str = "auto"
+    service: str | Service | None = None
     tuning: Tuning | None = None
 
     def __post_init__(self) -> None:
@@ -121,11 +125,27 @@ class Request:
             raise ValueError(f'`on_error` must be "raise" or `Skip(max_records=...)`. Received: {self.on_error!r}')
         if not isinstance(self.tuning, Tuning | None):
             raise TypeError(f"`tuning` must be a `Tuning`. Received: {self.tuning!r}")
+        if self.index is False and self._needs_index():
+            raise ValueError('`service` and `Tuning(reader="portable")` need an index. Leave out `index=False`.')
         if self.validation_split is not None or self.subset is not None:
             fraction = self.validation_split
             if not (isinstance(fraction, numbers.Real) and 1e-6 <= float(fraction) <= 1 - 1e-6):
                 raise ValueError(f"`subset` needs a `validation_split` between 0 and 1. Received: {fraction!r}")
             check_choice("subset", self.subset, ("training", "validation", "both"))
+
+    def indexes(self, files: Sequence[str], build: bool | str) -> list[FileIndex | None]:
+        """`build` is what `index="auto"` means when nothing needs an index."""
+        if service := self._service():
+            service_probe.wait_for_workers(service_probe.split_address(service.address)[1], service.timeout)
+        if self.index is False:
+            return [None] * len(files)
+        return indexing.find_indexes(files, True if self.index is True or self._needs_index() else build)
+
+    def _service(self) -> Service | None:
+        return self.service if isinstance(self.service, Service | None) else Service(self.service)
+
+    def _needs_index(self) -> bool:
+        return self.service is not None or (self.tuning or Tuning()).reader == "portable"
 
     def datasets(self, sources: Sequence[Source], stored: Schema | None = None) -> Any:
         skip = self.on_error if isinstance(self.on_error, Skip) else None
@@ -144,9 +164,9 @@ class Request:
             split = Split(float(self.validation_split), subset) if subset and self.validation_split else None
             part = [dataclasses.replace(source, split=split) for source in sources]
             is_indexed = all(source.index for source in part)
-            reader = Layout.of(part, window_bytes(tuning)) if is_indexed else StreamReader(part, parser.needs, skip, surprises)
+            reader = Layout.of(part, window_size(part, tuning, self._service())) if is_indexed else StreamReader(part, parser.needs, skip, surprises)
             recipe = Recipe(
-                part, reader, skipped, parser, roles, int(self.batch_size), self.remainder, shuffle, self.transform, tuning
+                part, reader, skipped, parser, roles, int(self.batch_size), self.remainder, shuffle, self.transform, tuning, self._service()
             )
             _refuse_empty(recipe, subset)
             return RecordDataset(recipe, Cursor(seed, self.seed is not None))

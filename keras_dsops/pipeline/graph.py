@@ -1,5 +1,6 @@
 """The graph of one pass: read, parse, decode, assemble."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,11 +13,15 @@ from keras_dsops.pipeline import fast_reader, keras_checks, portable_reader, win
 from keras_dsops.pipeline.layout import Layout
 from keras_dsops.pipeline.parser import Columns
 from keras_dsops.pipeline.recipe import Recipe
+from keras_dsops.pipeline.service_reader import ServiceReader
 
 
 def one_pass(recipe: Recipe, key: tf.Tensor, start: tf.Tensor) -> tf.data.Dataset:
     """The batches of the epoch that `key` stands for, from step `start` on."""
-    batches = batches_from_records(recipe, read(recipe, key, start))
+    if recipe.service and isinstance(recipe.reader, Layout):
+        to_batches = functools.partial(batches_from_records, recipe.in_order())
+        return ServiceReader(recipe, recipe.reader, recipe.service, to_batches).dataset(key, start).prefetch(2)
+    batches = batches_from_records(recipe, read(recipe, key, start), key)
     return batches.prefetch(2 * recipe.batches_per_chunk)
 
 
@@ -36,7 +41,7 @@ def read(recipe: Recipe, key: tf.Tensor, start: tf.Tensor) -> tf.data.Dataset:
     return window_graph.read_chunks(jobs, key, start, recipe.chunk_rows, tuning.cycle_length)
 
 
-def batches_from_records(recipe: Recipe, chunks: tf.data.Dataset) -> tf.data.Dataset:
+def batches_from_records(recipe: Recipe, chunks: tf.data.Dataset, key: tf.Tensor) -> tf.data.Dataset:
     parser, tuning = recipe.parser, recipe.tuning
     calls = parallel_calls(tuning)
     parsed = parser.parse_dataset(chunks, calls, tuning.deterministic)

@@ -1,5 +1,6 @@
 """The iterator of a `RecordDataset`."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -7,15 +8,18 @@ import tensorflow as tf
 
 from keras_dsops import internals
 from keras_dsops.ops import stages
+from keras_dsops.ops.python_calls import interruptibly
 
 
 class BatchIterator(internals.EagerIterator):
     """Counts the batches it hands out, and rebuilds each one's structure faster than tf.data does."""
 
-    def __init__(self, dataset: tf.data.Dataset) -> None:
+    def __init__(self, dataset: tf.data.Dataset, may_block: bool) -> None:
         super().__init__(dataset)
         self.delivered = 0
         self._next_tensors = stages.next_tensors(self)
+        if may_block:
+            self._next_tensors = functools.partial(interruptibly, self._next_tensors)
         self._build = _builder(self.element_spec)
 
     def fetch(self) -> Any:

@@ -10,13 +10,15 @@ from typing import Any
 
 from keras_dsops.catalog.faults import Tally
 from keras_dsops.catalog.sources import Source, record_bytes
-from keras_dsops.options import Tuning, window_bytes
+from keras_dsops.options import Service, Tuning, window_bytes
 from keras_dsops.pipeline.layout import Layout
 from keras_dsops.pipeline.parser import Parser
 from keras_dsops.pipeline.roles import Roles
 from keras_dsops.pipeline.stream_reader import StreamReader
+from keras_dsops.plan.blocks import OPEN_FILES
 from keras_dsops.plan.epoch import WHOLE, Plan, Share
 
+_MIN_UNITS = 16
 _CHUNK_ROWS = 4096
 _CHUNK_BYTES = 2**22
 
@@ -35,6 +37,7 @@ class Recipe:
     shuffle: bool
     transform: Callable[[Any], Any] | None
     tuning: Tuning
+    service: Service | None
     share: Share = WHOLE
 
     @functools.cached_property
@@ -60,12 +63,20 @@ class Recipe:
         if not self.parser.is_dense:
             return 1
         room = min(_CHUNK_BYTES, self.tuning.memory_budget // 64)
-        rows = min(_CHUNK_ROWS, room // (record_bytes(self.sources) + self.parser.decoded_bytes))
-        return max(rows // self.local_batch_size, 1)
+        return max(min(_CHUNK_ROWS // self.local_batch_size, room // self.batch_bytes), 1)
+
+    @functools.cached_property
+    def batch_bytes(self) -> int:
+        """A rough size of a batch in memory."""
+        return self.local_batch_size * (record_bytes(self.sources) + self.parser.decoded_bytes)
 
     @property
     def chunk_rows(self) -> int:
         return self.batches_per_chunk * self.local_batch_size
+
+    def in_order(self) -> "Recipe":
+        """For when batches are matched to their step numbers by position."""
+        return dataclasses.replace(self, tuning=dataclasses.replace(self.tuning, deterministic=True))
 
     def facts(self) -> dict[str, Any]:
         """All but the seed that decides which values each batch holds. Moving the files changes none of it."""
@@ -85,11 +96,24 @@ class Recipe:
             "shuffle": self.shuffle,
             "validation_split": split and split.fraction,
             "subset": split and split.subset,
+            "service": self.service is not None,
             "memory_budget": int(self.tuning.memory_budget),
         }
 
     def plan(self, layout: Layout) -> Plan:
-        return Plan(layout.blocks, self.batch_size, window_bytes(self.tuning), self.remainder == "drop", self.share)
+        size, open_files = window_size(self.sources, self.tuning, self.service), OPEN_FILES
+        if self.service:
+            # A worker unpacks a compressed file from its start for every window, so a window takes few of them.
+            largest = max(source.surveyed_bytes for source in self.sources)
+            open_files = min(max(2 * size // largest, 2), OPEN_FILES)
+        return Plan(layout.blocks, self.batch_size, size, self.remainder == "drop", self.share, open_files)
+
+
+def window_size(sources: Sequence[Source], tuning: Tuning, service: Service | None) -> int:
+    """On a service, windows are also the units of work, so even small data needs several."""
+    if service is None:
+        return window_bytes(tuning)
+    return min(window_bytes(tuning), sum(source.surveyed_bytes for source in sources) // _MIN_UNITS + 1)
 
 
 def _digest(value: Any) -> str:
