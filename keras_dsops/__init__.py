@@ -13,7 +13,10 @@ __all__ = [
     "Tuning",
     "build_index",
     "distribute",
+    "export",
+    "from_tfds",
     "infer_schema",
+    "layers",
     "ops",
     "parsed_tfrecords",
     "prepare_model",
@@ -32,7 +35,7 @@ def _is_command_line() -> bool:
 
 
 if not _is_command_line():
-    from keras_dsops import ops, service
+    from keras_dsops import layers, ops, service
     from keras_dsops.catalog.indexing import build_index
     from keras_dsops.catalog.infer import infer_schema
     from keras_dsops.catalog.verify import verify
@@ -43,4 +46,6 @@ if not _is_command_line():
     from keras_dsops.pipeline.factory import parsed_tfrecords
     from keras_dsops.schema.features import Image, Tensor
     from keras_dsops.schema.schema import Schema
+    from keras_dsops.serving import export
+    from keras_dsops.tfds.loading import from_tfds
     from keras_dsops.writing.writer import write_tfrecords

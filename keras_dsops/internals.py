@@ -171,6 +171,12 @@ def replace_first_build(model: Any, build: Callable[[Any], None]) -> None:
     model._maybe_symbolic_build = from_specs
 
 
+def pass_inputs_unconverted(layer: Any) -> None:
+    """Keras would convert a layer's input to the backend's tensors, which JAX and torch cannot do for strings."""
+    layer._convert_input_args = False
+    layer._allow_non_tensor_positional_args = True
+
+
 def _keras_locals() -> Mapping[str, Any]:
     """The variables of the `fit`, `evaluate` or `predict` call that this one is inside."""
     frame = inspect.currentframe()

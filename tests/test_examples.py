@@ -5,7 +5,7 @@ import pytest
 from benchmarks.confined import confinement
 from tests.support import ROOT, run_python
 
-ARGUMENTS = {"service.py": ["--allow-unauthenticated-access"]}
+ARGUMENTS = {"tfds_images.py": ["--offline"], "service.py": ["--allow-unauthenticated-access"]}
 
 
 @pytest.mark.parametrize("name", sorted(path.name for path in (ROOT / "examples").glob("*.py")))

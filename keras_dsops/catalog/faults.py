@@ -24,6 +24,7 @@ class Tally:
         self._lock = threading.Lock()
         self.faults: list[Damage] = []
         self.lost = 0
+        self.is_allowed = skip is not None
 
     def add(self, fault: Damage) -> None:
         if self._skip is None or fault.lost is None:

@@ -120,6 +120,7 @@ def gather_evidence(sources: Sequence[Source], stored: Schema | None = None) -> 
         Survey.total(source.survey for source in sources),
         all(source.is_surveyed for source in sources),
         _stored_schema(sources) if stored is None else stored,
+        stored is not None,
         first_bytes,
         describe_files(sources),
     )

@@ -74,3 +74,8 @@ def _drain_at_exit() -> None:
             _exiting.set()
             while _changed.wait(_LONGEST_CALL_SECONDS if _under_way else _QUIET_SECONDS):
                 pass
+
+
+def calls_python(graph: tf.compat.v1.GraphDef) -> bool:
+    nodes = (*graph.node, *(node for function in graph.library.function for node in function.node_def))
+    return any(node.op in ("PyFunc", "PyFuncStateless", "EagerPyFunc") for node in nodes)

@@ -9,10 +9,10 @@ from keras_dsops import internals
 from keras_dsops.messages import check_choice, check_int, check_seconds, warn
 from keras_dsops.ops import service_probe
 from keras_dsops.ops.common import check_dataset, variant_of
+from keras_dsops.ops.python_calls import calls_python
 
 _POLICIES = ("off", "dynamic", "file", "data", "file_or_data", "hint")
 _COMPRESSIONS = {None: "COMPRESSION_OFF", "AUTO": "COMPRESSION_SNAPPY", "SNAPPY": "COMPRESSION_FORCED_SNAPPY"}
-_PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
 _IGNORE_EXTERNAL_STATE = 1
 
 
@@ -120,7 +120,7 @@ def data_service(
 def refuse_python(dataset: tf.data.Dataset) -> None:
     serialized = tf.raw_ops.DatasetToGraphV2(input_dataset=variant_of(dataset), external_state_policy=_IGNORE_EXTERNAL_STATE)
     graph = tf.compat.v1.GraphDef.FromString(serialized.numpy())
-    if any(node.op in _PYTHON_OPS for function in graph.library.function for node in function.node_def):
+    if calls_python(graph):
         raise ValueError(
             "Service workers cannot run Python (`py_function`, `numpy_function`, `from_generator`). Do that in a "
             "`map` on the result. To send `parsed_tfrecords` to a service, use its `service` argument."

@@ -1,9 +1,11 @@
 """`RecordDataset`."""
 
 import collections
+import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
+import keras
 import tensorflow as tf
 from rich.filesize import decimal
 
@@ -12,13 +14,19 @@ from keras_dsops.catalog.sources import describe_files
 from keras_dsops.ops import stages
 from keras_dsops.ops.python_calls import call_python
 from keras_dsops.ops.common import variant_of
-from keras_dsops.pipeline import keras_checks
+from keras_dsops.pipeline import keras_checks, preprocessing
 from keras_dsops.pipeline.cursor import Cursor
 from keras_dsops.pipeline.iterator import BatchIterator
 from keras_dsops.pipeline.layout import Layout
+from keras_dsops.pipeline.parser import Parser
 from keras_dsops.pipeline.recipe import Recipe
+from keras_dsops.pipeline.roles import Roles, Selector, names_in
 from keras_dsops.pipeline.graph import one_pass
 from keras_dsops.schema.schema import Schema
+
+_Layer = TypeVar("_Layer")
+_ADAPT_ROWS = 1024
+_ADAPT_BYTES = 2**24
 
 
 def passes(
@@ -41,6 +49,8 @@ def passes(
 
 class RecordDataset(internals.VariantDataset):
     """The `tf.data.Dataset` that `parsed_tfrecords` returns. Each pass over it is the next epoch."""
+
+    class_names: list[str] | None = None
 
     def __init__(self, recipe: Recipe, cursor: Cursor) -> None:
         self._recipe, self._cursor = recipe, cursor
@@ -76,6 +86,39 @@ class RecordDataset(internals.VariantDataset):
         if self._recipe.steps is None:
             raise TypeError("The length is unknown, because the files are streamed. Pass `index=True` to count them.")
         return self._recipe.steps
+
+    def keras_inputs(self) -> Any:
+        """`keras.Input`s in the structure of `x`, after `transform`, for a Functional model."""
+        spec = self.element_spec
+        return preprocessing.keras_inputs(spec if self._recipe.roles.label is None else spec[0])
+
+    def adapt(self, layer: _Layer, inputs: Selector | None = None) -> _Layer:
+        """Adapts a preprocessing layer on `x` as it is before `transform`, and returns it. This uses up no epoch.
+
+        >>> cities = dataset.adapt(keras.layers.StringLookup(), "city")
+
+        Args:
+            layer: Such as `Normalization`, `StringLookup`, `TextVectorization` or `FeatureSpace`.
+            inputs: Features of the schema, as for `parsed_tfrecords`, in place of `x`.
+        """
+        preprocessing.adapt(layer, self._only(inputs))
+        return layer
+
+    def feature_space(self) -> keras.utils.FeatureSpace:
+        """An adapted `FeatureSpace` that turns a table's `x` into one float vector. Pass it as `transform`.
+
+        Strings (the 1,000 commonest) and integers with up to 32 values are one-hot; other numbers are normalised.
+        """
+        return preprocessing.feature_space(self._only(None))
+
+    def _only(self, inputs: Selector | None) -> tf.data.Dataset:
+        recipe = self._recipe
+        inputs = inputs or recipe.roles.inputs
+        parser = Parser(self.schema.select(names_in(inputs, "inputs")))
+        plain = {"remainder": "keep", "shuffle": False, "transform": None, "service": None, "feeds_model": False}
+        batch_size = max(recipe.batch_size, min(_ADAPT_ROWS, _ADAPT_BYTES * recipe.batch_size // recipe.batch_bytes))
+        only = dataclasses.replace(recipe, parser=parser, roles=Roles(inputs), batch_size=batch_size, **plain)  # type: ignore[arg-type]
+        return RecordDataset(only, Cursor(0, True))
 
     def describe(self) -> str:
         """What is read and how, for people. The wording may change."""

@@ -190,7 +190,7 @@ class Request:
                 f"Missing from some records, and filled with 0, 0.0 or b'': {listing(missing, 50)}. "
                 "To choose the value, give a `tf.io.FixedLenFeature` with a default in `features`."
             )
-        known = None if self.features or self.inputs else {*survey.names, *schema}
+        known = None if self.features or self.inputs or evidence.is_described else {*survey.names, *schema}
         return Roles(inputs, self.label, self.sample_weight), schema, Surprises(filled - set(missing), known)
 
 

@@ -91,7 +91,7 @@ def _batches(recipe: Recipe, elements: tf.data.Dataset) -> tf.data.Dataset:
                 num_parallel_calls=parallel_calls(tuning),
                 deterministic=tuning.deterministic,
             )
-    if keras_checks.wraps_integers(batches.element_spec):
+    if recipe.feeds_model and keras_checks.wraps_integers(batches.element_spec):
         batches = stages.apply(batches, keras_checks.check_integers)
     if tuning.intra_op_parallelism is not None:
         batches = ops.max_intra_op_parallelism(batches, tuning.intra_op_parallelism)

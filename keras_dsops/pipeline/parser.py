@@ -15,11 +15,12 @@ from keras_dsops.ops import stages
 from keras_dsops.ops.common import require
 from keras_dsops.pipeline.images import decode_images, scope_for
 from keras_dsops.schema import specs
-from keras_dsops.schema.features import LIST_ENCODINGS, Image, Repeated, Tensor
+from keras_dsops.schema.features import LIST_ENCODINGS, Delegated, Image, Repeated, Tensor
 from keras_dsops.schema.needs import Need, has_default, schema_needs
 from keras_dsops.schema.schema import Schema
 
 Columns = dict[str, Any]
+_WHOLE_RECORD = "\0record"
 
 
 class Parser:
@@ -28,19 +29,21 @@ class Parser:
         self.needs = schema_needs(schema)
         self._context: dict[str, Any] = {}
         self._lists: dict[str, Any] = {}
+        self._delegates = any(isinstance(feature, Delegated) for feature in schema.values())
         for need in self.needs:
             spec = _stored_spec(need)
             if (self._lists if need.is_list else self._context).setdefault(need.key, spec) != spec:
                 raise ValueError(f"`features` reads the key {need.key!r} in two ways. Keep one of them.")
 
     def parse(self, records: tf.Tensor) -> dict[str, Any]:
+        parsed = {_WHOLE_RECORD: records} if self._delegates else {}
         if not self._lists:
-            return tf.io.parse_example(records, self._context)
+            return parsed | (tf.io.parse_example(records, self._context) if self._context else {})
         context, lists, _ = tf.io.parse_sequence_example(records, self._context, self._lists)
-        return context | lists
+        return parsed | context | lists
 
     def parse_dataset(self, chunks: tf.data.Dataset, calls: int, deterministic: bool) -> tf.data.Dataset:
-        if self._lists:
+        if self._lists or self._delegates:
             return stages.apply(chunks, self.parse, calls, deterministic)
         # Every record has been surveyed, so the op's own check would be wasted.
         return ops.parse_example(
@@ -69,7 +72,7 @@ class Parser:
     @property
     def decodes_one_by_one(self) -> bool:
         items = (feature.feature if isinstance(feature, Repeated) else feature for feature in self.schema.values())
-        return any(isinstance(item, Image) or getattr(item, "encoding", None) == "serialized" for item in items)
+        return any(isinstance(item, Image | Delegated) or getattr(item, "encoding", None) == "serialized" for item in items)
 
     @property
     def decoded_bytes(self) -> int:
@@ -92,6 +95,8 @@ def _stored_spec(need: Need) -> Any:
 def _column(name: str, feature: Any, parsed: dict[str, Any]) -> Any:
     if isinstance(feature, tf.io.RaggedFeature | tf.io.SparseFeature | tf.io.VarLenFeature):
         return {key: parsed[key] for key in specs.stored_parts(name, feature)}
+    if isinstance(feature, Delegated):
+        return _delegate(feature, parsed[_WHOLE_RECORD])
     stored = parsed[name]
     if isinstance(feature, Tensor) and has_default(feature) and (plain := _stored_with_default(feature)):
         stored = _with_default(name, plain, stored)
@@ -129,6 +134,22 @@ def _finish(name: str, feature: Any, column: Any) -> Any:
         case tf.io.FixedLenSequenceFeature():
             return column.to_tensor(specs.padding_value(feature))
     return column.to_tensor() if isinstance(column, tf.RaggedTensor) else column
+
+
+def _delegate(feature: Delegated, records: tf.Tensor) -> Any:
+    """Every dimension up to the last that varies is made ragged, so that records can be stacked."""
+    spec = feature.spec
+    varying = [axis for axis, size in enumerate(spec.shape) if size is None]
+    if not varying:
+        return tf.map_fn(feature.decode, records, fn_output_signature=spec)
+
+    def decode(record: tf.Tensor) -> Any:
+        value = feature.decode(record)
+        if isinstance(value, tf.RaggedTensor):
+            value = value.to_tensor(shape=spec.shape)
+        return tf.RaggedTensor.from_tensor(value, ragged_rank=varying[-1]) if varying[-1] else value
+
+    return tf.map_fn(decode, records, fn_output_signature=tf.RaggedTensorSpec(spec.shape, spec.dtype, varying[-1]))
 
 
 def _shaped(values: tf.Tensor, shape: Any) -> tf.Tensor:

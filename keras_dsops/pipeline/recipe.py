@@ -17,6 +17,7 @@ from keras_dsops.pipeline.roles import Roles
 from keras_dsops.pipeline.stream_reader import StreamReader
 from keras_dsops.plan.blocks import OPEN_FILES
 from keras_dsops.plan.epoch import WHOLE, Plan, Share
+from keras_dsops.schema.schema import canonical
 
 _MIN_UNITS = 16
 _CHUNK_ROWS = 4096
@@ -39,12 +40,14 @@ class Recipe:
     tuning: Tuning
     service: Service | None
     share: Share = WHOLE
+    feeds_model: bool = True
 
     @functools.cached_property
     def num_records(self) -> int | None:
         if isinstance(self.reader, Layout):
             return self.reader.num_records
-        return None
+        promised = [source.kept_of(source.promised) for source in self.sources if source.promised is not None]
+        return sum(promised) if promised and not self.skipped.is_allowed else None
 
     @property
     def steps(self) -> int | None:
@@ -90,7 +93,7 @@ class Recipe:
             "file_contents": _digest(contents),
             "records": self.num_records,
             "indexed": isinstance(self.reader, Layout),
-            "features": _digest([json.loads(self.parser.schema.to_json()), vars(self.roles)]),
+            "features": _digest([canonical(self.parser.schema), vars(self.roles)]),
             "batch_size": self.batch_size,
             "remainder": self.remainder,
             "shuffle": self.shuffle,

@@ -53,7 +53,7 @@ class StreamReader:
         self._needs = needs
         self._skip = skip
         self._surprises = surprises
-        self._fitting = {source.path for source in sources if source.is_surveyed and not source.excluded}
+        self._fitting = {source for source in sources if source.is_surveyed and not source.excluded}
         self._faults_reported = sum(len(source.damage) + len(source.excluded) for source in sources)
         self.records_per_epoch: int | None = None
 
@@ -90,16 +90,21 @@ class StreamReader:
                         tally.add(item)
                         count += item.lost or 0
                         continue
-                    misfits = [] if source.path in self._fitting else self._check(source.path, item, tally)
+                    misfits = [] if source in self._fitting else self._check(source.path, item, tally)
                     fits, count = fits and not misfits, count + len(item.lengths)
                     kept = source.keeps(item.first, len(item.lengths))
                     kept = np.ones(len(item.lengths), bool) if kept is None else kept
                     kept[misfits] = False
+                    if source.promised is not None and count > source.promised:
+                        raise DataError(f"{source.path!r} has more records than the {source.promised:,} in its metadata.")
                     yield _Records(item.data, item.starts[kept], item.lengths[kept])
-            if source.promised not in (None, count):
-                raise DataError(f"{source.path!r} has {count:,} records, but its metadata says {source.promised:,}.")
+                    if source.rows is not None and item.first + len(kept) >= source.rows.stop:
+                        break
+                else:
+                    if source.promised not in (None, count):
+                        raise DataError(f"{source.path!r} has {count:,} records; its metadata says {source.promised:,}.")
             if fits:
-                self._fitting.add(source.path)
+                self._fitting.add(source)
 
     def _check(self, path: str, run: Run, tally: faults.Tally) -> list[int]:
         table = wire.tabulate(run.data, run.starts, run.lengths)

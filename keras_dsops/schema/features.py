@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -97,3 +97,16 @@ class Repeated:
 
     feature: Image | Tensor
     length: int | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Delegated:
+    """A value that another library's function decodes from the whole record. `origin` says what it is."""
+
+    spec: Any
+    origin: str
+    decode: Callable[[tf.Tensor], Any] = dataclasses.field(compare=False, repr=False)
+
+    @property
+    def dtype(self) -> tf.DType:
+        return self.spec.dtype

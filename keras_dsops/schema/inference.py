@@ -25,6 +25,7 @@ class Evidence:
     Attributes:
         survey: Of all records if `is_exact`, else of a sample.
         stored: The schema that was written with the data, if any.
+        is_described: Whether `stored` is complete and to be believed, as TFDS's metadata is.
         first_bytes: From a key to its first value, and where that was found.
         where: The files, for messages.
     """
@@ -32,11 +33,14 @@ class Evidence:
     survey: Survey
     is_exact: bool
     stored: Schema
+    is_described: bool
     first_bytes: Callable[[str], tuple[bytes, str]]
     where: str
 
     def available(self) -> list[str]:
         """The features that can be inferred. Warns of the others."""
+        if self.is_described:
+            return list(self.stored)
         names = self.survey.names
         known = [name for name in names if name in self.stored or self.survey.main_usage(name)[0] != wire.UNSET]
         if untyped := sorted(set(names) - set(known)):
@@ -47,7 +51,7 @@ class Evidence:
 
     def infer(self, name: str, is_target: bool = False) -> Any:
         """A label or weight (`is_target`) gets no default, since a made-up one would be trained on."""
-        if name in self.stored and self._fits(name, self.stored[name]):
+        if name in self.stored and (self.is_described or self._fits(name, self.stored[name])):
             stored = self.stored[name]
             if is_target and has_default(stored):
                 is_ours = isinstance(stored, Tensor)

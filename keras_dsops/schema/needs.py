@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_dsops.schema import specs, wire
-from keras_dsops.schema.features import LIST_ENCODINGS, Image, Repeated, Tensor
+from keras_dsops.schema.features import LIST_ENCODINGS, Delegated, Image, Repeated, Tensor
 from keras_dsops.schema.schema import Schema
 from keras_dsops.schema.survey import Survey
 
@@ -46,6 +46,10 @@ class Need:
 
 def needs_of(name: str, feature: Any, is_list: bool) -> list[Need]:
     match feature:
+        case Delegated():
+            return []
+        case Image(size=None) | Repeated(feature=Image(size=None)):
+            raise ValueError(f"Feature {name!r} needs a `size`, since there is no data to tell it from.")
         case Repeated() if not is_list:
             return [Need(name, tf.string, False, feature.length, optional=feature.length is None)]
         case Image() | Repeated() | Tensor(encoding="raw" | "serialized"):

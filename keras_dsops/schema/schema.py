@@ -10,8 +10,8 @@ import tensorflow as tf
 
 from keras_dsops.messages import listing, printable, suggest
 from keras_dsops.records import paths, storage
-from keras_dsops.schema import specs
-from keras_dsops.schema.features import Image, Repeated, Tensor
+from keras_dsops.schema import metadata, specs
+from keras_dsops.schema.features import Delegated, Image, Repeated, Tensor
 
 VERSION = 1
 
@@ -58,7 +58,7 @@ class Schema(Mapping[str, Any]):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Schema):
             return NotImplemented
-        return json.loads(self.to_json(), parse_constant=str) == json.loads(other.to_json(), parse_constant=str)
+        return canonical(self) == canonical(other)
 
     def __repr__(self) -> str:
         rows = [(printable(name), *describe(feature, name in self.feature_lists)) for name, feature in self.items()]
@@ -72,6 +72,8 @@ class Schema(Mapping[str, Any]):
         return Schema({name: self[name] for name in names}, feature_lists=self.feature_lists)
 
     def to_json(self) -> str:
+        if foreign := [name for name, feature in self.items() if isinstance(feature, Delegated)]:
+            raise ValueError(f"{listing(foreign)} can be decoded only by TFDS, so cannot be saved. `select` the others.")
         document = {
             "format": _FORMAT,
             "version": VERSION,
@@ -99,17 +101,26 @@ class Schema(Mapping[str, Any]):
 
     @classmethod
     def load(cls, path: paths.Path) -> "Schema":
-        """Reads a file written by `save`."""
+        """Reads a file written by `save`, or a TF Metadata schema (`.pbtxt`, `.textproto` or `.pb`)."""
         path = paths.normalise(path)
         data = storage.read_file(path)
         try:
-            return cls.from_json(data)
+            if not path.lower().endswith((".pbtxt", ".textproto", ".txtpb", ".pb")):
+                return cls.from_json(data)
+            features, lists = metadata.read_metadata(data, is_text=not path.lower().endswith(".pb"))
+            return cls(features, feature_lists=lists)
         except ValueError as error:
             raise ValueError(f"Cannot load a schema from {path!r}: {error}") from error
 
 
+def canonical(schema: Schema) -> str:
+    """Equal for equal schemas, whatever their order, and even with a default of NaN."""
+    features = {name: _encode(feature) for name, feature in schema.items()}
+    return json.dumps([features, sorted(schema.feature_lists)], sort_keys=True, default=repr)
+
+
 def normalise(name: str, feature: Any) -> Any:
-    is_ours = isinstance(name, str) and isinstance(feature, Image | Tensor | Repeated)
+    is_ours = isinstance(name, str) and isinstance(feature, Image | Tensor | Repeated | Delegated)
     return feature if is_ours else specs.normalise(name, feature)
 
 
@@ -124,6 +135,8 @@ def describe(feature: Any, is_list: bool) -> tuple[str, str, str]:
             shape, remark = [*(feature.size or (None, None)), feature.channels], "image"
         case Tensor():
             shape, remark = list(feature.shape), "padded" if feature.varies else ""
+        case Delegated():
+            shape, remark = list(feature.spec.shape), "decoded by TFDS"
         case tf.io.FixedLenFeature():
             shape, remark = feature.shape, "" if feature.default_value is None else f"default {feature.default_value!r}"
         case tf.io.FixedLenSequenceFeature():

@@ -1,0 +1,56 @@
+"""Keras layers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_dsops import internals
+from keras_dsops.pipeline.parser import Parser
+from keras_dsops.pipeline.preprocessing import keras_tensor_arguments
+from keras_dsops.schema.schema import Schema
+
+__all__ = ["ParseExample"]
+
+
+@keras.saving.register_keras_serializable("keras_dsops")
+class ParseExample(keras.layers.Layer):
+    """Turns a batch of serialized records into a dict of features, exactly as `parsed_tfrecords` does.
+
+    It runs TensorFlow ops: use it inside a model on the TensorFlow backend, or in `Dataset.map` on any.
+
+    >>> records = keras.Input((), dtype="string")
+    >>> features = ParseExample(dataset.schema.select(["age", "city"]))(records)
+
+    Args:
+        schema: A `Schema`, or a dict of specs. Leave the label out if records will come without one.
+    """
+
+    def __init__(self, schema: Mapping[str, Any], **keywords: Any) -> None:
+        super().__init__(autocast=False, **keywords)
+        if not isinstance(schema, Mapping) or not schema:
+            raise TypeError(f"`schema` must be a `Schema` or a dict of specs. Received: {schema!r}")
+        self._parser = Parser(Schema(schema))
+        self.supports_jit = False
+        internals.pass_inputs_unconverted(self)
+
+    @property
+    def schema(self) -> Schema:
+        return self._parser.schema
+
+    def call(self, records: Any) -> dict[str, Any]:
+        with internals.tracing(own_code=True):
+            return self._parser(tf.reshape(tf.convert_to_tensor(records, tf.string), [-1]))
+
+    def compute_output_spec(self, records: keras.KerasTensor) -> dict[str, keras.KerasTensor]:
+        traced = tf.function(self.call, autograph=False).get_concrete_function(tf.TensorSpec([None], tf.string))
+        specs = {name: tf.type_spec_from_value(value) for name, value in traced.structured_outputs.items()}
+        return {name: keras.KerasTensor((None, *spec.shape[1:]), **keras_tensor_arguments(spec)) for name, spec in specs.items()}
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "schema": self.schema.to_json()}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "ParseExample":
+        return cls(**{**config, "schema": Schema.from_json(config["schema"])})

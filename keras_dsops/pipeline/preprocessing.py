@@ -1,0 +1,87 @@
+"""Keras inputs and preprocessing layers that match a dataset."""
+
+import collections
+import re
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_dsops.messages import listing
+
+_MOST_CATEGORIES = 32
+_MOST_TOKENS = 1000
+
+
+def keras_tensor_arguments(spec: Any) -> dict[str, Any]:
+    is_sparse, is_ragged = isinstance(spec, tf.SparseTensorSpec), isinstance(spec, tf.RaggedTensorSpec)
+    return {"dtype": spec.dtype.name, "sparse": is_sparse, "ragged": is_ragged}
+
+
+def keras_inputs(x_spec: Any) -> Any:
+    inputs, uses = [], collections.Counter[str]()
+    for path, spec in keras.tree.flatten_with_path(x_spec):
+        # A layer's name cannot hold a slash, and must be unique. The dict's keys stay as they are.
+        name = re.sub(r"[^A-Za-z0-9_.-]", "_", "_".join(map(str, path))) or "x"
+        uses[name] += 1
+        name += f"__{uses[name]}" * (uses[name] > 1)
+        inputs.append(keras.Input(tuple(spec.shape[1:]), name=name, **keras_tensor_arguments(spec)))
+    return keras.tree.pack_sequence_as(x_spec, inputs)
+
+
+def adapt(layer: Any, x: tf.data.Dataset) -> None:
+    if isinstance(x.element_spec, dict) != isinstance(layer, keras.utils.FeatureSpace):
+        wanted = "one tensor" if isinstance(x.element_spec, dict) else "a dict of features"
+        raise ValueError(f"{type(layer).__name__} adapts on {wanted}. Choose that with `adapt(layer, inputs=...)`.")
+    if isinstance(layer, keras.utils.FeatureSpace):
+        layer.adapt(x, verbose=0)
+    elif isinstance(layer, keras.layers.Normalization):
+        # Keras takes a dataset of vectors to be unbatched, and would keep statistics for each row of a batch.
+        layer.adapt(x.map(lambda values: tf.cast(values[:, None] if values.shape.rank == 1 else values, tf.float32)))
+    else:
+        layer.adapt(x)
+
+
+def feature_space(x: tf.data.Dataset) -> keras.utils.FeatureSpace:
+    specs, space = x.element_spec, keras.utils.FeatureSpace
+    if not isinstance(specs, dict):
+        raise ValueError("A FeatureSpace needs `x` to be a dict. Leave `inputs` out, or pass a dict.")
+    if unfit := [n for n, s in specs.items() if "/" in n or not isinstance(s, tf.TensorSpec) or s.shape[1:].num_elements() != 1]:
+        raise ValueError(
+            f"A FeatureSpace takes one value a feature, under a name without '/'. That rules out {listing(unfit)}. "
+            "Choose or rename features with `inputs={new_name: name}`."
+        )
+    numbers = {name: _Numbers() for name, spec in specs.items() if spec.dtype != tf.string}
+    for batch in x.as_numpy_iterator():
+        for name, summary in numbers.items():
+            summary.add(batch[name].ravel())
+    features = {}
+    for name, spec in specs.items():
+        if spec.dtype == tf.string:
+            features[name] = space.string_categorical(max_tokens=_MOST_TOKENS)
+        elif spec.dtype.is_integer and len(numbers[name].distinct) <= _MOST_CATEGORIES:
+            features[name] = space.feature("int64", keras.layers.IntegerLookup(), "one_hot")
+        else:
+            scaling = keras.layers.Normalization(axis=None, mean=numbers[name].mean, variance=numbers[name].variance or 1.0)
+            features[name] = space.feature("float32", scaling, "float")
+    adapted = space(features)
+    adapt(adapted, x)
+    return adapted
+
+
+class _Numbers:
+    """Statistics of all numeric columns come from one pass; `FeatureSpace.adapt` would make one for each."""
+
+    def __init__(self) -> None:
+        self.count, self.mean, self.variance = 0, 0.0, 0.0
+        self.distinct: set[float] = set()
+
+    def add(self, values: np.ndarray) -> None:
+        if len(self.distinct) <= _MOST_CATEGORIES:
+            self.distinct.update(values.tolist())
+        values = values.astype(np.float64)
+        self.count += len(values)
+        share, shift = len(values) / self.count, float(values.mean()) - self.mean
+        self.variance = (1 - share) * (self.variance + share * shift**2) + share * float(values.var())
+        self.mean += share * shift

@@ -1,0 +1,117 @@
+"""`from_tfds`."""
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from keras_dsops.catalog.sources import open_sources
+from keras_dsops.messages import DataError, suggest
+from keras_dsops.pipeline.factory import Request
+from keras_dsops.pipeline.roles import Selector
+from keras_dsops.records import paths
+from keras_dsops.schema.schema import Schema
+
+_SAMPLE_BYTES = 2**12
+
+
+def from_tfds(
+    name_or_dir: Any,
+    split: Any = None,
+    *,
+    as_supervised: bool = False,
+    data_dir: paths.Path | None = None,
+    download: bool = True,
+    **keywords: Any,
+) -> Any:
+    """Reads a TensorFlow Datasets data set as `parsed_tfrecords` would. It needs the `tfds` extra.
+
+    Nested features get names joined with `/`. The length comes from TFDS's metadata, with no scan.
+
+    >>> train, test = from_tfds("mnist", ["train", "test"], as_supervised=True, batch_size=128)
+
+    Args:
+        name_or_dir: A name, a builder, or the directory of a prepared data set.
+        split: In TFDS's syntax, such as `"train[:80%]+test"`; a list of those; or `None` for a dict of all.
+        as_supervised: Take `inputs` and `label` from the data set's `supervised_keys`.
+        data_dir: Where a named data set is kept.
+        download: Download and prepare the data set if it is not there yet.
+        **keywords: Those of `parsed_tfrecords`.
+
+    Returns:
+        A `RecordDataset` for each split. Its `class_names` are those of the label, or of the only class feature.
+    """
+    try:
+        import tensorflow_datasets as tfds
+    except ImportError as error:
+        raise ImportError("`from_tfds` needs tensorflow-datasets. Install keras_dsops with the `tfds` extra.") from error
+    from keras_dsops.tfds.features import leaves, schema_of
+
+    request = Request(**keywords)
+    info = _prepared_builder(tfds, name_or_dir, data_dir, download).info
+    if info.file_format not in (None, tfds.core.FileFormat.TFRECORD):
+        raise ValueError(f"{info.name!r} is stored as {info.file_format.value}. Prepare it with `file_format='tfrecord'`.")
+    schema = schema_of(info.features)
+    if as_supervised:
+        if not info.supervised_keys or request.inputs or request.label:
+            raise ValueError(f"{info.name!r} has no `supervised_keys`, or they would override yours. Pass `inputs` and `label` alone.")
+        roles = zip(("inputs", "label", "sample_weight"), info.supervised_keys, strict=False)
+        request = dataclasses.replace(request, **{role: _selector(keys, schema) for role, keys in roles})  # type: ignore[arg-type]
+    classes = {name: leaf.names for name, leaf, _ in leaves(info.features) if isinstance(leaf, tfds.features.ClassLabel)}
+    label = request.label or (next(iter(classes)) if len(classes) == 1 else None)
+
+    def load(name: Any) -> Any:
+        datasets = request.datasets(_sources(request, info, name), schema)
+        for dataset in datasets if isinstance(datasets, tuple) else [datasets]:
+            dataset.class_names = classes.get(label) if isinstance(label, str) else None
+        return datasets
+
+    return tf.nest.map_structure(load, {name: name for name in info.splits} if split is None else split)
+
+
+def _prepared_builder(tfds: Any, source: Any, data_dir: paths.Path | None, download: bool) -> Any:
+    builder = source
+    if isinstance(source, str | os.PathLike):
+        text = paths.normalise(source)
+        if tf.io.gfile.exists(os.path.join(text, "dataset_info.json")):
+            return tfds.builder_from_directory(text)
+        if not isinstance(source, str) or os.path.isabs(text) or text.startswith(".") or "://" in text or ("/" in text and os.path.isdir(text)):
+            raise FileNotFoundError(f"{text!r} has no dataset_info.json. Pass a version's directory, such as 'mnist/3.0.1'.")
+        builder = tfds.builder(source, data_dir=data_dir and paths.normalise(data_dir))
+    if not isinstance(builder, tfds.core.DatasetBuilder):
+        raise TypeError(f"`name_or_dir` must be a name, a directory or a TFDS builder. Received: {source!r}")
+    if not builder.info.splits or not builder.is_prepared():
+        if not download:
+            raise FileNotFoundError(f"{builder.name!r} is not prepared in {builder.data_dir!r}. Pass `download=True`.")
+        builder.download_and_prepare()
+    return builder
+
+
+def _selector(keys: Any, schema: Schema) -> Selector:
+    """A key may stand for a dict of features."""
+    if isinstance(keys, Mapping) and all(key in schema for key in keys.values()):
+        return dict(keys)
+    if not isinstance(keys, str):
+        raise ValueError(f"The `supervised_keys` {keys!r} are nested too deeply. Pass `inputs` and `label`.")
+    return keys if keys in schema else {name.removeprefix(f"{keys}/"): name for name in schema if name.startswith(f"{keys}/")}
+
+
+def _sources(request: Request, info: Any, split: Any) -> Sequence[Any]:
+    try:
+        instructions = [instruction for instruction in info.splits[split].file_instructions if instruction.take]
+    except (KeyError, ValueError, AssertionError) as error:
+        raise ValueError(f"Cannot read the split {split!r}: {error} {suggest(str(split), list(info.splits))}") from error
+    if not instructions:
+        raise ValueError(f"The split {split!r} has no records.")
+    files = list(dict.fromkeys(paths.absolute(instruction.filename) for instruction in instructions))
+    opened = dict(zip(files, open_sources(files, request.indexes(files, build=False), _SAMPLE_BYTES), strict=True))
+    sources = []
+    for instruction in instructions:
+        source, promised = opened[paths.absolute(instruction.filename)], instruction.examples_in_shard
+        if source.is_surveyed and not source.damage and (count := source.survey.records + source.survey.foreign) != promised:
+            raise DataError(f"{source.path!r} has {count:,} records, but its metadata says {promised:,}.")
+        rows = None if instruction.take == promised else range(instruction.skip, instruction.skip + instruction.take)
+        sources.append(dataclasses.replace(source, promised=promised, rows=rows))
+    return sources
