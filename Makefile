@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 export NO_GCE_CHECK := true
 export TF_CPP_MIN_LOG_LEVEL ?= 3
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench backends peers
 
 $(VENV)/.dev: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -21,6 +21,13 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Optional: with these, `make test` also trains on JAX and torch, and `make bench` also races DALI and Grain.
+backends: $(VENV)/.dev
+	$(BIN)/pip install --quiet jax torch==2.13.0
+
+peers: $(VENV)/.dev
+	$(BIN)/pip install --quiet --editable '.[peers]'
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(BENCH)

@@ -13,7 +13,12 @@ def trips(count):
     rng = np.random.default_rng(0)
     for _ in range(count):
         miles, payment = np.float32(rng.exponential(4)), rng.choice(["card", "cash", None])
-        yield {"miles": miles, "payment": payment, "hour": rng.integers(24), "tipped": int(payment == "card" and miles > 2)}
+        yield {
+            "miles": miles,
+            "payment": payment,
+            "hour": rng.integers(24),
+            "tipped": int(payment == "card" and miles > 2),
+        }
 
 
 with tempfile.TemporaryDirectory() as directory:

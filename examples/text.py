@@ -10,7 +10,12 @@ import keras
 import keras_dsops
 
 texts = [pydoc.plaintext.document(module) for module in (decimal, threading)]
-lines = [{"text": line, "module": n} for n, text in enumerate(texts) for line in text.split("\n") if len(line.split()) > 5]
+lines = [
+    {"text": line, "module": n}
+    for n, text in enumerate(texts)
+    for line in text.split("\n")
+    if len(line.split()) > 5
+]
 
 with tempfile.TemporaryDirectory() as directory:
     keras_dsops.write_tfrecords(directory, lines)
@@ -18,6 +23,14 @@ with tempfile.TemporaryDirectory() as directory:
     train = keras_dsops.parsed_tfrecords(directory, inputs="text", label="module", transform=words)
 
     layers = keras.layers
-    model = keras.Sequential([layers.Embedding(2000, 16, mask_zero=True), layers.GlobalAveragePooling1D(), layers.Dense(1, "sigmoid")])
+    model = keras.Sequential(
+        [
+            layers.Embedding(2000, 16, mask_zero=True),
+            layers.GlobalAveragePooling1D(),
+            layers.Dense(1, "sigmoid"),
+        ]
+    )
     model.compile(keras.optimizers.Adam(0.02), "binary_crossentropy", metrics=["accuracy"])
-    print(f"training accuracy: {model.fit(train, epochs=5, shuffle=False, verbose=2).history['accuracy'][-1]:.3f}")
+    print(
+        f"training accuracy: {model.fit(train, epochs=5, shuffle=False, verbose=2).history['accuracy'][-1]:.3f}"
+    )

@@ -12,6 +12,7 @@ __all__ = [
     "Tensor",
     "Tuning",
     "build_index",
+    "callbacks",
     "distribute",
     "export",
     "from_tfds",
@@ -35,7 +36,7 @@ def _is_command_line() -> bool:
 
 
 if not _is_command_line():
-    from keras_dsops import layers, ops, service
+    from keras_dsops import callbacks, layers, ops, service
     from keras_dsops.catalog.indexing import build_index
     from keras_dsops.catalog.infer import infer_schema
     from keras_dsops.catalog.verify import verify

@@ -27,7 +27,9 @@ def export(model: keras.Model, path: paths.Path, dataset: RecordDataset) -> None
     if not isinstance(model, keras.Model) or not model.built:
         raise ValueError("`model` must be a `keras.Model` that has been built or trained.")
     if keras.backend.backend() not in ("tensorflow", "jax"):
-        raise ValueError("Export needs the TensorFlow or JAX backend. Save the model as `.keras`, and load it on one.")
+        raise ValueError(
+            "Export needs the TensorFlow or JAX backend. Save the model as `.keras`, and load it on one."
+        )
     inputs, transform = recipe.roles.inputs, recipe.transform
     parser = Parser(dataset.schema.select(names_in(inputs, "inputs")))
 
@@ -40,7 +42,9 @@ def export(model: keras.Model, path: paths.Path, dataset: RecordDataset) -> None
     examples = tf.TensorSpec([None], tf.string, "examples")
     prepared = prepare.get_concrete_function(examples)
     if calls_python(prepared.graph.as_graph_def()):
-        raise ValueError("`transform` calls Python (`py_function`, `numpy_function`), which a SavedModel cannot hold.")
+        raise ValueError(
+            "`transform` calls Python (`py_function`, `numpy_function`), which a SavedModel cannot hold."
+        )
     x_spec = tf.nest.map_structure(tf.type_spec_from_value, prepared.structured_outputs)
 
     archive = keras.export.ExportArchive()

@@ -36,7 +36,9 @@ def test_values_equal_protobuf(entry, index):
     records = tf.data.TFRecordDataset(files, entry["compression"].replace("none", "")).as_numpy_iterator()
     count = 0
     for batch in parsed_tfrecords(pattern, shuffle=False, index=index, batch_size=100).as_numpy_iterator():
-        assert set(batch) == {name for name, about in (entry["features"] | entry["feature_lists"]).items() if about["dtype"]}
+        assert set(batch) == {
+            name for name, about in (entry["features"] | entry["feature_lists"]).items() if about["dtype"]
+        }
         for row in range(len(next(iter(batch.values())))):
             proto, count = tf.train.SequenceExample.FromString(next(records)), count + 1
             for name, column in batch.items():
@@ -51,7 +53,10 @@ def test_values_equal_protobuf(entry, index):
 def test_penguins_train_with_only_inputs_and_label():
     keras.utils.set_random_seed(0)
     columns = ["culmen_length_mm", "culmen_depth_mm", "flipper_length_mm", "body_mass_g"]
-    train, test = (parsed_tfrecords(CORPUS / "penguins" / f"Split-{s}", inputs=columns, label="species") for s in ("train", "eval"))
+    train, test = (
+        parsed_tfrecords(CORPUS / "penguins" / f"Split-{s}", inputs=columns, label="species")
+        for s in ("train", "eval")
+    )
     model = keras.Sequential([keras.layers.Dense(32, "relu"), keras.layers.Dense(3, "softmax")])
     model.compile(keras.optimizers.Adam(0.01), "sparse_categorical_crossentropy", metrics=["accuracy"])
     model.fit(train, epochs=20, verbose=0)
@@ -62,9 +67,19 @@ def test_penguins_train_with_only_inputs_and_label():
 
 def test_pose_jpeg_trains_a_small_cnn():
     keras.utils.set_random_seed(0)
-    train = parsed_tfrecords(CORPUS / "pose-jpeg", {"state/image": Image()}, inputs="state/image", label="target_pose")
+    train = parsed_tfrecords(
+        CORPUS / "pose-jpeg", {"state/image": Image()}, inputs="state/image", label="target_pose"
+    )
     layers = keras.layers
-    model = keras.Sequential([layers.Rescaling(1 / 255, -0.5), layers.Conv2D(8, 5, 2, activation="relu"), layers.Conv2D(8, 3, 2, activation="relu"), layers.Flatten(), layers.Dense(2)])
+    model = keras.Sequential(
+        [
+            layers.Rescaling(1 / 255, -0.5),
+            layers.Conv2D(8, 5, 2, activation="relu"),
+            layers.Conv2D(8, 3, 2, activation="relu"),
+            layers.Flatten(),
+            layers.Dense(2),
+        ]
+    )
     model.compile("adam", "mse")
     loss = model.fit(train, epochs=60, verbose=0).history["loss"][-1]
     variance = np.concatenate([y for _, y in train]).var(0).mean()

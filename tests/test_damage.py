@@ -35,18 +35,29 @@ def flipped(data, position, bits=0xFF):
 def scanned(path, run_bytes=framing.RUN_BYTES):
     items = list(framing.scan(str(path), run_bytes))
     runs = [item for item in items if isinstance(item, framing.Run)]
-    return [payload for run in runs for payload in run.payloads()], [i for i in items if isinstance(i, framing.Damage)]
+    return [payload for run in runs for payload in run.payloads()], [
+        i for i in items if isinstance(i, framing.Damage)
+    ]
 
 
 @settings(max_examples=100)
-@given(st.lists(st.binary(max_size=300), max_size=20), st.sampled_from(["", "GZIP", "ZLIB"]), st.integers(1, 2000))
+@given(
+    st.lists(st.binary(max_size=300), max_size=20),
+    st.sampled_from(["", "GZIP", "ZLIB"]),
+    st.integers(1, 2000),
+)
 def test_framing_reads_what_tensorflow_wrote(tmp_path_factory, payloads, compression, run_bytes):
     path = write(tmp_path_factory.mktemp("data") / "a", payloads, compression)
     assert scanned(path, run_bytes) == (payloads, [])
 
 
 @settings(max_examples=300)
-@given(st.lists(st.binary(max_size=6000), min_size=2, max_size=8), st.data(), st.integers(1, 255), st.integers(1, 9000))
+@given(
+    st.lists(st.binary(max_size=6000), min_size=2, max_size=8),
+    st.data(),
+    st.integers(1, 255),
+    st.integers(1, 9000),
+)
 def test_one_flipped_byte_costs_exactly_its_record(tmp_path_factory, payloads, data, bits, run_bytes):
     whole, victim = list(map(checksums.frame, payloads)), data.draw(st.integers(0, len(payloads) - 1))
     whole[victim] = flipped(whole[victim], data.draw(st.integers(0, len(whole[victim]) - 1)), bits)
@@ -83,7 +94,9 @@ def test_sweep_of_every_cut_and_flip(tmp_path, encoding, index):
 
 @every_encoding
 @pytest.mark.parametrize("index", [True, False])
-@pytest.mark.parametrize("harm", [lambda data: data[:-5], lambda data: flipped(data, len(data) - 30)], ids=["cut", "flip"])
+@pytest.mark.parametrize(
+    "harm", [lambda data: data[:-5], lambda data: flipped(data, len(data) - 30)], ids=["cut", "flip"]
+)
 def test_damage_that_appears_later_stops_fit(tmp_path, encoding, index, harm):
     path = tmp_path / "late"
     path.write_bytes(ENCODERS[encoding](b"".join(frames(200))))
@@ -102,7 +115,9 @@ def test_the_portable_reader_notices_a_cut(tmp_path):
 
 
 def test_a_cut_between_records_is_caught_against_an_index(tmp_path):
-    beside, cached = (write(tmp_path / name / "a", map(numbered_row, range(9))) for name in ("beside", "cached"))
+    beside, cached = (
+        write(tmp_path / name / "a", map(numbered_row, range(9))) for name in ("beside", "cached")
+    )
     build_index(beside, beside=True)
     build_index(cached)
     for path in (beside, cached):
@@ -160,7 +175,10 @@ def test_skip_beyond_the_sample(tmp_path, monkeypatch):
     (tmp_path / "a").write_bytes(b"".join(records))
     options = {"index": False, "batch_size": 500, "tuning": Tuning(memory_budget=200_000)}
     with pytest.warns(UserWarning, match="Skipped 2"):
-        assert set(range(3000)) - set(ids(parsed_tfrecords(tmp_path, on_error=Skip(2), **options))) == {2000, 2900}
+        assert set(range(3000)) - set(ids(parsed_tfrecords(tmp_path, on_error=Skip(2), **options))) == {
+            2000,
+            2900,
+        }
     with pytest.raises(tf.errors.OpError, match="More bad records"):
         ids(parsed_tfrecords(tmp_path, on_error=Skip(1), **options))
 

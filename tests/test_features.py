@@ -28,7 +28,9 @@ def file(tmp_path):
 def first(*arguments, **keywords):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Missing")
-        return tf.nest.map_structure(plain, next(iter(parsed_tfrecords(*arguments, shuffle=False, **keywords))))
+        return tf.nest.map_structure(
+            plain, next(iter(parsed_tfrecords(*arguments, shuffle=False, **keywords)))
+        )
 
 
 @pytest.mark.parametrize("index", [True, False])
@@ -48,7 +50,10 @@ def test_inferred_values_and_one_warning(file, index):
 
 def test_lists_are_padded_to_their_own_batch(tmp_path):
     file = write(tmp_path / "a", [{"v": [1] * length} for length in (1, 2, 5, 1)])
-    assert [batch.shape for batch in parsed_tfrecords(file, inputs="v", batch_size=2, shuffle=False)] == [(2, 2), (2, 5)]
+    assert [batch.shape for batch in parsed_tfrecords(file, inputs="v", batch_size=2, shuffle=False)] == [
+        (2, 2),
+        (2, 5),
+    ]
 
 
 def test_grammar(file):
@@ -62,7 +67,11 @@ def test_grammar(file):
     assert first(file, {"pair": io.FixedLenFeature([2], tf.float32)}, label="id")[0].keys() == {"pair"}
     assert list(parsed_tfrecords(file, inputs=["id", "id"]).schema) == ["id"]
     assert parsed_tfrecords(file, inputs=["id", "id"]).element_spec.dtype == tf.int64
-    assert first(file, {"rare": io.FixedLenFeature([], tf.int64, -1)}, inputs="id", label="rare")[1] == [7, -1, -1]
+    assert first(file, {"rare": io.FixedLenFeature([], tf.int64, -1)}, inputs="id", label="rare")[1] == [
+        7,
+        -1,
+        -1,
+    ]
 
 
 def test_transform_may_be_a_layer_or_use_python_control_flow(file):
@@ -85,7 +94,9 @@ EVERY_SPEC = {
 
 
 def test_tf_io_specs_equal_stock(tmp_path):
-    expected = {name: plain(io.parse_example(RECORDS, {name: spec})[name]) for name, spec in EVERY_SPEC.items()}
+    expected = {
+        name: plain(io.parse_example(RECORDS, {name: spec})[name]) for name, spec in EVERY_SPEC.items()
+    }
     assert first(write(tmp_path / "a", RECORDS), EVERY_SPEC) == expected
 
 
@@ -95,8 +106,14 @@ def test_tf_io_specs_equal_stock(tmp_path):
     [
         ({"inputs": "piar"}, r"'piar' is in no record of .*rows.*Did you mean 'pair'"),
         ({"features": {"tag": io.VarLenFeature(tf.string)}}, "Did you mean 'tags'"),
-        ({"features": {"id": io.FixedLenFeature([], tf.float32)}}, r"rows', record 0 .*'id': expected 1 float32.*1 int64"),
-        ({"features": {"tags": io.FixedLenFeature([2], tf.string)}}, r"record 1 .*expected 2 bytes values.*found 1"),
+        (
+            {"features": {"id": io.FixedLenFeature([], tf.float32)}},
+            r"rows', record 0 .*'id': expected 1 float32.*1 int64",
+        ),
+        (
+            {"features": {"tags": io.FixedLenFeature([2], tf.string)}},
+            r"record 1 .*expected 2 bytes values.*found 1",
+        ),
         ({"features": {"tags": io.FixedLenSequenceFeature([2], tf.string)}}, "record 1 .*multiple of 2"),
         ({"inputs": "id", "label": "rare"}, r"record 1 .*'rare'.*missing.*default"),
         ({"inputs": ["id", "tags"]}, "varies in length"),
@@ -119,7 +136,9 @@ def test_mistakes_are_reported_when_the_dataset_is_built(file, keywords, message
 
 def test_conflicting_dtypes_name_the_odd_record(tmp_path):
     write_shards(tmp_path, [5, 5], make=lambda n: {"v": 1.5 if n == 7 else 1})
-    with pytest.raises(ValueError, match=r"00001-of-00002', record 2 .*expected 1 int64 value, but found 1 float32"):
+    with pytest.raises(
+        ValueError, match=r"00001-of-00002', record 2 .*expected 1 int64 value, but found 1 float32"
+    ):
         infer_schema(tmp_path)
 
 
@@ -147,7 +166,9 @@ class TestBeyondTheSample:
 
     def test_a_misfit_is_named(self, tmp_path):
         dataset = self.stream(tmp_path, example({"id": [1, 2]}))
-        with pytest.raises(tf.errors.InvalidArgumentError, match=r"00001-of-00002', record 2999 .*found 2 int64"):
+        with pytest.raises(
+            tf.errors.InvalidArgumentError, match=r"00001-of-00002', record 2999 .*found 2 int64"
+        ):
             ids(dataset)
 
 

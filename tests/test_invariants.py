@@ -30,17 +30,27 @@ def open_in(mode, files, *, tuning=None, **keywords):
     budget=st.sampled_from([8_000, 30_000, 2**28]),
     shuffle=st.booleans(),
 )
-def test_each_record_once_with_its_values(tmp_path_factory, mode, sizes, compressions, batch_size, budget, shuffle):
+def test_each_record_once_with_its_values(
+    tmp_path_factory, mode, sizes, compressions, batch_size, budget, shuffle
+):
     files = write_shards(tmp_path_factory.mktemp("data"), sizes, compressions)
-    dataset = open_in(mode, files, batch_size=batch_size, shuffle=shuffle, seed=1, tuning={"memory_budget": budget})
+    dataset = open_in(
+        mode, files, batch_size=batch_size, shuffle=shuffle, seed=1, tuning={"memory_budget": budget}
+    )
     for _ in range(2):
         batches = list(dataset.as_numpy_iterator())
         found = np.concatenate([batch["id"] for batch in batches]).tolist()
         assert (sorted(found) if shuffle else found) == list(range(sum(sizes)))
-        assert np.concatenate([batch["x"] for batch in batches]).tolist() == [numbered_row(n)["x"] for n in found]
+        assert np.concatenate([batch["x"] for batch in batches]).tolist() == [
+            numbered_row(n)["x"] for n in found
+        ]
         assert all(len(batch["id"]) == batch_size for batch in batches[:-1])
     if mode != "streamed":
-        assert (len(dataset), dataset.cardinality(), dataset.num_records) == (len(batches), len(batches), sum(sizes))
+        assert (len(dataset), dataset.cardinality(), dataset.num_records) == (
+            len(batches),
+            len(batches),
+            sum(sizes),
+        )
 
 
 @every_mode
@@ -84,15 +94,21 @@ def test_validation_split(tmp_path, mode):
 @pytest.mark.parametrize("mode", ["fast", "streamed"])
 @pytest.mark.parametrize("compression", ["", "GZIP"])
 def test_one_class_files_are_well_mixed_at_ten_times_the_budget(tmp_path, mode, compression):
-    files = write_shards(tmp_path, [3000] * 10, [compression], lambda number: {"class": number // 3000, "pad": b"x" * 50})
+    files = write_shards(
+        tmp_path, [3000] * 10, [compression], lambda number: {"class": number // 3000, "pad": b"x" * 50}
+    )
     dataset = open_in(mode, files, inputs="class", seed=0, tuning={"memory_budget": 30_000 * 98 // 10})
     assert np.mean([len(set(batch)) for batch in id_batches(dataset)]) >= 9
 
 
 @pytest.mark.parametrize("budget", [40_000, 2**28])
 def test_both_readers_give_the_same_batches(tmp_path, budget):
-    files = write_shards(tmp_path, [700, 3, 450], ["", "ZLIB", "GZIP"], lambda n: {"id": n, "pad": b"x" * (n % 3 * 1500)})
-    fast, portable = (open_in(mode, files, seed=3, tuning={"memory_budget": budget * 20}) for mode in ("fast", "portable"))
+    files = write_shards(
+        tmp_path, [700, 3, 450], ["", "ZLIB", "GZIP"], lambda n: {"id": n, "pad": b"x" * (n % 3 * 1500)}
+    )
+    fast, portable = (
+        open_in(mode, files, seed=3, tuning={"memory_budget": budget * 20}) for mode in ("fast", "portable")
+    )
     assert id_batches(fast) == id_batches(portable)
 
 
@@ -101,7 +117,11 @@ def test_runs_on_the_raw_ops(tmp_path, mode):
     files = write_shards(tmp_path, [5])
     assert "MaxIntraOpParallelismDataset" not in graph_nodes(open_in(mode, files))
     found = graph_nodes(open_in(mode, files, tuning={"intra_op_parallelism": 1}))
-    assert {"ParseExampleDatasetV2", "LegacyParallelInterleaveDatasetV2", "MaxIntraOpParallelismDataset"} <= set(found)
+    assert {
+        "ParseExampleDatasetV2",
+        "LegacyParallelInterleaveDatasetV2",
+        "MaxIntraOpParallelismDataset",
+    } <= set(found)
 
 
 def test_seed_follows_keras(tmp_path):
@@ -119,9 +139,15 @@ def test_is_an_ordinary_dataset(tmp_path):
     twice = ids(dataset.map(lambda x: x + 1).repeat(2).prefetch(2))
     assert sorted(twice[:25]) == sorted(twice[25:]) == list(range(1, 26)) and twice[:25] != twice[25:]
     assert len(dataset.take(2).map(tf.square)) == 2
-    assert tf.function(lambda: dataset.reduce(np.int64(0), lambda total, x: total + tf.reduce_sum(x)))() == 300
+    assert (
+        tf.function(lambda: dataset.reduce(np.int64(0), lambda total, x: total + tf.reduce_sum(x)))() == 300
+    )
     iterator, size = iter(dataset), tf.function(lambda iterator: tf.size(next(iterator)))
-    assert [size(iterator), tf.size(iterator.get_next_as_optional().get_value()), size(iterator)] == [10, 10, 5]
+    assert [size(iterator), tf.size(iterator.get_next_as_optional().get_value()), size(iterator)] == [
+        10,
+        10,
+        5,
+    ]
     assert not iterator.get_next_as_optional().has_value()
 
 

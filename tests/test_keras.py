@@ -9,7 +9,17 @@ from tensorflow_metadata.proto.v0 import schema_pb2
 
 from keras_dsops import Image, Schema, Tensor, export, infer_schema, parsed_tfrecords
 from keras_dsops.layers import ParseExample
-from tests.support import CORPUS, FIXTURES, example, ids, last_json, needs_corpus, run_python, sequence_example, write
+from tests.support import (
+    CORPUS,
+    FIXTURES,
+    example,
+    ids,
+    last_json,
+    needs_corpus,
+    run_python,
+    sequence_example,
+    write,
+)
 from tests.test_features import first
 from tests.test_ops import plain
 from tests.test_records import encoded, picture
@@ -20,7 +30,7 @@ io, layers = tf.io, keras.layers
 
 def every_kind(number):
     context = {
-        "a/scalar": number, "gap": [b"\xff"] * number, "padded": [1.5] * (number + 1), "at": [number], "value": [2.0],
+        "a/scalar": number, "gap": b"\xff" if number else None, "padded": [1.5] * (number + 1), "at": [number], "value": [2.0],
         "photo": encoded(picture(3 + number, 4), "PNG"), "raw": np.float64([number, 0.1]).tobytes(), "flat": [1, 2, 3, 4],
         "proto": io.serialize_tensor(tf.range(number + 1)).numpy(),
     }  # fmt: skip
@@ -52,10 +62,18 @@ def test_the_layer_equals_the_pipeline_before_and_after_saving(tmp_path):
     assert (expected["gap"], expected["padded"]) == ([b"\xfe\0", b"\xff"], [[1.5, -1], [1.5, 1.5]])
     records = keras.Input((), dtype="string")
     model = keras.Model(records, ParseExample(SCHEMA)(records))
-    assert model.output["photo"].shape == (None, 2, 2, 3) and model.output["at"].sparse and model.output["value"].ragged
+    assert (
+        model.output["photo"].shape == (None, 2, 2, 3)
+        and model.output["at"].sparse
+        and model.output["value"].ragged
+    )
     model.save(tmp_path / "model.keras")
-    if not (FIXTURES / "parse-example-v1.keras").exists(): model.save(FIXTURES / "parse-example-v1.keras")  # GENERATE
-    loaded = [keras.saving.load_model(path, safe_mode=True) for path in (tmp_path / "model.keras", FIXTURES / "parse-example-v1.keras")]
+    if not (FIXTURES / "parse-example-v1.keras").exists():
+        model.save(FIXTURES / "parse-example-v1.keras")  # GENERATE
+    loaded = [
+        keras.saving.load_model(path, safe_mode=True)
+        for path in (tmp_path / "model.keras", FIXTURES / "parse-example-v1.keras")
+    ]
     results = [each(tf.constant(KINDS)) for each in (model, *loaded)]
     results += tf.data.Dataset.from_tensors(KINDS).map(ParseExample(SCHEMA))
     assert [tf.nest.map_structure(plain, result) for result in results] == [expected] * 4
@@ -63,12 +81,18 @@ def test_the_layer_equals_the_pipeline_before_and_after_saving(tmp_path):
 
 def test_a_model_trains_on_raw_records_and_loads_after_a_bare_import(tmp_path):
     records = keras.Input((), dtype="string")
-    model = keras.Model(records, layers.Dense(1)(ParseExample({"x": io.FixedLenFeature([2], tf.float32)})(records)["x"]))
+    model = keras.Model(
+        records, layers.Dense(1)(ParseExample({"x": io.FixedLenFeature([2], tf.float32)})(records)["x"])
+    )
     model.compile("sgd", "mse")
-    losses = model.fit(tf.data.Dataset.from_tensors(([example({"x": [1.0, 2.0]})], [9.0])), epochs=3, verbose=0).history["loss"]
+    losses = model.fit(
+        tf.data.Dataset.from_tensors(([example({"x": [1.0, 2.0]})], [9.0])), epochs=3, verbose=0
+    ).history["loss"]
     assert losses[-1] < losses[0]
     model.save(tmp_path / "model.keras")
-    script = "import sys, keras_dsops, keras; print(list(keras.saving.load_model(sys.argv[1]).layers[1].schema))"
+    script = (
+        "import sys, keras_dsops, keras; print(list(keras.saving.load_model(sys.argv[1]).layers[1].schema))"
+    )
     assert run_python("-c", script, tmp_path / "model.keras") == "['x']\n"
 
 
@@ -81,29 +105,51 @@ def test_the_layer_needs_what_data_would_tell(feature):
 @pytest.fixture
 def table(tmp_path):
     rows = [
-        {"id": n, "size": n / 2 if n % 5 else None, "city": [b"Oslo", b"Bern", None][n % 3], "day": n % 7, "y": float(n % 2)}
+        {
+            "id": n,
+            "size": n / 2 if n % 5 else None,
+            "city": [b"Oslo", b"Bern", None][n % 3],
+            "day": n % 7,
+            "y": float(n % 2),
+        }
         for n in range(60)
     ]
-    return write(tmp_path / "table", rows), [example({k: v for k, v in row.items() if k != "y"}) for row in rows]
+    return write(tmp_path / "table", rows), [
+        example({k: v for k, v in row.items() if k != "y"}) for row in rows
+    ]
 
 
 @pytest.mark.filterwarnings("error:The structure of")
 def test_keras_inputs_match_x(tmp_path):
-    dataset = parsed_tfrecords(write(tmp_path / "a", [{"a/b": [1.0, 2.0], "a_b": [3.0, 4.0], "y": 1.0}]), label="y")
+    dataset = parsed_tfrecords(
+        write(tmp_path / "a", [{"a/b": [1.0, 2.0], "a_b": [3.0, 4.0], "y": 1.0}]), label="y"
+    )
     inputs = dataset.keras_inputs()
     model = keras.Model(inputs, inputs["a/b"] * 10 + inputs["a_b"])
     assert model.predict(dataset, verbose=0).tolist() == [[13, 24]]
 
 
 def test_adapt(table):
-    dataset, twin = (parsed_tfrecords(table[0], label="y", seed=0, inputs={"a": "id", "city": "city", "day": "day"}) for _ in "12")
+    dataset, twin = (
+        parsed_tfrecords(table[0], label="y", seed=0, inputs={"a": "id", "city": "city", "day": "day"})
+        for _ in "12"
+    )
     scaling = dataset.adapt(layers.Normalization(), ["id", "day"])
     np.testing.assert_allclose(np.ravel(scaling.mean), [29.5, np.mean(np.arange(60) % 7)], rtol=1e-6)
-    [scaled] = parsed_tfrecords(table[0], inputs="id", batch_size=60, transform=dataset.adapt(layers.Normalization(), "id"))
+    [scaled] = parsed_tfrecords(
+        table[0], inputs="id", batch_size=60, transform=dataset.adapt(layers.Normalization(), "id")
+    )
     np.testing.assert_allclose([np.mean(scaled), np.std(scaled)], [0, 1], atol=1e-5)
     assert set(dataset.adapt(layers.StringLookup(), "city").get_vocabulary()) == {"[UNK]", "", "Oslo", "Bern"}
-    assert set(dataset.adapt(layers.TextVectorization(), "city").get_vocabulary()) == {"[UNK]", "", "oslo", "bern"}
-    space = dataset.adapt(keras.utils.FeatureSpace({"a": "float_normalized", "city": "string_categorical", "day": "float"}))
+    assert set(dataset.adapt(layers.TextVectorization(), "city").get_vocabulary()) == {
+        "[UNK]",
+        "",
+        "oslo",
+        "bern",
+    }
+    space = dataset.adapt(
+        keras.utils.FeatureSpace({"a": "float_normalized", "city": "string_categorical", "day": "float"})
+    )
     assert next(iter(dataset.map(lambda x, _: space(x)))).shape == (32, 6)
     next(iter(twin))
     assert ids(dataset) == ids(twin)
@@ -139,8 +185,23 @@ def test_exported_models_answer_as_predict_does_without_this_package(tmp_path, t
     write(tmp_path / "photos", [photo | {"y": 1.0} for photo in photos])
     cases = [
         (file, requests, {"transform": plain_table.feature_space()}),
-        (file, requests, {"inputs": {"n": ["id", "size"], "c": "city"}, "transform": lambda x: tf.concat([x["n"] / 50, tf.cast(lookup(x["c"]), "float32")], 1)}),
-        (tmp_path / "photos", photos, {"features": {"photo/jpeg": Image(8, resize="crop")}, "inputs": "photo/jpeg", "transform": layers.Rescaling(1 / 255)}),
+        (
+            file,
+            requests,
+            {
+                "inputs": {"n": ["id", "size"], "c": "city"},
+                "transform": lambda x: tf.concat([x["n"] / 50, tf.cast(lookup(x["c"]), "float32")], 1),
+            },
+        ),
+        (
+            tmp_path / "photos",
+            photos,
+            {
+                "features": {"photo/jpeg": Image(8, resize="crop")},
+                "inputs": "photo/jpeg",
+                "transform": layers.Rescaling(1 / 255),
+            },
+        ),
     ]
     expected = []
     for number, (files, records, keywords) in enumerate(cases):
@@ -151,7 +212,9 @@ def test_exported_models_answer_as_predict_does_without_this_package(tmp_path, t
         export(model, tmp_path / f"{number}", dataset)
         write(tmp_path / f"{number}.requests", records)
         expected.append(model.predict(dataset, verbose=0))
-    for found, wanted in zip(last_json(run_python("-c", SERVE, *(tmp_path / n for n in "012"))), expected, strict=True):
+    for found, wanted in zip(
+        last_json(run_python("-c", SERVE, *(tmp_path / n for n in "012"))), expected, strict=True
+    ):
         np.testing.assert_allclose(found, wanted, atol=1e-5)
 
 
@@ -165,8 +228,11 @@ def test_taxi_from_files_to_an_exported_model(tmp_path):
     score = model.fit(train, epochs=5, verbose=0).history["r2_score"][-1]
     export(model, tmp_path, train)
 
-    unlabelled = tf.data.TFRecordDataset(sorted(map(str, (CORPUS / "taxi-unlabelled").iterdir())), "GZIP").batch(410)
-    tips = tf.saved_model.load(tmp_path).serve(next(iter(unlabelled)))
+    unlabelled = tf.data.TFRecordDataset(
+        sorted(map(str, (CORPUS / "taxi-unlabelled").iterdir())), "GZIP"
+    ).batch(410)
+    served = tf.saved_model.load(tmp_path)
+    tips = served.serve(next(iter(unlabelled)))
     print(f"taxi: R2 {score:.2f}")
     assert score > 0.4 and tips.shape == (410, 1) and np.isfinite(tips).all()
 
@@ -187,8 +253,16 @@ def test_tf_metadata_schemas(tmp_path):
     (tmp_path / "schema.pb").write_bytes(text_format.Parse(METADATA, schema_pb2.Schema()).SerializeToString())
     schema = Schema.load(tmp_path / "schema.pbtxt")
     assert schema == Schema.load(tmp_path / "schema.pb")
-    file = write(tmp_path / "a", [sequence_example({"id": 1, "grid": [1.0, 2.0], "tags": [3, 4]}, {"steps": [5]})])
-    assert first(file, schema) == {"id": [1], "grid": [[[1], [2]]], "city": [b""], "tags": [[3, 4]], "steps": [[[5]]]}
+    file = write(
+        tmp_path / "a", [sequence_example({"id": 1, "grid": [1.0, 2.0], "tags": [3, 4]}, {"steps": [5]})]
+    )
+    assert first(file, schema) == {
+        "id": [1],
+        "grid": [[[1], [2]]],
+        "city": [b""],
+        "tags": [[3, 4]],
+        "steps": [[[5]]],
+    }
     (tmp_path / "bad.pbtxt").write_text("feature {")
     with pytest.raises(ValueError, match=r"bad\.pbtxt.*not a TF Metadata schema"):
         Schema.load(tmp_path / "bad.pbtxt")

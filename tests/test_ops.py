@@ -7,7 +7,9 @@ from tests.support import example, sequence_example
 
 Dataset, io = tf.data.Dataset, tf.io
 RECORDS = [
-    example({"b": [1, 2], "é": [b"x", b"y"], "Z": 0.5, "a": [1.0, 2.0, 3.0, 4.0], "at": [4, 1], "rows": [1, 1]}),
+    example(
+        {"b": [1, 2], "é": [b"x", b"y"], "Z": 0.5, "a": [1.0, 2.0, 3.0, 4.0], "at": [4, 1], "rows": [1, 1]}
+    ),
     example({"b": [3, 4], "é": None, "at": [0, 2], "rows": [2]}),
 ]
 ID = {"id": io.FixedLenFeature([], tf.int64)}
@@ -21,7 +23,9 @@ def plain(value):
 
 
 def graph_nodes(dataset):
-    serialized = tf.raw_ops.DatasetToGraphV2(input_dataset=tf.data.experimental.to_variant(dataset), external_state_policy=1)
+    serialized = tf.raw_ops.DatasetToGraphV2(
+        input_dataset=tf.data.experimental.to_variant(dataset), external_state_policy=1
+    )
     graph = tf.compat.v1.GraphDef.FromString(serialized.numpy())
     nodes = [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
     return {node.op: node for node in nodes}
@@ -42,7 +46,9 @@ def graph_nodes(dataset):
     ],
 )
 def test_parse_equals_stock(features):
-    [parsed] = ops.parse_example(Dataset.from_tensors(RECORDS), features, num_parallel_calls=2, deterministic=True)
+    [parsed] = ops.parse_example(
+        Dataset.from_tensors(RECORDS), features, num_parallel_calls=2, deterministic=True
+    )
     expected = io.parse_example(RECORDS, features)
     assert {k: plain(v) for k, v in parsed.items()} == {k: plain(v) for k, v in expected.items()}
 
@@ -71,7 +77,10 @@ def test_parse_refuses(dataset, features, message):
 
 @pytest.mark.parametrize(
     ("record", "message"),
-    [(sequence_example({"id": 1}, {"steps": [1]}), "SequenceExample"), (b"\xff\xfe\x80 binary", "must_be_Examples")],
+    [
+        (sequence_example({"id": 1}, {"steps": [1]}), "SequenceExample"),
+        (b"\xff\xfe\x80 binary", "must_be_Examples"),
+    ],
 )
 def test_parse_fails_on_other_records(record, message):
     with pytest.raises(tf.errors.OpError, match=message):
@@ -85,9 +94,18 @@ def test_interleave_equals_stock_and_sets_every_attribute():
         return Dataset.range(offset * number, offset * number + number)
 
     ours = ops.parallel_interleave(
-        Dataset.range(6), rows, 3, 2, buffer_output_elements=5, prefetch_input_elements=1, deterministic=True, name="mix"
+        Dataset.range(6),
+        rows,
+        3,
+        2,
+        buffer_output_elements=5,
+        prefetch_input_elements=1,
+        deterministic=True,
+        name="mix",
     )
-    assert list(ours.as_numpy_iterator()) == list(Dataset.range(6).apply(tf.data.experimental.parallel_interleave(rows, 3, 2)).as_numpy_iterator())
+    assert list(ours.as_numpy_iterator()) == list(
+        Dataset.range(6).apply(tf.data.experimental.parallel_interleave(rows, 3, 2)).as_numpy_iterator()
+    )
     attributes = graph_nodes(ours)["LegacyParallelInterleaveDatasetV2"].attr
     assert attributes["deterministic"].s == b"true" and b"mix" in attributes["metadata"].s
 
@@ -96,13 +114,17 @@ def too_short():
     return Dataset.range(2).apply(tf.data.experimental.assert_cardinality(3))
 
 
-@pytest.mark.parametrize(("outer", "inner"), [(too_short, lambda: Dataset.range(1)), (lambda: Dataset.range(1), too_short)])
+@pytest.mark.parametrize(
+    ("outer", "inner"), [(too_short, lambda: Dataset.range(1)), (lambda: Dataset.range(1), too_short)]
+)
 def test_interleave_passes_on_errors_at_the_end_of_a_sequence(outer, inner):
     with pytest.raises(tf.errors.FailedPreconditionError):
         list(ops.parallel_interleave(outer(), lambda _: inner(), 2))
 
 
-@pytest.mark.parametrize("name", ["cycle_length", "block_length", "buffer_output_elements", "prefetch_input_elements"])
+@pytest.mark.parametrize(
+    "name", ["cycle_length", "block_length", "buffer_output_elements", "prefetch_input_elements"]
+)
 @pytest.mark.parametrize("value", [tf.data.AUTOTUNE, -2, 2**40, 1.5])
 def test_interleave_refuses_bad_counts(name, value):
     with pytest.raises((TypeError, ValueError), match=name):

@@ -12,7 +12,9 @@ from tests.support import sequence_example, write
 from tests.test_features import first
 
 SEQUENCES = [
-    sequence_example({"id": 0, "gap": None}, {"one": [1, 2], "two": [[1.0, 2.0]], "any": [[b"a"], [b"b", b"c"], None]}),
+    sequence_example(
+        {"id": 0, "gap": None}, {"one": [1, 2], "two": [[1.0, 2.0]], "any": [[b"a"], [b"b", b"c"], None]}
+    ),
     sequence_example({"id": 1, "gap": 3}, {"one": [], "two": [[3.0, 4.0], [5.0, 6.0]]}),
 ]
 
@@ -27,7 +29,11 @@ def picture(height, width, colour=(200, 100, 50)):
 
 
 def decoded(tmp_path, images, feature):
-    return np.array(first(write(tmp_path / "a", [{"photo": image} for image in images]), {"photo": feature}, inputs="photo"))
+    return np.array(
+        first(
+            write(tmp_path / "a", [{"photo": image} for image in images]), {"photo": feature}, inputs="photo"
+        )
+    )
 
 
 @pytest.mark.parametrize("index", [True, False])
@@ -46,7 +52,10 @@ def test_feature_lists_are_inferred(tmp_path, index):
 def test_feature_lists_on_request(tmp_path):
     file = write(tmp_path / "a", SEQUENCES)
     found = first(file, {"any": tf.io.RaggedFeature(tf.string), "one": tf.io.VarLenFeature(tf.int64)})
-    assert found == {"any": [[[b"a"], [b"b", b"c"], []], []], "one": ("sparse", [[0, 0, 0], [0, 1, 0]], [1, 2], [2, 2, 1])}
+    assert found == {
+        "any": [[[b"a"], [b"b", b"c"], []], []],
+        "one": ("sparse", [[0, 0, 0], [0, 1, 0]], [1, 2], [2, 2, 1]),
+    }
     with pytest.raises(ValueError, match="feature list"):
         first(file, {"one": tf.io.FixedLenFeature([2], tf.int64)})
     with pytest.raises(ValueError, match=r"record 0 .*3 float32 values in each step"):
@@ -60,10 +69,19 @@ def test_a_late_sequence_example_is_not_read_as_a_bare_one(tmp_path):
 
 @pytest.mark.parametrize(("channels", "mode"), [(1, "L"), (3, "RGB"), (4, "RGBA")])
 def test_every_format_and_mode_in_one_set(tmp_path, channels, mode):
-    forms = {"JPEG": ["L", "RGB", "CMYK"], "PNG": ["1", "L", "LA", "P", "RGB", "RGBA"], "GIF": ["RGB"], "BMP": ["L", "RGB", "RGBA"]}
-    images = [encoded(picture(6, 9).convert(stored), format) for format, modes in forms.items() for stored in modes]
+    forms = {
+        "JPEG": ["L", "RGB", "CMYK"],
+        "PNG": ["1", "L", "LA", "P", "RGB", "RGBA"],
+        "GIF": ["RGB"],
+        "BMP": ["L", "RGB", "RGBA"],
+    }
+    images = [
+        encoded(picture(6, 9).convert(stored), format) for format, modes in forms.items() for stored in modes
+    ]
     images.append(encoded(picture(6, 9), "GIF", save_all=True, append_images=[picture(6, 9, (0, 0, 0))]))
-    expected = np.stack([PIL.Image.open(io.BytesIO(image)).convert(mode) for image in images]).reshape(-1, 6, 9, channels)
+    expected = np.stack([PIL.Image.open(io.BytesIO(image)).convert(mode) for image in images]).reshape(
+        -1, 6, 9, channels
+    )
     np.testing.assert_allclose(decoded(tmp_path, images, Image(channels=channels)), expected, atol=3)
 
 
@@ -71,19 +89,27 @@ def test_resizing(tmp_path):
     pixels = np.full((10, 30, 3), 50, np.uint8)
     pixels[:, 10:20] = 200
     image = encoded(PIL.Image.fromarray(pixels), "PNG")
-    stretched, cropped, padded = (decoded(tmp_path, [image], Image(6, resize=how))[0, ..., 0] for how in ("stretch", "crop", "pad"))
+    stretched, cropped, padded = (
+        decoded(tmp_path, [image], Image(6, resize=how))[0, ..., 0] for how in ("stretch", "crop", "pad")
+    )
     row = [50, 50, 200, 200, 50, 50]
     assert stretched.tolist() == [row] * 6
     assert cropped.tolist() == [[200] * 6] * 6
     assert padded.tolist() == [[0] * 6] * 2 + [row] * 2 + [[0] * 6] * 2
     for dtype in ("uint8", "float32"):
         dataset = parsed_tfrecords(tmp_path / "a", {"photo": Image((4, 5), dtype=dtype)}, inputs="photo")
-        assert dataset.element_spec == tf.TensorSpec([None, 4, 5, 3], dtype) and np.max(next(iter(dataset))) == 200
+        assert (
+            dataset.element_spec == tf.TensorSpec([None, 4, 5, 3], dtype)
+            and np.max(next(iter(dataset))) == 200
+        )
 
 
 def test_several_images_in_a_record(tmp_path):
     dark, light = (encoded(picture(2, 2, (shade,) * 3), "PNG") for shade in (10, 90))
-    assert decoded(tmp_path, [[dark, light], [light, dark]], Image())[..., 0, 0, 0].tolist() == [[10, 90], [90, 10]]
+    assert decoded(tmp_path, [[dark, light], [light, dark]], Image())[..., 0, 0, 0].tolist() == [
+        [10, 90],
+        [90, 10],
+    ]
     assert decoded(tmp_path, [[dark, light], [light]], Image())[..., 0, 0, 0].tolist() == [[10, 90], [90, 0]]
     video = write(tmp_path / "b", [sequence_example({}, {"frames": [light, dark]})])
     assert np.array(first(video, {"frames": Image(1, 1)}, inputs="frames")).tolist() == [[[[[90]]], [[[10]]]]]
@@ -92,7 +118,10 @@ def test_several_images_in_a_record(tmp_path):
 @pytest.mark.parametrize(
     ("second", "message"),
     [
-        (encoded(picture(5, 7), "PNG"), r"`photo` has images of differing sizes: \(4, 4\) and \(5, 7\).*Image\(size="),
+        (
+            encoded(picture(5, 7), "PNG"),
+            r"`photo` has images of differing sizes: \(4, 4\) and \(5, 7\).*Image\(size=",
+        ),
         (b"<html>", "`photo` holds a value that is not a JPEG.*Re-encode or remove"),
         (encoded(picture(4, 4), "JPEG")[:200], "feature_photo__cannot_be_decoded__re-encode_or_remove"),
     ],
@@ -138,3 +167,36 @@ def test_tensors(tmp_path, dtype):
 def test_bad_tensors(tmp_path, value, feature, message):
     with pytest.raises((ValueError, tf.errors.InvalidArgumentError), match=message):
         first(write(tmp_path / "a", [{"t": value}]), {"t": feature})
+
+
+def ramp(height, width):
+    """Red grows with the row and green with the column, so that a crop shows where it was taken."""
+    rows, columns = np.mgrid[0 : 255 : height * 1j, 0 : 255 : width * 1j]
+    return PIL.Image.fromarray(np.stack([rows, columns, rows * 0], -1).astype(np.uint8))
+
+
+@pytest.mark.parametrize("resize", ["stretch", "crop", "pad"])
+def test_scaled_jpeg_decoding_shows_the_same_picture(tmp_path, resize):
+    pictures = [ramp(side, side * 3 // 2 + 1) for side in (20, 37, 70, 301)] + [ramp(1, 1), ramp(90, 99).convert("CMYK")]
+    jpegs = [encoded(image, "JPEG", quality=98, subsampling=0) for image in pictures]
+    pngs = [encoded(image.convert("RGB"), "PNG") for image in pictures]
+    np.testing.assert_allclose(*(decoded(tmp_path, images, Image(16, resize=resize)) for images in (jpegs, pngs)), atol=12)
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG"])
+def test_random_crops_and_flips(tmp_path, format):
+    file = write(tmp_path / "a", [{"photo": encoded(ramp(100 + n, 150), format)} for n in range(40)])
+
+    def open_with(**keywords):
+        features = {"photo": Image(20, random_crop=0.25, random_flip=True)}
+        return parsed_tfrecords(file, features, inputs="photo", **{"seed": 0, "batch_size": 40} | keywords)
+
+    dataset = open_with()
+    one, two = (next(iter(dataset)).numpy().astype(int) for _ in range(2))
+    heights, widths = one[:, -1, 10, 0] - one[:, 0, 10, 0], one[:, 10, -1, 1] - one[:, 10, 0, 1]
+    assert 105 < heights.min() < 160 and heights.max() > 215 and 10 < (widths < 0).sum() < 30
+    assert sorted(map(bytes, one)) != sorted(map(bytes, two))
+    np.testing.assert_array_equal(np.concatenate(list(open_with(batch_size=7))), one)
+    for unaugmented in (open_with(shuffle=False), open_with(validation_split=0.5, subset="validation")):
+        images = next(iter(unaugmented)).numpy().astype(int)
+        assert (images[:, 10, -1, 1] - images[:, 10, 0, 1]).min() > 230

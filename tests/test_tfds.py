@@ -32,7 +32,9 @@ class Everything(tfds.core.GeneratorBasedBuilder):
             "bytes": F.Tensor(shape=(2,), dtype=np.float64, encoding="bytes"),
             "sound": F.Audio(), "languages": F.Translation(["de", "en"]),
         }  # fmt: skip
-        return tfds.core.DatasetInfo(builder=self, features=F.FeaturesDict(features), supervised_keys=("photo", "label"))
+        return tfds.core.DatasetInfo(
+            builder=self, features=F.FeaturesDict(features), supervised_keys=("photo", "label")
+        )
 
     def _split_generators(self, _):
         return {"train": self._generate_examples(range(40)), "test": self._generate_examples(range(40, 47))}
@@ -57,7 +59,9 @@ class Everything(tfds.core.GeneratorBasedBuilder):
 @pytest.fixture(scope="module")
 def builder(tmp_path_factory):
     built = Everything(data_dir=tmp_path_factory.mktemp("tfds"))
-    built.download_and_prepare(download_config=tfds.download.DownloadConfig(num_shards=3, try_download_gcs=False))
+    built.download_and_prepare(
+        download_config=tfds.download.DownloadConfig(num_shards=3, try_download_gcs=False)
+    )
     return built
 
 
@@ -68,7 +72,11 @@ def their_rows(builder, split):
 
 
 def assert_same_values(dataset, builder, split):
-    ours = [{name: column[n] for name, column in batch.items()} for batch in dataset for n in range(len(next(iter(batch.values()))))]
+    ours = [
+        {name: column[n] for name, column in batch.items()}
+        for batch in dataset
+        for n in range(len(next(iter(batch.values()))))
+    ]
     assert dataset.num_records == len(ours)
     for found, expected in zip(ours, their_rows(builder, split), strict=True):
         assert found.keys() == expected.keys()
@@ -83,14 +91,30 @@ def assert_same_values(dataset, builder, split):
 
 @pytest.mark.parametrize("index", ["auto", True])
 def test_every_feature_type(builder, index):
-    assert_same_values(from_tfds(builder, "train", shuffle=False, batch_size=16, index=index), builder, "train")
+    assert_same_values(
+        from_tfds(builder, "train", shuffle=False, batch_size=16, index=index), builder, "train"
+    )
 
 
 @pytest.mark.parametrize("index", ["auto", True])
-@pytest.mark.parametrize("split", ["train[:80%]", "train[5:29]", "train[-3:]", "train[10%:50%]+test", "train[:9]+train[:4]", "train[1shard]", "all"])
+@pytest.mark.parametrize(
+    "split",
+    [
+        "train[:80%]",
+        "train[5:29]",
+        "train[-3:]",
+        "train[10%:50%]+test",
+        "train[:9]+train[:4]",
+        "train[1shard]",
+        "all",
+    ],
+)
 def test_every_slice_form(builder, split, index):
     expected = [int(row["id"]) for row in their_rows(builder, split)]
-    ordered, shuffled = (from_tfds(builder.data_dir, split, inputs="id", batch_size=7, shuffle=s, index=index) for s in (False, True))
+    ordered, shuffled = (
+        from_tfds(builder.data_dir, split, inputs="id", batch_size=7, shuffle=s, index=index)
+        for s in (False, True)
+    )
     assert ids(ordered) == expected and sorted(ids(shuffled)) == sorted(expected)
     assert len(ordered) == -(-len(expected) // 7)
 
@@ -99,7 +123,11 @@ def test_every_slice_form(builder, split, index):
 @pytest.mark.parametrize("split", ["train", "val", "train[1:3]+val"])
 def test_bridge(split):
     directory = CORPUS / "tfds-bridge" / "bridge_dataset" / "1.0.0"
-    assert_same_values(from_tfds(directory, split, shuffle=False, batch_size=3), tfds.builder_from_directory(directory), split)
+    assert_same_values(
+        from_tfds(directory, split, shuffle=False, batch_size=3),
+        tfds.builder_from_directory(directory),
+        split,
+    )
 
 
 def test_names_lists_and_supervised_keys(builder):
@@ -112,7 +140,9 @@ def test_names_lists_and_supervised_keys(builder):
 
 def test_the_length_needs_no_scan(builder, monkeypatch):
     sizes, scan = [], framing.scan
-    monkeypatch.setattr(framing, "scan", lambda *args: (sizes.append(len(run.data)) or run for run in scan(*args)))
+    monkeypatch.setattr(
+        framing, "scan", lambda *args: (sizes.append(len(run.data)) or run for run in scan(*args))
+    )
     assert len(from_tfds(builder, "train", inputs="id", batch_size=1)) == 40
     assert sum(sizes) < 0.5 * builder.info.splits["train"].num_bytes
 

@@ -38,7 +38,9 @@ def assert_same(found, expected):
 def columns(draw):
     rows = draw(st.integers(1, 12))
     shapes = arrays.array_shapes(min_dims=0, max_dims=2, max_side=3).map(lambda shape: (rows, *shape))
-    column = arrays.arrays(st.sampled_from(DTYPES), shapes) | arrays.arrays(object, shapes, elements=st.binary(max_size=5))
+    column = arrays.arrays(st.sampled_from(DTYPES), shapes) | arrays.arrays(
+        object, shapes, elements=st.binary(max_size=5)
+    )
     return draw(st.dictionaries(st.text(min_size=1, max_size=6), column, min_size=1, max_size=4))
 
 
@@ -48,8 +50,13 @@ def test_write_then_read(tmp_path_factory, data, compression, per_shard):
     path = tmp_path_factory.mktemp("data") / "set"
     files = write_tfrecords(path, data, compression=compression, records_per_shard=per_shard)
     assert_same(read_back(path), data)
-    stock = [tf.train.Example.FromString(r) for r in tf.data.TFRecordDataset(files, compression).as_numpy_iterator()]
-    assert [set(example.features.feature) for example in stock] == [set(data)] * len(next(iter(data.values())))
+    stock = [
+        tf.train.Example.FromString(r)
+        for r in tf.data.TFRecordDataset(files, compression).as_numpy_iterator()
+    ]
+    assert [set(example.features.feature) for example in stock] == [set(data)] * len(
+        next(iter(data.values()))
+    )
 
 
 def test_written_format_is_pinned(tmp_path):
@@ -88,16 +95,27 @@ def test_a_data_frame_with_gaps(tmp_path):
 
 
 def test_python_values(tmp_path):
-    rows = [{"box": [], "meta": {"big": 1}, "share": 0.1}, {"box": [[1, 2], [3, 4]], "meta": {"big": 2**63}, "share": 1}]
+    rows = [
+        {"box": [], "meta": {"big": 1}, "share": 0.1},
+        {"box": [[1, 2], [3, 4]], "meta": {"big": 2**63}, "share": 1},
+    ]
     rows[0]["box"] = np.zeros((0, 2), int)
     with pytest.warns(UserWarning, match="'share' were rounded"):
         write_tfrecords(tmp_path, rows)
-    assert first(tmp_path) == {"box": [[[0, 0], [0, 0]], [[1, 2], [3, 4]]], "meta/big": [1, 2**63], "share": [np.float32(0.1), 1]}
+    assert first(tmp_path) == {
+        "box": [[[0, 0], [0, 0]], [[1, 2], [3, 4]]],
+        "meta/big": [1, 2**63],
+        "share": [np.float32(0.1), 1],
+    }
 
 
 def test_sharding_keeps_order_and_stores_the_index(tmp_path, monkeypatch):
     data = {"id": np.arange(10)}
-    for name, limit, counts in [("num_shards", 3, [3, 3, 4]), ("records_per_shard", 4, [4, 4, 2]), ("shard_bytes", 160, [5, 5])]:
+    for name, limit, counts in [
+        ("num_shards", 3, [3, 3, 4]),
+        ("records_per_shard", 4, [4, 4, 2]),
+        ("shard_bytes", 160, [5, 5]),
+    ]:
         files = write_tfrecords(tmp_path / name, data, **{name: limit})
         assert [len(list(tf.data.TFRecordDataset(file))) for file in files] == counts
         assert sorted(map(str, tmp_path.glob(f"{name}*"))) == files

@@ -51,7 +51,11 @@ class Source:
         """Which of these records belong to the data set; `None` if that is plainly all."""
         if not (self.split or self.excluded or self.rows is not None):
             return None
-        mask = self.split.keeps(os.path.basename(self.path), first, count) if self.split else np.ones(count, bool)
+        mask = (
+            self.split.keeps(os.path.basename(self.path), first, count)
+            if self.split
+            else np.ones(count, bool)
+        )
         if self.rows is not None:
             mask[: max(self.rows.start - first, 0)] = mask[max(self.rows.stop - first, 0) :] = False
         mask[[row - first for row in self.excluded if 0 <= row - first < count]] = False
@@ -62,13 +66,17 @@ class Source:
         return count if mask is None else int(mask.sum())
 
 
-def open_sources(files: Sequence[str], indexes: Sequence[FileIndex | None], sample_bytes: int | None = None) -> list[Source]:
+def open_sources(
+    files: Sequence[str], indexes: Sequence[FileIndex | None], sample_bytes: int | None = None
+) -> list[Source]:
     """Surveys the files that have no index: whole up to 64 MiB in all, else the start of each."""
     if all(indexes):
         return [_indexed(index) for index in indexes if index]
     if sample_bytes is None:
         total = sum(stamp.size for stamp in indexing.for_each_file(storage.stamp, files))
-        sample_bytes = 2**62 if total <= EXACT_SURVEY_BYTES else max(EXACT_SURVEY_BYTES // len(files), _MIN_SAMPLE_BYTES)
+        sample_bytes = (
+            2**62 if total <= EXACT_SURVEY_BYTES else max(EXACT_SURVEY_BYTES // len(files), _MIN_SAMPLE_BYTES)
+        )
     return indexing.for_each_file(lambda path: _sampled(path, sample_bytes), files)
 
 
@@ -128,10 +136,15 @@ def gather_evidence(sources: Sequence[Source], stored: Schema | None = None) -> 
 
 def _first_bytes(path: str, key: str) -> tuple[bytes, str] | None:
     for run in framing.scan(path, _MIN_SAMPLE_BYTES):
-        for number, payload in enumerate(run.payloads(), run.first + run.lost) if isinstance(run, Run) else ():
+        for number, payload in (
+            enumerate(run.payloads(), run.first + run.lost) if isinstance(run, Run) else ()
+        ):
             with contextlib.suppress(DecodeError):
                 example = tf.train.SequenceExample.FromString(payload)
-                for feature in (*example.feature_lists.feature_list[key].feature, example.context.feature[key]):
+                for feature in (
+                    *example.feature_lists.feature_list[key].feature,
+                    example.context.feature[key],
+                ):
                     if feature.bytes_list.value:
                         return feature.bytes_list.value[0], f"{path!r}, record {number}"
     return None
@@ -154,8 +167,13 @@ def _stored_schema(sources: Sequence[Source]) -> Schema:
 def _widest(name: str, features: list[Any]) -> Tensor:
     """One spec for sets that differ only in having gaps, or in their first size."""
     tensors = [feature for feature in features if isinstance(feature, Tensor)]
-    if len(tensors) == len(features) and len({(f.dtype, f.encoding, len(f.shape), f.shape[1:]) for f in tensors}) == 1:
+    if (
+        len(tensors) == len(features)
+        and len({(f.dtype, f.encoding, len(f.shape), f.shape[1:]) for f in tensors}) == 1
+    ):
         shape = tensors[0].shape if len({f.shape for f in tensors}) == 1 else (None, *tensors[0].shape[1:])
         default = next((f.default_value for f in tensors if f.default_value is not None), None)
         return dataclasses.replace(tensors[0], shape=shape, default_value=default)
-    raise DataError(f"Feature {name!r} was written as {features[0]} and as {features[1]}. Read those files apart.")
+    raise DataError(
+        f"Feature {name!r} was written as {features[0]} and as {features[1]}. Read those files apart."
+    )

@@ -42,7 +42,9 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         "records": evidence.survey.records if evidence.is_exact else None,
         "records_surveyed": evidence.survey.records,
         "features": features,
-        "damage": [vars(fault) for fault in [*(fault for source in opened for fault in source.damage), *strangers]],
+        "damage": [
+            vars(fault) for fault in [*(fault for source in opened for fault in source.damage), *strangers]
+        ],
         "call": _call(arguments.files, features) if features else None,
     }
 
@@ -50,7 +52,9 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 def _feature(evidence: Evidence, name: str) -> dict[str, Any]:
     survey = evidence.survey
     kind, usage = survey.main_usage(name)
-    kinds = {wire.KIND_NAMES[k]: u.records for k, u in survey.features[name, survey.is_list(name)].items() if k}
+    kinds = {
+        wire.KIND_NAMES[k]: u.records for k, u in survey.features[name, survey.is_list(name)].items() if k
+    }
     about: dict[str, Any] = {"dtype": None, "shape": None, "missing": survey.missing(name), "image": None}
     if kind == wire.UNSET:
         return about | {"note": "never has a value"}
@@ -61,7 +65,10 @@ def _feature(evidence: Evidence, name: str) -> dict[str, Any]:
     if about["dtype"] == "string" and usage.filled and (found := image_format(evidence.first_bytes(name)[0])):
         try:
             image = evidence.complete(name, Image())
-            about["image"] = {"format": found, "size": (image.feature if isinstance(image, Repeated) else image).size}
+            about["image"] = {
+                "format": found,
+                "size": (image.feature if isinstance(image, Repeated) else image).size,
+            }
             notes.append(f"looks like {found} images")
         except DataError:
             notes.append(f"looks like {found} images, but the first cannot be decoded")
@@ -70,10 +77,18 @@ def _feature(evidence: Evidence, name: str) -> dict[str, Any]:
 
 def _call(files: list[str], features: dict[str, Any]) -> str:
     arguments = [repr(files[0] if len(files) == 1 else files)]
-    images = [f"{name!r}: keras_dsops.Image(size={f['image']['size']})" for name, f in features.items() if f["image"]]
+    images = [
+        f"{name!r}: keras_dsops.Image(size={f['image']['size']})"
+        for name, f in features.items()
+        if f["image"]
+    ]
     if images:
         arguments.append("features={" + ", ".join(images) + "}")
-    labels = [name for name, f in features.items() if _LABEL_NAME.fullmatch(name) and not (f["missing"] or f["image"])]
+    labels = [
+        name
+        for name, f in features.items()
+        if _LABEL_NAME.fullmatch(name) and not (f["missing"] or f["image"])
+    ]
     if labels and len(features) > 1:
         arguments.append(f"label={labels[0]!r}")
     return f"keras_dsops.parsed_tfrecords({', '.join(arguments)})"
@@ -82,12 +97,19 @@ def _call(files: list[str], features: dict[str, Any]) -> str:
 def show(result: dict[str, Any], console: Console) -> None:
     files, features = result["files"], result["features"]
     root = os.path.dirname(os.path.commonprefix([file["path"] for file in files]))
-    count = "an unknown number of records" if result["records"] is None else counted(result["records"], "record")
+    count = (
+        "an unknown number of records" if result["records"] is None else counted(result["records"], "record")
+    )
     size = decimal(sum(file["bytes"] for file in files))
     line(console, f"{root}: {count} in {counted(len(files), 'file')}, {size}", "bold")
     line(console)
     rows = [
-        (f["path"][len(root) :].lstrip("/"), f["compression"] or "none", "?" if f["records"] is None else f["records"], decimal(f["bytes"]))
+        (
+            f["path"][len(root) :].lstrip("/"),
+            f["compression"] or "none",
+            "?" if f["records"] is None else f["records"],
+            decimal(f["bytes"]),
+        )
         for f in files[:_FILES_SHOWN]
     ]
     console.print(table(["file", "compression", "records", "size"], rows, ["records", "size"]))
@@ -95,10 +117,15 @@ def show(result: dict[str, Any], console: Console) -> None:
         line(console, f"and {len(files) - _FILES_SHOWN:,} more")
     line(console)
     if features:
-        about = [(name, f["dtype"] or "?", f["shape"] or "?", f["missing"], f["note"]) for name, f in features.items()]
+        about = [
+            (name, f["dtype"] or "?", f["shape"] or "?", f["missing"], f["note"])
+            for name, f in features.items()
+        ]
         console.print(table(["feature", "dtype", "shape", "missing", "note"], about, ["missing"]))
         if result["records"] is None:
-            line(console, f"From a sample of {result['records_surveyed']:,}; run `keras-dsops index` for all.")
+            line(
+                console, f"From a sample of {result['records_surveyed']:,}; run `keras-dsops index` for all."
+            )
         line(console)
         line(console, result["call"])
     show_damage(console, result["damage"])

@@ -26,7 +26,9 @@ def _port(text: str) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("keras-dsops", description="Look at, index, check and serve TFRecord files.")
+    parser = argparse.ArgumentParser(
+        "keras-dsops", description="Look at, index, check and serve TFRecord files."
+    )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def on_files(name: str, summary: str) -> argparse.ArgumentParser:
@@ -41,11 +43,22 @@ def _parser() -> argparse.ArgumentParser:
     index = on_files("index", "build the index, which gives exact lengths and better shuffling")
     index.add_argument("--beside", action="store_true", help="keep it next to the data, for other machines")
     on_files("verify", "read every byte and list all damage; exit with status 1 if there is any")
+    bench = on_files("bench", "measure each stage of reading these files, and name the slowest")
+    bench.add_argument("--batch-size", type=_count, default=256, metavar="N", help="default: 256")
+    bench.add_argument(
+        "--feature", action="append", dest="features", metavar="NAME", help="read only this; may be repeated"
+    )
+    bench.add_argument(
+        "--image-size", type=_count, default=224, metavar="N", help="resize images to this (default: 224)"
+    )
+    bench.add_argument("--seconds", type=_count, default=2, metavar="N", help="for each stage (default: 2)")
 
     def server(name: str, summary: str, port: int) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=summary)
         command.add_argument("--port", type=_port, default=port, help=f"default: {port or 'any free one'}")
-        command.add_argument("--allow-unauthenticated-access", action="store_true", help=f"required. {SERVER_EXPOSURE}")
+        command.add_argument(
+            "--allow-unauthenticated-access", action="store_true", help=f"required. {SERVER_EXPOSURE}"
+        )
         command.add_argument("--until-stdin-closes", action="store_true", help=argparse.SUPPRESS)
         command.set_defaults(json=False)
         return command
@@ -54,7 +67,9 @@ def _parser() -> argparse.ArgumentParser:
     dispatcher.add_argument("--work-dir", help="keep a journal here, so that a restart carries on")
     worker = server("worker", "run a tf.data service worker", 0)
     worker.add_argument("--dispatcher", required=True, metavar="ADDRESS", help="as grpc://host:port")
-    worker.add_argument("--host", help="the name by which trainers reach this machine (default: its host name)")
+    worker.add_argument(
+        "--host", help="the name by which trainers reach this machine (default: its host name)"
+    )
     return parser
 
 

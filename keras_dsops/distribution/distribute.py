@@ -1,7 +1,6 @@
 """`distribute`."""
 
 import dataclasses
-import json
 from typing import Any
 
 import keras
@@ -10,18 +9,20 @@ import tensorflow as tf
 
 from keras_dsops import internals
 from keras_dsops.distribution.replicas import Dealing, DistributedDataset
-from keras_dsops.messages import listing
+from keras_dsops.distribution.workers import Workers
 from keras_dsops.ops import stages
 from keras_dsops.ops.common import check_dataset
-from keras_dsops.pipeline.cursor import Cursor
-from keras_dsops.pipeline.dataset import RecordDataset, passes, parts_of
+from keras_dsops.pipeline.dataset import RecordDataset, parts_of, passes
 from keras_dsops.pipeline.graph import one_pass, row_count, zero_weights
 from keras_dsops.pipeline.layout import Layout
 from keras_dsops.pipeline.recipe import Recipe
 from keras_dsops.plan.epoch import Share
 
-_MESSAGE_BYTES = 2**12
-_STRATEGIES = (tf.distribute.MirroredStrategy, tf.distribute.MultiWorkerMirroredStrategy, tf.distribute.OneDeviceStrategy)
+_STRATEGIES = (
+    tf.distribute.MirroredStrategy,
+    tf.distribute.MultiWorkerMirroredStrategy,
+    tf.distribute.OneDeviceStrategy,
+)
 
 
 def distribute(dataset: tf.data.Dataset, strategy: Any) -> Any:
@@ -49,9 +50,12 @@ def distribute(dataset: tf.data.Dataset, strategy: Any) -> Any:
             f"`keras.distribution.DataParallel`. Received: {strategy!r}"
         )
     if keras.backend.backend() != "tensorflow":
-        raise ValueError("A `tf.distribute` strategy needs Keras's TensorFlow backend. On JAX, pass a `DataParallel`.")
-    share = _share_of(strategy)
-    if share.stop - share.first == share.replicas:
+        raise ValueError(
+            "A `tf.distribute` strategy needs Keras's TensorFlow backend. On JAX, pass a `DataParallel`."
+        )
+    workers = Workers(strategy)
+    share = workers.share
+    if workers.is_alone:
         return _on_one_machine(dataset, strategy, share)
     if not isinstance(dataset, RecordDataset):
         raise ValueError(
@@ -59,22 +63,24 @@ def distribute(dataset: tf.data.Dataset, strategy: Any) -> Any:
             "`map`, `repeat` or `take` on the result of `distribute`."
         )
     recipe, cursor = parts_of(dataset)
-    own_cursor = _agree(recipe, cursor, strategy)
+    workers.agree(
+        recipe.facts() | {"seed": cursor.seed if cursor.is_seeded else None},
+        "Give all the same data and arguments.",
+    )
+    cursor.seek(*workers.exchange([cursor.seed, cursor.epoch, cursor.step])[0])
     if not isinstance(recipe.reader, Layout):
-        raise ValueError("Streamed files cannot be shared exactly among workers, as their length is unknown. Pass `index=True`.")
+        raise ValueError(
+            "Streamed files cannot be shared exactly among workers, as their length is unknown. Pass `index=True`."
+        )
     _check_batch_size(recipe.batch_size, share)
-    return _among_workers(recipe, own_cursor, strategy, share)
-
-
-def _share_of(strategy: tf.distribute.Strategy) -> Share:
-    replicas: list[int] = []
-    strategy.experimental_distribute_values_from_function(lambda context: replicas.append(context.replica_id_in_sync_group))
-    return Share(min(replicas), max(replicas) + 1, strategy.num_replicas_in_sync)
+    return _among_workers(dataset, strategy, share)
 
 
 def _check_batch_size(batch_size: int, share: Share) -> None:
     if batch_size < share.replicas:
-        raise ValueError(f"`batch_size` is the global batch, so it must be at least the {share.replicas} replicas.")
+        raise ValueError(
+            f"`batch_size` is the global batch, so it must be at least the {share.replicas} replicas."
+        )
 
 
 def _last_batch_size(recipe: Recipe) -> int | None:
@@ -83,7 +89,9 @@ def _last_batch_size(recipe: Recipe) -> int | None:
     return None if recipe.num_records is None else recipe.num_records % recipe.batch_size or recipe.batch_size
 
 
-def _on_one_machine(dataset: tf.data.Dataset, strategy: tf.distribute.Strategy, share: Share) -> DistributedDataset:
+def _on_one_machine(
+    dataset: tf.data.Dataset, strategy: tf.distribute.Strategy, share: Share
+) -> DistributedDataset:
     specs = [spec for spec in tf.nest.flatten(dataset.element_spec) if hasattr(spec, "shape")]
     if not specs or not all(spec.shape.rank for spec in specs):
         raise ValueError(f"`dataset` must hold batches. Its elements are {dataset.element_spec}.")
@@ -93,11 +101,22 @@ def _on_one_machine(dataset: tf.data.Dataset, strategy: tf.distribute.Strategy, 
         _check_batch_size(recipe.batch_size, share)
         smallest, may_block = _last_batch_size(recipe), recipe.service is not None
     with internals.tracing(own_code=True):
-        sized = stages.apply(dataset, lambda *parts: (element := parts if type(dataset.element_spec) is tuple else parts[0], row_count(element)))
-    return DistributedDataset(sized, Dealing(strategy, share, (smallest or 1) < share.replicas, may_block))
+        sized = stages.apply(
+            dataset,
+            lambda *parts: (
+                element := parts if type(dataset.element_spec) is tuple else parts[0],
+                row_count(element),
+            ),
+        )
+    return DistributedDataset(
+        sized, Dealing(strategy, share, (smallest or 1) < share.replicas, may_block), dataset
+    )
 
 
-def _among_workers(recipe: Recipe, cursor: Cursor, strategy: tf.distribute.Strategy, share: Share) -> DistributedDataset:
+def _among_workers(
+    dataset: RecordDataset, strategy: tf.distribute.Strategy, share: Share
+) -> DistributedDataset:
+    recipe, cursor = parts_of(dataset)
     steps, last = recipe.steps or 0, _last_batch_size(recipe) or 0
     own = dataclasses.replace(recipe.in_order(), share=share)
     remainder = (recipe.num_records or 0) % recipe.batch_size
@@ -110,27 +129,20 @@ def _among_workers(recipe: Recipe, cursor: Cursor, strategy: tf.distribute.Strat
         return element, tf.where(step < steps - 1, np.int64(recipe.batch_size), np.int64(last))
 
     def sized_pass(key: tf.Tensor, start: tf.Tensor) -> tf.data.Dataset:
-        return stages.apply(tf.data.Dataset.zip(one_pass(own, key, start), tf.data.Dataset.range(start, steps)), with_size)
+        return stages.apply(
+            tf.data.Dataset.zip(one_pass(own, key, start), tf.data.Dataset.range(start, steps)), with_size
+        )
 
-    return DistributedDataset(passes(cursor, sized_pass, steps), Dealing(strategy, share, last < share.replicas, recipe.service is not None))
-
-
-def _agree(recipe: Recipe, cursor: Cursor, strategy: tf.distribute.Strategy) -> Cursor:
-    """Fails on all workers if any differs. Otherwise all take the first one's seed and position."""
-    facts = recipe.facts() | {"seed": cursor.seed if cursor.is_seeded else None}
-    message = json.dumps([facts, [cursor.seed, cursor.epoch, cursor.step]]).encode().ljust(_MESSAGE_BYTES)
-    row = tf.constant([list(message)], tf.int32)
-    rows = strategy.gather(strategy.experimental_distribute_values_from_function(lambda _: row), 0).numpy()
-    (first, position), *others = (json.loads(bytes(values.tolist())) for values in rows)
-    for other, _ in others:
-        if differences := [name for name in first if first[name] != other.get(name)]:
-            details = "; ".join(f"{name}: {first[name]!r} on one, {other.get(name)!r} on another" for name in differences)
-            raise ValueError(f"The workers disagree about {listing(differences)} ({details}). Give all the same data and arguments.")
-    cursor.seek(*position)
-    return cursor.fork()
+    return DistributedDataset(
+        passes(cursor.fork(), sized_pass, steps),
+        Dealing(strategy, share, last < share.replicas, recipe.service is not None),
+        dataset,
+    )
 
 
-def _for_data_parallel(dataset: tf.data.Dataset, distribution: keras.distribution.DataParallel) -> tf.data.Dataset:
+def _for_data_parallel(
+    dataset: tf.data.Dataset, distribution: keras.distribution.DataParallel
+) -> tf.data.Dataset:
     """JAX cannot split a batch unevenly. Such a batch goes whole to every device, which needs no padding."""
     if keras.backend.backend() != "jax" or distribution.num_processes > 1:
         raise ValueError("`DataParallel` is supported on Keras's JAX backend, in one process.")

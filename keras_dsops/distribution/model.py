@@ -43,12 +43,32 @@ def prepare_model(model: keras.Model) -> keras.Model:
     for kind in ("train", "test", "predict"):
         setattr(model, f"{kind}_function", None)
         setattr(model, f"make_{kind}_function", functools.partial(steps.make_function, kind))
-    internals.replace_first_build(model, steps.build)
+    internals.replace_first_build(model, functools.partial(build_from_spec, model))
     return model
 
 
 def is_prepared(model: keras.Model) -> bool:
     return isinstance(getattr(model.compute_loss, "__self__", None), _Steps)
+
+
+def build_from_spec(model: keras.Model, element_spec: Any) -> None:
+    """Creates all variables by tracing, since a step under a strategy cannot."""
+
+    def forward(data: Any) -> None:
+        model(keras.utils.unpack_x_y_sample_weight(data)[0])
+
+    def score(data: Any) -> None:
+        x, y, weight = keras.utils.unpack_x_y_sample_weight(data)
+        predicted = model(x)
+        model.compute_metrics(x, y, predicted, sample_weight=weight)
+        model.compute_loss(x, y, predicted, weight)
+
+    with model.distribute_strategy.scope():
+        for function in (forward, score):
+            with keras.StatelessScope([(variable, variable.value) for variable in model.variables]):
+                tf.function(function).get_concrete_function(element_spec)
+        if model.optimizer is not None and not model.optimizer.built:
+            model.optimizer.build(model.trainable_variables)
 
 
 class _Steps:
@@ -74,32 +94,14 @@ class _Steps:
 
         return weighted(loss)
 
-    def build(self, element_spec: Any) -> None:
-        """Creates all variables by tracing, since a step under a strategy cannot."""
-        model = self._model
-
-        def forward(data: Any) -> None:
-            model(keras.utils.unpack_x_y_sample_weight(data)[0])
-
-        def score(data: Any) -> None:
-            x, y, weight = keras.utils.unpack_x_y_sample_weight(data)
-            predicted = model(x)
-            model.compute_metrics(x, y, predicted, sample_weight=weight)
-            model.compute_loss(x, y, predicted, weight)
-
-        with self._strategy.scope():
-            for function in (forward, score):
-                with keras.StatelessScope([(variable, variable.value) for variable in model.variables]):
-                    tf.function(function).get_concrete_function(element_spec)
-            if model.optimizer is not None and not model.optimizer.built:
-                model.optimizer.build(model.trainable_variables)
-
     def make_function(self, kind: str, force: bool = False) -> None:
         model = self._model
         if force or getattr(model, f"{kind}_function") is None:
             run = self._predict if kind == "predict" else functools.partial(self._update, kind)
             if not model.run_eagerly:
-                run = tf.function(run, reduce_retracing=True, jit_compile=kind != "predict" and model.jit_compile)
+                run = tf.function(
+                    run, reduce_retracing=True, jit_compile=kind != "predict" and model.jit_compile
+                )
 
             def run_step(batch: Any) -> Any:
                 step = batch if isinstance(batch, Step) else Step(batch)
@@ -136,11 +138,15 @@ class _Steps:
 
     def _average_moving_statistics(self, rows: tf.Tensor | None, size: tf.Tensor | None) -> None:
         """Keras lets each replica keep its own, so that the same row would get different predictions."""
-        variables = [v for v in self._model.non_trainable_variables if v.name in ("moving_mean", "moving_variance")]
+        variables = [
+            v for v in self._model.non_trainable_variables if v.name in ("moving_mean", "moving_variance")
+        ]
         if variables and (replicas := self._strategy.num_replicas_in_sync) > 1:
             part = 1 / replicas if rows is None else rows / size
             parts = [variable.value * tf.cast(part, variable.dtype) for variable in variables]
-            for variable, mean in zip(variables, tf.distribute.get_replica_context().all_reduce("SUM", parts), strict=True):
+            for variable, mean in zip(
+                variables, tf.distribute.get_replica_context().all_reduce("SUM", parts), strict=True
+            ):
                 variable.assign(mean)
 
     def _weight(self, rows: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
@@ -163,7 +169,11 @@ class _Steps:
 
     def _gather(self, output: Any) -> Any:
         local = self._strategy.experimental_local_results(output)
-        return _concat(*local) if len(local) == self._strategy.num_replicas_in_sync else self._strategy.gather(output, 0)
+        return (
+            _concat(*local)
+            if len(local) == self._strategy.num_replicas_in_sync
+            else self._strategy.gather(output, 0)
+        )
 
 
 def _concat(*parts: Any) -> Any:

@@ -29,10 +29,18 @@ class DistributedDataset(internals.DistributedDataset):
     """What `distribute` returns.
 
     `sized` holds this worker's rows of each batch, with the number of rows in the global batch.
+    `origin` is what was distributed, and `later_steps` names the methods called since.
     """
 
-    def __init__(self, sized: tf.data.Dataset, dealing: Dealing) -> None:
+    def __init__(
+        self,
+        sized: tf.data.Dataset,
+        dealing: Dealing,
+        origin: tf.data.Dataset,
+        later_steps: tuple[str, ...] = (),
+    ) -> None:
         self._sized, self._dealing = sized, dealing
+        self.origin, self.later_steps = origin, later_steps
         self._pieces: dict[bool, tf.data.Dataset] = {}
 
     @property
@@ -49,7 +57,9 @@ class DistributedDataset(internals.DistributedDataset):
     def cardinality(self) -> tf.Tensor:
         if (model := internals.model_that_asks()) is not None:
             if model.distribute_strategy is not self._dealing.strategy:
-                raise ValueError("The model was not created in the scope of the strategy given to `distribute`.")
+                raise ValueError(
+                    "The model was not created in the scope of the strategy given to `distribute`."
+                )
             prepare_model(model)
         return self._sized.cardinality()
 
@@ -71,16 +81,20 @@ class DistributedDataset(internals.DistributedDataset):
         def mapped(element: Any, size: tf.Tensor) -> Any:
             return map_func(*element) if type(element) is tuple else map_func(element), size
 
-        return DistributedDataset(self._sized.map(mapped, *arguments, **keywords), self._dealing)
+        return self._then("map", mapped, *arguments, **keywords)
 
     def prefetch(self, buffer_size: int, name: str | None = None) -> "DistributedDataset":
-        return DistributedDataset(self._sized.prefetch(buffer_size, name), self._dealing)
+        return self._then("prefetch", buffer_size, name)
 
     def repeat(self, count: int | None = None, name: str | None = None) -> "DistributedDataset":
-        return DistributedDataset(self._sized.repeat(count, name), self._dealing)
+        return self._then("repeat", count, name)
 
     def take(self, count: int, name: str | None = None) -> "DistributedDataset":
-        return DistributedDataset(self._sized.take(count, name), self._dealing)
+        return self._then("take", count, name)
+
+    def _then(self, method: str, *arguments: Any, **keywords: Any) -> "DistributedDataset":
+        sized = getattr(self._sized, method)(*arguments, **keywords)
+        return DistributedDataset(sized, self._dealing, self.origin, (*self.later_steps, method))
 
 
 class KerasSteps:
@@ -115,7 +129,11 @@ def _pieces(sized: tf.data.Dataset, dealing: Dealing, for_keras: bool) -> tf.dat
                 part = rows_of(element, start, start + tf.maximum(rows, 1))
                 if has_label and not for_keras:
                     x, y, *weight = part
-                    part = x, y, zero_weights(y, weight[0] if weight else None, tf.range(tf.maximum(rows, 1)) < rows)
+                    part = (
+                        x,
+                        y,
+                        zero_weights(y, weight[0] if weight else None, tf.range(tf.maximum(rows, 1)) < rows),
+                    )
             return (part, rows, size) if for_keras else part
 
         return stages.apply(tf.data.Dataset.range(share.first, share.stop), piece)

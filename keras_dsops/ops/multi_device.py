@@ -62,7 +62,9 @@ class MultiDeviceIterator(tf.distribute.DistributedIterator):
     def string_handle(self) -> tf.Tensor:
         """A string that stands for this iterator in this process, for as long as the iterator exists."""
         if tf.is_symbolic_tensor(self._shards.handle):
-            raise RuntimeError("An iterator made inside a `tf.function` ends with the call, so it has no handle to give.")
+            raise RuntimeError(
+                "An iterator made inside a `tf.function` ends with the call, so it has no handle to give."
+            )
         self._shards.for_strategy = self._for_strategy
         _by_handle[self._shards.handle.numpy()] = self._shards
         return self._shards.handle
@@ -121,7 +123,9 @@ def _device_names(devices: Any) -> list[str]:
     found = []
     for name in (getattr(name, "name", name) for name in names):
         spec = tf.DeviceSpec.from_string(name)
-        if not any((spec.device_type, spec.device_index or 0) == (s.device_type, s.device_index) for s in specs):
+        if not any(
+            (spec.device_type, spec.device_index or 0) == (s.device_type, s.device_index) for s in specs
+        ):
             raise ValueError(f"There is no device {name!r}. The logical devices are {listing(known)}.")
         found.append(spec.replace(device_index=spec.device_index or 0).to_string())
     return found
@@ -137,7 +141,11 @@ class _Shards:
         self._signature = internals.output_signature(self.spec)
         self._lock = threading.Lock()
         self._can_be_empty = all(spec.shape.rank and spec.shape[0] is None for spec in self._specs())
-        if (length := tf.get_static_value(dataset.cardinality()) or 0) > 0 and length % len(devices) and not self._can_be_empty:
+        if (
+            (length := tf.get_static_value(dataset.cardinality()) or 0) > 0
+            and length % len(devices)
+            and not self._can_be_empty
+        ):
             raise ValueError(self._uneven_message())
         # Strings and variants (ragged, sparse) live in host memory, wherever they are used.
         on_host = {tf.string, tf.variant} & set(self._signature["output_types"])
@@ -165,9 +173,13 @@ class _Shards:
         with self._lock:
             with tf.device(_HOST):
                 incarnation = tf.raw_ops.MultiDeviceIteratorInit(
-                    dataset=variant_of(self.dataset), multi_device_iterator=self._resource, max_buffer_size=self._buffer
+                    dataset=variant_of(self.dataset),
+                    multi_device_iterator=self._resource,
+                    max_buffer_size=self._buffer,
                 )
-            self.shard_datasets = [self._shard_dataset(shard, incarnation) for shard in range(len(self.devices))]
+            self.shard_datasets = [
+                self._shard_dataset(shard, incarnation) for shard in range(len(self.devices))
+            ]
             for place, dataset, reader in zip(self._places, self.shard_datasets, self._readers, strict=True):
                 with tf.device(place):
                     tf.raw_ops.MakeIterator(dataset=variant_of(dataset), iterator=reader)
@@ -210,7 +222,10 @@ class _Shards:
                     raise result
                 finally:
                     del result  # The traceback would keep this frame, and so the threads, alive.
-        return [self._empty_like(results[0]) if has_ended else result for result, has_ended in zip(results, ended, strict=True)]
+        return [
+            self._empty_like(results[0]) if has_ended else result
+            for result, has_ended in zip(results, ended, strict=True)
+        ]
 
     @tf.autograph.experimental.do_not_convert
     def read_optional(self) -> tuple[tf.Tensor, Any]:
@@ -255,7 +270,9 @@ def rows_of(element: Any, start: Any, stop: Any) -> Any:
         if not isinstance(value, tf.SparseTensor):
             return None if value is None else value[start:stop]
         corner = tf.one_hot(0, value.shape.rank, dtype=tf.int64) * tf.cast(start, tf.int64)
-        part = tf.sparse.slice(value, corner, tf.concat([[tf.cast(stop - start, tf.int64)], value.dense_shape[1:]], 0))
+        part = tf.sparse.slice(
+            value, corner, tf.concat([[tf.cast(stop - start, tf.int64)], value.dense_shape[1:]], 0)
+        )
         part.set_shape([None, *value.shape[1:]])
         return part
 
@@ -274,12 +291,17 @@ def _generator_functions(types: tuple[tf.DType, ...], shapes: tuple[Any, ...]) -
     def on_host(handle: tf.Tensor, shard: tf.Tensor, incarnation: tf.Tensor) -> list[tf.Tensor]:
         iterator = tf.raw_ops.MultiDeviceIteratorFromStringHandle(string_handle=handle, **signature)
         return tf.raw_ops.MultiDeviceIteratorGetNextFromShard(
-            multi_device_iterator=iterator, shard_num=tf.cast(shard, tf.int32), incarnation_id=incarnation, **signature
+            multi_device_iterator=iterator,
+            shard_num=tf.cast(shard, tf.int32),
+            incarnation_id=incarnation,
+            **signature,
         )
 
     def on_device(handle: tf.Tensor, shard: tf.Tensor, incarnation: tf.Tensor, _kept_alive: tf.Tensor) -> Any:
         arguments = [handle, shard, incarnation]
-        return tf.raw_ops.RemoteCall(target=host, args=arguments, Tout=list(types), f=on_host.get_concrete_function())
+        return tf.raw_ops.RemoteCall(
+            target=host, args=arguments, Tout=list(types), f=on_host.get_concrete_function()
+        )
 
     with tf.init_scope(), internals.tracing(own_code=True):
         identity, _ = internals.trace(lambda handle: handle, handle)

@@ -88,13 +88,18 @@ def data_service(
         if dataset is None and not is_taken:
             raise ValueError(f"The dispatcher at {address!r} has no dataset {dataset_id!r}.")
         if dataset is not None and is_taken:
-            warn(f"The dispatcher already has a dataset {dataset_id!r}, which it serves in place of this one.")
-    registered = dataset_id if dataset is None else _register(dataset, protocol, address, dataset_id, compression)
+            warn(
+                f"The dispatcher already has a dataset {dataset_id!r}, which it serves in place of this one."
+            )
+    registered = (
+        dataset_id if dataset is None else _register(dataset, protocol, address, dataset_id, compression)
+    )
 
     signature = internals.output_signature(element_spec)
     with internals.tracing(own_code=True):
         uncompress, _ = internals.trace(
-            lambda packed: tf.raw_ops.UncompressElement(compressed=packed, **signature), tf.TensorSpec([], tf.variant)
+            lambda packed: tf.raw_ops.UncompressElement(compressed=packed, **signature),
+            tf.TensorSpec([], tf.variant),
         )
     variant = tf.raw_ops.DataServiceDatasetV4(
         dataset_id=registered,
@@ -105,20 +110,26 @@ def data_service(
         consumer_index=-1 if consumer_index is None else consumer_index,
         num_consumers=-1 if num_consumers is None else num_consumers,
         max_outstanding_requests=requests,
-        iteration_counter=tf.raw_ops.DummyIterationCounter() if iteration_counter is None else iteration_counter,
+        iteration_counter=tf.raw_ops.DummyIterationCounter()
+        if iteration_counter is None
+        else iteration_counter,
         task_refresh_interval_hint_ms=refresh,
         data_transfer_protocol=data_transfer_protocol or "",
         target_workers=target_workers,
         uncompress=True,  # It applies only if the dataset was registered as compressed.
         uncompress_fn=uncompress,
-        cross_trainer_cache_options=protos.CrossTrainerCacheOptions(trainer_id=trainer_id).SerializeToString(),
+        cross_trainer_cache_options=protos.CrossTrainerCacheOptions(
+            trainer_id=trainer_id
+        ).SerializeToString(),
         **signature,
     )
     return internals.VariantDataset(variant, element_spec, keep=uncompress)
 
 
 def refuse_python(dataset: tf.data.Dataset) -> None:
-    serialized = tf.raw_ops.DatasetToGraphV2(input_dataset=variant_of(dataset), external_state_policy=_IGNORE_EXTERNAL_STATE)
+    serialized = tf.raw_ops.DatasetToGraphV2(
+        input_dataset=variant_of(dataset), external_state_policy=_IGNORE_EXTERNAL_STATE
+    )
     graph = tf.compat.v1.GraphDef.FromString(serialized.numpy())
     if calls_python(graph):
         raise ValueError(
@@ -132,7 +143,11 @@ def _count_or_auto(name: str, value: int | None) -> int:
 
 
 def _check_sharing(
-    dataset: tf.data.Dataset | None, job: str | None, index: int | None, consumers: int | None, trainer: str | None
+    dataset: tf.data.Dataset | None,
+    job: str | None,
+    index: int | None,
+    consumers: int | None,
+    trainer: str | None,
 ) -> None:
     if (index is None) != (consumers is None):
         raise ValueError("Pass both `consumer_index` and `num_consumers`, or neither.")
@@ -148,12 +163,16 @@ def _check_sharing(
             raise ValueError(f"{feature} needs an infinite dataset. Call `.repeat()` on it.")
 
 
-def _register(dataset: tf.data.Dataset, protocol: str, address: str, dataset_id: str | None, compression: str | None) -> tf.Tensor:
+def _register(
+    dataset: tf.data.Dataset, protocol: str, address: str, dataset_id: str | None, compression: str | None
+) -> tf.Tensor:
     if compression:
         spec = dataset.element_spec
 
         def compress(*parts: Any) -> tf.Tensor:
-            return tf.raw_ops.CompressElement(components=internals.to_tensor_list(spec, parts if type(spec) is tuple else parts[0]))
+            return tf.raw_ops.CompressElement(
+                components=internals.to_tensor_list(spec, parts if type(spec) is tuple else parts[0])
+            )
 
         with internals.tracing(own_code=True):
             dataset = dataset.map(compress, num_parallel_calls=tf.data.AUTOTUNE)

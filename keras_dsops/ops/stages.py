@@ -9,11 +9,13 @@ import numpy as np
 import tensorflow as tf
 
 from keras_dsops import internals
-from keras_dsops.ops.python_calls import call_python, is_exiting
 from keras_dsops.ops.common import determinism, variant_of
+from keras_dsops.ops.python_calls import call_python, is_exiting
 
 
-def _stage(op: Callable[..., tf.Tensor], dataset: tf.data.Dataset, traced: Any, spec: Any, **options: Any) -> Any:
+def _stage(
+    op: Callable[..., tf.Tensor], dataset: tf.data.Dataset, traced: Any, spec: Any, **options: Any
+) -> Any:
     variant = op(
         input_dataset=variant_of(dataset),
         other_arguments=traced.captured_inputs,
@@ -25,7 +27,11 @@ def _stage(op: Callable[..., tf.Tensor], dataset: tf.data.Dataset, traced: Any, 
 
 
 def apply(
-    dataset: tf.data.Dataset, function: Callable[..., Any], calls: int | None = None, deterministic: bool = True, one_thread: bool = True
+    dataset: tf.data.Dataset,
+    function: Callable[..., Any],
+    calls: int | None = None,
+    deterministic: bool = True,
+    one_thread: bool = True,
 ) -> tf.data.Dataset:
     """A map. On `one_thread` small ops cost less, but an error does not name the op that raised it."""
     traced, spec = internals.trace(function, dataset.element_spec)
@@ -41,7 +47,9 @@ def flat_map(dataset: tf.data.Dataset, function: Callable[..., tf.data.Dataset])
     return _stage(tf.raw_ops.FlatMapDataset, dataset, traced, result.element_spec)
 
 
-def from_python(generate: Callable[..., Iterator[Any]], arguments: Sequence[tf.Tensor], spec: Any, eager: bool = False) -> tf.data.Dataset:
+def from_python(
+    generate: Callable[..., Iterator[Any]], arguments: Sequence[tf.Tensor], spec: Any, eager: bool = False
+) -> tf.data.Dataset:
     """What `generate(*integers)` yields: arrays in the structure of `spec`, or if `eager`, flat lists of tensors.
 
     The generator is dropped with its iterator, so what its frame holds lives exactly that long.
@@ -59,7 +67,10 @@ def from_python(generate: Callable[..., Iterator[Any]], arguments: Sequence[tf.T
         if is_exiting():
             raise StopIteration
         values = tf.nest.flatten(next(running[int(ticket)]))
-        return [np.asarray(value, dtype.as_numpy_dtype) if np.isscalar(value) else value for value, dtype in zip(values, dtypes, strict=True)]
+        return [
+            np.asarray(value, dtype.as_numpy_dtype) if np.isscalar(value) else value
+            for value, dtype in zip(values, dtypes, strict=True)
+        ]
 
     def end(ticket: np.ndarray) -> np.ndarray:
         running.pop(int(ticket), None)
@@ -101,7 +112,8 @@ def with_length(dataset: tf.data.Dataset, length: int) -> tf.data.Dataset:
     """
     absent = tf.experimental.Optional.empty
     nothing = flat_map(
-        tf.data.Dataset.range(0), lambda _: tf.data.Dataset.from_tensors(absent(dataset.element_spec).get_value())
+        tf.data.Dataset.range(0),
+        lambda _: tf.data.Dataset.from_tensors(absent(dataset.element_spec).get_value()),
     )
     return dataset.concatenate(nothing.repeat()).take(length)
 

@@ -12,21 +12,19 @@ from rich.filesize import decimal
 from keras_dsops import internals
 from keras_dsops.catalog.sources import describe_files
 from keras_dsops.ops import stages
-from keras_dsops.ops.python_calls import call_python
 from keras_dsops.ops.common import variant_of
-from keras_dsops.pipeline import keras_checks, preprocessing
+from keras_dsops.ops.python_calls import call_python
+from keras_dsops.pipeline import keras_checks, position, preprocessing
 from keras_dsops.pipeline.cursor import Cursor
+from keras_dsops.pipeline.graph import one_pass
 from keras_dsops.pipeline.iterator import BatchIterator
 from keras_dsops.pipeline.layout import Layout
 from keras_dsops.pipeline.parser import Parser
 from keras_dsops.pipeline.recipe import Recipe
 from keras_dsops.pipeline.roles import Roles, Selector, names_in
-from keras_dsops.pipeline.graph import one_pass
 from keras_dsops.schema.schema import Schema
 
 _Layer = TypeVar("_Layer")
-_ADAPT_ROWS = 1024
-_ADAPT_BYTES = 2**24
 
 
 def passes(
@@ -39,7 +37,9 @@ def passes(
         return build(tf.reshape(key, []), tf.reshape(start, []))
 
     with internals.tracing(own_code=True):
-        dataset = stages.flat_map(tf.data.Dataset.range(1, name="for_several_workers_use_keras_dsops_distribute"), begin)
+        dataset = stages.flat_map(
+            tf.data.Dataset.range(1, name="for_several_workers_use_keras_dsops_distribute"), begin
+        )
         dataset = dataset if steps is None else stages.with_length(dataset, steps)
     options = tf.data.Options()
     # There are no files for TensorFlow to find, so among several workers it fails rather than lose records.
@@ -68,7 +68,11 @@ class RecordDataset(internals.VariantDataset):
         return self._recipe.num_records
 
     def __iter__(self) -> Any:
-        return BatchIterator(self, may_block=self._recipe.service is not None) if tf.executing_eagerly() else super().__iter__()
+        return (
+            BatchIterator(self, self._cursor, may_block=self._recipe.service is not None)
+            if tf.executing_eagerly()
+            else super().__iter__()
+        )
 
     def cardinality(self) -> tf.Tensor:
         self._check_caller()
@@ -84,8 +88,23 @@ class RecordDataset(internals.VariantDataset):
 
     def __len__(self) -> int:
         if self._recipe.steps is None:
-            raise TypeError("The length is unknown, because the files are streamed. Pass `index=True` to count them.")
+            raise TypeError(
+                "The length is unknown, because the files are streamed. Pass `index=True` to count them."
+            )
         return self._recipe.steps
+
+    def get_position(self, steps: int | None = None) -> dict[str, Any]:
+        """Where a custom loop is in the data, as a small JSON value: just after the last batch it took.
+
+        Args:
+            steps: The batches taken from the current pass. Needed if they were not taken from this dataset
+                itself, but through `distribute`, `map` or `prefetch`, or inside a `tf.function`.
+        """
+        return position.current_position(self._recipe, self._cursor, steps)
+
+    def set_position(self, value: dict[str, Any]) -> None:
+        """Makes the next pass start at a value from `get_position`. Other data or arguments are an error."""
+        self._cursor.seek(*position.check_position(self._recipe, self._cursor, value))
 
     def keras_inputs(self) -> Any:
         """`keras.Input`s in the structure of `x`, after `transform`, for a Functional model."""
@@ -115,9 +134,17 @@ class RecordDataset(internals.VariantDataset):
         recipe = self._recipe
         inputs = inputs or recipe.roles.inputs
         parser = Parser(self.schema.select(names_in(inputs, "inputs")))
-        plain = {"remainder": "keep", "shuffle": False, "transform": None, "service": None, "feeds_model": False}
-        batch_size = max(recipe.batch_size, min(_ADAPT_ROWS, _ADAPT_BYTES * recipe.batch_size // recipe.batch_bytes))
-        only = dataclasses.replace(recipe, parser=parser, roles=Roles(inputs), batch_size=batch_size, **plain)  # type: ignore[arg-type]
+        plain = {
+            "remainder": "keep",
+            "shuffle": False,
+            "transform": None,
+            "service": None,
+            "cache": None,
+            "feeds_model": False,
+        }
+        only = dataclasses.replace(
+            recipe, parser=parser, roles=Roles(inputs), batch_size=recipe.bulk_rows, **plain
+        )  # type: ignore[arg-type]
         return RecordDataset(only, Cursor(0, True))
 
     def describe(self) -> str:
@@ -129,20 +156,33 @@ class RecordDataset(internals.VariantDataset):
             files += "; indexed; " + ", ".join(f"{count} {kind}" for kind, count in kinds.items())
         else:
             files += "; streamed"
-        count = "unknown" if recipe.num_records is None else f"{recipe.num_records:,}, in {len(self):,} batches"
+        count = (
+            "unknown" if recipe.num_records is None else f"{recipe.num_records:,}, in {len(self):,} batches"
+        )
         lines = {
             "files": files,
             **({"service": recipe.service.address} if recipe.service else {}),
+            **(
+                {"cache": decimal(sum(array.nbytes for array in recipe.cache.arrays.values()))}
+                if recipe.cache
+                else {}
+            ),
             "records": count,
             "batch_size": f"{recipe.batch_size}, remainder={recipe.remainder!r}",
-            "order": f"shuffled each epoch, seed {self._cursor.seed}" if recipe.shuffle else "as in the files",
+            "order": f"shuffled each epoch, seed {self._cursor.seed}"
+            if recipe.shuffle
+            else "as in the files",
             **{role: repr(selector) for role, selector in vars(recipe.roles).items() if selector is not None},
         }
         skipped = [f"skipped: {fault}" for fault in recipe.skipped.faults]
-        return "\n".join([*(f"{name}: {text}" for name, text in lines.items()), *skipped, "", str(self.schema)])
+        return "\n".join(
+            [*(f"{name}: {text}" for name, text in lines.items()), *skipped, "", str(self.schema)]
+        )
 
 
 def parts_of(dataset: RecordDataset) -> tuple[Recipe, Cursor]:
     if not isinstance(dataset, RecordDataset):
-        raise TypeError(f"`dataset` must be what `parsed_tfrecords` returned. Received: {type(dataset).__name__}")
+        raise TypeError(
+            f"`dataset` must be what `parsed_tfrecords` returned. Received: {type(dataset).__name__}"
+        )
     return dataset._recipe, dataset._cursor

@@ -2,6 +2,7 @@
 
 import dataclasses
 import numbers
+import os
 import random
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -13,13 +14,14 @@ from keras_dsops.ops import service_probe
 from keras_dsops.options import Service, Skip, Tuning
 from keras_dsops.pipeline.cursor import Cursor
 from keras_dsops.pipeline.dataset import RecordDataset
+from keras_dsops.pipeline.graph import with_cache
 from keras_dsops.pipeline.layout import Layout
 from keras_dsops.pipeline.parser import Parser
 from keras_dsops.pipeline.recipe import Recipe, window_size
 from keras_dsops.pipeline.roles import Roles, Selector, names_in
 from keras_dsops.pipeline.stream_reader import StreamReader, Surprises
 from keras_dsops.plan.split import Split
-from keras_dsops.records import paths
+from keras_dsops.records import paths, storage
 from keras_dsops.records.index import FileIndex
 from keras_dsops.schema.inference import Evidence
 from keras_dsops.schema.needs import has_default
@@ -42,6 +44,7 @@ def parsed_tfrecords(
     validation_split: float | None = None,
     subset: str | None = None,
     transform: Callable[[Any], Any] | None = None,
+    cache: bool | paths.Path = False,
     on_error: str | Skip = "raise",
     index: bool | str = "auto",
     service: str | Service | None = None,
@@ -69,6 +72,8 @@ def parsed_tfrecords(
         validation_split: The fraction of records set aside. The parts do not depend on `seed`.
         subset: `"training"`, `"validation"`, or `"both"` for a pair whose second part is not shuffled.
         transform: A function or Keras layer that is run on each batch of `x`.
+        cache: `True` keeps the parsed, decoded features in memory; a local directory keeps them on disk, for later
+            runs too. The batches are the same as without it.
         on_error: `"raise"`, or `Skip(max_records=...)`.
         index: `"auto"` uses an index that exists, builds one for up to 8 GiB of local data, and else streams.
             `True` and `False` force it.
@@ -98,6 +103,7 @@ class Request:
     validation_split: float | None = None
     subset: str | None = None
     transform: Callable[[Any], Any] | None = None
+    cache: bool | paths.Path = False
     on_error: str | Skip = "raise"
     index: bool | str = "auto"
     service: str | Service | None = None
@@ -116,21 +122,35 @@ class Request:
         check_choice("shuffle", self.shuffle, (True, False))
         check_choice("index", self.index, ("auto", True, False))
         if self.label is None and (self.sample_weight is not None or self.remainder == "pad"):
-            raise ValueError('`sample_weight` and `remainder="pad"` give `(x, y, w)`, so they need a `label`.')
+            raise ValueError(
+                '`sample_weight` and `remainder="pad"` give `(x, y, w)`, so they need a `label`.'
+            )
         if self.seed is not None:
             check_int("seed", self.seed, -(2**63), 2**64 - 1)
         if not (self.transform is None or callable(self.transform)):
             raise TypeError(f"`transform` must be a function or a Keras layer. Received: {self.transform!r}")
         if self.on_error != "raise" and not isinstance(self.on_error, Skip):
-            raise ValueError(f'`on_error` must be "raise" or `Skip(max_records=...)`. Received: {self.on_error!r}')
+            raise ValueError(
+                f'`on_error` must be "raise" or `Skip(max_records=...)`. Received: {self.on_error!r}'
+            )
         if not isinstance(self.tuning, Tuning | None):
             raise TypeError(f"`tuning` must be a `Tuning`. Received: {self.tuning!r}")
+        if not isinstance(self.cache, bool) and not (
+            isinstance(self.cache, str | os.PathLike) and storage.is_local(os.fspath(self.cache))
+        ):
+            raise ValueError(f"`cache` must be True, False or a local directory. Received: {self.cache!r}")
+        if self.cache is not False and self.service is not None:
+            raise ValueError("With a `cache` there is no work left for a `service`. Pass only one of them.")
         if self.index is False and self._needs_index():
-            raise ValueError('`service` and `Tuning(reader="portable")` need an index. Leave out `index=False`.')
+            raise ValueError(
+                '`cache`, `service` and `Tuning(reader="portable")` need an index. Leave out `index=False`.'
+            )
         if self.validation_split is not None or self.subset is not None:
             fraction = self.validation_split
             if not (isinstance(fraction, numbers.Real) and 1e-6 <= float(fraction) <= 1 - 1e-6):
-                raise ValueError(f"`subset` needs a `validation_split` between 0 and 1. Received: {fraction!r}")
+                raise ValueError(
+                    f"`subset` needs a `validation_split` between 0 and 1. Received: {fraction!r}"
+                )
             check_choice("subset", self.subset, ("training", "validation", "both"))
 
     def indexes(self, files: Sequence[str], build: bool | str) -> list[FileIndex | None]:
@@ -145,7 +165,11 @@ class Request:
         return self.service if isinstance(self.service, Service | None) else Service(self.service)
 
     def _needs_index(self) -> bool:
-        return self.service is not None or (self.tuning or Tuning()).reader == "portable"
+        return (
+            self.service is not None
+            or self.cache is not False
+            or (self.tuning or Tuning()).reader == "portable"
+        )
 
     def datasets(self, sources: Sequence[Source], stored: Schema | None = None) -> Any:
         skip = self.on_error if isinstance(self.on_error, Skip) else None
@@ -164,12 +188,29 @@ class Request:
             split = Split(float(self.validation_split), subset) if subset and self.validation_split else None
             part = [dataclasses.replace(source, split=split) for source in sources]
             is_indexed = all(source.index for source in part)
-            reader = Layout.of(part, window_size(part, tuning, self._service())) if is_indexed else StreamReader(part, parser.needs, skip, surprises)
+            reader = (
+                Layout.of(part, window_size(part, tuning, self._service()))
+                if is_indexed
+                else StreamReader(part, parser.needs, skip, surprises)
+            )
             recipe = Recipe(
-                part, reader, skipped, parser, roles, int(self.batch_size), self.remainder, shuffle, self.transform, tuning, self._service()
+                part,
+                reader,
+                skipped,
+                Parser(schema, augment=shuffle and subset != "validation"),
+                roles,
+                int(self.batch_size),
+                self.remainder,
+                shuffle,
+                self.transform,
+                tuning,
+                self._service(),
             )
             _refuse_empty(recipe, subset)
-            return RecordDataset(recipe, Cursor(seed, self.seed is not None))
+            return RecordDataset(
+                recipe if self.cache is False else with_cache(recipe, self.cache),
+                Cursor(seed, self.seed is not None),
+            )
 
         if self.subset == "both":
             return dataset("training", self.shuffle), dataset("validation", False)
@@ -182,7 +223,9 @@ class Request:
         names = list(dict.fromkeys([*(names_in(inputs, "inputs") if inputs else ()), *targets]))
         schema = evidence.choose(given, names, targets)
         if not inputs:
-            raise DataError(f"No feature of {evidence.where} is left for `x`. Found: {listing(names) or 'none'}.")
+            raise DataError(
+                f"No feature of {evidence.where} is left for `x`. Found: {listing(names) or 'none'}."
+            )
         filled = {name for name in schema if name not in given and has_default(schema[name])}
         survey = evidence.survey
         if missing := sorted(name for name in filled if survey.missing(name)):
@@ -197,8 +240,14 @@ class Request:
 def _refuse_empty(recipe: Recipe, subset: str | None) -> None:
     records = recipe.num_records
     if records is None and all(source.is_surveyed for source in recipe.sources):
-        records = sum(source.kept_of(source.survey.records + source.survey.foreign) for source in recipe.sources)
+        records = sum(
+            source.kept_of(source.survey.records + source.survey.foreign) for source in recipe.sources
+        )
     if records == 0:
-        raise DataError(f"No records of {describe_files(recipe.sources)} are left for {subset or 'the dataset'}.")
+        raise DataError(
+            f"No records of {describe_files(recipe.sources)} are left for {subset or 'the dataset'}."
+        )
     if records and not recipe.steps_for(records):
-        raise DataError(f'`remainder="drop"` leaves nothing of {records} records at batch_size={recipe.batch_size}.')
+        raise DataError(
+            f'`remainder="drop"` leaves nothing of {records} records at batch_size={recipe.batch_size}.'
+        )

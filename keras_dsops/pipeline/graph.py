@@ -1,7 +1,8 @@
 """The graph of one pass: read, parse, decode, assemble."""
 
+import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -10,18 +11,28 @@ from keras_dsops import internals, ops
 from keras_dsops.ops import stages
 from keras_dsops.options import parallel_calls, window_bytes
 from keras_dsops.pipeline import fast_reader, keras_checks, portable_reader, window_graph
+from keras_dsops.pipeline.caching import fill_cache
 from keras_dsops.pipeline.layout import Layout
 from keras_dsops.pipeline.parser import Columns
 from keras_dsops.pipeline.recipe import Recipe
 from keras_dsops.pipeline.service_reader import ServiceReader
+from keras_dsops.records import paths
 
 
 def one_pass(recipe: Recipe, key: tf.Tensor, start: tf.Tensor) -> tf.data.Dataset:
     """The batches of the epoch that `key` stands for, from step `start` on."""
     if recipe.service and isinstance(recipe.reader, Layout):
         to_batches = functools.partial(batches_from_records, recipe.in_order())
-        return ServiceReader(recipe, recipe.reader, recipe.service, to_batches).dataset(key, start).prefetch(2)
-    batches = batches_from_records(recipe, read(recipe, key, start), key)
+        return (
+            ServiceReader(recipe, recipe.reader, recipe.service, to_batches).dataset(key, start).prefetch(2)
+        )
+    if (cache := recipe.cache) and isinstance(recipe.reader, Layout):
+        rows = cache.row_numbers(recipe, recipe.reader, key, start)
+        batches = _batches(
+            recipe, _per_chunk(recipe, rows, lambda chunk: _element(recipe, cache.columns(chunk), key))
+        )
+    else:
+        batches = batches_from_records(recipe, read(recipe, key, start), key)
     return batches.prefetch(2 * recipe.batches_per_chunk)
 
 
@@ -30,7 +41,9 @@ def read(recipe: Recipe, key: tf.Tensor, start: tf.Tensor) -> tf.data.Dataset:
     reader, tuning = recipe.reader, recipe.tuning
     if isinstance(reader, Layout) and tuning.reader == "portable":
         order = key if recipe.shuffle else None
-        return portable_reader.read_chunks(reader, recipe.plan(reader), order, start, recipe.chunk_rows, tuning.cycle_length)
+        return portable_reader.read_chunks(
+            reader, recipe.plan(reader), order, start, recipe.chunk_rows, tuning.cycle_length
+        )
 
     def jobs(key: int, start: int) -> Iterator[window_graph.WindowJob]:
         order = key if recipe.shuffle else None
@@ -41,25 +54,48 @@ def read(recipe: Recipe, key: tf.Tensor, start: tf.Tensor) -> tf.data.Dataset:
     return window_graph.read_chunks(jobs, key, start, recipe.chunk_rows, tuning.cycle_length)
 
 
+def parse(recipe: Recipe, chunks: tf.data.Dataset) -> tf.data.Dataset:
+    return recipe.parser.parse_dataset(chunks, parallel_calls(recipe.tuning), recipe.tuning.deterministic)
+
+
 def batches_from_records(recipe: Recipe, chunks: tf.data.Dataset, key: tf.Tensor) -> tf.data.Dataset:
-    parser, tuning = recipe.parser, recipe.tuning
-    calls = parallel_calls(tuning)
-    parsed = parser.parse_dataset(chunks, calls, tuning.deterministic)
-    elements = stages.apply(
-        parsed, lambda values: _element(recipe, parser.columns(values)), calls, tuning.deterministic, not parser.decodes_one_by_one
+    return batches_from_parsed(recipe, parse(recipe, chunks), key)
+
+
+def batches_from_parsed(recipe: Recipe, parsed: tf.data.Dataset, key: tf.Tensor) -> tf.data.Dataset:
+    return _batches(
+        recipe,
+        _per_chunk(recipe, parsed, lambda values: _element(recipe, recipe.parser.columns(values), key)),
     )
-    return _batches(recipe, elements)
 
 
-def _element(recipe: Recipe, columns: Columns) -> Any:
+def with_cache(recipe: Recipe, place: bool | paths.Path) -> Recipe:
+    """Parses and decodes every record once, unless `place` is a directory that has the result."""
+    whole = dataclasses.replace(
+        recipe.in_order(), shuffle=False, remainder="keep", batch_size=recipe.bulk_rows
+    )
+    with internals.tracing(own_code=True):
+        zero = tf.constant(0, tf.int64)
+        columns = _per_chunk(whole, parse(whole, read(whole, zero, zero)), whole.parser.columns)
+    return dataclasses.replace(recipe, cache=fill_cache(recipe, stages.untuned(columns), place))
+
+
+def _per_chunk(recipe: Recipe, chunks: tf.data.Dataset, function: Callable[[Any], Any]) -> tf.data.Dataset:
+    tuning = recipe.tuning
+    return stages.apply(
+        chunks, function, parallel_calls(tuning), tuning.deterministic, not recipe.parser.decodes_one_by_one
+    )
+
+
+def _element(recipe: Recipe, columns: Columns, key: tf.Tensor) -> Any:
     if recipe.remainder != "pad":
-        parts = recipe.roles.assemble(recipe.parser.finish(columns))
+        parts = recipe.roles.assemble(recipe.parser.finish(columns, key))
         return parts if len(parts) > 1 else parts[0]
     # Copies of real rows are valid for any lookup or decoder downstream, which zeros might not be.
     count = row_count(columns)
     rows = tf.range(count + -count % recipe.local_batch_size)
     padded = tf.nest.map_structure(lambda column: tf.gather(column, rows % count), columns)
-    x, y, *weight = recipe.roles.assemble(recipe.parser.finish(padded))
+    x, y, *weight = recipe.roles.assemble(recipe.parser.finish(padded, key))
     return x, y, zero_weights(y, weight[0] if weight else None, rows < count)
 
 
@@ -74,7 +110,9 @@ def zero_weights(label: Any, weight: Any, is_real: tf.Tensor) -> Any:
         return tf.nest.map_structure(lambda _: tf.cast(is_real, tf.float32), label)
 
     def masked(values: tf.Tensor) -> tf.Tensor:
-        return tf.where(tf.reshape(is_real, [-1] + [1] * (values.shape.rank - 1)), values, tf.zeros_like(values))
+        return tf.where(
+            tf.reshape(is_real, [-1] + [1] * (values.shape.rank - 1)), values, tf.zeros_like(values)
+        )
 
     return tf.nest.map_structure(masked, weight)
 

@@ -1,5 +1,6 @@
-"""Decodes and resizes images, in graph ops alone."""
+"""Decodes, crops and resizes images, in graph ops alone."""
 
+import functools
 import re
 
 import tensorflow as tf
@@ -9,6 +10,7 @@ from keras_dsops.schema.features import Image
 
 _JPEG, _PNG, _GIF, _BMP = b"\xff\xd8", b"\x89P", b"GI", b"BM"
 _PNG_DEPTH_AT = 24
+_JPEG_RATIOS = (1, 2, 4, 8)
 
 
 def scope_for(name: str, problem: str) -> tf.name_scope:
@@ -16,8 +18,8 @@ def scope_for(name: str, problem: str) -> tf.name_scope:
     return tf.name_scope(f"feature_{re.sub(r'[^A-Za-z0-9_./-]', '_', name)}__{problem}")
 
 
-def decode_images(name: str, feature: Image, encoded: tf.Tensor) -> tf.Tensor:
-    """From `[n]` strings to `[n, height, width, channels]`."""
+def decode_images(name: str, feature: Image, encoded: tf.Tensor, key: tf.Tensor | None = None) -> tf.Tensor:
+    """From `[n]` strings to `[n, height, width, channels]`. With the epoch's `key`, crops and flips are random."""
     magic = tf.strings.substr(encoded, 0, 2)
     message = (
         f"Feature {name!r} holds a value that is not a JPEG, PNG, GIF or BMP image. "
@@ -27,22 +29,73 @@ def decode_images(name: str, feature: Image, encoded: tf.Tensor) -> tf.Tensor:
         encoded = tf.identity(encoded)
     spec = tf.TensorSpec([*feature.size, feature.channels], feature.dtype)
     with scope_for(name, "cannot_be_decoded__re-encode_or_remove_the_record"):
-        return tf.map_fn(lambda one: _decode(name, feature, one), encoded, fn_output_signature=spec)
+        return tf.map_fn(lambda one: _decode(name, feature, one, key), encoded, fn_output_signature=spec)
 
 
-def _decode(name: str, feature: Image, encoded: tf.Tensor) -> tf.Tensor:
-    pixels = _fit(name, feature, _pixels(feature, encoded))
+def _decode(name: str, feature: Image, encoded: tf.Tensor, key: tf.Tensor | None) -> tf.Tensor:
+    draws = None
+    if key is not None:
+        # Seeded by content, an image's crop does not depend on its batch, its worker, or a resume.
+        content = tf.bitcast(tf.fingerprint(encoded[None])[0], tf.int64)
+        draws = tf.random.stateless_uniform([4], tf.stack([key, content]), alg="philox")
+    if feature.resize == "none":
+        pixels = _of_exact_size(name, feature, _pixels(feature, encoded))
+    else:
+        crop_draws = draws if feature.random_crop else None
+
+        def any_format() -> tuple[tf.Tensor, tf.Tensor]:
+            image = _pixels(feature, encoded)
+            corner, size = _region(feature, tf.shape(image)[:2], crop_draws)
+            return tf.slice(
+                image, tf.concat([corner, [0]], 0), tf.concat([size, [feature.channels]], 0)
+            ), size
+
+        is_jpeg = tf.strings.substr(encoded, 0, 2) == _JPEG
+        can_scale = feature.channels == 3 and feature.dtype != "uint16"
+        region, size = (
+            tf.cond(is_jpeg, lambda: _jpeg_region(feature, encoded, crop_draws), any_format)
+            if can_scale
+            else any_format()
+        )
+        pixels = _resized(feature, tf.ensure_shape(region, [None, None, feature.channels]), size)
     if pixels.dtype.is_floating and not tf.as_dtype(feature.dtype).is_floating:
         pixels += 0.5  # The cast truncates.
-    return tf.ensure_shape(tf.cast(pixels, feature.dtype), [*feature.size, feature.channels])
+    image = tf.ensure_shape(tf.cast(pixels, feature.dtype), [*feature.size, feature.channels])
+    if draws is None or not feature.random_flip:
+        return image
+    return tf.cond(draws[3] < 0.5, lambda: tf.reverse(image, [1]), lambda: image)
+
+
+def _region(feature: Image, size: tf.Tensor, draws: tf.Tensor | None) -> tuple[tf.Tensor, tf.Tensor]:
+    """The corner and size of the part of an image that is used."""
+    inner = _largest_within(size, tf.constant(feature.size)) if feature.resize == "crop" else size
+    if draws is None:
+        return (size - inner) // 2, inner
+    area = 1 - draws[2] * (1 - (feature.random_crop or 1))
+    inner = tf.maximum(tf.cast(tf.cast(inner, tf.float32) * tf.sqrt(area), tf.int32), 1)
+    return tf.minimum(
+        tf.cast(draws[:2] * tf.cast(size - inner + 1, tf.float32), tf.int32), size - inner
+    ), inner
+
+
+def _jpeg_region(feature: Image, encoded: tf.Tensor, draws: tf.Tensor | None) -> tuple[tf.Tensor, tf.Tensor]:
+    """Decodes only the region, at the smallest scale that is still at least the target's size."""
+    corner, size = _region(feature, tf.image.extract_jpeg_shape(encoded)[:2], draws)
+
+    def decode(ratio: int) -> tf.Tensor:
+        return tf.image.decode_and_crop_jpeg(encoded, tf.concat([corner, size], 0) // ratio, 3, ratio)
+
+    halvings = tf.reduce_sum(tf.cast(tf.reduce_min(size // feature.size) >= _JPEG_RATIOS[1:], tf.int32))
+    return tf.switch_case(halvings, [functools.partial(decode, ratio) for ratio in _JPEG_RATIOS]), size
 
 
 def _pixels(feature: Image, encoded: tf.Tensor) -> tf.Tensor:
     dtype = tf.uint16 if feature.dtype == "uint16" else tf.uint8
 
     def decode(channels: int) -> tf.Tensor:
-        image = tf.io.decode_image(encoded, channels, dtype, expand_animations=False)
-        return tf.ensure_shape(image, [None, None, channels])
+        return tf.ensure_shape(
+            tf.io.decode_image(encoded, channels, dtype, expand_animations=False), [None, None, channels]
+        )
 
     def through_rgb() -> tf.Tensor:
         rgb = decode(3)
@@ -62,22 +115,23 @@ def _pixels(feature: Image, encoded: tf.Tensor) -> tf.Tensor:
     return tf.cond(is_native, lambda: decode(feature.channels), through_rgb)
 
 
-def _fit(name: str, feature: Image, image: tf.Tensor) -> tf.Tensor:
+def _of_exact_size(name: str, feature: Image, image: tf.Tensor) -> tf.Tensor:
     size = tf.shape(image)[:2]
-    if feature.resize == "none":
-        found = tf.strings.reduce_join(tf.as_string(size), separator=", ")
-        problem = f"Feature {name!r} has images of differing sizes: {feature.size} and ("
-        with require(size == feature.size, problem, found, "). Pass `Image(size=(height, width))` to resize them."):
-            return tf.identity(image)
+    found = tf.strings.reduce_join(tf.as_string(size), separator=", ")
+    problem = f"Feature {name!r} has images of differing sizes: {feature.size} and ("
+    with require(
+        size == feature.size, problem, found, "). Pass `Image(size=(height, width))` to resize them."
+    ):
+        return tf.identity(image)
+
+
+def _resized(feature: Image, image: tf.Tensor, stored_size: tf.Tensor) -> tf.Tensor:
+    if feature.resize != "pad":
+        return tf.image.resize(image, feature.size)
     target = tf.constant(feature.size)
-    if feature.resize == "pad":
-        inner = _largest_within(target, size)
-        before, after = (target - inner) // 2, target - inner - (target - inner) // 2
-        return tf.pad(_resize(image, inner), [[before[0], after[0]], [before[1], after[1]], [0, 0]])
-    if feature.resize == "crop":
-        inner = _largest_within(size, target)
-        image = tf.slice(image, tf.concat([(size - inner) // 2, [0]], 0), tf.concat([inner, [-1]], 0))
-    return _resize(image, target)
+    inner = _largest_within(target, stored_size)
+    before, after = (target - inner) // 2, target - inner - (target - inner) // 2
+    return tf.pad(tf.image.resize(image, inner), [[before[0], after[0]], [before[1], after[1]], [0, 0]])
 
 
 def _largest_within(bounds: tf.Tensor, shape: tf.Tensor) -> tf.Tensor:
@@ -85,7 +139,3 @@ def _largest_within(bounds: tf.Tensor, shape: tf.Tensor) -> tf.Tensor:
     sides = tf.cast(shape, tf.float32)
     scaled = tf.round(sides * tf.reduce_min(tf.cast(bounds, tf.float32) / sides))
     return tf.clip_by_value(tf.cast(scaled, tf.int32), 1, bounds)
-
-
-def _resize(image: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
-    return tf.image.resize(image, size)

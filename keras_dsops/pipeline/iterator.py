@@ -9,14 +9,17 @@ import tensorflow as tf
 from keras_dsops import internals
 from keras_dsops.ops import stages
 from keras_dsops.ops.python_calls import interruptibly
+from keras_dsops.pipeline.cursor import Cursor, Pass
 
 
 class BatchIterator(internals.EagerIterator):
     """Counts the batches it hands out, and rebuilds each one's structure faster than tf.data does."""
 
-    def __init__(self, dataset: tf.data.Dataset, may_block: bool) -> None:
+    def __init__(self, dataset: tf.data.Dataset, cursor: Cursor, may_block: bool) -> None:
         super().__init__(dataset)
-        self.delivered = 0
+        self._cursor = cursor
+        self._pass: Pass | None = None
+        self._delivered: int | None = 0
         self._next_tensors = stages.next_tensors(self)
         if may_block:
             self._next_tensors = functools.partial(interruptibly, self._next_tensors)
@@ -24,8 +27,15 @@ class BatchIterator(internals.EagerIterator):
 
     def fetch(self) -> Any:
         element = self._build(iter(self._next_tensors()))
-        self.delivered += 1
+        self._pass = self._pass or self._cursor.current
+        if self._pass and self._delivered is not None:
+            self._pass.delivered = self._delivered = self._delivered + 1
         return element
+
+    def on_graph_use(self) -> None:
+        self._delivered = None
+        if self._pass:
+            self._pass.delivered = None
 
 
 def _builder(spec: Any) -> Callable[[Iterator[tf.Tensor]], Any]:

@@ -82,7 +82,11 @@ def load_unit(unit: dict[str, tf.Tensor], cycle_length: int) -> tf.data.Dataset:
     """One element: the unit's records, and the order to deliver them in."""
     spans = tuple(unit[f"span_{field}"] for field in ("path", "compression", "offset", "records", "unused"))
     read = ops.parallel_interleave(
-        tf.data.Dataset.from_tensor_slices(spans), _read_span, cycle_length, prefetch_input_elements=0, deterministic=True
+        tf.data.Dataset.from_tensor_slices(spans),
+        _read_span,
+        cycle_length,
+        prefetch_input_elements=0,
+        deterministic=True,
     )
     joined = read.ragged_batch(tf.size(unit["span_offset"], tf.int64))
     return stages.apply(joined, lambda records: (records.values, _order(unit)))
@@ -99,10 +103,14 @@ def _read_span(
     records = stages.records_from(path, compression, offset).take(count)
 
     def select(found: tf.Tensor) -> tf.Tensor:
-        problem = " gave fewer records than its index has. It has changed, or is several zlib streams end to end."
+        problem = (
+            " gave fewer records than its index has. It has changed, or is several zlib streams end to end."
+        )
         with require(tf.size(found, tf.int64) > count, path, problem):
             rows = tf.range(count)
-        marks = tf.concat([tf.cast(tf.io.decode_raw(unused, tf.uint8), tf.int64), tf.zeros([count // 8 + 1], tf.int64)], 0)
+        marks = tf.concat(
+            [tf.cast(tf.io.decode_raw(unused, tf.uint8), tf.int64), tf.zeros([count // 8 + 1], tf.int64)], 0
+        )
         is_unused = tf.bitwise.right_shift(tf.gather(marks, rows // 8), rows % 8) % 2
         return tf.gather(found, tf.reshape(tf.where(is_unused == 0), [-1]))
 

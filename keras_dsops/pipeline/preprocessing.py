@@ -33,12 +33,16 @@ def keras_inputs(x_spec: Any) -> Any:
 def adapt(layer: Any, x: tf.data.Dataset) -> None:
     if isinstance(x.element_spec, dict) != isinstance(layer, keras.utils.FeatureSpace):
         wanted = "one tensor" if isinstance(x.element_spec, dict) else "a dict of features"
-        raise ValueError(f"{type(layer).__name__} adapts on {wanted}. Choose that with `adapt(layer, inputs=...)`.")
+        raise ValueError(
+            f"{type(layer).__name__} adapts on {wanted}. Choose that with `adapt(layer, inputs=...)`."
+        )
     if isinstance(layer, keras.utils.FeatureSpace):
         layer.adapt(x, verbose=0)
     elif isinstance(layer, keras.layers.Normalization):
         # Keras takes a dataset of vectors to be unbatched, and would keep statistics for each row of a batch.
-        layer.adapt(x.map(lambda values: tf.cast(values[:, None] if values.shape.rank == 1 else values, tf.float32)))
+        layer.adapt(
+            x.map(lambda values: tf.cast(values[:, None] if values.shape.rank == 1 else values, tf.float32))
+        )
     else:
         layer.adapt(x)
 
@@ -47,7 +51,11 @@ def feature_space(x: tf.data.Dataset) -> keras.utils.FeatureSpace:
     specs, space = x.element_spec, keras.utils.FeatureSpace
     if not isinstance(specs, dict):
         raise ValueError("A FeatureSpace needs `x` to be a dict. Leave `inputs` out, or pass a dict.")
-    if unfit := [n for n, s in specs.items() if "/" in n or not isinstance(s, tf.TensorSpec) or s.shape[1:].num_elements() != 1]:
+    if unfit := [
+        n
+        for n, s in specs.items()
+        if "/" in n or not isinstance(s, tf.TensorSpec) or s.shape[1:].num_elements() != 1
+    ]:
         raise ValueError(
             f"A FeatureSpace takes one value a feature, under a name without '/'. That rules out {listing(unfit)}. "
             "Choose or rename features with `inputs={new_name: name}`."
@@ -63,7 +71,9 @@ def feature_space(x: tf.data.Dataset) -> keras.utils.FeatureSpace:
         elif spec.dtype.is_integer and len(numbers[name].distinct) <= _MOST_CATEGORIES:
             features[name] = space.feature("int64", keras.layers.IntegerLookup(), "one_hot")
         else:
-            scaling = keras.layers.Normalization(axis=None, mean=numbers[name].mean, variance=numbers[name].variance or 1.0)
+            scaling = keras.layers.Normalization(
+                axis=None, mean=numbers[name].mean, variance=numbers[name].variance or 1.0
+            )
             features[name] = space.feature("float32", scaling, "float")
     adapted = space(features)
     adapt(adapted, x)

@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from keras_dsops.catalog.faults import Tally
 from keras_dsops.catalog.sources import Source, record_bytes
@@ -19,8 +19,12 @@ from keras_dsops.plan.blocks import OPEN_FILES
 from keras_dsops.plan.epoch import WHOLE, Plan, Share
 from keras_dsops.schema.schema import canonical
 
+if TYPE_CHECKING:
+    from keras_dsops.pipeline.caching import ColumnCache
+
 _MIN_UNITS = 16
 _CHUNK_ROWS = 4096
+_CACHED_CHUNK_ROWS = 16384
 _CHUNK_BYTES = 2**22
 
 
@@ -39,6 +43,7 @@ class Recipe:
     transform: Callable[[Any], Any] | None
     tuning: Tuning
     service: Service | None
+    cache: "ColumnCache | None" = None
     share: Share = WHOLE
     feeds_model: bool = True
 
@@ -53,6 +58,13 @@ class Recipe:
     def steps(self) -> int | None:
         return None if self.num_records is None else self.steps_for(self.num_records)
 
+    @property
+    def known_steps(self) -> int | None:
+        """Also known for streamed files, once a pass has reached their end."""
+        if isinstance(self.reader, StreamReader) and self.reader.records_per_epoch is not None:
+            return self.steps_for(self.reader.records_per_epoch)
+        return self.steps
+
     def steps_for(self, records: int) -> int:
         return records // self.batch_size if self.remainder == "drop" else -(-records // self.batch_size)
 
@@ -66,12 +78,23 @@ class Recipe:
         if not self.parser.is_dense:
             return 1
         room = min(_CHUNK_BYTES, self.tuning.memory_budget // 64)
-        return max(min(_CHUNK_ROWS // self.local_batch_size, room // self.batch_bytes), 1)
+        return max(
+            min(
+                (_CACHED_CHUNK_ROWS if self.cache else _CHUNK_ROWS) // self.local_batch_size,
+                room // self.batch_bytes,
+            ),
+            1,
+        )
 
     @functools.cached_property
     def batch_bytes(self) -> int:
         """A rough size of a batch in memory."""
         return self.local_batch_size * (record_bytes(self.sources) + self.parser.decoded_bytes)
+
+    @property
+    def bulk_rows(self) -> int:
+        """A batch size for passes whose batches no model sees."""
+        return min(max(_CHUNK_BYTES * self.local_batch_size // self.batch_bytes, 1), _CHUNK_ROWS)
 
     @property
     def chunk_rows(self) -> int:
@@ -85,15 +108,20 @@ class Recipe:
         """All but the seed that decides which values each batch holds. Moving the files changes none of it."""
         split = self.sources[0].split
         contents = [
-            (os.path.basename(s.path), int(s.index.marks["crc"][-1]) if s.index else s.size, str(s.rows), s.excluded)
+            (
+                os.path.basename(s.path),
+                int(s.index.marks["crc"][-1]) if s.index else s.size,
+                str(s.rows),
+                s.excluded,
+            )
             for s in self.sources
         ]
         return {
             "files": len(self.sources),
-            "file_contents": _digest(contents),
+            "file_contents": digest(contents),
             "records": self.num_records,
             "indexed": isinstance(self.reader, Layout),
-            "features": _digest([canonical(self.parser.schema), vars(self.roles)]),
+            "features": digest([canonical(self.parser.schema), vars(self.roles)]),
             "batch_size": self.batch_size,
             "remainder": self.remainder,
             "shuffle": self.shuffle,
@@ -119,5 +147,5 @@ def window_size(sources: Sequence[Source], tuning: Tuning, service: Service | No
     return min(window_bytes(tuning), sum(source.surveyed_bytes for source in sources) // _MIN_UNITS + 1)
 
 
-def _digest(value: Any) -> str:
+def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=dict).encode()).hexdigest()[:16]

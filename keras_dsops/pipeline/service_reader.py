@@ -34,7 +34,11 @@ class ServiceReader:
     """`to_batches(chunks, key)` is the part of the pipeline that runs on the workers after reading."""
 
     def __init__(
-        self, recipe: Recipe, layout: Layout, service: Service, to_batches: Callable[[tf.data.Dataset, tf.Tensor], tf.data.Dataset]
+        self,
+        recipe: Recipe,
+        layout: Layout,
+        service: Service,
+        to_batches: Callable[[tf.data.Dataset, tf.Tensor], tf.data.Dataset],
     ) -> None:
         self._recipe, self._layout, self._service = recipe, layout, service
         self._address = service_probe.split_address(service.address)[1]
@@ -47,12 +51,18 @@ class ServiceReader:
                 for number, (name, spec) in enumerate(UNIT_SPEC.items())
             }
             loaded = portable_reader.load_unit(unit, recipe.tuning.cycle_length)
-            chunks = stages.flat_map(loaded, lambda records, order: portable_reader.cut(records, order, recipe.chunk_rows))
-            return tf.data.Dataset.zip(to_batches(chunks, key), tf.data.Dataset.range(unit["first_step"], 2**62))
+            chunks = stages.flat_map(
+                loaded, lambda records, order: portable_reader.cut(records, order, recipe.chunk_rows)
+            )
+            return tf.data.Dataset.zip(
+                to_batches(chunks, key), tf.data.Dataset.range(unit["first_step"], 2**62)
+            )
 
         def work(key: tf.Tensor, units: tf.Tensor) -> tf.Tensor:
             with internals.tracing(own_code=True):
-                self._traced = stages.flat_map(tf.data.Dataset.from_tensor_slices(units), lambda fields: run_unit(key, fields))
+                self._traced = stages.flat_map(
+                    tf.data.Dataset.from_tensor_slices(units), lambda fields: run_unit(key, fields)
+                )
             return variant_of(self._traced)
 
         with tf.init_scope():
@@ -65,8 +75,14 @@ class ServiceReader:
 
     def _work(self, key: int, windows: list[Window]) -> tf.data.Dataset:
         units = (portable_reader.describe_unit(self._layout, window) for window in windows)
-        fields = [tf.io.serialize_tensor(tf.constant(unit[n], s.dtype)).numpy() for unit in units for n, s in UNIT_SPEC.items()]
-        variant = self._make_work(tf.constant(key, tf.int64), tf.constant(fields, tf.string, [len(windows), len(UNIT_SPEC)]))
+        fields = [
+            tf.io.serialize_tensor(tf.constant(unit[n], s.dtype)).numpy()
+            for unit in units
+            for n, s in UNIT_SPEC.items()
+        ]
+        variant = self._make_work(
+            tf.constant(key, tf.int64), tf.constant(fields, tf.string, [len(windows), len(UNIT_SPEC)])
+        )
         return stages.untuned(internals.VariantDataset(variant, self._traced.element_spec))
 
     def _epoch(self, key: int, start: int) -> Iterator[Batch]:
@@ -74,15 +90,21 @@ class ServiceReader:
         windows = recipe.plan(self._layout).windows(key if recipe.shuffle else None, start)
         has_warned = False
         while group := list(itertools.islice(windows, _WINDOWS_PER_ROUND)):
-            ledger = _Ledger(group, not recipe.shuffle, max(recipe.tuning.memory_budget // recipe.batch_bytes, 1))
+            ledger = _Ledger(
+                group, not recipe.shuffle, max(recipe.tuning.memory_budget // recipe.batch_bytes, 1)
+            )
             fruitless, was_lost = 0, False
             while (missing := ledger.open_windows()) and not is_exiting():
                 workers = self._find_workers(fruitless)
                 if workers and was_lost and not has_warned:
-                    warn(f"The tf.data service at {self._address!r} lost work, as when a worker stops. It is being redone.")
+                    warn(
+                        f"The tf.data service at {self._address!r} lost work, as when a worker stops. It is being redone."
+                    )
                     has_warned = True
                 work, received = self._work(key, missing), ledger.received
-                with contextlib.closing(read_round(work, self._service, workers, self._paths) if workers else _read_here(work)) as batches:
+                with contextlib.closing(
+                    read_round(work, self._service, workers, self._paths) if workers else _read_here(work)
+                ) as batches:
                     was_lost = yield from ledger.tick_off(batches)
                 fruitless = 0 if ledger.received > received else fruitless + 1
 
@@ -91,7 +113,9 @@ class ServiceReader:
         try:
             if fruitless >= _FRUITLESS_ROUNDS:
                 raise ConnectionError(f"The tf.data service at {self._address!r} delivers nothing.")
-            workers = service_probe.wait_for_workers(self._address, 0 if self._is_gone else self._service.timeout)
+            workers = service_probe.wait_for_workers(
+                self._address, 0 if self._is_gone else self._service.timeout
+            )
         except ConnectionError as error:
             if self._service.on_failure == "raise":
                 raise

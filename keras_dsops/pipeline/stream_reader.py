@@ -39,10 +39,14 @@ class Surprises:
     def notice(self, survey: Survey, path: str) -> None:
         if missing := {n for n in self._assumed_present.copy() if survey.missing(n)}:
             self._assumed_present -= missing
-            warn(f"{listing(sorted(missing))} missing from some records of {path!r}, and filled with 0, 0.0 or b''.")
+            warn(
+                f"{listing(sorted(missing))} missing from some records of {path!r}, and filled with 0, 0.0 or b''."
+            )
         if self._known is not None and (new := set(survey.names) - self._known):
             self._known |= new
-            warn(f"{path!r} has {listing(sorted(new))}, not in the sample and so not read. Pass `index=True`.")
+            warn(
+                f"{path!r} has {listing(sorted(new))}, not in the sample and so not read. Pass `index=True`."
+            )
 
 
 class StreamReader:
@@ -57,7 +61,9 @@ class StreamReader:
         self._faults_reported = sum(len(source.damage) + len(source.excluded) for source in sources)
         self.records_per_epoch: int | None = None
 
-    def jobs(self, key: int | None, start: int, batch_size: int, window_bytes: int, drop: bool) -> Iterator["_Job"]:
+    def jobs(
+        self, key: int | None, start: int, batch_size: int, window_bytes: int, drop: bool
+    ) -> Iterator["_Job"]:
         sizes = np.array([source.size for source in self._sources])
         hands = [list(range(len(sizes)))] if key is None else blocks.deal_files(sizes, blocks.OPEN_FILES, key)
         typical = record_bytes(self._sources)
@@ -73,7 +79,14 @@ class StreamReader:
             job, to_skip, total = None, start * batch_size, 0
             while job is None or job.streams:
                 key = None if key is None else hashing.derive(key, "next window")
-                job = _Job(job.streams if job else streams, job.carry if job else _NO_RECORDS, key, batch_size, to_skip, drop)
+                job = _Job(
+                    job.streams if job else streams,
+                    job.carry if job else _NO_RECORDS,
+                    key,
+                    batch_size,
+                    to_skip,
+                    drop,
+                )
                 yield job
                 to_skip, total = max(to_skip - job.count, 0), total + job.count
         self.records_per_epoch = total
@@ -96,13 +109,17 @@ class StreamReader:
                     kept = np.ones(len(item.lengths), bool) if kept is None else kept
                     kept[misfits] = False
                     if source.promised is not None and count > source.promised:
-                        raise DataError(f"{source.path!r} has more records than the {source.promised:,} in its metadata.")
+                        raise DataError(
+                            f"{source.path!r} has more records than the {source.promised:,} in its metadata."
+                        )
                     yield _Records(item.data, item.starts[kept], item.lengths[kept])
                     if source.rows is not None and item.first + len(kept) >= source.rows.stop:
                         break
                 else:
                     if source.promised not in (None, count):
-                        raise DataError(f"{source.path!r} has {count:,} records; its metadata says {source.promised:,}.")
+                        raise DataError(
+                            f"{source.path!r} has {count:,} records; its metadata says {source.promised:,}."
+                        )
             if fits:
                 self._fitting.add(source)
 
@@ -110,7 +127,9 @@ class StreamReader:
         table = wire.tabulate(run.data, run.starts, run.lengths)
         survey, rows = Survey.of(table), []
         self._surprises.notice(survey, path)
-        for row, fault in () if all_met(self._needs, survey) else faults.misfits_in_run(path, run, self._needs, table):
+        for row, fault in (
+            () if all_met(self._needs, survey) else faults.misfits_in_run(path, run, self._needs, table)
+        ):
             tally.add(fault)
             rows.append(row)
         return rows
@@ -144,16 +163,22 @@ class _Job:
                 return
 
     def finish(self) -> Loaded:
-        self.streams = [stream for stream, has_more in zip(self.streams, self._has_more, strict=True) if has_more]
+        self.streams = [
+            stream for stream, has_more in zip(self.streams, self._has_more, strict=True) if has_more
+        ]
         runs, self._runs = [self.carry, *itertools.chain(*self._runs)], []
         *positions, size = itertools.accumulate((len(records.data) for records in runs), initial=0)
         data = new_buffer(size)
         np.concatenate([np.frombuffer(records.data, np.uint8) for records in runs], out=data[:size])
-        starts = np.concatenate([records.starts + position for records, position in zip(runs, positions, strict=True)])
+        starts = np.concatenate(
+            [records.starts + position for records, position in zip(runs, positions, strict=True)]
+        )
         lengths = np.concatenate([records.lengths for records in runs])
         order = np.arange(len(starts)) if self._key is None else hashing.permutation(self._key, len(starts))
         self.count = len(order) - (len(order) % self._batch_size if self.streams or self._drop else 0)
         starts_left, lengths_left = starts[order[self.count :]], lengths[order[self.count :]]
-        left = b"".join(data.data[start : start + size] for start, size in zip(starts_left, lengths_left, strict=True))
+        left = b"".join(
+            data.data[start : start + size] for start, size in zip(starts_left, lengths_left, strict=True)
+        )
         self.carry = _Records(left, np.cumsum(lengths_left) - lengths_left, lengths_left)
         return Loaded(data, starts, lengths, order[self._to_skip : self.count])

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import uuid
 import zlib
 from collections.abc import Iterator
@@ -63,19 +64,26 @@ def temporary_name(path: str) -> str:
     return os.path.join(os.path.dirname(path), f".{uuid.uuid4().hex}.partial")
 
 
+def is_temporary(name: str) -> bool:
+    return bool(re.fullmatch(r"\.[0-9a-f]{32}\.partial", name))
+
+
 def remove(path: str) -> None:
     with contextlib.suppress(tf.errors.NotFoundError):
         tf.io.gfile.remove(path)
 
 
 @contextlib.contextmanager
-def replacing(path: str) -> Iterator[BinaryIO]:
+def replacing(path: str, durable: bool = False) -> Iterator[BinaryIO]:
     """Opens a file that takes the place of `path` only once it is whole."""
     tf.io.gfile.makedirs(os.path.dirname(path))
     partial = temporary_name(path)
     try:
         with open_file(partial, "wb") as file:
             yield file
+            if durable and is_local(path):
+                file.flush()
+                os.fsync(file.fileno())
         tf.io.gfile.rename(partial, path, overwrite=True)
     finally:
         remove(partial)

@@ -24,6 +24,9 @@ class Image:
         channels: 1, 3 or 4. Grey, RGB, RGBA and CMYK images are all converted to it.
         dtype: `"uint8"`, `"uint16"` (for 16-bit PNG), or a float type. Floats run from 0 to 255, as in Keras.
         resize: `"stretch"`; `"crop"` or `"pad"`, which keep the aspect ratio; or `"none"`, to refuse other sizes.
+        random_crop: Use a random part of each image, with at least this fraction of the area. Only the part is decoded.
+        random_flip: Mirror half of the images. Both follow the seed, change each epoch, and apply only to shuffled
+            datasets that are not a validation subset: never in a layer or an exported model.
     """
 
     size: Any = None
@@ -31,6 +34,8 @@ class Image:
     dtype: Any = "uint8"
     _: dataclasses.KW_ONLY
     resize: str = "stretch"
+    random_crop: float | None = None
+    random_flip: bool = False
 
     def __post_init__(self) -> None:
         if self.size is not None:
@@ -42,6 +47,14 @@ class Image:
         check_choice("channels", self.channels, (1, 3, 4))
         check_choice("dtype", self.dtype, ("uint8", "uint16", "float16", "bfloat16", "float32", "float64"))
         check_choice("resize", self.resize, ("stretch", "crop", "pad", "none"))
+        check_choice("random_flip", self.random_flip, (True, False))
+        if self.random_crop is not None:
+            if not (isinstance(self.random_crop, float) and 0 < self.random_crop <= 1):
+                raise ValueError(
+                    f"`random_crop` must be a fraction of the area, such as 0.5. Received: {self.random_crop!r}"
+                )
+            if self.size is None or self.resize == "none":
+                raise ValueError("`random_crop` needs a `size` to resize the crops to.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,16 +80,24 @@ class Tensor:
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", tf.as_dtype(self.dtype).name)
         sizes = [self.shape] if isinstance(self.shape, int) else self.shape
-        shape = tuple(None if size in (None, -1) else check_int("shape", size, 1, MAX_VALUES) for size in sizes)
+        shape = tuple(
+            None if size in (None, -1) else check_int("shape", size, 1, MAX_VALUES) for size in sizes
+        )
         object.__setattr__(self, "shape", shape)
         if None in shape[1:] and shape != (None, None):
             raise ValueError(f"Only the first size of a `Tensor` may be unknown. Received: shape={shape}")
         check_int("the size of `shape`", self.step_size, 1, MAX_VALUES)
         check_choice("encoding", self.encoding, (None, "raw", "serialized", *LIST_ENCODINGS))
-        if self.encoding not in (None, "serialized") and (self.dtype == "string") != (self.encoding == "bytes_list"):
+        if self.encoding not in (None, "serialized") and (self.dtype == "string") != (
+            self.encoding == "bytes_list"
+        ):
             raise ValueError(f"A `Tensor` of {self.dtype} cannot have the encoding {self.encoding!r}.")
-        if self.default_value is not None and (self.dtype == "string" or not isinstance(self.default_value, int | float)):
-            raise ValueError(f"`default_value` must be a number, for a numeric dtype. Received: {self.default_value!r}")
+        if self.default_value is not None and (
+            self.dtype == "string" or not isinstance(self.default_value, int | float)
+        ):
+            raise ValueError(
+                f"`default_value` must be a number, for a numeric dtype. Received: {self.default_value!r}"
+            )
 
     @property
     def varies(self) -> bool:

@@ -61,7 +61,10 @@ class Schema(Mapping[str, Any]):
         return canonical(self) == canonical(other)
 
     def __repr__(self) -> str:
-        rows = [(printable(name), *describe(feature, name in self.feature_lists)) for name, feature in self.items()]
+        rows = [
+            (printable(name), *describe(feature, name in self.feature_lists))
+            for name, feature in self.items()
+        ]
         rows.insert(0, ("feature", "dtype", "shape", ""))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
@@ -73,7 +76,9 @@ class Schema(Mapping[str, Any]):
 
     def to_json(self) -> str:
         if foreign := [name for name, feature in self.items() if isinstance(feature, Delegated)]:
-            raise ValueError(f"{listing(foreign)} can be decoded only by TFDS, so cannot be saved. `select` the others.")
+            raise ValueError(
+                f"{listing(foreign)} can be decoded only by TFDS, so cannot be saved. `select` the others."
+            )
         document = {
             "format": _FORMAT,
             "version": VERSION,
@@ -88,12 +93,16 @@ class Schema(Mapping[str, Any]):
         if not isinstance(document, dict) or document.get("format") != _FORMAT:
             raise ValueError("This JSON is not a schema written by `Schema.save` or `Schema.to_json`.")
         if document.get("version") != VERSION:
-            raise ValueError(f"The schema has version {document.get('version')!r}, not {VERSION}. Upgrade keras_dsops.")
+            raise ValueError(
+                f"The schema has version {document.get('version')!r}, not {VERSION}. Upgrade keras_dsops."
+            )
         try:
             features = {name: _decode(feature) for name, feature in document["features"].items()}
             return cls(features, feature_lists=document.get("feature_lists", ()))
         except (KeyError, TypeError, AttributeError) as error:
-            raise ValueError(f"The schema is malformed ({error!r}). Feature types are {listing(_TYPES)}.") from error
+            raise ValueError(
+                f"The schema is malformed ({error!r}). Feature types are {listing(_TYPES)}."
+            ) from error
 
     def save(self, path: paths.Path) -> None:
         with storage.replacing(paths.absolute(paths.normalise(path))) as file:
@@ -138,14 +147,21 @@ def describe(feature: Any, is_list: bool) -> tuple[str, str, str]:
         case Delegated():
             shape, remark = list(feature.spec.shape), "decoded by TFDS"
         case tf.io.FixedLenFeature():
-            shape, remark = feature.shape, "" if feature.default_value is None else f"default {feature.default_value!r}"
+            shape, remark = (
+                feature.shape,
+                "" if feature.default_value is None else f"default {feature.default_value!r}",
+            )
         case tf.io.FixedLenSequenceFeature():
             shape, remark = [None, *feature.shape], "padded"
         case tf.io.RaggedFeature():
             shape, remark = [None] * (1 + is_list + len(feature.partitions)), "ragged"
         case _:
             shape, remark = getattr(feature, "size", [None] * (1 + is_list)), "sparse"
-    return tf.as_dtype(feature.dtype).name, str(shape), ", ".join(filter(None, [remark, "feature list" * is_list]))
+    return (
+        tf.as_dtype(feature.dtype).name,
+        str(shape),
+        ", ".join(filter(None, [remark, "feature list" * is_list])),
+    )
 
 
 def _encode(value: Any) -> Any:

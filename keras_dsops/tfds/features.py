@@ -15,11 +15,15 @@ from keras_dsops.schema.schema import Schema
 Wrap = Callable[[Any], Any]
 
 
-def leaves(feature: Any, path: tuple[str, ...] = (), wrap: Wrap = lambda inner: inner) -> Iterator[tuple[str, Any, Any]]:
+def leaves(
+    feature: Any, path: tuple[str, ...] = (), wrap: Wrap = lambda inner: inner
+) -> Iterator[tuple[str, Any, Any]]:
     """Each leaf's name, the leaf, and a feature tree that holds it alone. A nested Dataset counts as a Sequence."""
     if isinstance(feature, theirs.FeaturesDict):
         for key, child in feature.items():
-            yield from leaves(child, (*path, key), lambda inner, key=key: wrap(theirs.FeaturesDict({key: inner})))  # type: ignore[misc]
+            yield from leaves(
+                child, (*path, key), lambda inner, key=key: wrap(theirs.FeaturesDict({key: inner}))
+            )  # type: ignore[misc]
     elif isinstance(feature, theirs.Sequence):
         length = _infos(feature.get_serialized_info())[0].shape[0]
         yield from leaves(feature.feature, path, lambda inner: wrap(theirs.Sequence(inner, length)))
@@ -43,7 +47,11 @@ def _infos(info: Any) -> list[Any]:
 def _native(leaf: Any, stored: Any) -> Any:
     """Our own spec, where it gives the same values; it decodes a batch at a time."""
     shape, dtype = tuple(stored.shape), stored.tf_dtype
-    if type(leaf) is theirs.Image and leaf.np_dtype in (np.uint8, np.uint16) and leaf.shape[2] in (None, 1, 3, 4):
+    if (
+        type(leaf) is theirs.Image
+        and leaf.np_dtype in (np.uint8, np.uint16)
+        and leaf.shape[2] in (None, 1, 3, 4)
+    ):
         size = None if None in leaf.shape[:2] else leaf.shape[:2]
         image = Image(size, leaf.shape[2] or 3, leaf.tf_dtype, resize="none")
         return Repeated(image, shape[0]) if shape else image
@@ -60,7 +68,10 @@ def _native(leaf: Any, stored: Any) -> Any:
 def _delegated(tree: Any) -> dict[str, Delegated]:
     @tf.function(input_signature=[tf.TensorSpec([], tf.string)])
     def decode(record: tf.Tensor) -> dict[str, Any]:
-        return {"/".join(map(str, path)): value for path, value in keras.tree.flatten_with_path(tree.deserialize_example(record))}
+        return {
+            "/".join(map(str, path)): value
+            for path, value in keras.tree.flatten_with_path(tree.deserialize_example(record))
+        }
 
     def pick(name: str, record: tf.Tensor) -> Any:
         return decode(record)[name]

@@ -46,20 +46,30 @@ def from_tfds(
     try:
         import tensorflow_datasets as tfds
     except ImportError as error:
-        raise ImportError("`from_tfds` needs tensorflow-datasets. Install keras_dsops with the `tfds` extra.") from error
+        raise ImportError(
+            "`from_tfds` needs tensorflow-datasets. Install keras_dsops with the `tfds` extra."
+        ) from error
     from keras_dsops.tfds.features import leaves, schema_of
 
     request = Request(**keywords)
     info = _prepared_builder(tfds, name_or_dir, data_dir, download).info
     if info.file_format not in (None, tfds.core.FileFormat.TFRECORD):
-        raise ValueError(f"{info.name!r} is stored as {info.file_format.value}. Prepare it with `file_format='tfrecord'`.")
+        raise ValueError(
+            f"{info.name!r} is stored as {info.file_format.value}. Prepare it with `file_format='tfrecord'`."
+        )
     schema = schema_of(info.features)
     if as_supervised:
         if not info.supervised_keys or request.inputs or request.label:
-            raise ValueError(f"{info.name!r} has no `supervised_keys`, or they would override yours. Pass `inputs` and `label` alone.")
+            raise ValueError(
+                f"{info.name!r} has no `supervised_keys`, or they would override yours. Pass `inputs` and `label` alone."
+            )
         roles = zip(("inputs", "label", "sample_weight"), info.supervised_keys, strict=False)
         request = dataclasses.replace(request, **{role: _selector(keys, schema) for role, keys in roles})  # type: ignore[arg-type]
-    classes = {name: leaf.names for name, leaf, _ in leaves(info.features) if isinstance(leaf, tfds.features.ClassLabel)}
+    classes = {
+        name: leaf.names
+        for name, leaf, _ in leaves(info.features)
+        if isinstance(leaf, tfds.features.ClassLabel)
+    }
     label = request.label or (next(iter(classes)) if len(classes) == 1 else None)
 
     def load(name: Any) -> Any:
@@ -77,14 +87,24 @@ def _prepared_builder(tfds: Any, source: Any, data_dir: paths.Path | None, downl
         text = paths.normalise(source)
         if tf.io.gfile.exists(os.path.join(text, "dataset_info.json")):
             return tfds.builder_from_directory(text)
-        if not isinstance(source, str) or os.path.isabs(text) or text.startswith(".") or "://" in text or ("/" in text and os.path.isdir(text)):
-            raise FileNotFoundError(f"{text!r} has no dataset_info.json. Pass a version's directory, such as 'mnist/3.0.1'.")
+        if (
+            not isinstance(source, str)
+            or os.path.isabs(text)
+            or text.startswith(".")
+            or "://" in text
+            or ("/" in text and os.path.isdir(text))
+        ):
+            raise FileNotFoundError(
+                f"{text!r} has no dataset_info.json. Pass a version's directory, such as 'mnist/3.0.1'."
+            )
         builder = tfds.builder(source, data_dir=data_dir and paths.normalise(data_dir))
     if not isinstance(builder, tfds.core.DatasetBuilder):
         raise TypeError(f"`name_or_dir` must be a name, a directory or a TFDS builder. Received: {source!r}")
     if not builder.info.splits or not builder.is_prepared():
         if not download:
-            raise FileNotFoundError(f"{builder.name!r} is not prepared in {builder.data_dir!r}. Pass `download=True`.")
+            raise FileNotFoundError(
+                f"{builder.name!r} is not prepared in {builder.data_dir!r}. Pass `download=True`."
+            )
         builder.download_and_prepare()
     return builder
 
@@ -95,23 +115,41 @@ def _selector(keys: Any, schema: Schema) -> Selector:
         return dict(keys)
     if not isinstance(keys, str):
         raise ValueError(f"The `supervised_keys` {keys!r} are nested too deeply. Pass `inputs` and `label`.")
-    return keys if keys in schema else {name.removeprefix(f"{keys}/"): name for name in schema if name.startswith(f"{keys}/")}
+    return (
+        keys
+        if keys in schema
+        else {name.removeprefix(f"{keys}/"): name for name in schema if name.startswith(f"{keys}/")}
+    )
 
 
 def _sources(request: Request, info: Any, split: Any) -> Sequence[Any]:
     try:
-        instructions = [instruction for instruction in info.splits[split].file_instructions if instruction.take]
+        instructions = [
+            instruction for instruction in info.splits[split].file_instructions if instruction.take
+        ]
     except (KeyError, ValueError, AssertionError) as error:
-        raise ValueError(f"Cannot read the split {split!r}: {error} {suggest(str(split), list(info.splits))}") from error
+        raise ValueError(
+            f"Cannot read the split {split!r}: {error} {suggest(str(split), list(info.splits))}"
+        ) from error
     if not instructions:
         raise ValueError(f"The split {split!r} has no records.")
     files = list(dict.fromkeys(paths.absolute(instruction.filename) for instruction in instructions))
-    opened = dict(zip(files, open_sources(files, request.indexes(files, build=False), _SAMPLE_BYTES), strict=True))
+    opened = dict(
+        zip(files, open_sources(files, request.indexes(files, build=False), _SAMPLE_BYTES), strict=True)
+    )
     sources = []
     for instruction in instructions:
         source, promised = opened[paths.absolute(instruction.filename)], instruction.examples_in_shard
-        if source.is_surveyed and not source.damage and (count := source.survey.records + source.survey.foreign) != promised:
+        if (
+            source.is_surveyed
+            and not source.damage
+            and (count := source.survey.records + source.survey.foreign) != promised
+        ):
             raise DataError(f"{source.path!r} has {count:,} records, but its metadata says {promised:,}.")
-        rows = None if instruction.take == promised else range(instruction.skip, instruction.skip + instruction.take)
+        rows = (
+            None
+            if instruction.take == promised
+            else range(instruction.skip, instruction.skip + instruction.take)
+        )
         sources.append(dataclasses.replace(source, promised=promised, rows=rows))
     return sources

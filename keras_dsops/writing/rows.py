@@ -20,7 +20,9 @@ def rows_of(data: Any) -> tuple[Iterable[Any], int | None]:
     pandas = sys.modules.get("pandas")
     if pandas and isinstance(data, pandas.DataFrame):
         if not data.columns.is_unique:
-            raise ValueError(f"`data` has several columns named {listing(data.columns[data.columns.duplicated()])}.")
+            raise ValueError(
+                f"`data` has several columns named {listing(data.columns[data.columns.duplicated()])}."
+            )
         data = dict(data.items())
     if isinstance(data, Mapping):
         return _rows_of_columns({name: _as_column(name, column) for name, column in flattened(data)})
@@ -38,7 +40,11 @@ def flattened(row: Mapping[Any, Any]) -> list[tuple[str, Any]]:
     for name, value in row.items():
         if not isinstance(name, str):
             raise TypeError(f"Feature names must be strings. Received: {name!r}")
-        nested = [(f"{name}/{key}", item) for key, item in flattened(value)] if isinstance(value, Mapping) else None
+        nested = (
+            [(f"{name}/{key}", item) for key, item in flattened(value)]
+            if isinstance(value, Mapping)
+            else None
+        )
         for key, item in [(name, value)] if nested is None else nested:
             if key in flat:
                 raise ValueError(f"Two features would both be named {key!r}. Rename one.")
@@ -52,11 +58,16 @@ def _as_column(name: str, column: Any) -> Any:
         scalar = getattr(column.dtype, "numpy_dtype", np.dtype(object)).type
         if is_plain:
             return column.to_numpy()
-        return [None if gap else scalar(v) if issubclass(scalar, np.number) else v for v, gap in zip(column, column.isna(), strict=True)]
+        return [
+            None if gap else scalar(v) if issubclass(scalar, np.number) else v
+            for v, gap in zip(column, column.isna(), strict=True)
+        ]
     if isinstance(column, tf.Tensor | tf.RaggedTensor):
         column = column.numpy()
     if isinstance(column, str | bytes) or not isinstance(column, Sized) or getattr(column, "ndim", 1) == 0:
-        raise TypeError(f"Column {name!r} must have a value for each record. For one record, pass `[record]`.")
+        raise TypeError(
+            f"Column {name!r} must have a value for each record. For one record, pass `[record]`."
+        )
     return column
 
 

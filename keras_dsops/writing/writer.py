@@ -90,7 +90,11 @@ def write_tfrecords(
         if not encoder.records:
             raise ValueError("`data` has no records, so nothing was written.")
         pattern = target if has_suffix else target + _SUFFIXES[compression]
-        names = [target] if is_one_file else [paths.shard_name(pattern, n, len(partials)) for n in range(len(partials))]
+        names = (
+            [target]
+            if is_one_file
+            else [paths.shard_name(pattern, n, len(partials)) for n in range(len(partials))]
+        )
         _publish(partials, names, old, encoder.finish())
     finally:
         for partial in partials:
@@ -100,7 +104,9 @@ def write_tfrecords(
 
 def _existing(target: str, has_suffix: bool) -> list[str]:
     stem = paths.RECORD_SUFFIX.sub("", target)
-    shards = [path for path in paths.numbered_shards(stem) if not has_suffix or path.endswith(target[len(stem) :])]
+    shards = [
+        path for path in paths.numbered_shards(stem) if not has_suffix or path.endswith(target[len(stem) :])
+    ]
     return [target, *shards] if tf.io.gfile.exists(target) else shards
 
 
@@ -146,9 +152,15 @@ def _publish(partials: list[str], names: list[str], old: list[str], schema: Sche
         siblings = (os.path.join(directory, name) for name in tf.io.gfile.listdir(directory))
         others = [path for path in siblings if schema_path(path) == schema_file and path not in old]
         if others and Schema.load(schema_file) != schema:
-            raise FileExistsError(f"{others[0]!r} has other features but would share {schema_file!r}. Use another name.")
+            raise FileExistsError(
+                f"{others[0]!r} has other features but would share {schema_file!r}. Use another name."
+            )
     for path in {*old, *names}:
-        for derived in (path, index_store.location(path, beside=True), index_store.location(path, beside=False)):
+        for derived in (
+            path,
+            index_store.location(path, beside=True),
+            index_store.location(path, beside=False),
+        ):
             with contextlib.suppress(tf.errors.FailedPreconditionError):
                 storage.remove(derived)
     schema.save(schema_file)

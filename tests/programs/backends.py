@@ -5,7 +5,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from keras_dsops import distribute, parsed_tfrecords
+from keras_dsops import distribute, export, parsed_tfrecords
+from keras_dsops.callbacks import InputMonitor
+from keras_dsops.layers import ParseExample
+from tests.programs.resuming import assert_resumes_exactly
 from tests.programs.common import Regressor, assert_same_outcome, compiled, outcome, shards
 from tests.support import numbered_row
 
@@ -45,7 +48,10 @@ def test_data_parallel_equals_one_device():
     files = shards([30, 13])
 
     def data():
-        return [parsed_tfrecords(files, label="y", batch_size=8, seed=0, shuffle=shuffle) for shuffle in (True, False)]
+        return [
+            parsed_tfrecords(files, label="y", batch_size=8, seed=0, shuffle=shuffle)
+            for shuffle in (True, False)
+        ]
 
     expected = outcome(compiled(Regressor()), *data())
     parallel = keras.distribution.DataParallel()
@@ -53,4 +59,28 @@ def test_data_parallel_equals_one_device():
     with parallel.scope():
         with pytest.raises(ValueError, match=r"keras_dsops\.distribute"):
             compiled(Regressor()).fit(data()[0], verbose=0)
-        assert_same_outcome(outcome(compiled(Regressor()), *(distribute(d, parallel) for d in data())), expected)
+        assert_same_outcome(
+            outcome(compiled(Regressor()), *(distribute(d, parallel) for d in data())), expected
+        )
+
+
+@pytest.mark.parametrize("options", [{}, {"steps_per_epoch": 5, "wrap": lambda dataset: dataset.repeat()}])
+def test_resume(tmp_path, options):
+    assert_resumes_exactly(shards([30, 13]), tmp_path, [2, 6], **options)
+
+
+def test_strings_through_a_transform_and_the_parsing_layer(tmp_path):
+    files = shards([40], make=lambda n: {"city": [b"Oslo", b"Bern"][n % 2], "huge": n * 2**40, "y": float(n % 2)})
+    space = parsed_tfrecords(files, label="y").feature_space()
+    dataset = parsed_tfrecords(files, label="y", transform=space, shuffle=False)
+    model = compiled(keras.Sequential([keras.layers.Dense(1)]))
+    history = model.fit(dataset, epochs=5, callbacks=[InputMonitor(verbose=False)], verbose=0).history
+    assert history["loss"][-1] < history["loss"][0] and 0 < history["input_wait"][-1] < 1
+
+    records = tf.data.TFRecordDataset(list(map(str, files.iterdir()))).batch(40)
+    [parsed] = records.map(ParseExample(dataset.schema))
+    assert parsed["huge"].numpy()[3] == 3 * 2**40
+    if keras.backend.backend() == "jax":
+        export(model, tmp_path, dataset)
+        served = tf.saved_model.load(tmp_path)
+        np.testing.assert_allclose(served.serve(next(iter(records))), model.predict(dataset, verbose=0), atol=1e-5)

@@ -37,7 +37,9 @@ class Regressor(keras.Model):
         super().__init__(**keywords)
         self.note = note
         start = keras.initializers.Constant(0.3)
-        self.dense = keras.layers.Dense(1, kernel_initializer=start, kernel_regularizer=keras.regularizers.L2(0.01))
+        self.dense = keras.layers.Dense(
+            1, kernel_initializer=start, kernel_regularizer=keras.regularizers.L2(0.01)
+        )
 
     def call(self, x):
         if self.note:
@@ -46,7 +48,14 @@ class Regressor(keras.Model):
 
 
 def compiled(model, loss="mse", **keywords):
-    model.compile(keras.optimizers.SGD(0.01), loss, metrics=["mae"], weighted_metrics=["mse"], jit_compile=False, **keywords)
+    model.compile(
+        keras.optimizers.SGD(0.01),
+        loss,
+        metrics=["mae"],
+        weighted_metrics=["mse"],
+        jit_compile=False,
+        **keywords,
+    )
     return model
 
 

@@ -11,7 +11,15 @@ import tensorflow as tf
 
 from keras_dsops import distribute, ops, parsed_tfrecords, prepare_model
 from keras_dsops.distribution import replicas
-from tests.programs.common import Regressor, Seen, assert_same_outcome, compiled, outcome, shards, use_logical_cpus
+from tests.programs.common import (
+    Regressor,
+    Seen,
+    assert_same_outcome,
+    compiled,
+    outcome,
+    shards,
+    use_logical_cpus,
+)
 from tests.support import numbered_row
 from tests.test_ops import plain
 
@@ -75,7 +83,10 @@ def test_other_ways_to_fit(strategy, compiling, fitting):
     files = shards([43])
 
     def data():
-        return [parsed_tfrecords(files, label="y", batch_size=8, seed=0, shuffle=shuffle) for shuffle in (True, False)]
+        return [
+            parsed_tfrecords(files, label="y", batch_size=8, seed=0, shuffle=shuffle)
+            for shuffle in (True, False)
+        ]
 
     train, test = (distribute(dataset, strategy) for dataset in data())
     found = outcome(mirrored(strategy=strategy, **compiling), train, test, **fitting)
@@ -84,7 +95,10 @@ def test_other_ways_to_fit(strategy, compiling, fitting):
 
 @two_devices_suffice
 def test_a_summed_loss_has_the_same_gradient():
-    dataset, loss = parsed_tfrecords(shards([7]), label="y", batch_size=4, shuffle=False), keras.losses.Huber(reduction="sum")
+    dataset, loss = (
+        parsed_tfrecords(shards([7]), label="y", batch_size=4, shuffle=False),
+        keras.losses.Huber(reduction="sum"),
+    )
     one, two = compiled(Regressor(), loss), mirrored(loss=loss)
     one.fit(dataset, verbose=0)
     two.fit(distribute(dataset, STRATEGY), verbose=0)
@@ -94,14 +108,18 @@ def test_a_summed_loss_has_the_same_gradient():
 def test_batch_normalization_and_saving(tmp_path):
     dataset = parsed_tfrecords(shards([9]), inputs="x", label="y", batch_size=8)
     with STRATEGY.scope():
-        model = prepare_model(keras.Sequential([keras.Input([2]), keras.layers.BatchNormalization(), keras.layers.Dense(1)]))
+        model = prepare_model(
+            keras.Sequential([keras.Input([2]), keras.layers.BatchNormalization(), keras.layers.Dense(1)])
+        )
         model.compile("adam", "mse")
     model.fit(distribute(dataset, STRATEGY).repeat(), steps_per_epoch=3, epochs=2, verbose=0)
     assert all(np.isfinite(weights).all() for weights in model.get_weights())
     model.save(tmp_path / "model.keras")
     assert b"dsops" not in (tmp_path / "model.keras").read_bytes()
     loaded = keras.saving.load_model(tmp_path / "model.keras")
-    np.testing.assert_allclose(loaded.predict(np.ones((2, 2)), verbose=0), model.predict(np.ones((2, 2)), verbose=0))
+    np.testing.assert_allclose(
+        loaded.predict(np.ones((2, 2)), verbose=0), model.predict(np.ones((2, 2)), verbose=0)
+    )
 
 
 class Words(keras.Model):
@@ -117,7 +135,9 @@ class Words(keras.Model):
 def words():
     files = shards([9], make=lambda n: numbered_row(n) | {"word": b"a" * n, "list": [1] * n, "sparse": [n]})
     features = {"word": tf.io.FixedLenFeature([], tf.string), "list": tf.io.RaggedFeature(tf.int64)}
-    return parsed_tfrecords(files, features | {"sparse": tf.io.VarLenFeature(tf.int64)}, label="y", batch_size=4, shuffle=False)
+    return parsed_tfrecords(
+        files, features | {"sparse": tf.io.VarLenFeature(tf.int64)}, label="y", batch_size=4, shuffle=False
+    )
 
 
 @two_devices_suffice
@@ -126,13 +146,19 @@ def test_strings_ragged_and_sparse():
         model = prepare_model(compiled(Words()))
     model.fit(distribute(words(), STRATEGY), verbose=0)
     kernel, bias = model.get_weights()
-    np.testing.assert_allclose(model.predict(distribute(words(), STRATEGY), verbose=0)[:, 0], np.arange(9) * kernel.sum() + bias, atol=1e-4)
+    np.testing.assert_allclose(
+        model.predict(distribute(words(), STRATEGY), verbose=0)[:, 0],
+        np.arange(9) * kernel.sum() + bias,
+        atol=1e-4,
+    )
 
 
 @two_devices_suffice
 def test_straight_to_fit_is_exact_or_points_to_distribute():
     seen = Seen()
-    mirrored(seen.note, prepare=False).fit(parsed_tfrecords(shards([20, 2]), label="y", batch_size=8), verbose=0)
+    mirrored(seen.note, prepare=False).fit(
+        parsed_tfrecords(shards([20, 2]), label="y", batch_size=8), verbose=0
+    )
     assert sorted(seen.take()) == list(range(22))
     for dataset in (parsed_tfrecords(shards([21]), label="y"), words()):
         with pytest.raises(ValueError, match=r"keras_dsops\.distribute"):
@@ -142,10 +168,15 @@ def test_straight_to_fit_is_exact_or_points_to_distribute():
 @two_devices_suffice
 def test_fit_runs_on_the_multi_device_ops(monkeypatch):
     used, step = [], replicas.KerasSteps.__next__
-    monkeypatch.setattr(replicas.KerasSteps, "__next__", lambda self: used.append(self.iterator) or step(self))
+    monkeypatch.setattr(
+        replicas.KerasSteps, "__next__", lambda self: used.append(self.iterator) or step(self)
+    )
     mirrored().fit(distribute(parsed_tfrecords(shards([8]), label="y", batch_size=4), STRATEGY), verbose=0)
     found = {op for dataset in used[0]._shards.shard_datasets for op in used_ops(dataset)}
-    assert len(used) == 2 and {"MultiDeviceIteratorFromStringHandle", "MultiDeviceIteratorGetNextFromShard"} <= found
+    assert (
+        len(used) == 2
+        and {"MultiDeviceIteratorFromStringHandle", "MultiDeviceIteratorGetNextFromShard"} <= found
+    )
 
 
 def used_ops(dataset):
@@ -161,7 +192,10 @@ class TestStockFaults:
         return Dataset.from_tensor_slices(({"x": np.arange(rows * 2.0).reshape(-1, 2)}, np.ones(rows)))
 
     def test_an_uneven_first_batch_or_strings_crash_the_build(self):
-        for dataset in (self.data(3).batch(3), self.data(4).map(lambda x, y: (x | {"word": "a"}, y)).batch(4)):
+        for dataset in (
+            self.data(3).batch(3),
+            self.data(4).map(lambda x, y: (x | {"word": "a"}, y)).batch(4),
+        ):
             with pytest.raises((tf.errors.OpError, TypeError, ValueError)):
                 mirrored(prepare=False).fit(dataset, verbose=0)
             assert np.isfinite(mirrored().fit(dataset, verbose=0).history["loss"][0])
@@ -201,7 +235,11 @@ def test_iterator_deals_in_turn_eagerly_and_in_a_function():
 
 def test_iterator_with_composites_and_a_short_last_step():
     rows = tf.ragged.constant([[number] * number for number in range(1, 6)])
-    dataset = Dataset.from_tensor_slices(rows).ragged_batch(1).map(lambda row: {"ragged": row, "sparse": row.to_sparse()})
+    dataset = (
+        Dataset.from_tensor_slices(rows)
+        .ragged_batch(1)
+        .map(lambda row: {"ragged": row, "sparse": row.to_sparse()})
+    )
     iterator = ops.MultiDeviceIterator(dataset, STRATEGY)
     parts = [part for step in iterator for part in STRATEGY.experimental_local_results(step)]
     assert [row for part in parts for row in plain(part["ragged"])] == rows.to_list()

@@ -39,7 +39,11 @@ class Cluster:
 
     def start(self, *names):
         for name in names:
-            role = ["dispatcher", "--work-dir", self.work_dir] if name == "dispatcher" else ["worker", "--dispatcher", self.address]
+            role = (
+                ["dispatcher", "--work-dir", self.work_dir]
+                if name == "dispatcher"
+                else ["worker", "--dispatcher", self.address]
+            )
             port = str(self.ports.setdefault(name, free_port()))
             self.servers[name] = self.stack.enter_context(running_server(*role, "--port", port))
         for name in names:
@@ -79,19 +83,23 @@ def test_op_sharding_and_compression(cluster):
         )  # fmt: skip
         assert sorted((int(e["n"]), int(e["list"][0, 0])) for e in served) == [(n, n) for n in range(20)]
     assert "DataServiceDatasetV4" in graph_nodes(served)
-    copies = ops.data_service(Dataset.range(3), cluster.address, processing_mode=tf.data.experimental.service.ShardingPolicy.OFF)
+    copies = ops.data_service(
+        Dataset.range(3), cluster.address, processing_mode=tf.data.experimental.service.ShardingPolicy.OFF
+    )
     assert sorted(copies.as_numpy_iterator()) == [0, 0, 1, 1, 2, 2]
 
 
 def test_op_shared_jobs_caches_and_coordinated_reads(cluster):
     def reader(dataset_id, dataset=None, **keywords):
         spec = tf.TensorSpec([], tf.int64)
-        return iter(ops.data_service(dataset, cluster.address, dataset_id=dataset_id, element_spec=spec, **keywords))
+        return iter(
+            ops.data_service(dataset, cluster.address, dataset_id=dataset_id, element_spec=spec, **keywords)
+        )
 
     one, two = reader("finite", Dataset.range(30), job_name="shared"), reader("finite", job_name="shared")
     assert sorted(map(int, [next(two), *one, *two])) == list(range(30))
     with pytest.warns(UserWarning, match="already has"):
-        reader("finite", Dataset.range(5))
+        reader("finite", Dataset.range(1, 31))
     with pytest.raises(ValueError, match="no dataset 'absent'"):
         reader("absent")
 
@@ -102,7 +110,10 @@ def test_op_shared_jobs_caches_and_coordinated_reads(cluster):
 
     options = {"processing_mode": "off", "job_name": "turns", "num_consumers": 2}
     turns, found = [reader("endless", consumer_index=index, **options) for index in range(2)], {}
-    threads = [threading.Thread(target=lambda i=i: found.update({i: [int(next(turns[i])) for _ in range(4)]})) for i in range(2)]
+    threads = [
+        threading.Thread(target=lambda i=i: found.update({i: [int(next(turns[i])) for _ in range(4)]}))
+        for i in range(2)
+    ]
     for action in (threading.Thread.start, threading.Thread.join):
         list(map(action, threads))
     assert np.subtract(found[1], found[0]).tolist() == [1] * 4
@@ -120,7 +131,10 @@ def test_op_shared_jobs_caches_and_coordinated_reads(cluster):
         ({"max_outstanding_requests": 0}, "between"),
         ({"service": "localhost"}, "grpc://host"),
         ({"dataset": None}, "dataset_id"),
-        ({"dataset": Dataset.range(1).map(lambda n: tf.numpy_function(abs, [n], tf.int64))}, "cannot run Python"),
+        (
+            {"dataset": Dataset.range(1).map(lambda n: tf.numpy_function(abs, [n], tf.int64))},
+            "cannot run Python",
+        ),
     ],
 )
 def test_op_refuses(keywords, message):
@@ -145,7 +159,9 @@ def test_workers_do_the_work_through_the_op(cluster, local_work, monkeypatch):
     first, second = list(dataset), ids(dataset)
     assert len(dataset) == len(first) == 41 and len(first[-1]) == 3
     assert sorted(second) == sorted(np.concatenate(first)) == list(range(1, RECORDS + 1))
-    assert {frozenset(batch.numpy()) for batch in first}.isdisjoint(frozenset(second[n : n + 100]) for n in range(0, 4000, 100))
+    assert {frozenset(batch.numpy()) for batch in first}.isdisjoint(
+        frozenset(second[n : n + 100]) for n in range(0, 4000, 100)
+    )
     assert not local_work and len(served) == 2 and "DataServiceDatasetV4" in graph_nodes(served[0])
     assert sum(cpu_ticks(cluster.servers[name].pid) for name in "ab") > sum(tasks)
 
@@ -156,14 +172,21 @@ def cpu_ticks(pid):
 
 @pytest.mark.parametrize("budget", [2**28, 50_000])
 def test_file_order_is_kept(cluster, budget):
-    dataset = parsed_tfrecords(FILES, shuffle=False, batch_size=100, service=cluster.address, tuning=Tuning(memory_budget=budget))
+    dataset = parsed_tfrecords(
+        FILES, shuffle=False, batch_size=100, service=cluster.address, tuning=Tuning(memory_budget=budget)
+    )
     with warnings.catch_warnings(action="error", category=UserWarning):
         assert ids(dataset) == list(range(RECORDS))
 
 
 def test_python_transforms_and_unseen_files_are_named(cluster):
     with pytest.raises(ValueError, match="cannot run Python"):
-        parsed_tfrecords(FILES, inputs="id", transform=lambda x: tf.numpy_function(abs, [x], tf.int64), service=cluster.address)
+        parsed_tfrecords(
+            FILES,
+            inputs="id",
+            transform=lambda x: tf.numpy_function(abs, [x], tf.int64),
+            service=cluster.address,
+        )
     files = shards([50])
     dataset = parsed_tfrecords(files, service=cluster.address)
     shutil.rmtree(files)
@@ -200,9 +223,13 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_each_record_once_an_epoch_under(cluster, local_work, fault):
     harm, expected_warnings = FAULTS[fault]
-    dataset = parsed_tfrecords(FILES, label="y", batch_size=10, service=Service(cluster.address, timeout=3, stall_timeout=10))
+    dataset = parsed_tfrecords(
+        FILES, label="y", batch_size=10, service=Service(cluster.address, timeout=3, stall_timeout=10)
+    )
     steps = iter(range(10**6))
-    strike = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: next(steps) == 430 and harm(cluster))
+    strike = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda batch, logs: next(steps) == 430 and harm(cluster)
+    )
     with warnings.catch_warnings(record=True, action="always") as caught:
         epochs = Recorder().record(dataset, [strike], epochs=3)
     assert [sorted(epoch) for epoch in epochs] == [list(range(RECORDS))] * 3
@@ -213,7 +240,10 @@ def test_each_record_once_an_epoch_under(cluster, local_work, fault):
 def test_no_dispatcher_or_no_workers(shared_cluster):
     shared_cluster.kill(*shared_cluster.servers.keys() - {"dispatcher"})
     shared_cluster.start(*{"dispatcher"} - shared_cluster.servers.keys())
-    for address, message in [(f"grpc://localhost:{free_port()}", "No tf.data dispatcher"), (shared_cluster.address, "no workers")]:
+    for address, message in [
+        (f"grpc://localhost:{free_port()}", "No tf.data dispatcher"),
+        (shared_cluster.address, "no workers"),
+    ]:
         with pytest.raises(ConnectionError, match=message) as caught:
             parsed_tfrecords(FILES, service=Service(address, timeout=0.5))
         assert address.removeprefix("grpc://") in str(caught.value)
@@ -229,7 +259,9 @@ for batch in (iterator := iter(dataset)):
 list(iterator)
 """
     dataset = parsed_tfrecords(FILES, service=Service(cluster.address, on_failure="raise", timeout=0.5))
-    with subprocess.Popen([sys.executable, "-c", script, FILES, cluster.address], stdin=-1, stdout=-1, stderr=-1, text=True) as trainer:
+    with subprocess.Popen(
+        [sys.executable, "-c", script, FILES, cluster.address], stdin=-1, stdout=-1, stderr=-1, text=True
+    ) as trainer:
         trainer.stdout.readline()
         cluster.kill("a", "b", "dispatcher")
         print(file=trainer.stdin, flush=True)
@@ -245,7 +277,14 @@ def test_servers_need_consent_refuse_a_used_port_and_stop_cleanly(shared_cluster
         pass
     finish(start_python("-m", "keras_dsops", "dispatcher"), status=2)
     shared_cluster.start(*{"dispatcher"} - shared_cluster.servers.keys())
-    second = start_python("-m", "keras_dsops", "dispatcher", "--allow-unauthenticated-access", "--port", shared_cluster.ports["dispatcher"])
+    second = start_python(
+        "-m",
+        "keras_dsops",
+        "dispatcher",
+        "--allow-unauthenticated-access",
+        "--port",
+        shared_cluster.ports["dispatcher"],
+    )
     assert "already in use" in second.communicate(timeout=100)[1] and second.returncode == 1
     shared_cluster.servers["dispatcher"].terminate()
     assert shared_cluster.servers.pop("dispatcher").wait(30) == 0

@@ -30,7 +30,10 @@ for name, options in [("one", {}), ("uneven", {"batch_size": 14}), ("compressed"
 
     def data(name=name, options=options):
         keywords = {"label": "y", "batch_size": 20} | options
-        return [parsed_tfrecords(directory / name, seed=0, shuffle=shuffle, **keywords) for shuffle in (True, False)]
+        return [
+            parsed_tfrecords(directory / name, seed=0, shuffle=shuffle, **keywords)
+            for shuffle in (True, False)
+        ]
 
     expected = outcome(compiled(Regressor()), *data())
     found = outcome(model(), *(distribute(dataset, strategy) for dataset in data()))
@@ -53,8 +56,14 @@ report["bytes"] = bytes_read() - before
 
 one = parsed_tfrecords(directory / "one", label="y")
 for refused, message in [
-    (lambda: distribute(parsed_tfrecords(directory / ["one", "uneven"][number]), strategy), "disagree about 'files'"),
-    (lambda: distribute(parsed_tfrecords(directory / "one", seed=number), strategy), "seed: 0 on one, 1 on another"),
+    (
+        lambda: distribute(parsed_tfrecords(directory / ["one", "uneven"][number]), strategy),
+        "disagree: files on one is 1 and on another 3",
+    ),
+    (
+        lambda: distribute(parsed_tfrecords(directory / "one", seed=number), strategy),
+        "seed on one is 0 and on another 1",
+    ),
     (lambda: distribute(parsed_tfrecords(directory / "one", index=False), strategy), "index=True"),
     (lambda: distribute(one.take(2), strategy), "Only what `parsed_tfrecords` returns"),
     (lambda: model().fit(one), r"keras_dsops\.distribute"),

@@ -1,8 +1,7 @@
-"""Every use of a private part of TensorFlow or Keras. `tests/test_internals.py` fails when one moves."""
+"""The private parts of TensorFlow that are used."""
 
 import contextlib
 import contextvars
-import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -28,7 +27,11 @@ class VariantDataset(tf.data.Dataset):
     """
 
     def __init__(
-        self, variant: tf.Tensor, element_spec: Any, inputs: Sequence[tf.data.Dataset] = (), keep: object = None
+        self,
+        variant: tf.Tensor,
+        element_spec: Any,
+        inputs: Sequence[tf.data.Dataset] = (),
+        keep: object = None,
     ) -> None:
         self._spec = element_spec
         self._upstream = list(inputs)
@@ -49,10 +52,12 @@ class EagerIterator(iterator_ops.OwnedIterator):
     def __init__(self, dataset: tf.data.Dataset) -> None:
         with tf.device("CPU:0"):
             super().__init__(dataset)
-        self.is_in_graph = False
 
     def fetch(self) -> Any:
         raise NotImplementedError
+
+    def on_graph_use(self) -> None:
+        """Called when elements start to be read past `fetch`."""
 
     def arguments_of_get_next(self) -> dict[str, Any]:
         return {"iterator": self._iterator_resource, **output_signature(self.element_spec)}
@@ -60,12 +65,12 @@ class EagerIterator(iterator_ops.OwnedIterator):
     def _next_internal(self) -> Any:
         if tf.executing_eagerly():
             return self.fetch()
-        self.is_in_graph = True
+        self.on_graph_use()
         return super()._next_internal()
 
     def get_next_as_optional(self) -> Any:
         if not tf.executing_eagerly():
-            self.is_in_graph = True
+            self.on_graph_use()
             return super().get_next_as_optional()
         try:
             return _EagerOptional(self.element_spec, self.fetch())
@@ -73,7 +78,7 @@ class EagerIterator(iterator_ops.OwnedIterator):
             return tf.experimental.Optional.empty(self.element_spec)
 
     def __tf_tracing_type__(self, context: Any) -> Any:
-        self.is_in_graph = True
+        self.on_graph_use()
         return super().__tf_tracing_type__(context)
 
 
@@ -153,48 +158,23 @@ def per_replica_spec(element_spec: Any, replicas: int) -> Any:
     return tf.nest.map_structure(lambda spec: values.PerReplicaSpec(*[spec] * replicas), element_spec)
 
 
+def spec_of_one_replica(element_spec: Any) -> Any:
+    return tf.nest.map_structure(
+        lambda s: s._value_specs[0] if isinstance(s, values.PerReplicaSpec) else s, element_spec
+    )
+
+
+def batchwise_steps(dataset: tf.data.Dataset, source: tf.data.Dataset) -> list[str] | None:
+    """What lies between the two, if all of it passes batches on one for one; else `None`."""
+    steps = []
+    while dataset is not source:
+        step = type(dataset).__name__.strip("_").removesuffix("Dataset").lower()
+        if step not in ("map", "parallelmap", "prefetch", "repeat", "take", "options"):
+            return None
+        steps.append(step)
+        [dataset] = dataset._inputs()
+    return steps
+
+
 def is_default_strategy(strategy: object) -> bool:
     return strategy is distribute_lib._get_default_strategy()
-
-
-def replace_first_build(model: Any, build: Callable[[Any], None]) -> None:
-    """Has `build(element_spec)` called where Keras would read a batch and average it over the replicas."""
-    stock = model._maybe_symbolic_build
-
-    def from_specs(iterator: Any = None, data_batch: Any = None) -> None:
-        if iterator is None or is_default_strategy(model.distribute_strategy):
-            stock(iterator, data_batch)
-        elif any(model._get_unbuilt_components()):
-            specs = iterator.data_adapter.get_tf_dataset().element_spec
-            build(tf.nest.map_structure(lambda s: s._value_specs[0] if isinstance(s, values.PerReplicaSpec) else s, specs))
-
-    model._maybe_symbolic_build = from_specs
-
-
-def pass_inputs_unconverted(layer: Any) -> None:
-    """Keras would convert a layer's input to the backend's tensors, which JAX and torch cannot do for strings."""
-    layer._convert_input_args = False
-    layer._allow_non_tensor_positional_args = True
-
-
-def _keras_locals() -> Mapping[str, Any]:
-    """The variables of the `fit`, `evaluate` or `predict` call that this one is inside."""
-    frame = inspect.currentframe()
-    while frame:
-        in_trainer = frame.f_globals.get("__name__", "").startswith("keras.src.backend.")
-        if in_trainer and frame.f_code.co_name in ("fit", "evaluate", "predict"):
-            return frame.f_locals
-        frame = frame.f_back
-    return {}
-
-
-def model_that_asks() -> Any:
-    """The model, if Keras called our caller directly to set up its input; else `None`.
-
-    Keras has no hook for this, and it is the one moment at which both the model and the data are known.
-    """
-    frame = inspect.currentframe()
-    while frame and frame.f_globals.get("__name__", "").startswith(("keras_dsops.", "tensorflow.python.autograph.")):
-        frame = frame.f_back
-    is_keras = frame and frame.f_globals.get("__name__", "").startswith("keras.src.trainers.")
-    return _keras_locals().get("self") if is_keras else None

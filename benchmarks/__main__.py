@@ -1,0 +1,28 @@
+"""`make bench`, or `make bench BENCH="narrow resume"` for some sections. Run nothing else meanwhile."""
+
+import functools
+import os
+import subprocess
+import sys
+
+from benchmarks import scale, throughput
+from benchmarks.confined import confinement
+from benchmarks.workloads import ROOT, WORKLOADS
+
+SECTIONS = {name: functools.partial(throughput.workload_section, name) for name in WORKLOADS} | {
+    "fit": throughput.fit_section,
+    "tfds": throughput.tfds_section,
+    "growth": scale.growth_section,
+    "startup": scale.startup_section,
+    "resume": scale.resume_section,
+    "service": lambda: subprocess.run(
+        [*confinement(), sys.executable, "-m", "benchmarks.service"], check=True
+    ),
+}
+
+if unknown := set(sys.argv[1:]) - set(SECTIONS):
+    sys.exit(f"Unknown: {', '.join(unknown)}. The sections are: {', '.join(SECTIONS)}.")
+os.environ["KERAS_DSOPS_CACHE"] = str(ROOT / "cache")
+for name in sys.argv[1:] or SECTIONS:
+    print(name, flush=True)
+    SECTIONS[name]()

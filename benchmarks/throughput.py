@@ -1,0 +1,92 @@
+"""Epochs of each workload, against stock tf.data and the peers; the cost of the index; and `fit`."""
+
+import os
+import tempfile
+
+import keras
+import tensorflow as tf
+
+import keras_dsops
+from benchmarks import peers, stock
+from benchmarks.racing import epoch_of, estimated_epoch_of, ours, race, report, timed
+from benchmarks.workloads import WORKLOADS
+
+# How many times as fast as the fastest stock pipeline: uncached, cached.
+TARGETS = {
+    "narrow": (4, 10),
+    "wide": (1.7, 4),
+    "tokens": (2.3, 10),
+    "wide-32": (2, 4),
+    "jpeg": (1.5, 15),
+    "narrow-gzip": (1.5, 10),
+}
+
+
+def _cold_index(workload):
+    warm = os.environ["KERAS_DSOPS_CACHE"]
+    with tempfile.TemporaryDirectory() as os.environ["KERAS_DSOPS_CACHE"]:
+        seconds = timed(lambda: keras_dsops.build_index(workload.files))
+    os.environ["KERAS_DSOPS_CACHE"] = warm
+    return seconds
+
+
+def workload_section(name):
+    workload = WORKLOADS[name]
+    pipelines = stock.pipelines(workload) | {"uncached": ours(workload), "cached": ours(workload, cache=True)}
+    if not workload.has_images:
+        pipelines["parse-only limit"] = stock.parse_only(workload)
+    contenders = {label: epoch_of(dataset) for label, dataset in pipelines.items()}
+    for peer, make in peers.PEERS.items():
+        if batches := make(workload):
+            contenders[peer] = estimated_epoch_of(batches, workload.records / workload.batch_size)
+    seconds = race(contenders | {"index": lambda: _cold_index(workload)})
+    baseline = min(time for label, time in seconds.items() if label.startswith("stock"))
+    report("fastest stock pipeline", baseline / workload.records * 1e6, unit=" us a record")
+    report("building the index, in stock epochs", seconds.pop("index") / baseline, at_most=1)
+    ratios = {label: baseline / time for label, time in seconds.items()}
+    for label, ratio in ratios.items():
+        report(
+            label, ratio, at_least=dict(zip(("uncached", "cached"), TARGETS[name], strict=True)).get(label)
+        )
+    if rivals := [ratios[peer] for peer in peers.PEERS if peer in ratios]:
+        report("uncached, against the fastest peer", ratios["uncached"] / max(rivals), at_least=1)
+
+
+def fit_section():
+    for name in ("narrow", "wide"):
+        workload = WORKLOADS[name]
+        cached = keras_dsops.parsed_tfrecords(
+            workload.files,
+            inputs=workload.inputs,
+            label="label",
+            batch_size=1024,
+            remainder="drop",
+            cache=True,
+        )
+        constant = tf.data.Dataset.from_tensors(next(iter(cached))).repeat(len(cached))
+        model = keras.Sequential([keras.layers.Dense(64, "relu"), keras.layers.Dense(1, "sigmoid")])
+        model.compile("adam", "binary_crossentropy")
+
+        def fitting(dataset, model=model):
+            return lambda: timed(lambda: model.fit(dataset, epochs=2, shuffle=False, verbose=0))
+
+        seconds = race({"cached": fitting(cached), "constant": fitting(constant)})
+        report(
+            f"{name}: time of `fit`, cached against a constant batch",
+            seconds["cached"] / seconds["constant"],
+            at_most=1.1,
+        )
+
+
+def tfds_section():
+    for name, target in (("wide", 3), ("jpeg", 1)):
+        workload = WORKLOADS[name]
+        dataset = keras_dsops.from_tfds(
+            peers.tfds_builder(workload), "train", label="label", batch_size=workload.batch_size
+        )
+        seconds = race(
+            {"ours": epoch_of(dataset), "theirs": epoch_of(peers.with_tfds(workload, resize=False)())}
+        )
+        report(
+            f"{name}: `from_tfds` against `as_dataset`", seconds["theirs"] / seconds["ours"], at_least=target
+        )

@@ -1,0 +1,56 @@
+"""A job that can be pre-empted: `python -m tests.programs.train FILES CHECKPOINTS MODE [STEP SIGNAL]`.
+
+It prints the id of each record it trains on, and at the end a digest of the weights.
+"""
+
+import hashlib
+import itertools
+import json
+import os
+import signal
+import sys
+
+import keras
+import tensorflow as tf
+
+from keras_dsops import distribute, parsed_tfrecords
+from keras_dsops.callbacks import Resume, checkpoints
+from tests.programs.common import use_logical_cpus
+
+files, directory, mode, *fate = sys.argv[1:]
+strategy = {
+    "one": tf.distribute.get_strategy,
+    "mirrored": lambda: tf.distribute.MirroredStrategy(use_logical_cpus(2)),
+    "workers": tf.distribute.MultiWorkerMirroredStrategy,
+}[mode]()
+seen, steps = [], itertools.count(1)
+keras.utils.set_random_seed(1)
+
+
+class Net(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.body = keras.Sequential([keras.layers.Dense(8), keras.layers.BatchNormalization(), keras.layers.Dropout(0.3), keras.layers.Dense(1)])
+
+    def call(self, x, training=False):
+        if training:
+            tf.numpy_function(lambda ids: seen.extend(ids.tolist()), [x["id"]], [])
+        return self.body(x["x"], training=training)
+
+
+def after_step(batch, logs):
+    if fate and next(steps) == int(fate[0]):
+        print(json.dumps({"seen": seen}), flush=True)
+        if fate[1] == "SAVING":
+            checkpoints.np.lib.format.write_array = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
+        elif mode != "workers" or strategy.cluster_resolver.task_id == 1:
+            os.kill(os.getpid(), signal.Signals[fate[1]])
+
+
+with strategy.scope():
+    model = Net()
+    model.compile(keras.optimizers.Adam(0.01), "mse", jit_compile=False)
+train = parsed_tfrecords(files, label="y", batch_size=8)
+callbacks = [keras.callbacks.LambdaCallback(on_train_batch_end=after_step), Resume(directory, train, save_freq=4)]
+model.fit(train if mode == "one" else distribute(train, strategy), epochs=3, callbacks=callbacks, verbose=0)
+print(json.dumps({"seen": seen, "weights": hashlib.sha256(b"".join(w.tobytes() for w in model.get_weights())).hexdigest()}))

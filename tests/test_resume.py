@@ -1,0 +1,143 @@
+import datetime
+import json
+import shutil
+import signal
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from keras_dsops import Tuning, distribute, parsed_tfrecords
+from keras_dsops.callbacks import Resume
+from keras_dsops.records import storage
+from tests.programs.resuming import Crash, assert_resumes_exactly, train
+from tests.support import FIXTURES, finish, id_batches, last_json, run_python, start_python, start_workers, write_shards
+from tests.test_invariants import every_mode, open_in
+
+PROGRAM = ("-m", "tests.programs.train")
+pytestmark = pytest.mark.filterwarnings("ignore:Your input ran out")
+
+
+@pytest.fixture
+def files(tmp_path):
+    """Six steps an epoch."""
+    return write_shards(tmp_path / "data", [30, 13])
+
+
+@every_mode
+def test_restoring_at_every_step_gives_the_remaining_batches(tmp_path, mode):
+    files = write_shards(tmp_path, [30, 13], ["", "GZIP"])
+    original, restored = (open_in(mode, files, batch_size=8, tuning={"memory_budget": 6000}) for _ in range(2))
+    positions, batches = [original.get_position()], []
+    for _ in range(4):
+        for batch in original:
+            batches.append(batch["id"].numpy().tolist())
+            positions.append(json.loads(json.dumps(original.get_position())))
+    for done, position in enumerate(positions[:13]):
+        restored.set_position(position)
+        rest = id_batches(restored) + id_batches(restored)
+        assert len(rest) >= 6 and rest == batches[done : done + len(rest)]
+
+
+def test_a_position_is_reached_without_reading_up_to_it(tmp_path, monkeypatch):
+    files = write_shards(tmp_path, [4000])
+    dataset = parsed_tfrecords(files, batch_size=40, tuning=Tuning(memory_budget=100_000))
+    dataset.set_position(dataset.get_position() | {"step": 90})
+    sizes, read = [], storage.read_range
+    monkeypatch.setattr(storage, "read_range", lambda file, offset, size: sizes.append(size) or read(file, offset, size))
+    assert len(id_batches(dataset)) == 10 and len(dataset) == 100
+    assert sum(sizes) < 0.2 * next(files.iterdir()).stat().st_size
+
+
+def test_positions_where_batches_cannot_be_counted(files):
+    dataset = parsed_tfrecords(files, batch_size=8)
+    tf.function(lambda iterator: next(iterator))(iter(dataset))
+    with pytest.raises(ValueError, match="Pass `steps`"):
+        dataset.get_position()
+    assert [dataset.get_position(steps)[key] for steps in (1, 6) for key in ("epoch", "step")] == [0, 1, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("crashes", "options"),
+    [
+        ([2, 7], {}),
+        ([6], {"validation_data": (np.ones((2, 2)), np.ones(2))}),
+        ([8], {"data": {"cache": True}, "class_weight": {0: 1, 1: 2}}),
+        ([3, 3], {"data": {"index": False}}),
+        ([4, 3], {"steps_per_epoch": 3, "epochs": 4}),
+        ([5], {"steps_per_epoch": 4, "epochs": 4}),
+        ([6, 3], {"steps_per_epoch": 5, "wrap": lambda dataset: dataset.repeat()}),
+        ([13], {"steps_per_epoch": 5, "wrap": lambda dataset: dataset.repeat(), "data": {"index": False}}),
+        ([3], {"steps_per_execution": 4, "save_freq": datetime.timedelta(0)}),
+    ],
+)
+def test_fit_resumes_exactly(files, tmp_path, crashes, options):
+    assert_resumes_exactly(files, tmp_path, crashes, **options)
+
+
+def test_after_a_finished_run(files, tmp_path):
+    weights, _, _ = train(files, tmp_path / "saved", save_freq="epoch")
+    again, _, calls = train(files, tmp_path / "saved", seed=2)
+    assert calls == [] and np.array_equal(again[0], weights[0])
+    assert len(train(files, tmp_path / "saved", epochs=4)[2]) == 6
+    assert len(list((tmp_path / "saved").iterdir())) == 2
+
+
+def test_changes_and_torn_checkpoints(files, tmp_path):
+    with pytest.raises(Crash):
+        train(files, tmp_path / "saved", 3, data={"seed": 5})
+    for options, message in [
+        ({"data": {"batch_size": 4}}, "batch_size was 8 and is 4"),
+        ({"data": {"seed": 6}}, "seed was 5 and is 6"),
+        ({"steps_per_epoch": 2}, "steps_per_epoch was None and is 2"),
+        ({"wrap": lambda dataset: dataset.skip(1)}, "must get the dataset"),
+        ({"data": {"tuning": Tuning(deterministic=False)}}, "no fixed order"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            train(files, tmp_path / "saved", **options)
+    with pytest.raises(ValueError, match="records was 43 and is 44"):
+        train(write_shards(tmp_path / "more", [30, 14]), tmp_path / "saved")
+    newest = max((tmp_path / "saved").iterdir())
+    newest.write_bytes(newest.read_bytes()[:-40])
+    with pytest.warns(UserWarning, match="is damaged"):
+        assert train(shutil.move(files, tmp_path / "moved"), tmp_path / "saved", epochs=1)[2] == [2, 3, 4, 5]
+
+
+def test_checkpoint_format_is_pinned(tmp_path):
+    fixture = FIXTURES / "resume-v1"
+    if not fixture.exists():  # GENERATE
+        with pytest.raises(Crash): train(write_shards(fixture / "data", [30, 13]), fixture / "checkpoints", 8, save_freq=8)  # GENERATE
+        min((fixture / "checkpoints").iterdir()).unlink() if len(list((fixture / "checkpoints").iterdir())) > 1 else None  # GENERATE
+    expected, _, _ = train(fixture / "data", tmp_path / "whole")
+    weights, _, calls = train(fixture / "data", shutil.copytree(fixture / "checkpoints", tmp_path / "saved"), seed=2)
+    assert len(calls) == 12
+    np.testing.assert_allclose(weights[0], expected[0], rtol=1e-4)
+
+
+def test_accepts_the_distributed_dataset_too(files, tmp_path):
+    dataset = parsed_tfrecords(files)
+    assert Resume(tmp_path, distribute(dataset, tf.distribute.get_strategy()))._dataset is dataset
+    with pytest.raises(TypeError, match="parsed_tfrecords"):
+        Resume(tmp_path, dataset.repeat())
+
+
+@pytest.mark.parametrize("mode", ["one", "mirrored"])
+def test_killed_twice_ends_with_identical_weights(files, tmp_path, mode):
+    uninterrupted = start_python(*PROGRAM, files, tmp_path / "whole", mode)
+    # Saves fall after steps 4, 6 (an epoch's end), 10 and 12. The second kill comes in the save after step 12.
+    for fate in [(5, "SIGKILL"), (7, "SAVING")]:
+        finish(start_python(*PROGRAM, files, tmp_path / "broken", mode, *fate), status=-signal.SIGKILL)
+    resumed, whole = last_json(run_python(*PROGRAM, files, tmp_path / "broken", mode)), last_json(finish(uninterrupted))
+    assert resumed["weights"] == whole["weights"]
+    assert sorted(resumed["seen"]) == sorted(whole["seen"][43 + 32 :])
+
+
+def test_two_workers_to_one_and_back(files, tmp_path):
+    def two_workers(*fate):
+        workers = start_workers(*PROGRAM, files, tmp_path / "saved", "workers", *fate)
+        return [n for worker in workers for n in last_json(finish(worker, status=-signal.SIGTERM if fate else 0))["seen"]]
+
+    first = two_workers(3, "SIGTERM")
+    second = last_json(finish(start_python(*PROGRAM, files, tmp_path / "saved", "one", 5, "SIGTERM"), status=-signal.SIGTERM))["seen"]
+    assert len(first) == 24 and sorted(first + second[:19]) == list(range(43))
+    assert sorted(second[19:] + two_workers()) == sorted([*range(43)] * 2)
