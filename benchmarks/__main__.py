@@ -15,9 +15,7 @@ SECTIONS = {name: functools.partial(throughput.workload_section, name) for name 
     "growth": scale.growth_section,
     "startup": scale.startup_section,
     "resume": scale.resume_section,
-    "service": lambda: subprocess.run(
-        [*confinement(), sys.executable, "-m", "benchmarks.service"], check=True
-    ),
+    "service": lambda: subprocess.run([*confinement(), sys.executable, "-m", "benchmarks.service"], check=True),
 }
 
 if unknown := set(sys.argv[1:]) - set(SECTIONS):

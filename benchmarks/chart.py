@@ -18,9 +18,7 @@ COLOURS = {
 lines = itertools.dropwhile(
     lambda line: not line.startswith("| Workload"), (DOCS / "performance.md").read_text().splitlines()
 )
-header, _, *rows = (
-    [cell.strip() for cell in line.strip("|").split("|")] for line in itertools.takewhile(bool, lines)
-)
+header, _, *rows = ([cell.strip() for cell in line.strip("|").split("|")] for line in itertools.takewhile(bool, lines))
 
 plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "chart", "font.size": 9})
 figure, axes = plt.subplots(figsize=(8, 3.2), layout="constrained")

@@ -20,9 +20,7 @@ def tfds_builder(workload):
         directory.mkdir(parents=True, exist_ok=True)
         for shard, path in enumerate(workload.files):
             (directory / f"bench-train.tfrecord-{shard:05d}-of-{SHARDS:05d}").symlink_to(path)
-        features = {
-            name: tfds.features.Tensor(shape=s.shape, dtype=s.dtype) for name, s in workload.spec.items()
-        }
+        features = {name: tfds.features.Tensor(shape=s.shape, dtype=s.dtype) for name, s in workload.spec.items()}
         if workload.has_images:
             features["image"] = tfds.features.Image(shape=(375, 500, 3))
         split = tfds.core.SplitInfo("train", [workload.records // SHARDS] * SHARDS, num_bytes=0)
@@ -45,9 +43,7 @@ def with_tfds(workload, resize=True):
             lambda e: e | {"image": tf.cast(tf.image.resize(e["image"], IMAGE_SIZE), tf.uint8)}, stock.AUTO
         )
     batches = dataset.shuffle(256 if workload.has_images else stock.SHUFFLE_BUFFER).batch(workload.batch_size)
-    batches = batches.map(lambda features: stock.to_element(workload, features), stock.AUTO).prefetch(
-        stock.AUTO
-    )
+    batches = batches.map(lambda features: stock.to_element(workload, features), stock.AUTO).prefetch(stock.AUTO)
     return lambda: batches
 
 
@@ -55,17 +51,13 @@ def _dali_index(path):
     index = pathlib.Path(path).with_name(f"_{os.path.basename(path)}.idx")
     if not index.exists():
         sizes = [len(record) + 16 for record in tf.data.TFRecordDataset(path).as_numpy_iterator()]
-        index.write_text(
-            "".join(f"{end - size} {size}\n" for end, size in zip(np.cumsum(sizes), sizes, strict=True))
-        )
+        index.write_text("".join(f"{end - size} {size}\n" for end, size in zip(np.cumsum(sizes), sizes, strict=True)))
     return str(index)
 
 
 def with_dali(workload):
     """`fn.readers.tfrecord` with its index files, on the CPU, with a thread for each core."""
-    if workload.compression or not (
-        importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.dali")
-    ):
+    if workload.compression or not (importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.dali")):
         return None
     from nvidia.dali import fn, pipeline_def, tfrecord, types
 
@@ -74,9 +66,7 @@ def with_dali(workload):
         tf.float32: (tfrecord.float32, 0.0),
         tf.string: (tfrecord.string, ""),
     }
-    features = {
-        name: tfrecord.FixedLenFeature(spec.shape, *kinds[spec.dtype]) for name, spec in workload.spec.items()
-    }
+    features = {name: tfrecord.FixedLenFeature(spec.shape, *kinds[spec.dtype]) for name, spec in workload.spec.items()}
 
     @pipeline_def(batch_size=workload.batch_size, num_threads=os.cpu_count(), device_id=None)
     def define():
@@ -97,8 +87,7 @@ def with_dali(workload):
     pipeline = define()
     pipeline.build()
     return lambda: (
-        [output.as_array() for output in pipeline.run()]
-        for _ in range(workload.records // workload.batch_size)
+        [output.as_array() for output in pipeline.run()] for _ in range(workload.records // workload.batch_size)
     )
 
 

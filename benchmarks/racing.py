@@ -66,13 +66,7 @@ def race(contenders):
 
 
 def report(figure, value, at_least=None, at_most=None, unit="x"):
-    target = (
-        ""
-        if at_least is at_most is None
-        else f"at least {at_least}"
-        if at_most is None
-        else f"at most {at_most}"
-    )
+    target = "" if at_least is at_most is None else f"at least {at_least}" if at_most is None else f"at most {at_most}"
     is_met = (at_least is None or value >= at_least) and (at_most is None or value <= at_most)
     verdict = f"  {'met' if is_met else 'MISSED'}: {target}{unit}" if target else ""
     print(f"  {figure:<58}{value:8.2f}{unit}{verdict}", flush=True)

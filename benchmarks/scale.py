@@ -26,9 +26,7 @@ def _copies(workload, count):
     if not (directory / "_SUCCESS").exists():
         directory.mkdir(exist_ok=True)
         for shard in range(count):
-            (directory / f"part-{shard:05d}-of-{count:05d}").symlink_to(
-                workload.files[shard % len(workload.files)]
-            )
+            (directory / f"part-{shard:05d}-of-{count:05d}").hardlink_to(workload.files[shard % len(workload.files)])
         (directory / "_SUCCESS").touch()
     keras_dsops.build_index(directory)
     return str(directory)

@@ -31,13 +31,9 @@ with keras_dsops.service.local_cluster(workers=2, allow_unauthenticated_access=T
         on_service = tf.data.experimental.service.distribute(
             tf.data.experimental.service.ShardingPolicy.DYNAMIC, cluster.address, compression=compression
         )
-        records = (
-            tf.data.Dataset.from_tensor_slices(workload.files).flat_map(tf.data.TFRecordDataset).shuffle(200)
-        )
+        records = tf.data.Dataset.from_tensor_slices(workload.files).flat_map(tf.data.TFRecordDataset).shuffle(200)
         decoded = records.map(lambda record: stock.decode_image(workload, record, tf.uint8), stock.AUTO)
-        contenders[f"stock {compression}"] = epoch_of(
-            decoded.batch(workload.batch_size).apply(on_service).prefetch(2)
-        )
+        contenders[f"stock {compression}"] = epoch_of(decoded.batch(workload.batch_size).apply(on_service).prefetch(2))
     seconds = race(contenders)
 report(
     "throughput against a stock DYNAMIC pipeline",

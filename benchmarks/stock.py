@@ -21,9 +21,7 @@ def _shuffled_records(workload, interleaved):
     def read(paths):
         return tf.data.TFRecordDataset(paths, workload.compression)
 
-    records = (
-        files.interleave(read, num_parallel_calls=AUTO, deterministic=False) if interleaved else read(files)
-    )
+    records = files.interleave(read, num_parallel_calls=AUTO, deterministic=False) if interleaved else read(files)
     return records.shuffle(1_000 if workload.has_images else SHUFFLE_BUFFER)
 
 
@@ -68,9 +66,7 @@ def decode_image(workload, record, dtype):
 
 def _image_pipelines(workload):
     def pipeline(dtype):
-        decoded = _shuffled_records(workload, False).map(
-            lambda record: decode_image(workload, record, dtype), AUTO
-        )
+        decoded = _shuffled_records(workload, False).map(lambda record: decode_image(workload, record, dtype), AUTO)
         return decoded.batch(workload.batch_size).prefetch(AUTO)
 
     return {"stock float32": pipeline(tf.float32), "stock uint8": pipeline(tf.uint8)}
@@ -80,6 +76,4 @@ def parse_only(workload):
     """The limit for anything that parses: one batch, already in memory, over and over."""
     batch = next(iter(_shuffled_records(workload, False).batch(workload.batch_size)))
     batches = tf.data.Dataset.from_tensors(batch).repeat(workload.records // workload.batch_size)
-    return batches.apply(
-        tf.data.experimental.parse_example_dataset(workload.spec, num_parallel_calls=AUTO)
-    ).prefetch(2)
+    return batches.apply(tf.data.experimental.parse_example_dataset(workload.spec, num_parallel_calls=AUTO)).prefetch(2)

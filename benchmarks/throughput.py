@@ -45,9 +45,7 @@ def workload_section(name):
     report("building the index, in stock epochs", seconds.pop("index") / baseline, at_most=1)
     ratios = {label: baseline / time for label, time in seconds.items()}
     for label, ratio in ratios.items():
-        report(
-            label, ratio, at_least=dict(zip(("uncached", "cached"), TARGETS[name], strict=True)).get(label)
-        )
+        report(label, ratio, at_least=dict(zip(("uncached", "cached"), TARGETS[name], strict=True)).get(label))
     if rivals := [ratios[peer] for peer in peers.PEERS if peer in ratios]:
         report("uncached, against the fastest peer", ratios["uncached"] / max(rivals), at_least=1)
 
@@ -84,9 +82,5 @@ def tfds_section():
         dataset = keras_dsops.from_tfds(
             peers.tfds_builder(workload), "train", label="label", batch_size=workload.batch_size
         )
-        seconds = race(
-            {"ours": epoch_of(dataset), "theirs": epoch_of(peers.with_tfds(workload, resize=False)())}
-        )
-        report(
-            f"{name}: `from_tfds` against `as_dataset`", seconds["theirs"] / seconds["ours"], at_least=target
-        )
+        seconds = race({"ours": epoch_of(dataset), "theirs": epoch_of(peers.with_tfds(workload, resize=False)())})
+        report(f"{name}: `from_tfds` against `as_dataset`", seconds["theirs"] / seconds["ours"], at_least=target)

@@ -14,9 +14,7 @@ strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
 PER_REPLICA = 64
 
 with strategy.scope():
-    model = keras.Sequential(
-        [keras.Input([64]), keras.layers.Dense(128, "relu"), keras.layers.Dense(10, "softmax")]
-    )
+    model = keras.Sequential([keras.Input([64]), keras.layers.Dense(128, "relu"), keras.layers.Dense(10, "softmax")])
     optimizer = keras.optimizers.Adam(0.01)
     optimizer.build(model.trainable_variables)
 
@@ -25,9 +23,7 @@ def step(x, y):
     with tf.GradientTape() as tape:
         predicted = model(x, training=True)
         losses = keras.losses.sparse_categorical_crossentropy(y, predicted)
-        loss = tf.nn.compute_average_loss(
-            losses, global_batch_size=PER_REPLICA * strategy.num_replicas_in_sync
-        )
+        loss = tf.nn.compute_average_loss(losses, global_batch_size=PER_REPLICA * strategy.num_replicas_in_sync)
     optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
     return tf.math.count_nonzero(tf.argmax(predicted, 1) == y)
 
@@ -39,9 +35,7 @@ def train_step(batch):
 
 with tempfile.TemporaryDirectory() as directory:
     digits = load_digits()
-    keras_dsops.write_tfrecords(
-        directory, {"pixels": (digits.data / 16).astype("float32"), "digit": digits.target}
-    )
+    keras_dsops.write_tfrecords(directory, {"pixels": (digits.data / 16).astype("float32"), "digit": digits.target})
     train = keras_dsops.parsed_tfrecords(directory, inputs="pixels", label="digit", batch_size=PER_REPLICA)
     iterator = keras_dsops.ops.MultiDeviceIterator(train, strategy)
     for epoch in range(5):

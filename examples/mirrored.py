@@ -21,9 +21,7 @@ with strategy.scope():
 
 with tempfile.TemporaryDirectory() as directory:
     digits = load_digits()
-    keras_dsops.write_tfrecords(
-        directory, {"pixels": (digits.data / 16).astype("float32"), "digit": digits.target}
-    )
+    keras_dsops.write_tfrecords(directory, {"pixels": (digits.data / 16).astype("float32"), "digit": digits.target})
     train, test = keras_dsops.parsed_tfrecords(
         directory, inputs="pixels", label="digit", batch_size=128, validation_split=0.2, subset="both"
     )

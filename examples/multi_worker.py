@@ -31,17 +31,12 @@ def work(files):
 
 def launch(directory):
     digits = load_digits()
-    keras_dsops.write_tfrecords(
-        directory, {"pixels": (digits.data / 16).astype("float32"), "digit": digits.target}
-    )
+    keras_dsops.write_tfrecords(directory, {"pixels": (digits.data / 16).astype("float32"), "digit": digits.target})
     with socket.create_server(("localhost", 0)) as one, socket.create_server(("localhost", 0)) as two:
         cluster = {"worker": [f"localhost:{server.getsockname()[1]}" for server in (one, two)]}
-    configs = [
-        json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}}) for index in (0, 1)
-    ]
+    configs = [json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}}) for index in (0, 1)]
     workers = [
-        subprocess.Popen([sys.executable, __file__, directory], env=os.environ | {"TF_CONFIG": c})
-        for c in configs
+        subprocess.Popen([sys.executable, __file__, directory], env=os.environ | {"TF_CONFIG": c}) for c in configs
     ]
     return any([worker.wait() for worker in workers])
 

@@ -19,9 +19,7 @@ with (
     tempfile.TemporaryDirectory() as directory,
     keras_dsops.service.local_cluster(workers=2, allow_unauthenticated_access=allowed) as cluster,
 ):
-    keras_dsops.write_tfrecords(
-        directory, {"pixels": (digits.data / 16).astype("float32"), "digit": digits.target}
-    )
+    keras_dsops.write_tfrecords(directory, {"pixels": (digits.data / 16).astype("float32"), "digit": digits.target})
     train = keras_dsops.parsed_tfrecords(directory, inputs="pixels", label="digit", service=cluster.address)
     model = keras.Sequential([keras.layers.Dense(128, "relu"), keras.layers.Dense(10, "softmax")])
     model.compile(keras.optimizers.Adam(0.01), "sparse_categorical_crossentropy", metrics=["accuracy"])

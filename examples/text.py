@@ -11,10 +11,7 @@ import keras_dsops
 
 texts = [pydoc.plaintext.document(module) for module in (decimal, threading)]
 lines = [
-    {"text": line, "module": n}
-    for n, text in enumerate(texts)
-    for line in text.split("\n")
-    if len(line.split()) > 5
+    {"text": line, "module": n} for n, text in enumerate(texts) for line in text.split("\n") if len(line.split()) > 5
 ]
 
 with tempfile.TemporaryDirectory() as directory:
@@ -31,6 +28,4 @@ with tempfile.TemporaryDirectory() as directory:
         ]
     )
     model.compile(keras.optimizers.Adam(0.02), "binary_crossentropy", metrics=["accuracy"])
-    print(
-        f"training accuracy: {model.fit(train, epochs=5, shuffle=False, verbose=2).history['accuracy'][-1]:.3f}"
-    )
+    print(f"training accuracy: {model.fit(train, epochs=5, shuffle=False, verbose=2).history['accuracy'][-1]:.3f}")

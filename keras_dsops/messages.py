@@ -36,24 +36,18 @@ def printable(text: str) -> str:
 
 def close_matches(name: str, known: Iterable[str], cutoff: float = 0.6) -> list[str]:
     by_lower_case = {candidate.lower(): candidate for candidate in known}
-    return [
-        by_lower_case[match] for match in difflib.get_close_matches(name.lower(), by_lower_case, 3, cutoff)
-    ]
+    return [by_lower_case[match] for match in difflib.get_close_matches(name.lower(), by_lower_case, 3, cutoff)]
 
 
 def suggest(name: str, known: Collection[str]) -> str:
     matches = close_matches(name, known)
-    return (
-        f"Did you mean {listing(matches)}?" if matches else f"Found: {listing(sorted(known)) or 'nothing'}."
-    )
+    return f"Did you mean {listing(matches)}?" if matches else f"Found: {listing(sorted(known)) or 'nothing'}."
 
 
 def differences(one: Mapping[str, object], other: Mapping[str, object], first: str, second: str) -> str:
     """As in "seed was 1 and is 2"; empty if there are none. Entries that `one` lacks are newer, and ignored."""
     return "; ".join(
-        f"{name} {first} {one[name]!r} and {second} {other.get(name)!r}"
-        for name in one
-        if one[name] != other.get(name)
+        f"{name} {first} {one[name]!r} and {second} {other.get(name)!r}" for name in one if one[name] != other.get(name)
     )
 
 

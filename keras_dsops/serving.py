@@ -1,6 +1,6 @@
 """`export`."""
 
-import inspect
+import gc
 from typing import Any
 
 import keras
@@ -27,9 +27,7 @@ def export(model: keras.Model, path: paths.Path, dataset: RecordDataset) -> None
     if not isinstance(model, keras.Model) or not model.built:
         raise ValueError("`model` must be a `keras.Model` that has been built or trained.")
     if keras.backend.backend() not in ("tensorflow", "jax"):
-        raise ValueError(
-            "Export needs the TensorFlow or JAX backend. Save the model as `.keras`, and load it on one."
-        )
+        raise ValueError("Export needs the TensorFlow or JAX backend. Save the model as `.keras`, and load it on one.")
     inputs, transform = recipe.roles.inputs, recipe.transform
     parser = Parser(dataset.schema.select(names_in(inputs, "inputs")))
 
@@ -42,31 +40,24 @@ def export(model: keras.Model, path: paths.Path, dataset: RecordDataset) -> None
     examples = tf.TensorSpec([None], tf.string, "examples")
     prepared = prepare.get_concrete_function(examples)
     if calls_python(prepared.graph.as_graph_def()):
-        raise ValueError(
-            "`transform` calls Python (`py_function`, `numpy_function`), which a SavedModel cannot hold."
-        )
+        raise ValueError("`transform` calls Python (`py_function`, `numpy_function`), which a SavedModel cannot hold.")
     x_spec = tf.nest.map_structure(tf.type_spec_from_value, prepared.structured_outputs)
 
-    archive = keras.export.ExportArchive()
-    for layer in _layers_in(transform):
-        archive.track(layer)
+    predict = model
     if keras.backend.backend() == "jax":
-        predict = keras.export.ExportArchive().track_and_add_endpoint("model", model, [x_spec])
-    else:
-        archive.track(model)
-        predict = model
-    serve = tf.function(lambda examples: predict(prepare(examples)))
-    serve.get_concrete_function(examples)
-    archive.add_endpoint("serve", serve)
-    archive.write_out(paths.normalise(path), verbose=False)
+        archive = keras.export.ExportArchive()  # It owns the TensorFlow copies of the weights.
+        predict = archive.track_and_add_endpoint("model", model, [x_spec])
+    root = tf.Module()
+    root.serve = tf.function(lambda examples: predict(prepare(examples)), input_signature=[examples])
+    traced = root.serve.get_concrete_function()
+    root.weights, root.tables = list(traced.variables), _tables_used_by(traced)
+    tf.saved_model.save(root, paths.normalise(path), {"serving_default": traced})
 
 
-def _layers_in(transform: Any) -> list[keras.Layer]:
-    """A SavedModel must know the owner of every lookup table, also of one that a function merely refers to."""
-    if isinstance(transform, keras.Layer):
-        return [transform]
-    used = []
-    if inspect.isfunction(transform):
-        names = inspect.getclosurevars(transform)
-        used = [*names.nonlocals.values(), *names.globals.values(), *(transform.__defaults__ or ())]
-    return [item for item in keras.tree.flatten(used) if isinstance(item, keras.Layer) and item.built]
+def _tables_used_by(function: Any) -> list[Any]:
+    """A SavedModel needs the owner of each lookup table, but a trace knows only their handles."""
+    handles = {id(tensor) for tensor in function.captured_inputs}
+    resources = (
+        item for item in gc.get_objects() if issubclass(type(item), tf.saved_model.experimental.TrackableResource)
+    )
+    return [resource for resource in resources if id(resource.resource_handle) in handles]

@@ -24,13 +24,7 @@ def feature(value):
         return value
     if value is None:
         return tf.train.Feature()
-    values = (
-        [value]
-        if isinstance(value, bytes)
-        else value
-        if isinstance(value, list)
-        else np.ravel(value).tolist()
-    )
+    values = [value] if isinstance(value, bytes) else value if isinstance(value, list) else np.ravel(value).tolist()
     if values and isinstance(values[0], bytes):
         return tf.train.Feature(bytes_list=tf.train.BytesList(value=values))
     if values and isinstance(values[0], float):
@@ -70,9 +64,7 @@ def write_shards(directory, sizes, compressions=("",), make=numbered_row):
     bounds = np.cumsum([0, *sizes]).tolist()
     for shard in range(len(sizes)):
         rows = map(make, range(bounds[shard], bounds[shard + 1]))
-        write(
-            directory / f"part-{shard:05d}-of-{len(sizes):05d}", rows, compressions[shard % len(compressions)]
-        )
+        write(directory / f"part-{shard:05d}-of-{len(sizes):05d}", rows, compressions[shard % len(compressions)])
     return directory
 
 
@@ -108,9 +100,7 @@ def free_port():
 
 def start_workers(*arguments):
     cluster = {"worker": [f"localhost:{free_port()}" for _ in range(2)]}
-    configs = (
-        json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}}) for index in range(2)
-    )
+    configs = (json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}}) for index in range(2))
     return [start_python(*arguments, env={"TF_CONFIG": config}) for config in configs]
 
 

@@ -46,7 +46,10 @@ def test_cached_batches_equal_uncached_ones(tmp_path_factory, sizes, on_disk, op
 @pytest.mark.parametrize("photo", [Image(2), Image(2, random_crop=0.3, random_flip=True)])
 def test_every_kind_of_feature(tmp_path, photo):
     file = write(tmp_path / "a", [every_kind(n % 2) for n in range(7)])
-    cached, uncached = (parsed_tfrecords(file, {**SCHEMA, "photo": photo}, batch_size=3, seed=0, cache=c) for c in (tmp_path / "c", False))
+    cached, uncached = (
+        parsed_tfrecords(file, {**SCHEMA, "photo": photo}, batch_size=3, seed=0, cache=c)
+        for c in (tmp_path / "c", False)
+    )
     assert epochs(cached) == epochs(uncached)
 
 
@@ -64,7 +67,9 @@ def test_a_directory_is_reused_until_stale_or_damaged(tmp_path, monkeypatch):
 
     def read(feature=None, **keywords):
         features = feature and {"id": feature}
-        dataset = parsed_tfrecords(tmp_path / "a", features, inputs="id", shuffle=False, cache=tmp_path / "c", **keywords)
+        dataset = parsed_tfrecords(
+            tmp_path / "a", features, inputs="id", shuffle=False, cache=tmp_path / "c", **keywords
+        )
         return ids(dataset), len(builds), len(list((tmp_path / "c").iterdir()))
 
     write(tmp_path / "a", [{"id": 1}, {"id": 2}])

@@ -76,9 +76,7 @@ def test_index_and_verify(tmp_path, command):
         8,
     ]
     assert "3 faults in 1 of 3 files" in command("verify", tmp_path, status=1)
-    assert "record 2" in command("inspect", tmp_path, status=1) and "record 2" in command(
-        "index", tmp_path, status=1
-    )
+    assert "record 2" in command("inspect", tmp_path, status=1) and "record 2" in command("index", tmp_path, status=1)
     assert "No TFRecord files match" in command("verify", tmp_path / "absent", "--json", status=1)["error"]
 
 

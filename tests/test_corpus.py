@@ -54,8 +54,7 @@ def test_penguins_train_with_only_inputs_and_label():
     keras.utils.set_random_seed(0)
     columns = ["culmen_length_mm", "culmen_depth_mm", "flipper_length_mm", "body_mass_g"]
     train, test = (
-        parsed_tfrecords(CORPUS / "penguins" / f"Split-{s}", inputs=columns, label="species")
-        for s in ("train", "eval")
+        parsed_tfrecords(CORPUS / "penguins" / f"Split-{s}", inputs=columns, label="species") for s in ("train", "eval")
     )
     model = keras.Sequential([keras.layers.Dense(32, "relu"), keras.layers.Dense(3, "softmax")])
     model.compile(keras.optimizers.Adam(0.01), "sparse_categorical_crossentropy", metrics=["accuracy"])
@@ -67,9 +66,7 @@ def test_penguins_train_with_only_inputs_and_label():
 
 def test_pose_jpeg_trains_a_small_cnn():
     keras.utils.set_random_seed(0)
-    train = parsed_tfrecords(
-        CORPUS / "pose-jpeg", {"state/image": Image()}, inputs="state/image", label="target_pose"
-    )
+    train = parsed_tfrecords(CORPUS / "pose-jpeg", {"state/image": Image()}, inputs="state/image", label="target_pose")
     layers = keras.layers
     model = keras.Sequential(
         [

@@ -35,9 +35,7 @@ def flipped(data, position, bits=0xFF):
 def scanned(path, run_bytes=framing.RUN_BYTES):
     items = list(framing.scan(str(path), run_bytes))
     runs = [item for item in items if isinstance(item, framing.Run)]
-    return [payload for run in runs for payload in run.payloads()], [
-        i for i in items if isinstance(i, framing.Damage)
-    ]
+    return [payload for run in runs for payload in run.payloads()], [i for i in items if isinstance(i, framing.Damage)]
 
 
 @settings(max_examples=100)
@@ -115,9 +113,7 @@ def test_the_portable_reader_notices_a_cut(tmp_path):
 
 
 def test_a_cut_between_records_is_caught_against_an_index(tmp_path):
-    beside, cached = (
-        write(tmp_path / name / "a", map(numbered_row, range(9))) for name in ("beside", "cached")
-    )
+    beside, cached = (write(tmp_path / name / "a", map(numbered_row, range(9))) for name in ("beside", "cached"))
     build_index(beside, beside=True)
     build_index(cached)
     for path in (beside, cached):

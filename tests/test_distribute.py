@@ -9,9 +9,7 @@ from keras_dsops import build_index
 from tests.support import finish, last_json, run_pytest, start_workers, write_shards
 
 BACKENDS = [
-    pytest.param(
-        name, marks=pytest.mark.skipif(not importlib.util.find_spec(name), reason=f"{name} is not installed")
-    )
+    pytest.param(name, marks=pytest.mark.skipif(not importlib.util.find_spec(name), reason=f"{name} is not installed"))
     for name in ("jax", "torch")
 ]
 
@@ -33,13 +31,9 @@ def test_two_workers(tmp_path):
     write_shards(tmp_path / "one", [101])
     write_shards(tmp_path / "uneven", [90, 8, 3])
     write_shards(tmp_path / "compressed", [90, 8, 3], ["GZIP", "ZLIB"])
-    large = write_shards(
-        tmp_path / "large", [9000, 1001], make=lambda number: {"id": number, "pad": bytes(2000)}
-    )
+    large = write_shards(tmp_path / "large", [9000, 1001], make=lambda number: {"id": number, "pad": bytes(2000)})
     build_index(large)
-    first, second = (
-        last_json(finish(worker)) for worker in start_workers("-m", "tests.programs.worker", tmp_path)
-    )
+    first, second = (last_json(finish(worker)) for worker in start_workers("-m", "tests.programs.worker", tmp_path))
     for name in ("one", "uneven", "compressed"):
         epochs = [mine + theirs for mine, theirs in zip(first[name], second[name], strict=True)]
         assert [sorted(epoch) for epoch in epochs] == [list(range(101))] * 2 and epochs[0] != epochs[1]

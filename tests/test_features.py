@@ -28,9 +28,7 @@ def file(tmp_path):
 def first(*arguments, **keywords):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Missing")
-        return tf.nest.map_structure(
-            plain, next(iter(parsed_tfrecords(*arguments, shuffle=False, **keywords)))
-        )
+        return tf.nest.map_structure(plain, next(iter(parsed_tfrecords(*arguments, shuffle=False, **keywords))))
 
 
 @pytest.mark.parametrize("index", [True, False])
@@ -94,9 +92,7 @@ EVERY_SPEC = {
 
 
 def test_tf_io_specs_equal_stock(tmp_path):
-    expected = {
-        name: plain(io.parse_example(RECORDS, {name: spec})[name]) for name, spec in EVERY_SPEC.items()
-    }
+    expected = {name: plain(io.parse_example(RECORDS, {name: spec})[name]) for name, spec in EVERY_SPEC.items()}
     assert first(write(tmp_path / "a", RECORDS), EVERY_SPEC) == expected
 
 
@@ -136,9 +132,7 @@ def test_mistakes_are_reported_when_the_dataset_is_built(file, keywords, message
 
 def test_conflicting_dtypes_name_the_odd_record(tmp_path):
     write_shards(tmp_path, [5, 5], make=lambda n: {"v": 1.5 if n == 7 else 1})
-    with pytest.raises(
-        ValueError, match=r"00001-of-00002', record 2 .*expected 1 int64 value, but found 1 float32"
-    ):
+    with pytest.raises(ValueError, match=r"00001-of-00002', record 2 .*expected 1 int64 value, but found 1 float32"):
         infer_schema(tmp_path)
 
 
@@ -166,9 +160,7 @@ class TestBeyondTheSample:
 
     def test_a_misfit_is_named(self, tmp_path):
         dataset = self.stream(tmp_path, example({"id": [1, 2]}))
-        with pytest.raises(
-            tf.errors.InvalidArgumentError, match=r"00001-of-00002', record 2999 .*found 2 int64"
-        ):
+        with pytest.raises(tf.errors.InvalidArgumentError, match=r"00001-of-00002', record 2999 .*found 2 int64"):
             ids(dataset)
 
 

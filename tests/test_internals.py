@@ -31,7 +31,9 @@ def test_private_modules_and_raw_ops_are_used_in_one_place():
     for path in (ROOT / "keras_dsops").rglob("*.py"):
         nodes = list(ast.walk(ast.parse(path.read_text())))
         modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
-        assert path.parent.name == "internals" or not any(m.startswith(("tensorflow.python", "keras.src")) for m in modules)
+        assert path.parent.name == "internals" or not any(
+            m.startswith(("tensorflow.python", "keras.src")) for m in modules
+        )
         assert path.parent.name == "ops" or not any(getattr(node, "attr", "") == "raw_ops" for node in nodes), path
 
 
@@ -40,7 +42,8 @@ def test_importing_changes_no_global_state():
 import logging, os, random, signal, threading, warnings, keras, numpy, tensorflow
 def state():
     handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
-    return dict(os.environ), random.getstate(), list(warnings.filters), threading.active_count(), handlers, list(logging.root.handlers)
+    listeners = handlers, list(warnings.filters), list(logging.root.handlers)
+    return dict(os.environ), random.getstate(), threading.active_count(), listeners
 before = state()
 import keras_dsops
 cpu = tensorflow.config.list_physical_devices("CPU")[0]
@@ -96,7 +99,9 @@ def test_distribution_helpers():
 
 def test_cancellation():
     manager = internals.CancellationManager()
-    waits = manager.get_cancelable_function(tf.function(lambda: tf.queue.FIFOQueue(1, tf.int32).dequeue()).get_concrete_function())
+    waits = manager.get_cancelable_function(
+        tf.function(lambda: tf.queue.FIFOQueue(1, tf.int32).dequeue()).get_concrete_function()
+    )
     manager.start_cancel()
     with pytest.raises(tf.errors.CancelledError):
         waits()
@@ -123,17 +128,19 @@ def test_the_epoch_loop_can_be_resumed():
 
         def on_epoch_begin(self, epoch, logs=None):
             if epoch == 1:
-                self.loop.resume(0, 2)
+                self.loop.resume(0, 2, lambda: steps.append("skipped"))
 
         def on_train_batch_end(self, batch, logs=None):
             steps.append(batch)
 
         def on_epoch_end(self, epoch, logs=None):
-            steps.append((self.loop.keeps_iterator, self.loop.length, self.loop.is_running(), self.loop.dataset is data))
+            steps.append(
+                (self.loop.keeps_iterator, self.loop.length, self.loop.is_running(), self.loop.dataset is data)
+            )
 
     data = batches(6)
     model().fit(data, steps_per_epoch=3, epochs=3, callbacks=[Skipper()], verbose=0)
-    assert steps == [2, (True, 6, True, True), 0, 1, 2, (False, 6, True, True)]
+    assert steps == ["skipped", 2, (True, 6, True, True), 0, 1, 2, (False, 6, True, True)]
 
 
 def test_the_first_build_can_be_replaced():

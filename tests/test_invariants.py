@@ -30,20 +30,14 @@ def open_in(mode, files, *, tuning=None, **keywords):
     budget=st.sampled_from([8_000, 30_000, 2**28]),
     shuffle=st.booleans(),
 )
-def test_each_record_once_with_its_values(
-    tmp_path_factory, mode, sizes, compressions, batch_size, budget, shuffle
-):
+def test_each_record_once_with_its_values(tmp_path_factory, mode, sizes, compressions, batch_size, budget, shuffle):
     files = write_shards(tmp_path_factory.mktemp("data"), sizes, compressions)
-    dataset = open_in(
-        mode, files, batch_size=batch_size, shuffle=shuffle, seed=1, tuning={"memory_budget": budget}
-    )
+    dataset = open_in(mode, files, batch_size=batch_size, shuffle=shuffle, seed=1, tuning={"memory_budget": budget})
     for _ in range(2):
         batches = list(dataset.as_numpy_iterator())
         found = np.concatenate([batch["id"] for batch in batches]).tolist()
         assert (sorted(found) if shuffle else found) == list(range(sum(sizes)))
-        assert np.concatenate([batch["x"] for batch in batches]).tolist() == [
-            numbered_row(n)["x"] for n in found
-        ]
+        assert np.concatenate([batch["x"] for batch in batches]).tolist() == [numbered_row(n)["x"] for n in found]
         assert all(len(batch["id"]) == batch_size for batch in batches[:-1])
     if mode != "streamed":
         assert (len(dataset), dataset.cardinality(), dataset.num_records) == (
@@ -139,9 +133,7 @@ def test_is_an_ordinary_dataset(tmp_path):
     twice = ids(dataset.map(lambda x: x + 1).repeat(2).prefetch(2))
     assert sorted(twice[:25]) == sorted(twice[25:]) == list(range(1, 26)) and twice[:25] != twice[25:]
     assert len(dataset.take(2).map(tf.square)) == 2
-    assert (
-        tf.function(lambda: dataset.reduce(np.int64(0), lambda total, x: total + tf.reduce_sum(x)))() == 300
-    )
+    assert tf.function(lambda: dataset.reduce(np.int64(0), lambda total, x: total + tf.reduce_sum(x)))() == 300
     iterator, size = iter(dataset), tf.function(lambda iterator: tf.size(next(iterator)))
     assert [size(iterator), tf.size(iterator.get_next_as_optional().get_value()), size(iterator)] == [
         10,

@@ -30,10 +30,16 @@ io, layers = tf.io, keras.layers
 
 def every_kind(number):
     context = {
-        "a/scalar": number, "gap": b"\xff" if number else None, "padded": [1.5] * (number + 1), "at": [number], "value": [2.0],
-        "photo": encoded(picture(3 + number, 4), "PNG"), "raw": np.float64([number, 0.1]).tobytes(), "flat": [1, 2, 3, 4],
+        "a/scalar": number,
+        "gap": b"\xff" if number else None,
+        "padded": [1.5] * (number + 1),
+        "at": [number],
+        "value": [2.0],
+        "photo": encoded(picture(3 + number, 4), "PNG"),
+        "raw": np.float64([number, 0.1]).tobytes(),
+        "flat": [1, 2, 3, 4],
         "proto": io.serialize_tensor(tf.range(number + 1)).numpy(),
-    }  # fmt: skip
+    }
     return sequence_example(context, {"steps": [[number] * 2] * number, "lists": [[1], [2, 3]]})
 
 
@@ -62,14 +68,9 @@ def test_the_layer_equals_the_pipeline_before_and_after_saving(tmp_path):
     assert (expected["gap"], expected["padded"]) == ([b"\xfe\0", b"\xff"], [[1.5, -1], [1.5, 1.5]])
     records = keras.Input((), dtype="string")
     model = keras.Model(records, ParseExample(SCHEMA)(records))
-    assert (
-        model.output["photo"].shape == (None, 2, 2, 3)
-        and model.output["at"].sparse
-        and model.output["value"].ragged
-    )
+    assert model.output["photo"].shape == (None, 2, 2, 3) and model.output["at"].sparse and model.output["value"].ragged
     model.save(tmp_path / "model.keras")
     if not (FIXTURES / "parse-example-v1.keras").exists():
-        model.save(FIXTURES / "parse-example-v1.keras")  # GENERATE
     loaded = [
         keras.saving.load_model(path, safe_mode=True)
         for path in (tmp_path / "model.keras", FIXTURES / "parse-example-v1.keras")
@@ -90,9 +91,7 @@ def test_a_model_trains_on_raw_records_and_loads_after_a_bare_import(tmp_path):
     ).history["loss"]
     assert losses[-1] < losses[0]
     model.save(tmp_path / "model.keras")
-    script = (
-        "import sys, keras_dsops, keras; print(list(keras.saving.load_model(sys.argv[1]).layers[1].schema))"
-    )
+    script = "import sys, keras_dsops, keras; print(list(keras.saving.load_model(sys.argv[1]).layers[1].schema))"
     assert run_python("-c", script, tmp_path / "model.keras") == "['x']\n"
 
 
@@ -114,16 +113,12 @@ def table(tmp_path):
         }
         for n in range(60)
     ]
-    return write(tmp_path / "table", rows), [
-        example({k: v for k, v in row.items() if k != "y"}) for row in rows
-    ]
+    return write(tmp_path / "table", rows), [example({k: v for k, v in row.items() if k != "y"}) for row in rows]
 
 
 @pytest.mark.filterwarnings("error:The structure of")
 def test_keras_inputs_match_x(tmp_path):
-    dataset = parsed_tfrecords(
-        write(tmp_path / "a", [{"a/b": [1.0, 2.0], "a_b": [3.0, 4.0], "y": 1.0}]), label="y"
-    )
+    dataset = parsed_tfrecords(write(tmp_path / "a", [{"a/b": [1.0, 2.0], "a_b": [3.0, 4.0], "y": 1.0}]), label="y")
     inputs = dataset.keras_inputs()
     model = keras.Model(inputs, inputs["a/b"] * 10 + inputs["a_b"])
     assert model.predict(dataset, verbose=0).tolist() == [[13, 24]]
@@ -131,8 +126,7 @@ def test_keras_inputs_match_x(tmp_path):
 
 def test_adapt(table):
     dataset, twin = (
-        parsed_tfrecords(table[0], label="y", seed=0, inputs={"a": "id", "city": "city", "day": "day"})
-        for _ in "12"
+        parsed_tfrecords(table[0], label="y", seed=0, inputs={"a": "id", "city": "city", "day": "day"}) for _ in "12"
     )
     scaling = dataset.adapt(layers.Normalization(), ["id", "day"])
     np.testing.assert_allclose(np.ravel(scaling.mean), [29.5, np.mean(np.arange(60) % 7)], rtol=1e-6)
@@ -171,7 +165,8 @@ import tensorflow as tf
 answers = []
 for path in sys.argv[1:]:
     loaded = tf.saved_model.load(path)
-    [answer] = loaded.signatures["serving_default"](examples=tf.constant(list(tf.data.TFRecordDataset(path + ".requests").as_numpy_iterator()))).values()
+    records = tf.constant(list(tf.data.TFRecordDataset(path + ".requests").as_numpy_iterator()))
+    [answer] = loaded.signatures["serving_default"](examples=records).values()
     answers.append(answer.numpy().tolist())
 print(json.dumps(answers))
 """
@@ -212,9 +207,7 @@ def test_exported_models_answer_as_predict_does_without_this_package(tmp_path, t
         export(model, tmp_path / f"{number}", dataset)
         write(tmp_path / f"{number}.requests", records)
         expected.append(model.predict(dataset, verbose=0))
-    for found, wanted in zip(
-        last_json(run_python("-c", SERVE, *(tmp_path / n for n in "012"))), expected, strict=True
-    ):
+    for found, wanted in zip(last_json(run_python("-c", SERVE, *(tmp_path / n for n in "012"))), expected, strict=True):
         np.testing.assert_allclose(found, wanted, atol=1e-5)
 
 
@@ -228,9 +221,7 @@ def test_taxi_from_files_to_an_exported_model(tmp_path):
     score = model.fit(train, epochs=5, verbose=0).history["r2_score"][-1]
     export(model, tmp_path, train)
 
-    unlabelled = tf.data.TFRecordDataset(
-        sorted(map(str, (CORPUS / "taxi-unlabelled").iterdir())), "GZIP"
-    ).batch(410)
+    unlabelled = tf.data.TFRecordDataset(sorted(map(str, (CORPUS / "taxi-unlabelled").iterdir())), "GZIP").batch(410)
     served = tf.saved_model.load(tmp_path)
     tips = served.serve(next(iter(unlabelled)))
     print(f"taxi: R2 {score:.2f}")
@@ -253,9 +244,7 @@ def test_tf_metadata_schemas(tmp_path):
     (tmp_path / "schema.pb").write_bytes(text_format.Parse(METADATA, schema_pb2.Schema()).SerializeToString())
     schema = Schema.load(tmp_path / "schema.pbtxt")
     assert schema == Schema.load(tmp_path / "schema.pb")
-    file = write(
-        tmp_path / "a", [sequence_example({"id": 1, "grid": [1.0, 2.0], "tags": [3, 4]}, {"steps": [5]})]
-    )
+    file = write(tmp_path / "a", [sequence_example({"id": 1, "grid": [1.0, 2.0], "tags": [3, 4]}, {"steps": [5]})])
     assert first(file, schema) == {
         "id": [1],
         "grid": [[[1], [2]]],

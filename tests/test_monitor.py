@@ -20,10 +20,20 @@ def slowly(x):
     return tf.ensure_shape(tf.numpy_function(lambda x: time.sleep(0.3) or x, [x], x.dtype), x.shape)
 
 
-@pytest.mark.parametrize(("slow_part", "advice"), [("input", "moving `transform` into the model"), ("model", "keeping up")])
+@pytest.mark.parametrize(
+    ("slow_part", "advice"), [("input", "moving `transform` into the model"), ("model", "keeping up")]
+)
 def test_input_monitor_tells_who_is_slow(tmp_path, capsys, slow_part, advice):
-    dataset = parsed_tfrecords(write_shards(tmp_path, [48]), inputs="x", label="y", batch_size=4, transform=slowly if slow_part == "input" else None)
-    model = keras.Sequential([keras.layers.Lambda(slowly if slow_part == "model" else tf.identity, (2,)), keras.layers.Dense(1)])
+    dataset = parsed_tfrecords(
+        write_shards(tmp_path, [48]),
+        inputs="x",
+        label="y",
+        batch_size=4,
+        transform=slowly if slow_part == "input" else None,
+    )
+    model = keras.Sequential(
+        [keras.layers.Lambda(slowly if slow_part == "model" else tf.identity, (2,)), keras.layers.Dense(1)]
+    )
     model.compile("sgd", "mae", jit_compile=False)
     [share] = model.fit(dataset, callbacks=[InputMonitor()], verbose=0).history["input_wait"]
     assert (share > 0.5) == (slow_part == "input") and advice in capsys.readouterr().out
@@ -42,5 +52,8 @@ def test_bench_names_the_slowest_stage(tmp_path, command):  # noqa: F811
     write(tmp_path / "decode", [{"photo": encoded(PIL.Image.fromarray(noise // 255), "PNG")}] * 64)
     write(tmp_path / "parse", [{"words": [b""] * 1000}] * 2000)
     for stage, options in [("read", ["--feature", "id"]), ("decode", []), ("parse", [])]:
-        assert command("bench", tmp_path / stage, "--seconds", 1, "--batch-size", 32, "--json", *options)["slowest"] == stage
+        assert (
+            command("bench", tmp_path / stage, "--seconds", 1, "--batch-size", 32, "--json", *options)["slowest"]
+            == stage
+        )
     assert "The slowest stage is decode" in command("bench", tmp_path / "decode", "--seconds", 1)

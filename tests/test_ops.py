@@ -7,9 +7,7 @@ from tests.support import example, sequence_example
 
 Dataset, io = tf.data.Dataset, tf.io
 RECORDS = [
-    example(
-        {"b": [1, 2], "é": [b"x", b"y"], "Z": 0.5, "a": [1.0, 2.0, 3.0, 4.0], "at": [4, 1], "rows": [1, 1]}
-    ),
+    example({"b": [1, 2], "é": [b"x", b"y"], "Z": 0.5, "a": [1.0, 2.0, 3.0, 4.0], "at": [4, 1], "rows": [1, 1]}),
     example({"b": [3, 4], "é": None, "at": [0, 2], "rows": [2]}),
 ]
 ID = {"id": io.FixedLenFeature([], tf.int64)}
@@ -46,9 +44,7 @@ def graph_nodes(dataset):
     ],
 )
 def test_parse_equals_stock(features):
-    [parsed] = ops.parse_example(
-        Dataset.from_tensors(RECORDS), features, num_parallel_calls=2, deterministic=True
-    )
+    [parsed] = ops.parse_example(Dataset.from_tensors(RECORDS), features, num_parallel_calls=2, deterministic=True)
     expected = io.parse_example(RECORDS, features)
     assert {k: plain(v) for k, v in parsed.items()} == {k: plain(v) for k, v in expected.items()}
 
@@ -122,9 +118,7 @@ def test_interleave_passes_on_errors_at_the_end_of_a_sequence(outer, inner):
         list(ops.parallel_interleave(outer(), lambda _: inner(), 2))
 
 
-@pytest.mark.parametrize(
-    "name", ["cycle_length", "block_length", "buffer_output_elements", "prefetch_input_elements"]
-)
+@pytest.mark.parametrize("name", ["cycle_length", "block_length", "buffer_output_elements", "prefetch_input_elements"])
 @pytest.mark.parametrize("value", [tf.data.AUTOTUNE, -2, 2**40, 1.5])
 def test_interleave_refuses_bad_counts(name, value):
     with pytest.raises((TypeError, ValueError), match=name):

@@ -13,16 +13,12 @@ from keras_dsops.plan.split import Split
 def make_blocks(files, record_bytes=5000):
     records = np.array([count for counts, _ in files for count in counts])
     file = np.repeat(np.arange(len(files)), [len(counts) for counts, _ in files])
-    return Blocks(
-        file, records, records * record_bytes, np.array([sequential for _, sequential in files])[file]
-    )
+    return Blocks(file, records, records * record_bytes, np.array([sequential for _, sequential in files])[file])
 
 
 def records_of(plan, window):
     firsts = (np.cumsum(plan.blocks.records) - plan.blocks.records)[window.blocks]
-    return np.concatenate(
-        [np.arange(a, b) for a, b in zip(firsts + window.starts, firsts + window.stops, strict=True)]
-    )
+    return np.concatenate([np.arange(a, b) for a, b in zip(firsts + window.starts, firsts + window.stops, strict=True)])
 
 
 def batches(plan, key, start=0):
@@ -35,9 +31,7 @@ def batches(plan, key, start=0):
     return found
 
 
-files = st.lists(
-    st.tuples(st.lists(st.integers(1, 9), min_size=1, max_size=30), st.booleans()), min_size=1, max_size=6
-)
+files = st.lists(st.tuples(st.lists(st.integers(1, 9), min_size=1, max_size=30), st.booleans()), min_size=1, max_size=6)
 keys = st.none() | st.integers(0, 2**62)
 windows = st.sampled_from([1, 100_000, 600_000, 10**9])
 
@@ -56,9 +50,7 @@ def test_each_record_once_from_any_step(files, batch_size, window_bytes, key, dr
 
 @settings(max_examples=200)
 @given(files, st.integers(8, 40), windows, keys, st.integers(2, 4), st.integers(1, 2), st.integers(0, 5))
-def test_workers_make_up_the_same_global_batches(
-    files, batch_size, window_bytes, key, workers, devices, start
-):
+def test_workers_make_up_the_same_global_batches(files, batch_size, window_bytes, key, workers, devices, start):
     blocks = make_blocks(files)
     whole = batches(Plan(blocks, batch_size, window_bytes), key, start)
     for worker in range(workers):
@@ -99,9 +91,7 @@ def test_orders_are_pinned_because_checkpoints_rely_on_them():
 
 @given(st.floats(0.01, 0.99), st.integers(0, 3000), st.integers(0, 3000))
 def test_split_is_disjoint_even_and_the_same_in_any_range(fraction, count, cut):
-    training, validation = (
-        Split(fraction, subset).keeps("a", 0, count) for subset in ("training", "validation")
-    )
+    training, validation = (Split(fraction, subset).keeps("a", 0, count) for subset in ("training", "validation"))
     assert (training != validation).all()
     assert abs(validation.sum() - fraction * count) < 2
     assert (Split(fraction, "validation").keeps("a", cut, max(count - cut, 0)) == validation[cut:]).all()

@@ -12,9 +12,7 @@ from tests.support import sequence_example, write
 from tests.test_features import first
 
 SEQUENCES = [
-    sequence_example(
-        {"id": 0, "gap": None}, {"one": [1, 2], "two": [[1.0, 2.0]], "any": [[b"a"], [b"b", b"c"], None]}
-    ),
+    sequence_example({"id": 0, "gap": None}, {"one": [1, 2], "two": [[1.0, 2.0]], "any": [[b"a"], [b"b", b"c"], None]}),
     sequence_example({"id": 1, "gap": 3}, {"one": [], "two": [[3.0, 4.0], [5.0, 6.0]]}),
 ]
 
@@ -30,9 +28,7 @@ def picture(height, width, colour=(200, 100, 50)):
 
 def decoded(tmp_path, images, feature):
     return np.array(
-        first(
-            write(tmp_path / "a", [{"photo": image} for image in images]), {"photo": feature}, inputs="photo"
-        )
+        first(write(tmp_path / "a", [{"photo": image} for image in images]), {"photo": feature}, inputs="photo")
     )
 
 
@@ -75,9 +71,7 @@ def test_every_format_and_mode_in_one_set(tmp_path, channels, mode):
         "GIF": ["RGB"],
         "BMP": ["L", "RGB", "RGBA"],
     }
-    images = [
-        encoded(picture(6, 9).convert(stored), format) for format, modes in forms.items() for stored in modes
-    ]
+    images = [encoded(picture(6, 9).convert(stored), format) for format, modes in forms.items() for stored in modes]
     images.append(encoded(picture(6, 9), "GIF", save_all=True, append_images=[picture(6, 9, (0, 0, 0))]))
     expected = np.stack([PIL.Image.open(io.BytesIO(image)).convert(mode) for image in images]).reshape(
         -1, 6, 9, channels
@@ -98,10 +92,7 @@ def test_resizing(tmp_path):
     assert padded.tolist() == [[0] * 6] * 2 + [row] * 2 + [[0] * 6] * 2
     for dtype in ("uint8", "float32"):
         dataset = parsed_tfrecords(tmp_path / "a", {"photo": Image((4, 5), dtype=dtype)}, inputs="photo")
-        assert (
-            dataset.element_spec == tf.TensorSpec([None, 4, 5, 3], dtype)
-            and np.max(next(iter(dataset))) == 200
-        )
+        assert dataset.element_spec == tf.TensorSpec([None, 4, 5, 3], dtype) and np.max(next(iter(dataset))) == 200
 
 
 def test_several_images_in_a_record(tmp_path):
@@ -177,10 +168,15 @@ def ramp(height, width):
 
 @pytest.mark.parametrize("resize", ["stretch", "crop", "pad"])
 def test_scaled_jpeg_decoding_shows_the_same_picture(tmp_path, resize):
-    pictures = [ramp(side, side * 3 // 2 + 1) for side in (20, 37, 70, 301)] + [ramp(1, 1), ramp(90, 99).convert("CMYK")]
+    pictures = [ramp(side, side * 3 // 2 + 1) for side in (20, 37, 70, 301)] + [
+        ramp(1, 1),
+        ramp(90, 99).convert("CMYK"),
+    ]
     jpegs = [encoded(image, "JPEG", quality=98, subsampling=0) for image in pictures]
     pngs = [encoded(image.convert("RGB"), "PNG") for image in pictures]
-    np.testing.assert_allclose(*(decoded(tmp_path, images, Image(16, resize=resize)) for images in (jpegs, pngs)), atol=12)
+    np.testing.assert_allclose(
+        *(decoded(tmp_path, images, Image(16, resize=resize)) for images in (jpegs, pngs)), atol=12
+    )
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG"])

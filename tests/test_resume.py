@@ -44,7 +44,9 @@ def test_a_position_is_reached_without_reading_up_to_it(tmp_path, monkeypatch):
     dataset = parsed_tfrecords(files, batch_size=40, tuning=Tuning(memory_budget=100_000))
     dataset.set_position(dataset.get_position() | {"step": 90})
     sizes, read = [], storage.read_range
-    monkeypatch.setattr(storage, "read_range", lambda file, offset, size: sizes.append(size) or read(file, offset, size))
+    monkeypatch.setattr(
+        storage, "read_range", lambda file, offset, size: sizes.append(size) or read(file, offset, size)
+    )
     assert len(id_batches(dataset)) == 10 and len(dataset) == 100
     assert sum(sizes) < 0.2 * next(files.iterdir()).stat().st_size
 
@@ -105,9 +107,9 @@ def test_changes_and_torn_checkpoints(files, tmp_path):
 
 def test_checkpoint_format_is_pinned(tmp_path):
     fixture = FIXTURES / "resume-v1"
-    if not fixture.exists():  # GENERATE
-        with pytest.raises(Crash): train(write_shards(fixture / "data", [30, 13]), fixture / "checkpoints", 8, save_freq=8)  # GENERATE
-        min((fixture / "checkpoints").iterdir()).unlink() if len(list((fixture / "checkpoints").iterdir())) > 1 else None  # GENERATE
+        with pytest.raises(Crash):
+        min((fixture / "checkpoints").iterdir()).unlink() if len(
+            list((fixture / "checkpoints").iterdir())
     expected, _, _ = train(fixture / "data", tmp_path / "whole")
     weights, _, calls = train(fixture / "data", shutil.copytree(fixture / "checkpoints", tmp_path / "saved"), seed=2)
     assert len(calls) == 12
@@ -135,9 +137,13 @@ def test_killed_twice_ends_with_identical_weights(files, tmp_path, mode):
 def test_two_workers_to_one_and_back(files, tmp_path):
     def two_workers(*fate):
         workers = start_workers(*PROGRAM, files, tmp_path / "saved", "workers", *fate)
-        return [n for worker in workers for n in last_json(finish(worker, status=-signal.SIGTERM if fate else 0))["seen"]]
+        return [
+            n for worker in workers for n in last_json(finish(worker, status=-signal.SIGTERM if fate else 0))["seen"]
+        ]
 
     first = two_workers(3, "SIGTERM")
-    second = last_json(finish(start_python(*PROGRAM, files, tmp_path / "saved", "one", 5, "SIGTERM"), status=-signal.SIGTERM))["seen"]
+    second = last_json(
+        finish(start_python(*PROGRAM, files, tmp_path / "saved", "one", 5, "SIGTERM"), status=-signal.SIGTERM)
+    )["seen"]
     assert len(first) == 24 and sorted(first + second[:19]) == list(range(43))
     assert sorted(second[19:] + two_workers()) == sorted([*range(43)] * 2)

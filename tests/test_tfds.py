@@ -21,17 +21,28 @@ class Everything(tfds.core.GeneratorBasedBuilder):
 
     def _info(self):
         features = {
-            "id": np.int64, "flag": np.bool_, "small": np.int8, "huge": np.uint64, "double": np.float64, "text": F.Text(),
-            "label": F.ClassLabel(names=["cat", "dog"]), "grid": F.Tensor(shape=(2, 2), dtype=np.int32),
-            "rows": F.Tensor(shape=(None, 2), dtype=np.float32), "box": F.BBoxFeature(),
-            "photo": F.Image(shape=(8, 6, 3), encoding_format="jpeg"), "grey": F.Image(shape=(None, None, 1)),
-            "depth": F.Image(shape=(2, 2, 1), dtype=np.uint16), "nested": {"inner": {"a": np.float32}},
+            "id": np.int64,
+            "flag": np.bool_,
+            "small": np.int8,
+            "huge": np.uint64,
+            "double": np.float64,
+            "text": F.Text(),
+            "label": F.ClassLabel(names=["cat", "dog"]),
+            "grid": F.Tensor(shape=(2, 2), dtype=np.int32),
+            "rows": F.Tensor(shape=(None, 2), dtype=np.float32),
+            "box": F.BBoxFeature(),
+            "photo": F.Image(shape=(8, 6, 3), encoding_format="jpeg"),
+            "grey": F.Image(shape=(None, None, 1)),
+            "depth": F.Image(shape=(2, 2, 1), dtype=np.uint16),
+            "nested": {"inner": {"a": np.float32}},
             "objects": F.Sequence({"kind": F.ClassLabel(num_classes=9), "mask": F.Image(shape=(2, 2, 1))}),
-            "pair": F.Sequence(np.int32, length=2), "ragged": F.Sequence(F.Sequence(np.int64)),
+            "pair": F.Sequence(np.int32, length=2),
+            "ragged": F.Sequence(F.Sequence(np.int64)),
             "packed": F.Tensor(shape=(None, None), dtype=np.int16, encoding="zlib"),
             "bytes": F.Tensor(shape=(2,), dtype=np.float64, encoding="bytes"),
-            "sound": F.Audio(), "languages": F.Translation(["de", "en"]),
-        }  # fmt: skip
+            "sound": F.Audio(),
+            "languages": F.Translation(["de", "en"]),
+        }
         return tfds.core.DatasetInfo(
             builder=self, features=F.FeaturesDict(features), supervised_keys=("photo", "label")
         )
@@ -46,22 +57,38 @@ class Everything(tfds.core.GeneratorBasedBuilder):
             def pixels(*shape, dtype=np.uint8, rng=rng):
                 return rng.integers(0, np.iinfo(dtype).max, shape, dtype)
 
-            yield n, {
-                "id": n, "flag": n % 2 == 0, "small": -n, "huge": 2**63 + n, "double": n / 3, "text": "é" * n, "label": n % 2,
-                "grid": pixels(2, 2, dtype=np.int32), "rows": np.ones((n % 3, 2), "float32"), "box": F.BBox(0, 0, 0.5, 1),
-                "photo": pixels(8, 6, 3), "grey": pixels(3, 3, 1), "depth": pixels(2, 2, 1, dtype=np.uint16),
-                "nested": {"inner": {"a": n}}, "objects": [{"kind": 3, "mask": pixels(2, 2, 1)}] * (n % 3), "pair": [n, 1],
-                "ragged": [[1] * k for k in range(1, n % 3 + 2)], "packed": pixels(n % 2 + 1, n % 3 + 1, dtype=np.int16),
-                "bytes": np.array([0.1, n]), "sound": np.arange(n % 4 + 1), "languages": {"de": "ja", "en": "yes"},
-            }  # fmt: skip
+            yield (
+                n,
+                {
+                    "id": n,
+                    "flag": n % 2 == 0,
+                    "small": -n,
+                    "huge": 2**63 + n,
+                    "double": n / 3,
+                    "text": "é" * n,
+                    "label": n % 2,
+                    "grid": pixels(2, 2, dtype=np.int32),
+                    "rows": np.ones((n % 3, 2), "float32"),
+                    "box": F.BBox(0.0, 0.0, 0.5, 1.0),
+                    "photo": pixels(8, 6, 3),
+                    "grey": pixels(3, 3, 1),
+                    "depth": pixels(2, 2, 1, dtype=np.uint16),
+                    "nested": {"inner": {"a": n}},
+                    "objects": [{"kind": 3, "mask": pixels(2, 2, 1)}] * (n % 3),
+                    "pair": [n, 1],
+                    "ragged": [[1] * k for k in range(1, n % 3 + 2)],
+                    "packed": pixels(n % 2 + 1, n % 3 + 1, dtype=np.int16),
+                    "bytes": np.array([0.1, n]),
+                    "sound": np.arange(n % 4 + 1),
+                    "languages": {"de": "ja", "en": "yes"},
+                },
+            )
 
 
 @pytest.fixture(scope="module")
 def builder(tmp_path_factory):
     built = Everything(data_dir=tmp_path_factory.mktemp("tfds"))
-    built.download_and_prepare(
-        download_config=tfds.download.DownloadConfig(num_shards=3, try_download_gcs=False)
-    )
+    built.download_and_prepare(download_config=tfds.download.DownloadConfig(num_shards=3, try_download_gcs=False))
     return built
 
 
@@ -91,9 +118,7 @@ def assert_same_values(dataset, builder, split):
 
 @pytest.mark.parametrize("index", ["auto", True])
 def test_every_feature_type(builder, index):
-    assert_same_values(
-        from_tfds(builder, "train", shuffle=False, batch_size=16, index=index), builder, "train"
-    )
+    assert_same_values(from_tfds(builder, "train", shuffle=False, batch_size=16, index=index), builder, "train")
 
 
 @pytest.mark.parametrize("index", ["auto", True])
@@ -112,8 +137,7 @@ def test_every_feature_type(builder, index):
 def test_every_slice_form(builder, split, index):
     expected = [int(row["id"]) for row in their_rows(builder, split)]
     ordered, shuffled = (
-        from_tfds(builder.data_dir, split, inputs="id", batch_size=7, shuffle=s, index=index)
-        for s in (False, True)
+        from_tfds(builder.data_dir, split, inputs="id", batch_size=7, shuffle=s, index=index) for s in (False, True)
     )
     assert ids(ordered) == expected and sorted(ids(shuffled)) == sorted(expected)
     assert len(ordered) == -(-len(expected) // 7)
@@ -140,9 +164,7 @@ def test_names_lists_and_supervised_keys(builder):
 
 def test_the_length_needs_no_scan(builder, monkeypatch):
     sizes, scan = [], framing.scan
-    monkeypatch.setattr(
-        framing, "scan", lambda *args: (sizes.append(len(run.data)) or run for run in scan(*args))
-    )
+    monkeypatch.setattr(framing, "scan", lambda *args: (sizes.append(len(run.data)) or run for run in scan(*args)))
     assert len(from_tfds(builder, "train", inputs="id", batch_size=1)) == 40
     assert sum(sizes) < 0.5 * builder.info.splits["train"].num_bytes
 

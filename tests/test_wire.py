@@ -13,10 +13,7 @@ from tests.support import example, sequence_example, values_of
 KINDS = {None: wire.UNSET, "bytes_list": wire.BYTES, "float_list": wire.FLOAT, "int64_list": wire.INT64}
 int_lists = st.lists(st.integers(-(2**63), 2**63 - 1), max_size=40)
 values = (
-    st.none()
-    | int_lists
-    | st.lists(st.floats(width=32), max_size=40)
-    | st.lists(st.binary(max_size=200), max_size=3)
+    st.none() | int_lists | st.lists(st.floats(width=32), max_size=40) | st.lists(st.binary(max_size=200), max_size=3)
 )
 names = st.sampled_from(["a", "b", "a-long-name/1", "a-long-name/2"]) | st.text(max_size=150)
 contexts = st.dictionaries(names, values, max_size=5)
@@ -29,9 +26,7 @@ def tabulated(payloads):
     lengths = np.array([len(payload) for payload in payloads])
     table = wire.tabulate(b"".join(payloads), np.cumsum(lengths) - lengths, lengths)
     found = [None if foreign else {} for foreign in table.foreign]
-    for record, column, *row in zip(
-        table.record, table.column, table.kind, table.fewest, table.most, strict=True
-    ):
+    for record, column, *row in zip(table.record, table.column, table.kind, table.fewest, table.most, strict=True):
         assert table.keys[column] not in found[record]
         found[record][table.keys[column]] = tuple(row)
     return found

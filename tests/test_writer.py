@@ -50,13 +50,8 @@ def test_write_then_read(tmp_path_factory, data, compression, per_shard):
     path = tmp_path_factory.mktemp("data") / "set"
     files = write_tfrecords(path, data, compression=compression, records_per_shard=per_shard)
     assert_same(read_back(path), data)
-    stock = [
-        tf.train.Example.FromString(r)
-        for r in tf.data.TFRecordDataset(files, compression).as_numpy_iterator()
-    ]
-    assert [set(example.features.feature) for example in stock] == [set(data)] * len(
-        next(iter(data.values()))
-    )
+    stock = [tf.train.Example.FromString(r) for r in tf.data.TFRecordDataset(files, compression).as_numpy_iterator()]
+    assert [set(example.features.feature) for example in stock] == [set(data)] * len(next(iter(data.values())))
 
 
 def test_written_format_is_pinned(tmp_path):
@@ -139,7 +134,8 @@ def test_overwriting(tmp_path):
 def test_a_killed_write_leaves_nothing_that_looks_complete(tmp_path):
     script = """
 import os, sys, keras_dsops
-keras_dsops.write_tfrecords(sys.argv[1], ({"id": n if n < 50 else os.kill(os.getpid(), 9)} for n in range(99)), records_per_shard=5)
+rows = ({"id": n if n < 50 else os.kill(os.getpid(), 9)} for n in range(99))
+keras_dsops.write_tfrecords(sys.argv[1], rows, records_per_shard=5)
 """
     finish(start_python("-c", script, tmp_path / "a"), status=-9)
     assert len(os.listdir(tmp_path)) == 10

@@ -95,9 +95,7 @@ class ColumnFormat:
                 width, offsets = int(np.prod(group.shape)), arrays[group.offsets[-1]]
                 items = (chosen[:, None] * width + np.arange(width)).ravel()
                 bounds = zip(offsets.take(items).tolist(), offsets.take(items + 1).tolist(), strict=True)
-                gathered.append(
-                    np.array([values.data[start:stop].tobytes() for start, stop in bounds], object)
-                )
+                gathered.append(np.array([values.data[start:stop].tobytes() for start, stop in bounds], object))
             else:
                 taken = values.take(chosen, 0, _aligned(len(chosen), values.shape[1]), mode="clip")
                 gathered.append(taken.view(group.dtype.as_numpy_dtype))
@@ -111,19 +109,14 @@ class ColumnFormat:
             parts = [tf.reshape(next(tensors), [-1, *group.shape])]
             if group.is_shared:
                 widths = self._widths(group.members)
-                if set(widths) == {1}:
-                    parts = tf.unstack(tf.transpose(parts[0]))
-                else:
-                    parts = tf.split(parts[0], widths, 1)
+                parts = tf.unstack(tf.transpose(parts[0])) if set(widths) == {1} else tf.split(parts[0], widths, 1)
                 shapes = (self._specs[member].shape[1:] for member in group.members)
                 parts = [
                     p if p.shape[1:] == shape else tf.reshape(p, [-1, *shape])
                     for p, shape in zip(parts, shapes, strict=True)
                 ]
             for member, part in zip(group.members, parts, strict=True):
-                flat[member] = (
-                    tf.RaggedTensor.from_nested_row_splits(part, splits, validate=False) if splits else part
-                )
+                flat[member] = tf.RaggedTensor.from_nested_row_splits(part, splits, validate=False) if splits else part
         return tf.nest.pack_sequence_as(self._structure, flat)
 
 

@@ -59,14 +59,11 @@ def in_memory(parts: Parts) -> dict[str, np.ndarray]:
     buffers: dict[str, io.BytesIO] = {}
     arrays = _write(parts, lambda name: buffers.setdefault(name, io.BytesIO()))
     return {
-        n: np.frombuffer(buffers[n].getbuffer()[a.header_bytes :], a.dtype).reshape(a.shape)
-        for n, a in arrays.items()
+        n: np.frombuffer(buffers[n].getbuffer()[a.header_bytes :], a.dtype).reshape(a.shape) for n, a in arrays.items()
     }
 
 
-def on_disk(
-    root: str, identity: str, contents: str, make_parts: Callable[[], Parts]
-) -> dict[str, np.ndarray]:
+def on_disk(root: str, identity: str, contents: str, make_parts: Callable[[], Parts]) -> dict[str, np.ndarray]:
     """`identity` says which dataset this is; a cache of it with other `contents` is stale, and is removed."""
     directory = pathlib.Path(root, f"columns-{identity}-{contents}")
     if (arrays := _load(directory)) is not None:
@@ -85,9 +82,7 @@ def on_disk(
     partial.mkdir(parents=True)
     try:
         with contextlib.ExitStack() as stack:
-            written = _write(
-                make_parts(), lambda name: stack.enter_context(open(partial / f"{name}.npy", "wb"))
-            )
+            written = _write(make_parts(), lambda name: stack.enter_context(open(partial / f"{name}.npy", "wb")))
             for array in written.values():
                 array.write_header()
                 array.file.flush()
@@ -102,9 +97,7 @@ def on_disk(
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     if (arrays := _load(directory)) is None:
-        raise OSError(
-            f"The cache in {str(directory)!r} does not read back. Remove it, or choose another directory."
-        )
+        raise OSError(f"The cache in {str(directory)!r} does not read back. Remove it, or choose another directory.")
     return arrays
 
 

@@ -64,14 +64,10 @@ class CheckpointDirectory:
         storage.remove(trial)
 
     def save(self, state: dict[str, Any], values: dict[str, list[np.ndarray]]) -> None:
-        layout = {
-            group: [[value.dtype.name, value.shape] for value in arrays] for group, arrays in values.items()
-        }
+        layout = {group: [[value.dtype.name, value.shape] for value in arrays] for group, arrays in values.items()}
         text = json.dumps({"version": VERSION, **state, "variables": layout})
         members = {
-            f"{group}_{n}": value.tobytes()
-            for group, arrays in values.items()
-            for n, value in enumerate(arrays)
+            f"{group}_{n}": value.tobytes() for group, arrays in values.items() for n, value in enumerate(arrays)
         }
         earlier = self._numbered()
         path = os.path.join(self._directory, f"checkpoint-{earlier[-1][0] + 1 if earlier else 1:08d}.npz")
@@ -96,9 +92,7 @@ class CheckpointDirectory:
                     tf.io.gfile.rename(damaged, f"{damaged}.damaged", overwrite=True)
             return checkpoint
         if torn:
-            raise ValueError(
-                f"Every checkpoint in {self._directory!r} is damaged. Remove them to start afresh."
-            )
+            raise ValueError(f"Every checkpoint in {self._directory!r} is damaged. Remove them to start afresh.")
         return None
 
 
@@ -117,19 +111,13 @@ def _load(path: str) -> Checkpoint:
     with zipfile.ZipFile(io.BytesIO(storage.read_file(path))) as archive:
 
         def member(name: str) -> np.ndarray:
-            return np.load(
-                io.BytesIO(archive.read(f"{name}.npy")), allow_pickle=False
-            )  # `read` checks the CRC.
+            return np.load(io.BytesIO(archive.read(f"{name}.npy")), allow_pickle=False)  # `read` checks the CRC.
 
         state = json.loads(member("state").tobytes())
         if state["version"] != VERSION:
-            raise ValueError(
-                f"{path!r} has format version {state['version']!r}, not {VERSION}. Upgrade keras_dsops."
-            )
+            raise ValueError(f"{path!r} has format version {state['version']!r}, not {VERSION}. Upgrade keras_dsops.")
         values = {
-            group: [
-                member(f"{group}_{n}").view(dtype).reshape(shape) for n, (dtype, shape) in enumerate(layout)
-            ]
+            group: [member(f"{group}_{n}").view(dtype).reshape(shape) for n, (dtype, shape) in enumerate(layout)]
             for group, layout in state.pop("variables").items()
         }
     return Checkpoint(path, state, values)

@@ -2,6 +2,7 @@
 
 import datetime
 import signal
+import sys
 import threading
 import time
 from typing import Any
@@ -48,9 +49,7 @@ class Resume(keras.callbacks.Callback):
         self._directory = CheckpointDirectory(paths.absolute(paths.normalise(directory)))
         self._every_seconds = save_freq.total_seconds() if isinstance(save_freq, datetime.timedelta) else None
         self._every_steps = (
-            None
-            if self._every_seconds is not None or save_freq == "epoch"
-            else check_int("save_freq", save_freq, 1)
+            None if self._every_seconds is not None or save_freq == "epoch" else check_int("save_freq", save_freq, 1)
         )
         self._earlier_handler: Any = None
 
@@ -109,7 +108,10 @@ class Resume(keras.callbacks.Callback):
             internals.set_initial_epoch(self.model, None)
             saved, self._step = checkpoint.state["position"], checkpoint.state["fit"]["step"]
             self._cursor.seek(self._cursor.seed, saved["epoch"], saved["step"])
-            self._loop.resume(self._seen - self._step, self._step)
+            # Opening an iterator draws from torch's generator, so that is restored afterwards.
+            self._loop.resume(
+                self._seen - self._step, self._step, lambda: _set_torch_random(checkpoint.values["random"])
+            )
             if self._step:
                 checkpoint.restore("metrics", self.model.metrics_variables)
                 self._resumed_logs = self.model.get_metrics_result()
@@ -120,9 +122,7 @@ class Resume(keras.callbacks.Callback):
         steps, self._step = batch + 1 - self._step, batch + 1
         self._seen += steps
         self._unsaved_steps += steps
-        is_overdue = (
-            self._every_seconds is not None and time.monotonic() - self._saved_at >= self._every_seconds
-        )
+        is_overdue = self._every_seconds is not None and time.monotonic() - self._saved_at >= self._every_seconds
         # Saving reads variables from every worker, so all must decide alike.
         is_overdue, is_terminated = self._workers.any(is_overdue, self._is_terminated)
         if is_overdue or is_terminated or self._unsaved_steps >= (self._every_steps or np.inf):
@@ -134,9 +134,7 @@ class Resume(keras.callbacks.Callback):
         self._resumed_logs = {}
         if not self._loop.keeps_iterator:
             per_pass = self._recipe.known_steps if self._repeats else None
-            self._origin += (
-                max(-(-min(self._seen, self._loop.length or self._seen) // per_pass), 1) if per_pass else 1
-            )
+            self._origin += max(-(-min(self._seen, self._loop.length or self._seen) // per_pass), 1) if per_pass else 1
             self._seen = 0
         self._save(epoch + 1, 0, *self._workers.any(self._is_terminated))
 
@@ -147,14 +145,10 @@ class Resume(keras.callbacks.Callback):
     def _save(self, epoch: int, step: int, and_terminate: bool) -> None:
         model, per_pass = self.model, self._recipe.known_steps
         passes, data_step = (
-            divmod(self._seen, per_pass)
-            if self._repeats and per_pass
-            else (0, min(self._seen, per_pass or self._seen))
+            divmod(self._seen, per_pass) if self._repeats and per_pass else (0, min(self._seen, per_pass or self._seen))
         )
         state = {
-            "position": position.describe_position(
-                self._recipe, self._cursor.seed, self._origin + passes, data_step
-            ),
+            "position": position.describe_position(self._recipe, self._cursor.seed, self._origin + passes, data_step),
             "fit": {
                 "epoch": epoch,
                 "step": step,
@@ -173,7 +167,7 @@ class Resume(keras.callbacks.Callback):
             for group, variables in groups.items()
         }
         if self._workers.is_chief:
-            self._directory.save(state, values)
+            self._directory.save(state, values | {"random": _torch_random()})
         self._unsaved_steps, self._saved_at = 0, time.monotonic()
         if and_terminate:
             self._workers.any(True)  # No worker may go before the chief has written.
@@ -181,9 +175,7 @@ class Resume(keras.callbacks.Callback):
 
     def _on_sigterm(self, number: int, frame: Any) -> None:
         self._is_terminated = True
-        if (
-            not self._loop.is_running()
-        ):  # An exception ended `fit`, and Keras tells callbacks nothing of that.
+        if not self._loop.is_running():  # An exception ended `fit`, and Keras tells callbacks nothing of that.
             self._restore_handler(and_terminate=True)
 
     def _restore_handler(self, and_terminate: bool) -> None:
@@ -193,3 +185,19 @@ class Resume(keras.callbacks.Callback):
         self._is_terminated = False
         if and_terminate:
             signal.raise_signal(signal.SIGTERM)
+
+
+def _torch_random() -> list[np.ndarray]:
+    """On torch, Dropout draws from the global generators and not from a variable."""
+    if keras.backend.backend() != "torch":
+        return []
+    torch = sys.modules["torch"]
+    return [state.numpy() for state in (torch.get_rng_state(), *torch.cuda.get_rng_state_all())]
+
+
+def _set_torch_random(states: list[np.ndarray]) -> None:
+    if states and keras.backend.backend() == "torch":
+        torch = sys.modules["torch"]
+        on_cpu, *on_gpus = map(torch.tensor, states)
+        torch.set_rng_state(on_cpu)
+        torch.cuda.set_rng_state_all(on_gpus[: torch.cuda.device_count()])

@@ -33,9 +33,7 @@ class Tally:
             self.faults.append(fault)
             self.lost += fault.lost
         if self.lost > self._skip.max_records:
-            raise DataError(
-                f"More bad records than `{self._skip}` allows: at least {self.lost:,}.\n{self._listed()}"
-            )
+            raise DataError(f"More bad records than `{self._skip}` allows: at least {self.lost:,}.\n{self._listed()}")
 
     def report(self) -> None:
         if self.faults:
@@ -44,15 +42,11 @@ class Tally:
     def _listed(self) -> str:
         lines = [f"  {fault}" for fault in self.faults[:_FAULTS_SHOWN]]
         if len(self.faults) > _FAULTS_SHOWN:
-            lines.append(
-                f"  and {len(self.faults) - _FAULTS_SHOWN:,} more; `keras-dsops verify` lists damage."
-            )
+            lines.append(f"  and {len(self.faults) - _FAULTS_SHOWN:,} more; `keras-dsops verify` lists damage.")
         return "\n".join(lines)
 
 
-def misfits_in_run(
-    path: str, run: Run, needs: Sequence[Need], table: wire.Table
-) -> Iterator[tuple[int, Damage]]:
+def misfits_in_run(path: str, run: Run, needs: Sequence[Need], table: wire.Table) -> Iterator[tuple[int, Damage]]:
     """Each misfit's position in the run, and its description."""
     starts = run.starts
     for row, cause in misfits(needs, table):
@@ -71,9 +65,7 @@ def misfits_in_file(source: Source, needs: Sequence[Need]) -> Iterator[tuple[int
             if not source.is_surveyed and run.offset >= source.surveyed_bytes:
                 return
             table = wire.tabulate(run.data, run.starts, run.lengths)
-            yield from (
-                (run.first + row, fault) for row, fault in misfits_in_run(source.path, run, needs, table)
-            )
+            yield from ((run.first + row, fault) for row, fault in misfits_in_run(source.path, run, needs, table))
 
 
 def foreign_file(source: Source) -> Damage | None:
@@ -101,9 +93,7 @@ def refuse_unreadable(sources: Sequence[Source], skip: Skip | None) -> None:
             tally.add(fault)
 
 
-def exclude_misfits(
-    sources: Sequence[Source], needs: Sequence[Need], skip: Skip | None
-) -> tuple[list[Source], Tally]:
+def exclude_misfits(sources: Sequence[Source], needs: Sequence[Need], skip: Skip | None) -> tuple[list[Source], Tally]:
     tally, checked = Tally(skip), []
     for source in sources:
         excluded = []

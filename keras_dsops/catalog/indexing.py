@@ -47,9 +47,7 @@ def build_index(files: paths.Files, *, beside: bool = False) -> int:
     return sum(len(index.lengths) for index in indexes)
 
 
-def for_each_file(
-    function: Callable[[str], _Result], files: Sequence[str], local_threads: int = 1
-) -> list[_Result]:
+def for_each_file(function: Callable[[str], _Result], files: Sequence[str], local_threads: int = 1) -> list[_Result]:
     """Many threads hide the latency of remote files; on local ones they would fight for the interpreter."""
     threads = local_threads if all(map(storage.is_local, files)) else _REMOTE_THREADS
     if threads == 1:
@@ -77,9 +75,7 @@ def find_indexes(files: Sequence[str], build: bool | str) -> list[FileIndex | No
     if missing() and not (build is True or (build and is_quick())):
         return [None] * len(files)
     failures: list[Exception] = []
-    indexes.update(
-        zip(missing(), scan_files(missing(), "Indexing", lambda new: _keep(new, failures)), strict=True)
-    )
+    indexes.update(zip(missing(), scan_files(missing(), "Indexing", lambda new: _keep(new, failures)), strict=True))
     if failures:
         warn(
             f"Cannot save the index in {index_store.cache_directory()!r} ({failures[0]}), so it is rebuilt on "
@@ -123,9 +119,7 @@ def index_of(path: str, items: Iterable[Run | Damage]) -> FileIndex:
         if isinstance(item, Run):
             survey.add(survey_run(item))
         elif (faults := faults + 1) > MAX_FAULTS_PER_FILE:
-            builder.add(
-                dataclasses.replace(item, cause=f"over {MAX_FAULTS_PER_FILE:,} faults so far", lost=None)
-            )
+            builder.add(dataclasses.replace(item, cause=f"over {MAX_FAULTS_PER_FILE:,} faults so far", lost=None))
             break
         builder.add(item)
     return builder.finish(survey.to_json())

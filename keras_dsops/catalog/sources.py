@@ -51,11 +51,7 @@ class Source:
         """Which of these records belong to the data set; `None` if that is plainly all."""
         if not (self.split or self.excluded or self.rows is not None):
             return None
-        mask = (
-            self.split.keeps(os.path.basename(self.path), first, count)
-            if self.split
-            else np.ones(count, bool)
-        )
+        mask = self.split.keeps(os.path.basename(self.path), first, count) if self.split else np.ones(count, bool)
         if self.rows is not None:
             mask[: max(self.rows.start - first, 0)] = mask[max(self.rows.stop - first, 0) :] = False
         mask[[row - first for row in self.excluded if 0 <= row - first < count]] = False
@@ -136,9 +132,7 @@ def gather_evidence(sources: Sequence[Source], stored: Schema | None = None) -> 
 
 def _first_bytes(path: str, key: str) -> tuple[bytes, str] | None:
     for run in framing.scan(path, _MIN_SAMPLE_BYTES):
-        for number, payload in (
-            enumerate(run.payloads(), run.first + run.lost) if isinstance(run, Run) else ()
-        ):
+        for number, payload in enumerate(run.payloads(), run.first + run.lost) if isinstance(run, Run) else ():
             with contextlib.suppress(DecodeError):
                 example = tf.train.SequenceExample.FromString(payload)
                 for feature in (
@@ -167,13 +161,8 @@ def _stored_schema(sources: Sequence[Source]) -> Schema:
 def _widest(name: str, features: list[Any]) -> Tensor:
     """One spec for sets that differ only in having gaps, or in their first size."""
     tensors = [feature for feature in features if isinstance(feature, Tensor)]
-    if (
-        len(tensors) == len(features)
-        and len({(f.dtype, f.encoding, len(f.shape), f.shape[1:]) for f in tensors}) == 1
-    ):
+    if len(tensors) == len(features) and len({(f.dtype, f.encoding, len(f.shape), f.shape[1:]) for f in tensors}) == 1:
         shape = tensors[0].shape if len({f.shape for f in tensors}) == 1 else (None, *tensors[0].shape[1:])
         default = next((f.default_value for f in tensors if f.default_value is not None), None)
         return dataclasses.replace(tensors[0], shape=shape, default_value=default)
-    raise DataError(
-        f"Feature {name!r} was written as {features[0]} and as {features[1]}. Read those files apart."
-    )
+    raise DataError(f"Feature {name!r} was written as {features[0]} and as {features[1]}. Read those files apart.")

@@ -29,16 +29,11 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     }
     dataset = parsed_tfrecords(arguments.files, **options)
     sample = {
-        name: values.numpy().flat[:1]
-        for name, values in next(iter(dataset)).items()
-        if values.dtype == tf.string
+        name: values.numpy().flat[:1] for name, values in next(iter(dataset)).items() if values.dtype == tf.string
     }
-    if images := {
-        name: Image(arguments.image_size) for name, first in sample.items() if any(map(image_format, first))
-    }:
-        dataset = parsed_tfrecords(
-            arguments.files, images, **options | {"inputs": {n: n for n in dataset.schema}}
-        )
+    if images := {name: Image(arguments.image_size) for name, first in sample.items() if any(map(image_format, first))}:
+        options["inputs"] = {name: name for name in dataset.schema}
+        dataset = parsed_tfrecords(arguments.files, images, **options)
     recipe, cursor = parts_of(dataset)
 
     # Each later stage runs on one chunk that is already in memory, so nothing before it holds it up.
@@ -71,8 +66,7 @@ def _rate(dataset: tf.data.Dataset, seconds: float) -> int:
 
 def show(result: dict[str, Any], console: Console) -> None:
     rows = [
-        (stage, rate, "slowest" * (stage == result["slowest"]))
-        for stage, rate in result["records_per_second"].items()
+        (stage, rate, "slowest" * (stage == result["slowest"])) for stage, rate in result["records_per_second"].items()
     ]
     console.print(table(["stage", "records a second", ""], rows, ["records a second"]))
     line(console)

@@ -39,9 +39,7 @@ def _records(path: str) -> Iterator[dict[str, Any]]:
             yield {
                 "path": path,
                 "record": run.first + row,
-                "features": {
-                    name: _values(feature) for name, feature in sorted(proto.context.feature.items())
-                },
+                "features": {name: _values(feature) for name, feature in sorted(proto.context.feature.items())},
                 "feature_lists": {name: [_values(step) for step in steps.feature] for name, steps in lists},
             }
 
@@ -67,18 +65,14 @@ def show(result: dict[str, Any], console: Console) -> None:
         line(console, f"{record['path']}, record {record['record']}", "bold")
         values = record["features"] | record["feature_lists"]
         console.print(
-            table(
-                ["feature", "values"], [(name, _brief(items) or "(none)") for name, items in values.items()]
-            )
+            table(["feature", "values"], [(name, _brief(items) or "(none)") for name, items in values.items()])
         )
         line(console)
 
 
 def _brief(value: Any) -> str:
     if isinstance(value, list):
-        shown = [
-            f"[{_brief(item)}]" if isinstance(item, list) else _brief(item) for item in value[:_VALUES_SHOWN]
-        ]
+        shown = [f"[{_brief(item)}]" if isinstance(item, list) else _brief(item) for item in value[:_VALUES_SHOWN]]
         return ", ".join(shown) + (f", ... ({len(value):,} in all)" if len(value) > _VALUES_SHOWN else "")
     if isinstance(value, dict) and "base64" in value:
         data = base64.b64decode(value["base64"])

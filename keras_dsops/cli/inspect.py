@@ -13,7 +13,7 @@ from keras_dsops.cli.output import counted, image_format, line, show_damage, tab
 from keras_dsops.messages import DataError
 from keras_dsops.records import paths, storage
 from keras_dsops.schema import wire
-from keras_dsops.schema.features import Image, Repeated
+from keras_dsops.schema.features import Image
 from keras_dsops.schema.inference import Evidence
 from keras_dsops.schema.schema import describe
 
@@ -42,9 +42,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         "records": evidence.survey.records if evidence.is_exact else None,
         "records_surveyed": evidence.survey.records,
         "features": features,
-        "damage": [
-            vars(fault) for fault in [*(fault for source in opened for fault in source.damage), *strangers]
-        ],
+        "damage": [vars(fault) for fault in [*(fault for source in opened for fault in source.damage), *strangers]],
         "call": _call(arguments.files, features) if features else None,
     }
 
@@ -52,9 +50,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 def _feature(evidence: Evidence, name: str) -> dict[str, Any]:
     survey = evidence.survey
     kind, usage = survey.main_usage(name)
-    kinds = {
-        wire.KIND_NAMES[k]: u.records for k, u in survey.features[name, survey.is_list(name)].items() if k
-    }
+    kinds = {wire.KIND_NAMES[k]: u.records for k, u in survey.features[name, survey.is_list(name)].items() if k}
     about: dict[str, Any] = {"dtype": None, "shape": None, "missing": survey.missing(name), "image": None}
     if kind == wire.UNSET:
         return about | {"note": "never has a value"}
@@ -64,10 +60,10 @@ def _feature(evidence: Evidence, name: str) -> dict[str, Any]:
         notes.append("mixed types: " + ", ".join(f"{count:,} {stored}" for stored, count in kinds.items()))
     if about["dtype"] == "string" and usage.filled and (found := image_format(evidence.first_bytes(name)[0])):
         try:
-            image = evidence.complete(name, Image())
+            image: Any = evidence.complete(name, Image())
             about["image"] = {
                 "format": found,
-                "size": (image.feature if isinstance(image, Repeated) else image).size,
+                "size": getattr(image, "feature", image).size,
             }
             notes.append(f"looks like {found} images")
         except DataError:
@@ -77,18 +73,10 @@ def _feature(evidence: Evidence, name: str) -> dict[str, Any]:
 
 def _call(files: list[str], features: dict[str, Any]) -> str:
     arguments = [repr(files[0] if len(files) == 1 else files)]
-    images = [
-        f"{name!r}: keras_dsops.Image(size={f['image']['size']})"
-        for name, f in features.items()
-        if f["image"]
-    ]
+    images = [f"{name!r}: keras_dsops.Image(size={f['image']['size']})" for name, f in features.items() if f["image"]]
     if images:
         arguments.append("features={" + ", ".join(images) + "}")
-    labels = [
-        name
-        for name, f in features.items()
-        if _LABEL_NAME.fullmatch(name) and not (f["missing"] or f["image"])
-    ]
+    labels = [name for name, f in features.items() if _LABEL_NAME.fullmatch(name) and not (f["missing"] or f["image"])]
     if labels and len(features) > 1:
         arguments.append(f"label={labels[0]!r}")
     return f"keras_dsops.parsed_tfrecords({', '.join(arguments)})"
@@ -96,16 +84,14 @@ def _call(files: list[str], features: dict[str, Any]) -> str:
 
 def show(result: dict[str, Any], console: Console) -> None:
     files, features = result["files"], result["features"]
-    root = os.path.dirname(os.path.commonprefix([file["path"] for file in files]))
-    count = (
-        "an unknown number of records" if result["records"] is None else counted(result["records"], "record")
-    )
+    root = os.path.dirname(files[0]["path"])
+    count = "an unknown number of records" if result["records"] is None else counted(result["records"], "record")
     size = decimal(sum(file["bytes"] for file in files))
     line(console, f"{root}: {count} in {counted(len(files), 'file')}, {size}", "bold")
     line(console)
     rows = [
         (
-            f["path"][len(root) :].lstrip("/"),
+            f["path"].removeprefix(os.path.join(root, "")),
             f["compression"] or "none",
             "?" if f["records"] is None else f["records"],
             decimal(f["bytes"]),
@@ -117,15 +103,10 @@ def show(result: dict[str, Any], console: Console) -> None:
         line(console, f"and {len(files) - _FILES_SHOWN:,} more")
     line(console)
     if features:
-        about = [
-            (name, f["dtype"] or "?", f["shape"] or "?", f["missing"], f["note"])
-            for name, f in features.items()
-        ]
+        about = [(name, f["dtype"] or "?", f["shape"] or "?", f["missing"], f["note"]) for name, f in features.items()]
         console.print(table(["feature", "dtype", "shape", "missing", "note"], about, ["missing"]))
         if result["records"] is None:
-            line(
-                console, f"From a sample of {result['records_surveyed']:,}; run `keras-dsops index` for all."
-            )
+            line(console, f"From a sample of {result['records_surveyed']:,}; run `keras-dsops index` for all.")
         line(console)
         line(console, result["call"])
     show_damage(console, result["damage"])

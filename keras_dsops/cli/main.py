@@ -26,9 +26,7 @@ def _port(text: str) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        "keras-dsops", description="Look at, index, check and serve TFRecord files."
-    )
+    parser = argparse.ArgumentParser("keras-dsops", description="Look at, index, check and serve TFRecord files.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def on_files(name: str, summary: str) -> argparse.ArgumentParser:
@@ -56,9 +54,7 @@ def _parser() -> argparse.ArgumentParser:
     def server(name: str, summary: str, port: int) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=summary)
         command.add_argument("--port", type=_port, default=port, help=f"default: {port or 'any free one'}")
-        command.add_argument(
-            "--allow-unauthenticated-access", action="store_true", help=f"required. {SERVER_EXPOSURE}"
-        )
+        command.add_argument("--allow-unauthenticated-access", action="store_true", help=f"required. {SERVER_EXPOSURE}")
         command.add_argument("--until-stdin-closes", action="store_true", help=argparse.SUPPRESS)
         command.set_defaults(json=False)
         return command
@@ -67,9 +63,7 @@ def _parser() -> argparse.ArgumentParser:
     dispatcher.add_argument("--work-dir", help="keep a journal here, so that a restart carries on")
     worker = server("worker", "run a tf.data service worker", 0)
     worker.add_argument("--dispatcher", required=True, metavar="ADDRESS", help="as grpc://host:port")
-    worker.add_argument(
-        "--host", help="the name by which trainers reach this machine (default: its host name)"
-    )
+    worker.add_argument("--host", help="the name by which trainers reach this machine (default: its host name)")
     return parser
 
 
@@ -79,7 +73,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         _complain("error", f"{SERVER_EXPOSURE} To accept that, pass --allow-unauthenticated-access.")
         return 2
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    warnings.showwarning = lambda message, *_: _complain("warning", message)  # type: ignore[assignment]
+    warnings.showwarning = lambda message, *_: _complain("warning", message)
     try:
         return _run(arguments)
     except BrokenPipeError:

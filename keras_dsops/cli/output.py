@@ -16,14 +16,10 @@ _IMAGE_MAGIC = {b"\xff\xd8\xff": "JPEG", b"\x89PNG\r\n": "PNG", b"GIF8": "GIF"}
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]], numeric: Sequence[str] = ()) -> Table:
     """Cells are plain text, folded rather than cut."""
-    columns = (
-        Column(name, overflow="fold", justify="right" if name in numeric else "left") for name in headers
-    )
+    columns = (Column(name, overflow="fold", justify="right" if name in numeric else "left") for name in headers)
     result = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for row in rows:
-        result.add_row(
-            *(Text(f"{cell:,}" if isinstance(cell, int) else printable(str(cell))) for cell in row)
-        )
+        result.add_row(*(Text(f"{cell:,}" if isinstance(cell, int) else printable(str(cell))) for cell in row))
     return result
 
 

@@ -57,9 +57,7 @@ def _free_port(port: int) -> int:
     """gRPC shares a used port without complaint, and two servers would then split the requests."""
     family = socket.AF_INET6 if socket.has_dualstack_ipv6() else socket.AF_INET
     try:
-        with socket.create_server(
-            ("", port), family=family, dualstack_ipv6=family == socket.AF_INET6
-        ) as probe:
+        with socket.create_server(("", port), family=family, dualstack_ipv6=family == socket.AF_INET6) as probe:
             return probe.getsockname()[1]
     except OSError as error:
         raise OSError(
@@ -68,9 +66,7 @@ def _free_port(port: int) -> int:
 
 
 def _dispatcher(arguments: argparse.Namespace, port: int) -> Any:
-    config = _servers.DispatcherConfig(
-        port, work_dir=arguments.work_dir, fault_tolerant_mode=bool(arguments.work_dir)
-    )
+    config = _servers.DispatcherConfig(port, work_dir=arguments.work_dir, fault_tolerant_mode=bool(arguments.work_dir))
     return _servers.DispatchServer(config, start=False)
 
 

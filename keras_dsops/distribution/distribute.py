@@ -50,9 +50,7 @@ def distribute(dataset: tf.data.Dataset, strategy: Any) -> Any:
             f"`keras.distribution.DataParallel`. Received: {strategy!r}"
         )
     if keras.backend.backend() != "tensorflow":
-        raise ValueError(
-            "A `tf.distribute` strategy needs Keras's TensorFlow backend. On JAX, pass a `DataParallel`."
-        )
+        raise ValueError("A `tf.distribute` strategy needs Keras's TensorFlow backend. On JAX, pass a `DataParallel`.")
     workers = Workers(strategy)
     share = workers.share
     if workers.is_alone:
@@ -78,9 +76,7 @@ def distribute(dataset: tf.data.Dataset, strategy: Any) -> Any:
 
 def _check_batch_size(batch_size: int, share: Share) -> None:
     if batch_size < share.replicas:
-        raise ValueError(
-            f"`batch_size` is the global batch, so it must be at least the {share.replicas} replicas."
-        )
+        raise ValueError(f"`batch_size` is the global batch, so it must be at least the {share.replicas} replicas.")
 
 
 def _last_batch_size(recipe: Recipe) -> int | None:
@@ -89,9 +85,7 @@ def _last_batch_size(recipe: Recipe) -> int | None:
     return None if recipe.num_records is None else recipe.num_records % recipe.batch_size or recipe.batch_size
 
 
-def _on_one_machine(
-    dataset: tf.data.Dataset, strategy: tf.distribute.Strategy, share: Share
-) -> DistributedDataset:
+def _on_one_machine(dataset: tf.data.Dataset, strategy: tf.distribute.Strategy, share: Share) -> DistributedDataset:
     specs = [spec for spec in tf.nest.flatten(dataset.element_spec) if hasattr(spec, "shape")]
     if not specs or not all(spec.shape.rank for spec in specs):
         raise ValueError(f"`dataset` must hold batches. Its elements are {dataset.element_spec}.")
@@ -108,14 +102,10 @@ def _on_one_machine(
                 row_count(element),
             ),
         )
-    return DistributedDataset(
-        sized, Dealing(strategy, share, (smallest or 1) < share.replicas, may_block), dataset
-    )
+    return DistributedDataset(sized, Dealing(strategy, share, (smallest or 1) < share.replicas, may_block), dataset)
 
 
-def _among_workers(
-    dataset: RecordDataset, strategy: tf.distribute.Strategy, share: Share
-) -> DistributedDataset:
+def _among_workers(dataset: RecordDataset, strategy: tf.distribute.Strategy, share: Share) -> DistributedDataset:
     recipe, cursor = parts_of(dataset)
     steps, last = recipe.steps or 0, _last_batch_size(recipe) or 0
     own = dataclasses.replace(recipe.in_order(), share=share)
@@ -140,9 +130,7 @@ def _among_workers(
     )
 
 
-def _for_data_parallel(
-    dataset: tf.data.Dataset, distribution: keras.distribution.DataParallel
-) -> tf.data.Dataset:
+def _for_data_parallel(dataset: tf.data.Dataset, distribution: keras.distribution.DataParallel) -> tf.data.Dataset:
     """JAX cannot split a batch unevenly. Such a batch goes whole to every device, which needs no padding."""
     if keras.backend.backend() != "jax" or distribution.num_processes > 1:
         raise ValueError("`DataParallel` is supported on Keras's JAX backend, in one process.")

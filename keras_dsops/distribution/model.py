@@ -99,9 +99,7 @@ class _Steps:
         if force or getattr(model, f"{kind}_function") is None:
             run = self._predict if kind == "predict" else functools.partial(self._update, kind)
             if not model.run_eagerly:
-                run = tf.function(
-                    run, reduce_retracing=True, jit_compile=kind != "predict" and model.jit_compile
-                )
+                run = tf.function(run, reduce_retracing=True, jit_compile=kind != "predict" and model.jit_compile)
 
             def run_step(batch: Any) -> Any:
                 step = batch if isinstance(batch, Step) else Step(batch)
@@ -138,9 +136,7 @@ class _Steps:
 
     def _average_moving_statistics(self, rows: tf.Tensor | None, size: tf.Tensor | None) -> None:
         """Keras lets each replica keep its own, so that the same row would get different predictions."""
-        variables = [
-            v for v in self._model.non_trainable_variables if v.name in ("moving_mean", "moving_variance")
-        ]
+        variables = [v for v in self._model.non_trainable_variables if v.name in ("moving_mean", "moving_variance")]
         if variables and (replicas := self._strategy.num_replicas_in_sync) > 1:
             part = 1 / replicas if rows is None else rows / size
             parts = [variable.value * tf.cast(part, variable.dtype) for variable in variables]
@@ -170,9 +166,7 @@ class _Steps:
     def _gather(self, output: Any) -> Any:
         local = self._strategy.experimental_local_results(output)
         return (
-            _concat(*local)
-            if len(local) == self._strategy.num_replicas_in_sync
-            else self._strategy.gather(output, 0)
+            _concat(*local) if len(local) == self._strategy.num_replicas_in_sync else self._strategy.gather(output, 0)
         )
 
 

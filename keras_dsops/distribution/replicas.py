@@ -57,9 +57,7 @@ class DistributedDataset(internals.DistributedDataset):
     def cardinality(self) -> tf.Tensor:
         if (model := internals.model_that_asks()) is not None:
             if model.distribute_strategy is not self._dealing.strategy:
-                raise ValueError(
-                    "The model was not created in the scope of the strategy given to `distribute`."
-                )
+                raise ValueError("The model was not created in the scope of the strategy given to `distribute`.")
             prepare_model(model)
         return self._sized.cardinality()
 

@@ -30,11 +30,9 @@ class Workers:
         ).numpy()
 
     def any(self, *flags: bool) -> list[bool]:
-        return (
-            list(flags)
-            if self.is_alone
-            else self._gather(list(map(int, flags))).reshape(-1, len(flags)).any(0).tolist()
-        )
+        if self.is_alone:
+            return list(flags)
+        return [bool(column.any()) for column in self._gather(list(map(int, flags))).reshape(-1, len(flags)).T]
 
     def exchange(self, value: Any) -> list[Any]:
         """Every replica's JSON value, the chief's first."""

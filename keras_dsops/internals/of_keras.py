@@ -1,5 +1,6 @@
 """The private parts of Keras that are used."""
 
+import collections
 import inspect
 import itertools
 import weakref
@@ -47,9 +48,7 @@ def model_that_asks() -> Any:
     Keras has no hook for this, and it is the one moment at which both the model and the data are known.
     """
     frame = inspect.currentframe()
-    while frame and frame.f_globals.get("__name__", "").startswith(
-        ("keras_dsops.", "tensorflow.python.autograph.")
-    ):
+    while frame and frame.f_globals.get("__name__", "").startswith(("keras_dsops.", "tensorflow.python.autograph.")):
         frame = frame.f_back
     is_keras = frame and frame.f_globals.get("__name__", "").startswith("keras.src.trainers.")
     return _keras_locals().get("self") if is_keras else None
@@ -70,7 +69,7 @@ class EpochLoop:
             "steps_per_epoch": loop.steps_per_epoch,
             "steps_per_execution": loop.steps_per_execution,
         }
-        self.dataset = getattr(loop.data_adapter, "_dataset", None)
+        self.dataset: Any = getattr(loop.data_adapter, "_dataset", None)
 
     @property
     def _loop(self) -> Any:
@@ -101,14 +100,17 @@ class EpochLoop:
 
         loop._enumerate_iterator = once
 
-    def resume(self, seen_before: int, step: int) -> None:
-        """Starts the next epoch at `step`, with no batch read. `seen_before` is what earlier epochs took of the iterator."""
+    def resume(self, seen_before: int, step: int, then: Callable[[], None]) -> None:
+        """Starts the next epoch at `step`, with no batch read. Earlier epochs took `seen_before` batches."""
 
         def skipping(steps: Callable[[], Steps]) -> Steps:
             loop = self._loop
             if loop.steps_per_epoch:
                 loop._current_iterator, loop._steps_seen = iter(loop._get_iterator()), seen_before
-            return itertools.islice(steps(), step // loop.steps_per_execution, None)
+            remaining = steps()
+            collections.deque(itertools.islice(remaining, step // loop.steps_per_execution), 0)
+            then()
+            return remaining
 
         self.wrap_next_epoch(skipping)
 

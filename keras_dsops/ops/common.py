@@ -21,8 +21,6 @@ def determinism(deterministic: bool | None) -> str:
 
 def require(condition: tf.Tensor, *message: str | tf.Tensor) -> Any:
     """A context whose ops run only if `condition` holds everywhere; else the graph fails with `message`."""
-    parts = [
-        part.replace("'", "`") if isinstance(part, str) else part for part in message
-    ]  # Assert escapes quotes.
+    parts = [part.replace("'", "`") if isinstance(part, str) else part for part in message]  # Assert escapes quotes.
     text = parts[0] if len(parts) == 1 else tf.strings.join(parts)
     return tf.control_dependencies([tf.raw_ops.Assert(condition=tf.reduce_all(condition), data=[text])])

@@ -43,9 +43,7 @@ def parallel_interleave(
     cycle_length = _count("cycle_length", cycle_length, 1, MAX_THREADS)
     block_length = _count("block_length", block_length, 1, 2**30)
     buffered = 2 * block_length if buffer_output_elements is None else buffer_output_elements
-    opened = (
-        min(2 * cycle_length, MAX_THREADS) if prefetch_input_elements is None else prefetch_input_elements
-    )
+    opened = min(2 * cycle_length, MAX_THREADS) if prefetch_input_elements is None else prefetch_input_elements
     if not (name is None or isinstance(name, str)):
         raise TypeError(f"`name` must be a string. Received: name={name!r}")
 
@@ -53,9 +51,7 @@ def parallel_interleave(
     def surfacing_errors(*element: object) -> tf.data.Dataset:
         inner = map_func(*element)
         if not isinstance(inner, tf.data.Dataset):
-            raise TypeError(
-                f"`map_func` must return a `tf.data.Dataset`. It returned: {type(inner).__name__}"
-            )
+            raise TypeError(f"`map_func` must return a `tf.data.Dataset`. It returned: {type(inner).__name__}")
         return inner.prefetch(1)
 
     source = dataset.prefetch(1)

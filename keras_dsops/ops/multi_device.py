@@ -123,9 +123,7 @@ def _device_names(devices: Any) -> list[str]:
     found = []
     for name in (getattr(name, "name", name) for name in names):
         spec = tf.DeviceSpec.from_string(name)
-        if not any(
-            (spec.device_type, spec.device_index or 0) == (s.device_type, s.device_index) for s in specs
-        ):
+        if not any((spec.device_type, spec.device_index or 0) == (s.device_type, s.device_index) for s in specs):
             raise ValueError(f"There is no device {name!r}. The logical devices are {listing(known)}.")
         found.append(spec.replace(device_index=spec.device_index or 0).to_string())
     return found
@@ -177,9 +175,7 @@ class _Shards:
                     multi_device_iterator=self._resource,
                     max_buffer_size=self._buffer,
                 )
-            self.shard_datasets = [
-                self._shard_dataset(shard, incarnation) for shard in range(len(self.devices))
-            ]
+            self.shard_datasets = [self._shard_dataset(shard, incarnation) for shard in range(len(self.devices))]
             for place, dataset, reader in zip(self._places, self.shard_datasets, self._readers, strict=True):
                 with tf.device(place):
                     tf.raw_ops.MakeIterator(dataset=variant_of(dataset), iterator=reader)
@@ -270,9 +266,7 @@ def rows_of(element: Any, start: Any, stop: Any) -> Any:
         if not isinstance(value, tf.SparseTensor):
             return None if value is None else value[start:stop]
         corner = tf.one_hot(0, value.shape.rank, dtype=tf.int64) * tf.cast(start, tf.int64)
-        part = tf.sparse.slice(
-            value, corner, tf.concat([[tf.cast(stop - start, tf.int64)], value.dense_shape[1:]], 0)
-        )
+        part = tf.sparse.slice(value, corner, tf.concat([[tf.cast(stop - start, tf.int64)], value.dense_shape[1:]], 0))
         part.set_shape([None, *value.shape[1:]])
         return part
 
@@ -299,9 +293,7 @@ def _generator_functions(types: tuple[tf.DType, ...], shapes: tuple[Any, ...]) -
 
     def on_device(handle: tf.Tensor, shard: tf.Tensor, incarnation: tf.Tensor, _kept_alive: tf.Tensor) -> Any:
         arguments = [handle, shard, incarnation]
-        return tf.raw_ops.RemoteCall(
-            target=host, args=arguments, Tout=list(types), f=on_host.get_concrete_function()
-        )
+        return tf.raw_ops.RemoteCall(target=host, args=arguments, Tout=list(types), f=on_host.get_concrete_function())
 
     with tf.init_scope(), internals.tracing(own_code=True):
         identity, _ = internals.trace(lambda handle: handle, handle)

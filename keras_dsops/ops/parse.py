@@ -34,9 +34,7 @@ def parse_example(
     """
     check_dataset(dataset)
     if not isinstance(features, Mapping) or not features:
-        raise ValueError(
-            f"`features` must be a dict of at least one `tf.io` feature spec. Received: {features!r}"
-        )
+        raise ValueError(f"`features` must be a dict of at least one `tf.io` feature spec. Received: {features!r}")
     if num_parallel_calls != tf.data.AUTOTUNE:
         check_int("num_parallel_calls", num_parallel_calls, 1, MAX_THREADS)
     features = {name: specs.normalise(name, feature) for name, feature in features.items()}
@@ -52,9 +50,7 @@ def parse_example(
     shapes = {key: _dense_shape(feature) for key, feature in dense.items()}
     spec = {key: tf.TensorSpec(batch + shapes[key], feature.dtype) for key, feature in dense.items()}
     spec |= {key: tf.SparseTensorSpec([*batch, None], feature.dtype) for key, feature in sparse.items()}
-    spec |= {
-        key: tf.RaggedTensorSpec([*batch, None], f.dtype, 1, f.row_splits_dtype) for key, f in ragged.items()
-    }
+    spec |= {key: tf.RaggedTensorSpec([*batch, None], f.dtype, 1, f.row_splits_dtype) for key, f in ragged.items()}
     # The op orders its outputs by the bytes of their keys, which is how tf.data flattens a dict.
     variant = tf.raw_ops.ParseExampleDatasetV2(
         input_dataset=variant_of(dataset),

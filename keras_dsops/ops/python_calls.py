@@ -55,9 +55,7 @@ def interruptibly(function: Callable[[], _Result]) -> _Result:
         del result  # An exception in it refers to this frame, and would keep the iterator alive.
 
 
-def call_python(
-    function: Callable[..., Any], arguments: Sequence[tf.Tensor], dtypes: Any, eager: bool = False
-) -> Any:
+def call_python(function: Callable[..., Any], arguments: Sequence[tf.Tensor], dtypes: Any, eager: bool = False) -> Any:
     """`tf.numpy_function`, or `tf.py_function` if `eager`."""
     _drain_at_exit()
 

@@ -88,12 +88,8 @@ def data_service(
         if dataset is None and not is_taken:
             raise ValueError(f"The dispatcher at {address!r} has no dataset {dataset_id!r}.")
         if dataset is not None and is_taken:
-            warn(
-                f"The dispatcher already has a dataset {dataset_id!r}, which it serves in place of this one."
-            )
-    registered = (
-        dataset_id if dataset is None else _register(dataset, protocol, address, dataset_id, compression)
-    )
+            warn(f"The dispatcher already has a dataset {dataset_id!r}, which it serves in place of this one.")
+    registered = dataset_id if dataset is None else _register(dataset, protocol, address, dataset_id, compression)
 
     signature = internals.output_signature(element_spec)
     with internals.tracing(own_code=True):
@@ -110,17 +106,13 @@ def data_service(
         consumer_index=-1 if consumer_index is None else consumer_index,
         num_consumers=-1 if num_consumers is None else num_consumers,
         max_outstanding_requests=requests,
-        iteration_counter=tf.raw_ops.DummyIterationCounter()
-        if iteration_counter is None
-        else iteration_counter,
+        iteration_counter=tf.raw_ops.DummyIterationCounter() if iteration_counter is None else iteration_counter,
         task_refresh_interval_hint_ms=refresh,
         data_transfer_protocol=data_transfer_protocol or "",
         target_workers=target_workers,
         uncompress=True,  # It applies only if the dataset was registered as compressed.
         uncompress_fn=uncompress,
-        cross_trainer_cache_options=protos.CrossTrainerCacheOptions(
-            trainer_id=trainer_id
-        ).SerializeToString(),
+        cross_trainer_cache_options=protos.CrossTrainerCacheOptions(trainer_id=trainer_id).SerializeToString(),
         **signature,
     )
     return internals.VariantDataset(variant, element_spec, keep=uncompress)

@@ -13,9 +13,7 @@ from keras_dsops.ops.common import determinism, variant_of
 from keras_dsops.ops.python_calls import call_python, is_exiting
 
 
-def _stage(
-    op: Callable[..., tf.Tensor], dataset: tf.data.Dataset, traced: Any, spec: Any, **options: Any
-) -> Any:
+def _stage(op: Callable[..., tf.Tensor], dataset: tf.data.Dataset, traced: Any, spec: Any, **options: Any) -> Any:
     variant = op(
         input_dataset=variant_of(dataset),
         other_arguments=traced.captured_inputs,

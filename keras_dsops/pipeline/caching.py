@@ -30,18 +30,14 @@ class ColumnCache:
     format: ColumnFormat
     arrays: Arrays
 
-    def row_numbers(
-        self, recipe: Recipe, layout: Layout, key: tf.Tensor, start: tf.Tensor
-    ) -> tf.data.Dataset:
+    def row_numbers(self, recipe: Recipe, layout: Layout, key: tf.Tensor, start: tf.Tensor) -> tf.data.Dataset:
         """The same chunks as the readers', as numbers."""
         firsts = np.cumsum(layout.blocks.records) - layout.blocks.records
 
         def chunks(key: int, start: int) -> Iterator[np.ndarray]:
             for window in recipe.plan(layout).windows(key if recipe.shuffle else None, start):
                 counts = window.stops - window.starts
-                shifts = np.repeat(
-                    firsts[window.blocks] + window.starts - (np.cumsum(counts) - counts), counts
-                )
+                shifts = np.repeat(firsts[window.blocks] + window.starts - (np.cumsum(counts) - counts), counts)
                 order = window.order()
                 order += shifts.take(order)
                 yield order
@@ -55,9 +51,7 @@ class ColumnCache:
         )
 
     def columns(self, rows: tf.Tensor) -> Any:
-        gathered = call_python(
-            lambda rows: self.format.gather(self.arrays, rows), [rows], self.format.gathered_dtypes
-        )
+        gathered = call_python(lambda rows: self.format.gather(self.arrays, rows), [rows], self.format.gathered_dtypes)
         return self.format.rebuild(gathered)
 
 
@@ -75,11 +69,7 @@ def fill_cache(recipe: Recipe, columns: tf.data.Dataset, place: bool | paths.Pat
                 count = tf.nest.flatten(chunk)[0].shape[0]
                 rows, size = rows + count, size + sum(piece.nbytes for _, piece in pieces)
                 if (estimate := size * total // rows) > room:
-                    fix = (
-                        "Pass a directory, as in `cache='cache/'`"
-                        if root is None
-                        else f"Free space in {root!r}"
-                    )
+                    fix = "Pass a directory, as in `cache='cache/'`" if root is None else f"Free space in {root!r}"
                     limit = "half of this machine's memory" if root is None else "the free space"
                     raise ValueError(
                         f"The cache would take about {decimal(estimate)}, more than {limit} ({decimal(room)}). {fix}."
@@ -97,9 +87,7 @@ def fill_cache(recipe: Recipe, columns: tf.data.Dataset, place: bool | paths.Pat
             facts["subset"],
         ]
     )
-    contents = digest(
-        [[facts[name] for name in _FACTS_OF_CONTENT], canonical(parser.schema), parser.augments]
-    )
+    contents = digest([[facts[name] for name in _FACTS_OF_CONTENT], canonical(parser.schema), parser.augments])
     return ColumnCache(column_format, store.on_disk(root, identity, contents, parts))
 
 

@@ -88,9 +88,7 @@ class RecordDataset(internals.VariantDataset):
 
     def __len__(self) -> int:
         if self._recipe.steps is None:
-            raise TypeError(
-                "The length is unknown, because the files are streamed. Pass `index=True` to count them."
-            )
+            raise TypeError("The length is unknown, because the files are streamed. Pass `index=True` to count them.")
         return self._recipe.steps
 
     def get_position(self, steps: int | None = None) -> dict[str, Any]:
@@ -142,9 +140,7 @@ class RecordDataset(internals.VariantDataset):
             "cache": None,
             "feeds_model": False,
         }
-        only = dataclasses.replace(
-            recipe, parser=parser, roles=Roles(inputs), batch_size=recipe.bulk_rows, **plain
-        )  # type: ignore[arg-type]
+        only = dataclasses.replace(recipe, parser=parser, roles=Roles(inputs), batch_size=recipe.bulk_rows, **plain)  # type: ignore[arg-type]
         return RecordDataset(only, Cursor(0, True))
 
     def describe(self) -> str:
@@ -156,33 +152,21 @@ class RecordDataset(internals.VariantDataset):
             files += "; indexed; " + ", ".join(f"{count} {kind}" for kind, count in kinds.items())
         else:
             files += "; streamed"
-        count = (
-            "unknown" if recipe.num_records is None else f"{recipe.num_records:,}, in {len(self):,} batches"
-        )
+        count = "unknown" if recipe.num_records is None else f"{recipe.num_records:,}, in {len(self):,} batches"
         lines = {
             "files": files,
             **({"service": recipe.service.address} if recipe.service else {}),
-            **(
-                {"cache": decimal(sum(array.nbytes for array in recipe.cache.arrays.values()))}
-                if recipe.cache
-                else {}
-            ),
+            **({"cache": decimal(sum(array.nbytes for array in recipe.cache.arrays.values()))} if recipe.cache else {}),
             "records": count,
             "batch_size": f"{recipe.batch_size}, remainder={recipe.remainder!r}",
-            "order": f"shuffled each epoch, seed {self._cursor.seed}"
-            if recipe.shuffle
-            else "as in the files",
+            "order": f"shuffled each epoch, seed {self._cursor.seed}" if recipe.shuffle else "as in the files",
             **{role: repr(selector) for role, selector in vars(recipe.roles).items() if selector is not None},
         }
         skipped = [f"skipped: {fault}" for fault in recipe.skipped.faults]
-        return "\n".join(
-            [*(f"{name}: {text}" for name, text in lines.items()), *skipped, "", str(self.schema)]
-        )
+        return "\n".join([*(f"{name}: {text}" for name, text in lines.items()), *skipped, "", str(self.schema)])
 
 
 def parts_of(dataset: RecordDataset) -> tuple[Recipe, Cursor]:
     if not isinstance(dataset, RecordDataset):
-        raise TypeError(
-            f"`dataset` must be what `parsed_tfrecords` returned. Received: {type(dataset).__name__}"
-        )
+        raise TypeError(f"`dataset` must be what `parsed_tfrecords` returned. Received: {type(dataset).__name__}")
     return dataset._recipe, dataset._cursor

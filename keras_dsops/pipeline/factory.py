@@ -122,17 +122,13 @@ class Request:
         check_choice("shuffle", self.shuffle, (True, False))
         check_choice("index", self.index, ("auto", True, False))
         if self.label is None and (self.sample_weight is not None or self.remainder == "pad"):
-            raise ValueError(
-                '`sample_weight` and `remainder="pad"` give `(x, y, w)`, so they need a `label`.'
-            )
+            raise ValueError('`sample_weight` and `remainder="pad"` give `(x, y, w)`, so they need a `label`.')
         if self.seed is not None:
             check_int("seed", self.seed, -(2**63), 2**64 - 1)
         if not (self.transform is None or callable(self.transform)):
             raise TypeError(f"`transform` must be a function or a Keras layer. Received: {self.transform!r}")
         if self.on_error != "raise" and not isinstance(self.on_error, Skip):
-            raise ValueError(
-                f'`on_error` must be "raise" or `Skip(max_records=...)`. Received: {self.on_error!r}'
-            )
+            raise ValueError(f'`on_error` must be "raise" or `Skip(max_records=...)`. Received: {self.on_error!r}')
         if not isinstance(self.tuning, Tuning | None):
             raise TypeError(f"`tuning` must be a `Tuning`. Received: {self.tuning!r}")
         if not isinstance(self.cache, bool) and not (
@@ -148,9 +144,7 @@ class Request:
         if self.validation_split is not None or self.subset is not None:
             fraction = self.validation_split
             if not (isinstance(fraction, numbers.Real) and 1e-6 <= float(fraction) <= 1 - 1e-6):
-                raise ValueError(
-                    f"`subset` needs a `validation_split` between 0 and 1. Received: {fraction!r}"
-                )
+                raise ValueError(f"`subset` needs a `validation_split` between 0 and 1. Received: {fraction!r}")
             check_choice("subset", self.subset, ("training", "validation", "both"))
 
     def indexes(self, files: Sequence[str], build: bool | str) -> list[FileIndex | None]:
@@ -165,11 +159,7 @@ class Request:
         return self.service if isinstance(self.service, Service | None) else Service(self.service)
 
     def _needs_index(self) -> bool:
-        return (
-            self.service is not None
-            or self.cache is not False
-            or (self.tuning or Tuning()).reader == "portable"
-        )
+        return self.service is not None or self.cache is not False or (self.tuning or Tuning()).reader == "portable"
 
     def datasets(self, sources: Sequence[Source], stored: Schema | None = None) -> Any:
         skip = self.on_error if isinstance(self.on_error, Skip) else None
@@ -223,9 +213,7 @@ class Request:
         names = list(dict.fromkeys([*(names_in(inputs, "inputs") if inputs else ()), *targets]))
         schema = evidence.choose(given, names, targets)
         if not inputs:
-            raise DataError(
-                f"No feature of {evidence.where} is left for `x`. Found: {listing(names) or 'none'}."
-            )
+            raise DataError(f"No feature of {evidence.where} is left for `x`. Found: {listing(names) or 'none'}.")
         filled = {name for name in schema if name not in given and has_default(schema[name])}
         survey = evidence.survey
         if missing := sorted(name for name in filled if survey.missing(name)):
@@ -240,14 +228,8 @@ class Request:
 def _refuse_empty(recipe: Recipe, subset: str | None) -> None:
     records = recipe.num_records
     if records is None and all(source.is_surveyed for source in recipe.sources):
-        records = sum(
-            source.kept_of(source.survey.records + source.survey.foreign) for source in recipe.sources
-        )
+        records = sum(source.kept_of(source.survey.records + source.survey.foreign) for source in recipe.sources)
     if records == 0:
-        raise DataError(
-            f"No records of {describe_files(recipe.sources)} are left for {subset or 'the dataset'}."
-        )
+        raise DataError(f"No records of {describe_files(recipe.sources)} are left for {subset or 'the dataset'}.")
     if records and not recipe.steps_for(records):
-        raise DataError(
-            f'`remainder="drop"` leaves nothing of {records} records at batch_size={recipe.batch_size}.'
-        )
+        raise DataError(f'`remainder="drop"` leaves nothing of {records} records at batch_size={recipe.batch_size}.')

@@ -77,10 +77,7 @@ class _Job:
             with self._opened(file) as read_range:
                 for piece, position, rows in placed:
                     block = read_range(piece.offset, piece.size)
-                    if (
-                        len(block) != piece.size
-                        or checksums.extend_crc(piece.crc_before, block) != piece.crc_after
-                    ):
+                    if len(block) != piece.size or checksums.extend_crc(piece.crc_before, block) != piece.crc_after:
                         _explain_change(index)
                     self._data[position : position + piece.size] = np.frombuffer(block, np.uint8)
                     lengths = index.lengths[piece.first : piece.stop]

@@ -23,14 +23,10 @@ def one_pass(recipe: Recipe, key: tf.Tensor, start: tf.Tensor) -> tf.data.Datase
     """The batches of the epoch that `key` stands for, from step `start` on."""
     if recipe.service and isinstance(recipe.reader, Layout):
         to_batches = functools.partial(batches_from_records, recipe.in_order())
-        return (
-            ServiceReader(recipe, recipe.reader, recipe.service, to_batches).dataset(key, start).prefetch(2)
-        )
+        return ServiceReader(recipe, recipe.reader, recipe.service, to_batches).dataset(key, start).prefetch(2)
     if (cache := recipe.cache) and isinstance(recipe.reader, Layout):
         rows = cache.row_numbers(recipe, recipe.reader, key, start)
-        batches = _batches(
-            recipe, _per_chunk(recipe, rows, lambda chunk: _element(recipe, cache.columns(chunk), key))
-        )
+        batches = _batches(recipe, _per_chunk(recipe, rows, lambda chunk: _element(recipe, cache.columns(chunk), key)))
     else:
         batches = batches_from_records(recipe, read(recipe, key, start), key)
     return batches.prefetch(2 * recipe.batches_per_chunk)
@@ -71,9 +67,7 @@ def batches_from_parsed(recipe: Recipe, parsed: tf.data.Dataset, key: tf.Tensor)
 
 def with_cache(recipe: Recipe, place: bool | paths.Path) -> Recipe:
     """Parses and decodes every record once, unless `place` is a directory that has the result."""
-    whole = dataclasses.replace(
-        recipe.in_order(), shuffle=False, remainder="keep", batch_size=recipe.bulk_rows
-    )
+    whole = dataclasses.replace(recipe.in_order(), shuffle=False, remainder="keep", batch_size=recipe.bulk_rows)
     with internals.tracing(own_code=True):
         zero = tf.constant(0, tf.int64)
         columns = _per_chunk(whole, parse(whole, read(whole, zero, zero)), whole.parser.columns)
@@ -110,9 +104,7 @@ def zero_weights(label: Any, weight: Any, is_real: tf.Tensor) -> Any:
         return tf.nest.map_structure(lambda _: tf.cast(is_real, tf.float32), label)
 
     def masked(values: tf.Tensor) -> tf.Tensor:
-        return tf.where(
-            tf.reshape(is_real, [-1] + [1] * (values.shape.rank - 1)), values, tf.zeros_like(values)
-        )
+        return tf.where(tf.reshape(is_real, [-1] + [1] * (values.shape.rank - 1)), values, tf.zeros_like(values))
 
     return tf.nest.map_structure(masked, weight)
 

@@ -46,9 +46,7 @@ def _decode(name: str, feature: Image, encoded: tf.Tensor, key: tf.Tensor | None
         def any_format() -> tuple[tf.Tensor, tf.Tensor]:
             image = _pixels(feature, encoded)
             corner, size = _region(feature, tf.shape(image)[:2], crop_draws)
-            return tf.slice(
-                image, tf.concat([corner, [0]], 0), tf.concat([size, [feature.channels]], 0)
-            ), size
+            return tf.slice(image, tf.concat([corner, [0]], 0), tf.concat([size, [feature.channels]], 0)), size
 
         is_jpeg = tf.strings.substr(encoded, 0, 2) == _JPEG
         can_scale = feature.channels == 3 and feature.dtype != "uint16"
@@ -73,9 +71,7 @@ def _region(feature: Image, size: tf.Tensor, draws: tf.Tensor | None) -> tuple[t
         return (size - inner) // 2, inner
     area = 1 - draws[2] * (1 - (feature.random_crop or 1))
     inner = tf.maximum(tf.cast(tf.cast(inner, tf.float32) * tf.sqrt(area), tf.int32), 1)
-    return tf.minimum(
-        tf.cast(draws[:2] * tf.cast(size - inner + 1, tf.float32), tf.int32), size - inner
-    ), inner
+    return tf.minimum(tf.cast(draws[:2] * tf.cast(size - inner + 1, tf.float32), tf.int32), size - inner), inner
 
 
 def _jpeg_region(feature: Image, encoded: tf.Tensor, draws: tf.Tensor | None) -> tuple[tf.Tensor, tf.Tensor]:
@@ -119,9 +115,7 @@ def _of_exact_size(name: str, feature: Image, image: tf.Tensor) -> tf.Tensor:
     size = tf.shape(image)[:2]
     found = tf.strings.reduce_join(tf.as_string(size), separator=", ")
     problem = f"Feature {name!r} has images of differing sizes: {feature.size} and ("
-    with require(
-        size == feature.size, problem, found, "). Pass `Image(size=(height, width))` to resize them."
-    ):
+    with require(size == feature.size, problem, found, "). Pass `Image(size=(height, width))` to resize them."):
         return tf.identity(image)
 
 

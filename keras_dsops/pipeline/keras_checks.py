@@ -30,9 +30,7 @@ def check_model(model: keras.Model, recipe: Recipe, element_spec: Any) -> None:
             f"{'`jit_compile=True`' if backend == 'tensorflow' else f'The {backend} backend'} cannot take strings: "
             f"{listing(strings)}. Leave them out with `inputs=`, or turn them into numbers with `transform=`."
         )
-    rejected = {"tensorflow": (), "jax": tf.RaggedTensorSpec}.get(
-        backend, tf.RaggedTensorSpec | tf.SparseTensorSpec
-    )
+    rejected = {"tensorflow": (), "jax": tf.RaggedTensorSpec}.get(backend, tf.RaggedTensorSpec | tf.SparseTensorSpec)
     if names := [name for name, spec in specs if isinstance(spec, rejected)]:
         raise ValueError(
             f"The {backend} backend cannot take ragged or sparse input: {listing(names)}. "
@@ -40,21 +38,11 @@ def check_model(model: keras.Model, recipe: Recipe, element_spec: Any) -> None:
         )
     if backend == "tensorflow" and (replicas := model.distribute_strategy.num_replicas_in_sync) > 1:
         if len(model.distribute_strategy.extended.worker_devices) < replicas:
-            raise ValueError(
-                f"TensorFlow would lose records in sharing this dataset among workers. {_DISTRIBUTE}"
-            )
-        if (
-            strings
-            or not all(isinstance(spec, tf.TensorSpec) for _, spec in specs)
-            or not _is_even(recipe, replicas)
-        ):
-            raise ValueError(
-                f"Keras cannot split this dataset exactly among {replicas} replicas. {_DISTRIBUTE}"
-            )
+            raise ValueError(f"TensorFlow would lose records in sharing this dataset among workers. {_DISTRIBUTE}")
+        if strings or not all(isinstance(spec, tf.TensorSpec) for _, spec in specs) or not _is_even(recipe, replicas):
+            raise ValueError(f"Keras cannot split this dataset exactly among {replicas} replicas. {_DISTRIBUTE}")
     distribution = keras.distribution.distribution()
-    is_stock = isinstance(distribution, keras.distribution.DataParallel) and "get_data_layout" not in vars(
-        distribution
-    )
+    is_stock = isinstance(distribution, keras.distribution.DataParallel) and "get_data_layout" not in vars(distribution)
     if is_stock and not _is_even(recipe, distribution.device_mesh.shape[0]):
         raise ValueError(f"JAX cannot split the short last batch among the devices. {_DISTRIBUTE}")
 
@@ -80,7 +68,5 @@ def check_integers(*parts: Any) -> Any:
                 "Hash, look up or cast it with `transform=`, or leave it out with `inputs=`."
             )
             with require(tf.cast(narrowed, value.dtype) == value, message):
-                element = tf.nest.map_structure(
-                    lambda part: tf.identity(part) if part is value else part, element
-                )  # noqa: B023
+                element = tf.nest.map_structure(lambda part: tf.identity(part) if part is value else part, element)  # noqa: B023
     return element

@@ -43,9 +43,7 @@ class Layout:
         for file, (source, index) in enumerate(zip(sources, indexes, strict=True)):
             marks = index.marks[planning.cut_at_marks(index.marks["record"], index.marks["offset"], size)]
             kept = source.keeps(0, len(index.lengths))
-            counts = np.diff(
-                marks["record"] if kept is None else np.append(0, np.cumsum(kept))[marks["record"]]
-            )
+            counts = np.diff(marks["record"] if kept is None else np.append(0, np.cumsum(kept))[marks["record"]])
             used = counts > 0
             columns.append((np.full(used.sum(), file), counts[used], marks[:-1][used], marks[1:][used]))
         files, counts, begin, end = map(np.concatenate, zip(*columns, strict=True))

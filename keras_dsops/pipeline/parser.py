@@ -71,22 +71,15 @@ class Parser:
         return all(
             isinstance(feature, tf.io.FixedLenFeature | Image)
             or (isinstance(feature, Tensor) and not feature.varies)
-            or (
-                isinstance(feature, Repeated)
-                and feature.length
-                and not getattr(feature.feature, "varies", False)
-            )
+            or (isinstance(feature, Repeated) and feature.length and not getattr(feature.feature, "varies", False))
             for feature in self.schema.values()
         )
 
     @property
     def decodes_one_by_one(self) -> bool:
-        items = (
-            feature.feature if isinstance(feature, Repeated) else feature for feature in self.schema.values()
-        )
+        items = (feature.feature if isinstance(feature, Repeated) else feature for feature in self.schema.values())
         return any(
-            isinstance(item, Image | Delegated) or getattr(item, "encoding", None) == "serialized"
-            for item in items
+            isinstance(item, Image | Delegated) or getattr(item, "encoding", None) == "serialized" for item in items
         )
 
     @property
@@ -94,9 +87,7 @@ class Parser:
         """About how much larger decoding makes a record."""
         total = 0
         for feature in self.schema.values():
-            item, count = (
-                (feature.feature, feature.length or 1) if isinstance(feature, Repeated) else (feature, 1)
-            )
+            item, count = (feature.feature, feature.length or 1) if isinstance(feature, Repeated) else (feature, 1)
             if isinstance(item, Image):
                 total += count * math.prod(item.size) * item.channels * tf.as_dtype(item.dtype).size
         return total
@@ -131,14 +122,8 @@ def _column(name: str, feature: Any, parsed: dict[str, Any], key: tf.Tensor | No
             return _steps(name, stored, feature.shape, specs.padding_value(feature))
         case Tensor(encoding=encoding) if encoding in LIST_ENCODINGS:
             if feature.shape != (None, None):
-                stored = (
-                    _steps(name, stored, feature.step_shape)
-                    if feature.varies
-                    else _shaped(stored, feature.shape)
-                )
-            return tf.ragged.map_flat_values(
-                lambda values: _cast(name, values, tf.as_dtype(feature.dtype)), stored
-            )
+                stored = _steps(name, stored, feature.step_shape) if feature.varies else _shaped(stored, feature.shape)
+            return tf.ragged.map_flat_values(lambda values: _cast(name, values, tf.as_dtype(feature.dtype)), stored)
         case Repeated(length=None):
             items = _steps(name, stored, [])
             return items.with_values(_decode(name, feature.feature, items.values, key))
@@ -157,13 +142,9 @@ def _finish(name: str, feature: Any, column: Any) -> Any:
         case tf.io.VarLenFeature():
             return column[name].to_sparse()
         case tf.io.SparseFeature():
-            return internals.compose_features({name: feature}, {k: v.to_sparse() for k, v in column.items()})[
-                name
-            ]
+            return internals.compose_features({name: feature}, {k: v.to_sparse() for k, v in column.items()})[name]
         case tf.io.RaggedFeature():
-            parts = {
-                key: part.with_row_splits_dtype(feature.row_splits_dtype) for key, part in column.items()
-            }
+            parts = {key: part.with_row_splits_dtype(feature.row_splits_dtype) for key, part in column.items()}
             return internals.compose_features({name: feature}, parts)[name]
         case tf.io.FixedLenSequenceFeature():
             return column.to_tensor(specs.padding_value(feature))
@@ -183,9 +164,7 @@ def _delegate(feature: Delegated, records: tf.Tensor) -> Any:
             value = value.to_tensor(shape=spec.shape)
         return tf.RaggedTensor.from_tensor(value, ragged_rank=varying[-1]) if varying[-1] else value
 
-    return tf.map_fn(
-        decode, records, fn_output_signature=tf.RaggedTensorSpec(spec.shape, spec.dtype, varying[-1])
-    )
+    return tf.map_fn(decode, records, fn_output_signature=tf.RaggedTensorSpec(spec.shape, spec.dtype, varying[-1]))
 
 
 def _shaped(values: tf.Tensor, shape: Any) -> tf.Tensor:
@@ -202,9 +181,7 @@ def _stored_with_default(feature: Tensor) -> tf.io.FixedLenFeature | None:
             if feature.varies
             else tf.io.FixedLenFeature(shape, dtype, filled.astype(dtype.as_numpy_dtype).tolist())
         )
-    encoded = (
-        filled.tobytes() if feature.encoding == "raw" else tf.make_tensor_proto(filled).SerializeToString()
-    )
+    encoded = filled.tobytes() if feature.encoding == "raw" else tf.make_tensor_proto(filled).SerializeToString()
     return tf.io.FixedLenFeature([], tf.string, encoded)
 
 
@@ -217,16 +194,12 @@ def _with_default(name: str, feature: tf.io.FixedLenFeature, stored: tf.RaggedTe
     return tf.gather(choices, tf.cumsum(present) * present)
 
 
-def _steps(
-    name: str, stored: tf.RaggedTensor, shape: list[int], fill: tf.Tensor | None = None
-) -> tf.RaggedTensor:
+def _steps(name: str, stored: tf.RaggedTensor, shape: list[int], fill: tf.Tensor | None = None) -> tf.RaggedTensor:
     """Groups a flat list, or a feature list, into `[batch, (steps), *shape]`."""
     size = math.prod(shape)
     if stored.ragged_rank == 2:
         lengths = stored.values.row_lengths()
-        with require(
-            (lengths == size) | (lengths == 0), f"Each step of feature {name!r} must hold {size} value(s)."
-        ):
+        with require((lengths == size) | (lengths == 0), f"Each step of feature {name!r} must hold {size} value(s)."):
             dense = stored.values.to_tensor(fill, shape=[None, size])
         return stored.with_values(tf.reshape(dense, [-1, *shape]))
     if not shape:
@@ -250,11 +223,7 @@ def _decode(name: str, feature: Image | Tensor, encoded: tf.Tensor, key: tf.Tens
         return decode_images(name, feature, encoded, key)
     dtype = tf.as_dtype(feature.dtype)
     if feature.encoding == "serialized":
-        spec = (
-            tf.RaggedTensorSpec(feature.shape, dtype, 0)
-            if feature.varies
-            else tf.TensorSpec(feature.shape, dtype)
-        )
+        spec = tf.RaggedTensorSpec(feature.shape, dtype, 0) if feature.varies else tf.TensorSpec(feature.shape, dtype)
         with scope_for(name, "must_have_the_dtype_and_shape_given_to_Tensor"):
             return tf.map_fn(
                 lambda one: tf.ensure_shape(tf.io.parse_tensor(one, dtype), feature.shape),
@@ -262,17 +231,11 @@ def _decode(name: str, feature: Image | Tensor, encoded: tf.Tensor, key: tf.Tens
                 fn_output_signature=spec,
             )
     lengths, size = tf.cast(tf.strings.length(encoded), tf.int64), feature.step_size * dtype.size
-    expected = (
-        f"{'a multiple of ' * feature.varies}{size} bytes, for {feature.dtype} of shape {feature.shape}"
-    )
+    expected = f"{'a multiple of ' * feature.varies}{size} bytes, for {feature.dtype} of shape {feature.shape}"
     fits = lengths % size == 0 if feature.varies else lengths == size
     found = tf.as_string(tf.reduce_max(tf.where(fits, tf.zeros_like(lengths), lengths)))
     with require(fits, f"Feature {name!r} must hold {expected}, but a record has ", found):
         data = tf.io.decode_raw(tf.strings.reduce_join(encoded), tf.uint8)
     data = tf.reshape(data, [-1, *feature.step_shape, *[dtype.size] * (dtype.size > 1)])
     values = tf.cast(data, dtype) if dtype.is_bool else tf.bitcast(data, dtype)
-    return (
-        tf.RaggedTensor.from_row_lengths(values, lengths // size, validate=False)
-        if feature.varies
-        else values
-    )
+    return tf.RaggedTensor.from_row_lengths(values, lengths // size, validate=False) if feature.varies else values

@@ -103,9 +103,7 @@ def _read_span(
     records = stages.records_from(path, compression, offset).take(count)
 
     def select(found: tf.Tensor) -> tf.Tensor:
-        problem = (
-            " gave fewer records than its index has. It has changed, or is several zlib streams end to end."
-        )
+        problem = " gave fewer records than its index has. It has changed, or is several zlib streams end to end."
         with require(tf.size(found, tf.int64) > count, path, problem):
             rows = tf.range(count)
         marks = tf.concat(

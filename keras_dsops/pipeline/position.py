@@ -11,11 +11,7 @@ VERSION = 1
 
 def refuse_unfixed_order(recipe: Recipe) -> None:
     if not recipe.tuning.deterministic or (recipe.service and recipe.shuffle):
-        cause = (
-            "`service` with `shuffle=True`"
-            if recipe.tuning.deterministic
-            else "`Tuning(deterministic=False)`"
-        )
+        cause = "`service` with `shuffle=True`" if recipe.tuning.deterministic else "`Tuning(deterministic=False)`"
         raise ValueError(
             f"With {cause}, batches come in no fixed order, so a count of steps does not say which records are "
             "left. Do without it to resume exactly."
@@ -48,9 +44,7 @@ def check_position(recipe: Recipe, cursor: Cursor, position: Any) -> tuple[int, 
     if not isinstance(position, dict) or not position.keys() >= {"version", "seed", "epoch", "step", "data"}:
         raise ValueError(f"`position` must be a value from `get_position`. Received: {position!r}")
     if position["version"] != VERSION:
-        raise ValueError(
-            f"The position has version {position['version']!r}, not {VERSION}. Upgrade keras_dsops."
-        )
+        raise ValueError(f"The position has version {position['version']!r}, not {VERSION}. Upgrade keras_dsops.")
     seed = check_int("seed", position["seed"], -(2**63), 2**64 - 1)
     current = recipe.facts() | {"seed": cursor.seed if cursor.is_seeded else seed}
     if changes := differences(position["data"] | {"seed": seed}, current, "was", "is"):

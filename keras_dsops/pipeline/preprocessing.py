@@ -33,16 +33,12 @@ def keras_inputs(x_spec: Any) -> Any:
 def adapt(layer: Any, x: tf.data.Dataset) -> None:
     if isinstance(x.element_spec, dict) != isinstance(layer, keras.utils.FeatureSpace):
         wanted = "one tensor" if isinstance(x.element_spec, dict) else "a dict of features"
-        raise ValueError(
-            f"{type(layer).__name__} adapts on {wanted}. Choose that with `adapt(layer, inputs=...)`."
-        )
+        raise ValueError(f"{type(layer).__name__} adapts on {wanted}. Choose that with `adapt(layer, inputs=...)`.")
     if isinstance(layer, keras.utils.FeatureSpace):
         layer.adapt(x, verbose=0)
     elif isinstance(layer, keras.layers.Normalization):
         # Keras takes a dataset of vectors to be unbatched, and would keep statistics for each row of a batch.
-        layer.adapt(
-            x.map(lambda values: tf.cast(values[:, None] if values.shape.rank == 1 else values, tf.float32))
-        )
+        layer.adapt(x.map(lambda values: tf.cast(values[:, None] if values.shape.rank == 1 else values, tf.float32)))
     else:
         layer.adapt(x)
 
@@ -52,9 +48,7 @@ def feature_space(x: tf.data.Dataset) -> keras.utils.FeatureSpace:
     if not isinstance(specs, dict):
         raise ValueError("A FeatureSpace needs `x` to be a dict. Leave `inputs` out, or pass a dict.")
     if unfit := [
-        n
-        for n, s in specs.items()
-        if "/" in n or not isinstance(s, tf.TensorSpec) or s.shape[1:].num_elements() != 1
+        n for n, s in specs.items() if "/" in n or not isinstance(s, tf.TensorSpec) or s.shape[1:].num_elements() != 1
     ]:
         raise ValueError(
             f"A FeatureSpace takes one value a feature, under a name without '/'. That rules out {listing(unfit)}. "

@@ -26,18 +26,11 @@ def names_in(selector: object, argument: str, nested: bool = False) -> list[str]
         return []
     if isinstance(selector, str):
         return [selector]
-    if (
-        isinstance(selector, Mapping)
-        and selector
-        and not nested
-        and all(isinstance(key, str) for key in selector)
-    ):
+    if isinstance(selector, Mapping) and selector and not nested and all(isinstance(key, str) for key in selector):
         return [name for part in selector.values() for name in names_in(part, argument, True)]
     if isinstance(selector, list | tuple) and selector and all(isinstance(name, str) for name in selector):
         return list(selector)
-    raise TypeError(
-        f"`{argument}` must be a feature name, a list of names, or a dict of those. Received: {selector!r}"
-    )
+    raise TypeError(f"`{argument}` must be a feature name, a list of names, or a dict of those. Received: {selector!r}")
 
 
 def select(selector: Selector, features: Mapping[str, Any]) -> Any:
@@ -51,9 +44,7 @@ def select(selector: Selector, features: Mapping[str, Any]) -> Any:
 def _side_by_side(names: list[str], columns: list[Any]) -> tf.Tensor:
     for name, column in zip(names, columns, strict=True):
         if not isinstance(column, tf.Tensor) or not column.shape[1:].is_fully_defined():
-            raise ValueError(
-                f"Feature {name!r} varies in length, so it cannot be put beside others. Use a dict."
-            )
+            raise ValueError(f"Feature {name!r} varies in length, so it cannot be put beside others. Use a dict.")
         if (column.dtype == tf.string) != (columns[0].dtype == tf.string):
             raise ValueError(
                 f"Features {names[0]!r} and {name!r} cannot be put side by side, as one holds strings. "

@@ -54,9 +54,7 @@ class ServiceReader:
             chunks = stages.flat_map(
                 loaded, lambda records, order: portable_reader.cut(records, order, recipe.chunk_rows)
             )
-            return tf.data.Dataset.zip(
-                to_batches(chunks, key), tf.data.Dataset.range(unit["first_step"], 2**62)
-            )
+            return tf.data.Dataset.zip(to_batches(chunks, key), tf.data.Dataset.range(unit["first_step"], 2**62))
 
         def work(key: tf.Tensor, units: tf.Tensor) -> tf.Tensor:
             with internals.tracing(own_code=True):
@@ -90,16 +88,12 @@ class ServiceReader:
         windows = recipe.plan(self._layout).windows(key if recipe.shuffle else None, start)
         has_warned = False
         while group := list(itertools.islice(windows, _WINDOWS_PER_ROUND)):
-            ledger = _Ledger(
-                group, not recipe.shuffle, max(recipe.tuning.memory_budget // recipe.batch_bytes, 1)
-            )
+            ledger = _Ledger(group, not recipe.shuffle, max(recipe.tuning.memory_budget // recipe.batch_bytes, 1))
             fruitless, was_lost = 0, False
             while (missing := ledger.open_windows()) and not is_exiting():
                 workers = self._find_workers(fruitless)
                 if workers and was_lost and not has_warned:
-                    warn(
-                        f"The tf.data service at {self._address!r} lost work, as when a worker stops. It is being redone."
-                    )
+                    warn(f"The tf.data service at {self._address!r} lost a worker's batches, which are being redone.")
                     has_warned = True
                 work, received = self._work(key, missing), ledger.received
                 with contextlib.closing(
@@ -113,9 +107,7 @@ class ServiceReader:
         try:
             if fruitless >= _FRUITLESS_ROUNDS:
                 raise ConnectionError(f"The tf.data service at {self._address!r} delivers nothing.")
-            workers = service_probe.wait_for_workers(
-                self._address, 0 if self._is_gone else self._service.timeout
-            )
+            workers = service_probe.wait_for_workers(self._address, 0 if self._is_gone else self._service.timeout)
         except ConnectionError as error:
             if self._service.on_failure == "raise":
                 raise

@@ -5,7 +5,7 @@ import queue
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Generator
 
 import tensorflow as tf
 
@@ -27,7 +27,7 @@ _FAULTS = (
 
 def read_round(
     work: tf.data.Dataset, service: Service, workers: set[str], paths: set[str]
-) -> Iterator[list[tf.Tensor]]:
+) -> Generator[list[tf.Tensor], None, None]:
     """Yields flat elements until the job ends, breaks or stalls. The caller knows what is then still missing."""
     address = service_probe.split_address(service.address)[1]
     receiver = _Receiver(work, service)
@@ -44,10 +44,7 @@ def read_round(
                     answered = answered if alive is None else now
                     if alive is not None and workers - alive:
                         return
-                if (
-                    now - quiet_since > service.stall_timeout
-                    or now - answered > service.timeout + _PROBE_SECONDS
-                ):
+                if now - quiet_since > service.stall_timeout or now - answered > service.timeout + _PROBE_SECONDS:
                     return
                 continue
             if isinstance(item, Exception):

@@ -39,14 +39,10 @@ class Surprises:
     def notice(self, survey: Survey, path: str) -> None:
         if missing := {n for n in self._assumed_present.copy() if survey.missing(n)}:
             self._assumed_present -= missing
-            warn(
-                f"{listing(sorted(missing))} missing from some records of {path!r}, and filled with 0, 0.0 or b''."
-            )
+            warn(f"{listing(sorted(missing))} missing from some records of {path!r}, and filled with 0, 0.0 or b''.")
         if self._known is not None and (new := set(survey.names) - self._known):
             self._known |= new
-            warn(
-                f"{path!r} has {listing(sorted(new))}, not in the sample and so not read. Pass `index=True`."
-            )
+            warn(f"{path!r} has {listing(sorted(new))}, not in the sample and so not read. Pass `index=True`.")
 
 
 class StreamReader:
@@ -61,9 +57,7 @@ class StreamReader:
         self._faults_reported = sum(len(source.damage) + len(source.excluded) for source in sources)
         self.records_per_epoch: int | None = None
 
-    def jobs(
-        self, key: int | None, start: int, batch_size: int, window_bytes: int, drop: bool
-    ) -> Iterator["_Job"]:
+    def jobs(self, key: int | None, start: int, batch_size: int, window_bytes: int, drop: bool) -> Iterator["_Job"]:
         sizes = np.array([source.size for source in self._sources])
         hands = [list(range(len(sizes)))] if key is None else blocks.deal_files(sizes, blocks.OPEN_FILES, key)
         typical = record_bytes(self._sources)
@@ -127,9 +121,7 @@ class StreamReader:
         table = wire.tabulate(run.data, run.starts, run.lengths)
         survey, rows = Survey.of(table), []
         self._surprises.notice(survey, path)
-        for row, fault in (
-            () if all_met(self._needs, survey) else faults.misfits_in_run(path, run, self._needs, table)
-        ):
+        for row, fault in () if all_met(self._needs, survey) else faults.misfits_in_run(path, run, self._needs, table):
             tally.add(fault)
             rows.append(row)
         return rows
@@ -163,22 +155,16 @@ class _Job:
                 return
 
     def finish(self) -> Loaded:
-        self.streams = [
-            stream for stream, has_more in zip(self.streams, self._has_more, strict=True) if has_more
-        ]
+        self.streams = [stream for stream, has_more in zip(self.streams, self._has_more, strict=True) if has_more]
         runs, self._runs = [self.carry, *itertools.chain(*self._runs)], []
         *positions, size = itertools.accumulate((len(records.data) for records in runs), initial=0)
         data = new_buffer(size)
         np.concatenate([np.frombuffer(records.data, np.uint8) for records in runs], out=data[:size])
-        starts = np.concatenate(
-            [records.starts + position for records, position in zip(runs, positions, strict=True)]
-        )
+        starts = np.concatenate([records.starts + position for records, position in zip(runs, positions, strict=True)])
         lengths = np.concatenate([records.lengths for records in runs])
         order = np.arange(len(starts)) if self._key is None else hashing.permutation(self._key, len(starts))
         self.count = len(order) - (len(order) % self._batch_size if self.streams or self._drop else 0)
         starts_left, lengths_left = starts[order[self.count :]], lengths[order[self.count :]]
-        left = b"".join(
-            data.data[start : start + size] for start, size in zip(starts_left, lengths_left, strict=True)
-        )
+        left = b"".join(data.data[start : start + size] for start, size in zip(starts_left, lengths_left, strict=True))
         self.carry = _Records(left, np.cumsum(lengths_left) - lengths_left, lengths_left)
         return Loaded(data, starts, lengths, order[self._to_skip : self.count])

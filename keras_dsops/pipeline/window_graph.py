@@ -73,8 +73,9 @@ def read_chunks(
 
     def announce_jobs(ticket: int) -> Iterator[int]:
         current = passes[ticket]
-        for current.job in current.jobs:
-            yield current.job.parts
+        for job in current.jobs:
+            current.job = job
+            yield job.parts
 
     def read(ticket: np.int64, part: np.int64) -> np.int64:
         passes[int(ticket)].job.read(int(part))

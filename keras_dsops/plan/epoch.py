@@ -27,9 +27,7 @@ class Share:
     replicas: int = 1
 
     def rows(self, batch_size: int) -> range:
-        return range(
-            -(-batch_size * self.first // self.replicas), -(-batch_size * self.stop // self.replicas)
-        )
+        return range(-(-batch_size * self.first // self.replicas), -(-batch_size * self.stop // self.replicas))
 
 
 WHOLE = Share()
@@ -65,9 +63,7 @@ class Window:
         if self.key is None:
             return rows
         lanes = itertools.pairwise(self.lane_bounds.tolist())
-        return np.concatenate([a + hashing.permutation(self.key, b - a, self.origin + a) for a, b in lanes])[
-            rows
-        ]
+        return np.concatenate([a + hashing.permutation(self.key, b - a, self.origin + a) for a, b in lanes])[rows]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -90,20 +86,14 @@ class Plan:
         is_small = len(bounds) == 2 and blocks.size.sum() < _MIN_BYTES_FOR_LANES
         lanes = 1 if key is None or is_small else self._lane_count(len(order) // (len(bounds) - 1))
         for number, (begin, end) in enumerate(itertools.pairwise(bounds)):
-            steps = (
-                (end - begin) // self.batch_size
-                if self.drop_remainder
-                else -((begin - end) // self.batch_size)
-            )
+            steps = (end - begin) // self.batch_size if self.drop_remainder else -((begin - end) // self.batch_size)
             skipped = max(start_step - begin // self.batch_size, 0)
             if skipped >= steps:
                 continue
             near = slice(np.searchsorted(ends, begin, "right"), np.searchsorted(ends, end) + 1)
             counts = blocks.records[order[near]]
             before = int(ends[near][0] - counts[0])
-            pieces = _clip(
-                np.stack([order[near], np.zeros_like(counts), counts]), begin - before, end - before
-            )
+            pieces = _clip(np.stack([order[near], np.zeros_like(counts), counts]), begin - before, end - before)
             window_key = None if key is None else hashing.derive(key, "window", number)
             if window_key is not None:
                 pieces = pieces[:, hashing.permutation(hashing.derive(window_key), pieces.shape[1])]
@@ -119,9 +109,7 @@ class Plan:
         return sorted({0, *cuts.tolist(), int(ends[-1])})
 
     def _lane_count(self, blocks_per_window: int) -> int:
-        most = min(
-            MAX_LANES, max(self.batch_size // 2, min(self.batch_size, 4)), max(blocks_per_window // 2, 1)
-        )
+        most = min(MAX_LANES, max(self.batch_size // 2, min(self.batch_size, 4)), max(blocks_per_window // 2, 1))
         return 1 << (most.bit_length() - 1)
 
     def _window(

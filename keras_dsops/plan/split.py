@@ -24,11 +24,7 @@ class Split:
         start = first + key % 2**20
         stretches = np.arange(int(start * share) - 1, int((start + count) * share) + 3)
         bounds = np.ceil(stretches / share).astype(np.int64)
-        drawn = (
-            bounds[:-1]
-            + (hashing.uniform(key, stretches[:-1] + 1) * np.diff(bounds)).astype(np.int64)
-            - start
-        )
+        drawn = bounds[:-1] + (hashing.uniform(key, stretches[:-1] + 1) * np.diff(bounds)).astype(np.int64) - start
         mask = np.zeros(count, bool)
         mask[drawn[(drawn >= 0) & (drawn < count)]] = True
         return mask if (self.subset == "validation") == (self.fraction <= 0.5) else ~mask

@@ -47,9 +47,7 @@ def is_header(data: bytes) -> bool:
 
 
 def has_sound_payload(whole_frame: bytes) -> bool:
-    return len(whole_frame) >= FRAME_OVERHEAD and whole_frame[-4:] == _masked_crc(
-        whole_frame[HEADER_BYTES:-4]
-    )
+    return len(whole_frame) >= FRAME_OVERHEAD and whole_frame[-4:] == _masked_crc(whole_frame[HEADER_BYTES:-4])
 
 
 def sound_headers(data: bytes, positions: np.ndarray) -> np.ndarray:

@@ -68,9 +68,7 @@ class Damage:
         return f"{self.path!r}, record {self.record} at byte {self.offset}: {self.cause}."
 
     def error(self) -> DataError:
-        fix = (
-            "" if self.lost is None else " To leave such records out, pass `on_error=Skip(max_records=...)`."
-        )
+        fix = "" if self.lost is None else " To leave such records out, pass `on_error=Skip(max_records=...)`."
         return DataError(f"{self}{fix}")
 
 
@@ -144,11 +142,7 @@ class _Scanner:
                     return
                 self._lost += fault.lost
                 limit, last_fault_end = min(_CAUTIOUS_BYTES, run_bytes), self._offset
-        if (
-            isinstance(self._stream, storage.Inflater)
-            and self._stream.is_cut
-            and last_fault_end != self._offset
-        ):
+        if isinstance(self._stream, storage.Inflater) and self._stream.is_cut and last_fault_end != self._offset:
             yield self.damage("the file is cut short: its compressed stream has no end", 1)
 
     def damage(self, cause: str, lost: int | None) -> Damage:
@@ -198,9 +192,7 @@ class _Scanner:
             cause = f"{fault.cause}, and no record follows within the limit of {MAX_RECORD_BYTES:,} bytes"
             return dataclasses.replace(fault, cause=cause, lost=None)
         # The gap is not one whole payload, so estimate its records from the size of the others.
-        typical = (
-            self._sound_bytes / self._sound if self._sound else _length_at(self._buffer)[0] + FRAME_OVERHEAD
-        )
+        typical = self._sound_bytes / self._sound if self._sound else _length_at(self._buffer)[0] + FRAME_OVERHEAD
         cause = f"{fault.cause}, and {gap:,} bytes are unreadable"
         return dataclasses.replace(fault, cause=cause, lost=max(1, round(gap / typical)))
 

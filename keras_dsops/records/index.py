@@ -40,9 +40,7 @@ class FileIndex:
             "damage": [dataclasses.astuple(damage)[1:] for damage in self.damage],
             "contents": self.contents,
         }
-        return checksums.frame(
-            json.dumps(header).encode() + b"\n" + self.marks.tobytes() + self.lengths.tobytes()
-        )
+        return checksums.frame(json.dumps(header).encode() + b"\n" + self.marks.tobytes() + self.lengths.tobytes())
 
     @classmethod
     def from_bytes(cls, path: str, data: bytes) -> "FileIndex | None":
@@ -69,9 +67,7 @@ class FileIndex:
 def edge_checksums(path: str, size: int) -> tuple[int, int]:
     """Identifies a file that was copied, and so has a new stamp."""
     head = storage.read_file(path, 0, _EDGE_BYTES)
-    return checksums.crc(head), checksums.crc(
-        storage.read_file(path, max(size - _EDGE_BYTES, 0), _EDGE_BYTES)
-    )
+    return checksums.crc(head), checksums.crc(storage.read_file(path, max(size - _EDGE_BYTES, 0), _EDGE_BYTES))
 
 
 class IndexBuilder:
@@ -93,9 +89,7 @@ class IndexBuilder:
         if item.offset != offset:
             self._marks.append((item.first, item.offset, value))
         ends = item.starts + item.lengths + 4
-        last_records = np.append(
-            np.flatnonzero(np.diff(ends // self._spacing, prepend=0)[:-1]), len(ends) - 1
-        )
+        last_records = np.append(np.flatnonzero(np.diff(ends // self._spacing, prepend=0)[:-1]), len(ends) - 1)
         start = 0
         for record, end in zip(last_records.tolist(), ends[last_records].tolist(), strict=True):
             value = checksums.extend_crc(value, item.data[start:end])

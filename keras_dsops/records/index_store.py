@@ -16,17 +16,13 @@ FILE_ERRORS = (OSError, tf.errors.OpError)
 
 
 def cache_directory() -> str:
-    return os.path.expanduser(
-        os.environ.get("KERAS_DSOPS_CACHE") or platformdirs.user_cache_dir("keras_dsops")
-    )
+    return os.path.expanduser(os.environ.get("KERAS_DSOPS_CACHE") or platformdirs.user_cache_dir("keras_dsops"))
 
 
 def location(path: str, *, beside: bool) -> str:
     if beside:
         return os.path.join(os.path.dirname(path), SIDECAR_DIRECTORY, os.path.basename(path) + ".index")
-    return os.path.join(
-        cache_directory(), "index", hashlib.sha256(os.fsencode(path)).hexdigest()[:40] + ".index"
-    )
+    return os.path.join(cache_directory(), "index", hashlib.sha256(os.fsencode(path)).hexdigest()[:40] + ".index")
 
 
 def load(path: str, *, beside: bool) -> FileIndex | None:
@@ -45,12 +41,7 @@ def save(index: FileIndex, *, beside: bool) -> None:
 def find_cut(old: FileIndex | None, new: FileIndex) -> Damage | None:
     """Notices a file that ends cleanly, but before records that it once had."""
     count = len(new.lengths)
-    if (
-        old is None
-        or new.damage
-        or count >= len(old.lengths)
-        or not np.array_equal(old.lengths[:count], new.lengths)
-    ):
+    if old is None or new.damage or count >= len(old.lengths) or not np.array_equal(old.lengths[:count], new.lengths):
         return None
     if new.edges[0] != old.edges[0] and new.stamp.size >= 4096:
         return None

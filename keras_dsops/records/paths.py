@@ -31,9 +31,7 @@ def resolve(files: Files) -> list[str]:
     """Absolute paths, each once: in the order given, and sorted within a directory or pattern."""
     entries = [files] if isinstance(files, str | bytes | os.PathLike) else files
     if isinstance(entries, tf.data.Dataset) or not isinstance(entries, Iterable):
-        raise TypeError(
-            f"`files` must be a path, a directory, a glob or a list of these. Received: {files!r}"
-        )
+        raise TypeError(f"`files` must be a path, a directory, a glob or a list of these. Received: {files!r}")
     paths = [path for entry in entries for path in _expand(normalise(entry))]
     if not paths:
         raise ValueError("`files` is an empty list. Name at least one file, directory or glob.")
@@ -90,11 +88,7 @@ def _expand(entry: str) -> list[str]:
 
 def _entries(directory: str) -> list[str]:
     directory = directory or "."
-    return (
-        sorted(name.rstrip("/") for name in tf.io.gfile.listdir(directory))
-        if tf.io.gfile.isdir(directory)
-        else []
-    )
+    return sorted(name.rstrip("/") for name in tf.io.gfile.listdir(directory)) if tf.io.gfile.isdir(directory) else []
 
 
 def _glob(pattern: str) -> list[str]:
@@ -112,11 +106,7 @@ def _whole_set(entry: str) -> list[str]:
     if counted := _AT_COUNT.fullmatch(entry):
         total = "" if counted["total"] == "*" else str(int(counted["total"]))
         wanted = re.compile(rf".*-of-0*{total or '[0-9]+'}(?![0-9]).*", re.DOTALL)
-        found = [
-            p
-            for p in numbered_shards(counted["stem"])
-            if wanted.fullmatch(p) and p.endswith(counted["suffix"])
-        ]
+        found = [p for p in numbered_shards(counted["stem"]) if wanted.fullmatch(p) and p.endswith(counted["suffix"])]
     else:
         found = numbered_shards(RECORD_SUFFIX.sub("", entry))
     if gaps := _describe_gaps(found):
@@ -135,9 +125,7 @@ def _shards_among(candidates: list[str], entry: str) -> list[str]:
         if not os.path.basename(path).startswith(("_", ".")) and "**" not in entry and _entries(path)
     ]
     if unread:
-        warn(
-            f"{entry!r} also holds directories, which are not read: {listing(unread)}. A glob with ** reads them."
-        )
+        warn(f"{entry!r} also holds directories, which are not read: {listing(unread)}. A glob with ** reads them.")
     if gaps := _describe_gaps(shards):
         warn(f"{entry!r} is not one whole set of shards: {gaps}")
     return shards
@@ -168,18 +156,12 @@ def _describe_gaps(paths: list[str]) -> str:
         if len(numbers) < int(total):
             # The first few missing numbers lie within this range, however large the total.
             nearby = range(first, first + min(int(total), len(numbers) + 3))
-            names = [
-                f"{stem}-{n:0{len(shards[0]['number'])}d}-of-{total}" for n in nearby if n not in numbers
-            ]
-            problems.append(
-                f"{int(total) - len(numbers)} of {int(total)} are missing, such as {listing(names[:3])}."
-            )
+            names = [f"{stem}-{n:0{len(shards[0]['number'])}d}-of-{total}" for n in nearby if n not in numbers]
+            problems.append(f"{int(total) - len(numbers)} of {int(total)} are missing, such as {listing(names[:3])}.")
         elif len(shards) > len(numbers):
             problems.append(f"{stem!r} has several files with the same shard number, which may be copies.")
     totals = collections.Counter(stem for stem, _ in sets)
-    problems += [
-        f"{stem!r} has shards of {count} different totals." for stem, count in totals.items() if count > 1
-    ]
+    problems += [f"{stem!r} has shards of {count} different totals." for stem, count in totals.items() if count > 1]
     return " ".join(problems)
 
 

@@ -80,24 +80,18 @@ class Tensor:
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", tf.as_dtype(self.dtype).name)
         sizes = [self.shape] if isinstance(self.shape, int) else self.shape
-        shape = tuple(
-            None if size in (None, -1) else check_int("shape", size, 1, MAX_VALUES) for size in sizes
-        )
+        shape = tuple(None if size in (None, -1) else check_int("shape", size, 1, MAX_VALUES) for size in sizes)
         object.__setattr__(self, "shape", shape)
         if None in shape[1:] and shape != (None, None):
             raise ValueError(f"Only the first size of a `Tensor` may be unknown. Received: shape={shape}")
         check_int("the size of `shape`", self.step_size, 1, MAX_VALUES)
         check_choice("encoding", self.encoding, (None, "raw", "serialized", *LIST_ENCODINGS))
-        if self.encoding not in (None, "serialized") and (self.dtype == "string") != (
-            self.encoding == "bytes_list"
-        ):
+        if self.encoding not in (None, "serialized") and (self.dtype == "string") != (self.encoding == "bytes_list"):
             raise ValueError(f"A `Tensor` of {self.dtype} cannot have the encoding {self.encoding!r}.")
         if self.default_value is not None and (
             self.dtype == "string" or not isinstance(self.default_value, int | float)
         ):
-            raise ValueError(
-                f"`default_value` must be a number, for a numeric dtype. Received: {self.default_value!r}"
-            )
+            raise ValueError(f"`default_value` must be a number, for a numeric dtype. Received: {self.default_value!r}")
 
     @property
     def varies(self) -> bool:

@@ -42,14 +42,10 @@ class Evidence:
         if self.is_described:
             return list(self.stored)
         names = self.survey.names
-        known = [
-            name for name in names if name in self.stored or self.survey.main_usage(name)[0] != wire.UNSET
-        ]
+        known = [name for name in names if name in self.stored or self.survey.main_usage(name)[0] != wire.UNSET]
         if untyped := sorted(set(names) - set(known)):
             warn(f"No record gives a value for {listing(untyped)}, so there is no dtype to infer. Left out.")
-        if hidden := [
-            name for name in names if self.survey.is_list(name) and (name, False) in self.survey.features
-        ]:
+        if hidden := [name for name in names if self.survey.is_list(name) and (name, False) in self.survey.features]:
             warn(f"{listing(hidden)} names both a context feature and a feature list. The list is read.")
         return known
 
@@ -60,9 +56,7 @@ class Evidence:
             if is_target and has_default(stored):
                 is_ours = isinstance(stored, Tensor)
                 stored = (
-                    dataclasses.replace(stored, default_value=None)
-                    if is_ours
-                    else stored._replace(default_value=None)
+                    dataclasses.replace(stored, default_value=None) if is_ours else stored._replace(default_value=None)
                 )
             return self.complete(name, stored)
         if not self.survey.has(name):
@@ -97,11 +91,7 @@ class Evidence:
             return feature
         if self.survey.is_list(name):
             return Repeated(feature, None)
-        return (
-            Repeated(feature, usage.most if usage.fewest == usage.most else None)
-            if usage.most > 1
-            else feature
-        )
+        return Repeated(feature, usage.most if usage.fewest == usage.most else None) if usage.most > 1 else feature
 
     def _complete_item(self, name: str, feature: Image | Tensor) -> Image | Tensor:
         kind, usage = self.survey.main_usage(name)

@@ -30,9 +30,7 @@ def read_metadata(data: bytes, is_text: bool) -> tuple[dict[str, Any], list[str]
     except (text_format.ParseError, message.DecodeError) as error:
         raise ValueError(f"it is not a TF Metadata schema ({error}).") from error
     used = [feature for feature in proto.feature if feature.lifecycle_stage not in _UNUSED_STAGES]
-    steps = [
-        step for feature in used if feature.name == _FEATURE_LISTS for step in feature.struct_domain.feature
-    ]
+    steps = [step for feature in used if feature.name == _FEATURE_LISTS for step in feature.struct_domain.feature]
     features = {feature.name: _spec(feature) for feature in used if feature.type in _DTYPES}
     lists = {feature.name: _list_spec(feature) for feature in steps if feature.type in _DTYPES}
     if untyped := [f.name for f in (*used, *steps) if f.type not in _DTYPES and f.name != _FEATURE_LISTS]:
@@ -50,18 +48,12 @@ def _spec(feature: Any) -> Any:
     is_everywhere = feature.presence.min_fraction >= 1 and (feature.HasField("shape") or count.min > 0)
     shape = [] if shape == [1] else shape
     if shape is not None and all(size > 0 for size in shape) and (is_everywhere or not shape):
-        return tf.io.FixedLenFeature(
-            shape, dtype, None if is_everywhere else b"" if dtype == tf.string else 0
-        )
+        return tf.io.FixedLenFeature(shape, dtype, None if is_everywhere else b"" if dtype == tf.string else 0)
     return tf.io.FixedLenSequenceFeature([], dtype, allow_missing=True)
 
 
 def _list_spec(feature: Any) -> Any:
     dtype, counts = _DTYPES[feature.type], feature.value_counts.value_count
     if len(counts) == 2 and 0 < counts[1].min == counts[1].max:
-        return tf.io.FixedLenSequenceFeature(
-            [counts[1].max] if counts[1].max > 1 else [], dtype, allow_missing=True
-        )
-    return Tensor(
-        dtype, (None, None), next(name for name, stored in LIST_ENCODINGS.items() if stored == dtype)
-    )
+        return tf.io.FixedLenSequenceFeature([counts[1].max] if counts[1].max > 1 else [], dtype, allow_missing=True)
+    return Tensor(dtype, (None, None), next(name for name, stored in LIST_ENCODINGS.items() if stored == dtype))

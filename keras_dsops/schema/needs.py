@@ -30,9 +30,7 @@ class Need:
 
     def rejects(self, kind: Any, fewest: Any, most: Any, divisor: Any) -> Any:
         """Works on one summary, or on arrays with a row for each record."""
-        wrong_count = (
-            (fewest != self.size) | (most != self.size) if self.size else divisor % self.multiple != 0
-        )
+        wrong_count = (fewest != self.size) | (most != self.size) if self.size else divisor % self.multiple != 0
         return ((kind != wire.UNSET) & (kind != KINDS[self.dtype])) | ((most > 0) & wrong_count)
 
     def is_met_by(self, survey: Survey) -> bool:
@@ -42,13 +40,7 @@ class Need:
         return self.optional or sum(usage.filled for usage in kinds.values()) == survey.records
 
     def __str__(self) -> str:
-        count = (
-            str(self.size)
-            if self.size
-            else f"a multiple of {self.multiple}"
-            if self.multiple > 1
-            else "a list of"
-        )
+        count = str(self.size) if self.size else f"a multiple of {self.multiple}" if self.multiple > 1 else "a list of"
         return _values(count, KINDS[self.dtype], self.is_list and bool(self.size))
 
 
@@ -66,14 +58,10 @@ def needs_of(name: str, feature: Any, is_list: bool) -> list[Need]:
             raise ValueError(f"Feature {name!r} needs an `encoding`, since there is no data to tell it from.")
         case Tensor(shape=(None, None)):
             if not is_list:
-                raise ValueError(
-                    f"Feature {name!r} has two unknown sizes, which only a feature list can have."
-                )
+                raise ValueError(f"Feature {name!r} has two unknown sizes, which only a feature list can have.")
             return [Need(name, LIST_ENCODINGS[str(feature.encoding)], True)]
         case Tensor():
-            need = _dense(
-                name, LIST_ENCODINGS[str(feature.encoding)], feature.step_size, feature.varies, is_list
-            )
+            need = _dense(name, LIST_ENCODINGS[str(feature.encoding)], feature.step_size, feature.varies, is_list)
             return [dataclasses.replace(need, optional=need.optional or has_default(feature))]
         case tf.io.FixedLenSequenceFeature():
             return [_dense(name, feature.dtype, math.prod(feature.shape), True, is_list)]
@@ -99,11 +87,7 @@ def _dense(name: str, dtype: tf.DType, size: int, varies: bool, is_list: bool) -
 
 
 def schema_needs(schema: Schema) -> list[Need]:
-    return [
-        need
-        for name, feature in schema.items()
-        for need in needs_of(name, feature, name in schema.feature_lists)
-    ]
+    return [need for name, feature in schema.items() for need in needs_of(name, feature, name in schema.feature_lists)]
 
 
 def all_met(needs: Sequence[Need], survey: Survey) -> bool:

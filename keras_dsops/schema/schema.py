@@ -39,7 +39,7 @@ class Schema(Mapping[str, Any]):
     def __init__(self, features: Mapping[str, Any], *, feature_lists: Iterable[str] = ()) -> None:
         self._features = {name: normalise(name, feature) for name, feature in features.items()}
         inherited = features.feature_lists if isinstance(features, Schema) else ()
-        self.feature_lists = frozenset((*feature_lists, *inherited)) & self._features.keys()
+        self.feature_lists: frozenset[str] = frozenset((*feature_lists, *inherited)) & self._features.keys()
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._features:
@@ -61,10 +61,7 @@ class Schema(Mapping[str, Any]):
         return canonical(self) == canonical(other)
 
     def __repr__(self) -> str:
-        rows = [
-            (printable(name), *describe(feature, name in self.feature_lists))
-            for name, feature in self.items()
-        ]
+        rows = [(printable(name), *describe(feature, name in self.feature_lists)) for name, feature in self.items()]
         rows.insert(0, ("feature", "dtype", "shape", ""))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
@@ -93,16 +90,12 @@ class Schema(Mapping[str, Any]):
         if not isinstance(document, dict) or document.get("format") != _FORMAT:
             raise ValueError("This JSON is not a schema written by `Schema.save` or `Schema.to_json`.")
         if document.get("version") != VERSION:
-            raise ValueError(
-                f"The schema has version {document.get('version')!r}, not {VERSION}. Upgrade keras_dsops."
-            )
+            raise ValueError(f"The schema has version {document.get('version')!r}, not {VERSION}. Upgrade keras_dsops.")
         try:
             features = {name: _decode(feature) for name, feature in document["features"].items()}
             return cls(features, feature_lists=document.get("feature_lists", ()))
         except (KeyError, TypeError, AttributeError) as error:
-            raise ValueError(
-                f"The schema is malformed ({error!r}). Feature types are {listing(_TYPES)}."
-            ) from error
+            raise ValueError(f"The schema is malformed ({error!r}). Feature types are {listing(_TYPES)}.") from error
 
     def save(self, path: paths.Path) -> None:
         with storage.replacing(paths.absolute(paths.normalise(path))) as file:

@@ -17,9 +17,7 @@ def normalise(name: str, feature: Any) -> Any:
     if not isinstance(name, str):
         raise TypeError(f"Feature names must be strings. Received: {name!r}")
     if not isinstance(feature, TF_SPECS):
-        raise TypeError(
-            f"Feature {name!r} must be a spec such as `tf.io.FixedLenFeature`. Received: {feature!r}"
-        )
+        raise TypeError(f"Feature {name!r} must be a spec such as `tf.io.FixedLenFeature`. Received: {feature!r}")
     dtype = tf.as_dtype(feature.dtype)
     if dtype not in (tf.int64, tf.float32, tf.string):
         raise ValueError(
@@ -44,9 +42,7 @@ def normalise(name: str, feature: Any) -> Any:
     if not 0 < math.prod(shape) <= MAX_VALUES:
         raise ValueError(f"Feature {name!r} has shape {shape}, but must hold 1 to {MAX_VALUES:,} values.")
     feature = feature._replace(shape=shape.as_list())
-    return (
-        feature if feature.default_value is None else feature._replace(default_value=_default(name, feature))
-    )
+    return feature if feature.default_value is None else feature._replace(default_value=_default(name, feature))
 
 
 def _default(name: str, feature: Any) -> Any:

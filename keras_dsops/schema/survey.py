@@ -91,9 +91,7 @@ class Survey:
 
     def missing(self, name: str) -> int:
         """How many records give it no value of any kind."""
-        return self.records - sum(
-            usage.filled for usage in self.features.get((name, self.is_list(name)), {}).values()
-        )
+        return self.records - sum(usage.filled for usage in self.features.get((name, self.is_list(name)), {}).values())
 
     def main_usage(self, name: str) -> tuple[int, Usage]:
         """The kind that most records use for a name. `UNSET` if none gives it one."""

@@ -59,7 +59,7 @@ def tabulate(data: bytes, starts: np.ndarray, lengths: np.ndarray) -> Table:
         names, values = walker.split_entries(entries)
         column, found = walker.identify(names)
         counts = walker.count_steps(values) if is_list else walker.count_values(values)
-        rows = (values.record, column + len(keys), *counts)
+        rows: tuple[np.ndarray, ...] = (values.record, column + len(keys), *counts)
         keys += [(name, is_list) for name in found]
         parts.append(_last_of_repeats(rows, values.start))
     rows = parts[0] if len(parts) == 1 else tuple(map(np.concatenate, zip(*parts, strict=True)))

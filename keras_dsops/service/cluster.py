@@ -57,8 +57,7 @@ def running_server(*arguments: str) -> Iterator["subprocess.Popen[str]"]:
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
-        env=os.environ
-        | {"CUDA_VISIBLE_DEVICES": "-1", "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": "-1", "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
         start_new_session=True,  # Ctrl-C is for the trainer, which then stops the servers in order.
     ) as server:
         try:
@@ -73,7 +72,5 @@ def running_server(*arguments: str) -> Iterator["subprocess.Popen[str]"]:
 def wait_until_ready(server: "subprocess.Popen[str]") -> str:
     assert server.stdout is not None
     if not (line := server.stdout.readline()):
-        raise RuntimeError(
-            f"A tf.data server exited with status {server.wait()} as it started; its error is above."
-        )
+        raise RuntimeError(f"A tf.data server exited with status {server.wait()} as it started; its error is above.")
     return line

@@ -21,9 +21,7 @@ def leaves(
     """Each leaf's name, the leaf, and a feature tree that holds it alone. A nested Dataset counts as a Sequence."""
     if isinstance(feature, theirs.FeaturesDict):
         for key, child in feature.items():
-            yield from leaves(
-                child, (*path, key), lambda inner, key=key: wrap(theirs.FeaturesDict({key: inner}))
-            )  # type: ignore[misc]
+            yield from leaves(child, (*path, key), lambda inner, key=key: wrap(theirs.FeaturesDict({key: inner})))  # type: ignore[misc]
     elif isinstance(feature, theirs.Sequence):
         length = _infos(feature.get_serialized_info())[0].shape[0]
         yield from leaves(feature.feature, path, lambda inner: wrap(theirs.Sequence(inner, length)))
@@ -47,11 +45,7 @@ def _infos(info: Any) -> list[Any]:
 def _native(leaf: Any, stored: Any) -> Any:
     """Our own spec, where it gives the same values; it decodes a batch at a time."""
     shape, dtype = tuple(stored.shape), stored.tf_dtype
-    if (
-        type(leaf) is theirs.Image
-        and leaf.np_dtype in (np.uint8, np.uint16)
-        and leaf.shape[2] in (None, 1, 3, 4)
-    ):
+    if type(leaf) is theirs.Image and leaf.np_dtype in (np.uint8, np.uint16) and leaf.shape[2] in (None, 1, 3, 4):
         size = None if None in leaf.shape[:2] else leaf.shape[:2]
         image = Image(size, leaf.shape[2] or 3, leaf.tf_dtype, resize="none")
         return Repeated(image, shape[0]) if shape else image

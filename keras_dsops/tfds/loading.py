@@ -61,14 +61,12 @@ def from_tfds(
     if as_supervised:
         if not info.supervised_keys or request.inputs or request.label:
             raise ValueError(
-                f"{info.name!r} has no `supervised_keys`, or they would override yours. Pass `inputs` and `label` alone."
+                f"{info.name!r} has no `supervised_keys`, or they would override yours. Use `inputs` and `label`."
             )
         roles = zip(("inputs", "label", "sample_weight"), info.supervised_keys, strict=False)
         request = dataclasses.replace(request, **{role: _selector(keys, schema) for role, keys in roles})  # type: ignore[arg-type]
     classes = {
-        name: leaf.names
-        for name, leaf, _ in leaves(info.features)
-        if isinstance(leaf, tfds.features.ClassLabel)
+        name: leaf.names for name, leaf, _ in leaves(info.features) if isinstance(leaf, tfds.features.ClassLabel)
     }
     label = request.label or (next(iter(classes)) if len(classes) == 1 else None)
 
@@ -102,9 +100,7 @@ def _prepared_builder(tfds: Any, source: Any, data_dir: paths.Path | None, downl
         raise TypeError(f"`name_or_dir` must be a name, a directory or a TFDS builder. Received: {source!r}")
     if not builder.info.splits or not builder.is_prepared():
         if not download:
-            raise FileNotFoundError(
-                f"{builder.name!r} is not prepared in {builder.data_dir!r}. Pass `download=True`."
-            )
+            raise FileNotFoundError(f"{builder.name!r} is not prepared in {builder.data_dir!r}. Pass `download=True`.")
         builder.download_and_prepare()
     return builder
 
@@ -124,9 +120,7 @@ def _selector(keys: Any, schema: Schema) -> Selector:
 
 def _sources(request: Request, info: Any, split: Any) -> Sequence[Any]:
     try:
-        instructions = [
-            instruction for instruction in info.splits[split].file_instructions if instruction.take
-        ]
+        instructions = [instruction for instruction in info.splits[split].file_instructions if instruction.take]
     except (KeyError, ValueError, AssertionError) as error:
         raise ValueError(
             f"Cannot read the split {split!r}: {error} {suggest(str(split), list(info.splits))}"
@@ -134,9 +128,7 @@ def _sources(request: Request, info: Any, split: Any) -> Sequence[Any]:
     if not instructions:
         raise ValueError(f"The split {split!r} has no records.")
     files = list(dict.fromkeys(paths.absolute(instruction.filename) for instruction in instructions))
-    opened = dict(
-        zip(files, open_sources(files, request.indexes(files, build=False), _SAMPLE_BYTES), strict=True)
-    )
+    opened = dict(zip(files, open_sources(files, request.indexes(files, build=False), _SAMPLE_BYTES), strict=True))
     sources = []
     for instruction in instructions:
         source, promised = opened[paths.absolute(instruction.filename)], instruction.examples_in_shard
@@ -146,10 +138,6 @@ def _sources(request: Request, info: Any, split: Any) -> Sequence[Any]:
             and (count := source.survey.records + source.survey.foreign) != promised
         ):
             raise DataError(f"{source.path!r} has {count:,} records, but its metadata says {promised:,}.")
-        rows = (
-            None
-            if instruction.take == promised
-            else range(instruction.skip, instruction.skip + instruction.take)
-        )
+        rows = None if instruction.take == promised else range(instruction.skip, instruction.skip + instruction.take)
         sources.append(dataclasses.replace(source, promised=promised, rows=rows))
     return sources

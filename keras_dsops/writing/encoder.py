@@ -40,9 +40,7 @@ class Encoder:
 
     def finish(self) -> Schema:
         if rounded := [name for name, column in self._columns.items() if column.is_rounded]:
-            warn(
-                f"Values of {listing(rounded)} were rounded to float32. Pass NumPy float64 to keep them exactly."
-            )
+            warn(f"Values of {listing(rounded)} were rounded to float32. Pass NumPy float64 to keep them exactly.")
         typed = {name: column for name, column in sorted(self._columns.items()) if column.dtype is not None}
         return Schema({name: column.feature(column.count < self.records) for name, column in typed.items()})
 
@@ -63,9 +61,7 @@ def _encoding(dtype: np.dtype) -> str:
 def _as_array(value: Any) -> tuple[np.ndarray, bool]:
     """Also tells whether the value has a dtype of its own, which Python's numbers have not."""
     if isinstance(value, tf.RaggedTensor | tf.SparseTensor):
-        raise ValueError(
-            "cannot store a ragged or sparse tensor. Store its values and lengths as two features."
-        )
+        raise ValueError("cannot store a ragged or sparse tensor. Store its values and lengths as two features.")
     if isinstance(value, bytes | bytearray):
         return np.array(bytes(value), object), True
     if hasattr(value, "__array__") and (array := np.asarray(value)).dtype.kind not in "OSUT":
@@ -98,9 +94,7 @@ class _Column:
         self.count += 1
         match _encoding(dtype):
             case "bytes_list":
-                feature.bytes_list.value.extend(
-                    v.encode() if isinstance(v, str) else bytes(v) for v in array.flat
-                )
+                feature.bytes_list.value.extend(v.encode() if isinstance(v, str) else bytes(v) for v in array.flat)
             case "int64_list":
                 feature.int64_list.value.extend(array.astype(np.int64).ravel().tolist())
             case "float_list":
@@ -117,17 +111,11 @@ class _Column:
         if shape == (0,) and known:
             shape = (0, *known[1:])  # type: ignore[arg-type]
         if len(shape) != len(known) or shape[1:] != known[1:] or 0 in shape[1:]:
-            raise ValueError(
-                f"shape {shape} does not fit the earlier {known}. Only the first size may vary or be 0."
-            )
+            raise ValueError(f"shape {shape} does not fit the earlier {known}. Only the first size may vary or be 0.")
         self.shape = shape if not shape or 0 < shape[0] == known[0] else (None, *shape[1:])
 
     def _note_dtype(self, array: np.ndarray, has_dtype: bool) -> np.dtype:
-        dtype = (
-            np.dtype(np.float32)
-            if array.dtype == np.float64 and not has_dtype
-            else array.dtype.newbyteorder("=")
-        )
+        dtype = np.dtype(np.float32) if array.dtype == np.float64 and not has_dtype else array.dtype.newbyteorder("=")
         known = dtype if self.dtype is None else self.dtype
         old, new = _encoding(known), _encoding(dtype)
         self._has_negatives |= dtype.kind == "i" and bool((array < 0).any())
@@ -152,6 +140,4 @@ class _Column:
             return Tensor(dtype, self.shape, encoding, default_value=0 if has_gaps else None)
         if None in self.shape or (has_gaps and self.shape):
             return tf.io.FixedLenSequenceFeature(self.shape[1:], dtype, allow_missing=True)
-        return tf.io.FixedLenFeature(
-            self.shape, dtype, (b"" if dtype == tf.string else 0) if has_gaps else None
-        )
+        return tf.io.FixedLenFeature(self.shape, dtype, (b"" if dtype == tf.string else 0) if has_gaps else None)

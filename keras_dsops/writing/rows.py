@@ -20,9 +20,7 @@ def rows_of(data: Any) -> tuple[Iterable[Any], int | None]:
     pandas = sys.modules.get("pandas")
     if pandas and isinstance(data, pandas.DataFrame):
         if not data.columns.is_unique:
-            raise ValueError(
-                f"`data` has several columns named {listing(data.columns[data.columns.duplicated()])}."
-            )
+            raise ValueError(f"`data` has several columns named {listing(data.columns[data.columns.duplicated()])}.")
         data = dict(data.items())
     if isinstance(data, Mapping):
         return _rows_of_columns({name: _as_column(name, column) for name, column in flattened(data)})
@@ -40,11 +38,7 @@ def flattened(row: Mapping[Any, Any]) -> list[tuple[str, Any]]:
     for name, value in row.items():
         if not isinstance(name, str):
             raise TypeError(f"Feature names must be strings. Received: {name!r}")
-        nested = (
-            [(f"{name}/{key}", item) for key, item in flattened(value)]
-            if isinstance(value, Mapping)
-            else None
-        )
+        nested = [(f"{name}/{key}", item) for key, item in flattened(value)] if isinstance(value, Mapping) else None
         for key, item in [(name, value)] if nested is None else nested:
             if key in flat:
                 raise ValueError(f"Two features would both be named {key!r}. Rename one.")
@@ -65,9 +59,7 @@ def _as_column(name: str, column: Any) -> Any:
     if isinstance(column, tf.Tensor | tf.RaggedTensor):
         column = column.numpy()
     if isinstance(column, str | bytes) or not isinstance(column, Sized) or getattr(column, "ndim", 1) == 0:
-        raise TypeError(
-            f"Column {name!r} must have a value for each record. For one record, pass `[record]`."
-        )
+        raise TypeError(f"Column {name!r} must have a value for each record. For one record, pass `[record]`.")
     return column
 
 

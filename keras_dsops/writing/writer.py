@@ -90,11 +90,7 @@ def write_tfrecords(
         if not encoder.records:
             raise ValueError("`data` has no records, so nothing was written.")
         pattern = target if has_suffix else target + _SUFFIXES[compression]
-        names = (
-            [target]
-            if is_one_file
-            else [paths.shard_name(pattern, n, len(partials)) for n in range(len(partials))]
-        )
+        names = [target] if is_one_file else [paths.shard_name(pattern, n, len(partials)) for n in range(len(partials))]
         _publish(partials, names, old, encoder.finish())
     finally:
         for partial in partials:
@@ -104,9 +100,7 @@ def write_tfrecords(
 
 def _existing(target: str, has_suffix: bool) -> list[str]:
     stem = paths.RECORD_SUFFIX.sub("", target)
-    shards = [
-        path for path in paths.numbered_shards(stem) if not has_suffix or path.endswith(target[len(stem) :])
-    ]
+    shards = [path for path in paths.numbered_shards(stem) if not has_suffix or path.endswith(target[len(stem) :])]
     return [target, *shards] if tf.io.gfile.exists(target) else shards
 
 

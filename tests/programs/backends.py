@@ -8,8 +8,8 @@ import tensorflow as tf
 from keras_dsops import distribute, export, parsed_tfrecords
 from keras_dsops.callbacks import InputMonitor
 from keras_dsops.layers import ParseExample
-from tests.programs.resuming import assert_resumes_exactly
 from tests.programs.common import Regressor, assert_same_outcome, compiled, outcome, shards
+from tests.programs.resuming import assert_resumes_exactly
 from tests.support import numbered_row
 
 
@@ -48,10 +48,7 @@ def test_data_parallel_equals_one_device():
     files = shards([30, 13])
 
     def data():
-        return [
-            parsed_tfrecords(files, label="y", batch_size=8, seed=0, shuffle=shuffle)
-            for shuffle in (True, False)
-        ]
+        return [parsed_tfrecords(files, label="y", batch_size=8, seed=0, shuffle=shuffle) for shuffle in (True, False)]
 
     expected = outcome(compiled(Regressor()), *data())
     parallel = keras.distribution.DataParallel()
@@ -59,9 +56,7 @@ def test_data_parallel_equals_one_device():
     with parallel.scope():
         with pytest.raises(ValueError, match=r"keras_dsops\.distribute"):
             compiled(Regressor()).fit(data()[0], verbose=0)
-        assert_same_outcome(
-            outcome(compiled(Regressor()), *(distribute(d, parallel) for d in data())), expected
-        )
+        assert_same_outcome(outcome(compiled(Regressor()), *(distribute(d, parallel) for d in data())), expected)
 
 
 @pytest.mark.parametrize("options", [{}, {"steps_per_epoch": 5, "wrap": lambda dataset: dataset.repeat()}])

@@ -37,9 +37,7 @@ class Regressor(keras.Model):
         super().__init__(**keywords)
         self.note = note
         start = keras.initializers.Constant(0.3)
-        self.dense = keras.layers.Dense(
-            1, kernel_initializer=start, kernel_regularizer=keras.regularizers.L2(0.01)
-        )
+        self.dense = keras.layers.Dense(1, kernel_initializer=start, kernel_regularizer=keras.regularizers.L2(0.01))
 
     def call(self, x):
         if self.note:

@@ -83,10 +83,7 @@ def test_other_ways_to_fit(strategy, compiling, fitting):
     files = shards([43])
 
     def data():
-        return [
-            parsed_tfrecords(files, label="y", batch_size=8, seed=0, shuffle=shuffle)
-            for shuffle in (True, False)
-        ]
+        return [parsed_tfrecords(files, label="y", batch_size=8, seed=0, shuffle=shuffle) for shuffle in (True, False)]
 
     train, test = (distribute(dataset, strategy) for dataset in data())
     found = outcome(mirrored(strategy=strategy, **compiling), train, test, **fitting)
@@ -117,9 +114,7 @@ def test_batch_normalization_and_saving(tmp_path):
     model.save(tmp_path / "model.keras")
     assert b"dsops" not in (tmp_path / "model.keras").read_bytes()
     loaded = keras.saving.load_model(tmp_path / "model.keras")
-    np.testing.assert_allclose(
-        loaded.predict(np.ones((2, 2)), verbose=0), model.predict(np.ones((2, 2)), verbose=0)
-    )
+    np.testing.assert_allclose(loaded.predict(np.ones((2, 2)), verbose=0), model.predict(np.ones((2, 2)), verbose=0))
 
 
 class Words(keras.Model):
@@ -156,9 +151,7 @@ def test_strings_ragged_and_sparse():
 @two_devices_suffice
 def test_straight_to_fit_is_exact_or_points_to_distribute():
     seen = Seen()
-    mirrored(seen.note, prepare=False).fit(
-        parsed_tfrecords(shards([20, 2]), label="y", batch_size=8), verbose=0
-    )
+    mirrored(seen.note, prepare=False).fit(parsed_tfrecords(shards([20, 2]), label="y", batch_size=8), verbose=0)
     assert sorted(seen.take()) == list(range(22))
     for dataset in (parsed_tfrecords(shards([21]), label="y"), words()):
         with pytest.raises(ValueError, match=r"keras_dsops\.distribute"):
@@ -168,15 +161,10 @@ def test_straight_to_fit_is_exact_or_points_to_distribute():
 @two_devices_suffice
 def test_fit_runs_on_the_multi_device_ops(monkeypatch):
     used, step = [], replicas.KerasSteps.__next__
-    monkeypatch.setattr(
-        replicas.KerasSteps, "__next__", lambda self: used.append(self.iterator) or step(self)
-    )
+    monkeypatch.setattr(replicas.KerasSteps, "__next__", lambda self: used.append(self.iterator) or step(self))
     mirrored().fit(distribute(parsed_tfrecords(shards([8]), label="y", batch_size=4), STRATEGY), verbose=0)
     found = {op for dataset in used[0]._shards.shard_datasets for op in used_ops(dataset)}
-    assert (
-        len(used) == 2
-        and {"MultiDeviceIteratorFromStringHandle", "MultiDeviceIteratorGetNextFromShard"} <= found
-    )
+    assert len(used) == 2 and {"MultiDeviceIteratorFromStringHandle", "MultiDeviceIteratorGetNextFromShard"} <= found
 
 
 def used_ops(dataset):
@@ -236,9 +224,7 @@ def test_iterator_deals_in_turn_eagerly_and_in_a_function():
 def test_iterator_with_composites_and_a_short_last_step():
     rows = tf.ragged.constant([[number] * number for number in range(1, 6)])
     dataset = (
-        Dataset.from_tensor_slices(rows)
-        .ragged_batch(1)
-        .map(lambda row: {"ragged": row, "sparse": row.to_sparse()})
+        Dataset.from_tensor_slices(rows).ragged_batch(1).map(lambda row: {"ragged": row, "sparse": row.to_sparse()})
     )
     iterator = ops.MultiDeviceIterator(dataset, STRATEGY)
     parts = [part for step in iterator for part in STRATEGY.experimental_local_results(step)]

@@ -12,7 +12,18 @@ class Crash(Exception):
     pass
 
 
-def train(files, directory, crash_at=None, *, data=None, wrap=lambda dataset: dataset, steps_per_execution=1, save_freq=1, seed=1, **fitting):
+def train(
+    files,
+    directory,
+    crash_at=None,
+    *,
+    data=None,
+    wrap=lambda dataset: dataset,
+    steps_per_execution=1,
+    save_freq=1,
+    seed=1,
+    **fitting,
+):
     keras.utils.set_random_seed(seed)
     dataset = parsed_tfrecords(files, **{"inputs": "x", "label": "y", "batch_size": 8} | (data or {}))
     model = keras.Sequential([keras.layers.Dense(4), keras.layers.Dropout(0.3), keras.layers.Dense(1)])

@@ -78,9 +78,14 @@ def test_op_sharding_and_compression(cluster):
     numbers = Dataset.range(20).map(lambda n: {"n": n, "list": tf.RaggedTensor.from_tensor([[n]])})
     for compression in ("AUTO", "SNAPPY", None):
         served = ops.data_service(
-            numbers, cluster.address, compression=compression, max_outstanding_requests=2, task_refresh_interval_hint_ms=50,
-            data_transfer_protocol="grpc", target_workers="ANY",
-        )  # fmt: skip
+            numbers,
+            cluster.address,
+            compression=compression,
+            max_outstanding_requests=2,
+            task_refresh_interval_hint_ms=50,
+            data_transfer_protocol="grpc",
+            target_workers="ANY",
+        )
         assert sorted((int(e["n"]), int(e["list"][0, 0])) for e in served) == [(n, n) for n in range(20)]
     assert "DataServiceDatasetV4" in graph_nodes(served)
     copies = ops.data_service(
@@ -92,9 +97,7 @@ def test_op_sharding_and_compression(cluster):
 def test_op_shared_jobs_caches_and_coordinated_reads(cluster):
     def reader(dataset_id, dataset=None, **keywords):
         spec = tf.TensorSpec([], tf.int64)
-        return iter(
-            ops.data_service(dataset, cluster.address, dataset_id=dataset_id, element_spec=spec, **keywords)
-        )
+        return iter(ops.data_service(dataset, cluster.address, dataset_id=dataset_id, element_spec=spec, **keywords))
 
     one, two = reader("finite", Dataset.range(30), job_name="shared"), reader("finite", job_name="shared")
     assert sorted(map(int, [next(two), *one, *two])) == list(range(30))
@@ -227,9 +230,7 @@ def test_each_record_once_an_epoch_under(cluster, local_work, fault):
         FILES, label="y", batch_size=10, service=Service(cluster.address, timeout=3, stall_timeout=10)
     )
     steps = iter(range(10**6))
-    strike = keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda batch, logs: next(steps) == 430 and harm(cluster)
-    )
+    strike = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: next(steps) == 430 and harm(cluster))
     with warnings.catch_warnings(record=True, action="always") as caught:
         epochs = Recorder().record(dataset, [strike], epochs=3)
     assert [sorted(epoch) for epoch in epochs] == [list(range(RECORDS))] * 3

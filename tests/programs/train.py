@@ -30,7 +30,9 @@ keras.utils.set_random_seed(1)
 class Net(keras.Model):
     def __init__(self):
         super().__init__()
-        self.body = keras.Sequential([keras.layers.Dense(8), keras.layers.BatchNormalization(), keras.layers.Dropout(0.3), keras.layers.Dense(1)])
+        self.body = keras.Sequential(
+            [keras.layers.Dense(8), keras.layers.BatchNormalization(), keras.layers.Dropout(0.3), keras.layers.Dense(1)]
+        )
 
     def call(self, x, training=False):
         if training:
@@ -53,4 +55,8 @@ with strategy.scope():
 train = parsed_tfrecords(files, label="y", batch_size=8)
 callbacks = [keras.callbacks.LambdaCallback(on_train_batch_end=after_step), Resume(directory, train, save_freq=4)]
 model.fit(train if mode == "one" else distribute(train, strategy), epochs=3, callbacks=callbacks, verbose=0)
-print(json.dumps({"seen": seen, "weights": hashlib.sha256(b"".join(w.tobytes() for w in model.get_weights())).hexdigest()}))
+print(
+    json.dumps(
+        {"seen": seen, "weights": hashlib.sha256(b"".join(w.tobytes() for w in model.get_weights())).hexdigest()}
+    )
+)

@@ -30,10 +30,7 @@ for name, options in [("one", {}), ("uneven", {"batch_size": 14}), ("compressed"
 
     def data(name=name, options=options):
         keywords = {"label": "y", "batch_size": 20} | options
-        return [
-            parsed_tfrecords(directory / name, seed=0, shuffle=shuffle, **keywords)
-            for shuffle in (True, False)
-        ]
+        return [parsed_tfrecords(directory / name, seed=0, shuffle=shuffle, **keywords) for shuffle in (True, False)]
 
     expected = outcome(compiled(Regressor()), *data())
     found = outcome(model(), *(distribute(dataset, strategy) for dataset in data()))
