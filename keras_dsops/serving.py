@@ -10,6 +10,7 @@ from keras_dsops import internals
 from keras_dsops.ops.python_calls import calls_python
 from keras_dsops.pipeline.dataset import RecordDataset, parts_of
 from keras_dsops.pipeline.parser import Parser
+from keras_dsops.pipeline.preprocessing import for_inference
 from keras_dsops.pipeline.roles import names_in, select
 from keras_dsops.records import paths
 
@@ -28,7 +29,7 @@ def export(model: keras.Model, path: paths.Path, dataset: RecordDataset) -> None
         raise ValueError("`model` must be a `keras.Model` that has been built or trained.")
     if keras.backend.backend() not in ("tensorflow", "jax"):
         raise ValueError("Export needs the TensorFlow or JAX backend. Save the model as `.keras`, and load it on one.")
-    inputs, transform = recipe.roles.inputs, recipe.transform
+    inputs, transform = recipe.roles.inputs, for_inference(recipe.transform)
     parser = Parser(dataset.schema.select(names_in(inputs, "inputs")))
 
     @tf.function

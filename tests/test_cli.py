@@ -51,6 +51,7 @@ def test_inspect_gives_a_call_that_runs(tmp_path, command):
     )
     [(x, y)] = eval(report["call"], {"keras_dsops": keras_dsops})
     assert x["photo"].shape == (2, 4, 6, 3) and sorted(y.numpy()) == [0, 1]
+    assert x.keys() == {"photo", "rare"}
     text = command("inspect", tmp_path / "it's")
     assert "looks like PNG images" in text and report["call"] in text
 

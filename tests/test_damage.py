@@ -121,6 +121,7 @@ def test_a_cut_between_records_is_caught_against_an_index(tmp_path):
         assert [(fault.record, fault.lost) for fault in verify(path)] == [(5, 4)]
     with pytest.warns(UserWarning, match="had 9 records"):
         assert parsed_tfrecords(cached).num_records == 5
+    assert verify(cached) and build_index(cached) == 5 and not verify(cached)
     with pytest.raises(ValueError, match="had 9 records"):
         parsed_tfrecords(beside)
     build_index(beside, beside=True)
@@ -216,3 +217,20 @@ def test_bombs_are_refused_in_little_memory(tmp_path, claimed):
         assert tracemalloc.get_traced_memory()[1] < 100 * 2**20
     finally:
         tracemalloc.stop()
+
+
+def test_an_index_knows_how_much_a_cut_lost(tmp_path):
+    path = write(tmp_path / "a", map(numbered_row, range(90)))
+    build_index(path, beside=True)
+    path.write_bytes(path.read_bytes()[: sum(map(len, frames(50)))])
+    with pytest.raises(ValueError, match="cut short"):
+        parsed_tfrecords(f"file://{path}")
+    path.write_bytes(path.read_bytes()[:-3])
+    with pytest.raises(ValueError, match="at least 41"):
+        parsed_tfrecords(path, on_error=Skip(1))
+
+
+def test_interrupted_downloads(tmp_path):
+    (tmp_path / "a.gz").touch()
+    (tmp_path / "b").write_bytes(checksums.frame(example({"v": b"x" * 9000}))[:4096].ljust(30_000, b"\0"))
+    assert [(fault.path[-1], fault.record) for fault in verify(tmp_path)] == [("z", 0), ("b", 0), ("b", 1)]

@@ -90,6 +90,9 @@ def test_gaps_and_repeats(tmp_path):
     write_shards(tmp_path, [1, 1, 1])
     with pytest.warns(UserWarning, match="more than once"):
         assert read([tmp_path, tmp_path / "part-00000-of-00003"]) == [0, 1, 2]
+    (tmp_path / ".latest").symlink_to(tmp_path)
+    with pytest.warns(UserWarning, match="more than once"):
+        assert read([tmp_path, tmp_path / ".latest"]) == [0, 1, 2]
     (tmp_path / "part-00001-of-00003").unlink()
     with pytest.warns(UserWarning, match="part-00001-of-00003"):
         assert read(tmp_path) == [0, 2]

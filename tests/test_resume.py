@@ -3,12 +3,13 @@ import json
 import shutil
 import signal
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 from keras_dsops import Tuning, distribute, parsed_tfrecords
-from keras_dsops.callbacks import Resume
+from keras_dsops.callbacks import InputMonitor, Resume
 from keras_dsops.records import storage
 from tests.programs.resuming import Crash, assert_resumes_exactly, train
 from tests.support import FIXTURES, finish, id_batches, last_json, run_python, start_python, start_workers, write_shards
@@ -63,18 +64,49 @@ def test_positions_where_batches_cannot_be_counted(files):
     ("crashes", "options"),
     [
         ([2, 7], {}),
-        ([6], {"validation_data": (np.ones((2, 2)), np.ones(2))}),
+        ([2], {"first": [InputMonitor(verbose=False)]}),
+        ([6], {"redone": 1, "validation_data": (np.ones((2, 2)), np.ones(2))}),
         ([8], {"data": {"cache": True}, "class_weight": {0: 1, 1: 2}}),
-        ([3, 3], {"data": {"index": False}}),
+        ([3, 4], {"data": {"index": False}}),
         ([4, 3], {"steps_per_epoch": 3, "epochs": 4}),
         ([5], {"steps_per_epoch": 4, "epochs": 4}),
         ([6, 3], {"steps_per_epoch": 5, "wrap": lambda dataset: dataset.repeat()}),
-        ([13], {"steps_per_epoch": 5, "wrap": lambda dataset: dataset.repeat(), "data": {"index": False}}),
+        ([13, 1], {"steps_per_epoch": 5, "wrap": lambda dataset: dataset.repeat(), "data": {"index": False}}),
         ([3], {"steps_per_execution": 4, "save_freq": datetime.timedelta(0)}),
     ],
 )
 def test_fit_resumes_exactly(files, tmp_path, crashes, options):
     assert_resumes_exactly(files, tmp_path, crashes, **options)
+
+
+def test_a_stop_within_an_epoch_carries_on_from_there(files, tmp_path):
+    stop = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda batch, logs: setattr(stop.model, "stop_training", batch == 1)
+    )
+    assert train(files, tmp_path / "saved", first=[stop], save_freq="epoch")[2] == [0, 1]
+    assert train(files, tmp_path / "saved", epochs=1)[2] == [2, 3, 4, 5]
+
+
+def test_a_model_with_its_own_step_and_optimizers(files, tmp_path):
+    class Pair(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.dense, self.second = keras.layers.Dense(1), keras.optimizers.Adam(0.1)
+
+        def train_step(self, x):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(self.dense(x) ** 2)
+            self.second.apply(tape.gradient(loss, self.dense.weights), self.dense.weights)
+            return {"loss": loss}
+
+    def weights(directory, epochs):
+        keras.utils.set_random_seed(0)
+        model, dataset = Pair(), parsed_tfrecords(files, inputs="x")
+        model.compile()
+        model.fit(dataset, epochs=epochs, callbacks=[Resume(tmp_path / directory, dataset)], verbose=0)
+        return model.get_weights()[0].tolist()
+
+    assert weights("split", 1) != weights("split", 2) == weights("whole", 2)
 
 
 def test_after_a_finished_run(files, tmp_path):
@@ -93,6 +125,7 @@ def test_changes_and_torn_checkpoints(files, tmp_path):
         ({"data": {"seed": 6}}, "seed was 5 and is 6"),
         ({"steps_per_epoch": 2}, "steps_per_epoch was None and is 2"),
         ({"wrap": lambda dataset: dataset.skip(1)}, "must get the dataset"),
+        ({"wrap": lambda dataset: dataset.take(2).repeat(2)}, "`take` and then `repeat`"),
         ({"data": {"tuning": Tuning(deterministic=False)}}, "no fixed order"),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -107,9 +140,6 @@ def test_changes_and_torn_checkpoints(files, tmp_path):
 
 def test_checkpoint_format_is_pinned(tmp_path):
     fixture = FIXTURES / "resume-v1"
-        with pytest.raises(Crash):
-        min((fixture / "checkpoints").iterdir()).unlink() if len(
-            list((fixture / "checkpoints").iterdir())
     expected, _, _ = train(fixture / "data", tmp_path / "whole")
     weights, _, calls = train(fixture / "data", shutil.copytree(fixture / "checkpoints", tmp_path / "saved"), seed=2)
     assert len(calls) == 12

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from keras_dsops import parsed_tfrecords, verify, write_tfrecords
+from keras_dsops import Tensor, parsed_tfrecords, verify, write_tfrecords
 from keras_dsops.records import framing
 from tests.support import FIXTURES, finish, ids, start_python
 from tests.test_features import first
@@ -163,3 +163,20 @@ def test_bad_data(tmp_path, data, message):
     with pytest.raises((TypeError, ValueError), match=message):
         write_tfrecords(tmp_path, data)
     assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int32"])
+def test_a_column_that_one_set_lacks_is_filled_unless_it_is_the_label(tmp_path, dtype):
+    write_tfrecords(tmp_path / "day1", {"a": [1]})
+    write_tfrecords(tmp_path / "day2", {"a": [2], "b": np.ones(1, dtype)})
+    assert first(tmp_path) == {"a": [1, 2], "b": [0, 1]}
+    write_tfrecords(tmp_path / "own" / "gaps", [{"a": 1, "b": np.ones(2, dtype)}, {"a": 2, "b": None}])
+    for files in (tmp_path / "day*", tmp_path / "own"):
+        with pytest.raises(ValueError, match=r"'b'.*missing"):
+            first(files, label="b")
+
+
+def test_raw_bytes_are_not_read_as_another_dtype(tmp_path):
+    write_tfrecords(tmp_path, {"a": np.ones((1, 2))})
+    with pytest.raises(ValueError, match="raw float64"):
+        first(tmp_path, {"a": Tensor("float32", (None,))})

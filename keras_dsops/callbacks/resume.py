@@ -18,6 +18,7 @@ from keras_dsops.distribution.workers import Workers
 from keras_dsops.messages import check_int, differences
 from keras_dsops.pipeline import position
 from keras_dsops.pipeline.dataset import RecordDataset, parts_of
+from keras_dsops.pipeline.stream_reader import StreamReader
 from keras_dsops.records import paths
 
 
@@ -55,6 +56,7 @@ class Resume(keras.callbacks.Callback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._loop = internals.EpochLoop()
+        self._length = self._loop.length
         self._repeats = self._check_input(self._loop.dataset)
         self._workers = Workers(getattr(self.model, "distribute_strategy", None))
         if self._workers.is_chief:
@@ -68,7 +70,6 @@ class Resume(keras.callbacks.Callback):
         if self._restored:
             self._restore(self._restored)
         self._unsaved_steps, self._saved_at, self._is_terminated = 0, time.monotonic(), False
-        self._resumed_logs: dict[str, Any] = {}
         if (
             threading.current_thread() is threading.main_thread()
             and signal.getsignal(signal.SIGTERM) != self._on_sigterm
@@ -86,7 +87,12 @@ class Resume(keras.callbacks.Callback):
                 "`fit` must get the dataset that `Resume` was given, changed by nothing but `distribute`, `map`, "
                 "`prefetch`, `repeat` and `take`. Otherwise steps cannot be matched to records."
             )
-        return "repeat" in (*steps, *found)
+        steps = (*reversed(found), *steps)
+        if "take" in steps and "repeat" in steps[steps.index("take") :]:
+            raise ValueError(
+                "`Resume` cannot follow `take` and then `repeat`. Use `steps_per_epoch` in place of `take`."
+            )
+        return "repeat" in steps
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         state, model = checkpoint.state, self.model
@@ -95,10 +101,12 @@ class Resume(keras.callbacks.Callback):
             raise ValueError(f"{checkpoint.path!r} was saved with other arguments: {changes}.")
         self._cursor.seek(seed, self._origin, 0)
         self._origin, self._seen = state["fit"]["origin"], state["fit"]["seen"]
+        if isinstance(self._recipe.reader, StreamReader):
+            self._recipe.reader.records_per_epoch = state["records_per_epoch"]
         if keras.backend.backend() == "tensorflow":
             build_from_spec(model, internals.spec_of_one_replica(self._loop.dataset.element_spec))
         checkpoint.restore("model", model.variables)
-        checkpoint.restore("optimizer", model.optimizer.variables)
+        checkpoint.restore("optimizer", _optimizer_variables(model))
         internals.set_initial_epoch(model, state["fit"]["epoch"])
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
@@ -114,7 +122,6 @@ class Resume(keras.callbacks.Callback):
             )
             if self._step:
                 checkpoint.restore("metrics", self.model.metrics_variables)
-                self._resumed_logs = self.model.get_metrics_result()
         elif not self._seen:
             self._cursor.seek(self._cursor.seed, self._origin, 0)
 
@@ -125,16 +132,21 @@ class Resume(keras.callbacks.Callback):
         is_overdue = self._every_seconds is not None and time.monotonic() - self._saved_at >= self._every_seconds
         # Saving reads variables from every worker, so all must decide alike.
         is_overdue, is_terminated = self._workers.any(is_overdue, self._is_terminated)
-        if is_overdue or is_terminated or self._unsaved_steps >= (self._every_steps or np.inf):
+        is_due = is_overdue or is_terminated or self._unsaved_steps >= (self._every_steps or np.inf)
+        if is_due and not self._is_at_epoch_end():  # Keras cannot run an epoch that has no step left.
             self._save(self._epoch, self._step, is_terminated)
 
+    def _is_at_epoch_end(self) -> bool:
+        length = self._length or (None if self._repeats else self._recipe.known_steps)
+        return self._step >= (self._loop.arguments["steps_per_epoch"] or np.inf) or self._seen >= (length or np.inf)
+
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        for name, value in self._resumed_logs.items() if logs is not None else ():
-            logs.setdefault(name, value)  # Keras has none if the resumed epoch had no step left.
-        self._resumed_logs = {}
+        if self.model.stop_training and self._step and not self._is_at_epoch_end():
+            self._save(epoch, self._step, *self._workers.any(self._is_terminated))
+            return
         if not self._loop.keeps_iterator:
             per_pass = self._recipe.known_steps if self._repeats else None
-            self._origin += max(-(-min(self._seen, self._loop.length or self._seen) // per_pass), 1) if per_pass else 1
+            self._origin += max(-(-min(self._seen, self._length or self._seen) // per_pass), 1) if per_pass else 1
             self._seen = 0
         self._save(epoch + 1, 0, *self._workers.any(self._is_terminated))
 
@@ -149,6 +161,7 @@ class Resume(keras.callbacks.Callback):
         )
         state = {
             "position": position.describe_position(self._recipe, self._cursor.seed, self._origin + passes, data_step),
+            "records_per_epoch": getattr(self._recipe.reader, "records_per_epoch", None),
             "fit": {
                 "epoch": epoch,
                 "step": step,
@@ -159,7 +172,7 @@ class Resume(keras.callbacks.Callback):
         }
         groups = {
             "model": model.variables,
-            "optimizer": model.optimizer.variables,
+            "optimizer": _optimizer_variables(model),
             "metrics": model.metrics_variables,
         }
         values = {
@@ -185,6 +198,12 @@ class Resume(keras.callbacks.Callback):
         self._is_terminated = False
         if and_terminate:
             signal.raise_signal(signal.SIGTERM)
+
+
+def _optimizer_variables(model: keras.Model) -> list[keras.Variable]:
+    """A model with its own `train_step`, such as a GAN, may hold several optimizers."""
+    optimizers = (value for _, value in sorted(vars(model).items()) if isinstance(value, keras.optimizers.Optimizer))
+    return [variable for optimizer in optimizers for variable in optimizer.variables]
 
 
 def _torch_random() -> list[np.ndarray]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from keras_dsops.messages import progress, warn
+from keras_dsops.messages import DataError, progress, warn
 from keras_dsops.records import framing, index_store, paths, storage
 from keras_dsops.records.framing import Damage, Run
 from keras_dsops.records.index import FileIndex, IndexBuilder, edge_checksums
@@ -40,6 +40,9 @@ def build_index(files: paths.Files, *, beside: bool = False) -> int:
             index_store.save(index, beside=True)
             storage.remove(index_store.location(index.path, beside=False))
     else:
+        for path in found:
+            if (old := index_store.load(path, beside=False)) and old.stamp != storage.stamp(path):
+                storage.remove(index_store.location(path, beside=False))
         indexes = [index for index in find_indexes(found, True) if index]
     for index in indexes:
         if index.damage:
@@ -73,6 +76,7 @@ def find_indexes(files: Sequence[str], build: bool | str) -> list[FileIndex | No
     if not (build and is_quick()):
         indexes.update(zip(missing(), for_each_file(_copied_index, missing()), strict=True))
     if missing() and not (build is True or (build and is_quick())):
+        _refuse_shrunken(missing())
         return [None] * len(files)
     failures: list[Exception] = []
     indexes.update(zip(missing(), scan_files(missing(), "Indexing", lambda new: _keep(new, failures)), strict=True))
@@ -137,12 +141,30 @@ def _copied_index(path: str) -> FileIndex | None:
     return index if index and index.stamp.size == size and index.edges == edge_checksums(path, size) else None
 
 
+def _refuse_shrunken(files: Sequence[str]) -> None:
+    """Streaming would not notice that a file has lost whole records since it was indexed."""
+
+    def check(path: str) -> None:
+        old = index_store.load(path, beside=True)
+        if old and (size := storage.stamp(path).size) < old.stamp.size:
+            raise DataError(
+                f"{path!r} is cut short: it had {old.stamp.size:,} bytes when indexed, and now has {size:,}. "
+                "Restore it; if that is intended, call `build_index(files, beside=True)`."
+            )
+
+    for_each_file(check, files)
+
+
 def _keep(index: FileIndex, failures: list[Exception]) -> FileIndex:
     if cut := index_store.find_cut(index_store.load(index.path, beside=True), index):
         cause = f"{cut.cause}; if that is intended, call `build_index(files, beside=True)`"
         index = dataclasses.replace(index, damage=(dataclasses.replace(cut, cause=cause),))
     elif cut := index_store.find_cut(index_store.load(index.path, beside=False), index):
-        warn(f"{cut} If you did not rewrite it, restore it.")
+        # The old index stays, as the only evidence.
+        if index.damage:
+            return dataclasses.replace(index, damage=(cut,))
+        warn(f"{cut} Restore it; if that is intended, call `build_index(files)`.")
+        return index
     try:
         index_store.save(index, beside=False)
     except index_store.FILE_ERRORS as error:

@@ -22,5 +22,6 @@ def verify(files: paths.Files) -> list[Damage]:
         foreign = faults.foreign_file(source)
         strangers = [foreign] if foreign else [fault for _, fault in faults.misfits_in_file(source, [])]
         cuts = (index_store.find_cut(index_store.load(index.path, beside=beside), index) for beside in (True, False))
-        found += sorted([*index.damage, *strangers, *[*filter(None, cuts)][:1]], key=lambda fault: fault.offset)
+        damage = [*filter(None, cuts)][:1] or index.damage
+        found += sorted([*damage, *strangers], key=lambda fault: fault.offset)
     return found

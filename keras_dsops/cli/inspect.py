@@ -77,6 +77,10 @@ def _call(files: list[str], features: dict[str, Any]) -> str:
     if images:
         arguments.append("features={" + ", ".join(images) + "}")
     labels = [name for name, f in features.items() if _LABEL_NAME.fullmatch(name) and not (f["missing"] or f["image"])]
+    # `features` also selects, so the others have to be named.
+    inputs = {name: name for name, f in features.items() if f["dtype"] and name not in labels[:1]}
+    if 0 < len(images) < len(inputs):
+        arguments.append(f"inputs={inputs!r}")
     if labels and len(features) > 1:
         arguments.append(f"label={labels[0]!r}")
     return f"keras_dsops.parsed_tfrecords({', '.join(arguments)})"

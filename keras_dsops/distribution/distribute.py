@@ -65,7 +65,7 @@ def distribute(dataset: tf.data.Dataset, strategy: Any) -> Any:
         recipe.facts() | {"seed": cursor.seed if cursor.is_seeded else None},
         "Give all the same data and arguments.",
     )
-    cursor.seek(*workers.exchange([cursor.seed, cursor.epoch, cursor.step])[0])
+    cursor.seek(*workers.exchange([cursor.seed, cursor.leader.epoch, cursor.leader.step])[0])
     if not isinstance(recipe.reader, Layout):
         raise ValueError(
             "Streamed files cannot be shared exactly among workers, as their length is unknown. Pass `index=True`."

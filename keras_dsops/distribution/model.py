@@ -11,6 +11,7 @@ import keras
 import tensorflow as tf
 
 from keras_dsops import internals
+from keras_dsops.pipeline.graph import row_count
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +53,10 @@ def is_prepared(model: keras.Model) -> bool:
 
 
 def build_from_spec(model: keras.Model, element_spec: Any) -> None:
-    """Creates all variables by tracing, since a step under a strategy cannot."""
+    """Creates all variables by tracing, with no data read. Under a strategy, a step cannot create them."""
+    if internals.is_default_strategy(model.distribute_strategy):
+        tf.function(model.train_step).get_concrete_function(element_spec)
+        return
 
     def forward(data: Any) -> None:
         model(keras.utils.unpack_x_y_sample_weight(data)[0])
@@ -64,7 +68,7 @@ def build_from_spec(model: keras.Model, element_spec: Any) -> None:
         model.compute_loss(x, y, predicted, weight)
 
     with model.distribute_strategy.scope():
-        for function in (forward, score):
+        for function in (forward, score) if model.loss is not None else () if model.built else (forward,):
             with keras.StatelessScope([(variable, variable.value) for variable in model.variables]):
                 tf.function(function).get_concrete_function(element_spec)
         if model.optimizer is not None and not model.optimizer.built:
@@ -119,8 +123,11 @@ class _Steps:
         step = getattr(self._model, f"{kind}_step")
 
         def on_replica(data: Any, rows: Any, size: Any) -> Any:
+            if rows is None:  # TensorFlow's own iterators say nothing of how they split a batch.
+                rows = row_count(data)
+                size = tf.distribute.get_replica_context().all_reduce("SUM", rows)
             before = [(v, tf.identity(v.value)) for v in self._model.metrics_variables] if has_fillers else []
-            self._replica.weight = None if rows is None else self._weight(rows, size)
+            self._replica.weight = self._weight(rows, size)
             try:
                 logs = step(data)
             finally:
@@ -134,12 +141,13 @@ class _Steps:
         logs = self._strategy.run(on_replica, (data, rows, size))
         return tf.nest.map_structure(lambda log: self._strategy.reduce("MEAN", log, axis=None), logs)
 
-    def _average_moving_statistics(self, rows: tf.Tensor | None, size: tf.Tensor | None) -> None:
+    def _average_moving_statistics(self, rows: tf.Tensor, size: tf.Tensor) -> None:
         """Keras lets each replica keep its own, so that the same row would get different predictions."""
         variables = [v for v in self._model.non_trainable_variables if v.name in ("moving_mean", "moving_variance")]
-        if variables and (replicas := self._strategy.num_replicas_in_sync) > 1:
-            part = 1 / replicas if rows is None else rows / size
-            parts = [variable.value * tf.cast(part, variable.dtype) for variable in variables]
+        if variables and self._strategy.num_replicas_in_sync > 1:
+            parts = [
+                tf.math.multiply_no_nan(variable.value, tf.cast(rows / size, variable.dtype)) for variable in variables
+            ]
             for variable, mean in zip(
                 variables, tf.distribute.get_replica_context().all_reduce("SUM", parts), strict=True
             ):

@@ -1,6 +1,7 @@
 """The private parts of Keras that are used."""
 
 import collections
+import functools
 import inspect
 import itertools
 import weakref
@@ -89,14 +90,18 @@ class EpochLoop:
     def is_running(self) -> bool:
         return self._loop is not None and _keras_locals(["fit"]).get("epoch_iterator") is self._loop
 
-    def wrap_next_epoch(self, wrapper: Callable[[Callable[[], Steps]], Steps]) -> None:
+    def wrap_next_epoch(self, wrapper: Callable[[Callable[[], Steps]], Steps], innermost: bool = False) -> None:
         """`wrapper` gets the function that starts the epoch's steps. A step is (first, last, iterator)."""
         loop = self._loop
-        inner = loop._enumerate_iterator
+        wrappers = vars(loop).setdefault("_keras_dsops_wrappers", [])
+        wrappers.insert(0 if innermost else len(wrappers), wrapper)
 
         def once() -> Steps:
-            vars(loop).pop("_enumerate_iterator", None)
-            return wrapper(inner)
+            del loop._enumerate_iterator, loop._keras_dsops_wrappers
+            steps = loop._enumerate_iterator
+            for each in wrappers:
+                steps = functools.partial(each, steps)
+            return steps()
 
         loop._enumerate_iterator = once
 
@@ -112,7 +117,7 @@ class EpochLoop:
             then()
             return remaining
 
-        self.wrap_next_epoch(skipping)
+        self.wrap_next_epoch(skipping, innermost=True)
 
     def ran_out(self) -> None:
         """Has Keras do what it does when a step finds no batch."""

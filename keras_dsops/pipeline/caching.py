@@ -1,6 +1,7 @@
 """Fills the column cache, and serves the plan's batches from it."""
 
 import dataclasses
+import pathlib
 import shutil
 from collections.abc import Iterator
 from typing import Any
@@ -20,6 +21,7 @@ from keras_dsops.pipeline.recipe import Recipe, digest
 from keras_dsops.records import paths
 from keras_dsops.schema.schema import canonical
 
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _FACTS_OF_CONTENT = ("file_contents", "records", "validation_split", "subset")
 
 
@@ -92,4 +94,6 @@ def fill_cache(recipe: Recipe, columns: tf.data.Dataset, place: bool | paths.Pat
 
 
 def _memory_limit() -> int:
-    return psutil.virtual_memory().total // 2
+    """A container's limit can be far below the machine's memory."""
+    limits = (path.read_text().strip() for path in map(pathlib.Path, _CONTAINER_LIMITS) if path.is_file())
+    return min([psutil.virtual_memory().total, *map(int, filter(str.isdecimal, limits))]) // 2

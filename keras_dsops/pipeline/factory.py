@@ -17,6 +17,7 @@ from keras_dsops.pipeline.dataset import RecordDataset
 from keras_dsops.pipeline.graph import with_cache
 from keras_dsops.pipeline.layout import Layout
 from keras_dsops.pipeline.parser import Parser
+from keras_dsops.pipeline.preprocessing import for_inference
 from keras_dsops.pipeline.recipe import Recipe, window_size
 from keras_dsops.pipeline.roles import Roles, Selector, names_in
 from keras_dsops.pipeline.stream_reader import StreamReader, Surprises
@@ -192,7 +193,7 @@ class Request:
                 int(self.batch_size),
                 self.remainder,
                 shuffle,
-                self.transform,
+                for_inference(self.transform) if subset == "validation" else self.transform,
                 tuning,
                 self._service(),
             )
@@ -213,13 +214,13 @@ class Request:
         names = list(dict.fromkeys([*(names_in(inputs, "inputs") if inputs else ()), *targets]))
         schema = evidence.choose(given, names, targets)
         if not inputs:
-            raise DataError(f"No feature of {evidence.where} is left for `x`. Found: {listing(names) or 'none'}.")
+            raise DataError(f"No feature of {evidence.where} is left for `x`. Name some in `inputs`.")
         filled = {name for name in schema if name not in given and has_default(schema[name])}
         survey = evidence.survey
         if missing := sorted(name for name in filled if survey.missing(name)):
             warn(
                 f"Missing from some records, and filled with 0, 0.0 or b'': {listing(missing, 50)}. "
-                "To choose the value, give a `tf.io.FixedLenFeature` with a default in `features`."
+                "For another value, pass `features={**infer_schema(files), name: spec_with_default}`."
             )
         known = None if self.features or self.inputs or evidence.is_described else {*survey.names, *schema}
         return Roles(inputs, self.label, self.sample_weight), schema, Surprises(filled - set(missing), known)

@@ -111,7 +111,9 @@ def _explain_change(index: FileIndex) -> NoReturn:
         storage.remove(index_store.location(index.path, beside=False))
     for item in framing.scan(index.path):
         if isinstance(item, framing.Damage):
-            raise DataError(f"{item} It was sound when it was indexed.")
+            raise DataError(
+                f"{item} It was sound when it was indexed. For `Skip`, first call `build_index(files, beside=True)`."
+            )
     raise DataError(
         f"{index.path!r} has changed since it was indexed. Build the dataset again; if its index is kept beside "
         "it, first call `build_index(files, beside=True)`."

@@ -1,6 +1,8 @@
 """Keras inputs and preprocessing layers that match a dataset."""
 
 import collections
+import functools
+import inspect
 import re
 from typing import Any
 
@@ -30,6 +32,13 @@ def keras_inputs(x_spec: Any) -> Any:
     return keras.tree.pack_sequence_as(x_spec, inputs)
 
 
+def for_inference(transform: Any) -> Any:
+    """Keras's random layers are in training mode unless they are told otherwise."""
+    if isinstance(transform, keras.Layer) and "training" in inspect.signature(transform.call).parameters:
+        return functools.partial(transform, training=False)
+    return transform
+
+
 def adapt(layer: Any, x: tf.data.Dataset) -> None:
     if isinstance(x.element_spec, dict) != isinstance(layer, keras.utils.FeatureSpace):
         wanted = "one tensor" if isinstance(x.element_spec, dict) else "a dict of features"
@@ -57,6 +66,10 @@ def feature_space(x: tf.data.Dataset) -> keras.utils.FeatureSpace:
     numbers = {name: _Numbers() for name, spec in specs.items() if spec.dtype != tf.string}
     for batch in x.as_numpy_iterator():
         for name, summary in numbers.items():
+            if not np.isfinite(batch[name]).all():
+                raise ValueError(
+                    f"Feature {name!r} holds NaN or infinity. Leave it out with `inputs`, or mend the records."
+                )
             summary.add(batch[name].ravel())
     features = {}
     for name, spec in specs.items():

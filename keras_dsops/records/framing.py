@@ -80,6 +80,8 @@ def payload_starts(lengths: np.ndarray) -> np.ndarray:
 
 def scan(path: str, run_bytes: int = RUN_BYTES) -> Generator[Run | Damage, None, None]:
     """Accounts for every byte of a file, as a `Run` or as `Damage`."""
+    if path.lower().endswith((".gz", ".zz", ".zlib")) and not storage.stamp(path).size:
+        yield Damage(path, 0, 0, "the file is cut short: it has no bytes, and even an empty compressed file has some")
     with contextlib.closing(storage.open_stream(path, storage.detect_compression(path))) as stream:
         scanner = _Scanner(path, stream)
         try:
@@ -121,7 +123,6 @@ class _Scanner:
         self._buffer = b""
         self._offset = 0
         self._sound = 0
-        self._sound_bytes = 0
         self._lost = 0
 
     def scan(self, run_bytes: int) -> Iterator[Run | Damage]:
@@ -133,7 +134,6 @@ class _Scanner:
                 size = int(lengths.sum()) + FRAME_OVERHEAD * len(lengths)
                 yield Run(self._buffer[:size], lengths, self._offset, self._sound, self._lost)
                 self._sound += len(lengths)
-                self._sound_bytes += size
                 self._drop(size)
                 limit = min(limit * 4, run_bytes)
             elif fault := self._take_fault():
@@ -192,7 +192,7 @@ class _Scanner:
             cause = f"{fault.cause}, and no record follows within the limit of {MAX_RECORD_BYTES:,} bytes"
             return dataclasses.replace(fault, cause=cause, lost=None)
         # The gap is not one whole payload, so estimate its records from the size of the others.
-        typical = self._sound_bytes / self._sound if self._sound else _length_at(self._buffer)[0] + FRAME_OVERHEAD
+        typical = fault.offset / fault.record if fault.record else _length_at(self._buffer)[0] + FRAME_OVERHEAD
         cause = f"{fault.cause}, and {gap:,} bytes are unreadable"
         return dataclasses.replace(fault, cause=cause, lost=max(1, round(gap / typical)))
 

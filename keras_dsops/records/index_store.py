@@ -39,9 +39,15 @@ def save(index: FileIndex, *, beside: bool) -> None:
 
 
 def find_cut(old: FileIndex | None, new: FileIndex) -> Damage | None:
-    """Notices a file that ends cleanly, but before records that it once had."""
+    """Notices a file that ends before records that it once had."""
     count = len(new.lengths)
-    if old is None or new.damage or count >= len(old.lengths) or not np.array_equal(old.lengths[:count], new.lengths):
+    is_sound_up_to_its_end = all(fault.record == count and fault.lost == 1 for fault in new.damage)
+    if (
+        old is None
+        or not is_sound_up_to_its_end
+        or count >= len(old.lengths)
+        or not np.array_equal(old.lengths[:count], new.lengths)
+    ):
         return None
     if new.edges[0] != old.edges[0] and new.stamp.size >= 4096:
         return None

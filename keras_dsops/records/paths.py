@@ -35,10 +35,12 @@ def resolve(files: Files) -> list[str]:
     paths = [path for entry in entries for path in _expand(normalise(entry))]
     if not paths:
         raise ValueError("`files` is an empty list. Name at least one file, directory or glob.")
-    counts = collections.Counter(paths)
-    if repeated := [path for path, count in counts.items() if count > 1]:
+    names = collections.defaultdict(list)
+    for path in paths:
+        names[os.path.realpath(path) if storage.is_local(path) else path].append(path)
+    if repeated := [same[-1] for same in names.values() if len(same) > 1]:
         warn(f"`files` names {listing(repeated)} more than once. Each file is read once an epoch.")
-    return list(counts)
+    return [same[0] for same in names.values()]
 
 
 def normalise(path: Path | bytes) -> str:

@@ -51,13 +51,7 @@ class Evidence:
 
     def infer(self, name: str, is_target: bool = False) -> Any:
         """A label or weight (`is_target`) gets no default, since a made-up one would be trained on."""
-        if name in self.stored and (self.is_described or self._fits(name, self.stored[name])):
-            stored = self.stored[name]
-            if is_target and has_default(stored):
-                is_ours = isinstance(stored, Tensor)
-                stored = (
-                    dataclasses.replace(stored, default_value=None) if is_ours else stored._replace(default_value=None)
-                )
+        if (stored := self._stored_spec(name, is_target)) is not None:
             return self.complete(name, stored)
         if not self.survey.has(name):
             raise self._unknown(name)
@@ -102,6 +96,12 @@ class Evidence:
             # Without bytes to look at, any size will do: the check of the records reports the cause.
             size = self._image_size(name) if has_bytes else (1, 1)
             return dataclasses.replace(feature, size=size, resize="none")
+        written = self.stored.get(name)
+        if isinstance(written, Tensor) and written.encoding == "raw" and written.dtype != feature.dtype:
+            raise DataError(
+                f"Feature {name!r} was written as raw {written.dtype}, whose bytes cannot be read as {feature.dtype}. "
+                "Leave it to be inferred, and cast it in `transform`."
+            )
         if feature.encoding:
             return feature
         if has_bytes and _is_tensor_proto(self.first_bytes(name)[0]):
@@ -119,6 +119,28 @@ class Evidence:
                 f"{where}: feature {name!r} is not a JPEG, PNG, GIF or BMP image that can be decoded; it starts "
                 f"with {value[:12]!r}. For raw pixels use `Tensor`; else re-encode or remove the record."
             ) from error
+
+    def _stored_spec(self, name: str, is_target: bool) -> Any:
+        stored = self.stored.get(name)
+        if stored is None or self.is_described:
+            return stored
+        if not self._fits(name, stored):
+            return None
+        # Only inference knows what to do about gaps, and only a `Tensor` says more than inference could.
+        has_gaps = self.survey.has(name) and self.survey.missing(name) > 0
+        if not isinstance(stored, Tensor):
+            is_grid = (
+                not is_target
+                and len(getattr(stored, "shape", ())) > 0
+                and not isinstance(stored, tf.io.FixedLenFeature)
+            )
+            return None if has_gaps and not is_grid else stored
+        _, usage = self.survey.main_usage(name)
+        if is_target and has_gaps and stored.encoding in LIST_ENCODINGS and usage.fewest == usage.most:
+            stored = dataclasses.replace(
+                stored, shape=[size or usage.most // stored.step_size for size in stored.shape]
+            )
+        return dataclasses.replace(stored, default_value=0 if has_gaps and not is_target else None)
 
     def _fits(self, name: str, feature: Any) -> bool:
         """A stored spec counts only while most of the data still agrees with it."""

@@ -102,6 +102,15 @@ def test_a_summed_loss_has_the_same_gradient():
     np.testing.assert_allclose(two.get_weights()[1], one.get_weights()[1], rtol=1e-4)
 
 
+@two_devices_suffice
+def test_a_prepared_model_weights_tensorflows_own_uneven_split():
+    dataset = parsed_tfrecords(shards([9]), label="y", batch_size=4, shuffle=False).prefetch(1)
+    one, two = compiled(Regressor()), mirrored()
+    for model in (one, two):
+        model.fit(dataset, verbose=0)
+    assert_same_outcome(two.get_weights(), one.get_weights())
+
+
 def test_batch_normalization_and_saving(tmp_path):
     dataset = parsed_tfrecords(shards([9]), inputs="x", label="y", batch_size=8)
     with STRATEGY.scope():

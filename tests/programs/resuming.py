@@ -21,6 +21,7 @@ def train(
     wrap=lambda dataset: dataset,
     steps_per_execution=1,
     save_freq=1,
+    first=(),
     seed=1,
     **fitting,
 ):
@@ -35,12 +36,16 @@ def train(
         if len(calls) == crash_at:
             raise Crash
 
-    callbacks = [Resume(directory, dataset, save_freq), keras.callbacks.LambdaCallback(on_train_batch_end=after_step)]
+    callbacks = [
+        *first,
+        Resume(directory, dataset, save_freq),
+        keras.callbacks.LambdaCallback(on_train_batch_end=after_step),
+    ]
     history = model.fit(wrap(dataset), callbacks=callbacks, verbose=0, **{"epochs": 3} | fitting).history
     return model.get_weights(), history, calls
 
 
-def assert_resumes_exactly(files, tmp_path, crashes, **options):
+def assert_resumes_exactly(files, tmp_path, crashes, redone=0, **options):
     weights, history, calls = train(files, tmp_path / "whole", **options)
     for crash_at in crashes:
         with pytest.raises(Crash):
@@ -49,5 +54,6 @@ def assert_resumes_exactly(files, tmp_path, crashes, **options):
     found, later_history, later_calls = train(files, tmp_path / "broken", seed=2, **options)
     for ours, theirs in zip(found, weights, strict=True):
         np.testing.assert_array_equal(ours, theirs)
-    assert later_calls == calls[sum(crashes) :]
-    assert later_history == {name: values[-len(later_history["loss"]) :] for name, values in history.items()}
+    assert later_calls == calls[sum(crashes) - redone :]
+    timings = {name: later_history[name] for name in later_history.keys() & {"input_wait"}}
+    assert later_history == {name: values[-len(later_history["loss"]) :] for name, values in history.items()} | timings
