@@ -50,7 +50,9 @@ def with_tfds(workload, resize=True):
 def _dali_index(path):
     index = pathlib.Path(path).with_name(f"_{os.path.basename(path)}.idx")
     if not index.exists():
-        sizes = np.concatenate([tf.strings.length(records) + 16 for records in tf.data.TFRecordDataset(path).batch(4096)])
+        sizes = np.concatenate(
+            [tf.strings.length(records) + 16 for records in tf.data.TFRecordDataset(path).batch(4096)]
+        )
         index.write_text("".join(f"{end - size} {size}\n" for end, size in zip(np.cumsum(sizes), sizes, strict=True)))
     return str(index)
 

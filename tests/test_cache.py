@@ -86,7 +86,7 @@ def test_a_directory_is_reused_until_stale_or_damaged(tmp_path, monkeypatch):
 
 
 def test_a_killed_build_leaves_nothing_that_is_trusted(tmp_path):
-    files = write_shards(tmp_path / "data", [9000])
+    files = write_shards(tmp_path / "data", [40_000])
     script = """
 import os, sys, keras_dsops
 from keras_dsops.cache import store
@@ -96,7 +96,7 @@ keras_dsops.parsed_tfrecords(sys.argv[1], cache=sys.argv[2])
 """
     finish(start_python("-c", script, files, tmp_path / "c"), status=-9)
     assert list((tmp_path / "c").rglob("*.npy"))
-    assert sorted(ids(parsed_tfrecords(files, cache=tmp_path / "c", batch_size=1000))) == list(range(9000))
+    assert sorted(ids(parsed_tfrecords(files, cache=tmp_path / "c", batch_size=1000))) == list(range(40_000))
 
 
 def test_too_large_for_memory(tmp_path, monkeypatch):

@@ -188,3 +188,13 @@ kept = [iter(dataset.repeat().prefetch(10_000)), iter(dataset)]
 print(len([next(iterator) for iterator in kept]))
 """
     assert run_python("-c", script, write_shards(tmp_path, [5000] * 2)) == "2\n"
+
+
+@pytest.mark.parametrize("remainder", ["keep", "pad"])
+def test_large_batches_are_sliced_from_larger_chunks(tmp_path, remainder):
+    files = write_shards(tmp_path, [700, 333], make=lambda n: {"id": n, "v": [float(n)] * 1000, "y": 1.0})
+    dataset = parsed_tfrecords(files, label="y", batch_size=100, remainder=remainder)
+    batches = [x for x, *_ in dataset.as_numpy_iterator()]
+    assert [len(x["id"]) for x in batches] == [100] * 10 + [33 if remainder == "keep" else 100]
+    assert sorted(np.concatenate([x["id"] for x in batches])[:1033]) == list(range(1033))
+    assert all((x["v"] == x["id"][:, None]).all() for x in batches)

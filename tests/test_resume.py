@@ -44,12 +44,10 @@ def test_a_position_is_reached_without_reading_up_to_it(tmp_path, monkeypatch):
     files = write_shards(tmp_path, [4000])
     dataset = parsed_tfrecords(files, batch_size=40, tuning=Tuning(memory_budget=100_000))
     dataset.set_position(dataset.get_position() | {"step": 90})
-    sizes, read = [], storage.read_range
-    monkeypatch.setattr(
-        storage, "read_range", lambda file, offset, size: sizes.append(size) or read(file, offset, size)
-    )
+    sizes, read = [], storage.read_into
+    monkeypatch.setattr(storage, "read_into", lambda file, at, room: sizes.append(len(room)) or read(file, at, room))
     assert len(id_batches(dataset)) == 10 and len(dataset) == 100
-    assert sum(sizes) < 0.2 * next(files.iterdir()).stat().st_size
+    assert 0 < sum(sizes) < 0.2 * next(files.iterdir()).stat().st_size
 
 
 def test_positions_where_batches_cannot_be_counted(files):

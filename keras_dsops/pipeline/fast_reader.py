@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_dsops.messages import DataError
 from keras_dsops.pipeline.layout import Layout, Piece
-from keras_dsops.pipeline.window_graph import Loaded, new_buffer
+from keras_dsops.pipeline.window_graph import Buffers, Loaded
 from keras_dsops.plan.epoch import Plan, Window
 from keras_dsops.records import checksums, framing, index_store, storage
 from keras_dsops.records.index import FileIndex
@@ -19,11 +19,11 @@ _PARTS_PER_WINDOW = 8
 _MIN_PART_BYTES = 2**20
 
 
-def indexed_jobs(layout: Layout, plan: Plan, key: int | None, start: int) -> Iterator["_Job"]:
+def indexed_jobs(layout: Layout, plan: Plan, buffers: Buffers, key: int | None, start: int) -> Iterator["_Job"]:
     streams: dict[int, _Sequential] = {}
     try:
         for window in plan.windows(key, start):
-            yield _Job(layout, window, streams)
+            yield _Job(layout, window, streams, buffers)
     finally:
         for stream in list(streams.values()):
             stream.close()
@@ -37,18 +37,19 @@ class _Sequential:
         self._offset, self._block = 0, b""
         self.close = self._stream.close
 
-    def read(self, offset: int, size: int) -> bytes:
+    def read_into(self, offset: int, room: np.ndarray) -> int:
         if offset != self._offset or not self._block:
             for position in range(self._offset + len(self._block), offset, framing.RUN_BYTES):
                 self._stream.read(min(framing.RUN_BYTES, offset - position))
-            self._offset, self._block = offset, self._stream.read(size)
-        return self._block
+            self._offset, self._block = offset, self._stream.read(len(room))
+        room.data[: len(self._block)] = self._block
+        return len(self._block)
 
 
 class _Job:
     """Part 0 works out the order; each other part reads some blocks, in file order, into the buffer."""
 
-    def __init__(self, layout: Layout, window: Window, streams: dict[int, _Sequential]) -> None:
+    def __init__(self, layout: Layout, window: Window, streams: dict[int, _Sequential], buffers: Buffers) -> None:
         self._indexes = layout.indexes
         self._window = window
         self._streams = streams
@@ -65,7 +66,7 @@ class _Job:
             self._groups[-1].append((piece, position, slice(rows[number], rows[number + 1])))
             position, file = position + piece.size, piece.file
         self.parts = len(self._groups) + 1
-        self._data = new_buffer(position)
+        self._data = buffers.lend(position)
         self._starts, self._lengths = np.empty(rows[-1], np.int64), np.empty(rows[-1], np.int32)
 
     def read(self, part: int) -> None:
@@ -74,27 +75,29 @@ class _Job:
             return
         for file, placed in itertools.groupby(self._groups[part - 1], lambda item: item[0].file):
             index = self._indexes[file]
-            with self._opened(file) as read_range:
+            with self._opened(file) as read_into:
                 for piece, position, rows in placed:
-                    block = read_range(piece.offset, piece.size)
-                    if len(block) != piece.size or checksums.extend_crc(piece.crc_before, block) != piece.crc_after:
+                    block = self._data[position : position + piece.size]
+                    if (
+                        read_into(piece.offset, block) != piece.size
+                        or checksums.extend_crc(piece.crc_before, block) != piece.crc_after
+                    ):
                         _explain_change(index)
-                    self._data[position : position + piece.size] = np.frombuffer(block, np.uint8)
                     lengths = index.lengths[piece.first : piece.stop]
                     self._starts[rows] = framing.payload_starts(lengths)[piece.rows] + position
                     self._lengths[rows] = lengths[piece.rows]
 
     @contextlib.contextmanager
-    def _opened(self, file: int) -> Iterator[Callable[[int, int], bytes]]:
+    def _opened(self, file: int) -> Iterator[Callable[[int, np.ndarray], int]]:
         index = self._indexes[file]
         if not index.compression:
             with storage.open_file(index.path) as opened:
-                yield functools.partial(storage.read_range, opened)
+                yield functools.partial(storage.read_into, opened)
             return
         if file not in self._streams:
             self._streams[file] = _Sequential(index)
         try:
-            yield self._streams[file].read
+            yield self._streams[file].read_into
         except storage.InflateError:
             _explain_change(index)
         if file in self._window.finished_files:

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from keras_dsops import internals, ops
 from keras_dsops.ops import stages
+from keras_dsops.ops.multi_device import rows_of
 from keras_dsops.options import parallel_calls, window_bytes
 from keras_dsops.pipeline import fast_reader, keras_checks, portable_reader, window_graph
 from keras_dsops.pipeline.caching import fill_cache
@@ -17,6 +18,9 @@ from keras_dsops.pipeline.parser import Columns
 from keras_dsops.pipeline.recipe import Recipe
 from keras_dsops.pipeline.service_reader import ServiceReader
 from keras_dsops.records import paths
+
+
+_LARGE_BATCH_BYTES = 2**18
 
 
 def one_pass(recipe: Recipe, key: tf.Tensor, start: tf.Tensor) -> tf.data.Dataset:
@@ -41,17 +45,19 @@ def read(recipe: Recipe, key: tf.Tensor, start: tf.Tensor) -> tf.data.Dataset:
             reader, recipe.plan(reader), order, start, recipe.chunk_rows, tuning.cycle_length
         )
 
+    buffers = window_graph.Buffers()
+
     def jobs(key: int, start: int) -> Iterator[window_graph.WindowJob]:
         order = key if recipe.shuffle else None
         if isinstance(reader, Layout):
-            return fast_reader.indexed_jobs(reader, recipe.plan(reader), order, start)
-        return reader.jobs(order, start, recipe.batch_size, window_bytes(tuning), recipe.remainder == "drop")
+            return fast_reader.indexed_jobs(reader, recipe.plan(reader), buffers, order, start)
+        return reader.jobs(order, start, recipe.batch_size, window_bytes(tuning), recipe.remainder == "drop", buffers)
 
     return window_graph.read_chunks(jobs, key, start, recipe.chunk_rows, tuning.cycle_length)
 
 
 def parse(recipe: Recipe, chunks: tf.data.Dataset) -> tf.data.Dataset:
-    return recipe.parser.parse_dataset(chunks, parallel_calls(recipe.tuning), recipe.tuning.deterministic)
+    return recipe.parser.parse_dataset(chunks.prefetch(1), parallel_calls(recipe.tuning), recipe.tuning.deterministic)
 
 
 def batches_from_records(recipe: Recipe, chunks: tf.data.Dataset, key: tf.Tensor) -> tf.data.Dataset:
@@ -111,7 +117,7 @@ def zero_weights(label: Any, weight: Any, is_real: tf.Tensor) -> Any:
 
 def _batches(recipe: Recipe, elements: tf.data.Dataset) -> tf.data.Dataset:
     tuning, transform = recipe.tuning, recipe.transform
-    batches = elements.rebatch(recipe.local_batch_size) if recipe.batches_per_chunk > 1 else elements
+    batches = _sliced(recipe, elements)
     size = None if recipe.remainder == "keep" else recipe.local_batch_size
     batches = stages.with_spec(batches, with_batch_size(batches.element_spec, size))
     if transform is not None:
@@ -126,6 +132,23 @@ def _batches(recipe: Recipe, elements: tf.data.Dataset) -> tf.data.Dataset:
     if tuning.intra_op_parallelism is not None:
         batches = ops.max_intra_op_parallelism(batches, tuning.intra_op_parallelism)
     return batches
+
+
+def _sliced(recipe: Recipe, elements: tf.data.Dataset) -> tf.data.Dataset:
+    """`rebatch` copies, but costs less for each batch than slices do."""
+    size = recipe.local_batch_size
+    if recipe.batches_per_chunk == 1:
+        return elements
+    if recipe.batch_bytes < _LARGE_BATCH_BYTES:
+        return elements.rebatch(size)
+
+    def slices(*parts: Any) -> tf.data.Dataset:
+        chunk = parts if len(parts) > 1 else parts[0]
+        return stages.apply(
+            tf.data.Dataset.range(0, row_count(chunk), size), lambda first: rows_of(chunk, first, first + size)
+        )
+
+    return stages.flat_map(elements, slices)
 
 
 def with_batch_size(element_spec: Any, size: int | None) -> Any:

@@ -79,6 +79,8 @@ def _jpeg_region(feature: Image, encoded: tf.Tensor, draws: tf.Tensor | None) ->
     corner, size = _region(feature, tf.image.extract_jpeg_shape(encoded)[:2], draws)
 
     def decode(ratio: int) -> tf.Tensor:
+        if draws is None and feature.resize != "crop":
+            return tf.io.decode_jpeg(encoded, 3, ratio)
         return tf.image.decode_and_crop_jpeg(encoded, tf.concat([corner, size], 0) // ratio, 3, ratio)
 
     halvings = tf.reduce_sum(tf.cast(tf.reduce_min(size // feature.size) >= _JPEG_RATIOS[1:], tf.int32))

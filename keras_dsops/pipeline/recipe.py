@@ -23,8 +23,7 @@ if TYPE_CHECKING:
     from keras_dsops.pipeline.caching import ColumnCache
 
 _MIN_UNITS = 16
-_CHUNK_ROWS = 4096
-_CACHED_CHUNK_ROWS = 16384
+_CHUNK_ROWS = 16384
 _CHUNK_BYTES = 2**22
 
 
@@ -80,7 +79,7 @@ class Recipe:
         room = min(_CHUNK_BYTES, self.tuning.memory_budget // 64)
         return max(
             min(
-                (_CACHED_CHUNK_ROWS if self.cache else _CHUNK_ROWS) // self.local_batch_size,
+                _CHUNK_ROWS // self.local_batch_size,
                 room // self.batch_bytes,
             ),
             1,

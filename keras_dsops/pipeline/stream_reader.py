@@ -11,7 +11,7 @@ from keras_dsops.catalog import faults
 from keras_dsops.catalog.sources import Source, record_bytes
 from keras_dsops.messages import DataError, listing, warn
 from keras_dsops.options import Skip
-from keras_dsops.pipeline.window_graph import Loaded, new_buffer
+from keras_dsops.pipeline.window_graph import Buffers, Loaded
 from keras_dsops.plan import blocks, hashing
 from keras_dsops.records import framing
 from keras_dsops.records.framing import Damage, Run
@@ -57,7 +57,9 @@ class StreamReader:
         self._faults_reported = sum(len(source.damage) + len(source.excluded) for source in sources)
         self.records_per_epoch: int | None = None
 
-    def jobs(self, key: int | None, start: int, batch_size: int, window_bytes: int, drop: bool) -> Iterator["_Job"]:
+    def jobs(
+        self, key: int | None, start: int, batch_size: int, window_bytes: int, drop: bool, buffers: Buffers
+    ) -> Iterator["_Job"]:
         sizes = np.array([source.size for source in self._sources])
         hands = [list(range(len(sizes)))] if key is None else blocks.deal_files(sizes, blocks.OPEN_FILES, key)
         typical = record_bytes(self._sources)
@@ -80,6 +82,7 @@ class StreamReader:
                     batch_size,
                     to_skip,
                     drop,
+                    buffers,
                 )
                 yield job
                 to_skip, total = max(to_skip - job.count, 0), total + job.count
@@ -138,7 +141,9 @@ class _Job:
         batch_size: int,
         to_skip: int,
         drop: bool,
+        buffers: Buffers,
     ) -> None:
+        self._buffers = buffers
         self.streams, self.carry, self.count = streams, carry, 0
         self.parts = len(streams)
         self._key, self._batch_size, self._to_skip, self._drop = key, batch_size, to_skip, drop
@@ -158,7 +163,7 @@ class _Job:
         self.streams = [stream for stream, has_more in zip(self.streams, self._has_more, strict=True) if has_more]
         runs, self._runs = [self.carry, *itertools.chain(*self._runs)], []
         *positions, size = itertools.accumulate((len(records.data) for records in runs), initial=0)
-        data = new_buffer(size)
+        data = self._buffers.lend(size)
         np.concatenate([np.frombuffer(records.data, np.uint8) for records in runs], out=data[:size])
         starts = np.concatenate([records.starts + position for records, position in zip(runs, positions, strict=True)])
         lengths = np.concatenate([records.lengths for records in runs])

@@ -4,7 +4,9 @@ A window stays in one NumPy buffer. Only small chunks are copied into TensorFlow
 windows costs more in page faults than parsing them does.
 """
 
+import collections
 import itertools
+import weakref
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
@@ -22,9 +24,24 @@ _MAX_MEAN_FILLER_BYTES = 512
 _FILLER_TAG, _FILLER_HEADER_BYTES = 15 << 3 | 2, 3
 
 
-def new_buffer(size: int) -> np.ndarray:
-    """Room for a window, and for a row to reach past its last record."""
-    return np.empty(size + _MAX_ROW_BYTES, np.uint8)
+class Buffers:
+    """Lends the room for windows. Fresh memory would have to be zeroed by the system, every time."""
+
+    def __init__(self) -> None:
+        self._idle: collections.deque[np.ndarray] = collections.deque(maxlen=2)
+
+    def lend(self, size: int) -> np.ndarray:
+        """It comes back when the result is dropped. A row may reach past the last record."""
+        size += _MAX_ROW_BYTES
+        try:
+            room = self._idle.pop()
+        except IndexError:
+            room = np.empty(0, np.uint8)
+        if len(room) < size:
+            del room
+            room = np.empty(size + size // 16, np.uint8)
+        weakref.finalize(lent := room[:size], self._idle.append, room)
+        return lent
 
 
 class Loaded(NamedTuple):

@@ -6,8 +6,9 @@ import re
 import uuid
 import zlib
 from collections.abc import Iterator
-from typing import BinaryIO, NamedTuple, Protocol
+from typing import Any, BinaryIO, NamedTuple, Protocol
 
+import numpy as np
 import tensorflow as tf
 
 from keras_dsops.records import checksums
@@ -51,12 +52,18 @@ def open_file(path: str, mode: str = "rb") -> BinaryIO:
 
 def read_file(path: str, offset: int = 0, size: int = -1) -> bytes:
     with open_file(path) as file:
-        return read_range(file, offset, size)
+        file.seek(offset)
+        return file.read(size)
 
 
-def read_range(file: BinaryIO, offset: int, size: int) -> bytes:
+def read_into(file: Any, offset: int, room: np.ndarray) -> int:
+    """Returns how many bytes there were."""
     file.seek(offset)
-    return file.read(size)
+    if hasattr(file, "readinto"):
+        return file.readinto(room)
+    data = file.read(len(room))
+    room.data[: len(data)] = data
+    return len(data)
 
 
 def temporary_name(path: str) -> str:
