@@ -78,7 +78,9 @@ class Workload:
     @functools.cached_property
     def spec(self):
         spec = {}
-        for name, feature in self.make(np.random.default_rng(0), 0).items():
+        with tf.init_scope():
+            sample = self.make(np.random.default_rng(0), 0)
+        for name, feature in sample.items():
             kind = feature.WhichOneof("kind")
             count = len(getattr(feature, kind).value)
             dtype = {"int64_list": tf.int64, "float_list": tf.float32, "bytes_list": tf.string}[kind]

@@ -1,4 +1,6 @@
+import json
 import os
+import warnings
 
 os.environ["NO_GCE_CHECK"] = "true"
 os.environ["KERAS_BACKEND"] = os.environ.get("TEST_BACKEND", "tensorflow")
@@ -6,6 +8,8 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 import hypothesis
 import pytest
+
+from keras_dsops.cli.main import main
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -22,3 +26,17 @@ def cache_directory(tmp_path_factory, monkeypatch):
     path = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("KERAS_DSOPS_CACHE", str(path))
     return path
+
+
+@pytest.fixture
+def command(capsys, monkeypatch):
+    """Runs `keras-dsops` in this process."""
+    monkeypatch.setenv("COLUMNS", "200")
+
+    def run(*arguments, status=0):
+        with warnings.catch_warnings():
+            assert main(list(map(str, arguments))) == status
+        output = capsys.readouterr()
+        return json.loads(output.out) if "--json" in arguments else output.out + output.err
+
+    return run

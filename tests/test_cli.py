@@ -1,29 +1,13 @@
-import json
 import pathlib
 import subprocess
 import sys
-import warnings
 
 import pytest
 
 import keras_dsops
-from keras_dsops.cli.main import main
 from tests.support import write, write_shards
 from tests.test_damage import flipped, frames
 from tests.test_records import SEQUENCES, encoded, picture
-
-
-@pytest.fixture
-def command(capsys, monkeypatch):
-    monkeypatch.setenv("COLUMNS", "200")
-
-    def run(*arguments, status=0):
-        with warnings.catch_warnings():
-            assert main(list(map(str, arguments))) == status
-        output = capsys.readouterr()
-        return json.loads(output.out) if "--json" in arguments else output.out + output.err
-
-    return run
 
 
 @pytest.mark.parametrize(

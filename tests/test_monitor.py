@@ -11,7 +11,6 @@ import tensorflow as tf
 from keras_dsops import parsed_tfrecords
 from keras_dsops.callbacks import InputMonitor
 from tests.support import write, write_shards
-from tests.test_cli import command  # noqa: F401
 from tests.test_invariants import Recorder
 from tests.test_records import encoded
 
@@ -46,7 +45,7 @@ def test_input_monitor_changes_nothing_else(tmp_path, index):
     assert [sorted(epoch) for epoch in epochs] == [list(range(50))] * 3
 
 
-def test_bench_names_the_slowest_stage(tmp_path, command):  # noqa: F811
+def test_bench_names_the_slowest_stage(tmp_path, command):
     noise = np.random.default_rng(0).integers(0, 255, (600, 600, 3), np.uint8)
     write(tmp_path / "read", [{"id": 1, "unused": noise[:20].tobytes()}] * 300, "GZIP")
     write(tmp_path / "decode", [{"photo": encoded(PIL.Image.fromarray(noise // 255), "PNG")}] * 64)

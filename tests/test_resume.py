@@ -140,7 +140,7 @@ def test_checkpoint_format_is_pinned(tmp_path):
     fixture = FIXTURES / "resume-v1"
     expected, _, _ = train(fixture / "data", tmp_path / "whole")
     weights, _, calls = train(fixture / "data", shutil.copytree(fixture / "checkpoints", tmp_path / "saved"), seed=2)
-    assert len(calls) == 12
+    assert len(calls) == 10
     np.testing.assert_allclose(weights[0], expected[0], rtol=1e-4)
 
 

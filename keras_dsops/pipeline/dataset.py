@@ -11,6 +11,7 @@ from rich.filesize import decimal
 
 from keras_dsops import internals
 from keras_dsops.catalog.sources import describe_files
+from keras_dsops.messages import listing
 from keras_dsops.ops import stages
 from keras_dsops.ops.common import variant_of
 from keras_dsops.ops.python_calls import call_python
@@ -160,7 +161,7 @@ class RecordDataset(internals.VariantDataset):
             "records": count,
             "batch_size": f"{recipe.batch_size}, remainder={recipe.remainder!r}",
             "order": f"shuffled each epoch, seed {self._cursor.seed}" if recipe.shuffle else "as in the files",
-            **{role: repr(selector) for role, selector in vars(recipe.roles).items() if selector is not None},
+            **{role: _brief(selector) for role, selector in vars(recipe.roles).items() if selector is not None},
         }
         skipped = [f"skipped: {fault}" for fault in recipe.skipped.faults]
         return "\n".join([*(f"{name}: {text}" for name, text in lines.items()), *skipped, "", str(self.schema)])
@@ -170,3 +171,8 @@ def parts_of(dataset: RecordDataset) -> tuple[Recipe, Cursor]:
     if not isinstance(dataset, RecordDataset):
         raise TypeError(f"`dataset` must be what `parsed_tfrecords` returned. Received: {type(dataset).__name__}")
     return dataset._recipe, dataset._cursor
+
+
+def _brief(selector: Selector) -> str:
+    is_plain_dict = isinstance(selector, dict) and all(key == name for key, name in selector.items())
+    return f"a dict of {listing(selector)}" if is_plain_dict else repr(selector)

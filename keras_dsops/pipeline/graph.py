@@ -19,7 +19,6 @@ from keras_dsops.pipeline.recipe import Recipe
 from keras_dsops.pipeline.service_reader import ServiceReader
 from keras_dsops.records import paths
 
-
 _LARGE_BATCH_BYTES = 2**18
 
 
