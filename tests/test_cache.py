@@ -54,11 +54,12 @@ def test_every_kind_of_feature(tmp_path, photo):
 
 
 def test_transform_runs_each_epoch_and_files_are_not_read_again(tmp_path):
-    file = write(tmp_path / "a", [{"v": 1.0}])
-    dataset = parsed_tfrecords(file, inputs="v", cache=True, transform=lambda v: v * tf.random.uniform([]))
+    file, factor = write(tmp_path / "a", [{"v": 1.0}]), tf.Variable(2.0)
+    dataset = parsed_tfrecords(file, inputs="v", cache=True, transform=lambda v: v * factor)
     file.unlink()
-    first, second = epochs(dataset)
-    assert first != second
+    assert epochs(dataset) == [[2], [2]]
+    factor.assign(3)
+    assert epochs(dataset) == [[3], [3]]
 
 
 def test_a_directory_is_reused_until_stale_or_damaged(tmp_path, monkeypatch):
