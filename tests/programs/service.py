@@ -252,7 +252,8 @@ def test_no_dispatcher_or_no_workers(shared_cluster):
 
 def test_ctrl_c_and_failing_when_the_service_is_gone(cluster):
     script = """
-import sys, keras_dsops
+import signal, sys, keras_dsops
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits SIGINT as ignored.
 dataset = keras_dsops.parsed_tfrecords(sys.argv[1], service=keras_dsops.Service(sys.argv[2], timeout=1000))
 for batch in (iterator := iter(dataset)):
     print(flush=True) or input()
