@@ -45,6 +45,18 @@ def flat_map(dataset: tf.data.Dataset, function: Callable[..., tf.data.Dataset])
     return _stage(tf.raw_ops.FlatMapDataset, dataset, traced, result.element_spec)
 
 
+def map_rows(function: Callable[[tf.Tensor], tf.Tensor], rows: tf.Tensor) -> tf.Tensor:
+    """Like `tf.map_fn`, for results of one static shape, each of which is written straight into the output.
+
+    `tf.map_fn` holds them all until it stacks them. That scatters the heap, and page faults then take a fifth
+    of the time to decode an image.
+    """
+    traced, spec = internals.trace(function, tf.TensorSpec(rows.shape[1:], rows.dtype))
+    return tf.raw_ops.MapDefun(
+        arguments=[rows], captured_inputs=traced.captured_inputs, f=traced, **internals.output_signature(spec)
+    )[0]
+
+
 def from_python(
     generate: Callable[..., Iterator[Any]], arguments: Sequence[tf.Tensor], spec: Any, eager: bool = False
 ) -> tf.data.Dataset:

@@ -5,6 +5,8 @@ import re
 
 import tensorflow as tf
 
+from keras_dsops import internals
+from keras_dsops.ops import stages
 from keras_dsops.ops.common import require
 from keras_dsops.schema.features import Image
 
@@ -27,9 +29,13 @@ def decode_images(name: str, feature: Image, encoded: tf.Tensor, key: tf.Tensor 
     )
     with require(tf.reduce_any(magic[:, None] == [_JPEG, _PNG, _GIF, _BMP], axis=1), message):
         encoded = tf.identity(encoded)
-    spec = tf.TensorSpec([*feature.size, feature.channels], feature.dtype)
-    with scope_for(name, "cannot_be_decoded__re-encode_or_remove_the_record"):
-        return tf.map_fn(lambda one: _decode(name, feature, one, key), encoded, fn_output_signature=spec)
+
+    def decode(one: tf.Tensor) -> tf.Tensor:
+        with scope_for(name, "cannot_be_decoded__re-encode_or_remove_the_record"):
+            return _decode(name, feature, one, key)
+
+    with internals.tracing(own_code=True):
+        return stages.map_rows(decode, encoded)
 
 
 def _decode(name: str, feature: Image, encoded: tf.Tensor, key: tf.Tensor | None) -> tf.Tensor:
