@@ -12,8 +12,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from keras_dsops.ops.buffers import Buffers
+
 _WIDEST_SHARED = 16
-_ALIGNMENT = 64
+_SPARE_CHUNKS = 8
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -48,6 +50,7 @@ class ColumnFormat:
                 self._groups.append(_Group(f"column{number}", [number], spec.dtype, levels, shape.as_list()))
         for dtype, members in shared.items():
             self._groups.append(_Group(dtype.name, members, dtype, 0, [sum(self._widths(members))], True))
+        self._buffers = {group.name: Buffers(_SPARE_CHUNKS) for group in self._groups}
 
     def _widths(self, members: list[int]) -> list[int]:
         return [self._specs[member].shape[1:].num_elements() for member in members]
@@ -97,7 +100,8 @@ class ColumnFormat:
                 bounds = zip(offsets.take(items).tolist(), offsets.take(items + 1).tolist(), strict=True)
                 gathered.append(np.array([values.data[start:stop].tobytes() for start, stop in bounds], object))
             else:
-                taken = values.take(chosen, 0, _aligned(len(chosen), values.shape[1]), mode="clip")
+                room = self._buffers[group.name].lend(len(chosen) * values.shape[1])
+                taken = values.take(chosen, 0, room.reshape(len(chosen), values.shape[1]), mode="clip")
                 gathered.append(taken.view(group.dtype.as_numpy_dtype))
         return gathered
 
@@ -118,10 +122,3 @@ class ColumnFormat:
             for member, part in zip(group.members, parts, strict=True):
                 flat[member] = tf.RaggedTensor.from_nested_row_splits(part, splits, validate=False) if splits else part
         return tf.nest.pack_sequence_as(self._structure, flat)
-
-
-def _aligned(rows: int, width: int) -> np.ndarray:
-    """TensorFlow adopts an aligned array, and copies any other."""
-    room = np.empty(rows * width + _ALIGNMENT, np.uint8)
-    start = -room.ctypes.data % _ALIGNMENT
-    return room[start : start + rows * width].reshape(rows, width)

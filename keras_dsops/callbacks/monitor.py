@@ -71,8 +71,8 @@ def _advice(given: Any) -> str:
         "more service workers": recipe.service is not None,
         "`cache=True` or a cache directory": not (recipe.cache or recipe.service),
         "moving `transform` into the model": recipe.transform is not None,
-        "a larger `batch_size`": recipe.batch_size < 256 and not recipe.parser.decoded_bytes,
-        "`service=`, to decode on other machines": bool(recipe.parser.decoded_bytes)
+        "a larger `batch_size`": recipe.batch_size < 256 and not recipe.parser.decodes_one_by_one,
+        "`service=`, to decode on other machines": recipe.parser.decodes_one_by_one
         and not (recipe.service or recipe.cache),
         "`keras-dsops bench FILES`, which names the slowest stage": True,
     }

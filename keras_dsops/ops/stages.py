@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_dsops import internals
+from keras_dsops.ops.buffers import aligned_bytes
 from keras_dsops.ops.common import determinism, variant_of
 from keras_dsops.ops.python_calls import call_python, is_exiting
 
@@ -62,44 +64,37 @@ def from_python(
 ) -> tf.data.Dataset:
     """What `generate(*integers)` yields: arrays in the structure of `spec`, or if `eager`, flat lists of tensors.
 
-    The generator is dropped with its iterator, so what its frame holds lives exactly that long.
+    The generator is dropped soon after its iterator, when TensorFlow lets go of the array that holds its ticket.
+    `GeneratorDataset` is avoided because it calls `mallopt`: from then on, the whole process gets fresh pages
+    from the system for every tensor over 128 KiB.
     """
     running: dict[int, Iterator[Any]] = {}
-    tickets = itertools.count()
-    signature = internals.output_signature(spec)
-    dtypes = signature["output_types"]
+    numbers = itertools.count()
+    dtypes = internals.output_signature(spec)["output_types"]
 
-    def begin(*values: np.ndarray) -> np.int64:
-        running[ticket := next(tickets)] = generate(*map(int, values))
-        return np.int64(ticket)
+    def begin(*values: np.ndarray) -> np.ndarray:
+        ticket = aligned_bytes(8).view(np.int64)
+        ticket[0] = number = next(numbers)
+        running[number] = generate(*map(int, values))
+        weakref.finalize(ticket, running.pop, number).atexit = False
+        return ticket
 
     def advance(ticket: np.ndarray) -> list[np.ndarray]:
         if is_exiting():
             raise StopIteration
-        values = tf.nest.flatten(next(running[int(ticket)]))
+        values = tf.nest.flatten(next(running[ticket.item()]))
         return [
             np.asarray(value, dtype.as_numpy_dtype) if np.isscalar(value) else value
             for value, dtype in zip(values, dtypes, strict=True)
         ]
 
-    def end(ticket: np.ndarray) -> np.ndarray:
-        running.pop(int(ticket), None)
-        return ticket
+    def elements(_: tf.Tensor) -> tf.data.Dataset:
+        ticket, steps = call_python(begin, arguments, tf.int64), tf.data.Dataset.range(2**62)
+        step, _ = internals.trace(lambda _: call_python(advance, [ticket], dtypes, eager), steps.element_spec)
+        # A map that need not preserve the cardinality ends at StopIteration.
+        return _stage(tf.raw_ops.MapDataset, steps, step, spec, use_inter_op_parallelism=False)
 
-    ticket = tf.TensorSpec([], tf.int64)
-    init, _ = internals.trace(lambda: call_python(begin, arguments, tf.int64), ())
-    step, _ = internals.trace(lambda t: call_python(advance, [t], dtypes, eager), ticket)
-    finalize, _ = internals.trace(lambda t: call_python(end, [t], tf.int64), ticket)
-    variant = tf.raw_ops.GeneratorDataset(
-        init_func_other_args=init.captured_inputs,
-        next_func_other_args=[],
-        finalize_func_other_args=[],
-        init_func=init,
-        next_func=step,
-        finalize_func=finalize,
-        **signature,
-    )
-    return internals.VariantDataset(variant, spec, keep=(init, step, finalize))
+    return flat_map(tf.data.Dataset.range(1), elements)
 
 
 def records_from(path: tf.Tensor, compression: tf.Tensor, offset: tf.Tensor) -> tf.data.Dataset:

@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_dsops.messages import DataError
 from keras_dsops.pipeline.layout import Layout, Piece
-from keras_dsops.pipeline.window_graph import Buffers, Loaded
+from keras_dsops.pipeline.window_graph import Loaded, WindowBuffers
 from keras_dsops.plan.epoch import Plan, Window
 from keras_dsops.records import checksums, framing, index_store, storage
 from keras_dsops.records.index import FileIndex
@@ -19,7 +19,7 @@ _PARTS_PER_WINDOW = 8
 _MIN_PART_BYTES = 2**20
 
 
-def indexed_jobs(layout: Layout, plan: Plan, buffers: Buffers, key: int | None, start: int) -> Iterator["_Job"]:
+def indexed_jobs(layout: Layout, plan: Plan, buffers: WindowBuffers, key: int | None, start: int) -> Iterator["_Job"]:
     streams: dict[int, _Sequential] = {}
     try:
         for window in plan.windows(key, start):
@@ -49,7 +49,7 @@ class _Sequential:
 class _Job:
     """Part 0 works out the order; each other part reads some blocks, in file order, into the buffer."""
 
-    def __init__(self, layout: Layout, window: Window, streams: dict[int, _Sequential], buffers: Buffers) -> None:
+    def __init__(self, layout: Layout, window: Window, streams: dict[int, _Sequential], buffers: WindowBuffers) -> None:
         self._indexes = layout.indexes
         self._window = window
         self._streams = streams

@@ -19,7 +19,7 @@ from keras_dsops.pipeline.recipe import Recipe
 from keras_dsops.pipeline.service_reader import ServiceReader
 from keras_dsops.records import paths
 
-_LARGE_BATCH_BYTES = 2**18
+_LARGE_TENSOR_BYTES = 2**16
 
 
 def one_pass(recipe: Recipe, key: tf.Tensor, start: tf.Tensor) -> tf.data.Dataset:
@@ -44,7 +44,7 @@ def read(recipe: Recipe, key: tf.Tensor, start: tf.Tensor) -> tf.data.Dataset:
             reader, recipe.plan(reader), order, start, recipe.chunk_rows, tuning.cycle_length
         )
 
-    buffers = window_graph.Buffers()
+    buffers = window_graph.WindowBuffers()
 
     def jobs(key: int, start: int) -> Iterator[window_graph.WindowJob]:
         order = key if recipe.shuffle else None
@@ -134,11 +134,11 @@ def _batches(recipe: Recipe, elements: tf.data.Dataset) -> tf.data.Dataset:
 
 
 def _sliced(recipe: Recipe, elements: tf.data.Dataset) -> tf.data.Dataset:
-    """`rebatch` copies, but costs less for each batch than slices do."""
+    """`rebatch` copies, but costs less for each tensor than slices do."""
     size = recipe.local_batch_size
     if recipe.batches_per_chunk == 1:
         return elements
-    if recipe.batch_bytes < _LARGE_BATCH_BYTES:
+    if recipe.batch_bytes < _LARGE_TENSOR_BYTES * len(tf.nest.flatten(elements.element_spec)):
         return elements.rebatch(size)
 
     def slices(*parts: Any) -> tf.data.Dataset:

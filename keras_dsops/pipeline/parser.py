@@ -84,8 +84,8 @@ class Parser:
 
     @property
     def decoded_bytes(self) -> int:
-        """About how much larger decoding makes a record."""
-        total = 0
+        """About how many bytes a record's numbers and pixels take, once they are parsed and decoded."""
+        total = sum((need.size or 1) * need.dtype.size for need in self.needs if need.dtype != tf.string)
         for feature in self.schema.values():
             item, count = (feature.feature, feature.length or 1) if isinstance(feature, Repeated) else (feature, 1)
             if isinstance(item, Image):

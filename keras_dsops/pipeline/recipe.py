@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 _MIN_UNITS = 16
 _CHUNK_ROWS = 16384
-_CHUNK_BYTES = 2**22
+_CHUNK_BYTES = 2**23
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -76,14 +76,9 @@ class Recipe:
         """Parsing costs much per call and per tensor, so small batches are parsed together and then sliced."""
         if not self.parser.is_dense:
             return 1
-        room = min(_CHUNK_BYTES, self.tuning.memory_budget // 64)
-        return max(
-            min(
-                _CHUNK_ROWS // self.local_batch_size,
-                room // self.batch_bytes,
-            ),
-            1,
-        )
+        # The cache holds no windows, and reuses its chunks' memory.
+        room = min(_CHUNK_BYTES, self.tuning.memory_budget // 32) * (2 if self.cache else 1)
+        return max(min(_CHUNK_ROWS // self.local_batch_size, room // self.batch_bytes), 1)
 
     @functools.cached_property
     def batch_bytes(self) -> int:

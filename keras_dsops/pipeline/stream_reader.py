@@ -11,7 +11,7 @@ from keras_dsops.catalog import faults
 from keras_dsops.catalog.sources import Source, record_bytes
 from keras_dsops.messages import DataError, listing, warn
 from keras_dsops.options import Skip
-from keras_dsops.pipeline.window_graph import Buffers, Loaded
+from keras_dsops.pipeline.window_graph import Loaded, WindowBuffers
 from keras_dsops.plan import blocks, hashing
 from keras_dsops.records import framing
 from keras_dsops.records.framing import Damage, Run
@@ -58,7 +58,7 @@ class StreamReader:
         self.records_per_epoch: int | None = None
 
     def jobs(
-        self, key: int | None, start: int, batch_size: int, window_bytes: int, drop: bool, buffers: Buffers
+        self, key: int | None, start: int, batch_size: int, window_bytes: int, drop: bool, buffers: WindowBuffers
     ) -> Iterator["_Job"]:
         sizes = np.array([source.size for source in self._sources])
         hands = [list(range(len(sizes)))] if key is None else blocks.deal_files(sizes, blocks.OPEN_FILES, key)
@@ -141,7 +141,7 @@ class _Job:
         batch_size: int,
         to_skip: int,
         drop: bool,
-        buffers: Buffers,
+        buffers: WindowBuffers,
     ) -> None:
         self._buffers = buffers
         self.streams, self.carry, self.count = streams, carry, 0

@@ -4,9 +4,7 @@ A window stays in one NumPy buffer. Only small chunks are copied into TensorFlow
 windows costs more in page faults than parsing them does.
 """
 
-import collections
 import itertools
-import weakref
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
@@ -15,6 +13,7 @@ import tensorflow as tf
 
 from keras_dsops import ops
 from keras_dsops.ops import stages
+from keras_dsops.ops.buffers import Buffers
 from keras_dsops.ops.python_calls import call_python
 
 _NUMBER, _STRINGS = tf.TensorSpec([], tf.int64), tf.TensorSpec([None], tf.string)
@@ -24,24 +23,15 @@ _MAX_MEAN_FILLER_BYTES = 512
 _FILLER_TAG, _FILLER_HEADER_BYTES = 15 << 3 | 2, 3
 
 
-class Buffers:
-    """Lends the room for windows. Fresh memory would have to be zeroed by the system, every time."""
+class WindowBuffers(Buffers):
+    """One window is served while the next is read."""
 
     def __init__(self) -> None:
-        self._idle: collections.deque[np.ndarray] = collections.deque(maxlen=2)
+        super().__init__(spares=2)
 
     def lend(self, size: int) -> np.ndarray:
-        """It comes back when the result is dropped. A row may reach past the last record."""
-        size += _MAX_ROW_BYTES
-        try:
-            room = self._idle.pop()
-        except IndexError:
-            room = np.empty(0, np.uint8)
-        if len(room) < size:
-            del room
-            room = np.empty(size + size // 16, np.uint8)
-        weakref.finalize(lent := room[:size], self._idle.append, room)
-        return lent
+        """A row may reach past the last record."""
+        return super().lend(size + _MAX_ROW_BYTES)
 
 
 class Loaded(NamedTuple):

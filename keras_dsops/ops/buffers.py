@@ -1,0 +1,34 @@
+"""NumPy memory that TensorFlow takes over without a copy, and keeps alive as long as a tensor uses it."""
+
+import collections
+import weakref
+
+import numpy as np
+
+_ALIGNMENT = 64
+
+
+def aligned_bytes(size: int) -> np.ndarray:
+    """TensorFlow adopts an aligned array that a Python call returns, and copies any other."""
+    room = np.empty(size + _ALIGNMENT, np.uint8)
+    return room[-room.ctypes.data % _ALIGNMENT :][:size]
+
+
+class Buffers:
+    """Lends aligned bytes, and keeps up to `spares` that came back. The system would have to zero fresh ones."""
+
+    def __init__(self, spares: int) -> None:
+        self._idle: collections.deque[np.ndarray] = collections.deque(maxlen=spares)
+
+    def lend(self, size: int) -> np.ndarray:
+        """They come back when the result, its views and the tensors over them are all gone."""
+        try:
+            room = self._idle.pop()
+        except IndexError:
+            room = None
+        if room is None or len(room) < size:
+            del room
+            room = aligned_bytes(size + size // 16)
+        # Views of a slice would refer to `room`, and outlive the loan.
+        weakref.finalize(lent := np.frombuffer(room.data, np.uint8, size), self._idle.append, room)
+        return lent
