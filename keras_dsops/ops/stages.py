@@ -73,8 +73,8 @@ def from_python(
     dtypes = internals.output_signature(spec)["output_types"]
 
     def begin(*values: np.ndarray) -> np.ndarray:
-        ticket = aligned_bytes(8).view(np.int64)
-        ticket[0] = number = next(numbers)
+        ticket = aligned_bytes(8).view(np.int64).reshape(())
+        ticket[()] = number = next(numbers)
         running[number] = generate(*map(int, values))
         weakref.finalize(ticket, running.pop, number).atexit = False
         return ticket
@@ -82,7 +82,7 @@ def from_python(
     def advance(ticket: np.ndarray) -> list[np.ndarray]:
         if is_exiting():
             raise StopIteration
-        values = tf.nest.flatten(next(running[ticket.item()]))
+        values = tf.nest.flatten(next(running[int(ticket)]))
         return [
             np.asarray(value, dtype.as_numpy_dtype) if np.isscalar(value) else value
             for value, dtype in zip(values, dtypes, strict=True)

@@ -15,13 +15,14 @@ from keras_dsops.plan.epoch import Plan, Window
 _INTS, _STRINGS = tf.TensorSpec([None], tf.int64), tf.TensorSpec([None], tf.string)
 _SCALAR = tf.TensorSpec([], tf.int64)
 
-# A span is a stretch of a file that is read in one go; `unused` is a bit for each of its records, if any is set.
+# A span is a stretch of a file that is read in one go. `unused` has a bit for each record of the spans, up to the
+# last that is set.
 UNIT_SPEC = {
     "span_path": _STRINGS,
     "span_compression": _STRINGS,
     "span_offset": _INTS,
     "span_records": _INTS,
-    "span_unused": _STRINGS,
+    "unused": tf.TensorSpec([], tf.string),
     "piece_start": _INTS,
     "piece_records": _INTS,
     "key": _SCALAR,
@@ -56,7 +57,7 @@ def describe_unit(layout: Layout, window: Window) -> dict[str, np.ndarray]:
         "span_compression": [layout.indexes[file].compression.encode() for file, _, _ in spans],
         "span_offset": [offset for _, offset, _ in spans],
         "span_records": [len(mask) for mask in masks],
-        "span_unused": [np.packbits(mask, bitorder="little").tobytes().rstrip(b"\0") for mask in masks],
+        "unused": np.packbits(np.concatenate(masks), bitorder="little").tobytes().rstrip(b"\0"),
         "piece_start": piece_start,
         "piece_records": window.stops - window.starts,
         "key": _UNSHUFFLED if window.key is None else window.key,
@@ -80,7 +81,7 @@ def read_chunks(
 
 def load_unit(unit: dict[str, tf.Tensor], cycle_length: int) -> tf.data.Dataset:
     """One element: the unit's records, and the order to deliver them in."""
-    spans = tuple(unit[f"span_{field}"] for field in ("path", "compression", "offset", "records", "unused"))
+    spans = tuple(unit[f"span_{field}"] for field in ("path", "compression", "offset", "records"))
     read = ops.parallel_interleave(
         tf.data.Dataset.from_tensor_slices(spans),
         _read_span,
@@ -89,7 +90,7 @@ def load_unit(unit: dict[str, tf.Tensor], cycle_length: int) -> tf.data.Dataset:
         deterministic=True,
     )
     joined = read.ragged_batch(tf.size(unit["span_offset"], tf.int64))
-    return stages.apply(joined, lambda records: (records.values, _order(unit)))
+    return stages.apply(joined, lambda records: (records.values, tf.gather(_used(unit, records), _order(unit))))
 
 
 def cut(records: tf.Tensor, order: tf.Tensor, rows: int) -> tf.data.Dataset:
@@ -97,23 +98,23 @@ def cut(records: tf.Tensor, order: tf.Tensor, rows: int) -> tf.data.Dataset:
     return stages.apply(firsts, lambda first: tf.gather(records, order[first : first + rows]))
 
 
-def _read_span(
-    path: tf.Tensor, compression: tf.Tensor, offset: tf.Tensor, count: tf.Tensor, unused: tf.Tensor
-) -> tf.data.Dataset:
+def _read_span(path: tf.Tensor, compression: tf.Tensor, offset: tf.Tensor, count: tf.Tensor) -> tf.data.Dataset:
+    """Its records and an end mark. An offset past the end yields nothing; with the mark there is always a batch."""
     records = stages.records_from(path, compression, offset).take(count)
+    return records.concatenate(tf.data.Dataset.from_tensors(b"")).batch(count + 1)
 
-    def select(found: tf.Tensor) -> tf.Tensor:
-        problem = " gave fewer records than its index has. It has changed, or is several zlib streams end to end."
-        with require(tf.size(found, tf.int64) > count, path, problem):
-            rows = tf.range(count)
-        marks = tf.concat(
-            [tf.cast(tf.io.decode_raw(unused, tf.uint8), tf.int64), tf.zeros([count // 8 + 1], tf.int64)], 0
-        )
-        is_unused = tf.bitwise.right_shift(tf.gather(marks, rows // 8), rows % 8) % 2
-        return tf.gather(found, tf.reshape(tf.where(is_unused == 0), [-1]))
 
-    # An offset past the end yields nothing at all; with one more element there is always a batch to check.
-    return stages.apply(records.concatenate(tf.data.Dataset.from_tensors(b"")).batch(count + 1), select)
+def _used(unit: dict[str, tf.Tensor], spans: tf.RaggedTensor) -> tf.Tensor:
+    """Where the unit's own records lie among all that `_read_span` gave."""
+    counts = unit["span_records"]
+    is_whole = spans.row_lengths() > counts
+    problem = " gave fewer records than its index has. It has changed, or is several zlib streams end to end."
+    with require(is_whole, unit["span_path"][tf.argmin(tf.cast(is_whole, tf.int32))], problem):
+        rows = tf.range(total := tf.reduce_sum(counts))
+    bits = tf.concat([tf.io.decode_raw(unit["unused"], tf.uint8), tf.zeros([total // 8 + 1], tf.uint8)], 0)
+    is_unused = tf.bitwise.right_shift(tf.gather(bits, rows // 8), tf.cast(rows % 8, tf.uint8)) % 2
+    used = tf.reshape(tf.where(is_unused == 0), [-1])
+    return used + tf.searchsorted(tf.cumsum(counts), used, side="right", out_type=tf.int64)
 
 
 def _order(unit: dict[str, tf.Tensor]) -> tf.Tensor:
