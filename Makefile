@@ -1,6 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Compiling only the modules that get imported saves minutes.
+QUICKLY := --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 export NO_GCE_CHECK := true
 export TF_CPP_MIN_LOG_LEVEL ?= 3
 
@@ -8,7 +11,7 @@ export TF_CPP_MIN_LOG_LEVEL ?= 3
 
 $(VENV)/.dev: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install $(QUICKLY) --editable '.[dev]'
 	touch $@
 
 demo: $(VENV)/.dev
@@ -24,10 +27,10 @@ lint: $(VENV)/.dev
 
 # Optional: with these, `make test` also trains on JAX and torch, and `make bench` also races DALI and Grain.
 backends: $(VENV)/.dev
-	$(BIN)/pip install --quiet jax torch==2.13.0
+	$(BIN)/pip install $(QUICKLY) jax torch==2.13.0
 
 peers: $(VENV)/.dev
-	$(BIN)/pip install --quiet --editable '.[peers]'
+	$(BIN)/pip install $(QUICKLY) --editable '.[peers]'
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(BENCH)

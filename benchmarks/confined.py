@@ -5,6 +5,7 @@ TensorFlow's servers listen on every interface, so tests and benchmarks start th
 
 import functools
 import shutil
+import socket
 import subprocess
 import sys
 
@@ -18,6 +19,8 @@ _ENTER = (
 @functools.cache
 def confinement():
     """What to put before a command."""
+    if [name for _, name in socket.if_nameindex()] == ["lo"]:
+        return ()
     for flags in (["--net"], ["--net", "--map-root-user"]) if shutil.which("unshare") else ():
         prefix = ("unshare", *flags, sys.executable, "-c", _ENTER)
         if subprocess.run([*prefix, sys.executable, "-c", ""], capture_output=True).returncode == 0:

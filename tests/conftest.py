@@ -10,15 +10,16 @@ import hypothesis
 import pytest
 
 from keras_dsops.cli.main import main
+from tests.forking import spare_the_collector
 
 hypothesis.settings.register_profile(
-    "seeded",
-    derandomize=True,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(hypothesis.HealthCheck),
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    spare_the_collector()
 
 
 @pytest.fixture(autouse=True)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import pathlib
 import socket
 import subprocess
 import sys
@@ -11,9 +10,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from benchmarks.confined import confinement
+from tests.forking import ROOT, Python
 
-ROOT = pathlib.Path(__file__).parent.parent
 CORPUS = ROOT.parent / "shared" / "corpus"
 FIXTURES = ROOT / "tests" / "fixtures"
 needs_corpus = pytest.mark.skipif(not CORPUS.is_dir(), reason="the corpus of real files is absent")
@@ -82,11 +80,13 @@ def values_of(proto):
     return list(getattr(proto, kind).value) if kind else []
 
 
-def start_python(*arguments, env=None, prefix=()):
-    return subprocess.Popen(
-        [*prefix, sys.executable, *map(str, arguments)],
+def start_python(*arguments, env=None, fresh=False):
+    """Only a `fresh` process reads the environment as it imports TensorFlow and Keras."""
+    return (subprocess.Popen if fresh else Python)(
+        [sys.executable, *map(str, arguments)],
         cwd=ROOT,
         env=os.environ | (env or {}),
+        stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
@@ -117,17 +117,9 @@ def run_python(*arguments, **options):
     return finish(start_python(*arguments, **options))
 
 
-def run_pytest(program, **env):
-    arguments = (
-        "-m",
-        "pytest",
-        "-q",
-        "--tb=native",
-        "-p",
-        "no:cacheprovider",
-        f"tests/programs/{program}.py",
-    )
-    return finish(start_python(*arguments, env=env, prefix=confinement()), timeout=600)
+def run_pytest(program, fresh=False, **env):
+    arguments = ("-m", "pytest", "-q", "--tb=native", "-p", "no:cacheprovider", f"tests/programs/{program}.py")
+    return finish(start_python(*arguments, env=env, fresh=fresh), timeout=600)
 
 
 def last_json(output):

@@ -53,6 +53,14 @@ def test_every_kind_of_feature(tmp_path, photo):
     assert epochs(cached) == epochs(uncached)
 
 
+def test_batches_that_are_kept_are_not_overwritten(tmp_path):
+    files = write_shards(tmp_path, [600], make=lambda n: {"id": n, "v": [n] * 100})
+    dataset = parsed_tfrecords(files, batch_size=10, cache=True, tuning=Tuning(memory_budget=50_000))
+    kept = [*dataset, *dataset]
+    assert sorted(ids(kept)) == sorted([*range(600)] * 2)
+    assert all((batch["v"] == batch["id"][:, None]).numpy().all() for batch in kept)
+
+
 def test_transform_runs_each_epoch_and_files_are_not_read_again(tmp_path):
     file, factor = write(tmp_path / "a", [{"v": 1.0}]), tf.Variable(2.0)
     dataset = parsed_tfrecords(file, inputs="v", cache=True, transform=lambda v: v * factor)

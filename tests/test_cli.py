@@ -22,11 +22,7 @@ def test_help_does_not_import_tensorflow(program):
 
 def test_inspect_gives_a_call_that_runs(tmp_path, command):
     photo = encoded(picture(4, 6), "PNG")
-    write(
-        tmp_path / "it's" / "a",
-        [{"photo": photo, "label": 1, "rare": 1.0}, {"photo": photo, "label": 0}],
-        "GZIP",
-    )
+    write(tmp_path / "it's" / "a", [{"photo": photo, "label": 1, "rare": 1.0}, {"photo": photo, "label": 0}], "GZIP")
     report = command("inspect", tmp_path / "it's", "--json")
     assert (report["records"], report["files"][0]["compression"], report["features"]["rare"]["missing"]) == (
         2,
@@ -55,11 +51,7 @@ def test_index_and_verify(tmp_path, command):
     records = frames(9)
     records[2], records[6] = flipped(records[2], 0), flipped(records[6], 30)
     (tmp_path / "z").write_bytes(b"".join(records)[:-1])
-    assert [fault["record"] for fault in command("verify", tmp_path, "--json", status=1)["damage"]] == [
-        2,
-        6,
-        8,
-    ]
+    assert [fault["record"] for fault in command("verify", tmp_path, "--json", status=1)["damage"]] == [2, 6, 8]
     assert "3 faults in 1 of 3 files" in command("verify", tmp_path, status=1)
     assert "record 2" in command("inspect", tmp_path, status=1) and "record 2" in command("index", tmp_path, status=1)
     assert "No TFRecord files match" in command("verify", tmp_path / "absent", "--json", status=1)["error"]

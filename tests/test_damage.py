@@ -39,23 +39,14 @@ def scanned(path, run_bytes=framing.RUN_BYTES):
 
 
 @settings(max_examples=100)
-@given(
-    st.lists(st.binary(max_size=300), max_size=20),
-    st.sampled_from(["", "GZIP", "ZLIB"]),
-    st.integers(1, 2000),
-)
+@given(st.lists(st.binary(max_size=300), max_size=20), st.sampled_from(["", "GZIP", "ZLIB"]), st.integers(1, 2000))
 def test_framing_reads_what_tensorflow_wrote(tmp_path_factory, payloads, compression, run_bytes):
     path = write(tmp_path_factory.mktemp("data") / "a", payloads, compression)
     assert scanned(path, run_bytes) == (payloads, [])
 
 
 @settings(max_examples=300)
-@given(
-    st.lists(st.binary(max_size=6000), min_size=2, max_size=8),
-    st.data(),
-    st.integers(1, 255),
-    st.integers(1, 9000),
-)
+@given(st.lists(st.binary(max_size=6000), min_size=2, max_size=8), st.data(), st.integers(1, 255), st.integers(1, 9000))
 def test_one_flipped_byte_costs_exactly_its_record(tmp_path_factory, payloads, data, bits, run_bytes):
     whole, victim = list(map(checksums.frame, payloads)), data.draw(st.integers(0, len(payloads) - 1))
     whole[victim] = flipped(whole[victim], data.draw(st.integers(0, len(whole[victim]) - 1)), bits)
@@ -172,10 +163,7 @@ def test_skip_beyond_the_sample(tmp_path, monkeypatch):
     (tmp_path / "a").write_bytes(b"".join(records))
     options = {"index": False, "batch_size": 500, "tuning": Tuning(memory_budget=200_000)}
     with pytest.warns(UserWarning, match="Skipped 2"):
-        assert set(range(3000)) - set(ids(parsed_tfrecords(tmp_path, on_error=Skip(2), **options))) == {
-            2000,
-            2900,
-        }
+        assert set(range(3000)) - set(ids(parsed_tfrecords(tmp_path, on_error=Skip(2), **options))) == {2000, 2900}
     with pytest.raises(tf.errors.OpError, match="More bad records"):
         ids(parsed_tfrecords(tmp_path, on_error=Skip(1), **options))
 

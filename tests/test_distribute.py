@@ -22,7 +22,7 @@ def test_mirrored(replicas):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_backend(backend):
     assert " passed" in run_pytest(
-        "backends", TEST_BACKEND=backend, XLA_FLAGS="--xla_force_host_platform_device_count=4"
+        "backends", fresh=True, TEST_BACKEND=backend, XLA_FLAGS="--xla_force_host_platform_device_count=4"
     )
 
 

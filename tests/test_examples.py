@@ -2,7 +2,6 @@ import re
 
 import pytest
 
-from benchmarks.confined import confinement
 from tests.support import ROOT, run_python
 
 ARGUMENTS = {"tfds_images.py": ["--offline"], "service.py": ["--allow-unauthenticated-access"]}
@@ -10,5 +9,5 @@ ARGUMENTS = {"tfds_images.py": ["--offline"], "service.py": ["--allow-unauthenti
 
 @pytest.mark.parametrize("name", sorted(path.name for path in (ROOT / "examples").glob("*.py")))
 def test_example_learns(name):
-    output = run_python(f"examples/{name}", *ARGUMENTS.get(name, ()), prefix=confinement())
+    output = run_python(f"examples/{name}", *ARGUMENTS.get(name, ()))
     assert float(re.findall(r"accuracy: ([\d.]+)", output)[-1]) > 0.9

@@ -65,11 +65,7 @@ def test_grammar(file):
     assert first(file, {"pair": io.FixedLenFeature([2], tf.float32)}, label="id")[0].keys() == {"pair"}
     assert list(parsed_tfrecords(file, inputs=["id", "id"]).schema) == ["id"]
     assert parsed_tfrecords(file, inputs=["id", "id"]).element_spec.dtype == tf.int64
-    assert first(file, {"rare": io.FixedLenFeature([], tf.int64, -1)}, inputs="id", label="rare")[1] == [
-        7,
-        -1,
-        -1,
-    ]
+    assert first(file, {"rare": io.FixedLenFeature([], tf.int64, -1)}, inputs="id", label="rare")[1] == [7, -1, -1]
 
 
 def test_transform_may_be_a_layer_or_use_python_control_flow(file):
@@ -106,10 +102,7 @@ def test_tf_io_specs_equal_stock(tmp_path):
             {"features": {"id": io.FixedLenFeature([], tf.float32)}},
             r"rows', record 0 .*'id': expected 1 float32.*1 int64",
         ),
-        (
-            {"features": {"tags": io.FixedLenFeature([2], tf.string)}},
-            r"record 1 .*expected 2 bytes values.*found 1",
-        ),
+        ({"features": {"tags": io.FixedLenFeature([2], tf.string)}}, r"record 1 .*expected 2 bytes values.*found 1"),
         ({"features": {"tags": io.FixedLenSequenceFeature([2], tf.string)}}, "record 1 .*multiple of 2"),
         ({"inputs": "id", "label": "rare"}, r"record 1 .*'rare'.*missing.*default"),
         ({"inputs": ["id", "tags"]}, "varies in length"),

@@ -22,29 +22,13 @@ def read(files, **keywords):
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_every_form_passes_over_sidecars(tmp_path, monkeypatch):
     data = write_shards(tmp_path / "my [data] é", [2, 0, 3], ["GZIP", "", "ZLIB"])
-    for name in (
-        "_SUCCESS",
-        ".DS_Store",
-        "._part-00000-of-00003",
-        "part-00000-of-00003.crc",
-        "info.json",
-        "README.md",
-    ):
+    for name in ("_SUCCESS", ".DS_Store", "._part-00000-of-00003", "part-00000-of-00003.crc", "info.json", "README.md"):
         (data / name).write_text("{}")
     write(data / "_stats.pb", [b"\x08\x01"])
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.chdir(tmp_path)
     shards = sorted(str(path) for path in data.glob("part-*3"))
-    forms = [
-        data,
-        f"{data}/",
-        data / "*",
-        data / "part-*",
-        data / "part@3",
-        data / "part",
-        shards,
-        iter(shards),
-    ]
+    forms = [data, f"{data}/", data / "*", data / "part-*", data / "part@3", data / "part", shards, iter(shards)]
     for files in [*forms, "~/my [data] é", "my [data] é/**/*", [data / "part-0000[012]*"]]:
         assert resolve(files) == shards
     assert read(data) == read(f"file://{data}") == [0, 1, 2, 3, 4]

@@ -11,8 +11,11 @@ from keras.src.trainers import data_adapters
 
 import keras_dsops
 from keras_dsops import internals
+from keras_dsops.ops import stages
 from keras_dsops.pipeline import keras_checks
 from tests.support import ROOT, run_python, write_shards
+from tests.test_invariants import every_mode, open_in
+from tests.test_ops import graph_nodes
 
 Dataset = tf.data.Dataset
 
@@ -51,6 +54,29 @@ tensorflow.config.set_logical_device_configuration(cpu, [tensorflow.config.Logic
 print(state() == before)
 """
     assert run_python("-c", script) == "True\n"
+
+
+@every_mode
+def test_reading_leaves_the_allocator_alone(tmp_path, mode):
+    dataset = open_in(mode, write_shards(tmp_path, [9]), cache=mode == "fast")
+    assert "PyFunc" in graph_nodes(dataset) and "GeneratorDataset" not in graph_nodes(dataset)
+
+
+def test_a_generator_lives_as_long_as_its_iterator():
+    closed = []
+
+    def numbers(first):
+        try:
+            yield from range(first, 9)
+        finally:
+            closed.append(first)
+
+    dataset = stages.from_python(numbers, [tf.constant(5, tf.int64)], tf.TensorSpec([], tf.int64))
+    iterator = iter(dataset)
+    assert int(next(iterator)) == 5 and list(dataset.as_numpy_iterator()) == [5, 6, 7, 8]
+    assert int(next(iterator)) == 6 and closed == [5]
+    del iterator
+    assert closed == [5, 5]
 
 
 def test_every_public_name_is_in_the_reference():

@@ -40,11 +40,7 @@ def test_each_record_once_with_its_values(tmp_path_factory, mode, sizes, compres
         assert np.concatenate([batch["x"] for batch in batches]).tolist() == [numbered_row(n)["x"] for n in found]
         assert all(len(batch["id"]) == batch_size for batch in batches[:-1])
     if mode != "streamed":
-        assert (len(dataset), dataset.cardinality(), dataset.num_records) == (
-            len(batches),
-            len(batches),
-            sum(sizes),
-        )
+        assert (len(dataset), dataset.cardinality(), dataset.num_records) == (len(batches), len(batches), sum(sizes))
 
 
 @every_mode
@@ -111,11 +107,7 @@ def test_runs_on_the_raw_ops(tmp_path, mode):
     files = write_shards(tmp_path, [5])
     assert "MaxIntraOpParallelismDataset" not in graph_nodes(open_in(mode, files))
     found = graph_nodes(open_in(mode, files, tuning={"intra_op_parallelism": 1}))
-    assert {
-        "ParseExampleDatasetV2",
-        "LegacyParallelInterleaveDatasetV2",
-        "MaxIntraOpParallelismDataset",
-    } <= set(found)
+    assert {"ParseExampleDatasetV2", "LegacyParallelInterleaveDatasetV2", "MaxIntraOpParallelismDataset"} <= set(found)
 
 
 def test_seed_follows_keras(tmp_path):
@@ -135,11 +127,7 @@ def test_is_an_ordinary_dataset(tmp_path):
     assert len(dataset.take(2).map(tf.square)) == 2
     assert tf.function(lambda: dataset.reduce(np.int64(0), lambda total, x: total + tf.reduce_sum(x)))() == 300
     iterator, size = iter(dataset), tf.function(lambda iterator: tf.size(next(iterator)))
-    assert [size(iterator), tf.size(iterator.get_next_as_optional().get_value()), size(iterator)] == [
-        10,
-        10,
-        5,
-    ]
+    assert [size(iterator), tf.size(iterator.get_next_as_optional().get_value()), size(iterator)] == [10, 10, 5]
     assert not iterator.get_next_as_optional().has_value()
 
 

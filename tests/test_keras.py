@@ -9,17 +9,7 @@ from tensorflow_metadata.proto.v0 import schema_pb2
 
 from keras_dsops import Image, Schema, Tensor, export, infer_schema, parsed_tfrecords
 from keras_dsops.layers import ParseExample
-from tests.support import (
-    CORPUS,
-    FIXTURES,
-    example,
-    ids,
-    last_json,
-    needs_corpus,
-    run_python,
-    sequence_example,
-    write,
-)
+from tests.support import CORPUS, FIXTURES, example, ids, last_json, needs_corpus, run_python, sequence_example, write
 from tests.test_features import first
 from tests.test_ops import plain
 from tests.test_records import encoded, picture
@@ -134,12 +124,7 @@ def test_adapt(table):
     )
     np.testing.assert_allclose([np.mean(scaled), np.std(scaled)], [0, 1], atol=1e-5)
     assert set(dataset.adapt(layers.StringLookup(), "city").get_vocabulary()) == {"[UNK]", "", "Oslo", "Bern"}
-    assert set(dataset.adapt(layers.TextVectorization(), "city").get_vocabulary()) == {
-        "[UNK]",
-        "",
-        "oslo",
-        "bern",
-    }
+    assert set(dataset.adapt(layers.TextVectorization(), "city").get_vocabulary()) == {"[UNK]", "", "oslo", "bern"}
     space = dataset.adapt(
         keras.utils.FeatureSpace({"a": "float_normalized", "city": "string_categorical", "day": "float"})
     )
@@ -244,13 +229,7 @@ def test_tf_metadata_schemas(tmp_path):
     schema = Schema.load(tmp_path / "schema.pbtxt")
     assert schema == Schema.load(tmp_path / "schema.pb")
     file = write(tmp_path / "a", [sequence_example({"id": 1, "grid": [1.0, 2.0], "tags": [3, 4]}, {"steps": [5]})])
-    assert first(file, schema) == {
-        "id": [1],
-        "grid": [[[1], [2]]],
-        "city": [b""],
-        "tags": [[3, 4]],
-        "steps": [[[5]]],
-    }
+    assert first(file, schema) == {"id": [1], "grid": [[[1], [2]]], "city": [b""], "tags": [[3, 4]], "steps": [[[5]]]}
     (tmp_path / "bad.pbtxt").write_text("feature {")
     with pytest.raises(ValueError, match=r"bad\.pbtxt.*not a TF Metadata schema"):
         Schema.load(tmp_path / "bad.pbtxt")

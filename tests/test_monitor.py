@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from keras_dsops import parsed_tfrecords
 from keras_dsops.callbacks import InputMonitor
-from tests.support import write, write_shards
+from tests.support import example, write, write_shards
 from tests.test_invariants import Recorder
 from tests.test_records import encoded
 
@@ -49,7 +49,7 @@ def test_bench_names_the_slowest_stage(tmp_path, command):
     noise = np.random.default_rng(0).integers(0, 255, (600, 600, 3), np.uint8)
     write(tmp_path / "read", [{"id": 1, "unused": noise[:20].tobytes()}] * 300, "GZIP")
     write(tmp_path / "decode", [{"photo": encoded(PIL.Image.fromarray(noise // 255), "PNG")}] * 64)
-    write(tmp_path / "parse", [{"words": [b""] * 1000}] * 2000)
+    write(tmp_path / "parse", [example({"words": [b""] * 1000})] * 20_000)
     for stage, options in [("read", ["--feature", "id"]), ("decode", []), ("parse", [])]:
         assert (
             command("bench", tmp_path / stage, "--seconds", 1, "--batch-size", 32, "--json", *options)["slowest"]

@@ -73,10 +73,7 @@ def test_parse_refuses(dataset, features, message):
 
 @pytest.mark.parametrize(
     ("record", "message"),
-    [
-        (sequence_example({"id": 1}, {"steps": [1]}), "SequenceExample"),
-        (b"\xff\xfe\x80 binary", "must_be_Examples"),
-    ],
+    [(sequence_example({"id": 1}, {"steps": [1]}), "SequenceExample"), (b"\xff\xfe\x80 binary", "must_be_Examples")],
 )
 def test_parse_fails_on_other_records(record, message):
     with pytest.raises(tf.errors.OpError, match=message):

@@ -97,11 +97,11 @@ def test_resizing(tmp_path):
 
 def test_several_images_in_a_record(tmp_path):
     dark, light = (encoded(picture(2, 2, (shade,) * 3), "PNG") for shade in (10, 90))
-    assert decoded(tmp_path, [[dark, light], [light, dark]], Image())[..., 0, 0, 0].tolist() == [
-        [10, 90],
-        [90, 10],
-    ]
+    assert decoded(tmp_path, [[dark, light], [light, dark]], Image())[..., 0, 0, 0].tolist() == [[10, 90], [90, 10]]
     assert decoded(tmp_path, [[dark, light], [light]], Image())[..., 0, 0, 0].tolist() == [[10, 90], [90, 0]]
+    albums = write(tmp_path / "c", [{"photo": None}, {"photo": [dark]}, {"photo": [dark, light]}])
+    gaps = parsed_tfrecords(albums, {"photo": Image(2)}, batch_size=1)
+    assert sorted(batch["photo"].shape[1] for batch in gaps) == [0, 1, 2]
     video = write(tmp_path / "b", [sequence_example({}, {"frames": [light, dark]})])
     assert np.array(first(video, {"frames": Image(1, 1)}, inputs="frames")).tolist() == [[[[[90]]], [[[10]]]]]
 
@@ -109,10 +109,7 @@ def test_several_images_in_a_record(tmp_path):
 @pytest.mark.parametrize(
     ("second", "message"),
     [
-        (
-            encoded(picture(5, 7), "PNG"),
-            r"`photo` has images of differing sizes: \(4, 4\) and \(5, 7\).*Image\(size=",
-        ),
+        (encoded(picture(5, 7), "PNG"), r"`photo` has images of differing sizes: \(4, 4\) and \(5, 7\).*Image\(size="),
         (b"<html>", "`photo` holds a value that is not a JPEG.*Re-encode or remove"),
         (encoded(picture(4, 4), "JPEG")[:200], "feature_photo__cannot_be_decoded__re-encode_or_remove"),
     ],
@@ -158,6 +155,16 @@ def test_tensors(tmp_path, dtype):
 def test_bad_tensors(tmp_path, value, feature, message):
     with pytest.raises((ValueError, tf.errors.InvalidArgumentError), match=message):
         first(write(tmp_path / "a", [{"t": value}]), {"t": feature})
+
+
+def test_jpeg_batches_equal_stock_decoding_rounded(tmp_path):
+    noise = np.random.default_rng(0).integers(0, 256, (40, 30, 44, 3), np.uint8)
+    images = [encoded(PIL.Image.fromarray(pixels), "JPEG") for pixels in noise]
+    file = write(tmp_path / "a", [{"id": number, "photo": image} for number, image in enumerate(images)])
+    stock = np.array([tf.image.resize(tf.io.decode_jpeg(image, 3), (20, 24)) + 0.5 for image in images], np.uint8)
+    dataset = parsed_tfrecords(file, {"photo": Image((20, 24))}, inputs="photo", label="id", batch_size=16)
+    found = {int(number): photo for photos, numbers in dataset for photo, number in zip(photos, numbers, strict=True)}
+    np.testing.assert_array_equal([found[number] for number in range(40)], stock)
 
 
 def ramp(height, width):

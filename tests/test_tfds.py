@@ -124,15 +124,7 @@ def test_every_feature_type(builder, index):
 @pytest.mark.parametrize("index", ["auto", True])
 @pytest.mark.parametrize(
     "split",
-    [
-        "train[:80%]",
-        "train[5:29]",
-        "train[-3:]",
-        "train[10%:50%]+test",
-        "train[:9]+train[:4]",
-        "train[1shard]",
-        "all",
-    ],
+    ["train[:80%]", "train[5:29]", "train[-3:]", "train[10%:50%]+test", "train[:9]+train[:4]", "train[1shard]", "all"],
 )
 def test_every_slice_form(builder, split, index):
     expected = [int(row["id"]) for row in their_rows(builder, split)]
@@ -148,9 +140,7 @@ def test_every_slice_form(builder, split, index):
 def test_bridge(split):
     directory = CORPUS / "tfds-bridge" / "bridge_dataset" / "1.0.0"
     assert_same_values(
-        from_tfds(directory, split, shuffle=False, batch_size=3),
-        tfds.builder_from_directory(directory),
-        split,
+        from_tfds(directory, split, shuffle=False, batch_size=3), tfds.builder_from_directory(directory), split
     )
 
 

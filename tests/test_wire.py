@@ -39,11 +39,7 @@ def by_protobuf(payload):
     rows = {}
     for key, parts in steps.items():
         counts = [len(values_of(part)) for part in parts] or [0]
-        rows[key] = (
-            max((KINDS[part.WhichOneof("kind")] for part in parts), default=0),
-            min(counts),
-            max(counts),
-        )
+        rows[key] = (max((KINDS[part.WhichOneof("kind")] for part in parts), default=0), min(counts), max(counts))
     return rows
 
 

@@ -47,12 +47,7 @@ class Regressor(keras.Model):
 
 def compiled(model, loss="mse", **keywords):
     model.compile(
-        keras.optimizers.SGD(0.01),
-        loss,
-        metrics=["mae"],
-        weighted_metrics=["mse"],
-        jit_compile=False,
-        **keywords,
+        keras.optimizers.SGD(0.01), loss, metrics=["mae"], weighted_metrics=["mse"], jit_compile=False, **keywords
     )
     return model
 

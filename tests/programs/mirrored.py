@@ -11,15 +11,7 @@ import tensorflow as tf
 
 from keras_dsops import distribute, ops, parsed_tfrecords, prepare_model
 from keras_dsops.distribution import replicas
-from tests.programs.common import (
-    Regressor,
-    Seen,
-    assert_same_outcome,
-    compiled,
-    outcome,
-    shards,
-    use_logical_cpus,
-)
+from tests.programs.common import Regressor, Seen, assert_same_outcome, compiled, outcome, shards, use_logical_cpus
 from tests.support import numbered_row
 from tests.test_ops import plain
 
@@ -151,9 +143,7 @@ def test_strings_ragged_and_sparse():
     model.fit(distribute(words(), STRATEGY), verbose=0)
     kernel, bias = model.get_weights()
     np.testing.assert_allclose(
-        model.predict(distribute(words(), STRATEGY), verbose=0)[:, 0],
-        np.arange(9) * kernel.sum() + bias,
-        atol=1e-4,
+        model.predict(distribute(words(), STRATEGY), verbose=0)[:, 0], np.arange(9) * kernel.sum() + bias, atol=1e-4
     )
 
 
@@ -189,10 +179,7 @@ class TestStockFaults:
         return Dataset.from_tensor_slices(({"x": np.arange(rows * 2.0).reshape(-1, 2)}, np.ones(rows)))
 
     def test_an_uneven_first_batch_or_strings_crash_the_build(self):
-        for dataset in (
-            self.data(3).batch(3),
-            self.data(4).map(lambda x, y: (x | {"word": "a"}, y)).batch(4),
-        ):
+        for dataset in (self.data(3).batch(3), self.data(4).map(lambda x, y: (x | {"word": "a"}, y)).batch(4)):
             with pytest.raises((tf.errors.OpError, TypeError, ValueError)):
                 mirrored(prepare=False).fit(dataset, verbose=0)
             assert np.isfinite(mirrored().fit(dataset, verbose=0).history["loss"][0])

@@ -5,11 +5,10 @@ import gc
 import pathlib
 import shutil
 import signal
-import subprocess
-import sys
 import threading
 import time
 import warnings
+from unittest import mock
 
 import keras
 import numpy as np
@@ -21,6 +20,7 @@ from keras_dsops.ops import service_probe
 from keras_dsops.pipeline import service_reader
 from keras_dsops.service import local_cluster
 from keras_dsops.service.cluster import running_server, wait_until_ready
+from tests.forking import Python
 from tests.programs.common import shards
 from tests.support import finish, free_port, ids, last_json, start_python, start_workers
 from tests.test_invariants import Recorder
@@ -45,7 +45,8 @@ class Cluster:
                 else ["worker", "--dispatcher", self.address]
             )
             port = str(self.ports.setdefault(name, free_port()))
-            self.servers[name] = self.stack.enter_context(running_server(*role, "--port", port))
+            with mock.patch("subprocess.Popen", Python):
+                self.servers[name] = self.stack.enter_context(running_server(*role, "--port", port))
         for name in names:
             wait_until_ready(self.servers[name])
 
@@ -134,10 +135,7 @@ def test_op_shared_jobs_caches_and_coordinated_reads(cluster):
         ({"max_outstanding_requests": 0}, "between"),
         ({"service": "localhost"}, "grpc://host"),
         ({"dataset": None}, "dataset_id"),
-        (
-            {"dataset": Dataset.range(1).map(lambda n: tf.numpy_function(abs, [n], tf.int64))},
-            "cannot run Python",
-        ),
+        ({"dataset": Dataset.range(1).map(lambda n: tf.numpy_function(abs, [n], tf.int64))}, "cannot run Python"),
     ],
 )
 def test_op_refuses(keywords, message):
@@ -185,10 +183,7 @@ def test_file_order_is_kept(cluster, budget):
 def test_python_transforms_and_unseen_files_are_named(cluster):
     with pytest.raises(ValueError, match="cannot run Python"):
         parsed_tfrecords(
-            FILES,
-            inputs="id",
-            transform=lambda x: tf.numpy_function(abs, [x], tf.int64),
-            service=cluster.address,
+            FILES, inputs="id", transform=lambda x: tf.numpy_function(abs, [x], tf.int64), service=cluster.address
         )
     files = shards([50])
     dataset = parsed_tfrecords(files, service=cluster.address)
@@ -200,6 +195,7 @@ def test_python_transforms_and_unseen_files_are_named(cluster):
 def test_two_trainers(cluster):
     script = """
 import json, sys, tensorflow as tf, keras_dsops
+from tests.forking import Python
 from tests.programs.common import *
 strategy, seen, epochs = tf.distribute.MultiWorkerMirroredStrategy(), Seen(), []
 with strategy.scope():
@@ -261,9 +257,7 @@ for batch in (iterator := iter(dataset)):
 list(iterator)
 """
     dataset = parsed_tfrecords(FILES, service=Service(cluster.address, on_failure="raise", timeout=0.5))
-    with subprocess.Popen(
-        [sys.executable, "-c", script, FILES, cluster.address], stdin=-1, stdout=-1, stderr=-1, text=True
-    ) as trainer:
+    with start_python("-c", script, FILES, cluster.address) as trainer:
         trainer.stdout.readline()
         cluster.kill("a", "b", "dispatcher")
         print(file=trainer.stdin, flush=True)
