@@ -7,13 +7,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 DOCS = pathlib.Path(__file__).parent.parent / "docs"
-COLOURS = {
-    "Cached": "#0b4f8a",
-    "Uncached": "#3f9be0",
-    "TFDS": "#e69f00",
-    "DALI": "#6aa84f",
-    "Grain": "#999999",
-}
+COLOURS = {"Cached": "#0b4f8a", "Uncached": "#3f9be0", "TFDS": "#e69f00", "DALI": "#6aa84f", "Grain": "#999999"}
 
 lines = itertools.dropwhile(
     lambda line: not line.startswith("| Workload"), (DOCS / "performance.md").read_text().splitlines()

@@ -25,10 +25,7 @@ def tfds_builder(workload):
             features["image"] = tfds.features.Image(shape=(375, 500, 3))
         split = tfds.core.SplitInfo("train", [workload.records // SHARDS] * SHARDS, num_bytes=0)
         tfds.folder_dataset.write_metadata(
-            data_dir=directory,
-            features=tfds.features.FeaturesDict(features),
-            split_infos=[split],
-            check_data=False,
+            data_dir=directory, features=tfds.features.FeaturesDict(features), split_infos=[split], check_data=False
         )
     return tfds.builder_from_directory(directory)
 
@@ -63,11 +60,7 @@ def with_dali(workload):
         return None
     from nvidia.dali import fn, pipeline_def, tfrecord, types
 
-    kinds = {
-        tf.int64: (tfrecord.int64, 0),
-        tf.float32: (tfrecord.float32, 0.0),
-        tf.string: (tfrecord.string, ""),
-    }
+    kinds = {tf.int64: (tfrecord.int64, 0), tf.float32: (tfrecord.float32, 0.0), tf.string: (tfrecord.string, "")}
     features = {name: tfrecord.FixedLenFeature(spec.shape, *kinds[spec.dtype]) for name, spec in workload.spec.items()}
 
     @pipeline_def(batch_size=workload.batch_size, num_threads=os.cpu_count(), device_id=None)

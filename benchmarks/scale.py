@@ -91,11 +91,7 @@ def resume_section():
         return run
 
     seconds = race({"start": first_batch_at(0), "late": first_batch_at(len(dataset) * 9 // 10)})
-    report(
-        "first batch at 90% of 8 million records, against at 0%",
-        seconds["late"] / seconds["start"],
-        at_most=2,
-    )
+    report("first batch at 90% of 8 million records, against at 0%", seconds["late"] / seconds["start"], at_most=2)
 
 
 if __name__ == "__main__":

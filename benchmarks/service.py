@@ -40,8 +40,4 @@ report(
     min(seconds["stock AUTO"], seconds["stock None"]) / seconds["ours"],
     at_least=0.9,
 )
-report(
-    "the trainer's CPU time, against reading locally",
-    seconds["served CPU"] / seconds["local CPU"],
-    at_most=0.33,
-)
+report("the trainer's CPU time, against reading locally", seconds["served CPU"] / seconds["local CPU"], at_most=0.33)

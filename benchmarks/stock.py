@@ -77,3 +77,13 @@ def parse_only(workload):
     batch = next(iter(_shuffled_records(workload, False).batch(workload.batch_size)))
     batches = tf.data.Dataset.from_tensors(batch).repeat(workload.records // workload.batch_size)
     return batches.apply(tf.data.experimental.parse_example_dataset(workload.spec, num_parallel_calls=AUTO)).prefetch(2)
+
+
+def decode_only(workload):
+    """The limit for anything that uses TensorFlow's decoder: no reading, resizing or batches of pixels."""
+    records = next(iter(_shuffled_records(workload, False).batch(workload.batch_size)))
+    images = tf.data.Dataset.from_tensor_slices(tf.io.parse_example(records, workload.spec)["image"])
+    pixels = images.repeat(workload.records // workload.batch_size).map(
+        lambda image: tf.reduce_max(tf.io.decode_jpeg(image, 3)[0, 0]), AUTO
+    )
+    return pixels.batch(workload.batch_size).prefetch(2)

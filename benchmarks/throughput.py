@@ -33,8 +33,7 @@ def _cold_index(workload):
 def workload_section(name):
     workload = WORKLOADS[name]
     pipelines = stock.pipelines(workload) | {"uncached": ours(workload), "cached": ours(workload, cache=True)}
-    if not workload.has_images:
-        pipelines["parse-only limit"] = stock.parse_only(workload)
+    pipelines["limit"] = (stock.decode_only if workload.has_images else stock.parse_only)(workload)
     contenders = {label: epoch_of(dataset) for label, dataset in pipelines.items()}
     for peer, make in peers.PEERS.items():
         if batches := make(workload):
@@ -54,12 +53,7 @@ def fit_section():
     for name in ("narrow", "wide"):
         workload = WORKLOADS[name]
         cached = keras_dsops.parsed_tfrecords(
-            workload.files,
-            inputs=workload.inputs,
-            label="label",
-            batch_size=1024,
-            remainder="drop",
-            cache=True,
+            workload.files, inputs=workload.inputs, label="label", batch_size=1024, remainder="drop", cache=True
         )
         constant = tf.data.Dataset.from_tensors(next(iter(cached))).repeat(len(cached))
         model = keras.Sequential([keras.layers.Dense(64, "relu"), keras.layers.Dense(1, "sigmoid")])

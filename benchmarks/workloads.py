@@ -23,12 +23,7 @@ def floats(*values):
 
 
 def narrow(rng, number):
-    return {
-        "id": ints(number),
-        "a": floats(rng.random()),
-        "b": floats(rng.random()),
-        "label": ints(number % 2),
-    }
+    return {"id": ints(number), "a": floats(rng.random()), "b": floats(rng.random()), "label": ints(number % 2)}
 
 
 def wide(rng, number):
@@ -38,11 +33,7 @@ def wide(rng, number):
 
 
 def tokens(rng, number):
-    return {
-        "id": ints(number),
-        "tokens": ints(*rng.integers(0, 30_000, 128).tolist()),
-        "label": ints(number % 2),
-    }
+    return {"id": ints(number), "tokens": ints(*rng.integers(0, 30_000, 128).tolist()), "label": ints(number % 2)}
 
 
 def jpeg(rng, number):
@@ -50,10 +41,7 @@ def jpeg(rng, number):
     photo = _photos()[number % 2]
     top, left = rng.integers(0, photo.shape[0] - 375), rng.integers(0, photo.shape[1] - 500)
     encoded = tf.io.encode_jpeg(photo[top : top + 375, left : left + 500], quality=90).numpy()
-    return {
-        "image": tf.train.Feature(bytes_list=tf.train.BytesList(value=[encoded])),
-        "label": ints(number % 2),
-    }
+    return {"image": tf.train.Feature(bytes_list=tf.train.BytesList(value=[encoded])), "label": ints(number % 2)}
 
 
 @functools.cache

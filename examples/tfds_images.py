@@ -14,10 +14,7 @@ def prepare_digits(directory):
     digits = load_digits()
     images = (digits.images[..., None] * 15).astype("uint8")
     examples = [(key, {"image": image, "label": digits.target[key]}) for key, image in enumerate(images)]
-    features = {
-        "image": tfds.features.Image(shape=(8, 8, 1)),
-        "label": tfds.features.ClassLabel(num_classes=10),
-    }
+    features = {"image": tfds.features.Image(shape=(8, 8, 1)), "label": tfds.features.ClassLabel(num_classes=10)}
     return tfds.dataset_builders.store_as_tfds_dataset(
         "digits", "1.0.0", tfds.features.FeaturesDict(features), {"train": examples}, data_dir=directory
     )

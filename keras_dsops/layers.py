@@ -40,12 +40,11 @@ class ParseExample(keras.layers.Layer):
         return self._parser.schema
 
     def call(self, records: Any) -> dict[str, Any]:
-        with internals.tracing(own_code=True):
-            return self._parser(tf.reshape(tf.convert_to_tensor(records, tf.string), [-1]))
+        return self._parser.function(tf.reshape(tf.convert_to_tensor(records, tf.string), [-1]))
 
     def compute_output_spec(self, records: keras.KerasTensor) -> dict[str, keras.KerasTensor]:
-        traced = tf.function(self.call, autograph=False).get_concrete_function(tf.TensorSpec([None], tf.string))
-        specs = {name: tf.type_spec_from_value(value) for name, value in traced.structured_outputs.items()}
+        outputs = self._parser.function.get_concrete_function().structured_outputs
+        specs = {name: tf.type_spec_from_value(value) for name, value in outputs.items()}
         return {
             name: keras.KerasTensor((None, *spec.shape[1:]), **keras_tensor_arguments(spec))
             for name, spec in specs.items()

@@ -6,7 +6,6 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_dsops import internals
 from keras_dsops.ops.python_calls import calls_python
 from keras_dsops.pipeline.dataset import RecordDataset, parts_of
 from keras_dsops.pipeline.parser import Parser
@@ -34,8 +33,7 @@ def export(model: keras.Model, path: paths.Path, dataset: RecordDataset) -> None
 
     @tf.function
     def prepare(examples: tf.Tensor) -> Any:
-        with internals.tracing(own_code=True):
-            x = select(inputs, parser(examples))
+        x = select(inputs, parser.function(examples))
         return x if transform is None else transform(x)
 
     examples = tf.TensorSpec([None], tf.string, "examples")

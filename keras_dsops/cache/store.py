@@ -40,10 +40,7 @@ class _GrowingArray:
 
     def append(self, rows: np.ndarray) -> None:
         self.file.write(data := rows.tobytes())
-        self.shape, self.crc = (
-            (self.shape[0] + len(rows), *self.shape[1:]),
-            checksums.extend_crc(self.crc, data),
-        )
+        self.shape, self.crc = ((self.shape[0] + len(rows), *self.shape[1:]), checksums.extend_crc(self.crc, data))
 
 
 def _write(parts: Parts, open_file: Callable[[str], BinaryIO]) -> dict[str, _GrowingArray]:
@@ -87,10 +84,7 @@ def on_disk(root: str, identity: str, contents: str, make_parts: Callable[[], Pa
                 array.write_header()
                 array.file.flush()
                 os.fsync(array.file.fileno())
-        manifest = {
-            "version": VERSION,
-            "arrays": {name: [array.shape, array.crc] for name, array in written.items()},
-        }
+        manifest = {"version": VERSION, "arrays": {name: [array.shape, array.crc] for name, array in written.items()}}
         (partial / _MANIFEST).write_text(json.dumps(manifest))
         with contextlib.suppress(OSError):  # Another process may have finished the same cache first.
             partial.rename(directory)

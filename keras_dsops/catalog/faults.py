@@ -50,10 +50,7 @@ def misfits_in_run(path: str, run: Run, needs: Sequence[Need], table: wire.Table
     """Each misfit's position in the run, and its description."""
     starts = run.starts
     for row, cause in misfits(needs, table):
-        yield (
-            row,
-            Damage(path, run.first + run.lost + row, run.offset + int(starts[row]) - HEADER_BYTES, cause),
-        )
+        yield (row, Damage(path, run.first + run.lost + row, run.offset + int(starts[row]) - HEADER_BYTES, cause))
 
 
 def misfits_in_file(source: Source, needs: Sequence[Need]) -> Iterator[tuple[int, Damage]]:

@@ -135,10 +135,7 @@ def _first_bytes(path: str, key: str) -> tuple[bytes, str] | None:
         for number, payload in enumerate(run.payloads(), run.first + run.lost) if isinstance(run, Run) else ():
             with contextlib.suppress(DecodeError):
                 example = tf.train.SequenceExample.FromString(payload)
-                for feature in (
-                    *example.feature_lists.feature_list[key].feature,
-                    example.context.feature[key],
-                ):
+                for feature in (*example.feature_lists.feature_list[key].feature, example.context.feature[key]):
                     if feature.bytes_list.value:
                         return feature.bytes_list.value[0], f"{path!r}, record {number}"
     return None

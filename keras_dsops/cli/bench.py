@@ -10,6 +10,7 @@ from rich.console import Console
 from keras_dsops import internals
 from keras_dsops.cli.output import image_format, line, table
 from keras_dsops.ops import stages
+from keras_dsops.ops.rows import row_count
 from keras_dsops.pipeline import graph
 from keras_dsops.pipeline.dataset import parts_of, passes
 from keras_dsops.pipeline.factory import parsed_tfrecords
@@ -56,7 +57,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _rate(dataset: tf.data.Dataset, seconds: float) -> int:
-    counts = iter(stages.untuned(stages.apply(dataset, graph.row_count)))
+    counts = iter(stages.untuned(stages.apply(dataset, row_count)))
     next(counts)
     records, began = 0, time.perf_counter()
     while (elapsed := time.perf_counter() - began) < seconds:

@@ -13,16 +13,11 @@ from keras_dsops.records import index_store, paths
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     files = paths.resolve(arguments.files)
     records = build_index(files, beside=arguments.beside)
-    return {
-        "files": files,
-        "records": records,
-        "cache": None if arguments.beside else index_store.cache_directory(),
-    }
+    return {"files": files, "records": records, "cache": None if arguments.beside else index_store.cache_directory()}
 
 
 def show(result: dict[str, Any], console: Console) -> None:
     where = f"in {result['cache']}" if result["cache"] else "beside the data"
     line(
-        console,
-        f"Indexed {counted(result['records'], 'record')} in {counted(len(result['files']), 'file')}, {where}.",
+        console, f"Indexed {counted(result['records'], 'record')} in {counted(len(result['files']), 'file')}, {where}."
     )

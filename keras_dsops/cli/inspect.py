@@ -61,10 +61,7 @@ def _feature(evidence: Evidence, name: str) -> dict[str, Any]:
     if about["dtype"] == "string" and usage.filled and (found := image_format(evidence.first_bytes(name)[0])):
         try:
             image: Any = evidence.complete(name, Image())
-            about["image"] = {
-                "format": found,
-                "size": getattr(image, "feature", image).size,
-            }
+            about["image"] = {"format": found, "size": getattr(image, "feature", image).size}
             notes.append(f"looks like {found} images")
         except DataError:
             notes.append(f"looks like {found} images, but the first cannot be decoded")

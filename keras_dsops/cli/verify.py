@@ -19,7 +19,4 @@ def show(result: dict[str, Any], console: Console) -> None:
     damage, files = result["damage"], counted(len(result["files"]), "file")
     show_damage(console, damage)
     damaged = len({fault["path"] for fault in damage})
-    line(
-        console,
-        f"{counted(len(damage), 'fault')} in {damaged:,} of {files}." if damage else f"No damage in {files}.",
-    )
+    line(console, f"{counted(len(damage), 'fault')} in {damaged:,} of {files}." if damage else f"No damage in {files}.")

@@ -12,8 +12,9 @@ from keras_dsops.distribution.replicas import Dealing, DistributedDataset
 from keras_dsops.distribution.workers import Workers
 from keras_dsops.ops import stages
 from keras_dsops.ops.common import check_dataset
+from keras_dsops.ops.rows import row_count
 from keras_dsops.pipeline.dataset import RecordDataset, parts_of, passes
-from keras_dsops.pipeline.graph import one_pass, row_count, zero_weights
+from keras_dsops.pipeline.graph import one_pass, zero_weights
 from keras_dsops.pipeline.layout import Layout
 from keras_dsops.pipeline.recipe import Recipe
 from keras_dsops.plan.epoch import Share
@@ -62,8 +63,7 @@ def distribute(dataset: tf.data.Dataset, strategy: Any) -> Any:
         )
     recipe, cursor = parts_of(dataset)
     workers.agree(
-        recipe.facts() | {"seed": cursor.seed if cursor.is_seeded else None},
-        "Give all the same data and arguments.",
+        recipe.facts() | {"seed": cursor.seed if cursor.is_seeded else None}, "Give all the same data and arguments."
     )
     cursor.seek(*workers.exchange([cursor.seed, cursor.leader.epoch, cursor.leader.step])[0])
     if not isinstance(recipe.reader, Layout):
@@ -97,10 +97,7 @@ def _on_one_machine(dataset: tf.data.Dataset, strategy: tf.distribute.Strategy, 
     with internals.tracing(own_code=True):
         sized = stages.apply(
             dataset,
-            lambda *parts: (
-                element := parts if type(dataset.element_spec) is tuple else parts[0],
-                row_count(element),
-            ),
+            lambda *parts: (element := parts if type(dataset.element_spec) is tuple else parts[0], row_count(element)),
         )
     return DistributedDataset(sized, Dealing(strategy, share, (smallest or 1) < share.replicas, may_block), dataset)
 

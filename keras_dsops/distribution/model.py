@@ -11,7 +11,7 @@ import keras
 import tensorflow as tf
 
 from keras_dsops import internals
-from keras_dsops.pipeline.graph import row_count
+from keras_dsops.ops.rows import row_count
 
 
 @dataclasses.dataclass(frozen=True)

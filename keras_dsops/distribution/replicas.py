@@ -9,8 +9,9 @@ import tensorflow as tf
 from keras_dsops import internals
 from keras_dsops.distribution.model import Step, prepare_model
 from keras_dsops.ops import stages
-from keras_dsops.ops.multi_device import MultiDeviceIterator, rows_of
+from keras_dsops.ops.multi_device import MultiDeviceIterator
 from keras_dsops.ops.python_calls import interruptibly
+from keras_dsops.ops.rows import rows_of
 from keras_dsops.pipeline.graph import zero_weights
 from keras_dsops.plan.epoch import Share
 
@@ -33,11 +34,7 @@ class DistributedDataset(internals.DistributedDataset):
     """
 
     def __init__(
-        self,
-        sized: tf.data.Dataset,
-        dealing: Dealing,
-        origin: tf.data.Dataset,
-        later_steps: tuple[str, ...] = (),
+        self, sized: tf.data.Dataset, dealing: Dealing, origin: tf.data.Dataset, later_steps: tuple[str, ...] = ()
     ) -> None:
         self._sized, self._dealing = sized, dealing
         self.origin, self.later_steps = origin, later_steps
@@ -127,11 +124,7 @@ def _pieces(sized: tf.data.Dataset, dealing: Dealing, for_keras: bool) -> tf.dat
                 part = rows_of(element, start, start + tf.maximum(rows, 1))
                 if has_label and not for_keras:
                     x, y, *weight = part
-                    part = (
-                        x,
-                        y,
-                        zero_weights(y, weight[0] if weight else None, tf.range(tf.maximum(rows, 1)) < rows),
-                    )
+                    part = (x, y, zero_weights(y, weight[0] if weight else None, tf.range(tf.maximum(rows, 1)) < rows))
             return (part, rows, size) if for_keras else part
 
         return stages.apply(tf.data.Dataset.range(share.first, share.stop), piece)

@@ -66,10 +66,7 @@ class EpochLoop:
         if (loop := _keras_locals(["fit"]).get("epoch_iterator")) is None:
             raise RuntimeError("This callback works only in Keras's own `model.fit`.")
         self._reference = weakref.ref(loop)  # It holds an iterator, whose threads should end with `fit`.
-        self.arguments = {
-            "steps_per_epoch": loop.steps_per_epoch,
-            "steps_per_execution": loop.steps_per_execution,
-        }
+        self.arguments = {"steps_per_epoch": loop.steps_per_epoch, "steps_per_execution": loop.steps_per_execution}
         self.dataset: Any = getattr(loop.data_adapter, "_dataset", None)
 
     @property

@@ -27,11 +27,7 @@ class VariantDataset(tf.data.Dataset):
     """
 
     def __init__(
-        self,
-        variant: tf.Tensor,
-        element_spec: Any,
-        inputs: Sequence[tf.data.Dataset] = (),
-        keep: object = None,
+        self, variant: tf.Tensor, element_spec: Any, inputs: Sequence[tf.data.Dataset] = (), keep: object = None
     ) -> None:
         self._spec = element_spec
         self._upstream = list(inputs)

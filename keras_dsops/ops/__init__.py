@@ -6,10 +6,4 @@ from keras_dsops.ops.multi_device import MultiDeviceIterator
 from keras_dsops.ops.parse import parse_example
 from keras_dsops.ops.service import data_service
 
-__all__ = [
-    "MultiDeviceIterator",
-    "data_service",
-    "max_intra_op_parallelism",
-    "parallel_interleave",
-    "parse_example",
-]
+__all__ = ["MultiDeviceIterator", "data_service", "max_intra_op_parallelism", "parallel_interleave", "parse_example"]

@@ -11,6 +11,7 @@ import tensorflow as tf
 from keras_dsops import internals
 from keras_dsops.messages import check_int, listing
 from keras_dsops.ops.common import check_dataset, require, variant_of
+from keras_dsops.ops.rows import rows_of
 
 _HOST = "/device:CPU:0"
 _by_handle: "weakref.WeakValueDictionary[bytes, _Shards]" = weakref.WeakValueDictionary()
@@ -171,9 +172,7 @@ class _Shards:
         with self._lock:
             with tf.device(_HOST):
                 incarnation = tf.raw_ops.MultiDeviceIteratorInit(
-                    dataset=variant_of(self.dataset),
-                    multi_device_iterator=self._resource,
-                    max_buffer_size=self._buffer,
+                    dataset=variant_of(self.dataset), multi_device_iterator=self._resource, max_buffer_size=self._buffer
                 )
             self.shard_datasets = [self._shard_dataset(shard, incarnation) for shard in range(len(self.devices))]
             for place, dataset, reader in zip(self._places, self.shard_datasets, self._readers, strict=True):
@@ -259,20 +258,6 @@ class _Shards:
             return tf.nest.map_structure(tf.identity, element, expand_composites=True)
 
 
-def rows_of(element: Any, start: Any, stop: Any) -> Any:
-    """Rows `start` to `stop - 1` of every part of a batch."""
-
-    def sliced(value: Any) -> Any:
-        if not isinstance(value, tf.SparseTensor):
-            return None if value is None else value[start:stop]
-        corner = tf.one_hot(0, value.shape.rank, dtype=tf.int64) * tf.cast(start, tf.int64)
-        part = tf.sparse.slice(value, corner, tf.concat([[tf.cast(stop - start, tf.int64)], value.dense_shape[1:]], 0))
-        part.set_shape([None, *value.shape[1:]])
-        return part
-
-    return tf.nest.map_structure(sliced, element)
-
-
 @functools.lru_cache(maxsize=32)
 def _generator_functions(types: tuple[tf.DType, ...], shapes: tuple[Any, ...]) -> tuple[Any, Any]:
     """They run on the device, and reach the iterator on the host through its string handle."""
@@ -285,10 +270,7 @@ def _generator_functions(types: tuple[tf.DType, ...], shapes: tuple[Any, ...]) -
     def on_host(handle: tf.Tensor, shard: tf.Tensor, incarnation: tf.Tensor) -> list[tf.Tensor]:
         iterator = tf.raw_ops.MultiDeviceIteratorFromStringHandle(string_handle=handle, **signature)
         return tf.raw_ops.MultiDeviceIteratorGetNextFromShard(
-            multi_device_iterator=iterator,
-            shard_num=tf.cast(shard, tf.int32),
-            incarnation_id=incarnation,
-            **signature,
+            multi_device_iterator=iterator, shard_num=tf.cast(shard, tf.int32), incarnation_id=incarnation, **signature
         )
 
     def on_device(handle: tf.Tensor, shard: tf.Tensor, incarnation: tf.Tensor, _kept_alive: tf.Tensor) -> Any:

@@ -94,8 +94,7 @@ def data_service(
     signature = internals.output_signature(element_spec)
     with internals.tracing(own_code=True):
         uncompress, _ = internals.trace(
-            lambda packed: tf.raw_ops.UncompressElement(compressed=packed, **signature),
-            tf.TensorSpec([], tf.variant),
+            lambda packed: tf.raw_ops.UncompressElement(compressed=packed, **signature), tf.TensorSpec([], tf.variant)
         )
     variant = tf.raw_ops.DataServiceDatasetV4(
         dataset_id=registered,
@@ -135,11 +134,7 @@ def _count_or_auto(name: str, value: int | None) -> int:
 
 
 def _check_sharing(
-    dataset: tf.data.Dataset | None,
-    job: str | None,
-    index: int | None,
-    consumers: int | None,
-    trainer: str | None,
+    dataset: tf.data.Dataset | None, job: str | None, index: int | None, consumers: int | None, trainer: str | None
 ) -> None:
     if (index is None) != (consumers is None):
         raise ValueError("Pass both `consumer_index` and `num_consumers`, or neither.")

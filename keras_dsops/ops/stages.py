@@ -117,8 +117,7 @@ def with_length(dataset: tf.data.Dataset, length: int) -> tf.data.Dataset:
     """
     absent = tf.experimental.Optional.empty
     nothing = flat_map(
-        tf.data.Dataset.range(0),
-        lambda _: tf.data.Dataset.from_tensors(absent(dataset.element_spec).get_value()),
+        tf.data.Dataset.range(0), lambda _: tf.data.Dataset.from_tensors(absent(dataset.element_spec).get_value())
     )
     return dataset.concatenate(nothing.repeat()).take(length)
 

@@ -16,6 +16,7 @@ from keras_dsops.cache.columns import Arrays, ColumnFormat
 from keras_dsops.messages import progress
 from keras_dsops.ops import stages
 from keras_dsops.ops.python_calls import call_python
+from keras_dsops.ops.rows import in_slices
 from keras_dsops.pipeline.layout import Layout
 from keras_dsops.pipeline.recipe import Recipe, digest
 from keras_dsops.records import paths
@@ -36,7 +37,7 @@ class ColumnCache:
         """The same chunks as the readers', as numbers."""
         firsts = np.cumsum(layout.blocks.records) - layout.blocks.records
 
-        def chunks(key: int, start: int) -> Iterator[np.ndarray]:
+        def windows(key: int, start: int) -> Iterator[np.ndarray]:
             for window in recipe.plan(layout).windows(key if recipe.shuffle else None, start):
                 counts = window.stops - window.starts
                 shifts = np.repeat(firsts[window.blocks] + window.starts - (np.cumsum(counts) - counts), counts)
@@ -44,13 +45,8 @@ class ColumnCache:
                 order += shifts.take(order)
                 yield order
 
-        def cut(rows: tf.Tensor) -> tf.data.Dataset:
-            starts = tf.data.Dataset.range(0, tf.size(rows, tf.int64), recipe.chunk_rows)
-            return stages.apply(starts, lambda first: rows[first : first + recipe.chunk_rows])
-
-        return stages.flat_map(
-            stages.from_python(chunks, [key, start], tf.TensorSpec([None], tf.int64)).prefetch(1), cut
-        )
+        orders = stages.from_python(windows, [key, start], tf.TensorSpec([None], tf.int64)).prefetch(1)
+        return stages.flat_map(orders, lambda order: in_slices(order, recipe.chunk_rows))
 
     def columns(self, rows: tf.Tensor) -> Any:
         gathered = call_python(lambda rows: self.format.gather(self.arrays, rows), [rows], self.format.gathered_dtypes)
@@ -83,11 +79,7 @@ def fill_cache(recipe: Recipe, columns: tf.data.Dataset, place: bool | paths.Pat
         return ColumnCache(column_format, store.in_memory(parts()))
     facts, parser = recipe.facts(), recipe.parser
     identity = digest(
-        [
-            [(source.path, str(source.rows)) for source in recipe.sources],
-            sorted(parser.schema),
-            facts["subset"],
-        ]
+        [[(source.path, str(source.rows)) for source in recipe.sources], sorted(parser.schema), facts["subset"]]
     )
     contents = digest([[facts[name] for name in _FACTS_OF_CONTENT], canonical(parser.schema), parser.augments])
     return ColumnCache(column_format, store.on_disk(root, identity, contents, parts))

@@ -133,15 +133,18 @@ class RecordDataset(internals.VariantDataset):
         recipe = self._recipe
         inputs = inputs or recipe.roles.inputs
         parser = Parser(self.schema.select(names_in(inputs, "inputs")))
-        plain = {
-            "remainder": "keep",
-            "shuffle": False,
-            "transform": None,
-            "service": None,
-            "cache": None,
-            "feeds_model": False,
-        }
-        only = dataclasses.replace(recipe, parser=parser, roles=Roles(inputs), batch_size=recipe.bulk_rows, **plain)  # type: ignore[arg-type]
+        only = dataclasses.replace(
+            recipe,
+            parser=parser,
+            roles=Roles(inputs),
+            batch_size=recipe.bulk_rows,
+            remainder="keep",
+            shuffle=False,
+            transform=None,
+            service=None,
+            cache=None,
+            feeds_model=False,
+        )
         return RecordDataset(only, Cursor(0, True))
 
     def describe(self) -> str:

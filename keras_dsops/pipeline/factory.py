@@ -1,6 +1,7 @@
 """`parsed_tfrecords`."""
 
 import dataclasses
+import inspect
 import numbers
 import os
 import random
@@ -93,22 +94,27 @@ def parsed_tfrecords(
 class Request:
     """The keywords of `parsed_tfrecords`, checked before any file is opened."""
 
-    features: Mapping[str, Any] | None = None
-    inputs: Selector | None = None
-    label: Selector | None = None
-    sample_weight: Selector | None = None
-    batch_size: int = 32
-    remainder: str = "keep"
-    shuffle: bool = True
-    seed: int | None = None
-    validation_split: float | None = None
-    subset: str | None = None
-    transform: Callable[[Any], Any] | None = None
-    cache: bool | paths.Path = False
-    on_error: str | Skip = "raise"
-    index: bool | str = "auto"
-    service: str | Service | None = None
-    tuning: Tuning | None = None
+    features: Mapping[str, Any] | None
+    inputs: Selector | None
+    label: Selector | None
+    sample_weight: Selector | None
+    batch_size: int
+    remainder: str
+    shuffle: bool
+    seed: int | None
+    validation_split: float | None
+    subset: str | None
+    transform: Callable[[Any], Any] | None
+    cache: bool | paths.Path
+    on_error: str | Skip
+    index: bool | str
+    service: str | Service | None
+    tuning: Tuning | None
+
+    @classmethod
+    def with_defaults(cls, **keywords: Any) -> "Request":
+        parameters = inspect.signature(parsed_tfrecords).parameters
+        return cls(**{field.name: parameters[field.name].default for field in dataclasses.fields(cls)} | keywords)
 
     def __post_init__(self) -> None:
         if not (self.features is None or (isinstance(self.features, Mapping) and self.features)):
@@ -199,8 +205,7 @@ class Request:
             )
             _refuse_empty(recipe, subset)
             return RecordDataset(
-                recipe if self.cache is False else with_cache(recipe, self.cache),
-                Cursor(seed, self.seed is not None),
+                recipe if self.cache is False else with_cache(recipe, self.cache), Cursor(seed, self.seed is not None)
             )
 
         if self.subset == "both":

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from keras_dsops import internals, ops
 from keras_dsops.ops import stages
-from keras_dsops.ops.multi_device import rows_of
+from keras_dsops.ops.rows import in_slices, row_count
 from keras_dsops.options import parallel_calls, window_bytes
 from keras_dsops.pipeline import fast_reader, keras_checks, portable_reader, window_graph
 from keras_dsops.pipeline.caching import fill_cache
@@ -65,8 +65,7 @@ def batches_from_records(recipe: Recipe, chunks: tf.data.Dataset, key: tf.Tensor
 
 def batches_from_parsed(recipe: Recipe, parsed: tf.data.Dataset, key: tf.Tensor) -> tf.data.Dataset:
     return _batches(
-        recipe,
-        _per_chunk(recipe, parsed, lambda values: _element(recipe, recipe.parser.columns(values), key)),
+        recipe, _per_chunk(recipe, parsed, lambda values: _element(recipe, recipe.parser.columns(values), key))
     )
 
 
@@ -96,11 +95,6 @@ def _element(recipe: Recipe, columns: Columns, key: tf.Tensor) -> Any:
     padded = tf.nest.map_structure(lambda column: tf.gather(column, rows % count), columns)
     x, y, *weight = recipe.roles.assemble(recipe.parser.finish(padded, key))
     return x, y, zero_weights(y, weight[0] if weight else None, rows < count)
-
-
-def row_count(batch: Any) -> tf.Tensor:
-    first = next(part for part in tf.nest.flatten(batch) if part is not None)
-    return first.nrows(tf.int64) if isinstance(first, tf.RaggedTensor) else tf.shape(first, tf.int64)[0]
 
 
 def zero_weights(label: Any, weight: Any, is_real: tf.Tensor) -> Any:
@@ -140,14 +134,7 @@ def _sliced(recipe: Recipe, elements: tf.data.Dataset) -> tf.data.Dataset:
         return elements
     if recipe.batch_bytes < _LARGE_TENSOR_BYTES * len(tf.nest.flatten(elements.element_spec)):
         return elements.rebatch(size)
-
-    def slices(*parts: Any) -> tf.data.Dataset:
-        chunk = parts if len(parts) > 1 else parts[0]
-        return stages.apply(
-            tf.data.Dataset.range(0, row_count(chunk), size), lambda first: rows_of(chunk, first, first + size)
-        )
-
-    return stages.flat_map(elements, slices)
+    return stages.flat_map(elements, lambda *parts: in_slices(parts if len(parts) > 1 else parts[0], size))
 
 
 def with_batch_size(element_spec: Any, size: int | None) -> Any:

@@ -4,6 +4,7 @@ A column is a feature with its rows still apart: dense, or ragged where lengths 
 and gathered. `finish` then does what depends on the batch, such as padding.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -62,8 +63,15 @@ class Parser:
         columns = columns | {name: _column(name, self.schema[name], columns, key) for name in self.augments}
         return {name: _finish(name, feature, columns[name]) for name, feature in self.schema.items()}
 
-    def __call__(self, records: tf.Tensor) -> dict[str, Any]:
-        return self.finish(self.columns(self.parse(records)))
+    @functools.cached_property
+    def function(self) -> Any:
+        """All three steps as a `tf.function`, from a vector of records to features."""
+
+        def features(records: tf.Tensor) -> dict[str, Any]:
+            with internals.tracing(own_code=True):
+                return self.finish(self.columns(self.parse(records)))
+
+        return tf.function(features, [tf.TensorSpec([None], tf.string)], autograph=False)
 
     @property
     def is_dense(self) -> bool:

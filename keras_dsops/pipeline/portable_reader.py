@@ -8,6 +8,7 @@ import tensorflow as tf
 from keras_dsops import ops
 from keras_dsops.ops import stages
 from keras_dsops.ops.common import require
+from keras_dsops.ops.rows import in_slices
 from keras_dsops.pipeline.layout import Layout
 from keras_dsops.plan import hashing
 from keras_dsops.plan.epoch import Plan, Window
@@ -94,8 +95,7 @@ def load_unit(unit: dict[str, tf.Tensor], cycle_length: int) -> tf.data.Dataset:
 
 
 def cut(records: tf.Tensor, order: tf.Tensor, rows: int) -> tf.data.Dataset:
-    firsts = tf.data.Dataset.range(0, tf.size(order, tf.int64), rows)
-    return stages.apply(firsts, lambda first: tf.gather(records, order[first : first + rows]))
+    return stages.apply(in_slices(order, rows), lambda chosen: tf.gather(records, chosen))
 
 
 def _read_span(path: tf.Tensor, compression: tf.Tensor, offset: tf.Tensor, count: tf.Tensor) -> tf.data.Dataset:

@@ -102,12 +102,7 @@ class Recipe:
         """All but the seed that decides which values each batch holds. Moving the files changes none of it."""
         split = self.sources[0].split
         contents = [
-            (
-                os.path.basename(s.path),
-                int(s.index.marks["crc"][-1]) if s.index else s.size,
-                str(s.rows),
-                s.excluded,
-            )
+            (os.path.basename(s.path), int(s.index.marks["crc"][-1]) if s.index else s.size, str(s.rows), s.excluded)
             for s in self.sources
         ]
         return {

@@ -61,11 +61,7 @@ class _Pass:
 
 
 def read_chunks(
-    jobs: Callable[[int, int], Iterator[WindowJob]],
-    key: tf.Tensor,
-    start: tf.Tensor,
-    rows: int,
-    cycle_length: int,
+    jobs: Callable[[int, int], Iterator[WindowJob]], key: tf.Tensor, start: tf.Tensor, rows: int, cycle_length: int
 ) -> tf.data.Dataset:
     """Vectors of up to `rows` records."""
     passes: dict[int, _Pass] = {}

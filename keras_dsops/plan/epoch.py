@@ -113,13 +113,7 @@ class Plan:
         return 1 << (most.bit_length() - 1)
 
     def _window(
-        self,
-        pieces: np.ndarray,
-        key: int | None,
-        lanes: int,
-        step: int,
-        skipped: int,
-        finished: frozenset[int],
+        self, pieces: np.ndarray, key: int | None, lanes: int, step: int, skipped: int, finished: frozenset[int]
     ) -> Window:
         full_steps, remainder = divmod(int((pieces[2] - pieces[1]).sum()), self.batch_size)
         row_bounds = -(-self.batch_size * np.arange(lanes + 1) // lanes)

@@ -11,6 +11,7 @@ from keras_dsops.messages import check_choice, check_int
 from keras_dsops.schema.specs import MAX_VALUES
 
 LIST_ENCODINGS = {"int64_list": tf.int64, "float_list": tf.float32, "bytes_list": tf.string}
+LIST_ENCODING_OF = {dtype: encoding for encoding, dtype in LIST_ENCODINGS.items()}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,7 +10,7 @@ from tensorflow.core.framework import tensor_pb2
 
 from keras_dsops.messages import DataError, close_matches, listing, suggest, warn
 from keras_dsops.schema import specs, wire
-from keras_dsops.schema.features import LIST_ENCODINGS, Image, Repeated, Tensor
+from keras_dsops.schema.features import LIST_ENCODING_OF, LIST_ENCODINGS, Image, Repeated, Tensor
 from keras_dsops.schema.needs import DTYPES, has_default, needs_of
 from keras_dsops.schema.schema import Schema, normalise
 from keras_dsops.schema.survey import Survey
@@ -66,7 +66,7 @@ class Evidence:
         if self.survey.is_list(name):
             if is_fixed or not usage.filled:
                 return tf.io.FixedLenSequenceFeature(shape, dtype, allow_missing=True)
-            return Tensor(dtype, (None, None), _list_encoding(kind))
+            return Tensor(dtype, (None, None), LIST_ENCODING_OF[dtype])
         if is_fixed and (is_target or (is_everywhere and (shape or self.is_exact))):
             return tf.io.FixedLenFeature(shape, dtype)
         if is_fixed and not shape:
@@ -108,7 +108,7 @@ class Evidence:
             return dataclasses.replace(feature, encoding="serialized")
         if feature.dtype == "string":
             return dataclasses.replace(feature, encoding="bytes_list")
-        return dataclasses.replace(feature, encoding=_list_encoding(kind) if kind > wire.BYTES else "raw")
+        return dataclasses.replace(feature, encoding=LIST_ENCODING_OF[DTYPES[kind]] if kind > wire.BYTES else "raw")
 
     def _image_size(self, name: str) -> tuple[int, int]:
         value, where = self.first_bytes(name)
@@ -183,10 +183,6 @@ class Evidence:
                 if close_matches(key, set(self.survey.names) - set(given), cutoff=0.8):
                     raise self._unknown(key)
                 warn(f"{self._unknown(key)} It will be empty, or its default.")
-
-
-def _list_encoding(kind: int) -> str:
-    return next(name for name, dtype in LIST_ENCODINGS.items() if dtype == DTYPES[kind])
 
 
 def _is_tensor_proto(value: bytes) -> bool:

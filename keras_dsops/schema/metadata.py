@@ -7,7 +7,7 @@ from google.protobuf import message, text_format
 from tensorflow_metadata.proto.v0 import schema_pb2
 
 from keras_dsops.messages import listing, warn
-from keras_dsops.schema.features import LIST_ENCODINGS, Tensor
+from keras_dsops.schema.features import LIST_ENCODING_OF, Tensor
 
 _DTYPES = {schema_pb2.INT: tf.int64, schema_pb2.FLOAT: tf.float32, schema_pb2.BYTES: tf.string}
 _FEATURE_LISTS = "##SEQUENCE##"
@@ -24,9 +24,10 @@ def read_metadata(data: bytes, is_text: bool) -> tuple[dict[str, Any], list[str]
     """The features, and the names of those that are feature lists."""
     proto = schema_pb2.Schema()
     try:
-        text_format.Parse(
-            data.decode("utf-8-sig"), proto, allow_unknown_field=True
-        ) if is_text else proto.ParseFromString(data)
+        if is_text:
+            text_format.Parse(data.decode("utf-8-sig"), proto, allow_unknown_field=True)
+        else:
+            proto.ParseFromString(data)
     except (text_format.ParseError, message.DecodeError) as error:
         raise ValueError(f"it is not a TF Metadata schema ({error}).") from error
     used = [feature for feature in proto.feature if feature.lifecycle_stage not in _UNUSED_STAGES]
@@ -56,4 +57,4 @@ def _list_spec(feature: Any) -> Any:
     dtype, counts = _DTYPES[feature.type], feature.value_counts.value_count
     if len(counts) == 2 and 0 < counts[1].min == counts[1].max:
         return tf.io.FixedLenSequenceFeature([counts[1].max] if counts[1].max > 1 else [], dtype, allow_missing=True)
-    return Tensor(dtype, (None, None), next(name for name, stored in LIST_ENCODINGS.items() if stored == dtype))
+    return Tensor(dtype, (None, None), LIST_ENCODING_OF[dtype])

@@ -51,7 +51,7 @@ def from_tfds(
         ) from error
     from keras_dsops.tfds.features import leaves, schema_of
 
-    request = Request(**keywords)
+    request = Request.with_defaults(**keywords)
     info = _prepared_builder(tfds, name_or_dir, data_dir, download).info
     if info.file_format not in (None, tfds.core.FileFormat.TFRECORD):
         raise ValueError(

@@ -150,11 +150,7 @@ def _publish(partials: list[str], names: list[str], old: list[str], schema: Sche
                 f"{others[0]!r} has other features but would share {schema_file!r}. Use another name."
             )
     for path in {*old, *names}:
-        for derived in (
-            path,
-            index_store.location(path, beside=True),
-            index_store.location(path, beside=False),
-        ):
+        for derived in (path, index_store.location(path, beside=True), index_store.location(path, beside=False)):
             with contextlib.suppress(tf.errors.FailedPreconditionError):
                 storage.remove(derived)
     schema.save(schema_file)
