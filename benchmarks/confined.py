@@ -5,9 +5,10 @@ TensorFlow's servers listen on every interface, so tests and benchmarks start th
 
 import functools
 import shutil
-import socket
 import subprocess
 import sys
+
+import psutil
 
 # Brings `lo` up (SIOCSIFFLAGS) without needing iproute2, then becomes the given command.
 _ENTER = (
@@ -18,8 +19,8 @@ _ENTER = (
 
 @functools.cache
 def confinement():
-    """What to put before a command."""
-    if [name for _, name in socket.if_nameindex()] == ["lo"]:
+    """What to put before a command. A process that is confined already shares its namespace."""
+    if [name for name, status in psutil.net_if_stats().items() if status.isup] == ["lo"]:
         return ()
     for flags in (["--net"], ["--net", "--map-root-user"]) if shutil.which("unshare") else ():
         prefix = ("unshare", *flags, sys.executable, "-c", _ENTER)

@@ -40,7 +40,12 @@ class ParseExample(keras.layers.Layer):
         return self._parser.schema
 
     def call(self, records: Any) -> dict[str, Any]:
-        return self._parser.function(tf.reshape(tf.convert_to_tensor(records, tf.string), [-1]))
+        records = tf.reshape(tf.convert_to_tensor(records, tf.string), [-1])
+        features = self._parser.function(records)
+        for value in features.values():
+            if isinstance(value, tf.Tensor):
+                value.set_shape([records.shape[0], *value.shape[1:]])
+        return features
 
     def compute_output_spec(self, records: keras.KerasTensor) -> dict[str, keras.KerasTensor]:
         outputs = self._parser.function.get_concrete_function().structured_outputs

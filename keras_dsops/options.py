@@ -15,7 +15,7 @@ class Tuning:
     Args:
         memory_budget: Bytes for records held for shuffling. A larger budget mixes more at a time.
         cycle_length: How many reads run at once.
-        num_parallel_calls: How many batches are parsed or decoded at once. Default: the usable cores.
+        num_parallel_calls: How many chunks of batches are parsed or decoded at once. Default: the cores, up to 64.
         intra_op_parallelism: The most threads that one op in the pipeline may use.
         deterministic: `False` lets a batch overtake a slower one.
         reader: `"fast"`, or `"portable"` to read indexed files with TensorFlow's ops alone.

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from benchmarks.confined import confinement
 from tests.forking import ROOT, Python
 
 CORPUS = ROOT.parent / "shared" / "corpus"
@@ -81,9 +82,9 @@ def values_of(proto):
 
 
 def start_python(*arguments, env=None, fresh=False):
-    """Only a `fresh` process reads the environment as it imports TensorFlow and Keras."""
+    """Only a `fresh` process has a hash seed of its own, and imports TensorFlow and Keras under `env`."""
     return (subprocess.Popen if fresh else Python)(
-        [sys.executable, *map(str, arguments)],
+        [*(confinement() if fresh else ()), sys.executable, *map(str, arguments)],
         cwd=ROOT,
         env=os.environ | (env or {}),
         stdin=subprocess.PIPE,

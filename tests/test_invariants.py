@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from keras_dsops import Tuning, parsed_tfrecords
+from keras_dsops.pipeline.dataset import parts_of
 from tests.support import id_batches, ids, numbered_row, run_python, write_shards
 from tests.test_ops import graph_nodes
 
@@ -186,3 +187,11 @@ def test_large_batches_are_sliced_from_larger_chunks(tmp_path, remainder):
     assert [len(x["id"]) for x in batches] == [100] * 10 + [33 if remainder == "keep" else 100]
     assert sorted(np.concatenate([x["id"] for x in batches])[:1033]) == list(range(1033))
     assert all((x["v"] == x["id"][:, None]).all() for x in batches)
+
+
+@pytest.mark.parametrize("calls", [2, 64])
+def test_chunks_in_flight_fit_the_budget_on_any_number_of_cores(tmp_path, calls):
+    files = write_shards(tmp_path, [9], make=lambda n: {"v": [n] * 200})
+    recipe, _ = parts_of(parsed_tfrecords(files, tuning=Tuning(num_parallel_calls=calls)))
+    assert recipe.batches_per_chunk > 1
+    assert 2 * calls * recipe.batches_per_chunk * recipe.batch_bytes <= Tuning().memory_budget / 4

@@ -259,3 +259,9 @@ class RandomZeros(keras.Layer):
 def test_feature_space_names_a_column_with_nan(tmp_path):
     with pytest.raises(ValueError, match="'v' holds NaN"):
         parsed_tfrecords(write(tmp_path / "a", [{"v": float("nan")}])).feature_space()
+
+
+def test_the_layer_keeps_a_static_batch_size(tmp_path):
+    file = write(tmp_path / "a", [every_kind(1)] * 2)
+    batches = tf.data.TFRecordDataset(str(file)).batch(2, drop_remainder=True).map(ParseExample(SCHEMA))
+    assert {spec.shape[0] for spec in batches.element_spec.values() if isinstance(spec, tf.TensorSpec)} == {2}

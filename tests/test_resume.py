@@ -157,7 +157,8 @@ def test_killed_twice_ends_with_identical_weights(files, tmp_path, mode):
     # Saves fall after steps 4, 6 (an epoch's end), 10 and 12. The second kill comes in the save after step 12.
     for fate in [(5, "SIGKILL"), (7, "SAVING")]:
         finish(start_python(*PROGRAM, files, tmp_path / "broken", mode, *fate), status=-signal.SIGKILL)
-    resumed, whole = last_json(run_python(*PROGRAM, files, tmp_path / "broken", mode)), last_json(finish(uninterrupted))
+    resumed = last_json(run_python(*PROGRAM, files, tmp_path / "broken", mode, fresh=True))
+    whole = last_json(finish(uninterrupted))
     assert resumed["weights"] == whole["weights"]
     assert sorted(resumed["seen"]) == sorted(whole["seen"][43 + 32 :])
 

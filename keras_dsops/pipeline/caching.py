@@ -38,7 +38,7 @@ class ColumnCache:
         firsts = np.cumsum(layout.blocks.records) - layout.blocks.records
 
         def windows(key: int, start: int) -> Iterator[np.ndarray]:
-            for window in recipe.plan(layout).windows(key if recipe.shuffle else None, start):
+            for window in recipe.plan(layout).windows(recipe.order_key(key), start):
                 counts = window.stops - window.starts
                 shifts = np.repeat(firsts[window.blocks] + window.starts - (np.cumsum(counts) - counts), counts)
                 order = window.order()

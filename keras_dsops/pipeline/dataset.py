@@ -65,7 +65,7 @@ class RecordDataset(internals.VariantDataset):
 
     @property
     def num_records(self) -> int | None:
-        """The number of records, or `None` if the files are streamed."""
+        """The number of records, with any that `remainder="drop"` leaves out; `None` if it is unknown."""
         return self._recipe.num_records
 
     def __iter__(self) -> Any:

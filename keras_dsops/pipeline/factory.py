@@ -78,7 +78,7 @@ def parsed_tfrecords(
             runs too. The batches are the same as without it.
         on_error: `"raise"`, or `Skip(max_records=...)`.
         index: `"auto"` uses an index that exists, builds one for up to 8 GiB of local data, and else streams.
-            `True` and `False` force it.
+            `True` and `False` force it. `cache` and `service` always build one.
         service: The address of a tf.data service, or a `Service`, whose workers then read, decode and transform.
         tuning: A `Tuning`.
 

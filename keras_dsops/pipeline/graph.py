@@ -39,7 +39,7 @@ def read(recipe: Recipe, key: tf.Tensor, start: tf.Tensor) -> tf.data.Dataset:
     """Chunks of serialized records. Each is a whole number of batches, but for the epoch's last."""
     reader, tuning = recipe.reader, recipe.tuning
     if isinstance(reader, Layout) and tuning.reader == "portable":
-        order = key if recipe.shuffle else None
+        order = recipe.order_key(key)
         return portable_reader.read_chunks(
             reader, recipe.plan(reader), order, start, recipe.chunk_rows, tuning.cycle_length
         )
@@ -47,7 +47,7 @@ def read(recipe: Recipe, key: tf.Tensor, start: tf.Tensor) -> tf.data.Dataset:
     buffers = window_graph.WindowBuffers()
 
     def jobs(key: int, start: int) -> Iterator[window_graph.WindowJob]:
-        order = key if recipe.shuffle else None
+        order = recipe.order_key(key)
         if isinstance(reader, Layout):
             return fast_reader.indexed_jobs(reader, recipe.plan(reader), buffers, order, start)
         return reader.jobs(order, start, recipe.batch_size, window_bytes(tuning), recipe.remainder == "drop", buffers)

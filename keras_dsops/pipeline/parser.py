@@ -85,25 +85,28 @@ class Parser:
 
     @property
     def decodes_one_by_one(self) -> bool:
-        items = (feature.feature if isinstance(feature, Repeated) else feature for feature in self.schema.values())
+        items = map(_item, self.schema.values())
         return any(
             isinstance(item, Image | Delegated) or getattr(item, "encoding", None) == "serialized" for item in items
         )
 
     @property
     def decoded_bytes(self) -> int:
-        """About how many bytes a record's numbers and pixels take, once they are parsed and decoded."""
+        """The bytes that a record's images and fixed-length numbers take, once they are parsed and decoded."""
         total = sum((need.size or 1) * need.dtype.size for need in self.needs if need.dtype != tf.string)
         for feature in self.schema.values():
-            item, count = (feature.feature, feature.length or 1) if isinstance(feature, Repeated) else (feature, 1)
-            if isinstance(item, Image):
+            if isinstance(item := _item(feature), Image):
+                count = getattr(feature, "length", None) or 1
                 total += count * math.prod(item.size) * item.channels * tf.as_dtype(item.dtype).size
         return total
 
 
+def _item(feature: Any) -> Any:
+    return feature.feature if isinstance(feature, Repeated) else feature
+
+
 def _is_random(feature: Any) -> bool:
-    item = feature.feature if isinstance(feature, Repeated) else feature
-    return isinstance(item, Image) and bool(item.random_crop or item.random_flip)
+    return isinstance(item := _item(feature), Image) and bool(item.random_crop or item.random_flip)
 
 
 def _stored_spec(need: Need) -> Any:

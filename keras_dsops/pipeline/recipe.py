@@ -6,11 +6,11 @@ import hashlib
 import json
 import os
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from keras_dsops.catalog.faults import Tally
 from keras_dsops.catalog.sources import Source, record_bytes
-from keras_dsops.options import Service, Tuning, window_bytes
+from keras_dsops.options import Service, Tuning, parallel_calls, window_bytes
 from keras_dsops.pipeline.layout import Layout
 from keras_dsops.pipeline.parser import Parser
 from keras_dsops.pipeline.roles import Roles
@@ -22,6 +22,7 @@ from keras_dsops.schema.schema import canonical
 if TYPE_CHECKING:
     from keras_dsops.pipeline.caching import ColumnCache
 
+_Key = TypeVar("_Key")
 _MIN_UNITS = 16
 _CHUNK_ROWS = 16384
 _CHUNK_BYTES = 2**23
@@ -76,8 +77,9 @@ class Recipe:
         """Parsing costs much per call and per tensor, so small batches are parsed together and then sliced."""
         if not self.parser.is_dense:
             return 1
-        # The cache holds no windows, and reuses its chunks' memory.
-        room = min(_CHUNK_BYTES, self.tuning.memory_budget // 32) * (2 if self.cache else 1)
+        in_flight = 2 * (parallel_calls(self.tuning) + 2)
+        # A quarter of the budget is for chunks, or half of it with a cache, which holds no windows.
+        room = min(_CHUNK_BYTES, self.tuning.memory_budget // 4 // in_flight) * (2 if self.cache else 1)
         return max(min(_CHUNK_ROWS // self.local_batch_size, room // self.batch_bytes), 1)
 
     @functools.cached_property
@@ -93,6 +95,10 @@ class Recipe:
     @property
     def chunk_rows(self) -> int:
         return self.batches_per_chunk * self.local_batch_size
+
+    def order_key(self, key: _Key) -> _Key | None:
+        """`None` stands for file order."""
+        return key if self.shuffle else None
 
     def in_order(self) -> "Recipe":
         """For when batches are matched to their step numbers by position."""

@@ -85,7 +85,7 @@ class ServiceReader:
 
     def _epoch(self, key: int, start: int) -> Iterator[Batch]:
         recipe = self._recipe
-        windows = recipe.plan(self._layout).windows(key if recipe.shuffle else None, start)
+        windows = recipe.plan(self._layout).windows(recipe.order_key(key), start)
         has_warned = False
         while group := list(itertools.islice(windows, _WINDOWS_PER_ROUND)):
             ledger = _Ledger(group, not recipe.shuffle, max(recipe.tuning.memory_budget // recipe.batch_bytes, 1))

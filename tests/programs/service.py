@@ -195,7 +195,6 @@ def test_python_transforms_and_unseen_files_are_named(cluster):
 def test_two_trainers(cluster):
     script = """
 import json, sys, tensorflow as tf, keras_dsops
-from tests.forking import Python
 from tests.programs.common import *
 strategy, seen, epochs = tf.distribute.MultiWorkerMirroredStrategy(), Seen(), []
 with strategy.scope():
