@@ -50,8 +50,7 @@ def flat_map(dataset: tf.data.Dataset, function: Callable[..., tf.data.Dataset])
 def map_rows(function: Callable[[tf.Tensor], tf.Tensor], rows: tf.Tensor) -> tf.Tensor:
     """Like `tf.map_fn`, for results of one static shape, each of which is written straight into the output.
 
-    `tf.map_fn` holds them all until it stacks them. That scatters the heap, and page faults then take a fifth
-    of the time to decode an image.
+    `tf.map_fn` holds them all until it stacks them, which scatters the heap and costs page faults.
     """
     traced, spec = internals.trace(function, tf.TensorSpec(rows.shape[1:], rows.dtype))
     return tf.raw_ops.MapDefun(
