@@ -40,7 +40,8 @@ class _GrowingArray:
 
     def append(self, rows: np.ndarray) -> None:
         self.file.write(data := rows.tobytes())
-        self.shape, self.crc = ((self.shape[0] + len(rows), *self.shape[1:]), checksums.extend_crc(self.crc, data))
+        self.shape = (self.shape[0] + len(rows), *self.shape[1:])
+        self.crc = checksums.extend_crc(self.crc, data)
 
 
 def _write(parts: Parts, open_file: Callable[[str], BinaryIO]) -> dict[str, _GrowingArray]:

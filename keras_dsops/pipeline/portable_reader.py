@@ -77,7 +77,7 @@ def read_chunks(
     arguments = (start,) if key is None else (start, key)
     described = stages.from_python(units, arguments, UNIT_SPEC)
     windows = stages.flat_map(described, lambda unit: load_unit(unit, cycle_length)).prefetch(1)
-    return stages.flat_map(windows, lambda records, order: cut(records, order, rows))
+    return cut(windows, rows)
 
 
 def load_unit(unit: dict[str, tf.Tensor], cycle_length: int) -> tf.data.Dataset:
@@ -94,8 +94,13 @@ def load_unit(unit: dict[str, tf.Tensor], cycle_length: int) -> tf.data.Dataset:
     return stages.apply(joined, lambda records: (records.values, tf.gather(_used(unit, records), _order(unit))))
 
 
-def cut(records: tf.Tensor, order: tf.Tensor, rows: int) -> tf.data.Dataset:
-    return stages.apply(in_slices(order, rows), lambda chosen: tf.gather(records, chosen))
+def cut(loaded: tf.data.Dataset, rows: int) -> tf.data.Dataset:
+    """From what `load_unit` gives to vectors of up to `rows` records."""
+
+    def chunks(records: tf.Tensor, order: tf.Tensor) -> tf.data.Dataset:
+        return stages.apply(in_slices(order, rows), lambda chosen: tf.gather(records, chosen))
+
+    return stages.flat_map(loaded, chunks)
 
 
 def _read_span(path: tf.Tensor, compression: tf.Tensor, offset: tf.Tensor, count: tf.Tensor) -> tf.data.Dataset:

@@ -50,10 +50,7 @@ class ServiceReader:
                 name: tf.ensure_shape(tf.io.parse_tensor(fields[number], spec.dtype), spec.shape)
                 for number, (name, spec) in enumerate(UNIT_SPEC.items())
             }
-            loaded = portable_reader.load_unit(unit, recipe.tuning.cycle_length)
-            chunks = stages.flat_map(
-                loaded, lambda records, order: portable_reader.cut(records, order, recipe.chunk_rows)
-            )
+            chunks = portable_reader.cut(portable_reader.load_unit(unit, recipe.tuning.cycle_length), recipe.chunk_rows)
             return tf.data.Dataset.zip(to_batches(chunks, key), tf.data.Dataset.range(unit["first_step"], 2**62))
 
         def work(key: tf.Tensor, units: tf.Tensor) -> tf.Tensor:

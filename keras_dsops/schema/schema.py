@@ -150,7 +150,7 @@ def describe(feature: Any, is_list: bool) -> tuple[str, str, str]:
             shape, remark = [None] * (1 + is_list + len(feature.partitions)), "ragged"
         case _:
             shape, remark = getattr(feature, "size", [None] * (1 + is_list)), "sparse"
-    return (tf.as_dtype(feature.dtype).name, str(shape), ", ".join(filter(None, [remark, "feature list" * is_list])))
+    return tf.as_dtype(feature.dtype).name, str(shape), ", ".join(filter(None, [remark, "feature list" * is_list]))
 
 
 def _encode(value: Any) -> Any:

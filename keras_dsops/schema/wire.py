@@ -216,7 +216,7 @@ class _Walker:
     def count_steps(self, feature_lists: _Spans) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         steps, _, owner = self.repeated(feature_lists, _FIRST)
         step_kind, count, _ = self.count_values(steps)
-        kind, most = (np.zeros(len(feature_lists.record), np.uint8), np.zeros(len(feature_lists.record), np.int64))
+        kind, most = np.zeros(len(feature_lists.record), np.uint8), np.zeros(len(feature_lists.record), np.int64)
         np.maximum.at(kind, owner, step_kind)
         np.maximum.at(most, owner, count)
         fewest = most.copy()
