@@ -1,13 +1,14 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+OLDEST := $(VENV)-oldest
 # Compiling only the modules that get imported saves minutes.
 QUICKLY := --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 export NO_GCE_CHECK := true
 export TF_CPP_MIN_LOG_LEVEL ?= 3
 
-.PHONY: demo test lint bench backends peers
+.PHONY: demo test test-gpu test-oldest lint bench backends peers
 
 $(VENV)/.dev: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -19,6 +20,19 @@ demo: $(VENV)/.dev
 
 test: $(VENV)/.dev
 	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
+
+# Checks for a machine with GPUs. Without one they are skipped.
+test-gpu: $(VENV)/.dev
+	$(BIN)/pytest --quiet -rs tests/gpu
+
+# The oldest supported TensorFlow and Keras. TensorFlow 2.19's protobuf cannot import a newer tensorflow-metadata.
+$(OLDEST)/.dev: pyproject.toml
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/pip install $(QUICKLY) --editable '.[dev]' 'tensorflow==2.19.*' 'keras==3.16.*' 'tensorflow-metadata<1.18'
+	touch $@
+
+test-oldest: $(OLDEST)/.dev
+	$(OLDEST)/bin/pytest --quiet --numprocesses 2 --dist worksteal
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
