@@ -11,6 +11,7 @@ import keras
 import tensorflow as tf
 
 from keras_dsops import internals
+from keras_dsops.internals.keras_input import GuardedInput, claim_input_before_build
 from keras_dsops.ops.rows import row_count
 
 
@@ -45,7 +46,26 @@ def prepare_model(model: keras.Model) -> keras.Model:
         setattr(model, f"{kind}_function", None)
         setattr(model, f"make_{kind}_function", functools.partial(steps.make_function, kind))
     internals.replace_first_build(model, functools.partial(build_from_spec, model))
+    claim_input_before_build(model)
+    for name in ("fit", "evaluate", "predict"):
+        # A method of the user's own may loop over its input, so it must get plain batches.
+        if name not in vars(model) and getattr(type(model), name) is getattr(keras.Model, name):
+            setattr(model, name, _claiming_input(model, name))
     return model
+
+
+def _claiming_input(model: keras.Model, name: str) -> Callable[..., Any]:
+    """The model's method, which tells what `distribute` returned who reads it, with no look at the stack."""
+
+    def claimed(value: Any) -> Any:
+        return value.for_model(model) if isinstance(value, GuardedInput) else value
+
+    @functools.wraps(getattr(model, name))
+    def method(*arguments: Any, **keywords: Any) -> Any:
+        keywords = {keyword: claimed(value) for keyword, value in keywords.items()}
+        return getattr(type(model), name)(model, *map(claimed, arguments), **keywords)
+
+    return method
 
 
 def is_prepared(model: keras.Model) -> bool:

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from keras_dsops import internals
 from keras_dsops.distribution.model import Step, prepare_model
+from keras_dsops.internals.keras_input import GuardedInput
 from keras_dsops.ops import stages
 from keras_dsops.ops.multi_device import MultiDeviceIterator
 from keras_dsops.ops.python_calls import interruptibly
@@ -26,11 +27,14 @@ class Dealing:
     may_block: bool
 
 
-class DistributedDataset(internals.DistributedDataset):
+class DistributedDataset(GuardedInput):
     """What `distribute` returns.
 
     `sized` holds this worker's rows of each batch, with the number of rows in the global batch.
     `origin` is what was distributed, and `later_steps` names the methods called since.
+
+    A custom loop gets plain batches from it, and a prepared model gets `Step`s. A model that is already prepared
+    asks for those with `for_model`. Any other is found on the stack and prepared, or else Keras rejects the dataset.
     """
 
     def __init__(
@@ -39,6 +43,28 @@ class DistributedDataset(internals.DistributedDataset):
         self._sized, self._dealing = sized, dealing
         self.origin, self.later_steps = origin, later_steps
         self._pieces: dict[bool, tf.data.Dataset] = {}
+        self._is_for_model = False
+
+    def __repr__(self) -> str:
+        # Keras quotes this when it rejects the dataset.
+        return "<the result of `distribute`; if Keras rejects it, call `keras_dsops.prepare_model(model)` first>"
+
+    def for_model(self, model: Any) -> "DistributedDataset":
+        self._check_strategy(model)
+        twin = DistributedDataset(self._sized, self._dealing, self.origin, self.later_steps)
+        twin._pieces, twin._is_for_model = self._pieces, True
+        return twin
+
+    def admits_keras(self) -> bool:
+        """Whether a prepared model is asking. One that is found on the stack is prepared now."""
+        if (model := internals.model_that_asks()) is not None:
+            self._check_strategy(model)
+            prepare_model(model)
+        return self._is_for_model or model is not None
+
+    def _check_strategy(self, model: Any) -> None:
+        if model.distribute_strategy is not self._dealing.strategy:
+            raise ValueError("The model was not created in the scope of the strategy given to `distribute`.")
 
     @property
     def element_spec(self) -> Any:
@@ -52,15 +78,11 @@ class DistributedDataset(internals.DistributedDataset):
         return True
 
     def cardinality(self) -> tf.Tensor:
-        if (model := internals.model_that_asks()) is not None:
-            if model.distribute_strategy is not self._dealing.strategy:
-                raise ValueError("The model was not created in the scope of the strategy given to `distribute`.")
-            prepare_model(model)
         return self._sized.cardinality()
 
     @tf.autograph.experimental.do_not_convert
     def __iter__(self) -> Any:
-        for_keras = internals.model_that_asks() is not None
+        for_keras = self.admits_keras()
         iterator = MultiDeviceIterator(self._cut(for_keras), self._dealing.strategy)
         return KerasSteps(iterator, self._dealing) if for_keras else iterator
 
@@ -89,7 +111,9 @@ class DistributedDataset(internals.DistributedDataset):
 
     def _then(self, method: str, *arguments: Any, **keywords: Any) -> "DistributedDataset":
         sized = getattr(self._sized, method)(*arguments, **keywords)
-        return DistributedDataset(sized, self._dealing, self.origin, (*self.later_steps, method))
+        result = DistributedDataset(sized, self._dealing, self.origin, (*self.later_steps, method))
+        result._is_for_model = self._is_for_model  # Keras maps its input if it has a `class_weight`.
+        return result
 
 
 class KerasSteps:

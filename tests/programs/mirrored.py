@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from keras_dsops import distribute, ops, parsed_tfrecords, prepare_model
+from keras_dsops import distribute, internals, ops, parsed_tfrecords, prepare_model
 from keras_dsops.distribution import replicas
 from tests.programs.common import Regressor, Seen, assert_same_outcome, compiled, outcome, shards, use_logical_cpus
 from tests.support import numbered_row
@@ -80,6 +80,71 @@ def test_other_ways_to_fit(strategy, compiling, fitting):
     train, test = (distribute(dataset, strategy) for dataset in data())
     found = outcome(mirrored(strategy=strategy, **compiling), train, test, **fitting)
     assert_same_outcome(found, outcome(compiled(Regressor()), *data(), **fitting))
+
+
+@two_devices_suffice
+class TestWithoutTheStackLookup:
+    """As if Keras had moved the code that the lookup knows. The last batch has one row, so it needs a filler."""
+
+    def data(self):
+        files = shards([17])
+        return [parsed_tfrecords(files, label="y", batch_size=8, seed=0, shuffle=shuffle) for shuffle in (True, False)]
+
+    def distributed(self):
+        return [distribute(dataset, STRATEGY) for dataset in self.data()]
+
+    @pytest.fixture(autouse=True)
+    def no_lookup(self, monkeypatch):
+        monkeypatch.setattr(internals, "model_that_asks", lambda: None)
+
+    @pytest.mark.parametrize("class_weight", [None, {0: 1, 1: 3}])
+    def test_a_prepared_model_stays_exact(self, class_weight):
+        def results(model, train, test):
+            found = outcome(model, train, test, validation_data=test, class_weight=class_weight)
+            return [*found, model.fit(x=train, validation_data=test, verbose=0).history["val_loss"]]
+
+        assert_same_outcome(results(mirrored(), *self.distributed()), results(compiled(Regressor()), *self.data()))
+
+    @pytest.mark.parametrize("method", ["fit", "evaluate", "predict"])
+    def test_any_other_model_is_told_to_prepare(self, method):
+        with pytest.raises(ValueError, match=r"keras_dsops\.prepare_model\(model\)"):
+            getattr(mirrored(prepare=False), method)(self.distributed()[0], verbose=0)
+
+    def test_a_custom_loop_gets_plain_batches_even_inside_fit(self):
+        train, sizes = self.distributed()[0], []
+
+        def loop(_=None):
+            sizes.append([len(STRATEGY.gather(y, 0)) for _, y, _ in train])
+
+        assert isinstance(train, tf.distribute.DistributedDataset) and train.cardinality() == 3
+        loop()
+        mirrored().fit(train, callbacks=[keras.callbacks.LambdaCallback(on_train_begin=loop)], verbose=0)
+        assert sizes == [[8, 8, 2]] * 2
+
+    def test_fit_is_exact_if_the_lookup_fails_after_it_has_prepared_the_model(self, monkeypatch):
+        one, two = compiled(Regressor()), mirrored(prepare=False)
+        one.fit(self.data()[0], verbose=0)
+        train, answers = self.distributed()[0], [two]
+
+        def lookup():
+            return answers[0] if answers else None
+
+        monkeypatch.setattr(internals, "model_that_asks", lookup)
+        two.fit(train, callbacks=[keras.callbacks.LambdaCallback(on_train_begin=lambda _: answers.clear())], verbose=0)
+        assert_same_outcome(two.get_weights(), one.get_weights())
+
+
+@two_devices_suffice
+def test_a_method_of_the_users_own_can_loop_over_its_input():
+    class Counting(Regressor):
+        def evaluate(self, x, **keywords):
+            return sum(len(STRATEGY.gather(y, 0)) for _, y in x), super().evaluate(x, **keywords)
+
+    dataset = parsed_tfrecords(shards([11]), label="y", batch_size=8, shuffle=False)
+    with STRATEGY.scope():
+        model = prepare_model(compiled(Counting()))
+    count, scores = model.evaluate(distribute(dataset, STRATEGY), verbose=0)
+    assert count == 11 and scores == pytest.approx(compiled(Regressor()).evaluate(dataset, verbose=0))
 
 
 @two_devices_suffice
