@@ -1,6 +1,8 @@
 """Bytes in files, local or behind `tf.io.gfile`, plain or compressed."""
 
 import contextlib
+import errno
+import io
 import os
 import re
 import uuid
@@ -46,8 +48,47 @@ def stamp(path: str) -> Stamp:
     return Stamp(remote.length, remote.mtime_nsec, 0)
 
 
-def open_file(path: str, mode: str = "rb") -> BinaryIO:
-    return open(path, mode) if is_local(path) else tf.io.gfile.GFile(path, mode)  # type: ignore[return-value]
+@contextlib.contextmanager
+def naming(path: str) -> Iterator[None]:
+    """Adds the path to the system's errors. Those about a file that is already open have none."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None:
+            raise
+        advice = " (free some space, or choose another directory)" * (error.errno in (errno.ENOSPC, errno.EDQUOT))
+        raise OSError(error.errno, f"{error.strerror}{advice}", path) from None
+
+
+class _NamedOutput(io.FileIO):
+    """Lies under a buffer, so it sees each failure to write, and no error of the code that makes the data."""
+
+    def __init__(self, path: str, mode: str, known_as: str) -> None:
+        self._known_as = known_as
+        with naming(known_as):
+            super().__init__(path, mode)
+
+    def write(self, data: Any, /) -> int:
+        with naming(self._known_as):
+            return super().write(data)
+
+    def close(self) -> None:
+        with naming(self._known_as):
+            super().close()
+
+
+def open_file(path: str, mode: str = "rb", known_as: str | None = None) -> BinaryIO:
+    """A failure to write names the file. For a temporary one, `known_as` is the name that the user knows."""
+    if not is_local(path):
+        return tf.io.gfile.GFile(path, mode)  # Its errors name the file already.
+    return open(path, "rb") if mode == "rb" else io.BufferedWriter(_NamedOutput(path, mode, known_as or path))
+
+
+def sync(file: BinaryIO, known_as: str) -> None:
+    """Waits until a local file is on the disk. Some file systems report only now that they are full."""
+    file.flush()
+    with naming(known_as):
+        os.fsync(file.fileno())
 
 
 def read_file(path: str, offset: int = 0, size: int = -1) -> bytes:
@@ -86,11 +127,10 @@ def replacing(path: str, durable: bool = False) -> Iterator[BinaryIO]:
     tf.io.gfile.makedirs(os.path.dirname(path))
     partial = temporary_name(path)
     try:
-        with open_file(partial, "wb") as file:
+        with open_file(partial, "wb", known_as=path) as file:
             yield file
             if durable and is_local(path):
-                file.flush()
-                os.fsync(file.fileno())
+                sync(file, path)
         tf.io.gfile.rename(partial, path, overwrite=True)
     finally:
         remove(partial)
