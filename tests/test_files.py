@@ -1,5 +1,6 @@
 """The `files` argument, and the index."""
 
+import gzip
 import os
 import re
 import shutil
@@ -32,6 +33,54 @@ def test_every_form_passes_over_sidecars(tmp_path, monkeypatch):
     for files in [*forms, "~/my [data] é", "my [data] é/**/*", [data / "part-0000[012]*"]]:
         assert resolve(files) == shards
     assert read(data) == read(f"file://{data}") == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("shard", "names"),
+    [
+        ("a.tfrecord-00000-of-00001", ["a.tfrecord", "a.tfrecord@1", "a@1.tfrecord", "a.tfrecord@*"]),
+        ("a-00000-of-00001.tfrecord", ["a", "a.tfrecord", "a.tfrecord@1", "a@1.tfrecord", "a@1"]),
+        ("a.tfrecord-00000-of-00001.gz", ["a.tfrecord", "a.tfrecord.gz", "a.tfrecord.gz@1", "a.tfrecord@1.gz"]),
+        ("a.tfrecord.gz-00000-of-00001", ["a.tfrecord.gz", "a.tfrecord.gz@1"]),
+        ("a-00000-of-00001.tfrecord.gz", ["a", "a.tfrecord", "a.tfrecord.gz", "a.tfrecord.gz@1"]),
+        ("a-00000-of-00001.bin", ["a", "a@1"]),
+    ],
+)
+def test_a_name_finds_its_shards_among_those_of_other_formats(tmp_path, shard, names):
+    path = write(tmp_path / shard, [{"id": 1}], "GZIP" * ("gz" in shard))
+    (tmp_path / "a-00000-of-00001.parquet").write_bytes(b"PAR1" * 9)
+    (tmp_path / "a-00000-of-00002.jsonl.gz").write_bytes(gzip.compress(b'{"id": 1}\n' * 9))
+    assert [resolve(tmp_path / name) for name in names] == [[str(path)]] * len(names)
+
+
+def test_a_set_found_by_name_must_be_whole_and_sound(tmp_path):
+    write(tmp_path / "a.tfrecord-00000-of-00002", [{"id": 1}])
+    with pytest.raises(FileNotFoundError, match=r"1 of 2 are missing.*a\.tfrecord-00001-of-00002"):
+        read(tmp_path / "a.tfrecord")
+    write(tmp_path / "b-00001-of-00002.bin", [{"id": 1}])
+    (tmp_path / "b-00000-of-00002.bin").write_bytes(b"\x07" * 40)
+    with pytest.raises(ValueError, match=r"b-00000-of-00002\.bin', record 0"):
+        read(tmp_path / "b")
+    (tmp_path / "c-00000-of-00001.parquet").write_bytes(b"PAR1" * 9)
+    with pytest.raises(ValueError, match="a Parquet file"):
+        read(tmp_path / "c")
+
+
+def test_weights_are_refused_with_advice_that_works(tmp_path):
+    weights = {write(tmp_path / "a", [{"id": 1}]): 0.9, write(tmp_path / "b", [{"id": 2}]): 0.1}
+    with pytest.raises(TypeError, match=r"not a dict.*a list.*sample_from_datasets"):
+        read(weights)
+    with pytest.raises(TypeError, match=r"`files` must be.*0\.9\) in a list"):
+        read(list(weights.items()))
+    assert read(list(weights)) == [1, 2]
+    datasets = [parsed_tfrecords(path) for path in weights]
+    assert sorted(ids(tf.data.Dataset.sample_from_datasets(datasets, list(weights.values())))) == [1, 2]
+
+
+def test_a_set_of_paths_is_sorted(tmp_path):
+    shards = sorted(map(str, write_shards(tmp_path, [1] * 12).iterdir()))
+    assert resolve(set(shards)) == resolve(frozenset(shards)) == shards
+    assert resolve(dict.fromkeys(shards[::-1]).keys()) == shards[::-1]
 
 
 def test_an_existing_path_is_literal(tmp_path):

@@ -1,11 +1,12 @@
 """Turns the `files` argument into a list of shards."""
 
 import collections
+import contextlib
 import glob
 import os
 import re
 import stat
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import tensorflow as tf
 
@@ -20,6 +21,7 @@ RECORD_SUFFIX = re.compile(r"\.tfr(ec(ords?)?)?(\.(gz|zlib|zz|z))?$|\.records?$|
 
 _SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d+)-of-(?P<total>\d+)(?P<suffix>\D[^/]*|)")
 _AT_COUNT = re.compile(r"(?P<stem>.*)@(?P<total>\d+|\*)(?P<suffix>\.[^/]*|)")
+_SHARDS_PROBED = 3
 _SIDECAR_NAME = re.compile(
     r"(.*\.(jsonl?|crc|pb|pbtxt|txt|md|csv|tsv|ya?ml|xml|html|idx|index|tfindex|md5|sha\d*|lock|log|ini|db|py|ipynb)"
     r"|.*:Zone\.Identifier|.*_\$folder\$|readme|license|icon\r)",
@@ -29,10 +31,7 @@ _SIDECAR_NAME = re.compile(
 
 def resolve(files: Files) -> list[str]:
     """Absolute paths, each once: in the order given, and sorted within a directory or pattern."""
-    entries = [files] if isinstance(files, str | bytes | os.PathLike) else files
-    if isinstance(entries, tf.data.Dataset) or not isinstance(entries, Iterable):
-        raise TypeError(f"`files` must be a path, a directory, a glob or a list of these. Received: {files!r}")
-    paths = [path for entry in entries for path in _expand(normalise(entry))]
+    paths = [path for entry in _listed(files) for path in _expand(entry)]
     if not paths:
         raise ValueError("`files` is an empty list. Name at least one file, directory or glob.")
     names = collections.defaultdict(list)
@@ -41,6 +40,24 @@ def resolve(files: Files) -> list[str]:
     if repeated := [same[-1] for same in names.values() if len(same) > 1]:
         warn(f"`files` names {listing(repeated)} more than once. Each file is read once an epoch.")
     return [same[0] for same in names.values()]
+
+
+def _listed(files: Files) -> list[str]:
+    expected = "`files` must be a path, a directory, a glob or a list of these"
+    if isinstance(files, Mapping):
+        raise TypeError(
+            f"{expected}, not a dict. To read each record once an epoch, pass a list of the paths. To draw batches by "
+            "weight, call `parsed_tfrecords` for each path, and pass the list of results to "
+            f"`tf.data.Dataset.sample_from_datasets(datasets, weights)`. Received: {files!r}"
+        )
+    is_several = isinstance(files, Iterable) and not isinstance(files, str | bytes | os.PathLike | tf.data.Dataset)
+    entries = []
+    for entry in files if is_several else [files]:  # type: ignore[union-attr]
+        if not isinstance(entry, str | bytes | os.PathLike):
+            raise TypeError(f"{expected}. Received: {entry!r}{' in a list' * is_several}")
+        entries.append(normalise(entry))
+    # The order of a set differs from one process to the next.
+    return sorted(entries) if isinstance(files, set | frozenset) else entries
 
 
 def normalise(path: Path | bytes) -> str:
@@ -105,15 +122,52 @@ def _glob(pattern: str) -> list[str]:
 
 def _whole_set(entry: str) -> list[str]:
     """The shards of `name@N`, or of a name given to `write_tfrecords`. All must be there."""
-    if counted := _AT_COUNT.fullmatch(entry):
-        total = "" if counted["total"] == "*" else str(int(counted["total"]))
-        wanted = re.compile(rf".*-of-0*{total or '[0-9]+'}(?![0-9]).*", re.DOTALL)
-        found = [p for p in numbered_shards(counted["stem"]) if wanted.fullmatch(p) and p.endswith(counted["suffix"])]
+    counted = _AT_COUNT.fullmatch(entry)
+    total = int(counted["total"]) if counted and counted["total"] != "*" else None
+    if counted:
+        spellings = [(counted["stem"], counted["suffix"]), *_spellings(counted["stem"] + counted["suffix"])]
     else:
-        found = numbered_shards(RECORD_SUFFIX.sub("", entry))
-    if gaps := _describe_gaps(found):
-        raise FileNotFoundError(f"{entry!r} is not one whole set of shards: {gaps}")
-    return found
+        spellings = [(RECORD_SUFFIX.sub("", entry), ""), *_spellings(entry)]
+    sets = []
+    for stem, suffix in dict.fromkeys(spellings):
+        shards = filter(None, map(_SHARD.fullmatch, numbered_shards(stem)))
+        sets.append([shard for shard in shards if total in (None, int(shard["total"])) and shard[0].endswith(suffix)])
+    # If there are only files of other formats, reading them gives the error that says what they are.
+    candidates = [*filter(None, map(_of_record_formats, sets))] or [[shard[0] for shard in sets[0]]]
+    for found in candidates:
+        if not _describe_gaps(found):
+            return found
+    raise FileNotFoundError(f"{entry!r} is not one whole set of shards: {_describe_gaps(candidates[0])}")
+
+
+def _spellings(name: str) -> list[tuple[str, str]]:
+    """What may stand before and after a shard's number: in `a.tfrecord.gz`, it follows `a`, `.tfrecord` or `.gz`."""
+    first = len(RECORD_SUFFIX.sub("", name))
+    cuts = [position for position in range(first, len(name)) if name[position] == "."]
+    return [(name[:cut], name[cut:]) for cut in (*cuts, len(name))]
+
+
+def _of_record_formats(shards: list[re.Match[str]]) -> list[str]:
+    """Leaves out a set such as `-of-00002.parquet`. A suffix is judged as a whole, so a damaged shard stays."""
+    by_suffix = collections.defaultdict(list)
+    for shard in shards:
+        by_suffix[shard["suffix"]].append(shard[0])
+    suffixes = {
+        suffix
+        for suffix, files in by_suffix.items()
+        if not suffix or RECORD_SUFFIX.fullmatch(suffix) or any(map(_starts_with_record, files[:_SHARDS_PROBED]))
+    }
+    return [shard[0] for shard in shards if shard["suffix"] in suffixes]
+
+
+def _starts_with_record(path: str) -> bool:
+    if storage.is_local(path) and not os.path.isfile(path):
+        return False
+    with contextlib.closing(storage.open_stream(path, storage.detect_compression(path))) as stream:
+        try:
+            return checksums.is_header(stream.read(checksums.HEADER_BYTES))
+        except storage.InflateError:
+            return False
 
 
 def _shards_among(candidates: list[str], entry: str) -> list[str]:
