@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 import tensorflow_datasets as tfds
 
-from keras_dsops import Image, from_tfds
+from keras_dsops import Image, Schema, from_tfds
 from keras_dsops.records import framing
 from tests.support import CORPUS, ids, needs_corpus
 
@@ -179,3 +179,39 @@ def test_mistakes(builder, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorflow_datasets", None)
     with pytest.raises(ImportError, match="`tfds` extra"):
         from_tfds(builder, "train")
+
+
+class AnyChannels(tfds.core.GeneratorBasedBuilder):
+    VERSION = tfds.core.Version("1.0.0")
+
+    def _info(self):
+        features = {
+            "photo": F.Image(shape=(None, None, None)),
+            "sized": F.Image(shape=(2, 3, None)),
+            "frames": F.Sequence(F.Image(shape=(2, 3, None))),
+        }
+        return tfds.core.DatasetInfo(builder=self, features=F.FeaturesDict(features))
+
+    def _split_generators(self, _):
+        channels = {"grey": [1, 1], "rgb": [3, 3], "rgba": [4, 4], "mixed": [3, 4], "grey_alpha": [2]}
+        return {split: self._generate_examples(counts) for split, counts in channels.items()}
+
+    def _generate_examples(self, counts):
+        for n, count in enumerate(counts):
+            pixels = np.random.default_rng(n).integers(0, 255, (2, 3, count), np.uint8)
+            yield n, {"photo": pixels, "sized": pixels, "frames": [pixels] * (n + 1)}
+
+
+def test_images_with_unknown_channels_keep_theirs(tmp_path):
+    built = AnyChannels(data_dir=tmp_path)
+    built.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
+    for split, channels in {"grey": 1, "rgb": 3, "rgba": 4}.items():
+        dataset = from_tfds(built, split, shuffle=False)
+        assert_same_values(dataset, built, split)
+        assert Schema.from_json(dataset.schema.to_json())["photo"] == Image((2, 3), channels, resize="none")
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"differing numbers of channels.*Image\(channels=4\)"):
+        list(from_tfds(built, "mixed"))
+    with pytest.raises(ValueError, match=r"grey images with transparency.*Image\(channels=4\)"):
+        from_tfds(built, "grey_alpha")
+    converted = from_tfds(built, "mixed+grey_alpha", features={"photo": Image(channels=4)})
+    assert next(iter(converted))["photo"].shape == (3, 2, 3, 4)

@@ -8,7 +8,7 @@ import tensorflow as tf
 from keras_dsops import internals
 from keras_dsops.ops import stages
 from keras_dsops.ops.common import require
-from keras_dsops.schema.features import Image
+from keras_dsops.schema.features import Image, UnconvertedImage
 
 _JPEG, _PNG, _GIF, _BMP = b"\xff\xd8", b"\x89P", b"GI", b"BM"
 _PNG_DEPTH_AT = 24
@@ -45,7 +45,9 @@ def _decode(name: str, feature: Image, encoded: tf.Tensor, key: tf.Tensor | None
         content = tf.bitcast(tf.fingerprint(encoded[None])[0], tf.int64)
         draws = tf.random.stateless_uniform([4], tf.stack([key, content]), alg="philox")
     if feature.resize == "none":
-        pixels = _of_exact_size(name, feature, _pixels(feature, encoded))
+        is_unconverted = isinstance(feature, UnconvertedImage)
+        pixels = _stored_pixels(name, feature, encoded) if is_unconverted else _pixels(feature, encoded)
+        pixels = _of_exact_size(name, feature, pixels)
     else:
         crop_draws = draws if feature.random_crop else None
 
@@ -117,6 +119,15 @@ def _pixels(feature: Image, encoded: tf.Tensor) -> tf.Tensor:
         has_palette_alpha = tf.size(tf.strings.split(head, "tRNS")) > 1
         is_native &= has_palette_alpha | (tf.io.decode_raw(head, tf.uint8)[_PNG_DEPTH_AT] >= 8)
     return tf.cond(is_native, lambda: decode(feature.channels), through_rgb)
+
+
+def _stored_pixels(name: str, feature: Image, encoded: tf.Tensor) -> tf.Tensor:
+    image = tf.io.decode_image(encoded, dtype=tf.as_dtype(feature.dtype), expand_animations=False)
+    channels = tf.shape(image)[2]
+    problem = f"Feature {name!r} has images with differing numbers of channels: {feature.channels} and "
+    fix = ". To convert them all, give it `Image(channels=3)` in `features`, or `Image(channels=4)` to keep alpha."
+    with require(channels == feature.channels, problem, tf.as_string(channels), fix):
+        return tf.identity(image)
 
 
 def _of_exact_size(name: str, feature: Image, image: tf.Tensor) -> tf.Tensor:

@@ -16,8 +16,8 @@ from keras_dsops.ops import stages
 from keras_dsops.ops.common import require
 from keras_dsops.pipeline.images import decode_images, scope_for
 from keras_dsops.schema import specs
-from keras_dsops.schema.features import LIST_ENCODINGS, Delegated, Image, Repeated, Tensor
-from keras_dsops.schema.needs import Need, has_default, schema_needs
+from keras_dsops.schema.features import LIST_ENCODINGS, Delegated, Image, Repeated, Tensor, item_of
+from keras_dsops.schema.needs import Need, has_default, record_needs, schema_needs
 from keras_dsops.schema.schema import Schema
 
 Columns = dict[str, Any]
@@ -29,11 +29,11 @@ class Parser:
         self.schema = schema
         # These stay encoded in their columns, since each epoch decodes another part of them.
         self.augments = [name for name, feature in schema.items() if augment and _is_random(feature)]
-        self.needs = schema_needs(schema)
+        self.needs = record_needs(schema)
         self._context: dict[str, Any] = {}
         self._lists: dict[str, Any] = {}
         self._delegates = any(isinstance(feature, Delegated) for feature in schema.values())
-        for need in self.needs:
+        for need in schema_needs(schema):
             spec = _stored_spec(need)
             if (self._lists if need.is_list else self._context).setdefault(need.key, spec) != spec:
                 raise ValueError(f"`features` reads the key {need.key!r} in two ways. Keep one of them.")
@@ -85,7 +85,7 @@ class Parser:
 
     @property
     def decodes_one_by_one(self) -> bool:
-        items = map(_item, self.schema.values())
+        items = map(item_of, self.schema.values())
         return any(
             isinstance(item, Image | Delegated) or getattr(item, "encoding", None) == "serialized" for item in items
         )
@@ -95,18 +95,14 @@ class Parser:
         """The bytes that a record's images and fixed-length numbers take, once they are parsed and decoded."""
         total = sum((need.size or 1) * need.dtype.size for need in self.needs if need.dtype != tf.string)
         for feature in self.schema.values():
-            if isinstance(item := _item(feature), Image):
+            if isinstance(item := item_of(feature), Image):
                 count = getattr(feature, "length", None) or 1
                 total += count * math.prod(item.size) * item.channels * tf.as_dtype(item.dtype).size
         return total
 
 
-def _item(feature: Any) -> Any:
-    return feature.feature if isinstance(feature, Repeated) else feature
-
-
 def _is_random(feature: Any) -> bool:
-    return isinstance(item := _item(feature), Image) and bool(item.random_crop or item.random_flip)
+    return isinstance(item := item_of(feature), Image) and bool(item.random_crop or item.random_flip)
 
 
 def _stored_spec(need: Need) -> Any:
@@ -122,8 +118,9 @@ def _column(name: str, feature: Any, parsed: dict[str, Any], key: tf.Tensor | No
     if isinstance(feature, Delegated):
         return _delegate(feature, parsed[_WHOLE_RECORD])
     stored = parsed[name]
-    if isinstance(feature, Tensor) and has_default(feature) and (plain := _stored_with_default(feature)):
-        stored = _with_default(name, plain, stored)
+    fill = _stored_default(item_of(feature))
+    if fill is not None and (whole := _whole_default(feature, fill)):
+        stored = _with_default(name, whole, stored)
     match feature:
         case tf.io.FixedLenFeature(default_value=None):
             return _shaped(stored, feature.shape)
@@ -133,10 +130,11 @@ def _column(name: str, feature: Any, parsed: dict[str, Any], key: tf.Tensor | No
             return _steps(name, stored, feature.shape, specs.padding_value(feature))
         case Tensor(encoding=encoding) if encoding in LIST_ENCODINGS:
             if feature.shape != (None, None):
-                stored = _steps(name, stored, feature.step_shape) if feature.varies else _shaped(stored, feature.shape)
+                shape = feature.step_shape
+                stored = _steps(name, stored, shape, fill) if feature.varies else _shaped(stored, shape)
             return tf.ragged.map_flat_values(lambda values: _cast(name, values, tf.as_dtype(feature.dtype)), stored)
         case Repeated(length=None):
-            items = _steps(name, stored, [])
+            items = _steps(name, stored, [], fill)
             return items.with_values(_decode(name, feature.feature, items.values, key))
         case Repeated():
             items = _decode(name, feature.feature, tf.reshape(stored, [-1]), key)
@@ -159,7 +157,17 @@ def _finish(name: str, feature: Any, column: Any) -> Any:
             return internals.compose_features({name: feature}, parts)[name]
         case tf.io.FixedLenSequenceFeature():
             return column.to_tensor(specs.padding_value(feature))
-    return column.to_tensor() if isinstance(column, tf.RaggedTensor) else column
+    return _padded(item_of(feature), column) if isinstance(column, tf.RaggedTensor) else column
+
+
+def _padded(item: Any, column: tf.RaggedTensor) -> tf.Tensor:
+    """A `Tensor`'s default pads it, so a record that lacks it is all default, like one of a fixed shape."""
+    if not (isinstance(item, Tensor) and item.default_value):
+        return column.to_tensor()
+    # If no record of the batch has values, one step is kept for the default to show in.
+    shape = column.bounding_shape()
+    dense = column.to_tensor(_filled(item, []), shape=tf.concat([shape[:1], tf.maximum(shape[1:], 1)], 0))
+    return tf.ensure_shape(dense, column.shape)
 
 
 def _delegate(feature: Delegated, records: tf.Tensor) -> Any:
@@ -182,18 +190,29 @@ def _shaped(values: tf.Tensor, shape: Any) -> tf.Tensor:
     return values if values.shape[1:].as_list() == list(shape) else tf.reshape(values, [-1, *shape])
 
 
-def _stored_with_default(feature: Tensor) -> tf.io.FixedLenFeature | None:
-    """The default as a record would store it. A list of varying length needs none."""
-    shape = [0 if size is None else size for size in feature.shape]
-    filled = np.full(shape, feature.default_value, tf.as_dtype(feature.dtype).as_numpy_dtype)
-    if dtype := LIST_ENCODINGS.get(str(feature.encoding)):
-        return (
-            None
-            if feature.varies
-            else tf.io.FixedLenFeature(shape, dtype, filled.astype(dtype.as_numpy_dtype).tolist())
-        )
-    encoded = filled.tobytes() if feature.encoding == "raw" else tf.make_tensor_proto(filled).SerializeToString()
-    return tf.io.FixedLenFeature([], tf.string, encoded)
+def _filled(feature: Tensor, shape: list[int]) -> np.ndarray:
+    return np.full(shape, feature.default_value, tf.as_dtype(feature.dtype).as_numpy_dtype)
+
+
+def _stored_default(item: Any) -> Any:
+    """A `Tensor`'s default as a record would store it: one number of a list, or the bytes of the whole tensor."""
+    if not (isinstance(item, Tensor) and has_default(item)):
+        return None
+    if dtype := LIST_ENCODINGS.get(str(item.encoding)):
+        return _filled(item, []).astype(dtype.as_numpy_dtype)
+    filled = _filled(item, [size or 0 for size in item.shape])
+    return filled.tobytes() if item.encoding == "raw" else tf.make_tensor_proto(filled).SerializeToString()
+
+
+def _whole_default(feature: Tensor | Repeated, fill: Any) -> tf.io.FixedLenFeature | None:
+    """What stands in for the feature where a record lacks it. `None` if no values will do, as padding fills it."""
+    if isinstance(feature, Repeated):
+        return tf.io.FixedLenFeature([feature.length], tf.string, [fill] * feature.length) if feature.length else None
+    if feature.encoding not in LIST_ENCODINGS:
+        return tf.io.FixedLenFeature([], tf.string, fill)
+    if feature.varies:
+        return None
+    return tf.io.FixedLenFeature(feature.shape, LIST_ENCODINGS[feature.encoding], np.full(feature.shape, fill).tolist())
 
 
 def _with_default(name: str, feature: tf.io.FixedLenFeature, stored: tf.RaggedTensor) -> tf.Tensor:
@@ -205,7 +224,7 @@ def _with_default(name: str, feature: tf.io.FixedLenFeature, stored: tf.RaggedTe
     return tf.gather(choices, tf.cumsum(present) * present)
 
 
-def _steps(name: str, stored: tf.RaggedTensor, shape: list[int], fill: tf.Tensor | None = None) -> tf.RaggedTensor:
+def _steps(name: str, stored: tf.RaggedTensor, shape: list[int], fill: Any) -> tf.RaggedTensor:
     """Groups a flat list, or a feature list, into `[batch, (steps), *shape]`."""
     size = math.prod(shape)
     if stored.ragged_rank == 2:

@@ -58,6 +58,10 @@ class Image:
                 raise ValueError("`random_crop` needs a `size` to resize the crops to.")
 
 
+class UnconvertedImage(Image):
+    """An image that keeps the channels it is stored with. The first one sets `channels`; others must agree."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Tensor:
     """An array of any dtype, stored as bytes or as a flat list.
@@ -69,7 +73,8 @@ class Tensor:
         shape: The shape in one record. The first size may be `None`: it is padded to the batch's longest.
         encoding: `"raw"` (little-endian bytes), `"serialized"` (`tf.io.serialize_tensor`), `"int64_list"`,
             `"float_list"` or `"bytes_list"`. `None`: told from the data.
-        default_value: A number that fills the tensor of a record that lacks it. `None`: that is an error.
+        default_value: A number that fills the tensor of a record that lacks it, and pads a size that varies.
+            `None`: padding is 0, and a missing tensor is an error unless it is a list of varying length.
     """
 
     dtype: Any
@@ -93,6 +98,9 @@ class Tensor:
             self.dtype == "string" or not isinstance(self.default_value, int | float)
         ):
             raise ValueError(f"`default_value` must be a number, for a numeric dtype. Received: {self.default_value!r}")
+        dtype, default = tf.as_dtype(self.dtype), self.default_value
+        if default and dtype.is_integer and not (dtype.min <= default <= dtype.max and default == int(default)):
+            raise ValueError(f"{self.dtype} cannot hold `default_value={default!r}`. Choose another dtype or default.")
 
     @property
     def varies(self) -> bool:
@@ -113,6 +121,11 @@ class Repeated:
 
     feature: Image | Tensor
     length: int | None
+
+
+def item_of(feature: Any) -> Any:
+    """What is repeated, or else the feature itself."""
+    return feature.feature if isinstance(feature, Repeated) else feature
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,10 +10,20 @@ from tensorflow.core.framework import tensor_pb2
 
 from keras_dsops.messages import DataError, close_matches, listing, suggest, warn
 from keras_dsops.schema import specs, wire
-from keras_dsops.schema.features import LIST_ENCODING_OF, LIST_ENCODINGS, Image, Repeated, Tensor
+from keras_dsops.schema.features import (
+    LIST_ENCODING_OF,
+    LIST_ENCODINGS,
+    Image,
+    Repeated,
+    Tensor,
+    UnconvertedImage,
+    item_of,
+)
 from keras_dsops.schema.needs import DTYPES, has_default, needs_of
-from keras_dsops.schema.schema import Schema, normalise
+from keras_dsops.schema.origins import Origin, origin_of, with_origin
+from keras_dsops.schema.schema import Schema, normalise, requiring
 from keras_dsops.schema.survey import Survey
+from keras_dsops.schema.targets import is_plain_zero, is_required, warn_of_zeros
 
 _FILL = {tf.int64: 0, tf.float32: 0.0, tf.string: b""}
 
@@ -51,6 +61,12 @@ class Evidence:
 
     def infer(self, name: str, is_target: bool = False) -> Any:
         """A label or weight (`is_target`) gets no default, since a made-up one would be trained on."""
+        feature = self._spec_for(name, is_target)
+        default = getattr(feature, "default_value", None)
+        is_ours = not self.is_described and (default is None or is_plain_zero(default))
+        return with_origin(feature, Origin.INFERRED) if is_ours else feature
+
+    def _spec_for(self, name: str, is_target: bool) -> Any:
         if (stored := self._stored_spec(name, is_target)) is not None:
             return self.complete(name, stored)
         if not self.survey.has(name):
@@ -91,10 +107,12 @@ class Evidence:
         kind, usage = self.survey.main_usage(name)
         has_bytes = kind == wire.BYTES and usage.filled
         if isinstance(feature, Image):
+            if isinstance(feature, UnconvertedImage) and feature == item_of(self.stored.get(name)) and has_bytes:
+                feature = dataclasses.replace(feature, channels=self._image_channels(name))
             if feature.size is not None:
                 return feature
             # Without bytes to look at, any size will do: the check of the records reports the cause.
-            size = self._image_size(name) if has_bytes else (1, 1)
+            size = self._first_image_shape(name)[:2] if has_bytes else (1, 1)
             return dataclasses.replace(feature, size=size, resize="none")
         written = self.stored.get(name)
         if isinstance(written, Tensor) and written.encoding == "raw" and written.dtype != feature.dtype:
@@ -110,10 +128,19 @@ class Evidence:
             return dataclasses.replace(feature, encoding="bytes_list")
         return dataclasses.replace(feature, encoding=LIST_ENCODING_OF[DTYPES[kind]] if kind > wire.BYTES else "raw")
 
-    def _image_size(self, name: str) -> tuple[int, int]:
+    def _image_channels(self, name: str) -> int:
+        channels = self._first_image_shape(name)[2]
+        if channels == 2:
+            raise DataError(
+                f"Feature {name!r} of {self.where} holds grey images with transparency, which cannot be read as they "
+                f"are. To convert them to RGBA, pass `features={{{name!r}: Image(channels=4)}}`."
+            )
+        return channels
+
+    def _first_image_shape(self, name: str) -> tuple[int, ...]:
         value, where = self.first_bytes(name)
         try:
-            return tuple(tf.io.decode_image(value, expand_animations=False).shape[:2])
+            return tuple(tf.io.decode_image(value, expand_animations=False).shape)
         except tf.errors.InvalidArgumentError as error:
             raise DataError(
                 f"{where}: feature {name!r} is not a JPEG, PNG, GIF or BMP image that can be decoded; it starts "
@@ -155,24 +182,33 @@ class Evidence:
         return DataError(f"Feature {name!r} is in no {scope} of {self.where}. {hint}")
 
     def choose(self, given: Mapping[str, Any], names: Iterable[str], targets: Collection[str] = ()) -> Schema:
-        """The schema for `names`: the `given` spec where there is one, else an inferred one."""
+        """The schema for `names`: the `given` spec where there is one, else an inferred one.
+
+        Labels and weights (`targets`) are never filled or padded in silence with a 0 that the user did not write.
+        """
         features, lists = {}, set()
         for name in names:
             keys = [name]
             if name in given:
                 feature = normalise(name, given[name])
                 keys = list(specs.stored_parts(name, feature))
-                self._check_present(keys, feature, given)
-                features[name] = self.complete(name, feature)
+                self._check_present(keys, feature, given, name in targets)
+                features[name] = with_origin(self.complete(name, feature), origin_of(feature))
             else:
                 features[name] = self.infer(name, name in targets)
             is_known_list = any(name in getattr(known, "feature_lists", ()) for known in (given, self.stored))
             if self.survey.is_list(keys[-1]) or (is_known_list and (name, False) not in self.survey.features):
                 lists.add(name)
-        return Schema(features, feature_lists=lists)
+        required = {name for name in targets if is_required(name, features[name], self.survey)}
+        for name in dict.fromkeys(targets):
+            warn_of_zeros(
+                name, features[name], self.survey, is_exact=self.is_exact, required=name in required, where=self.where
+            )
+        return requiring(Schema(features, feature_lists=lists), required)
 
-    def _check_present(self, keys: list[str], feature: Any, given: Mapping[str, Any]) -> None:
+    def _check_present(self, keys: list[str], feature: Any, given: Mapping[str, Any], is_target: bool) -> None:
         required = isinstance(feature, Image | Tensor | tf.io.FixedLenFeature) and not has_default(feature)
+        required |= is_target and origin_of(feature) is Origin.INFERRED
         for key in keys:
             if self.survey.has(key) or key in self.stored:
                 continue

@@ -4,25 +4,19 @@ from typing import Any
 
 import tensorflow as tf
 from google.protobuf import message, text_format
-from tensorflow_metadata.proto.v0 import schema_pb2
 
 from keras_dsops.messages import listing, warn
 from keras_dsops.schema.features import LIST_ENCODING_OF, Tensor
+from keras_dsops.schema.origins import Origin, with_origin
 
-_DTYPES = {schema_pb2.INT: tf.int64, schema_pb2.FLOAT: tf.float32, schema_pb2.BYTES: tf.string}
+_DTYPES = {"INT": tf.int64, "FLOAT": tf.float32, "BYTES": tf.string}
 _FEATURE_LISTS = "##SEQUENCE##"
-_UNUSED_STAGES = (
-    schema_pb2.DEPRECATED,
-    schema_pb2.PLANNED,
-    schema_pb2.ALPHA,
-    schema_pb2.DEBUG_ONLY,
-    schema_pb2.DISABLED,
-)
+_UNUSED_STAGES = ("DEPRECATED", "PLANNED", "ALPHA", "DEBUG_ONLY", "DISABLED", "VALIDATION_DERIVED")
 
 
 def read_metadata(data: bytes, is_text: bool) -> tuple[dict[str, Any], list[str]]:
     """The features, and the names of those that are feature lists."""
-    proto = schema_pb2.Schema()
+    proto = _schema_pb2().Schema()
     try:
         if is_text:
             text_format.Parse(data.decode("utf-8-sig"), proto, allow_unknown_field=True)
@@ -30,19 +24,43 @@ def read_metadata(data: bytes, is_text: bool) -> tuple[dict[str, Any], list[str]
             proto.ParseFromString(data)
     except (text_format.ParseError, message.DecodeError) as error:
         raise ValueError(f"it is not a TF Metadata schema ({error}).") from error
-    used = [feature for feature in proto.feature if feature.lifecycle_stage not in _UNUSED_STAGES]
+    used = list(filter(_is_used, proto.feature))
     steps = [step for feature in used if feature.name == _FEATURE_LISTS for step in feature.struct_domain.feature]
-    features = {feature.name: _spec(feature) for feature in used if feature.type in _DTYPES}
-    lists = {feature.name: _list_spec(feature) for feature in steps if feature.type in _DTYPES}
-    if untyped := [f.name for f in (*used, *steps) if f.type not in _DTYPES and f.name != _FEATURE_LISTS]:
+    steps = list(filter(_is_used, steps))
+    features = {feature.name: _spec(feature) for feature in used if _dtype(feature)}
+    lists = {feature.name: _list_spec(feature) for feature in steps if _dtype(feature)}
+    if untyped := [f.name for f in (*used, *steps) if not _dtype(f) and f.name != _FEATURE_LISTS]:
         warn(f"The schema gives no int, float or bytes type for {listing(untyped)}. Left out.")
     if not (features or lists):
         raise ValueError("it describes no features.")
-    return features | lists, list(lists)
+    # TF Metadata has no defaults, so any in these specs are this package's.
+    return {name: with_origin(spec, Origin.INFERRED) for name, spec in (features | lists).items()}, list(lists)
+
+
+def _schema_pb2() -> Any:
+    """Imported only when needed, since some of its versions cannot be imported beside some of TensorFlow's."""
+    try:
+        from tensorflow_metadata.proto.v0 import schema_pb2
+    except Exception as error:  # For code from a newer protobuf, protobuf raises an error type of its own.
+        raise ImportError(
+            f"Loading a TF Metadata schema needs tensorflow-metadata, which cannot be imported ({error}). Install a "
+            "version that suits your protobuf: with TensorFlow 2.19, `pip install 'tensorflow-metadata<1.18'`."
+        ) from error
+    return schema_pb2
+
+
+def _is_used(feature: Any) -> bool:
+    """A derived feature is computed for validation alone, and is not in the records."""
+    stage = _schema_pb2().LifecycleStage.Name(feature.lifecycle_stage)
+    return not (feature.deprecated or stage in _UNUSED_STAGES or feature.HasField("validation_derived_source"))
+
+
+def _dtype(feature: Any) -> tf.DType | None:
+    return _DTYPES.get(_schema_pb2().FeatureType.Name(feature.type))
 
 
 def _spec(feature: Any) -> Any:
-    dtype, count = _DTYPES[feature.type], feature.value_count
+    dtype, count = _dtype(feature), feature.value_count
     shape = [dimension.size for dimension in feature.shape.dim] if feature.HasField("shape") else None
     if shape is None and count.max and count.max in (1, count.min):
         shape = [count.max]
@@ -54,7 +72,7 @@ def _spec(feature: Any) -> Any:
 
 
 def _list_spec(feature: Any) -> Any:
-    dtype, counts = _DTYPES[feature.type], feature.value_counts.value_count
+    dtype, counts = _dtype(feature), feature.value_counts.value_count
     if len(counts) == 2 and 0 < counts[1].min == counts[1].max:
         return tf.io.FixedLenSequenceFeature([counts[1].max] if counts[1].max > 1 else [], dtype, allow_missing=True)
     return Tensor(dtype, (None, None), LIST_ENCODING_OF[dtype])

@@ -9,8 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from keras_dsops.schema import specs, wire
-from keras_dsops.schema.features import LIST_ENCODINGS, Delegated, Image, Repeated, Tensor
-from keras_dsops.schema.schema import Schema
+from keras_dsops.schema.features import LIST_ENCODINGS, Delegated, Image, Repeated, Tensor, item_of
+from keras_dsops.schema.schema import Schema, required_by
 from keras_dsops.schema.survey import Survey
 
 KINDS = {tf.string: wire.BYTES, tf.float32: wire.FLOAT, tf.int64: wire.INT64}
@@ -51,7 +51,9 @@ def needs_of(name: str, feature: Any, is_list: bool) -> list[Need]:
         case Image(size=None) | Repeated(feature=Image(size=None)):
             raise ValueError(f"Feature {name!r} needs a `size`, since there is no data to tell it from.")
         case Repeated() if not is_list:
-            return [Need(name, tf.string, False, feature.length, optional=feature.length is None)]
+            return [
+                Need(name, tf.string, False, feature.length, optional=feature.length is None or has_default(feature))
+            ]
         case Image() | Repeated() | Tensor(encoding="raw" | "serialized"):
             return [Need(name, tf.string, is_list, 1, optional=is_list or has_default(feature))]
         case Tensor(encoding=None):
@@ -72,7 +74,8 @@ def needs_of(name: str, feature: Any, is_list: bool) -> list[Need]:
 
 
 def has_default(feature: Any) -> bool:
-    return isinstance(feature, tf.io.FixedLenFeature | Tensor) and feature.default_value is not None
+    item = item_of(feature)
+    return isinstance(item, tf.io.FixedLenFeature | Tensor) and item.default_value is not None
 
 
 def _dense(name: str, dtype: tf.DType, size: int, varies: bool, is_list: bool) -> Need:
@@ -88,6 +91,14 @@ def _dense(name: str, dtype: tf.DType, size: int, varies: bool, is_list: bool) -
 
 def schema_needs(schema: Schema) -> list[Need]:
     return [need for name, feature in schema.items() for need in needs_of(name, feature, name in schema.feature_lists)]
+
+
+def record_needs(schema: Schema) -> list[Need]:
+    """What a dataset's records are checked against: more than parsing needs, if a label's default was made up."""
+    required = required_by(schema)
+    return [
+        dataclasses.replace(need, optional=False) if need.key in required else need for need in schema_needs(schema)
+    ]
 
 
 def all_met(needs: Sequence[Need], survey: Survey) -> bool:

@@ -10,8 +10,9 @@ import tensorflow as tf
 
 from keras_dsops.messages import listing, printable, suggest
 from keras_dsops.records import paths, storage
-from keras_dsops.schema import metadata, specs
-from keras_dsops.schema.features import Delegated, Image, Repeated, Tensor
+from keras_dsops.schema import metadata, specs, targets
+from keras_dsops.schema.features import Delegated, Image, Repeated, Tensor, item_of
+from keras_dsops.schema.origins import Origin, origin_of, with_origin
 
 VERSION = 1
 
@@ -40,6 +41,7 @@ class Schema(Mapping[str, Any]):
         self._features = {name: normalise(name, feature) for name, feature in features.items()}
         inherited = features.feature_lists if isinstance(features, Schema) else ()
         self.feature_lists: frozenset[str] = frozenset((*feature_lists, *inherited)) & self._features.keys()
+        self._required: frozenset[str] = frozenset()
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._features:
@@ -92,7 +94,7 @@ class Schema(Mapping[str, Any]):
         if document.get("version") != VERSION:
             raise ValueError(f"The schema has version {document.get('version')!r}, not {VERSION}. Upgrade keras_dsops.")
         try:
-            features = {name: _decode(feature) for name, feature in document["features"].items()}
+            features = {name: _loaded(_decode(feature)) for name, feature in document["features"].items()}
             return cls(features, feature_lists=document.get("feature_lists", ()))
         except (KeyError, TypeError, AttributeError) as error:
             raise ValueError(f"The schema is malformed ({error!r}). Feature types are {listing(_TYPES)}.") from error
@@ -115,6 +117,21 @@ class Schema(Mapping[str, Any]):
             raise ValueError(f"Cannot load a schema from {path!r}: {error}") from error
 
 
+def requiring(schema: Schema, names: Iterable[str]) -> Schema:
+    """The schema of one dataset, whose records must all have `names`, even those with a default.
+
+    The specs stay as they are, since saved positions and caches are matched by them. No copy of the schema inherits
+    the requirement, so a request to a `ParseExample` made from it may still leave the label out.
+    """
+    strict = Schema(schema)
+    strict._required = frozenset(names)
+    return strict
+
+
+def required_by(schema: Schema) -> frozenset[str]:
+    return schema._required
+
+
 def canonical(schema: Schema) -> str:
     """Equal for equal schemas, whatever their order, and even with a default of NaN."""
     features = {name: _encode(feature) for name, feature in schema.items()}
@@ -123,7 +140,7 @@ def canonical(schema: Schema) -> str:
 
 def normalise(name: str, feature: Any) -> Any:
     is_ours = isinstance(name, str) and isinstance(feature, Image | Tensor | Repeated | Delegated)
-    return feature if is_ours else specs.normalise(name, feature)
+    return feature if is_ours else with_origin(specs.normalise(name, feature), origin_of(feature))
 
 
 def describe(feature: Any, is_list: bool) -> tuple[str, str, str]:
@@ -154,14 +171,22 @@ def describe(feature: Any, is_list: bool) -> tuple[str, str, str]:
 
 
 def _encode(value: Any) -> Any:
-    if type(value) in _TYPES.values():
-        fields = vars(value) if dataclasses.is_dataclass(value) else value._asdict()
-        return {"type": type(value).__name__, **{field: _encode(item) for field, item in fields.items()}}
+    for name, kind in _TYPES.items():
+        if isinstance(value, kind):
+            fields = getattr(kind, "_fields", None) or [field.name for field in dataclasses.fields(kind)]
+            return {"type": name, **{field: _encode(getattr(value, field)) for field in fields}}
     if isinstance(value, list | tuple):
         return [_encode(item) for item in value]
     if isinstance(value, bytes):
         return {"base64": base64.b64encode(value).decode()}
     return value.name if isinstance(value, tf.DType) else value
+
+
+def _loaded(feature: Any) -> Any:
+    """JSON does not say who chose a default. Inference makes up only zeros, and only for these two types."""
+    item = item_of(feature)
+    is_doubtful = isinstance(item, tf.io.FixedLenFeature | Tensor) and targets.is_plain_zero(item.default_value)
+    return with_origin(feature, Origin.UNKNOWN) if is_doubtful else feature
 
 
 def _decode(value: Any) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow_datasets import features as theirs
 
-from keras_dsops.schema.features import Delegated, Image, Repeated, Tensor
+from keras_dsops.schema.features import Delegated, Image, Repeated, Tensor, UnconvertedImage
 from keras_dsops.schema.schema import Schema
 
 Wrap = Callable[[Any], Any]
@@ -47,7 +47,8 @@ def _native(leaf: Any, stored: Any) -> Any:
     shape, dtype = tuple(stored.shape), stored.tf_dtype
     if type(leaf) is theirs.Image and leaf.np_dtype in (np.uint8, np.uint16) and leaf.shape[2] in (None, 1, 3, 4):
         size = None if None in leaf.shape[:2] else leaf.shape[:2]
-        image = Image(size, leaf.shape[2] or 3, leaf.tf_dtype, resize="none")
+        kind = UnconvertedImage if leaf.shape[2] is None else Image
+        image = kind(size, leaf.shape[2] or 3, leaf.tf_dtype, resize="none")
         return Repeated(image, shape[0]) if shape else image
     is_stored_as_is = type(leaf).decode_example is theirs.Tensor.decode_example and dtype == leaf.tf_dtype
     if not is_stored_as_is or None in shape[1:] or 0 in shape or stored.default_value is not None:
