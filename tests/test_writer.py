@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from keras_dsops import Tensor, parsed_tfrecords, verify, write_tfrecords
+from keras_dsops import Tensor, infer_schema, parsed_tfrecords, verify, write_tfrecords
 from keras_dsops.records import framing
-from tests.support import FIXTURES, finish, ids, start_python
+from tests.support import FIXTURES, finish, ids, sequence_example, start_python, values_of, write
 from tests.test_features import first
 
 DTYPES = ["bool", "int8", "uint8", "int32", "int64", "uint64", "float16", "float32", "float64", "complex64"]
@@ -180,3 +180,62 @@ def test_raw_bytes_are_not_read_as_another_dtype(tmp_path):
     write_tfrecords(tmp_path, {"a": np.ones((1, 2))})
     with pytest.raises(ValueError, match="raw float64"):
         first(tmp_path, {"a": Tensor("float32", (None,))})
+
+
+def stored_rows(files):
+    protos = map(tf.train.Example.FromString, tf.data.TFRecordDataset(files).as_numpy_iterator())
+    return [{name: values_of(value) for name, value in proto.features.feature.items()} for proto in protos]
+
+
+@pytest.mark.filterwarnings("ignore:Missing")
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {},
+        {"label": "y", "sample_weight": "id", "remainder": "pad"},
+        {"label": "y", "remainder": "drop", "index": False},
+        {"inputs": {"numbers": ["id", "y", "rare", "exact"], "tags": "tags"}, "cache": True},
+        {"shuffle": True},
+    ],
+    ids=str,
+)
+def test_a_record_dataset_is_written_record_by_record(tmp_path, keywords):
+    rows = [{"id": n, "y": n / 2, "tags": [b"a"] * (n % 3 + 1)} for n in range(7)]
+    rows[3] |= {"rare": np.int8(0), "exact": np.float64(0.1)}
+    rows[4] |= {"rare": np.int8(5)}
+    original = write_tfrecords(tmp_path / "original", rows)
+    copy = write_tfrecords(
+        tmp_path / "copy", parsed_tfrecords(original, **{"batch_size": 4, "shuffle": False} | keywords)
+    )
+    written = stored_rows(copy)
+    assert (sorted(written, key=lambda row: row["id"]) if "shuffle" in keywords else written) == stored_rows(original)
+    assert infer_schema(copy) == infer_schema(original)
+
+
+def test_a_record_dataset_keeps_its_names_types_and_count(tmp_path):
+    original = write_tfrecords(tmp_path / "original", PINNED)
+    write_tfrecords(tmp_path / "copy", parsed_tfrecords(original, label="id", shuffle=False), num_shards=3)
+    assert_same(read_back(tmp_path / "copy"), PINNED)
+    lists = write(tmp_path / "lists", [{"a": [1, 2], "b": [3]}, {"a": [4], "b": [5, 6]}])
+    features = {"a": tf.io.RaggedFeature(tf.int64), "b": tf.io.VarLenFeature(tf.int64)}
+    data = parsed_tfrecords(lists, features, inputs={"renamed": "a"}, label="b", shuffle=False)
+    assert stored_rows(write_tfrecords(tmp_path / "renamed", data)) == [
+        {"renamed": [1, 2], "b": [3]},
+        {"renamed": [4], "b": [5, 6]},
+    ]
+
+
+def test_a_record_dataset_that_cannot_be_taken_apart_is_refused(tmp_path):
+    file = write(tmp_path / "a", [sequence_example({"id": n}, {"grid": [[1], [2, 3]]}) for n in range(2)])
+    with pytest.raises(ValueError, match=r"'grid'.*unbatch"):
+        write_tfrecords(tmp_path / "copy", parsed_tfrecords(file))
+    data = parsed_tfrecords(file, inputs="id", label="id", transform=lambda x: x + 5, shuffle=False)
+    with pytest.raises(ValueError, match=r"`transform`.*unbatch"):
+        write_tfrecords(tmp_path / "copy", data)
+    copy = write_tfrecords(tmp_path / "copy", data.unbatch().map(lambda x, y: {"x": x, "y": y}))
+    assert stored_rows(copy) == [{"x": [5], "y": [0]}, {"x": [6], "y": [1]}]
+
+
+def test_other_batched_datasets_give_a_record_for_each_element(tmp_path):
+    data = tf.data.Dataset.from_tensor_slices({"id": [1, 2, 3]}).batch(2)
+    assert stored_rows(write_tfrecords(tmp_path, data)) == [{"id": [1, 2]}, {"id": [3]}]

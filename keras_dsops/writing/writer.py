@@ -1,7 +1,6 @@
 """Writes shards so that they appear only when all of them are whole."""
 
 import contextlib
-import dataclasses
 import os
 import zlib
 from collections.abc import Callable, Iterator
@@ -9,11 +8,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_dsops.catalog.indexing import scan_files
-from keras_dsops.catalog.sources import schema_path
 from keras_dsops.messages import check_choice, check_int, listing, progress
-from keras_dsops.records import checksums, index_store, paths, storage
-from keras_dsops.schema.schema import Schema
+from keras_dsops.records import checksums, paths, storage
+from keras_dsops.writing import ownership, publishing
 from keras_dsops.writing.encoder import Encoder
 from keras_dsops.writing.rows import rows_of
 
@@ -35,7 +32,8 @@ def write_tfrecords(
 ) -> list[str]:
     """Writes `tf.train.Example`s in order, with the schema and index that `parsed_tfrecords(path)` will use.
 
-    If it fails or is interrupted while writing, no shard appears and existing files stay as they were.
+    If it fails, no shard appears and existing files stay as they were. If it is killed while it swaps the shards,
+    the next call with the same `path` puts the earlier ones back.
 
     >>> write_tfrecords("data/train", {"x": np.zeros((100, 28, 28), "uint8"), "y": np.arange(100)})
     ['.../data/train-00000-of-00001.tfrecord']
@@ -44,11 +42,12 @@ def write_tfrecords(
         path: The start of the shards' names, or a directory for them. A name that ends like a record file
             (`.tfrecord`, `.gz`) gives that one file, unless shards are asked for.
         data: An iterable of dicts, a dict of arrays, a DataFrame, or a `tf.data.Dataset` of dicts.
+            A `RecordDataset` is written record by record.
         num_shards: This many shards with equal numbers of records. It needs data of known length.
         records_per_shard: At most this many records in a shard.
         shard_bytes: At most this many uncompressed bytes in a shard. Default: 256 MiB.
         compression: `"GZIP"` or `"ZLIB"`. Default: GZIP if `path` ends in `.gz`, else none.
-        overwrite: Replace the shards that already have this name.
+        overwrite: Replace the TFRecord shards that already have this name. Other files are never touched.
 
     Returns:
         The paths of the shards.
@@ -65,8 +64,12 @@ def write_tfrecords(
     if len(given) > 1:
         raise ValueError(f"Pass only one of {listing(limits)}.")
     has_suffix = bool(paths.RECORD_SUFFIX.search(target))
-    if (old := _existing(target, has_suffix)) and not overwrite:
+    is_one_file = has_suffix and not given
+    publishing.recover(target)
+    if (old := ownership.existing_shards(target)) and not overwrite:
         raise FileExistsError(f"{listing(old, 1)} already exists. Pass `overwrite=True` to replace it.")
+    if is_one_file:
+        ownership.check_names_are_free([target], old)
 
     rows, length = rows_of(data)
     if num_shards and not num_shards <= (length or 0):
@@ -74,7 +77,6 @@ def write_tfrecords(
             f"`num_shards={num_shards}` needs at least that many records, known in advance; `data` has "
             f"{'an unknown number' if length is None else length}. Pass `records_per_shard` or `shard_bytes`."
         )
-    is_one_file = has_suffix and not given
 
     def is_full(shard: int, written: int, records: int, size: int) -> bool:
         if num_shards and length:
@@ -91,17 +93,11 @@ def write_tfrecords(
             raise ValueError("`data` has no records, so nothing was written.")
         pattern = target if has_suffix else target + _SUFFIXES[compression]
         names = [target] if is_one_file else [paths.shard_name(pattern, n, len(partials)) for n in range(len(partials))]
-        _publish(partials, names, old, encoder.finish())
+        publishing.publish(target, partials, names, encoder.finish(), old)
     finally:
         for partial in partials:
             storage.remove(partial)
     return names
-
-
-def _existing(target: str, has_suffix: bool) -> list[str]:
-    stem = paths.RECORD_SUFFIX.sub("", target)
-    shards = [path for path in paths.numbered_shards(stem) if not has_suffix or path.endswith(target[len(stem) :])]
-    return [target, *shards] if tf.io.gfile.exists(target) else shards
 
 
 @contextlib.contextmanager
@@ -134,27 +130,3 @@ def _write_shards(
             write(frame)
             records, size = records + 1, size + len(frame)
             advance(1)
-
-
-def _publish(partials: list[str], names: list[str], old: list[str], schema: Schema) -> None:
-    """The old shards go before the new ones come, so that the two are never read as one set."""
-    indexes = scan_files(partials, "Checking")
-    if damage := [fault for index in indexes for fault in index.damage]:
-        raise OSError(f"What was written does not read back: {damage[0]}")
-    schema_file, directory = schema_path(names[0]), os.path.dirname(names[0])
-    if tf.io.gfile.exists(schema_file):
-        siblings = (os.path.join(directory, name) for name in tf.io.gfile.listdir(directory))
-        others = [path for path in siblings if schema_path(path) == schema_file and path not in old]
-        if others and Schema.load(schema_file) != schema:
-            raise FileExistsError(
-                f"{others[0]!r} has other features but would share {schema_file!r}. Use another name."
-            )
-    for path in {*old, *names}:
-        for derived in (path, index_store.location(path, beside=True), index_store.location(path, beside=False)):
-            with contextlib.suppress(tf.errors.FailedPreconditionError):
-                storage.remove(derived)
-    schema.save(schema_file)
-    for partial, name in zip(partials, names, strict=True):
-        tf.io.gfile.rename(partial, name, overwrite=True)
-    for index, name in zip(indexes, names, strict=True):
-        index_store.save(dataclasses.replace(index, path=name, stamp=storage.stamp(name)), beside=True)

@@ -1,0 +1,71 @@
+"""Which existing files a write may replace: TFRecord shards of its name, and their schema. Never anything else."""
+
+import contextlib
+import os
+import re
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from keras_dsops.catalog.sources import schema_path
+from keras_dsops.records import checksums, paths, storage
+from keras_dsops.schema.schema import Schema
+
+
+def existing_shards(target: str) -> list[str]:
+    """A target with a suffix, such as `a.tfrecord`, claims only the shards with that suffix."""
+    stem = paths.RECORD_SUFFIX.sub("", target)
+    named = [path for path in paths.numbered_shards(stem) if path.endswith(target[len(stem) :])]
+    return [path for path in (target, *filter(_is_named_as_records, named)) if _holds_records(path)]
+
+
+def check_names_are_free(names: Sequence[str], old: Sequence[str]) -> None:
+    for name in sorted(set(names) - set(old)):
+        if is_taken(name):
+            raise FileExistsError(
+                f"{name!r} already exists and is not a TFRecord file that this write may replace. "
+                "Move it away, or write to another name."
+            )
+
+
+def needs_schema_file(schema_file: str, schema: Schema, old: Sequence[str]) -> bool:
+    """False if that file holds this schema already. An error if it cannot be replaced."""
+    if not is_taken(schema_file):
+        return True
+    try:
+        if Schema.load(schema_file) == schema:
+            return False
+    except (ValueError, IsADirectoryError, FileNotFoundError) as error:
+        raise FileExistsError(
+            f"The schema belongs in {schema_file!r}, which already exists and is not a schema that this package can "
+            "read. Move it away, or write to another name."
+        ) from error
+    directory, replaced = os.path.dirname(schema_file), set(old)
+    for path in (os.path.join(directory, name) for name in sorted(tf.io.gfile.listdir(directory))):
+        shares_it = path not in replaced and schema_path(path) == schema_file
+        if shares_it and _is_named_as_records(path) and _holds_records(path):
+            raise FileExistsError(f"{path!r} has other features but would share {schema_file!r}. Use another name.")
+    return True
+
+
+def is_taken(path: str) -> bool:
+    """Even by a link that points nowhere."""
+    return os.path.lexists(path) if storage.is_local(path) else tf.io.gfile.exists(path)
+
+
+def _is_named_as_records(path: str) -> bool:
+    """Not so `a-00000-of-00002.tfrecord.bak`, which is somebody's copy."""
+    return re.fullmatch(r"(-\d+-of-\d+)?", paths.RECORD_SUFFIX.sub("", path)[len(paths.set_name(path)) :]) is not None
+
+
+def _holds_records(path: str) -> bool:
+    """Whether it starts with a record's header, or is empty, as a shard with no records is."""
+    is_file = os.path.isfile(path) if storage.is_local(path) else is_taken(path) and not tf.io.gfile.isdir(path)
+    if not is_file:
+        return False
+    with contextlib.closing(storage.open_stream(path, storage.detect_compression(path))) as stream:
+        try:
+            head = stream.read(checksums.HEADER_BYTES)
+        except storage.InflateError:
+            return False
+        return checksums.is_header(head) or not (head or getattr(stream, "is_cut", False))

@@ -1,0 +1,182 @@
+"""Puts new shards in the place of old ones, in steps that can be undone after a failure or a kill.
+
+The work is done in `<target>.unfinished-write/`, which a reader of the directory warns of:
+
+1. The new files are gathered in `.new`.
+2. The journal is written. From here on, an interruption is undone.
+3. All old files move to `.old`, and only then the new ones into place, so the two are never read as one set.
+4. The journal is removed, which makes the change final, and then the rest.
+
+At every moment one set is whole in one directory: the new until the old has moved, and then the old.
+"""
+
+import dataclasses
+import json
+import os
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from keras_dsops.catalog.indexing import scan_files
+from keras_dsops.catalog.sources import schema_path
+from keras_dsops.messages import warn
+from keras_dsops.records import index_store, storage
+from keras_dsops.records.index import FileIndex, edge_checksums
+from keras_dsops.schema.schema import Schema
+from keras_dsops.writing import ownership
+
+_JOURNAL_VERSION = 1
+_NEW, _OLD, _JOURNAL, _NOTE = ".new", ".old", ".journal.json", "keras_dsops_README.txt"
+_NOTE_TEXT = b"""keras_dsops.write_tfrecords is at work here, or was interrupted.
+
+If it was interrupted, the shards beside this directory may be incomplete, but nothing is lost. Do not delete this
+directory: it may hold the earlier shards, in .old. Call write_tfrecords with the same path again. It first puts the
+earlier shards back, unless the new ones were complete. Without overwrite=True, it then leaves them as they are.
+"""
+
+
+def publish(target: str, partials: Sequence[str], names: Sequence[str], schema: Schema, old: Sequence[str]) -> None:
+    """Gives the `partials` their `names`, in place of the shards `old`; or else leaves everything as it was."""
+    indexes = scan_files(partials, "Checking")
+    if damage := [fault for index in indexes for fault in index.damage]:
+        raise OSError(f"What was written does not read back: {damage[0]}")
+    ownership.check_names_are_free(names, old)
+    new_schema = schema if ownership.needs_schema_file(schema_path(names[0]), schema, old) else None
+    swap = _Swap(target)
+    try:
+        swap.gather(partials, names, new_schema)
+        swap.carry_out(names, old, indexes, new_schema is not None)
+    except BaseException as error:
+        try:
+            swap.undo()
+            swap.clear()
+        except index_store.FILE_ERRORS as second:
+            error.add_note(
+                f"Tidying up failed too ({second}). Any earlier shards that are missing are safe in "
+                f"{swap.directory!r}, and the next `write_tfrecords` to this path puts them back."
+            )
+        raise
+    try:
+        swap.clear()
+    except index_store.FILE_ERRORS as error:
+        warn(f"The new shards are in place, but {swap.directory!r} could not be removed ({error}). Delete it.")
+
+
+def recover(target: str) -> None:
+    """Undoes what a killed process left half done."""
+    swap = _Swap(target)
+    if not tf.io.gfile.exists(swap.directory):
+        return
+    if not swap.holds_only_our_files():
+        raise FileExistsError(
+            f"Writing needs the name {swap.directory!r}, which holds something that this package did not write. "
+            "Move that away."
+        )
+    if swap.undo():
+        warn(f"An earlier write to {target!r} was interrupted. The files are now as they were before it.")
+    swap.clear()
+
+
+class _Swap:
+    def __init__(self, target: str) -> None:
+        self._home = os.path.dirname(target)
+        self.directory = f"{target}.unfinished-write"
+        self._journal = os.path.join(self.directory, _JOURNAL)
+
+    def gather(self, partials: Sequence[str], names: Sequence[str], schema: Schema | None) -> None:
+        tf.io.gfile.makedirs(self.directory)
+        with storage.open_file(os.path.join(self.directory, _NOTE), "wb") as file:
+            file.write(_NOTE_TEXT)
+        for partial, name in zip(partials, names, strict=True):
+            _move(partial, self._in(_NEW, name))
+        if schema is not None:
+            schema.save(self._in(_NEW, schema_path(names[0])))
+
+    def carry_out(
+        self, names: Sequence[str], old: Sequence[str], indexes: Sequence[FileIndex], has_schema: bool
+    ) -> None:
+        shards, schema_files = sorted({*old, *names}), [schema_path(names[0])] if has_schema else []
+        sidecars = [*(index_store.location(shard, beside=True) for shard in shards), *schema_files]
+        # No shard is ever in place without its schema, which says how to read it.
+        leaving, arriving = [*old, *filter(tf.io.gfile.exists, sidecars)], [*schema_files, *names]
+        journal = {
+            "version": _JOURNAL_VERSION,
+            "leaving": [self._relative(path) for path in leaving],
+            "arriving": {self._relative(path): _fingerprint(self._in(_NEW, path)) for path in arriving},
+        }
+        with storage.replacing(self._journal, durable=True) as file:
+            file.write(json.dumps(journal).encode())
+        for path in leaving:
+            _move(path, self._in(_OLD, path))
+        for shard in shards:
+            _remove_index(shard, beside=False)
+        for path in arriving:
+            _move(self._in(_NEW, path), path)
+        for index, name in zip(indexes, names, strict=True):
+            index_store.save(dataclasses.replace(index, path=name, stamp=storage.stamp(name)), beside=True)
+        storage.remove(self._journal)
+
+    def undo(self) -> bool:
+        """Returns whether there was anything to undo. It may itself be interrupted and run again."""
+        if not tf.io.gfile.exists(self._journal):
+            return False
+        journal = json.loads(storage.read_file(self._journal))
+        if journal["version"] != _JOURNAL_VERSION:
+            raise ValueError(f"{self._journal!r} is from a newer version. Upgrade keras_dsops.")
+        leaving = [os.path.join(self._home, name) for name in journal["leaving"]]
+        moved = [path for path in leaving if ownership.is_taken(self._in(_OLD, path))]
+        unmoved = set(leaving) - set(moved)
+        for name, fingerprint in reversed(journal["arriving"].items()):
+            path = os.path.join(self._home, name)
+            # Since a kill, the user may have put any file here.
+            if path not in unmoved and _fingerprint(path) == fingerprint:
+                _remove_index(path, beside=True)
+                _remove_index(path, beside=False)
+                _move(path, self._in(_NEW, path))
+        for path in reversed(moved):
+            kept = self._in(_OLD, path)
+            # On a remote file system a move is a copy and a removal, so the same file can be in both places.
+            if _fingerprint(path) not in (None, _fingerprint(kept)):
+                raise FileExistsError(
+                    f"An interrupted write left {kept!r}, which belongs at {path!r}, but another file is there now. "
+                    f"Move that away to get the earlier files back, or delete {self.directory!r} to give them up."
+                )
+            _move(kept, path)
+        storage.remove(self._journal)
+        return True
+
+    def clear(self) -> None:
+        if tf.io.gfile.exists(self.directory):
+            tf.io.gfile.rmtree(self.directory)
+
+    def holds_only_our_files(self) -> bool:
+        return tf.io.gfile.isdir(self.directory) and all(
+            name.rstrip("/") in (_NEW, _OLD, _JOURNAL, _NOTE) or storage.is_temporary(name)
+            for name in tf.io.gfile.listdir(self.directory)
+        )
+
+    def _relative(self, path: str) -> str:
+        return path.removeprefix(os.path.join(self._home, ""))
+
+    def _in(self, part: str, path: str) -> str:
+        return os.path.join(self.directory, part, self._relative(path))
+
+
+def _move(source: str, destination: str) -> None:
+    tf.io.gfile.makedirs(os.path.dirname(destination))
+    tf.io.gfile.rename(source, destination, overwrite=True)
+
+
+def _remove_index(shard: str, beside: bool) -> None:
+    if tf.io.gfile.exists(path := index_store.location(shard, beside=beside)):
+        storage.remove(path)
+
+
+def _fingerprint(path: str) -> list[int] | None:
+    """Tells files apart, and survives a move. `None` if there is no such file."""
+    if storage.is_local(path) and os.path.islink(path):
+        return list(os.fsencode(os.readlink(path)))  # A relative link points nowhere once it has moved.
+    if not tf.io.gfile.exists(path):
+        return None
+    size = storage.stamp(path).size
+    return [size, *edge_checksums(path, size)]

@@ -1,0 +1,68 @@
+"""A `RecordDataset`'s records one by one, without what batching adds to them."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from keras_dsops.pipeline.dataset import RecordDataset, parts_of
+from keras_dsops.pipeline.parser import Parser
+from keras_dsops.pipeline.roles import Roles, names_in
+from keras_dsops.schema.features import Tensor
+from keras_dsops.schema.needs import has_default
+from keras_dsops.schema.origins import Origin, origin_of
+from keras_dsops.schema.schema import Schema
+
+_ADVICE = (
+    'Build it with `batch_size=1` and `remainder="keep"`, so that nothing is padded, and write `data.unbatch()`, '
+    "mapped to a dict of dense tensors, as in `data.unbatch().map(lambda x, y: {'x': x, 'y': y})`."
+)
+
+
+def records_of(data: RecordDataset) -> Iterator[dict[str, Any]]:
+    """One pass, in batches of one record, which need no padding and no filler rows."""
+    recipe, cursor = parts_of(data)
+    if recipe.transform is not None:
+        raise ValueError(f"`data` has a `transform`, so its batches cannot be taken apart into features. {_ADVICE}")
+    names, schema = _names(recipe.roles), data.schema
+    # A 0 that stands for a gap would be read from the copy as a real value. Read as a list, a gap is an empty one.
+    gaps = {name: spec for name, feature in schema.items() if (spec := _as_list_of_one_or_none(feature))}
+    if gaps:
+        parser = Parser(Schema({**schema, **gaps}, feature_lists=schema.feature_lists), bool(recipe.parser.augments))
+        recipe = dataclasses.replace(recipe, parser=parser, cache=None)
+    singles = RecordDataset(
+        dataclasses.replace(recipe, roles=Roles(names), batch_size=1, remainder="keep", feeds_model=False), cursor
+    )
+    for key, spec in singles.element_spec.items():
+        if None in spec.shape.as_list()[2:] or isinstance(schema[names[key]], tf.io.SparseFeature):
+            raise ValueError(f"Feature {key!r} of `data` is sparse, or varies in more than its first size. {_ADVICE}")
+
+    def value_of(key: str, batch: Any) -> Any:
+        value = (tf.sparse.to_dense(batch) if isinstance(batch, tf.SparseTensor) else batch).numpy()[0]
+        if names[key] in gaps:
+            return value[0] if len(value) else None
+        return value
+
+    return ({key: value_of(key, batch) for key, batch in single.items()} for single in singles)
+
+
+def _names(roles: Roles) -> dict[str, str]:
+    """From the name to write to the feature: a dict's key where it stands for one feature, else the feature's name."""
+    names: dict[str, str] = {}
+    for selector in (roles.inputs, roles.label, roles.sample_weight):
+        for key, part in selector.items() if isinstance(selector, Mapping) else [(None, selector)]:
+            for feature in names_in(part, "inputs"):
+                name = key if key is not None and isinstance(part, str) else feature
+                if names.setdefault(name, feature) != feature:
+                    raise ValueError(f"Two features of `data` would both be named {name!r}. Rename that key.")
+    return names
+
+
+def _as_list_of_one_or_none(feature: Any) -> Any:
+    """`None` unless the feature has a fixed shape, and a default that inference made up."""
+    if origin_of(feature) is not Origin.INFERRED or not has_default(feature):
+        return None
+    if not isinstance(feature, Tensor):
+        return tf.io.FixedLenSequenceFeature(feature.shape, feature.dtype, allow_missing=True)
+    return None if feature.varies else dataclasses.replace(feature, shape=(None, *feature.shape))
