@@ -101,8 +101,8 @@ def write_tfrecords(
 
 
 @contextlib.contextmanager
-def _open_shard(path: str, compression: str | None) -> Iterator[Callable[[bytes], object]]:
-    with storage.open_file(path, "wb") as file:
+def _open_shard(path: str, compression: str | None, target: str) -> Iterator[Callable[[bytes], object]]:
+    with storage.open_file(path, "wb", known_as=target) as file:
         if compression is None:
             yield file.write
         else:
@@ -125,7 +125,7 @@ def _write_shards(
             if not partials or is_full(len(partials) - 1, written, records, size + len(frame)):
                 shard.close()
                 partials.append(storage.temporary_name(target))
-                write = shard.enter_context(_open_shard(partials[-1], compression))
+                write = shard.enter_context(_open_shard(partials[-1], compression, target))
                 records = size = 0
             write(frame)
             records, size = records + 1, size + len(frame)
