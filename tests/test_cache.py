@@ -1,13 +1,18 @@
+import json
+import os
+import shutil
+
 import numpy as np
 import pytest
 import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from keras_dsops import Image, Tuning, parsed_tfrecords
+from keras_dsops import Image, Skip, Tuning, parsed_tfrecords
 from keras_dsops.cache import store
 from keras_dsops.pipeline import caching, fast_reader
-from tests.support import finish, ids, start_python, write, write_shards
+from keras_dsops.records import checksums
+from tests.support import example, finish, ids, start_python, write, write_shards
 from tests.test_keras import SCHEMA, every_kind
 from tests.test_ops import plain
 
@@ -92,6 +97,93 @@ def test_a_directory_is_reused_until_stale_or_damaged(tmp_path, monkeypatch):
     monkeypatch.setattr(store, "VERSION", store.VERSION + 1)
     assert read() == ([3, 4], 5, 1)
     assert read(tf.io.FixedLenFeature([1], tf.int64)) == ([[3], [4]], 6, 1)
+
+
+ARRAYS = {"int64": np.arange(48, dtype=np.uint8).reshape(6, 8), "column1-offsets0": np.arange(7) * 3}
+
+
+def stored(root, contents="0" * 16):
+    return store.on_disk(str(root), "a" * 16, contents, ARRAYS.items)
+
+
+def as_lists(arrays):
+    return {name: (array.dtype, array.tolist()) for name, array in arrays.items()}
+
+
+@pytest.mark.parametrize("most_bytes_checked", [2**30, 0], ids=["small", "large"])
+def test_sweep_of_every_bit_of_the_headers_and_manifest(tmp_path, monkeypatch, most_bytes_checked):
+    monkeypatch.setattr(store, "MOST_BYTES_CHECKED", most_bytes_checked)
+    stored(tmp_path)
+    [directory], flips = tmp_path.iterdir(), 0
+    for path in directory.iterdir():
+        sound = path.read_bytes()
+        headers = [
+            start + n for start in range(len(sound)) if sound.startswith(b"\x93NUMPY", start) for n in range(128)
+        ]
+        with path.open("r+b", buffering=0) as file:
+            for position in headers or range(len(sound)):
+                for bit in range(8):
+                    os.pwrite(file.fileno(), bytes([sound[position] ^ 1 << bit]), position)
+                    assert store._load(directory) is None, (path.name, position, bit)
+                    flips += 1
+                os.pwrite(file.fileno(), sound[position : position + 1], position)
+    assert flips > 8 * 128 * (len(ARRAYS) + 1) and as_lists(store._load(directory)) == as_lists(ARRAYS)
+
+
+def test_a_header_of_the_other_byte_order_is_rebuilt(tmp_path):
+    file = write(tmp_path / "a", [{"list": [n] * n} for n in range(1, 4)])
+    parsed_tfrecords(file, cache=tmp_path / "c")
+    for path in (tmp_path / "c").rglob("*.npy"):
+        path.write_bytes(path.read_bytes().replace(b"<i8", b">i8"))
+    cached, uncached = (parsed_tfrecords(file, shuffle=False, cache=place) for place in (tmp_path / "c", False))
+    assert epochs(cached) == epochs(uncached)
+
+
+def test_arrays_are_packed_in_pieces(tmp_path, monkeypatch):
+    monkeypatch.setattr(store, "_MOVE_BYTES", 50)
+    assert as_lists(stored(tmp_path)) == as_lists(ARRAYS)
+
+
+def test_a_cache_of_version_1_is_replaced(tmp_path):
+    directory = tmp_path / f"columns-{'a' * 16}-{'0' * 16}"
+    directory.mkdir()
+    np.save(directory / "int64.npy", other := ARRAYS["int64"] + 1)
+    manifest = {"version": 1, "arrays": {"int64": [other.shape, checksums.crc(other)]}}
+    (directory / "manifest.json").write_text(json.dumps(manifest))
+    assert as_lists(stored(tmp_path)) == as_lists(ARRAYS) and not (directory / "int64.npy").exists()
+
+
+@pytest.mark.filterwarnings("ignore:Skipped")
+def test_the_same_sound_records_with_another_gap_are_another_cache(tmp_path):
+    sound, broken = [checksums.frame(example({"id": n})) for n in range(100)], checksums.frame(b"lost")[:-1] + b"?"
+    options = {"validation_split": 0.5, "subset": "validation", "shuffle": False, "on_error": Skip(1)}
+    found = []
+    for gap in (10, 12, 90):
+        (tmp_path / "a").write_bytes(b"".join([*sound[:gap], broken, *sound[gap:]]))
+        found.append(ids(parsed_tfrecords(tmp_path / "a", **options)))
+        assert ids(parsed_tfrecords(tmp_path / "a", cache=tmp_path / "c", **options)) == found[-1]
+    assert len({len(part) for part in found}) < len({tuple(part) for part in found})
+
+
+def test_only_what_the_cache_wrote_is_removed(tmp_path):
+    root = tmp_path / "cache"
+    stored(root)
+    [first] = root.iterdir()
+    copies = [root / name for name in (f"{first.name}.bak", f"my-{first.name}", f".{first.name}.kept")]
+    copies.append(tmp_path / "elsewhere")
+    abandoned = root / f".{first.name}.{'f' * 32}"
+    for copy in (*copies, abandoned):
+        for path in (*shutil.copytree(first, copy).iterdir(), copy):
+            os.utime(path, (1, 1))
+    (root / f"{first.name[:-1]}2").symlink_to(tmp_path / "elsewhere")
+    (root / f"{first.name[:-1]}3").write_text("a file")
+    (first / "mine.npy").write_text("mine")
+    theirs = [first / "mine.npy", root / f"{first.name[:-1]}3", *(path for copy in copies for path in copy.iterdir())]
+
+    (first / "manifest.json").write_text("damaged")
+    assert as_lists(stored(root)) == as_lists(stored(root, "1" * 16)) == as_lists(ARRAYS)
+    assert all(path.exists() for path in theirs)
+    assert os.listdir(first) == ["mine.npy"] and not abandoned.exists()
 
 
 def test_a_killed_build_leaves_nothing_that_is_trusted(tmp_path):

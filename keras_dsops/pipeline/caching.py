@@ -81,7 +81,9 @@ def fill_cache(recipe: Recipe, columns: tf.data.Dataset, place: bool | paths.Pat
     identity = digest(
         [[(source.path, str(source.rows)) for source in recipe.sources], sorted(parser.schema), facts["subset"]]
     )
-    contents = digest([[facts[name] for name in _FACTS_OF_CONTENT], canonical(parser.schema), parser.augments])
+    # The facts cover the sound records. Where others were lost decides which of them a split or a slice takes.
+    gaps = [[(fault.record, fault.lost) for fault in source.damage] for source in recipe.sources]
+    contents = digest([[facts[name] for name in _FACTS_OF_CONTENT], gaps, canonical(parser.schema), parser.augments])
     return ColumnCache(column_format, store.on_disk(root, identity, contents, parts))
 
 
