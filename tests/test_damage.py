@@ -1,5 +1,6 @@
 """No cut or flipped byte goes unnoticed, and `Skip` loses only what is bad."""
 
+import dataclasses
 import gzip
 import itertools
 import re
@@ -15,7 +16,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from keras_dsops import Skip, Tuning, build_index, parsed_tfrecords, verify
-from keras_dsops.catalog import sources
+from keras_dsops.catalog import indexing, sources
+from keras_dsops.pipeline.factory import Request
+from keras_dsops.plan.split import Split
 from keras_dsops.records import checksums, framing
 from tests.support import example, ids, numbered_row, write
 from tests.test_invariants import Recorder, every_mode, open_in
@@ -156,6 +159,59 @@ def test_one_bad_record_among_100_costs_one(tmp_path, mode, encoding, kind):
             open_in(mode, tmp_path, on_error=on_error)
 
 
+def with_losses(path, count, lost):
+    """The damage alternates between payload and length."""
+    records = frames(count)
+    for turn, number in enumerate(lost):
+        records[number] = flipped(records[number], 1 if turn % 2 else 20)
+    path.write_bytes(b"".join(records))
+    return path
+
+
+WAYS_TO_SELECT = {
+    "fast": {"index": True},
+    "portable": {"tuning": Tuning(reader="portable")},
+    "cached": {"cache": True},
+    "streamed": {"index": False, "tuning": Tuning(memory_budget=50_000)},
+}
+
+
+@pytest.mark.filterwarnings("ignore:Skipped")
+@pytest.mark.parametrize("way", WAYS_TO_SELECT)
+def test_lost_records_move_no_other_across_a_split_or_slice(tmp_path, monkeypatch, way):
+    monkeypatch.setattr(sources, "EXACT_SURVEY_BYTES", 1000)  # The last two losses lie beyond the sample.
+    lost, options = [0, 150, 151, 700, 999], {"on_error": Skip(5), "batch_size": 500, **WAYS_TO_SELECT[way]}
+    path = str(with_losses(tmp_path / "a", 1000, lost))
+    is_validation = Split(0.2, "validation").keeps("a", 0, 1000)
+    training, validation = parsed_tfrecords(path, validation_split=0.2, subset="both", **options)
+    assert ids(validation) == [n for n in range(1000) if is_validation[n] and n not in lost]
+    assert sorted(ids(training)) == [n for n in range(1000) if not is_validation[n] and n not in lost]
+
+    request = Request.with_defaults(shuffle=False, **options)
+    [source] = sources.open_sources([path], request.indexes([path], build=False))
+    for rows in (range(100), range(100, 800), range(800, 1000)):
+        sliced = request.datasets([dataclasses.replace(source, promised=1000, rows=rows)])
+        assert ids(sliced) == [n for n in rows if n not in lost]
+
+
+@pytest.mark.parametrize(
+    ("lost", "selection", "expected"),
+    [
+        ([3], {"split": Split(0.2, "training")}, True),
+        ([3], {"rows": range(50)}, True),
+        ([3], {}, False),
+        ([], {"split": Split(0.2, "training")}, False),
+        ([99], {"split": Split(0.2, "training")}, False),
+        ([70], {"rows": range(50)}, False),
+    ],
+)
+def test_a_source_tells_whether_counting_lost_records_moves_any(tmp_path, lost, selection, expected):
+    files = [str(with_losses(tmp_path / "a", 100, lost))]
+    for indexes in ([None], indexing.find_indexes(files, True)):
+        [source] = sources.open_sources(files, indexes)
+        assert dataclasses.replace(source, **selection).is_renumbered is expected
+
+
 def test_skip_beyond_the_sample(tmp_path, monkeypatch):
     monkeypatch.setattr(sources, "EXACT_SURVEY_BYTES", 1000)
     records = frames(3000)
@@ -174,6 +230,8 @@ def test_a_wiped_stretch_counts_for_all_its_records(tmp_path):
     (tmp_path / "a").write_bytes(b"".join(records))
     with pytest.raises(ValueError, match="at least 40"):
         parsed_tfrecords(tmp_path, on_error=Skip(5))
+    with pytest.warns(UserWarning, match="is estimated, so a split or slice of the later ones may shift"):
+        parsed_tfrecords(tmp_path, on_error=Skip(50))
 
 
 def test_skip_refuses_what_it_cannot_count(tmp_path):

@@ -38,11 +38,11 @@ def build_index(files: paths.Files, *, beside: bool = False) -> int:
         indexes = scan_files(found, "Indexing")
         for index in indexes:
             index_store.save(index, beside=True)
-            storage.remove(index_store.location(index.path, beside=False))
+            index_store.discard(index.path)
     else:
         for path in found:
             if (old := index_store.load(path, beside=False)) and old.stamp != storage.stamp(path):
-                storage.remove(index_store.location(path, beside=False))
+                index_store.discard(path)
         indexes = [index for index in find_indexes(found, True) if index]
     for index in indexes:
         if index.damage:
@@ -137,8 +137,10 @@ def _fresh_index(path: str) -> FileIndex | None:
 
 def _copied_index(path: str) -> FileIndex | None:
     """An index that was copied along with its file. Its checksums still guard every read."""
-    index, size = index_store.load(path, beside=True), storage.stamp(path).size
-    return index if index and index.stamp.size == size and index.edges == edge_checksums(path, size) else None
+    index, stamp = index_store.load(path, beside=True), storage.stamp(path)
+    if index and index.stamp.size == stamp.size and index.edges == edge_checksums(path, stamp.size):
+        return dataclasses.replace(index, stamp=stamp)
+    return None
 
 
 def _refuse_shrunken(files: Sequence[str]) -> None:

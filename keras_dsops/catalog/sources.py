@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -17,6 +18,7 @@ from keras_dsops.records import framing, paths, storage
 from keras_dsops.records.checksums import FRAME_OVERHEAD
 from keras_dsops.records.framing import Damage, Run
 from keras_dsops.records.index import FileIndex
+from keras_dsops.records.watch import Watch
 from keras_dsops.schema.features import Tensor
 from keras_dsops.schema.inference import Evidence
 from keras_dsops.schema.schema import Schema
@@ -31,8 +33,11 @@ _MIN_SAMPLE_BYTES = 2**15
 class Source:
     """One file. `survey` and `damage` cover all of it if `is_surveyed`, else its first `surveyed_bytes`.
 
-    `promised` is the number of records that outside metadata gives it.
-    Records are numbered among the sound ones. Those outside `rows` or `split`, and the `excluded`, are not read.
+    It has an `index`, or else a `watch`. `promised` is the number of records that outside metadata gives it.
+
+    Records outside `rows` or `split`, and the `excluded`, are not read. `excluded` and the arguments of the methods
+    count sound records only, as an index does. `rows` and `split` count the lost ones too, so that losing a record
+    moves no other.
     """
 
     path: str
@@ -46,16 +51,52 @@ class Source:
     rows: range | None = None
     split: Split | None = None
     excluded: tuple[int, ...] = ()
+    watch: Watch | None = None
 
-    def keeps(self, first: int, count: int) -> np.ndarray | None:
-        """Which of these records belong to the data set; `None` if that is plainly all."""
+    def keeps(self, first: int, count: int, lost: int | None = None) -> np.ndarray | None:
+        """Which of these records belong to the data set; `None` if that is plainly all.
+
+        For records with no damage between them, `lost` may say how many were lost before. Otherwise `damage` does.
+        """
         if not (self.split or self.excluded or self.rows is not None):
             return None
+        if lost is None and self.damage and count:
+            numbers = self._numbers_in_file(np.arange(first, first + count))
+            mask = self._selects(int(numbers[0]), int(numbers[-1] - numbers[0]) + 1)[numbers - numbers[0]]
+        else:
+            mask = self._selects(first + (lost or 0), count)
+        mask[[row - first for row in self.excluded if 0 <= row - first < count]] = False
+        return mask
+
+    def _selects(self, first: int, count: int) -> np.ndarray:
+        """Which records `split` and `rows` choose. Here `first` and `count` include lost ones."""
         mask = self.split.keeps(os.path.basename(self.path), first, count) if self.split else np.ones(count, bool)
         if self.rows is not None:
             mask[: max(self.rows.start - first, 0)] = mask[max(self.rows.stop - first, 0) :] = False
-        mask[[row - first for row in self.excluded if 0 <= row - first < count]] = False
         return mask
+
+    def _numbers_in_file(self, sound_numbers: np.ndarray) -> np.ndarray:
+        sound_before, lost_before = self._gaps
+        return sound_numbers + lost_before[np.searchsorted(sound_before, sound_numbers, "right")]
+
+    @functools.cached_property
+    def _gaps(self) -> tuple[np.ndarray, np.ndarray]:
+        """How many records are sound before each fault, and how many are lost before each and after the last."""
+        lost_before = np.cumsum([0, *(fault.lost or 0 for fault in self.damage)])
+        return np.array([fault.record for fault in self.damage]) - lost_before[:-1], lost_before
+
+    @property
+    def is_renumbered(self) -> bool:
+        """Whether release 0.1.0, whose `rows` and `split` did not count lost records, chose other records.
+
+        If the file is not wholly surveyed, this goes by the damage found so far.
+        """
+        if not self.damage or (self.split is None and self.rows is None):
+            return False
+        if not self.is_surveyed:
+            return True
+        count = self.survey.records + self.survey.foreign
+        return bool(np.any(self.keeps(0, count) != self.keeps(0, count, lost=0)))
 
     def kept_of(self, count: int) -> int:
         mask = self.keeps(0, count)
@@ -69,11 +110,13 @@ def open_sources(
     if all(indexes):
         return [_indexed(index) for index in indexes if index]
     if sample_bytes is None:
-        total = sum(stamp.size for stamp in indexing.for_each_file(storage.stamp, files))
-        sample_bytes = (
-            2**62 if total <= EXACT_SURVEY_BYTES else max(EXACT_SURVEY_BYTES // len(files), _MIN_SAMPLE_BYTES)
-        )
+        sample_bytes = sample_bytes_for([stamp.size for stamp in indexing.for_each_file(storage.stamp, files)])
     return indexing.for_each_file(lambda path: _sampled(path, sample_bytes), files)
+
+
+def sample_bytes_for(sizes: Sequence[int]) -> int:
+    """How much of the start of each file to look at."""
+    return 2**62 if sum(sizes) <= EXACT_SURVEY_BYTES else max(EXACT_SURVEY_BYTES // len(sizes), _MIN_SAMPLE_BYTES)
 
 
 def _indexed(index: FileIndex) -> Source:
@@ -83,7 +126,8 @@ def _indexed(index: FileIndex) -> Source:
 
 def _sampled(path: str, sample_bytes: int) -> Source:
     survey, damage, size, is_whole = Survey(), [], 0, True
-    with contextlib.closing(framing.scan(path, min(sample_bytes, framing.RUN_BYTES))) as items:
+    watch = Watch(path)
+    with contextlib.closing(framing.scan(path, min(sample_bytes, framing.RUN_BYTES), watch)) as items:
         for item in items:
             if isinstance(item, Damage):
                 damage.append(item)
@@ -95,7 +139,7 @@ def _sampled(path: str, sample_bytes: int) -> Source:
             if not is_whole or len(damage) > indexing.MAX_FAULTS_PER_FILE:
                 is_whole = False
                 break
-    return Source(path, storage.stamp(path).size, survey, size, is_whole, tuple(damage))
+    return Source(path, watch.size, survey, size, is_whole, tuple(damage), watch=watch)
 
 
 def record_bytes(sources: Sequence[Source]) -> int:

@@ -4,15 +4,14 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from typing import NoReturn
 
 import numpy as np
 
-from keras_dsops.messages import DataError
+from keras_dsops.catalog.changes import explain_change
 from keras_dsops.pipeline.layout import Layout, Piece
 from keras_dsops.pipeline.window_graph import Loaded, WindowBuffers
 from keras_dsops.plan.epoch import Plan, Window
-from keras_dsops.records import checksums, framing, index_store, storage
+from keras_dsops.records import checksums, framing, storage
 from keras_dsops.records.index import FileIndex
 
 _PARTS_PER_WINDOW = 8
@@ -82,7 +81,7 @@ class _Job:
                         read_into(piece.offset, block) != piece.size
                         or checksums.extend_crc(piece.crc_before, block) != piece.crc_after
                     ):
-                        _explain_change(index)
+                        explain_change(index)
                     lengths = index.lengths[piece.first : piece.stop]
                     self._starts[rows] = framing.payload_starts(lengths)[piece.rows] + position
                     self._lengths[rows] = lengths[piece.rows]
@@ -99,7 +98,7 @@ class _Job:
         try:
             yield self._streams[file].read_into
         except storage.InflateError:
-            _explain_change(index)
+            explain_change(index)
         if file in self._window.finished_files:
             self._streams.pop(file).close()
 
@@ -107,17 +106,3 @@ class _Job:
         for file in self._window.finished_files & self._streams.keys():
             self._streams.pop(file).close()
         return Loaded(self._data, self._starts, self._lengths, self._order)
-
-
-def _explain_change(index: FileIndex) -> NoReturn:
-    with contextlib.suppress(*index_store.FILE_ERRORS):
-        storage.remove(index_store.location(index.path, beside=False))
-    for item in framing.scan(index.path):
-        if isinstance(item, framing.Damage):
-            raise DataError(
-                f"{item} It was sound when it was indexed. For `Skip`, first call `build_index(files, beside=True)`."
-            )
-    raise DataError(
-        f"{index.path!r} has changed since it was indexed. Build the dataset again; if its index is kept beside "
-        "it, first call `build_index(files, beside=True)`."
-    )

@@ -1,12 +1,14 @@
 """Where the plan's blocks lie in indexed files."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from keras_dsops.catalog.sources import Source
+from keras_dsops.pipeline.fingerprints import Fingerprints
 from keras_dsops.plan import blocks as planning
 from keras_dsops.plan.epoch import Window
 from keras_dsops.records.index import FileIndex
@@ -54,6 +56,11 @@ class Layout:
     @property
     def num_records(self) -> int:
         return int(self.blocks.records.sum())
+
+    @functools.cached_property
+    def fingerprints(self) -> Fingerprints:
+        """For the portable reader. They are kept from one epoch to the next."""
+        return Fingerprints(self.indexes)
 
     def pieces(self, window: Window) -> Iterator[Piece]:
         ids = window.blocks

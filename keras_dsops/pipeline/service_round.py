@@ -58,7 +58,7 @@ def read_round(
 
 def _raise_unless_fault(error: Exception, address: str, paths: set[str]) -> None:
     is_about_files = isinstance(error, tf.errors.NotFoundError | tf.errors.PermissionDeniedError)
-    if is_about_files and (path := next((path for path in paths if path in str(error)), None)):
+    if is_about_files and (path := max((path for path in paths if path in str(error)), key=len, default=None)):
         raise ValueError(
             f"A worker of the tf.data service at {address!r} cannot see {path!r}. Every worker needs the files "
             f"under the same paths as this process. {error}"

@@ -13,8 +13,9 @@ from keras_dsops.messages import DataError, listing, warn
 from keras_dsops.options import Skip
 from keras_dsops.pipeline.window_graph import Loaded, WindowBuffers
 from keras_dsops.plan import blocks, hashing
-from keras_dsops.records import framing
+from keras_dsops.records import framing, storage
 from keras_dsops.records.framing import Damage, Run
+from keras_dsops.records.watch import FileChanged
 from keras_dsops.schema import wire
 from keras_dsops.schema.needs import Need, all_met
 from keras_dsops.schema.survey import Survey
@@ -94,7 +95,7 @@ class StreamReader:
     def _records(self, hand: list[int], quota: int, tally: faults.Tally) -> Generator[_Records, None, None]:
         for source in (self._sources[file] for file in hand):
             fits, count = True, 0
-            with contextlib.closing(framing.scan(source.path, min(quota, framing.RUN_BYTES))) as items:
+            with contextlib.closing(_scan(source, min(quota, framing.RUN_BYTES))) as items:
                 for item in items:
                     if isinstance(item, Damage):
                         tally.add(item)
@@ -102,7 +103,7 @@ class StreamReader:
                         continue
                     misfits = [] if source in self._fitting else self._check(source.path, item, tally)
                     fits, count = fits and not misfits, count + len(item.lengths)
-                    kept = source.keeps(item.first, len(item.lengths))
+                    kept = source.keeps(item.first, len(item.lengths), item.lost)
                     kept = np.ones(len(item.lengths), bool) if kept is None else kept
                     kept[misfits] = False
                     if source.promised is not None and count > source.promised:
@@ -110,7 +111,7 @@ class StreamReader:
                             f"{source.path!r} has more records than the {source.promised:,} in its metadata."
                         )
                     yield _Records(item.data, item.starts[kept], item.lengths[kept])
-                    if source.rows is not None and item.first + len(kept) >= source.rows.stop:
+                    if source.rows is not None and item.first + item.lost + len(kept) >= source.rows.stop:
                         break
                 else:
                     if source.promised not in (None, count):
@@ -128,6 +129,18 @@ class StreamReader:
             tally.add(fault)
             rows.append(row)
         return rows
+
+
+def _scan(source: Source, run_bytes: int) -> Generator[Run | Damage, None, None]:
+    """If the file has changed by being damaged, the error also says where."""
+    try:
+        yield from framing.scan(source.path, run_bytes, source.watch)
+    except FileChanged as change:
+        with contextlib.suppress(*storage.MISSING):
+            for item in framing.scan(source.path):
+                if isinstance(item, Damage) and item not in source.damage:
+                    raise FileChanged(f"{item} {change}") from None
+        raise
 
 
 class _Job:

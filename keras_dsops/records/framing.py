@@ -10,6 +10,7 @@ import numpy as np
 from keras_dsops.messages import DataError
 from keras_dsops.records import checksums, storage
 from keras_dsops.records.checksums import FRAME_OVERHEAD, HEADER_BYTES
+from keras_dsops.records.watch import Watch
 
 MAX_RECORD_BYTES = 512 * 2**20
 RUN_BYTES = 2**21
@@ -42,8 +43,7 @@ class Run:
         return payload_starts(self.lengths)
 
     def payloads(self) -> Iterator[bytes]:
-        for start, length in zip(self.starts.tolist(), self.lengths.tolist(), strict=True):
-            yield self.data[start : start + length]
+        return payloads(self.data, self.lengths)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,11 +78,18 @@ def payload_starts(lengths: np.ndarray) -> np.ndarray:
     return np.cumsum(sizes) - sizes + HEADER_BYTES
 
 
-def scan(path: str, run_bytes: int = RUN_BYTES) -> Generator[Run | Damage, None, None]:
-    """Accounts for every byte of a file, as a `Run` or as `Damage`."""
-    if path.lower().endswith((".gz", ".zz", ".zlib")) and not storage.stamp(path).size:
-        yield Damage(path, 0, 0, "the file is cut short: it has no bytes, and even an empty compressed file has some")
-    with contextlib.closing(storage.open_stream(path, storage.detect_compression(path))) as stream:
+def payloads(frames: bytes, lengths: np.ndarray) -> Iterator[bytes]:
+    for start, length in zip(payload_starts(lengths).tolist(), lengths.tolist(), strict=True):
+        yield frames[start : start + length]
+
+
+def scan(path: str, run_bytes: int = RUN_BYTES, watch: Watch | None = None) -> Generator[Run | Damage, None, None]:
+    """Accounts for every byte of a file, as a `Run` or as `Damage`. With a `watch`, a changed file is an error."""
+    with contextlib.closing(watch.open() if watch else storage.open_stream(path, "")) as file:
+        if path.lower().endswith((".gz", ".zz", ".zlib")) and not storage.stamp(path).size:
+            cause = "the file is cut short: it has no bytes, and even an empty compressed file has some"
+            yield Damage(path, 0, 0, cause)
+        stream = storage.Inflater(file) if storage.detect_compression(path) else file
         scanner = _Scanner(path, stream)
         try:
             yield from scanner.scan(run_bytes)
@@ -194,6 +201,7 @@ class _Scanner:
         # The gap is not one whole payload, so estimate its records from the size of the others.
         typical = fault.offset / fault.record if fault.record else _length_at(self._buffer)[0] + FRAME_OVERHEAD
         cause = f"{fault.cause}, and {gap:,} bytes are unreadable"
+        cause += " (how many records they held is estimated, so a split or slice of the later ones may shift)" * found
         return dataclasses.replace(fault, cause=cause, lost=max(1, round(gap / typical)))
 
     def _seek_header(self) -> tuple[bool, bool]:

@@ -38,6 +38,12 @@ def save(index: FileIndex, *, beside: bool) -> None:
         file.write(index.to_bytes())
 
 
+def discard(path: str) -> None:
+    """Removes a file's index from the cache directory, if what lies there is one."""
+    if load(path, beside=False):
+        storage.remove(location(path, beside=False))
+
+
 def find_cut(old: FileIndex | None, new: FileIndex) -> Damage | None:
     """Notices a file that ends before records that it once had."""
     count = len(new.lengths)

@@ -15,6 +15,8 @@ import tensorflow as tf
 
 from keras_dsops.records import checksums
 
+MISSING = (FileNotFoundError, tf.errors.NotFoundError)
+
 _COMPRESSED_READ_BYTES = 2**16
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 
@@ -81,7 +83,9 @@ def open_file(path: str, mode: str = "rb", known_as: str | None = None) -> Binar
     """A failure to write names the file. For a temporary one, `known_as` is the name that the user knows."""
     if not is_local(path):
         return tf.io.gfile.GFile(path, mode)  # Its errors name the file already.
-    return open(path, "rb") if mode == "rb" else io.BufferedWriter(_NamedOutput(path, mode, known_as or path))
+    if mode == "rb":
+        return open(path, "rb", io.DEFAULT_BUFFER_SIZE)  # A given size saves asking whether it is a terminal.
+    return io.BufferedWriter(_NamedOutput(path, mode, known_as or path))
 
 
 def sync(file: BinaryIO, known_as: str) -> None:
@@ -152,7 +156,7 @@ def detect_compression(path: str) -> str:
 class Inflater:
     """Reads any number of concatenated gzip or zlib streams, with bounded memory."""
 
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: Stream) -> None:
         self._file = file
         self._decoder = zlib.decompressobj(_GZIP_OR_ZLIB)
         self._input = b""
@@ -182,7 +186,24 @@ class Inflater:
         self._file.close()
 
 
+class _Reopened:
+    """Open only during each read, so that any number of files can be read side by side."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._offset = 0
+
+    def read(self, size: int) -> bytes:
+        data = read_file(self._path, self._offset, size)
+        self._offset += len(data)
+        return data
+
+    def close(self) -> None:
+        """Nothing is open between reads."""
+
+
 def open_stream(path: str, compression: str) -> Stream:
     """The uncompressed bytes of a file, front to back."""
-    file = open_file(path)
+    # A file in a bucket does not count towards the limit on open files, and would lose its buffer if it were closed.
+    file = _Reopened(path) if is_local(path) or path.startswith("file://") else open_file(path)
     return Inflater(file) if compression else file

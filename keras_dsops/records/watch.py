@@ -1,0 +1,101 @@
+"""Notices when a file that has no index changes under a dataset."""
+
+import contextlib
+import threading
+
+from keras_dsops.messages import DataError
+from keras_dsops.records import checksums, storage
+
+_END_BYTES = 4096
+_CHECK_BYTES = 2**22
+
+
+class FileChanged(DataError):
+    """A file is not what it was when the dataset was built."""
+
+
+class Watch:
+    """What has been seen of one file: its stamp, its last bytes, and a checksum of all that was read from its start.
+
+    A new stamp is only a reason to look. If the size and all those bytes are the same, the file was touched or
+    replaced by a copy, and reading goes on.
+    """
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._stamp = storage.stamp(path)
+        self.size = self._stamp.size
+        self._end_crc = self._read_end_crc()
+        self._seen_bytes, self._seen_crc = 0, 0
+        self._lock = threading.Lock()  # The training and validation parts share a watch.
+
+    def open(self) -> storage.Stream:
+        """The file's bytes as stored. Reading them raises `FileChanged` if they are not those seen before."""
+        self.check_stamp()
+        return _WatchedFile(self)
+
+    def check_stamp(self) -> None:
+        with self._lock:
+            try:
+                stamp = storage.stamp(self.path)
+            except storage.MISSING:
+                raise self.changed("it is gone") from None
+            if stamp == self._stamp:
+                return
+            if stamp.size != self.size:
+                raise self.changed(f"it had {self.size:,} bytes, and now has {stamp.size:,}")
+            if self._read_end_crc() != self._end_crc or self._read_seen_crc() != self._seen_crc:
+                raise self.changed("it has other contents")
+            self._stamp = stamp
+
+    def note(self, offset: int, crc_before: int, data: bytes) -> int:
+        """Takes in bytes read at `offset`, where the running checksum was `crc_before`. Returns it for their end."""
+        crc_after = checksums.extend_crc(crc_before, data)
+        with self._lock:
+            overlap = self._seen_bytes - offset
+            if overlap <= len(data):
+                if checksums.extend_crc(crc_before, data[:overlap]) != self._seen_crc:
+                    raise self.changed("it has other contents")
+                self._seen_bytes, self._seen_crc = offset + len(data), crc_after
+        return crc_after
+
+    def changed(self, how: str) -> FileChanged:
+        return FileChanged(
+            f"{self.path!r} has changed since the dataset was built: {how}. Restore it, or build the dataset again."
+        )
+
+    def _read_end_crc(self) -> int:
+        return checksums.crc(storage.read_file(self.path, max(self.size - _END_BYTES, 0), _END_BYTES))
+
+    def _read_seen_crc(self) -> int:
+        crc = 0
+        with contextlib.closing(storage.open_stream(self.path, "")) as file:
+            for offset in range(0, self._seen_bytes, _CHECK_BYTES):
+                crc = checksums.extend_crc(crc, file.read(min(_CHECK_BYTES, self._seen_bytes - offset)))
+        return crc
+
+
+class _WatchedFile:
+    def __init__(self, watch: Watch) -> None:
+        self._watch = watch
+        self._file = storage.open_stream(watch.path, "")
+        self._offset, self._crc = 0, 0
+
+    def read(self, size: int) -> bytes:
+        try:
+            data = self._file.read(size)
+        except storage.MISSING:
+            raise self._watch.changed("it is gone") from None
+        is_at_end = len(data) < size
+        # A stamp costs a remote file a request, so there it waits for the end.
+        if is_at_end or storage.is_local(self._watch.path):
+            self._watch.check_stamp()
+        # A stamp can lag behind, as on a network file system, so the bytes themselves are checked too.
+        self._crc = self._watch.note(self._offset, self._crc, data)
+        self._offset += len(data)
+        if is_at_end and self._offset != self._watch.size:
+            raise self._watch.changed(f"it had {self._watch.size:,} bytes, and now has {self._offset:,}")
+        return data
+
+    def close(self) -> None:
+        self._file.close()
