@@ -1,12 +1,15 @@
 """The files of `Resume`: `checkpoint-<number>.npz`, with a JSON `state` and the bytes of each variable."""
 
+import contextlib
 import dataclasses
+import errno
 import io
 import json
 import os
 import re
+import uuid
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
@@ -16,10 +19,13 @@ import tensorflow as tf
 from keras_dsops.messages import warn
 from keras_dsops.records import storage
 
-VERSION = 1
+VERSION = 2
 
-_KEPT = 2
-_NAME = re.compile(r"checkpoint-(\d+)\.npz")
+_NAME = re.compile(r"checkpoint-([0-9]{8}|[1-9][0-9]{8,})\.npz")
+_PARTIAL_NAME = re.compile(r"\.resume-[0-9a-f]{32}\.partial")
+# Every version is a zip archive that begins with `state.npy`, whose JSON begins with these two keys.
+_START = re.compile(rb'PK.{28}state\.npy.*\{"version": \d+, "position": \{', re.DOTALL)
+_START_BYTES = 512
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,43 +50,63 @@ class Checkpoint:
 
 
 class CheckpointDirectory:
+    """It may hold a user's files too, under any name. A file is removed only if its name and its content are ours."""
+
     def __init__(self, directory: str) -> None:
         self._directory = directory
+        self._own: list[str] = []
+        self._last_whole: str | None = None
 
     def _names(self) -> list[str]:
         return tf.io.gfile.listdir(self._directory) if tf.io.gfile.isdir(self._directory) else []
 
     def _numbered(self) -> list[tuple[int, str]]:
+        """Whatever has a checkpoint's name, oldest first."""
         matches = filter(None, map(_NAME.fullmatch, self._names()))
         return sorted((int(match[1]), os.path.join(self._directory, match[0])) for match in matches)
 
     def prepare(self) -> None:
         """Fails now, and not after hours of training, if nothing can be saved here."""
-        for name in filter(storage.is_temporary, self._names()):
+        for name in filter(_PARTIAL_NAME.fullmatch, self._names()):  # What a kill in the middle of a save left.
             storage.remove(os.path.join(self._directory, name))
-        trial = storage.temporary_name(os.path.join(self._directory, ""))
-        with storage.replacing(trial) as file:
-            file.write(b"")
-        storage.remove(trial)
+        with self._partial_file(self._directory) as trial, storage.open_file(trial, "wb") as file:
+            file.write(b"trial")
 
     def save(self, state: dict[str, Any], values: dict[str, list[np.ndarray]]) -> None:
-        layout = {group: [[value.dtype.name, value.shape] for value in arrays] for group, arrays in values.items()}
-        text = json.dumps({"version": VERSION, **state, "variables": layout})
-        members = {
-            f"{group}_{n}": value.tobytes() for group, arrays in values.items() for n, value in enumerate(arrays)
-        }
-        earlier = self._numbered()
-        path = os.path.join(self._directory, f"checkpoint-{earlier[-1][0] + 1 if earlier else 1:08d}.npz")
-        with storage.replacing(path, durable=True) as file, zipfile.ZipFile(_Forwards(file), "w") as archive:  # type: ignore[call-overload]
-            for name, data in {"state": text.encode(), **members}.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.lib.format.write_array(member, np.frombuffer(data, np.uint8), allow_pickle=False)
-        for _, old in earlier[: 1 - _KEPT]:
-            storage.remove(old)
+        """Keeps the new checkpoint, and the last whole one before it."""
+        number = 1 + max((number for number, _ in self._numbered()), default=0)
+        path = os.path.join(self._directory, f"checkpoint-{number:08d}.npz")
+        with self._partial_file(path) as partial:
+            _write(partial, state, values)
+            tf.io.gfile.rename(partial, path, overwrite=False)
+        for old in self._own:
+            if old not in (self._last_whole, path):
+                storage.remove(old)
+        self._own, self._last_whole = [*filter(None, [self._last_whole]), path], path
 
-    def load_latest(self, discard_torn: bool) -> Checkpoint | None:
+    @contextlib.contextmanager
+    def _partial_file(self, destination: str) -> Iterator[str]:
+        """A path to write to, which is gone afterwards. An error names `destination`, which a full disk's does not."""
+        partial = os.path.join(self._directory, f".resume-{uuid.uuid4().hex}.partial")
+        try:
+            tf.io.gfile.makedirs(self._directory)
+            try:
+                yield partial
+            finally:
+                storage.remove(partial)
+        except (OSError, tf.errors.OpError) as error:
+            number, cause = (error.errno, error.strerror) if isinstance(error, OSError) else (errno.EIO, error.message)
+            advice = "Make room, or give `Resume` a directory that it can write to. It could not save"
+            raise OSError(number, f"{cause}. {advice}", destination) from error
+
+    def load_latest(self) -> Checkpoint | None:
+        paths = [path for _, path in self._numbered()]
+        self._own, self._last_whole = list(filter(_is_own, paths)), None
         torn = []
-        for _, path in reversed(self._numbered()):
+        for path in reversed(paths):
+            if path not in self._own:
+                warn(f"{path!r} is damaged, or was not written by `Resume`. It is left alone, and not used.")
+                continue
             try:
                 checkpoint = _load(path)
             except (zipfile.BadZipFile, EOFError, KeyError, NotImplementedError):
@@ -88,12 +114,30 @@ class CheckpointDirectory:
                 continue
             for damaged in torn:
                 warn(f"{damaged!r} is damaged. Resuming from {path!r}.")
-                if discard_torn:
-                    tf.io.gfile.rename(damaged, f"{damaged}.damaged", overwrite=True)
+            self._last_whole = path
             return checkpoint
         if torn:
             raise ValueError(f"Every checkpoint in {self._directory!r} is damaged. Remove them to start afresh.")
         return None
+
+
+def _is_own(path: str) -> bool:
+    """By its first bytes, which a torn checkpoint still has."""
+    return not tf.io.gfile.isdir(path) and bool(_START.match(storage.read_file(path, size=_START_BYTES)))
+
+
+def _write(path: str, state: dict[str, Any], values: dict[str, list[np.ndarray]]) -> None:
+    layout = {group: [[value.dtype.name, value.shape] for value in arrays] for group, arrays in values.items()}
+    text = json.dumps({"version": VERSION, "position": state["position"], **state, "variables": layout})
+    members = {f"{group}_{n}": value.tobytes() for group, arrays in values.items() for n, value in enumerate(arrays)}
+    with storage.open_file(path, "wb") as file:
+        with zipfile.ZipFile(_Forwards(file), "w") as archive:  # type: ignore[call-overload]
+            for name, data in {"state": text.encode(), **members}.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.lib.format.write_array(member, np.frombuffer(data, np.uint8), allow_pickle=False)
+        if storage.is_local(path):
+            file.flush()
+            os.fsync(file.fileno())
 
 
 class _Forwards:
@@ -114,7 +158,7 @@ def _load(path: str) -> Checkpoint:
             return np.load(io.BytesIO(archive.read(f"{name}.npy")), allow_pickle=False)  # `read` checks the CRC.
 
         state = json.loads(member("state").tobytes())
-        if state["version"] != VERSION:
+        if state["version"] not in range(1, VERSION + 1):
             raise ValueError(f"{path!r} has format version {state['version']!r}, not {VERSION}. Upgrade keras_dsops.")
         values = {
             group: [member(f"{group}_{n}").view(dtype).reshape(shape) for n, (dtype, shape) in enumerate(layout)]

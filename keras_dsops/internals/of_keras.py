@@ -4,9 +4,13 @@ import collections
 import functools
 import inspect
 import itertools
+import sys
+import traceback
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
+
+import keras
 
 from keras_dsops.internals.of_tensorflow import is_default_strategy, spec_of_one_replica
 
@@ -55,19 +59,57 @@ def model_that_asks() -> Any:
     return _keras_locals().get("self") if is_keras else None
 
 
+def training_data_if_in_callback() -> Any:
+    """What the nearest `fit` trains on, if this call comes from one of its callbacks; else `None`."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        module = frame.f_globals.get("__name__", "")
+        if module == keras.callbacks.CallbackList.__module__:
+            loop = _keras_locals(["fit"]).get("epoch_iterator")
+            return None if loop is None else _dataset_of(loop)
+        if module.startswith("keras.src.backend.") and frame.f_code.co_name == "fit":
+            break
+    return None
+
+
+def _dataset_of(loop: Any) -> Any:
+    return getattr(loop.data_adapter, "_dataset", None)
+
+
+def running_callback_list() -> keras.callbacks.CallbackList:
+    """The callbacks of the `fit` that is running."""
+    return _keras_locals(["fit"])["callbacks"]
+
+
+def _call_in_step(callbacks: keras.callbacks.CallbackList) -> None:
+    """On JAX and torch, Keras may report a step from another thread, while later steps already run."""
+    callbacks._async_train = False
+    for each in callbacks.callbacks:
+        if isinstance(each, keras.callbacks.CallbackList):
+            _call_in_step(each)
+
+
 def set_initial_epoch(model: Any, epoch: int | None) -> None:
     model._initial_epoch = epoch
 
 
 class EpochLoop:
-    """The object that hands out the steps of the `fit` that is running, which Keras does not show to callbacks."""
+    """The object that hands out the steps of the `fit` that is running, which Keras does not show to callbacks.
+
+    From the moment that one is made, the callbacks of that `fit` are called between its steps.
+    """
 
     def __init__(self) -> None:
-        if (loop := _keras_locals(["fit"]).get("epoch_iterator")) is None:
+        fit = _keras_locals(["fit"])
+        if (loop := fit.get("epoch_iterator")) is None:
             raise RuntimeError("This callback works only in Keras's own `model.fit`.")
         self._reference = weakref.ref(loop)  # It holds an iterator, whose threads should end with `fit`.
         self.arguments = {"steps_per_epoch": loop.steps_per_epoch, "steps_per_execution": loop.steps_per_execution}
-        self.dataset: Any = getattr(loop.data_adapter, "_dataset", None)
+        self.dataset: Any = _dataset_of(loop)
+        self.epochs: int = fit["epochs"]
+        # Keras makes an adapter for the validation data only when it first validates.
+        self.validation_data: Any = None if fit["validation_data"] is None else fit["val_x"]
+        self.validation_steps: int | None = fit["validation_steps"]
+        _call_in_step(fit["callbacks"])
 
     @property
     def _loop(self) -> Any:
@@ -83,6 +125,17 @@ class EpochLoop:
         """After an epoch: whether the next carries on where it stopped."""
         loop = self._loop
         return bool(loop.steps_per_epoch and loop._current_iterator is not None and loop._steps_seen)
+
+    @property
+    def reads_ahead(self) -> bool:
+        """Whether Keras itself asks for batches before their step."""
+        if keras.backend.backend() == "jax":
+            return self._loop.steps_per_execution > 1 or sys.modules["jax"].default_backend() != "cpu"
+        return keras.backend.backend() == "tensorflow" and not is_default_strategy(self._loop._distribute_strategy)
+
+    def memory(self) -> dict[str, Any]:
+        """What Keras carries from one epoch to the next: the length that it found, and whether an iterator is open."""
+        return {"length": self._loop._num_batches, "has_iterator": self._loop._current_iterator is not None}
 
     def is_running(self) -> bool:
         return self._loop is not None and _keras_locals(["fit"]).get("epoch_iterator") is self._loop
@@ -102,12 +155,23 @@ class EpochLoop:
 
         loop._enumerate_iterator = once
 
-    def resume(self, seen_before: int, step: int, then: Callable[[], None]) -> None:
-        """Starts the next epoch at `step`, with no batch read. Earlier epochs took `seen_before` batches."""
+    def resume(
+        self, seen_before: int, step: int, then: Callable[[], None], memory: Mapping[str, Any] | None = None
+    ) -> None:
+        """Starts the next epoch at `step`, with no batch read.
+
+        Args:
+            seen_before: The batches that earlier epochs took from the present iterator.
+            step: The steps of this epoch that are done.
+            then: Called once any iterator that the interrupted run had open is open again.
+            memory: What `memory()` gave in the interrupted run.
+        """
 
         def skipping(steps: Callable[[], Steps]) -> Steps:
             loop = self._loop
-            if loop.steps_per_epoch:
+            if memory and loop._num_batches is None:
+                loop._num_batches = memory["length"]
+            if loop.steps_per_epoch and (not memory or memory["has_iterator"]):
                 loop._current_iterator, loop._steps_seen = iter(loop._get_iterator()), seen_before
             remaining = steps()
             collections.deque(itertools.islice(remaining, step // loop.steps_per_execution), 0)

@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import tensorflow as tf
 from tensorflow.python.autograph.core import ag_ctx
@@ -54,6 +54,15 @@ class EagerIterator(iterator_ops.OwnedIterator):
 
     def on_graph_use(self) -> None:
         """Called when elements start to be read past `fetch`."""
+
+    def refuse_saving(self) -> NoReturn:
+        """Called for any attempt to pickle, copy, checkpoint or restore the iterator."""
+        raise NotImplementedError
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        self.refuse_saving()
+
+    __reduce_ex__ = _serialize_to_tensors = _restore_from_tensors = _save = _restore = _refuse
 
     def arguments_of_get_next(self) -> dict[str, Any]:
         return {"iterator": self._iterator_resource, **output_signature(self.element_spec)}
@@ -164,12 +173,37 @@ def batchwise_steps(dataset: tf.data.Dataset, source: tf.data.Dataset) -> list[s
     """What lies between the two, if all of it passes batches on one for one; else `None`."""
     steps = []
     while dataset is not source:
-        step = type(dataset).__name__.strip("_").removesuffix("Dataset").lower()
+        step = step_name(dataset)
         if step not in ("map", "parallelmap", "prefetch", "repeat", "take", "options"):
             return None
         steps.append(step)
         [dataset] = dataset._inputs()
     return steps
+
+
+def upstream(dataset: Any) -> Iterator[tf.data.Dataset]:
+    """The dataset and all that it is made from, nearest first. Nothing, if it is no `tf.data.Dataset`."""
+    if isinstance(dataset, tf.data.Dataset):
+        yield dataset
+        for each in dataset._inputs():
+            yield from upstream(each)
+
+
+def step_name(dataset: tf.data.Dataset) -> str:
+    """The method that made it, such as "take"."""
+    return type(dataset).__name__.strip("_").removesuffix("Dataset").lower()
+
+
+def shuffles_anew(dataset: tf.data.Dataset) -> bool:
+    """Whether it is a `shuffle` whose order differs between passes, or between runs."""
+    if step_name(dataset) != "shuffle":
+        return False
+    return dataset._reshuffle_each_iteration in (True, None) or not (dataset._seed or dataset._seed2)
+
+
+def functions_of(dataset: tf.data.Dataset) -> list[Any]:
+    """The concrete functions of this one step, such as that of a `map`."""
+    return [wrapper.function for wrapper in dataset._functions()]
 
 
 def is_default_strategy(strategy: object) -> bool:

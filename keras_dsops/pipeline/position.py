@@ -9,9 +9,14 @@ from keras_dsops.pipeline.recipe import Recipe
 VERSION = 1
 
 
+def cause_of_unfixed_order(recipe: Recipe) -> str | None:
+    if not recipe.tuning.deterministic:
+        return "`Tuning(deterministic=False)`"
+    return "`service` with `shuffle=True`" if recipe.service and recipe.shuffle else None
+
+
 def refuse_unfixed_order(recipe: Recipe) -> None:
-    if not recipe.tuning.deterministic or (recipe.service and recipe.shuffle):
-        cause = "`service` with `shuffle=True`" if recipe.tuning.deterministic else "`Tuning(deterministic=False)`"
+    if cause := cause_of_unfixed_order(recipe):
         raise ValueError(
             f"With {cause}, batches come in no fixed order, so a count of steps does not say which records are "
             "left. Do without it to resume exactly."
@@ -25,7 +30,7 @@ def describe_position(recipe: Recipe, seed: int, epoch: int, step: int) -> dict[
 def current_position(recipe: Recipe, cursor: Cursor, steps: int | None) -> dict[str, Any]:
     refuse_unfixed_order(recipe)
     leader = cursor.leader
-    epoch, step = leader.epoch, leader.step
+    epoch, step = leader.next_start(current_is_over=True)
     if (current := leader.current) is not None:
         if steps is None and current.delivered is None:
             raise ValueError(

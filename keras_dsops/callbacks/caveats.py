@@ -1,0 +1,127 @@
+"""What would make a resumed run differ from an uninterrupted one, each with its fix."""
+
+import dataclasses
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_dsops import internals
+from keras_dsops.callbacks.feeds import Feed, feeds_of
+from keras_dsops.distribution.replicas import DistributedDataset
+from keras_dsops.messages import warn
+from keras_dsops.pipeline.cursor import Cursor
+from keras_dsops.pipeline.dataset import RecordDataset
+from keras_dsops.pipeline.position import cause_of_unfixed_order
+from keras_dsops.pipeline.recipe import Recipe
+
+# Ops that draw from a generator or write a variable, as Keras's random layers do to their seed. Then Python calls.
+_STATEFUL_OP = re.compile(
+    r"Random.*|.*TruncatedNormal|Multinomial|SampleDistortedBoundingBox.*|Stateful(?!Partitioned).*|Rng.*"
+    r"|Assign.*VariableOp|ResourceScatter.*|PyFunc|EagerPyFunc"
+)
+_MAKE_IT_STATELESS = (
+    "Move random or stateful steps into the model, as layers. If it only calls Python that has no state, say so "
+    "with `tf.numpy_function(..., stateful=False)`."
+)
+
+
+def warn_of_caveats(training: Feed, loop: internals.EpochLoop, callbacks: Sequence[keras.callbacks.Callback]) -> None:
+    caveats = [
+        *_of_functions("training", loop.dataset),
+        *_of_functions("validation", loop.validation_data),
+        *_of_shared_dataset(training, loop),
+        *_of_partial_validation(loop.validation_data, loop.validation_steps),
+        *(caveat for callback in callbacks for caveat in _of_callback(callback)),
+    ]
+    for caveat in caveats:
+        warn(f"`Resume` cannot be exact: {caveat}")
+
+
+def _of_functions(role: str, given: Any) -> Iterator[str]:
+    if any(transform_is_random(feed.recipe) for feed in feeds_of(given)):
+        yield f"the {role} data has a random or stateful `transform`, whose state is not saved. {_MAKE_IT_STATELESS}"
+    maps = [step for step in _users_steps(given) if internals.step_name(step) in ("map", "parallelmap")]
+    if any(_is_stateful(function) for step in maps for function in internals.functions_of(step)):
+        yield f"the {role} data has a random or stateful `map`, whose state is not saved. {_MAKE_IT_STATELESS}"
+
+
+def transform_is_random(recipe: Recipe) -> bool:
+    if (transform := recipe.transform) is None:
+        return False
+    untransformed = dataclasses.replace(recipe, transform=None, service=None)
+    spec = RecordDataset(untransformed, Cursor(0, True)).element_spec
+    with internals.tracing(own_code=False):
+        function, _ = internals.trace(lambda x, *_: transform(x), spec)
+    return _is_stateful(function)
+
+
+def _is_stateful(function: Any) -> bool:
+    graph = function.graph.as_graph_def()
+    nodes = (*graph.node, *(node for called in graph.library.function for node in called.node_def))
+    return any(_STATEFUL_OP.fullmatch(node.op) and not node.op.startswith("Stateless") for node in nodes)
+
+
+def _users_steps(given: Any) -> list[tf.data.Dataset]:
+    """The datasets that `given` is made from, last first, without the insides of a `RecordDataset`."""
+    if isinstance(given, DistributedDataset):
+        # The steps after `distribute` are the last ones of what it deals out.
+        later = list(internals.upstream(given._sized))[: len(given.later_steps)]
+        return [*later, *_users_steps(given.origin)]
+    inside = {id(step) for feed in feeds_of(given) for step in internals.upstream(feed.dataset)}
+    return [step for step in internals.upstream(given) if id(step) not in inside]
+
+
+def _of_shared_dataset(training: Feed, loop: internals.EpochLoop) -> Iterator[str]:
+    shared = [feed for feed in feeds_of(loop.validation_data) if feed.cursor is training.cursor]
+    is_race = shared and any(feed.begins_passes_early(loop.reads_ahead) for feed in [training, *shared])
+    if is_race and training.recipe.shuffle:
+        yield (
+            "training and validation read one repeated dataset, and prefetching decides which gets which epoch. "
+            "Call `parsed_tfrecords` a second time for `validation_data`."
+        )
+
+
+def _of_partial_validation(given: Any, steps: int | None) -> Iterator[str]:
+    if not _is_read_in_part(given, steps):
+        return
+    if any(map(internals.shuffles_anew, _users_steps(given))):
+        yield (
+            "validation reads part of a dataset that `tf.data` shuffles, and a rerun would get other parts. Leave "
+            "`shuffle` out, give it a `seed` and `reshuffle_each_iteration=False`, or validate on all of it."
+        )
+    if isinstance(given, Iterator) or (isinstance(given, keras.utils.PyDataset) and _changes_each_epoch(given)):
+        yield (
+            "validation reads part of a generator or `PyDataset`, whose state is not saved. Validate on arrays, or "
+            "on a dataset from `parsed_tfrecords`."
+        )
+    for feed in feeds_of(given):
+        if cause := cause_of_unfixed_order(feed.recipe):
+            yield f"validation reads part of a dataset with {cause}, which has no fixed order. Do without that."
+
+
+def _is_read_in_part(given: Any, steps: int | None) -> bool:
+    if any(internals.step_name(step) in ("take", "skip") for step in _users_steps(given)):
+        return True
+    if steps is None or given is None:
+        return False
+    length = int(given.cardinality()) if isinstance(given, tf.data.Dataset | DistributedDataset) else -1
+    return not 0 <= length <= steps
+
+
+def _changes_each_epoch(dataset: keras.utils.PyDataset) -> bool:
+    methods = ("on_epoch_begin", "on_epoch_end")
+    return any(getattr(type(dataset), method) is not getattr(keras.utils.PyDataset, method) for method in methods)
+
+
+def _of_callback(callback: keras.callbacks.Callback) -> Iterator[str]:
+    if isinstance(callback, keras.callbacks.CSVLogger) and not callback.append:
+        yield f"a rerun would erase the earlier epochs from {callback.filename!r}. Give `CSVLogger` `append=True`."
+    if isinstance(callback, keras.callbacks.BackupAndRestore):
+        yield "`BackupAndRestore` restores weights and an epoch of its own. Remove it: `Resume` does its job."
+    if isinstance(callback, keras.callbacks.OrbaxCheckpoint):
+        yield "the best value and step count of `OrbaxCheckpoint` are not saved. Use `ModelCheckpoint` in its place."
+    if isinstance(callback, keras.callbacks.TensorBoard) and callback.update_freq != "epoch":
+        yield 'a rerun would number the steps of `TensorBoard` from 0 again. Give it `update_freq="epoch"`.'
