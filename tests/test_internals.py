@@ -175,3 +175,61 @@ def test_the_first_build_can_be_replaced():
     internals.replace_first_build(fitted, specs.append)
     fitted.evaluate(batches(1), verbose=0)
     assert specs == [batches(1).element_spec]
+
+
+def test_the_loop_shows_what_fit_was_given_and_what_it_remembers():
+    found = {}
+
+    def look(epoch, logs):
+        loop = internals.EpochLoop()
+        found.update(vars(loop), memory=loop.memory(), reads_ahead=loop.reads_ahead)
+        found.update(callbacks=internals.running_callback_list(), trained_on=internals.training_data_if_in_callback())
+
+    data, validation, callback = batches(3), batches(2), keras.callbacks.LambdaCallback(on_epoch_end=look)
+    model().fit(data, epochs=2, validation_data=validation, validation_steps=1, callbacks=[callback], verbose=0)
+    assert found["validation_data"] is validation and found["trained_on"] is data
+    assert (found["epochs"], found["validation_steps"], found["reads_ahead"]) == (2, 1, False)
+    assert found["memory"] == {"length": 3, "has_iterator": True}
+    assert found["callbacks"].callbacks[0] is callback and hasattr(keras.callbacks.CallbackList(), "_async_train")
+    assert internals.training_data_if_in_callback() is None
+
+
+def test_every_attribute_that_keras_changes_in_its_callbacks_is_known(tmp_path):
+    callbacks = [
+        keras.callbacks.EarlyStopping("loss", patience=9),
+        keras.callbacks.ModelCheckpoint(tmp_path / "a.weights.h5", save_weights_only=True, save_freq=2),
+        keras.callbacks.ReduceLROnPlateau("loss"),
+        keras.callbacks.SwapEMAWeights(swap_on_epoch=True),
+    ]
+    before, fitted = [dict(vars(callback)) for callback in callbacks], model()
+    fitted.compile(keras.optimizers.SGD(use_ema=True), "mse")
+    fitted.fit(batches(3), epochs=2, callbacks=callbacks, verbose=0)
+    set_anew = {"_model", "params", "monitor_op", "min_delta", "_current_epoch"}
+    for callback, earlier in zip(callbacks, before, strict=True):
+        changed = {name for name, value in vars(callback).items() if name not in earlier or earlier[name] != value}
+        assert changed - set_anew <= set(internals.STATE_OF_CALLBACKS[type(callback)]) <= vars(callback).keys()
+
+
+def test_a_direction_is_settled_once():
+    callback = keras.callbacks.EarlyStopping(mode="min", min_delta=1)
+    for _ in range(2):
+        internals.settle_direction(callback)
+        assert callback.min_delta == -1
+
+
+def test_callbacks_that_listen_and_raise():
+    quiet, failing = keras.callbacks.Callback(), keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: 1 / 0)
+    assert [internals.listens_to(callback, "on_epoch_end") for callback in (quiet, failing)] == [False, True]
+    assert internals.listens_to(keras.callbacks.TerminateOnNaN(), "on_train_batch_end")
+    with pytest.raises(ZeroDivisionError) as raised:
+        keras.callbacks.CallbackList([quiet, keras.callbacks.CallbackList([failing])]).on_epoch_end(0)
+    assert internals.callback_that_raised(raised.value) is failing
+
+
+def test_the_steps_of_a_stock_dataset_can_be_inspected():
+    dataset = Dataset.range(3).shuffle(3, 1, False).shuffle(3).map(abs)
+    steps = list(internals.upstream(dataset))
+    assert list(map(internals.step_name, steps)) == ["map", "shuffle", "shuffle", "range"]
+    assert list(map(internals.shuffles_anew, steps)) == [False, True, False, False]
+    [function] = internals.functions_of(dataset)
+    assert "Abs" in [node.op for node in function.graph.as_graph_def().node]

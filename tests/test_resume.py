@@ -11,7 +11,7 @@ import tensorflow as tf
 from keras_dsops import Tuning, distribute, parsed_tfrecords
 from keras_dsops.callbacks import InputMonitor, Resume
 from keras_dsops.records import storage
-from tests.programs.resuming import Crash, assert_resumes_exactly, train
+from tests.programs.resuming import CALLBACKS, VALIDATIONS, Crash, Job, assert_resumes_exactly, train
 from tests.support import FIXTURES, finish, id_batches, last_json, run_python, start_python, start_workers, write_shards
 from tests.test_invariants import every_mode, open_in
 
@@ -144,6 +144,92 @@ def test_checkpoint_format_is_pinned(tmp_path):
     np.testing.assert_allclose(weights[0], expected[0], rtol=1e-4)
 
 
+def test_version_1_beside_a_callback_whose_state_it_lacks(tmp_path):
+    fixture = FIXTURES / "resume-v1"
+    saved = shutil.copytree(fixture / "checkpoints", tmp_path / "saved")
+    with pytest.warns(UserWarning, match=r"no state for 'EarlyStopping\(loss\)'"):
+        assert len(train(fixture / "data", saved, first=[keras.callbacks.EarlyStopping("loss", patience=9)])[2]) == 10
+    assert not (saved / "checkpoint-00000004.npz").exists()
+
+
+def test_version_2_is_pinned(tmp_path):
+    """The fixture is this job's last checkpoint after `run("saved", crash_before=10)`."""
+    options = {"callbacks": CALLBACKS["all together"], **VALIDATIONS["part of a shuffled dataset"]}
+    job = Job(FIXTURES / "resume-v1" / "data", tmp_path, data={"batch_size": 12}, **options)
+    shutil.copytree(FIXTURES / "resume-v2", tmp_path / "saved" / "resume")
+    whole, resumed = job.run("whole"), job.run("saved", seed=2)
+    assert [epoch for epoch, _ in resumed.logs] == [2, 3, 4]
+    for (_, ours), (_, theirs) in zip(resumed.logs, whole.logs[2:], strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-4)
+    np.testing.assert_allclose(resumed.weights[0], whole.weights[0], rtol=1e-4)
+
+
+def test_the_users_files_are_left_alone(files, tmp_path):
+    saved = tmp_path / "saved"
+    (saved / "checkpoint-00000002.npz").mkdir(parents=True)
+    np.savez(saved / "checkpoint-1.npz", weights=[1.0])
+    np.savez(saved / "checkpoint-00000003.npz", state=[1.0])
+    for name in ("checkpoint-00000001.npz", "checkpoint-00000006.npz.damaged", f".{'0' * 32}.partial", "a.partial"):
+        (saved / name).write_text("mine")
+    theirs = {path: path.read_bytes() for path in saved.iterdir() if path.is_file()}
+    (saved / f".resume-{'0' * 32}.partial").write_text("left by a kill")
+    with pytest.warns(UserWarning, match="not written by `Resume`"), pytest.raises(Crash):
+        train(files, saved, 3)
+    torn = saved / "checkpoint-00000006.npz"
+    torn.write_bytes(torn.read_bytes()[:-40])
+    with pytest.warns(UserWarning, match="is damaged"):
+        assert train(files, saved, epochs=1)[2] == [2, 3, 4, 5]
+    assert {path: path.read_bytes() for path in theirs} == theirs
+    assert len(list(saved.iterdir())) == len(theirs) + 1 + 2
+
+
+def test_a_full_disk_is_an_error_with_the_path_and_loses_no_checkpoint(files, tmp_path):
+    script = """
+import resource, sys
+from tests.programs.resuming import train
+train(*sys.argv[1:], epochs=1)
+resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+try:
+    train(*sys.argv[1:], epochs=2)
+except OSError as error:
+    print(error)
+"""
+    assert str(tmp_path / "saved" / "checkpoint-00000007.npz") in run_python("-c", script, files, tmp_path / "saved")
+    assert sorted(path.name[-5] for path in (tmp_path / "saved").iterdir()) == ["5", "6"]
+
+
+def test_a_stop_within_an_epoch_is_saved_before_validation_and_callbacks(files, tmp_path):
+    def callbacks(directory):
+        def stop(batch, logs):
+            stopper.model.stop_training = directory.name == "cut" and stopper.model.optimizer.iterations.numpy() == 4
+
+        stopper = keras.callbacks.LambdaCallback(on_train_batch_end=stop)
+        return [*CALLBACKS["all together"](directory), stopper]
+
+    job = Job(files, tmp_path, callbacks)
+    whole, cut, rest = job.run("whole"), job.run("cut"), job.run("cut")
+    assert len(cut.logs) == 2 and rest.logs == whole.logs[1:] and rest.weights == whole.weights
+
+
+def test_a_users_callback_list_can_serve_again(files, tmp_path):
+    dataset = parsed_tfrecords(files, inputs="x", label="y", batch_size=8)
+    model = keras.Sequential([keras.layers.Dense(1)])
+    model.compile(keras.optimizers.SGD(0.001), "mse")
+    steps = []
+
+    def crash_once(batch, logs):
+        steps.append(batch)
+        if len(steps) == 2:
+            raise Crash
+
+    given = [Resume(tmp_path / "saved", dataset, 1), keras.callbacks.LambdaCallback(on_train_batch_end=crash_once)]
+    callbacks = keras.callbacks.CallbackList(given, add_history=True, model=model)
+    with pytest.raises(Crash):
+        model.fit(dataset, callbacks=callbacks)
+    model.fit(dataset, epochs=2, callbacks=callbacks)
+    assert steps == [*range(6)] * 2 and len(callbacks.callbacks) == 3
+
+
 def test_accepts_the_distributed_dataset_too(files, tmp_path):
     dataset = parsed_tfrecords(files)
     assert Resume(tmp_path, distribute(dataset, tf.distribute.get_strategy()))._dataset is dataset
@@ -159,7 +245,7 @@ def test_killed_twice_ends_with_identical_weights(files, tmp_path, mode):
         finish(start_python(*PROGRAM, files, tmp_path / "broken", mode, *fate), status=-signal.SIGKILL)
     resumed = last_json(run_python(*PROGRAM, files, tmp_path / "broken", mode, fresh=True))
     whole = last_json(finish(uninterrupted))
-    assert resumed["weights"] == whole["weights"]
+    assert resumed["weights"] == whole["weights"] and resumed["logs"] == whole["logs"]
     assert sorted(resumed["seen"]) == sorted(whole["seen"][43 + 32 :])
 
 

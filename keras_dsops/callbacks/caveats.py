@@ -1,6 +1,7 @@
 """What would make a resumed run differ from an uninterrupted one, each with its fix."""
 
 import dataclasses
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -68,9 +69,9 @@ def _users_steps(given: Any) -> list[tf.data.Dataset]:
     """The datasets that `given` is made from, last first, without the insides of a `RecordDataset`."""
     if isinstance(given, DistributedDataset):
         # The steps after `distribute` are the last ones of what it deals out.
-        later = list(internals.upstream(given._sized))[: len(given.later_steps)]
+        later = itertools.islice(internals.upstream(given._sized), len(given.later_steps))
         return [*later, *_users_steps(given.origin)]
-    inside = {id(step) for feed in feeds_of(given) for step in internals.upstream(feed.dataset)}
+    inside = {id(step) for feed in feeds_of(given) for step in list(internals.upstream(feed.dataset))[1:]}
     return [step for step in internals.upstream(given) if id(step) not in inside]
 
 
@@ -85,35 +86,36 @@ def _of_shared_dataset(training: Feed, loop: internals.EpochLoop) -> Iterator[st
 
 
 def _of_partial_validation(given: Any, steps: int | None) -> Iterator[str]:
-    if not _is_read_in_part(given, steps):
-        return
-    if any(map(internals.shuffles_anew, _users_steps(given))):
+    read_in_part = _read_in_part(given, steps)
+    if any(map(internals.shuffles_anew, read_in_part)):
         yield (
             "validation reads part of a dataset that `tf.data` shuffles, and a rerun would get other parts. Leave "
             "`shuffle` out, give it a `seed` and `reshuffle_each_iteration=False`, or validate on all of it."
         )
-    if isinstance(given, Iterator) or (isinstance(given, keras.utils.PyDataset) and _changes_each_epoch(given)):
+    if steps and _moves_on(given):
         yield (
             "validation reads part of a generator or `PyDataset`, whose state is not saved. Validate on arrays, or "
             "on a dataset from `parsed_tfrecords`."
         )
     for feed in feeds_of(given):
-        if cause := cause_of_unfixed_order(feed.recipe):
+        if (cause := cause_of_unfixed_order(feed.recipe)) and any(step is feed.dataset for step in read_in_part):
             yield f"validation reads part of a dataset with {cause}, which has no fixed order. Do without that."
 
 
-def _is_read_in_part(given: Any, steps: int | None) -> bool:
-    if any(internals.step_name(step) in ("take", "skip") for step in _users_steps(given)):
-        return True
-    if steps is None or given is None:
-        return False
-    length = int(given.cardinality()) if isinstance(given, tf.data.Dataset | DistributedDataset) else -1
-    return not 0 <= length <= steps
+def _read_in_part(given: Any, steps: int | None) -> list[tf.data.Dataset]:
+    """The datasets before a `take` or `skip`, or all of them if `validation_steps` stops short of the end."""
+    datasets = _users_steps(given)
+    if datasets and steps is not None and not 0 <= int(given.cardinality()) <= steps:
+        return datasets
+    return list(itertools.dropwhile(lambda step: internals.step_name(step) not in ("take", "skip"), datasets))
 
 
-def _changes_each_epoch(dataset: keras.utils.PyDataset) -> bool:
-    methods = ("on_epoch_begin", "on_epoch_end")
-    return any(getattr(type(dataset), method) is not getattr(keras.utils.PyDataset, method) for method in methods)
+def _moves_on(given: Any) -> bool:
+    """Whether it is Python input that need not start with the same batches each time."""
+    if isinstance(given, keras.utils.PyDataset):
+        hooks = ("on_epoch_begin", "on_epoch_end")
+        return any(getattr(type(given), hook) is not getattr(keras.utils.PyDataset, hook) for hook in hooks)
+    return isinstance(given, Iterator)
 
 
 def _of_callback(callback: keras.callbacks.Callback) -> Iterator[str]:

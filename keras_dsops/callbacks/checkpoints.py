@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import errno
 import io
 import json
 import os
@@ -10,7 +9,7 @@ import re
 import uuid
 import zipfile
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, BinaryIO
 
 import keras
 import numpy as np
@@ -69,15 +68,18 @@ class CheckpointDirectory:
         """Fails now, and not after hours of training, if nothing can be saved here."""
         for name in filter(_PARTIAL_NAME.fullmatch, self._names()):  # What a kill in the middle of a save left.
             storage.remove(os.path.join(self._directory, name))
-        with self._partial_file(self._directory) as trial, storage.open_file(trial, "wb") as file:
+        with self._partial_file() as trial, storage.open_file(trial, "wb", known_as=self._directory) as file:
             file.write(b"trial")
 
     def save(self, state: dict[str, Any], values: dict[str, list[np.ndarray]]) -> None:
         """Keeps the new checkpoint, and the last whole one before it."""
         number = 1 + max((number for number, _ in self._numbered()), default=0)
         path = os.path.join(self._directory, f"checkpoint-{number:08d}.npz")
-        with self._partial_file(path) as partial:
-            _write(partial, state, values)
+        with self._partial_file() as partial:
+            with storage.open_file(partial, "wb", known_as=path) as file:
+                _write(file, state, values)
+                if storage.is_local(path):
+                    storage.sync(file, known_as=path)
             tf.io.gfile.rename(partial, path, overwrite=False)
         for old in self._own:
             if old not in (self._last_whole, path):
@@ -85,19 +87,14 @@ class CheckpointDirectory:
         self._own, self._last_whole = [*filter(None, [self._last_whole]), path], path
 
     @contextlib.contextmanager
-    def _partial_file(self, destination: str) -> Iterator[str]:
-        """A path to write to, which is gone afterwards. An error names `destination`, which a full disk's does not."""
+    def _partial_file(self) -> Iterator[str]:
+        """A path to write to, which is gone afterwards. Its name tells it from those of the package's other writers."""
+        tf.io.gfile.makedirs(self._directory)
         partial = os.path.join(self._directory, f".resume-{uuid.uuid4().hex}.partial")
         try:
-            tf.io.gfile.makedirs(self._directory)
-            try:
-                yield partial
-            finally:
-                storage.remove(partial)
-        except (OSError, tf.errors.OpError) as error:
-            number, cause = (error.errno, error.strerror) if isinstance(error, OSError) else (errno.EIO, error.message)
-            advice = "Make room, or give `Resume` a directory that it can write to. It could not save"
-            raise OSError(number, f"{cause}. {advice}", destination) from error
+            yield partial
+        finally:
+            storage.remove(partial)
 
     def load_latest(self) -> Checkpoint | None:
         paths = [path for _, path in self._numbered()]
@@ -126,18 +123,14 @@ def _is_own(path: str) -> bool:
     return not tf.io.gfile.isdir(path) and bool(_START.match(storage.read_file(path, size=_START_BYTES)))
 
 
-def _write(path: str, state: dict[str, Any], values: dict[str, list[np.ndarray]]) -> None:
+def _write(file: BinaryIO, state: dict[str, Any], values: dict[str, list[np.ndarray]]) -> None:
     layout = {group: [[value.dtype.name, value.shape] for value in arrays] for group, arrays in values.items()}
     text = json.dumps({"version": VERSION, "position": state["position"], **state, "variables": layout})
     members = {f"{group}_{n}": value.tobytes() for group, arrays in values.items() for n, value in enumerate(arrays)}
-    with storage.open_file(path, "wb") as file:
-        with zipfile.ZipFile(_Forwards(file), "w") as archive:  # type: ignore[call-overload]
-            for name, data in {"state": text.encode(), **members}.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.lib.format.write_array(member, np.frombuffer(data, np.uint8), allow_pickle=False)
-        if storage.is_local(path):
-            file.flush()
-            os.fsync(file.fileno())
+    with zipfile.ZipFile(_Forwards(file), "w") as archive:  # type: ignore[call-overload]
+        for name, data in {"state": text.encode(), **members}.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, np.frombuffer(data, np.uint8), allow_pickle=False)
 
 
 class _Forwards:

@@ -1,5 +1,6 @@
 """Code that runs after all the callbacks of a `fit`, wherever its own callback stands in the list."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,12 +19,14 @@ class Events:
         self.callbacks = list(_flatten(self._list))
         self._after_owner = self.callbacks[self.callbacks.index(owner) + 1 :] if owner in self.callbacks else []
         self._hooks: dict[str, Callable[..., None]] = {}
+        self._undo = contextlib.ExitStack()
 
     def after_train_begin(self, hook: Callable[[], None]) -> None:
         """That event is under way, so only a callback at the end of the list can still hear it."""
         self._hooks["on_train_begin"] = hook
         last = keras.callbacks.LambdaCallback(on_train_begin=lambda logs: self._call("on_train_begin"))
         self._list.callbacks.append(last)
+        self._undo.callback(self._list.callbacks.remove, last)
 
     def after(self, event: str, hook: Callable[..., None], despite_last_error: bool = False) -> None:
         """Calls `hook` with the event's step or epoch, if it has one, once every callback has heard the event.
@@ -45,10 +48,16 @@ class Events:
             self._call(event, *arguments[:1])
 
         setattr(self._list, event, tell_all)
+        self._undo.callback(self._remove_wrapper, event, tell_all)
 
     def close(self) -> None:
         """Ends the hooks, because a user's own `CallbackList` may serve another `fit`."""
         self._hooks.clear()
+        self._undo.close()
+
+    def _remove_wrapper(self, event: str, wrapper: Callable[..., None]) -> None:
+        if vars(self._list).get(event) is wrapper:  # Another `Resume` may have wrapped it in turn.
+            delattr(self._list, event)
 
     def _call(self, event: str, *arguments: Any) -> None:
         if event in self._hooks:

@@ -1,15 +1,17 @@
 """Run by pytest, with KERAS_BACKEND set to jax (on four host devices) or torch."""
 
+import threading
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 from keras_dsops import distribute, export, parsed_tfrecords
-from keras_dsops.callbacks import InputMonitor
+from keras_dsops.callbacks import InputMonitor, Resume
 from keras_dsops.layers import ParseExample
 from tests.programs.common import Regressor, assert_same_outcome, compiled, outcome, shards
-from tests.programs.resuming import assert_resumes_exactly
+from tests.programs.resuming import CALLBACKS, VALIDATIONS, Job, assert_resumes_exactly
 from tests.support import numbered_row
 
 
@@ -62,6 +64,27 @@ def test_data_parallel_equals_one_device():
 @pytest.mark.parametrize("options", [{}, {"steps_per_epoch": 5, "wrap": lambda dataset: dataset.repeat()}])
 def test_resume(tmp_path, options):
     assert_resumes_exactly(shards([30, 13]), tmp_path, [2, 6], **options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"callbacks": CALLBACKS["all together"], **VALIDATIONS["part of a shuffled dataset"]},
+        VALIDATIONS["the training dataset"],
+        {"data": {"index": False}, "steps_per_epoch": 2},
+    ],
+)
+def test_resume_beside_callbacks_and_validation(tmp_path, options):
+    Job(shards([30, 13]), tmp_path, **options).assert_exact()
+
+
+@pytest.mark.parametrize("make", [lambda path, dataset: Resume(path, dataset), lambda *_: InputMonitor(verbose=False)])
+def test_a_callback_that_is_not_in_a_list_is_called_between_steps(tmp_path, make):
+    dataset = parsed_tfrecords(shards([30, 13]), label="y", batch_size=8)
+    callback, threads = make(tmp_path, dataset), set()
+    callback.on_train_batch_end = lambda batch, logs: threads.add(threading.current_thread())
+    compiled(Regressor()).fit(dataset, callbacks=callback, verbose=0)
+    assert threads == {threading.current_thread()}
 
 
 def test_strings_through_a_transform_and_the_parsing_layer(tmp_path):

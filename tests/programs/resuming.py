@@ -1,10 +1,23 @@
 """An interrupted `fit` and its rerun, in one process, on any backend."""
 
+import dataclasses
+import pathlib
+from collections.abc import Callable
+
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
+from keras.callbacks import (
+    EarlyStopping,
+    LambdaCallback,
+    LearningRateScheduler,
+    ModelCheckpoint,
+    ReduceLROnPlateau,
+    SwapEMAWeights,
+)
 
-from keras_dsops import parsed_tfrecords
+from keras_dsops import distribute, parsed_tfrecords
 from keras_dsops.callbacks import Resume
 
 
@@ -57,3 +70,173 @@ def assert_resumes_exactly(files, tmp_path, crashes, redone=0, **options):
     assert later_calls == calls[sum(crashes) - redone :]
     timings = {name: later_history[name] for name in later_history.keys() & {"input_wait"}}
     assert later_history == {name: values[-len(later_history["loss"]) :] for name, values in history.items()} | timings
+
+
+# A metric that is best after epoch 1. Epoch 2 is better by less than `min_delta`, which only its right sign shows.
+SCORES = [5.0, 3.0, 2.9, 4.0, 4.5, 4.2]
+WATCHING = {"monitor": "score", "mode": "min"}
+
+
+class CountingPlateau(ReduceLROnPlateau):
+    """A subclass with state of its own."""
+
+    epochs_seen = 0
+
+    def on_epoch_end(self, epoch, logs=None):
+        super().on_epoch_end(epoch, logs)
+        self.epochs_seen += 1
+        logs["epochs_seen"] = self.epochs_seen
+
+
+def _scheduler():
+    return LearningRateScheduler(lambda epoch, rate: rate * 0.8)
+
+
+def _plateau(kind=ReduceLROnPlateau):
+    return kind(**WATCHING, factor=0.5, patience=1, cooldown=2, min_delta=0.5)
+
+
+def _stopper():
+    return EarlyStopping(**WATCHING, patience=3, min_delta=0.5, restore_best_weights=True)
+
+
+def _saver(directory, name, **options):
+    return ModelCheckpoint(directory / f"{name}.weights.h5", save_weights_only=True, **options)
+
+
+def _own_rates(directory):
+    """Has no state, but changes the model at the start and after each step and epoch."""
+
+    def scale(*_, **__):
+        callback.model.optimizer.learning_rate = float(callback.model.optimizer.learning_rate.numpy()) * 0.9
+
+    callback = LambdaCallback(on_train_begin=scale, on_train_batch_end=scale, on_epoch_end=scale)
+    return [callback]
+
+
+CALLBACKS = {
+    "LearningRateScheduler": lambda directory: [_scheduler()],
+    "ReduceLROnPlateau and a subclass": lambda directory: [_plateau(), _plateau(CountingPlateau)],
+    "EarlyStopping": lambda directory: [_stopper()],
+    "ModelCheckpoint": lambda directory: [
+        _saver(directory, "best-{epoch}", **WATCHING, save_best_only=True),
+        _saver(directory, "step-{epoch}-{batch}", save_freq=5),
+        _saver(directory, "best-step-{epoch}-{batch}", monitor="loss", save_best_only=True, save_freq=2),
+    ],
+    "SwapEMAWeights": lambda directory: [SwapEMAWeights()],
+    "SwapEMAWeights on epoch": lambda directory: [SwapEMAWeights(swap_on_epoch=True)],
+    "the user's own": _own_rates,
+    "all together": lambda directory: [
+        SwapEMAWeights(swap_on_epoch=True),
+        _scheduler(),
+        _plateau(),
+        _stopper(),
+        _saver(directory, "best-{epoch}", **WATCHING, save_best_only=True),
+    ],
+}
+
+
+def _distributed(dataset):
+    return distribute(dataset, tf.distribute.get_strategy())
+
+
+def _unchanged(x, y):
+    return x, y
+
+
+# `validate` gets the training dataset, and a function that opens the files again.
+VALIDATIONS = {
+    "the training dataset": {"validate": lambda train, reopen: train},
+    "part of the repeated training dataset": {
+        "validate": lambda train, reopen: train,
+        "validation_steps": 2,
+        "wrap": lambda train: train.repeat(),
+        "steps_per_epoch": 2,
+    },
+    "the distributed training dataset": {"validate": lambda train, reopen: _distributed(train), "wrap": _distributed},
+    "part of a shuffled dataset": {"validate": lambda train, reopen: reopen(), "validation_steps": 1},
+    "part of a seeded one, every other epoch": {
+        "validate": lambda train, reopen: reopen(seed=3).take(1),
+        "validation_freq": 2,
+    },
+    "part of a mapped, repeated and prefetched one": {
+        "validate": lambda train, reopen: reopen().map(_unchanged).repeat().prefetch(4),
+        "validation_steps": 4,
+    },
+    "part of a distributed one": {"validate": lambda train, reopen: _distributed(reopen()), "validation_steps": 1},
+    "part of a rebatched one": {"validate": lambda train, reopen: reopen().rebatch(5), "validation_steps": 1},
+}
+
+
+@dataclasses.dataclass
+class Outcome:
+    """Of a run and its reruns together."""
+
+    logs: list = dataclasses.field(default_factory=list)
+    weights: list = dataclasses.field(default_factory=list)
+    saved_files: list = dataclasses.field(default_factory=list)
+
+
+class Job:
+    """A script that trains for six epochs, by default of three steps. Other `fitting` arguments go to `fit`."""
+
+    def __init__(
+        self,
+        files,
+        directory: pathlib.Path,
+        callbacks: Callable = lambda directory: [],
+        validate=lambda train, reopen: (np.ones((2, 2)), np.ones(2)),
+        wrap=lambda train: train,
+        data=None,
+        **fitting,
+    ):
+        self.files, self.directory, self.callbacks, self.validate, self.wrap = (
+            files,
+            directory,
+            callbacks,
+            validate,
+            wrap,
+        )
+        self.data, self.fitting = data or {}, {"epochs": len(SCORES)} | fitting
+
+    def open(self, **options):
+        return parsed_tfrecords(self.files, inputs="x", label="y", **{"batch_size": 16} | self.data | options)
+
+    def run(self, name, outcome=None, *, place="first", crash_before=None, seed=1):
+        """`place` is that of `Resume` among the callbacks, or `None` to train without it."""
+        outcome, directory = outcome or Outcome(), self.directory / name
+        keras.utils.set_random_seed(seed)
+        self.train = self.open()
+        model = keras.Sequential([keras.layers.Dense(2), keras.layers.Dropout(0.3), keras.layers.Dense(1)])
+        callbacks = self.callbacks(directory)
+        use_ema = any(isinstance(callback, SwapEMAWeights) for callback in callbacks)
+        model.compile(keras.optimizers.SGD(0.003, 0.5, use_ema=use_ema, ema_momentum=0.7), "mse")
+
+        def crash(batch, logs):
+            if int(crasher.model.optimizer.iterations.numpy()) == crash_before:
+                raise Crash
+
+        crasher = LambdaCallback(on_train_batch_begin=crash)
+        scorer = LambdaCallback(on_epoch_end=lambda epoch, logs: logs.update(score=SCORES[epoch]))
+        recorder = LambdaCallback(on_epoch_end=lambda epoch, logs: outcome.logs.append((epoch, dict(logs))))
+        callbacks = [scorer, *callbacks, recorder, crasher]
+        if place:
+            callbacks.insert(0 if place == "first" else len(callbacks), Resume(directory / "resume", self.train, 1))
+        validation = self.validate(self.train, self.open)
+        model.fit(self.wrap(self.train), validation_data=validation, callbacks=callbacks, verbose=0, **self.fitting)
+        outcome.weights = [weight.tolist() for weight in model.get_weights()]
+        outcome.saved_files = sorted(path.name for path in directory.glob("*.h5"))
+        return outcome
+
+    def assert_exact(self, places=("first",), reference=None):
+        """Crashes inside an epoch, and between two. By default the reference is a run that has no `Resume`."""
+        expected = self.run("whole", place=reference)
+        assert np.isfinite(expected.weights[0]).all()
+        for place in places:
+            outcome = Outcome()
+            # Each rerun has another seed, so everything that matters has to come from the checkpoint.
+            for seed, step in enumerate((6, 7), start=1):
+                with pytest.raises(Crash):
+                    self.run(place, outcome, place=place, crash_before=step, seed=seed)
+            assert self.run(place, outcome, place=place, seed=3) == expected
+        return expected

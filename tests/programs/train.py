@@ -1,6 +1,6 @@
 """A job that can be pre-empted: `python -m tests.programs.train FILES CHECKPOINTS MODE [STEP SIGNAL]`.
 
-It prints the id of each record it trains on, and at the end a digest of the weights.
+It prints the id of each record it trains on, and at the end a digest of the weights and the last logs.
 """
 
 import hashlib
@@ -53,10 +53,16 @@ with strategy.scope():
     model = Net()
     model.compile(keras.optimizers.Adam(0.01), "mse", jit_compile=False)
 train = parsed_tfrecords(files, label="y", batch_size=8)
-callbacks = [keras.callbacks.LambdaCallback(on_train_batch_end=after_step), Resume(directory, train, save_freq=4)]
-model.fit(train if mode == "one" else distribute(train, strategy), epochs=3, callbacks=callbacks, verbose=0)
-print(
-    json.dumps(
-        {"seen": seen, "weights": hashlib.sha256(b"".join(w.tobytes() for w in model.get_weights())).hexdigest()}
-    )
-)
+validation = parsed_tfrecords(files, label="y", batch_size=8)
+callbacks = [
+    keras.callbacks.LambdaCallback(on_train_batch_end=after_step),
+    Resume(directory, train, save_freq=4),
+    keras.callbacks.ReduceLROnPlateau(patience=1, min_delta=1000),
+    keras.callbacks.EarlyStopping(patience=9, restore_best_weights=True),
+]
+if mode != "one":
+    train, validation = distribute(train, strategy), distribute(validation, strategy)
+history = model.fit(train, validation_data=validation, validation_steps=1, epochs=3, callbacks=callbacks, verbose=0)
+digest = hashlib.sha256(b"".join(weight.tobytes() for weight in model.get_weights())).hexdigest()
+logs = {name: values[-1] for name, values in history.history.items()}
+print(json.dumps({"seen": seen, "weights": digest, "logs": logs}))
