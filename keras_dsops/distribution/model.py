@@ -1,5 +1,6 @@
 """Step functions that are exact under a strategy, set on one model."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -12,6 +13,8 @@ import tensorflow as tf
 
 from keras_dsops import internals
 from keras_dsops.internals.keras_input import GuardedInput, claim_input_before_build
+from keras_dsops.internals.optimizers import whole_batch_gradients
+from keras_dsops.messages import warn
 from keras_dsops.ops.rows import row_count
 
 
@@ -122,15 +125,29 @@ class _Steps:
         model = self._model
         if force or getattr(model, f"{kind}_function") is None:
             run = self._predict if kind == "predict" else functools.partial(self._update, kind)
+            with_xla = run
             if not model.run_eagerly:
-                run = tf.function(run, reduce_retracing=True, jit_compile=kind != "predict" and model.jit_compile)
+                with_xla = tf.function(run, reduce_retracing=True, jit_compile=True)
+                run = tf.function(run, reduce_retracing=True)
 
             def run_step(batch: Any) -> Any:
                 step = batch if isinstance(batch, Step) else Step(batch)
-                return run(step.data, step.rows, step.size, step.has_fillers)
+                chosen = with_xla if kind != "predict" and self._uses_xla(step.data) else run
+                return chosen(step.data, step.rows, step.size, step.has_fillers)
 
             over = _predict_batches if kind == "predict" else self._update_from
             setattr(model, f"{kind}_function", functools.partial(over, run_step))
+
+    def _uses_xla(self, data: Any) -> bool:
+        if not self._model.jit_compile:
+            return False
+        has_strings = any(getattr(part, "dtype", None) is tf.string for part in tf.nest.flatten(data))
+        if has_strings:
+            warn(
+                "XLA, which Keras uses by default on a GPU, cannot take strings. The model will run without it, which "
+                "can be slower. Leave them out with `inputs=`, or turn them into numbers with `transform=`."
+            )
+        return not has_strings
 
     def _update_from(self, run_step: Callable[[Any], Any], iterator: Iterator[Any]) -> Any:
         logs = [run_step(batch) for batch in itertools.islice(iterator, self._model.steps_per_execution)]
@@ -145,7 +162,9 @@ class _Steps:
         def on_replica(data: Any, rows: Any, size: Any) -> Any:
             if rows is None:  # TensorFlow's own iterators say nothing of how they split a batch.
                 rows = row_count(data)
-                size = tf.distribute.get_replica_context().all_reduce("SUM", rows)
+                # As a float, because a GPU lacks an int64 kernel that the sum needs.
+                size = tf.distribute.get_replica_context().all_reduce("SUM", tf.cast(rows, tf.float64))
+                size = tf.cast(size, tf.int64)
             before = [(v, tf.identity(v.value)) for v in self._model.metrics_variables] if has_fillers else []
             self._replica.weight = self._weight(rows, size)
             try:
@@ -158,20 +177,22 @@ class _Steps:
                 self._average_moving_statistics(rows, size)
             return logs
 
-        logs = self._strategy.run(on_replica, (data, rows, size))
+        sums_gradients = kind == "train" and self._strategy.num_replicas_in_sync > 1
+        with whole_batch_gradients(self._model) if sums_gradients else contextlib.nullcontext():
+            logs = self._strategy.run(on_replica, (data, rows, size))
         return tf.nest.map_structure(lambda log: self._strategy.reduce("MEAN", log, axis=None), logs)
 
     def _average_moving_statistics(self, rows: tf.Tensor, size: tf.Tensor) -> None:
         """Keras lets each replica keep its own, so that the same row would get different predictions."""
         variables = [v for v in self._model.non_trainable_variables if v.name in ("moving_mean", "moving_variance")]
         if variables and self._strategy.num_replicas_in_sync > 1:
-            parts = [
-                tf.math.multiply_no_nan(variable.value, tf.cast(rows / size, variable.dtype)) for variable in variables
-            ]
-            for variable, mean in zip(
-                variables, tf.distribute.get_replica_context().all_reduce("SUM", parts), strict=True
-            ):
-                variable.assign(mean)
+            # They are summed as one tensor, so they need one dtype, and GPUs cannot sum bfloat16 among workers.
+            dtype = tf.float64 if any(variable.dtype == "float64" for variable in variables) else tf.float32
+            share = tf.cast(rows / size, dtype)
+            parts = [tf.math.multiply_no_nan(tf.cast(variable.value, dtype), share) for variable in variables]
+            means = tf.distribute.get_replica_context().all_reduce("SUM", parts)
+            for variable, mean in zip(variables, means, strict=True):
+                variable.assign(tf.cast(mean, variable.dtype))
 
     def _weight(self, rows: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
         """Keras gives every replica's mean loss the same weight. A summed loss needs none."""
@@ -183,7 +204,7 @@ class _Steps:
     @tf.autograph.experimental.do_not_convert
     def _predict(self, data: Any, rows: Any, size: Any, has_fillers: bool) -> Any:
         model = self._model
-        step = tf.function(model.predict_step, jit_compile=True) if model.jit_compile else model.predict_step
+        step = tf.function(model.predict_step, jit_compile=True) if self._uses_xla(data) else model.predict_step
 
         def on_replica(data: Any, rows: Any) -> Any:
             outputs = step(data)

@@ -1,0 +1,97 @@
+"""Keras's optimizers, made to see the gradient of the whole batch under a strategy.
+
+Keras clips, accumulates and checks each replica's gradient, and sums over the replicas only at the end.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+
+@contextlib.contextmanager
+def whole_batch_gradients(model: keras.Model) -> Iterator[None]:
+    """Changes the model's optimizers while a step is traced or run. Afterwards they are as they were."""
+    with contextlib.ExitStack() as changes:
+        for optimizer in _optimizers_in(model, []):
+            if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+                check = functools.partial(_finite_on_all_replicas, optimizer.check_finite)
+                changes.enter_context(_with_methods(optimizer, check_finite=check))
+            elif _clips(optimizer) or optimizer.gradient_accumulation_steps:
+                changes.enter_context(_summing_first(optimizer))
+        yield
+
+
+def _optimizers_in(holder: Any, found: list[Any]) -> list[Any]:
+    """A model may hold several, as a GAN does, and an optimizer may wrap others."""
+    for attribute in vars(holder).values():
+        for value in attribute if isinstance(attribute, list | tuple) else [attribute]:
+            if isinstance(value, keras.optimizers.Optimizer) and value not in found:
+                found.append(value)
+                _optimizers_in(value, found)
+    return found
+
+
+def _clips(optimizer: Any) -> bool:
+    return bool(optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue)
+
+
+@contextlib.contextmanager
+def _with_methods(target: Any, **methods: Callable[..., Any]) -> Iterator[None]:
+    attributes = vars(target)
+    hidden = {name: attributes[name] for name in methods if name in attributes}
+    attributes.update(methods)
+    try:
+        yield
+    finally:
+        for name in methods:
+            del attributes[name]
+        attributes.update(hidden)
+
+
+def _finite_on_all_replicas(check_finite: Callable[[Any], tf.Tensor], gradients: Any) -> tf.Tensor:
+    """Keras asks the first replica alone, so an overflow on another would reach the weights."""
+    overflowed = tf.cast(~check_finite(gradients), tf.float32)
+    return tf.distribute.get_replica_context().all_reduce("SUM", overflowed) == 0
+
+
+def _summing_first(optimizer: Any) -> contextlib.AbstractContextManager[None]:
+    """Moves the one sum over the replicas from the end of an update to its start."""
+    all_reduce, apply = optimizer._all_reduce_sum_gradients, optimizer._backend_apply_gradients
+    if optimizer.gradient_accumulation_steps:
+        apply = functools.partial(_accumulate_and_apply, optimizer)
+
+    def sum_and_apply(gradients: list[Any], variables: list[Any]) -> None:
+        apply([gradient for gradient, _ in all_reduce(zip(gradients, variables, strict=True))], variables)
+
+    return _with_methods(optimizer, _backend_apply_gradients=sum_and_apply, _all_reduce_sum_gradients=list)
+
+
+def _accumulate_and_apply(optimizer: Any, gradients: list[Any], variables: list[Any]) -> None:
+    """Keras's update with `gradient_accumulation_steps`, but with the branch taken once for all replicas.
+
+    Keras branches within each replica, which fails: an update makes the replicas meet, and they cannot in a branch.
+    """
+    steps = optimizer.gradient_accumulation_steps
+    totals = [optimizer._accumulated_gradients[optimizer._get_variable_index(variable)] for variable in variables]
+    for total, gradient in zip(totals, gradients, strict=True):
+        total.assign(total + tf.convert_to_tensor(gradient))
+
+    def update() -> None:
+        means = optimizer._clip_gradients([total / steps for total in totals])
+        optimizer._apply_weight_decay(variables)
+        optimizer._backend_update_step(means, variables, optimizer.learning_rate)
+        optimizer._backend_reset_gradient_accumulators()
+
+    def update_if_due(strategy: tf.distribute.Strategy) -> None:
+        is_due = (optimizer._iterations + 1) % steps == 0
+        tf.cond(is_due, lambda: strategy.extended.call_for_each_replica(update), lambda: None)
+
+    tf.distribute.get_replica_context().merge_call(update_if_due)
+    if optimizer.use_ema:
+        optimizer._update_model_variables_moving_average(optimizer._trainable_variables)
+        if optimizer.ema_overwrite_frequency:
+            optimizer._backend_maybe_overwrite_model_variables(optimizer._trainable_variables)
