@@ -12,6 +12,7 @@ from keras_dsops.distribution.replicas import Dealing, DistributedDataset
 from keras_dsops.distribution.workers import Workers
 from keras_dsops.ops import stages
 from keras_dsops.ops.common import check_dataset
+from keras_dsops.ops.multi_device import HOST
 from keras_dsops.ops.rows import row_count
 from keras_dsops.pipeline.dataset import RecordDataset, parts_of, passes
 from keras_dsops.pipeline.graph import one_pass, zero_weights
@@ -48,14 +49,17 @@ def distribute(dataset: tf.data.Dataset, strategy: Any) -> Any:
     if not (isinstance(strategy, _STRATEGIES) or internals.is_default_strategy(strategy)):
         raise TypeError(
             "`strategy` must be the default, OneDevice, Mirrored or MultiWorkerMirrored strategy, or a "
-            f"`keras.distribution.DataParallel`. Received: {strategy!r}"
+            f"`keras.distribution.DataParallel`. Received: {strategy!r}. Under another strategy on one machine, such "
+            "as TPUStrategy, leave `distribute` out and pass the dataset straight to `fit`. That needs dense numeric "
+            'features, a `batch_size` that is a multiple of the replicas, and `remainder="drop"` or `remainder="pad"`.'
         )
     if keras.backend.backend() != "tensorflow":
         raise ValueError("A `tf.distribute` strategy needs Keras's TensorFlow backend. On JAX, pass a `DataParallel`.")
     workers = Workers(strategy)
     share = workers.share
     if workers.is_alone:
-        return _on_one_machine(dataset, strategy, share)
+        with tf.device(HOST):
+            return _on_one_machine(dataset, strategy, share)
     if not isinstance(dataset, RecordDataset):
         raise ValueError(
             "Only what `parsed_tfrecords` returns can be shared exactly among workers. Use `transform=`, or call "
@@ -71,7 +75,8 @@ def distribute(dataset: tf.data.Dataset, strategy: Any) -> Any:
             "Streamed files cannot be shared exactly among workers, as their length is unknown. Pass `index=True`."
         )
     _check_batch_size(recipe.batch_size, share)
-    return _among_workers(dataset, strategy, share)
+    with tf.device(HOST):
+        return _among_workers(dataset, strategy, share)
 
 
 def _check_batch_size(batch_size: int, share: Share) -> None:

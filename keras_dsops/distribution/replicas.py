@@ -10,7 +10,7 @@ from keras_dsops import internals
 from keras_dsops.distribution.model import Step, prepare_model
 from keras_dsops.internals.keras_input import GuardedInput
 from keras_dsops.ops import stages
-from keras_dsops.ops.multi_device import MultiDeviceIterator
+from keras_dsops.ops.multi_device import HOST, MultiDeviceIterator
 from keras_dsops.ops.python_calls import interruptibly
 from keras_dsops.ops.rows import rows_of
 from keras_dsops.pipeline.graph import zero_weights
@@ -72,13 +72,15 @@ class DistributedDataset(GuardedInput):
         return internals.per_replica_spec(self._cut(for_keras=False).element_spec, share.stop - share.first)
 
     def __len__(self) -> int:
-        return len(self._sized)
+        with tf.device(HOST):
+            return len(self._sized)
 
     def __bool__(self) -> bool:
         return True
 
     def cardinality(self) -> tf.Tensor:
-        return self._sized.cardinality()
+        with tf.device(HOST):
+            return self._sized.cardinality()
 
     @tf.autograph.experimental.do_not_convert
     def __iter__(self) -> Any:
@@ -88,7 +90,7 @@ class DistributedDataset(GuardedInput):
 
     def _cut(self, for_keras: bool) -> tf.data.Dataset:
         if for_keras not in self._pieces:
-            with tf.init_scope(), internals.tracing(own_code=True):
+            with tf.init_scope(), tf.device(HOST), internals.tracing(own_code=True):
                 self._pieces[for_keras] = _pieces(self._sized, self._dealing, for_keras)
         return self._pieces[for_keras]
 
@@ -110,7 +112,8 @@ class DistributedDataset(GuardedInput):
         return self._then("take", count, name)
 
     def _then(self, method: str, *arguments: Any, **keywords: Any) -> "DistributedDataset":
-        sized = getattr(self._sized, method)(*arguments, **keywords)
+        with tf.device(HOST):
+            sized = getattr(self._sized, method)(*arguments, **keywords)
         result = DistributedDataset(sized, self._dealing, self.origin, (*self.later_steps, method))
         result._is_for_model = self._is_for_model  # Keras maps its input if it has a `class_weight`.
         return result

@@ -1,6 +1,8 @@
 """Small agreements among the workers of a strategy. Every worker must make the same calls."""
 
+import functools
 import json
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -24,10 +26,18 @@ class Workers:
         self.is_alone = self.share.stop - self.share.first == self.share.replicas
 
     def _gather(self, values: list[int]) -> np.ndarray:
-        row = tf.constant(values, tf.int32)
-        return self._strategy.gather(
-            self._strategy.experimental_distribute_values_from_function(lambda _: row), 0
-        ).numpy()
+        return self._gather_rows(tf.constant(values, tf.int32)).numpy()
+
+    @functools.cached_property
+    def _gather_rows(self) -> Callable[[tf.Tensor], tf.Tensor]:
+        """Traced once. Called eagerly, a strategy's `gather` traces a new function each time."""
+        strategy = self._strategy
+
+        @tf.function(input_signature=[tf.TensorSpec([None], tf.int32)], autograph=False)
+        def gather(row: tf.Tensor) -> tf.Tensor:
+            return strategy.gather(strategy.experimental_distribute_values_from_function(lambda _: row), 0)
+
+        return gather
 
     def any(self, *flags: bool) -> list[bool]:
         if self.is_alone:

@@ -10,10 +10,16 @@ import tensorflow as tf
 
 from keras_dsops import internals
 from keras_dsops.messages import check_int, listing
+from keras_dsops.ops import stages
 from keras_dsops.ops.common import check_dataset, require, variant_of
 from keras_dsops.ops.rows import rows_of
 
-_HOST = "/device:CPU:0"
+HOST = "/device:CPU:0"
+# What a GPU can be handed. Strings, variants (ragged, sparse), and quantised and 8-bit float types stay on the host.
+_DEVICE_TYPES = frozenset(
+    {tf.bool, tf.bfloat16, tf.float16, tf.float32, tf.float64, tf.complex64, tf.complex128}
+    | {tf.int8, tf.int16, tf.int32, tf.int64, tf.uint8, tf.uint16, tf.uint32, tf.uint64}
+)
 _by_handle: "weakref.WeakValueDictionary[bytes, _Shards]" = weakref.WeakValueDictionary()
 
 
@@ -22,7 +28,8 @@ class MultiDeviceIterator(tf.distribute.DistributedIterator):
 
     Each step gives one element for every device: per-replica values for `strategy.run` if it was built from a
     strategy, else a list. If the dataset ends within a step, the other devices get empty batches; where the
-    elements' shapes rule that out, it is an error. It works eagerly and in a `tf.function`.
+    elements' shapes rule that out, it is an error. It works eagerly and in a `tf.function`. Elements that hold a
+    string, or a ragged or sparse tensor, are prefetched on the host.
 
     >>> iterator = MultiDeviceIterator(per_replica_batches, strategy)
     >>> for batch in iterator:
@@ -99,11 +106,12 @@ class MultiDeviceIterator(tf.distribute.DistributedIterator):
     @tf.autograph.experimental.do_not_convert
     def get_next_as_optional(self) -> tf.experimental.Optional:
         has_value, values = self._shards.read_optional()
-        return tf.cond(
-            has_value,
-            lambda: tf.experimental.Optional.from_value(_tupled(self._grouped(values()))),
-            lambda: tf.experimental.Optional.empty(self.element_spec),
-        )
+        with tf.device(self._shards.places[0]):
+            return tf.cond(
+                has_value,
+                lambda: tf.experimental.Optional.from_value(_tupled(self._grouped(values()))),
+                lambda: tf.experimental.Optional.empty(self.element_spec),
+            )
 
     def _grouped(self, elements: list[Any]) -> Any:
         return internals.per_replica(elements) if self._for_strategy else elements
@@ -140,20 +148,17 @@ class _Shards:
         self._signature = internals.output_signature(self.spec)
         self._lock = threading.Lock()
         self._can_be_empty = all(spec.shape.rank and spec.shape[0] is None for spec in self._specs())
-        if (
-            (length := tf.get_static_value(dataset.cardinality()) or 0) > 0
-            and length % len(devices)
-            and not self._can_be_empty
-        ):
+        with tf.device(HOST):
+            length = tf.get_static_value(dataset.cardinality()) or 0
+        if length > 0 and length % len(devices) and not self._can_be_empty:
             raise ValueError(self._uneven_message())
-        # Strings and variants (ragged, sparse) live in host memory, wherever they are used.
-        on_host = {tf.string, tf.variant} & set(self._signature["output_types"])
-        self._places = [_HOST if on_host else device for device in devices]
-        with tf.device(_HOST):
+        fits_device = _DEVICE_TYPES.issuperset(self._signature["output_types"])
+        self.places = [device if fits_device else HOST for device in devices]
+        with tf.device(HOST):
             self._resource = tf.raw_ops.AnonymousMultiDeviceIteratorV3(devices=devices, **self._signature)
             self.handle = tf.raw_ops.MultiDeviceIteratorToStringHandle(multi_device_iterator=self._resource)
         self._readers = []
-        for place in self._places:
+        for place in self.places:
             with tf.device(place):
                 self._readers.append(tf.raw_ops.AnonymousIteratorV3(**self._signature))
         self.initialize()
@@ -170,12 +175,12 @@ class _Shards:
     @tf.autograph.experimental.do_not_convert
     def initialize(self) -> None:
         with self._lock:
-            with tf.device(_HOST):
+            with tf.device(HOST):
                 incarnation = tf.raw_ops.MultiDeviceIteratorInit(
                     dataset=variant_of(self.dataset), multi_device_iterator=self._resource, max_buffer_size=self._buffer
                 )
             self.shard_datasets = [self._shard_dataset(shard, incarnation) for shard in range(len(self.devices))]
-            for place, dataset, reader in zip(self._places, self.shard_datasets, self._readers, strict=True):
+            for place, dataset, reader in zip(self.places, self.shard_datasets, self._readers, strict=True):
                 with tf.device(place):
                     tf.raw_ops.MakeIterator(dataset=variant_of(dataset), iterator=reader)
 
@@ -183,10 +188,12 @@ class _Shards:
         """A generator turns the shard's OutOfRange error into an ordinary end, which prefetching needs."""
         shapes = tuple(None if s.rank is None else tuple(s) for s in self._signature["output_shapes"])
         identity, next_element = _generator_functions(tuple(self._signature["output_types"]), shapes)
-        with tf.device(self._places[shard]):
+        with tf.device(HOST):
+            arguments = [tf.constant(HOST), tf.constant(shard, tf.int64), incarnation, self._resource]
+        with tf.device(self.places[shard]):
             variant = tf.raw_ops.GeneratorDataset(
                 init_func_other_args=[self.handle],
-                next_func_other_args=[tf.constant(shard, tf.int64), incarnation, self._resource],
+                next_func_other_args=arguments,
                 finalize_func_other_args=[],
                 init_func=identity,
                 next_func=next_element,
@@ -194,7 +201,8 @@ class _Shards:
                 **self._signature,
             )
             dataset = internals.VariantDataset(variant, self.spec, keep=(identity, next_element))
-            return dataset.prefetch(self._prefetch) if self._prefetch else dataset
+            # Dropping a tuned reader can block for a minute, until the tuner's thread wakes.
+            return stages.untuned(dataset.prefetch(self._prefetch) if self._prefetch else dataset)
 
     @tf.autograph.experimental.do_not_convert
     def read(self) -> list[Any]:
@@ -218,8 +226,8 @@ class _Shards:
                 finally:
                     del result  # The traceback would keep this frame, and so the threads, alive.
         return [
-            self._empty_like(results[0]) if has_ended else result
-            for result, has_ended in zip(results, ended, strict=True)
+            self._empty_like(results[0], shard) if has_ended else results[shard]
+            for shard, has_ended in enumerate(ended)
         ]
 
     @tf.autograph.experimental.do_not_convert
@@ -227,57 +235,67 @@ class _Shards:
         """Whether there is a step, and a function that gives its elements."""
         optionals = []
         with self._lock:
-            for place, reader in zip(self._places, self._readers, strict=True):
+            for place, reader in zip(self.places, self._readers, strict=True):
                 with tf.device(place):
                     optionals.append(tf.raw_ops.IteratorGetNextAsOptional(iterator=reader, **self._signature))
 
         def value(shard: int) -> Any:
-            with tf.device(self._places[shard]):
+            with tf.device(self.places[shard]):
                 tensors = tf.raw_ops.OptionalGetValue(optional=optionals[shard], **self._signature)
                 return internals.from_tensor_list(self.spec, tensors)
 
+        def has_value(shard: int) -> tf.Tensor:
+            # Left to itself, TensorFlow would copy the whole element to the host to ask this.
+            with tf.device(self.places[shard]):
+                return tf.raw_ops.OptionalHasValue(optional=optionals[shard])
+
         def value_or_empty(shard: int, first: Any) -> Any:
-            has_value = tf.raw_ops.OptionalHasValue(optional=optionals[shard])
-            return tf.cond(has_value, lambda: value(shard), lambda: self._empty_like(first))
+            with tf.device(self.places[shard]):
+                return tf.cond(has_value(shard), lambda: value(shard), lambda: self._empty_like(first, shard))
 
         def values() -> list[Any]:
             first = value(0)
             return [first, *(value_or_empty(shard, first) for shard in range(1, len(optionals)))]
 
-        return tf.raw_ops.OptionalHasValue(optional=optionals[0]), values
+        return has_value(0), values
 
     def _next(self, shard: int) -> Any:
-        with tf.device(self._places[shard]):
+        with tf.device(self.places[shard]):
             tensors = tf.raw_ops.IteratorGetNext(iterator=self._readers[shard], **self._signature)
             return internals.from_tensor_list(self.spec, tensors)
 
-    def _empty_like(self, element: Any) -> Any:
+    def _empty_like(self, element: Any, shard: int) -> Any:
         if self._can_be_empty:
-            return rows_of(element, 0, 0)
-        with require(False, self._uneven_message()):
+            with tf.device(self.places[shard]):
+                return rows_of(element, 0, 0)
+        with tf.device(HOST), require(False, self._uneven_message()):
             return tf.nest.map_structure(tf.identity, element, expand_composites=True)
 
 
 @functools.lru_cache(maxsize=32)
 def _generator_functions(types: tuple[tf.DType, ...], shapes: tuple[Any, ...]) -> tuple[Any, Any]:
-    """They run on the device, and reach the iterator on the host through its string handle."""
-    signature = {"output_types": list(types), "output_shapes": [tf.TensorShape(shape) for shape in shapes]}
-    handle, number = tf.TensorSpec([], tf.string), tf.TensorSpec([], tf.int64)
-    with tf.init_scope(), tf.device(_HOST):
-        host = tf.constant(0).device
+    """They run on the device, and reach the iterator on the host through its string handle.
 
-    @tf.function(input_signature=[handle, number, number], autograph=False)
+    They run there whole, with no placement, so each of their ops needs a GPU kernel. A string constant has none,
+    which is why the host's name is an argument.
+    """
+    signature = {"output_types": list(types), "output_shapes": [tf.TensorShape(shape) for shape in shapes]}
+    text, number = tf.TensorSpec([], tf.string), tf.TensorSpec([], tf.int64)
+
+    @tf.function(input_signature=[text, number, number], autograph=False)
     def on_host(handle: tf.Tensor, shard: tf.Tensor, incarnation: tf.Tensor) -> list[tf.Tensor]:
         iterator = tf.raw_ops.MultiDeviceIteratorFromStringHandle(string_handle=handle, **signature)
         return tf.raw_ops.MultiDeviceIteratorGetNextFromShard(
             multi_device_iterator=iterator, shard_num=tf.cast(shard, tf.int32), incarnation_id=incarnation, **signature
         )
 
-    def on_device(handle: tf.Tensor, shard: tf.Tensor, incarnation: tf.Tensor, _kept_alive: tf.Tensor) -> Any:
+    def on_device(
+        handle: tf.Tensor, host: tf.Tensor, shard: tf.Tensor, incarnation: tf.Tensor, _kept_alive: Any
+    ) -> Any:
         arguments = [handle, shard, incarnation]
         return tf.raw_ops.RemoteCall(target=host, args=arguments, Tout=list(types), f=on_host.get_concrete_function())
 
     with tf.init_scope(), internals.tracing(own_code=True):
-        identity, _ = internals.trace(lambda handle: handle, handle)
-        next_element, _ = internals.trace(on_device, (handle, number, number, tf.TensorSpec([], tf.resource)))
+        identity, _ = internals.trace(lambda handle: handle, text)
+        next_element, _ = internals.trace(on_device, (text, text, number, number, tf.TensorSpec([], tf.resource)))
     return identity, next_element
