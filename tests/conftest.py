@@ -1,5 +1,6 @@
 import json
 import os
+import pathlib
 import warnings
 
 os.environ["NO_GCE_CHECK"] = "true"
@@ -16,6 +17,23 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def _only_gpu_checks_run(config):
+    checks = pathlib.Path(__file__).resolve().parent / "gpu"
+    paths = (config.invocation_params.dir / argument.split("::")[0] for argument in config.args)
+    return all(path.resolve().is_relative_to(checks) for path in paths)
+
+
+def pytest_configure(config):
+    """The other tests, and the processes they start, expect a CPU's devices and rounding."""
+    if not _only_gpu_checks_run(config):
+        os.environ.update(CUDA_VISIBLE_DEVICES="-1", JAX_PLATFORMS="cpu")
+
+
+@pytest.fixture(scope="session")
+def only_gpu_checks_run(pytestconfig):
+    return _only_gpu_checks_run(pytestconfig)
 
 
 def pytest_collection_finish():

@@ -4,9 +4,10 @@ import importlib.util
 import os
 
 import pytest
+import tensorflow as tf
 
 from keras_dsops import build_index
-from tests.support import finish, last_json, run_pytest, start_workers, write_shards
+from tests.support import finish, last_json, run_pytest, run_python, start_workers, write_shards
 
 BACKENDS = [
     pytest.param(name, marks=pytest.mark.skipif(not importlib.util.find_spec(name), reason=f"{name} is not installed"))
@@ -17,6 +18,22 @@ BACKENDS = [
 @pytest.mark.parametrize("replicas", ["2", "4"])
 def test_mirrored(replicas):
     assert " passed" in run_pytest("mirrored", REPLICAS=replicas)
+
+
+@pytest.mark.skipif(not tf.test.is_built_with_cuda(), reason="needs the kernel registry of a CUDA build")
+def test_what_is_put_on_a_device_can_run_on_a_gpu():
+    assert " passed" in run_pytest("placement")
+
+
+@pytest.mark.parametrize(("device", "result", "absent"), [("CPU", "passed", "skipped"), ("GPU", "skipped", "passed")])
+def test_the_gpu_checks_pass_on_logical_cpus_and_skip_without_a_gpu(device, result, absent):
+    arguments = ("-m", "pytest", "-q", "--tb=native", "-p", "no:cacheprovider", "tests/gpu")
+    summary = run_python(*arguments, env={"TEST_DEVICE": device}).splitlines()[-1]
+    assert result in summary and absent not in summary
+
+
+def test_the_other_tests_see_no_gpu():
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == "-1" and not tf.config.list_logical_devices("GPU")
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

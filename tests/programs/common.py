@@ -5,7 +5,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tests.support import write_shards
+from keras_dsops import parsed_tfrecords
+from tests.support import numbered_row, write_shards
+
+DEVICE_DTYPES = [
+    *("bool", "bfloat16", "float16", "float32", "float64", "complex64", "complex128"),
+    *("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+]
+HOST_KINDS = ["string", "ragged", "ragged strings", "sparse", "qint8"]
 
 
 def use_logical_cpus(count):
@@ -16,6 +23,18 @@ def use_logical_cpus(count):
 
 def shards(sizes, compressions=("",), **keywords):
     return write_shards(pathlib.Path(tempfile.mkdtemp()), sizes, compressions, **keywords)
+
+
+def rows_of_kind(kind, count):
+    """Batches of one row, which hold a dtype or one of HOST_KINDS."""
+    convert = {
+        "string": tf.strings.as_string,
+        "ragged": tf.RaggedTensor.from_tensor,
+        "ragged strings": lambda rows: tf.RaggedTensor.from_tensor(tf.strings.as_string(rows)),
+        "sparse": tf.sparse.from_dense,
+        "qint8": lambda rows: tf.bitcast(tf.cast(rows, tf.int8), tf.qint8),
+    }.get(kind, lambda rows: tf.cast(rows, kind))
+    return tf.data.Dataset.range(2 * count).batch(2, drop_remainder=True).batch(1).map(convert)
 
 
 class Seen:
@@ -45,10 +64,27 @@ class Regressor(keras.Model):
         return self.dense(x["x"] / 10)
 
 
-def compiled(model, loss="mse", **keywords):
-    model.compile(
-        keras.optimizers.SGD(0.01), loss, metrics=["mae"], weighted_metrics=["mse"], jit_compile=False, **keywords
+class Words(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.dense = keras.layers.Dense(1, kernel_initializer=keras.initializers.Constant(0.3))
+
+    def call(self, x):
+        counts = [tf.strings.length(x["word"]), x["list"].row_lengths(), tf.sparse.reduce_sum(x["sparse"], 1)]
+        return self.dense(tf.reshape(tf.stack([tf.cast(count, "float32") for count in counts], 1), [-1, 3]))
+
+
+def words():
+    files = shards([9], make=lambda n: numbered_row(n) | {"word": b"a" * n, "list": [1] * n, "sparse": [n]})
+    features = {"word": tf.io.FixedLenFeature([], tf.string), "list": tf.io.RaggedFeature(tf.int64)}
+    return parsed_tfrecords(
+        files, features | {"sparse": tf.io.VarLenFeature(tf.int64)}, label="y", batch_size=4, shuffle=False
     )
+
+
+def compiled(model, loss="mse", optimizer=None, jit_compile=False, **keywords):
+    optimizer = optimizer or keras.optimizers.SGD(0.01)
+    model.compile(optimizer, loss, metrics=["mae"], weighted_metrics=["mse"], jit_compile=jit_compile, **keywords)
     return model
 
 
@@ -59,6 +95,6 @@ def outcome(model, train, test, **keywords):
     return [*model.get_weights(), history["loss"], history["mae"], scores, model.predict(test, verbose=0)]
 
 
-def assert_same_outcome(found, expected):
+def assert_same_outcome(found, expected, rtol=2e-5, atol=1e-6):
     for ours, theirs in zip(found, expected, strict=True):
-        np.testing.assert_allclose(ours, theirs, rtol=2e-5, atol=1e-6)
+        np.testing.assert_allclose(ours, theirs, rtol=rtol, atol=atol)

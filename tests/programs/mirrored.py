@@ -2,7 +2,9 @@
 
 import gc
 import os
+import re
 import time
+import zipfile
 
 import keras
 import numpy as np
@@ -11,14 +13,23 @@ import tensorflow as tf
 
 from keras_dsops import distribute, internals, ops, parsed_tfrecords, prepare_model
 from keras_dsops.distribution import replicas
-from tests.programs.common import Regressor, Seen, assert_same_outcome, compiled, outcome, shards, use_logical_cpus
-from tests.support import numbered_row
+from tests.programs.common import (
+    Regressor,
+    Seen,
+    Words,
+    assert_same_outcome,
+    compiled,
+    outcome,
+    shards,
+    use_logical_cpus,
+    words,
+)
 from tests.test_ops import plain
 
 REPLICAS = int(os.environ["REPLICAS"])
 DEVICES = use_logical_cpus(REPLICAS)
 STRATEGY = tf.distribute.MirroredStrategy(DEVICES)
-Dataset = tf.data.Dataset
+Dataset, SGD = tf.data.Dataset, keras.optimizers.SGD
 two_devices_suffice = pytest.mark.skipif(REPLICAS != 2, reason="runs with two devices")
 
 
@@ -168,6 +179,84 @@ def test_a_prepared_model_weights_tensorflows_own_uneven_split():
     assert_same_outcome(two.get_weights(), one.get_weights())
 
 
+OPTIMIZERS = {
+    "clipnorm": lambda: SGD(0.1, clipnorm=0.3),
+    "global_clipnorm": lambda: SGD(0.1, global_clipnorm=0.3),
+    "clipvalue": lambda: SGD(0.1, clipvalue=0.1),
+    "loss scaling": lambda: keras.optimizers.LossScaleOptimizer(SGD(0.1, global_clipnorm=0.3)),
+    "several": lambda: keras.optimizers.MultiOptimizer(
+        keras.optimizers.OptimizerMap(SGD(0.1, clipvalue=0.1), {".*embeddings": SGD(0.1)})
+    ),
+    "accumulation": lambda: keras.optimizers.AdamW(
+        keras.optimizers.schedules.ExponentialDecay(0.1, 1, 0.9),
+        weight_decay=0.1,
+        clipnorm=0.3,
+        gradient_accumulation_steps=3,
+        use_ema=True,
+        ema_overwrite_frequency=2,
+    ),
+}
+
+
+def embedder(optimizer, **keywords):
+    """The embedding has a sparse gradient."""
+    keras.utils.set_random_seed(0)
+    layers = [keras.layers.Embedding(6, 2, name="table"), keras.layers.Flatten(name="flat")]
+    layers = [keras.Input([3], dtype="int64", name="tokens"), *layers, keras.layers.Dense(1, name="score")]
+    return compiled(keras.Sequential(layers, name="embedder"), optimizer=optimizer, **keywords)
+
+
+def tokens():
+    random = np.random.default_rng(0)
+    return Dataset.from_tensor_slices((random.integers(0, 6, (25, 3)), random.normal(0, 3, 25))).batch(8)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS if REPLICAS == 2 else ["global_clipnorm"])
+def test_the_optimizer_sees_the_gradient_of_the_whole_batch(name):
+    one = embedder(OPTIMIZERS[name]())
+    with STRATEGY.scope():
+        several = embedder(OPTIMIZERS[name]())
+    several.set_weights(one.get_weights())
+    one.fit(tokens(), epochs=2, verbose=0)
+    several.fit(distribute(tokens(), STRATEGY), epochs=2, verbose=0)
+    assert_same_outcome(several.get_weights(), one.get_weights())
+    assert_same_outcome(*([v.numpy() for v in model.optimizer.variables] for model in (several, one)))
+
+
+@two_devices_suffice
+def test_clipping_leaves_the_optimizer_and_the_saved_file_as_they_were(tmp_path):
+    def after_fit(dataset):
+        with STRATEGY.scope():
+            model = embedder(SGD(0.1, clipnorm=0.3, name="sgd"))
+        model.fit(dataset, verbose=0)
+        model.save(tmp_path / "model.keras")
+        with zipfile.ZipFile(tmp_path / "model.keras") as saved:
+            config = re.sub(rb'"shared_object_id": \d+', b"", saved.read("config.json"))
+            return set(vars(model.optimizer)), config, saved.getinfo("model.weights.h5").file_size
+
+    assert after_fit(distribute(tokens(), STRATEGY)) == after_fit(tokens().take(2))
+
+
+@two_devices_suffice
+def test_an_overflow_on_the_second_replica_skips_the_step():
+    with STRATEGY.scope():
+        model = compiled(Regressor(), optimizer=keras.optimizers.LossScaleOptimizer(SGD(0.1), initial_scale=8.0))
+    batch = {"x": np.ones((2, 2), "float32")}, np.array([1, np.inf], "float32")
+    model.fit(distribute(Dataset.from_tensors(batch), STRATEGY), verbose=0)
+    assert model.optimizer.dynamic_scale.numpy() == 4 and np.allclose(model.get_weights()[0], 0.3)
+
+
+@two_devices_suffice
+@pytest.mark.parametrize("remainder", ["drop", "pad"])
+def test_the_advice_for_another_strategy_works(remainder):
+    strategy, seen = tf.distribute.experimental.CentralStorageStrategy(DEVICES), Seen()
+    dataset = parsed_tfrecords(shards([9]), label="y", batch_size=4, shuffle=False, remainder=remainder)
+    with pytest.raises(TypeError, match=f'TPUStrategy.*straight to `fit`.*dense numeric.*remainder="{remainder}"'):
+        distribute(dataset, strategy)
+    mirrored(seen.note, prepare=False, strategy=strategy).fit(dataset, verbose=0)
+    assert set(seen.take()) == set(range(9 if remainder == "pad" else 8))
+
+
 def test_batch_normalization_and_saving(tmp_path):
     dataset = parsed_tfrecords(shards([9]), inputs="x", label="y", batch_size=8)
     with STRATEGY.scope():
@@ -181,24 +270,6 @@ def test_batch_normalization_and_saving(tmp_path):
     assert b"dsops" not in (tmp_path / "model.keras").read_bytes()
     loaded = keras.saving.load_model(tmp_path / "model.keras")
     np.testing.assert_allclose(loaded.predict(np.ones((2, 2)), verbose=0), model.predict(np.ones((2, 2)), verbose=0))
-
-
-class Words(keras.Model):
-    def __init__(self):
-        super().__init__()
-        self.dense = keras.layers.Dense(1)
-
-    def call(self, x):
-        counts = [tf.strings.length(x["word"]), x["list"].row_lengths(), tf.sparse.reduce_sum(x["sparse"], 1)]
-        return self.dense(tf.reshape(tf.stack([tf.cast(count, "float32") for count in counts], 1), [-1, 3]))
-
-
-def words():
-    files = shards([9], make=lambda n: numbered_row(n) | {"word": b"a" * n, "list": [1] * n, "sparse": [n]})
-    features = {"word": tf.io.FixedLenFeature([], tf.string), "list": tf.io.RaggedFeature(tf.int64)}
-    return parsed_tfrecords(
-        files, features | {"sparse": tf.io.VarLenFeature(tf.int64)}, label="y", batch_size=4, shuffle=False
-    )
 
 
 @two_devices_suffice
@@ -232,7 +303,9 @@ def test_fit_runs_on_the_multi_device_ops(monkeypatch):
 
 
 def used_ops(dataset):
-    _, function = dataset._inputs()[0]._keep
+    while dataset._inputs():
+        [dataset] = dataset._inputs()
+    _, function = dataset._keep
     return {node.op for inner in function.graph.as_graph_def().library.function for node in inner.node_def}
 
 
@@ -253,11 +326,31 @@ class TestStockFaults:
         with pytest.raises(tf.errors.InvalidArgumentError):
             mirrored(prepare=False, steps_per_execution=2).fit(self.data(8).batch(2), verbose=0)
 
+    def test_an_overflow_on_the_second_replica_reaches_the_weights(self):
+        with STRATEGY.scope():
+            model = compiled(Regressor(), optimizer=keras.optimizers.LossScaleOptimizer(SGD(0.1)))
+        model.fit({"x": np.ones((2, 2))}, np.array([1, np.inf]), shuffle=False, verbose=0)
+        assert not np.isfinite(model.get_weights()[0]).any()
+
     def test_moving_statistics_drift_apart(self):
         with STRATEGY.scope():
             model = compiled(keras.Sequential([keras.layers.BatchNormalization(), keras.layers.Dense(1)]))
         model.fit(self.data(4).map(lambda x, y: (x["x"], y)).batch(4), verbose=0)
         assert len(set(model.predict(np.ones((2, 2)), verbose=0)[:, 0])) == 2
+
+    def test_each_replica_clips_its_own_gradient(self):
+        one = compiled(Regressor(), optimizer=SGD(0.1, clipnorm=0.01))
+        with STRATEGY.scope():
+            two = compiled(Regressor(), optimizer=SGD(0.1, clipnorm=0.01))
+        for model in (one, two):
+            model.fit(self.data(4).batch(4), verbose=0)
+        assert np.abs(one.get_weights()[0] - two.get_weights()[0]).max() > 1e-4
+
+    def test_gradient_accumulation_fails(self):
+        with STRATEGY.scope():
+            model = compiled(Regressor(), optimizer=SGD(gradient_accumulation_steps=2))
+        with pytest.raises(RuntimeError, match="merge_call"):
+            model.fit(self.data(4).batch(4), verbose=0)
 
     def test_an_uneven_last_batch_changes_the_gradient(self):
         one, two = compiled(Regressor()), mirrored(prepare=False)
@@ -301,6 +394,23 @@ def test_iterator_with_composites_and_a_short_last_step():
 
     iterator.initialize()
     assert total(iterator) == total(distribute(dataset, STRATEGY)) == 55
+
+
+@two_devices_suffice
+def test_no_reader_starts_the_tuner_whose_sleep_would_hold_up_its_end():
+    readers = ops.MultiDeviceIterator(Dataset.range(4), DEVICES)._shards.shard_datasets
+    assert [dataset.options().autotune.enabled for dataset in readers] == [False, False]
+
+
+@two_devices_suffice
+def test_moving_statistics_of_several_dtypes():
+    with STRATEGY.scope():
+        options = {"momentum": 0.0, "center": False, "scale": False}
+        layers = [keras.layers.BatchNormalization(dtype=dtype, **options) for dtype in ("float32", "bfloat16")]
+        model = compiled(keras.Sequential([keras.Input([1]), *layers, keras.layers.Dense(1)]))
+    rows = np.array([[0], [2], [7]], "float32")
+    model.fit(distribute(Dataset.from_tensor_slices((rows, rows)).batch(3), STRATEGY), verbose=0)
+    assert layers[0].moving_mean.numpy() == pytest.approx([3])
 
 
 @two_devices_suffice

@@ -7,8 +7,10 @@ import sys
 import keras
 import pytest
 import tensorflow as tf
+from tensorflow.python.eager import context
 
 from keras_dsops import distribute, parsed_tfrecords, prepare_model
+from keras_dsops.distribution.workers import Workers
 from tests.programs.common import Regressor, Seen, assert_same_outcome, compiled, outcome
 
 strategy = tf.distribute.MultiWorkerMirroredStrategy()
@@ -44,6 +46,32 @@ for name, options in [("one", {}), ("uneven", {"batch_size": 14}), ("compressed"
             next(iter(unseeded))  # A peek on one worker must not put it out of step.
         fitted.fit(train, verbose=0)
         report[name].append(seen.take())
+
+# Clipping, with the gradients summed over the workers first.
+weights = []
+for scope, share in [(tf.distribute.get_strategy().scope(), None), (strategy.scope(), strategy)]:
+    with scope:
+        optimizer = keras.optimizers.SGD(0.1, global_clipnorm=0.1, gradient_accumulation_steps=2)
+        clipped = compiled(Regressor(), optimizer=keras.optimizers.LossScaleOptimizer(optimizer))
+    dataset = parsed_tfrecords(directory / "one", label="y", batch_size=20, seed=0)
+    clipped.fit(distribute(dataset, share) if share else dataset, verbose=0)
+    weights.append(clipped.get_weights())
+assert_same_outcome(*weights)
+
+# `Resume` asks this after every step, so it must not trace a function each time.
+workers = Workers(strategy)
+assert workers.exchange("x" * number) == ["", "x"] and workers.any(number == 1, False) == [True, False]
+functions = set(context.context().list_function_names())
+assert workers.any(False) == [False] and set(context.context().list_function_names()) <= functions
+
+# TensorFlow's collectives on GPUs take few types, and cannot sum int32. The kernel registry does not show that.
+summable = {tf.float16, tf.float32, tf.float64, tf.int64}
+allowed = {"CollectiveReduceV2": summable, "CollectiveGatherV2": summable | {tf.int32}}
+used = {name: set() for name in allowed}
+for function in map(context.context().get_function_def, context.context().list_function_names()):
+    for node in (node for node in function.node_def if node.op in allowed and node.attr["T"].type):
+        used[node.op].add(tf.as_dtype(node.attr["T"].type))
+assert all(used[name] and used[name] <= allowed[name] for name in allowed), used
 
 large = distribute(parsed_tfrecords(directory / "large", inputs="id", batch_size=64), strategy)
 list(large.take(1))
