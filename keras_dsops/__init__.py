@@ -3,7 +3,10 @@
 import os as _os
 import sys as _sys
 
+__version__ = "0.1.0"
 __all__ = [
+    "Damage",
+    "DataError",
     "Image",
     "RecordDataset",
     "Schema",
@@ -11,6 +14,7 @@ __all__ = [
     "Skip",
     "Tensor",
     "Tuning",
+    "__version__",
     "build_index",
     "callbacks",
     "distribute",
@@ -42,9 +46,11 @@ if not _is_command_line():
     from keras_dsops.catalog.verify import verify
     from keras_dsops.distribution.distribute import distribute
     from keras_dsops.distribution.model import prepare_model
+    from keras_dsops.messages import DataError
     from keras_dsops.options import Service, Skip, Tuning
     from keras_dsops.pipeline.dataset import RecordDataset
     from keras_dsops.pipeline.factory import parsed_tfrecords
+    from keras_dsops.records.framing import Damage
     from keras_dsops.schema.features import Image, Tensor
     from keras_dsops.schema.schema import Schema
     from keras_dsops.serving import export

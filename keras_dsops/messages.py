@@ -54,7 +54,7 @@ def differences(one: Mapping[str, object], other: Mapping[str, object], first: s
 def warn(message: str) -> None:
     """Warns at the line of the user's code that called the package."""
     level, frame = 1, inspect.currentframe()
-    while frame and frame.f_globals.get("__name__", "").startswith(("keras_dsops.", "contextlib")):
+    while frame and frame.f_globals.get("__name__", "").startswith(("keras_dsops.", "keras.", "contextlib")):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, stacklevel=level)
 

@@ -6,11 +6,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_dsops.messages import warn
 from keras_dsops.ops.python_calls import calls_python
 from keras_dsops.pipeline.dataset import RecordDataset, parts_of
 from keras_dsops.pipeline.parser import Parser
-from keras_dsops.pipeline.preprocessing import for_inference
 from keras_dsops.pipeline.roles import names_in, select
+from keras_dsops.pipeline.transform import TAKE_TRAINING, Transform, is_random
 from keras_dsops.records import paths
 
 
@@ -28,7 +29,7 @@ def export(model: keras.Model, path: paths.Path, dataset: RecordDataset) -> None
         raise ValueError("`model` must be a `keras.Model` that has been built or trained.")
     if keras.backend.backend() not in ("tensorflow", "jax"):
         raise ValueError("Export needs the TensorFlow or JAX backend. Save the model as `.keras`, and load it on one.")
-    inputs, transform = recipe.roles.inputs, for_inference(recipe.transform)
+    inputs, transform = recipe.roles.inputs, recipe.transform and Transform(recipe.transform.function, training=False)
     parser = Parser(dataset.schema.select(names_in(inputs, "inputs")))
 
     @tf.function
@@ -40,6 +41,8 @@ def export(model: keras.Model, path: paths.Path, dataset: RecordDataset) -> None
     prepared = prepare.get_concrete_function(examples)
     if calls_python(prepared.graph.as_graph_def()):
         raise ValueError("`transform` calls Python (`py_function`, `numpy_function`), which a SavedModel cannot hold.")
+    if is_random(prepared):
+        warn(f"`transform` is random even with `training=False`, so the exported model will be too. {TAKE_TRAINING}")
     x_spec = tf.nest.map_structure(tf.type_spec_from_value, prepared.structured_outputs)
 
     predict = model

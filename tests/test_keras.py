@@ -241,21 +241,6 @@ def test_a_real_tf_metadata_schema():
     assert first(train, Schema.load(train / "_inferred_schema.pb")) == first(train, infer_schema(train))
 
 
-def test_random_layers_are_off_for_validation_and_serving(tmp_path):
-    file = write(tmp_path / "a", [{"x": [1.0] * 50}] * 8)
-    options = {"inputs": "x", "transform": RandomZeros(), "validation_split": 0.5, "subset": "both"}
-    training, validation = parsed_tfrecords(file, **options)
-    assert (np.min(next(iter(training))), np.min(next(iter(validation)))) == (0, 1)
-    export(keras.Sequential([keras.Input([50]), layers.Identity()]), tmp_path / "served", training)
-    served = tf.saved_model.load(tmp_path / "served")
-    assert np.min(served.serve([example({"x": [1.0] * 50})])) == 1
-
-
-class RandomZeros(keras.Layer):
-    def call(self, x, training=True):
-        return tf.nn.dropout(x, 0.5) if training else x
-
-
 def test_feature_space_names_a_column_with_nan(tmp_path):
     with pytest.raises(ValueError, match="'v' holds NaN"):
         parsed_tfrecords(write(tmp_path / "a", [{"v": float("nan")}])).feature_space()

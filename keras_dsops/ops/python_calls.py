@@ -6,13 +6,18 @@ waits for ever. So at exit the sources run dry, and the interpreter waits for th
 
 import atexit
 import contextlib
+import contextvars
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+import numpy as np
 import tensorflow as tf
+
+from keras_dsops.ops.buffers import watched_integer
 
 _QUIET_SECONDS = 0.05
 _LONGEST_CALL_SECONDS = 10
@@ -55,9 +60,38 @@ def interruptibly(function: Callable[[], _Result]) -> _Result:
         del result  # An exception in it refers to this frame, and would keep the iterator alive.
 
 
+class FunctionOwner:
+    """Owns the Python functions of the graphs that are traced in `with owner.collecting()`.
+
+    A traced graph is full of reference cycles. If it owned the functions, the buffers and caches that they use would
+    outlive their dataset until the next full collection, which in a process that has imported TensorFlow is rare.
+    """
+
+    def __init__(self) -> None:
+        self.functions: list[Callable[..., Any]] = []
+
+    def kept_alive_by(self, value: int) -> np.ndarray:
+        """The value, for a Python call to return. This owner lives for as long as TensorFlow holds it."""
+        return watched_integer(value, lambda: self)
+
+    @contextlib.contextmanager
+    def collecting(self) -> Iterator[None]:
+        token = _owner.set(self)
+        try:
+            yield
+        finally:
+            _owner.reset(token)
+
+
+_owner: contextvars.ContextVar[FunctionOwner | None] = contextvars.ContextVar("owner", default=None)
+
+
 def call_python(function: Callable[..., Any], arguments: Sequence[tf.Tensor], dtypes: Any, eager: bool = False) -> Any:
     """`tf.numpy_function`, or `tf.py_function` if `eager`."""
     _drain_at_exit()
+    if owner := _owner.get():
+        owner.functions.append(function)
+        function = weakref.proxy(function)
 
     def counted(*values: Any) -> Any:
         with under_way():
@@ -76,6 +110,10 @@ def _drain_at_exit() -> None:
                 pass
 
 
-def calls_python(graph: tf.compat.v1.GraphDef) -> bool:
+def ops_in(graph: tf.compat.v1.GraphDef) -> set[str]:
     nodes = (*graph.node, *(node for function in graph.library.function for node in function.node_def))
-    return any(node.op in ("PyFunc", "PyFuncStateless", "EagerPyFunc") for node in nodes)
+    return {node.op for node in nodes}
+
+
+def calls_python(graph: tf.compat.v1.GraphDef) -> bool:
+    return not ops_in(graph).isdisjoint(("PyFunc", "PyFuncStateless", "EagerPyFunc"))

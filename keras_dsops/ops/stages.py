@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_dsops import internals
-from keras_dsops.ops.buffers import aligned_bytes
+from keras_dsops.ops.buffers import watched_integer
 from keras_dsops.ops.common import determinism, variant_of
 from keras_dsops.ops.python_calls import call_python, is_exiting
 
@@ -34,7 +33,18 @@ def apply(
     one_thread: bool = True,
 ) -> tf.data.Dataset:
     """A map. On `one_thread` small ops cost less, but an error does not name the op that raised it."""
-    traced, spec = internals.trace(function, dataset.element_spec)
+    return apply_traced(dataset, *internals.trace(function, dataset.element_spec), calls, deterministic, one_thread)
+
+
+def apply_traced(
+    dataset: tf.data.Dataset,
+    traced: Any,
+    spec: Any,
+    calls: int | None = None,
+    deterministic: bool = True,
+    one_thread: bool = True,
+) -> tf.data.Dataset:
+    """`apply`, for what `internals.trace` returned."""
     options = {"use_inter_op_parallelism": not one_thread, "preserve_cardinality": True}
     if calls is None:
         return _stage(tf.raw_ops.MapDataset, dataset, traced, spec, **options)
@@ -72,11 +82,9 @@ def from_python(
     dtypes = internals.output_signature(spec)["output_types"]
 
     def begin(*values: np.ndarray) -> np.ndarray:
-        ticket = aligned_bytes(8).view(np.int64).reshape(())
-        ticket[()] = number = next(numbers)
+        number = next(numbers)
         running[number] = generate(*map(int, values))
-        weakref.finalize(ticket, running.pop, number).atexit = False
-        return ticket
+        return watched_integer(number, functools.partial(running.pop, number))
 
     def advance(ticket: np.ndarray) -> list[np.ndarray]:
         if is_exiting():

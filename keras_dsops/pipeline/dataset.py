@@ -2,10 +2,12 @@
 
 import collections
 import dataclasses
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import keras
+import numpy as np
 import tensorflow as tf
 from rich.filesize import decimal
 
@@ -14,9 +16,10 @@ from keras_dsops.catalog.sources import describe_files
 from keras_dsops.messages import listing
 from keras_dsops.ops import stages
 from keras_dsops.ops.common import variant_of
-from keras_dsops.ops.python_calls import call_python
-from keras_dsops.pipeline import keras_checks, position, preprocessing
+from keras_dsops.ops.python_calls import FunctionOwner, call_python
+from keras_dsops.pipeline import position, preprocessing
 from keras_dsops.pipeline.cursor import Cursor
+from keras_dsops.pipeline.derived import DerivedDataset
 from keras_dsops.pipeline.graph import one_pass
 from keras_dsops.pipeline.iterator import BatchIterator
 from keras_dsops.pipeline.layout import Layout
@@ -33,30 +36,39 @@ def passes(
 ) -> tf.data.Dataset:
     """A dataset that is `build(key, start)` for the cursor's next epoch, each time it is read."""
 
+    owner = FunctionOwner()
+    weak_owner = weakref.proxy(owner)
+
+    def begin_pass() -> tuple[np.ndarray, np.int64]:
+        key, start = cursor.begin_pass()
+        # The pass's stages hold its key, so their threads keep the functions even if the dataset goes first.
+        return weak_owner.kept_alive_by(int(key)), start
+
     def begin(_: tf.Tensor) -> tf.data.Dataset:
-        key, start = call_python(cursor.begin_pass, [], [tf.int64, tf.int64])
+        key, start = call_python(begin_pass, [], [tf.int64, tf.int64])
         return build(tf.reshape(key, []), tf.reshape(start, []))
 
-    with internals.tracing(own_code=True):
+    with internals.tracing(own_code=True), owner.collecting():
         dataset = stages.flat_map(
             tf.data.Dataset.range(1, name="for_several_workers_use_keras_dsops_distribute"), begin
         )
         dataset = dataset if steps is None else stages.with_length(dataset, steps)
+    dataset = internals.VariantDataset(variant_of(dataset), dataset.element_spec, [dataset], keep=owner)
     options = tf.data.Options()
     # There are no files for TensorFlow to find, so among several workers it fails rather than lose records.
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.FILE
     return stages.untuned(dataset).with_options(options)
 
 
-class RecordDataset(internals.VariantDataset):
+class RecordDataset(DerivedDataset):
     """The `tf.data.Dataset` that `parsed_tfrecords` returns. Each pass over it is the next epoch."""
 
     class_names: list[str] | None = None
 
     def __init__(self, recipe: Recipe, cursor: Cursor) -> None:
         self._recipe, self._cursor = recipe, cursor
-        dataset = passes(cursor, lambda key, start: one_pass(recipe, key, start), recipe.steps)
-        super().__init__(variant_of(dataset), dataset.element_spec, [dataset])
+        self._unpadded: RecordDataset | None = None
+        super().__init__(passes(cursor, lambda key, start: one_pass(recipe, key, start), recipe.steps))
 
     @property
     def schema(self) -> Schema:
@@ -75,17 +87,11 @@ class RecordDataset(internals.VariantDataset):
             else super().__iter__()
         )
 
-    def cardinality(self) -> tf.Tensor:
-        self._check_caller()
-        return super().cardinality()
-
-    def map(self, *arguments: Any, **keywords: Any) -> tf.data.Dataset:
-        self._check_caller()  # Keras maps the dataset first if it has a `class_weight`.
-        return super().map(*arguments, **keywords)
-
-    def _check_caller(self) -> None:
-        if (model := internals.model_that_asks()) is not None:
-            keras_checks.check_model(model, self._recipe, self.element_spec)
+    def _without_fillers(self) -> "RecordDataset":
+        """The same passes, with the last batch cut back to its real rows."""
+        if self._unpadded is None:
+            self._unpadded = RecordDataset(dataclasses.replace(self._recipe, drops_fillers=True), self._cursor)
+        return self._unpadded
 
     def __len__(self) -> int:
         if self._recipe.steps is None:

@@ -10,6 +10,7 @@ from typing import Any
 
 from keras_dsops.catalog import faults, indexing
 from keras_dsops.catalog.sources import Source, describe_files, gather_evidence, open_sources
+from keras_dsops.internals.keras_requests import requests_are_visible
 from keras_dsops.messages import DataError, check_choice, check_int, listing, warn
 from keras_dsops.ops import service_probe
 from keras_dsops.options import Service, Skip, Tuning
@@ -18,10 +19,10 @@ from keras_dsops.pipeline.dataset import RecordDataset
 from keras_dsops.pipeline.graph import with_cache
 from keras_dsops.pipeline.layout import Layout
 from keras_dsops.pipeline.parser import Parser
-from keras_dsops.pipeline.preprocessing import for_inference
 from keras_dsops.pipeline.recipe import Recipe, window_size
 from keras_dsops.pipeline.roles import Roles, Selector, names_in
 from keras_dsops.pipeline.stream_reader import StreamReader, Surprises
+from keras_dsops.pipeline.transform import TAKE_TRAINING, Transform
 from keras_dsops.plan.split import Split
 from keras_dsops.records import paths, storage
 from keras_dsops.records.index import FileIndex
@@ -45,7 +46,8 @@ def parsed_tfrecords(
     seed: int | None = None,
     validation_split: float | None = None,
     subset: str | None = None,
-    transform: Callable[[Any], Any] | None = None,
+    transform: Callable[..., Any] | None = None,
+    training: bool | None = None,
     cache: bool | paths.Path = False,
     on_error: str | Skip = "raise",
     index: bool | str = "auto",
@@ -73,7 +75,9 @@ def parsed_tfrecords(
         seed: Fixes the orders. `None` follows `keras.utils.set_random_seed`.
         validation_split: The fraction of records set aside. The parts do not depend on `seed`.
         subset: `"training"`, `"validation"`, or `"both"` for a pair whose second part is not shuffled.
-        transform: A function or Keras layer that is run on each batch of `x`.
+        transform: A function or Keras layer that is run on each batch of `x`. It gets `training`, if it takes that.
+        training: Whether this data is trained on, which switches `Image`'s randomness and `transform`'s. `None` is
+            true for shuffled data and false for a validation subset; on other data `transform` keeps its own default.
         cache: `True` keeps the parsed, decoded features in memory; a local directory keeps them on disk, for later
             runs too. The batches are the same as without it.
         on_error: `"raise"`, or `Skip(max_records=...)`.
@@ -104,7 +108,8 @@ class Request:
     seed: int | None
     validation_split: float | None
     subset: str | None
-    transform: Callable[[Any], Any] | None
+    transform: Callable[..., Any] | None
+    training: bool | None
     cache: bool | paths.Path
     on_error: str | Skip
     index: bool | str
@@ -127,6 +132,9 @@ class Request:
         check_int("batch_size", self.batch_size, 1, MAX_BATCH_SIZE)
         check_choice("remainder", self.remainder, ("keep", "drop", "pad"))
         check_choice("shuffle", self.shuffle, (True, False))
+        check_choice("training", self.training, (None, True, False))
+        if self.training and self.subset == "validation":
+            raise ValueError("A validation subset is never trained on. Leave out `training=True` or `subset`.")
         check_choice("index", self.index, ("auto", True, False))
         if self.label is None and (self.sample_weight is not None or self.remainder == "pad"):
             raise ValueError('`sample_weight` and `remainder="pad"` give `(x, y, w)`, so they need a `label`.')
@@ -190,27 +198,41 @@ class Request:
                 if is_indexed
                 else StreamReader(part, parser.needs, skip, surprises)
             )
+            training = self._is_training(subset)
             recipe = Recipe(
                 part,
                 reader,
                 skipped,
-                Parser(schema, augment=shuffle and subset != "validation"),
+                Parser(schema, augment=bool(training)),
                 roles,
                 int(self.batch_size),
                 self.remainder,
                 shuffle,
-                for_inference(self.transform) if subset == "validation" else self.transform,
+                training,
+                None if self.transform is None else Transform(self.transform, training),
                 tuning,
                 self._service(),
             )
             _refuse_empty(recipe, subset)
-            return RecordDataset(
-                recipe if self.cache is False else with_cache(recipe, self.cache), Cursor(seed, self.seed is not None)
-            )
+            recipe = recipe if self.cache is False else with_cache(recipe, self.cache)
+            built = RecordDataset(recipe, Cursor(seed, self.seed is not None))
+            _warn_of_unwanted_randomness(recipe)
+            return built
 
+        if self.remainder == "pad" and not requests_are_visible():
+            warn(
+                "This version of Keras does not show what it reads a dataset for, so `evaluate` and `predict` will "
+                'count the rows that `remainder="pad"` adds. Use `remainder="keep"` for those, or upgrade keras_dsops.'
+            )
         if self.subset == "both":
             return dataset("training", self.shuffle), dataset("validation", False)
         return dataset(self.subset, self.shuffle)
+
+    def _is_training(self, subset: str | None) -> bool | None:
+        """`None` if nothing says."""
+        if subset == "validation":
+            return False
+        return (self.shuffle or None) if self.training is None else self.training
 
     def _choose_features(self, evidence: Evidence) -> tuple[Roles, Schema, Surprises]:
         given = self.features or {}
@@ -229,6 +251,16 @@ class Request:
             )
         known = None if self.features or self.inputs or evidence.is_described else {*survey.names, *schema}
         return Roles(inputs, self.label, self.sample_weight), schema, Surprises(filled - set(missing), known)
+
+
+def _warn_of_unwanted_randomness(recipe: Recipe) -> None:
+    if recipe.transform_is_random and recipe.training is None:
+        warn(
+            "`transform` is random, and runs on unshuffled data, which is usually for testing. Pass `training=False` "
+            "to switch its randomness off, or `training=True` if this is training data."
+        )
+    elif recipe.transform_is_random and not recipe.training:
+        warn(f"`transform` is random even on data that is not for training. {TAKE_TRAINING}")
 
 
 def _refuse_empty(recipe: Recipe, subset: str | None) -> None:

@@ -1,7 +1,6 @@
 """The graph of one pass: read, parse, decode, assemble."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,14 +8,16 @@ import tensorflow as tf
 
 from keras_dsops import internals, ops
 from keras_dsops.ops import stages
-from keras_dsops.ops.rows import in_slices, row_count
-from keras_dsops.options import parallel_calls, window_bytes
-from keras_dsops.pipeline import fast_reader, keras_checks, portable_reader, window_graph
+from keras_dsops.ops.python_calls import FunctionOwner
+from keras_dsops.ops.rows import in_slices, row_count, rows_of
+from keras_dsops.options import Service, parallel_calls, window_bytes
+from keras_dsops.pipeline import elements, fast_reader, portable_reader, window_graph
 from keras_dsops.pipeline.caching import fill_cache
 from keras_dsops.pipeline.layout import Layout
 from keras_dsops.pipeline.parser import Columns
 from keras_dsops.pipeline.recipe import Recipe
 from keras_dsops.pipeline.service_reader import ServiceReader
+from keras_dsops.pipeline.weights import zero_weights
 from keras_dsops.records import paths
 
 _LARGE_TENSOR_BYTES = 2**16
@@ -25,14 +26,31 @@ _LARGE_TENSOR_BYTES = 2**16
 def one_pass(recipe: Recipe, key: tf.Tensor, start: tf.Tensor) -> tf.data.Dataset:
     """The batches of the epoch that `key` stands for, from step `start` on."""
     if recipe.service and isinstance(recipe.reader, Layout):
-        to_batches = functools.partial(batches_from_records, recipe.in_order())
-        return ServiceReader(recipe, recipe.reader, recipe.service, to_batches).dataset(key, start).prefetch(2)
+        return _from_service(recipe.in_order(), recipe.reader, recipe.service, key, start).prefetch(2)
     if (cache := recipe.cache) and isinstance(recipe.reader, Layout):
         rows = cache.row_numbers(recipe, recipe.reader, key, start)
         batches = _batches(recipe, _per_chunk(recipe, rows, lambda chunk: _element(recipe, cache.columns(chunk), key)))
     else:
         batches = batches_from_records(recipe, read(recipe, key, start), key)
-    return batches.prefetch(2 * recipe.batches_per_chunk)
+    return _finished(recipe, _transformed(recipe, batches)).prefetch(2 * recipe.batches_per_chunk)
+
+
+def _from_service(
+    recipe: Recipe, layout: Layout, service: Service, key: tf.Tensor, start: tf.Tensor
+) -> tf.data.Dataset:
+    transform, is_transformed = recipe.transform, False
+
+    def on_workers(chunks: tf.data.Dataset, key: tf.Tensor, steps: tf.data.Dataset) -> tf.data.Dataset:
+        nonlocal is_transformed
+        batches = batches_from_records(recipe, chunks, key)
+        if transform and transform.can_run_on_workers(batches.element_spec):
+            share = recipe.share
+            seeds = stages.apply(steps, lambda step: tf.stack([key, step * share.replicas + share.first]))
+            batches, is_transformed = transform.over_seeded(batches, seeds, parallel_calls(recipe.tuning)), True
+        return _with_thread_limit(recipe, batches)
+
+    batches = ServiceReader(recipe, layout, service, on_workers).dataset(key, start)
+    return _finished(recipe, batches if is_transformed else _transformed(recipe, batches))
 
 
 def read(recipe: Recipe, key: tf.Tensor, start: tf.Tensor) -> tf.data.Dataset:
@@ -50,7 +68,9 @@ def read(recipe: Recipe, key: tf.Tensor, start: tf.Tensor) -> tf.data.Dataset:
         order = recipe.order_key(key)
         if isinstance(reader, Layout):
             return fast_reader.indexed_jobs(reader, recipe.plan(reader), buffers, order, start)
-        return reader.jobs(order, start, recipe.batch_size, window_bytes(tuning), recipe.remainder == "drop", buffers)
+        # These go with the pass: Keras keeps a dataset of unknown length in a reference cycle.
+        own = window_graph.WindowBuffers()
+        return reader.jobs(order, start, recipe.batch_size, window_bytes(tuning), recipe.remainder == "drop", own)
 
     return window_graph.read_chunks(jobs, key, start, recipe.chunk_rows, tuning.cycle_length)
 
@@ -72,7 +92,8 @@ def batches_from_parsed(recipe: Recipe, parsed: tf.data.Dataset, key: tf.Tensor)
 def with_cache(recipe: Recipe, place: bool | paths.Path) -> Recipe:
     """Parses and decodes every record once, unless `place` is a directory that has the result."""
     whole = dataclasses.replace(recipe.in_order(), shuffle=False, remainder="keep", batch_size=recipe.bulk_rows)
-    with internals.tracing(own_code=True):
+    owner = FunctionOwner()
+    with internals.tracing(own_code=True), owner.collecting():
         zero = tf.constant(0, tf.int64)
         columns = _per_chunk(whole, parse(whole, read(whole, zero, zero)), whole.parser.columns)
     return dataclasses.replace(recipe, cache=fill_cache(recipe, stages.untuned(columns), place))
@@ -94,47 +115,42 @@ def _element(recipe: Recipe, columns: Columns, key: tf.Tensor) -> Any:
     rows = tf.range(count + -count % recipe.local_batch_size)
     padded = tf.nest.map_structure(lambda column: tf.gather(column, rows % count), columns)
     x, y, *weight = recipe.roles.assemble(recipe.parser.finish(padded, key))
-    return x, y, zero_weights(y, weight[0] if weight else None, rows < count)
+    element = x, y, zero_weights(y, weight[0] if weight else None, rows < count)
+    return (*element, rows < count) if recipe.drops_fillers else element
 
 
-def zero_weights(label: Any, weight: Any, is_real: tf.Tensor) -> Any:
-    """Sample weights that are zero on filler rows."""
-    if weight is None:
-        return tf.nest.map_structure(lambda _: tf.cast(is_real, tf.float32), label)
-
-    def masked(values: tf.Tensor) -> tf.Tensor:
-        return tf.where(tf.reshape(is_real, [-1] + [1] * (values.shape.rank - 1)), values, tf.zeros_like(values))
-
-    return tf.nest.map_structure(masked, weight)
-
-
-def _batches(recipe: Recipe, elements: tf.data.Dataset) -> tf.data.Dataset:
-    tuning, transform = recipe.tuning, recipe.transform
-    batches = _sliced(recipe, elements)
+def _batches(recipe: Recipe, chunks: tf.data.Dataset) -> tf.data.Dataset:
+    batches = _sliced(recipe, chunks)
     size = None if recipe.remainder == "keep" else recipe.local_batch_size
-    batches = stages.with_spec(batches, with_batch_size(batches.element_spec, size))
-    if transform is not None:
-        with internals.tracing(own_code=False):
-            batches = batches.map(
-                lambda x, *rest: (transform(x), *rest) if rest else transform(x),
-                num_parallel_calls=parallel_calls(tuning),
-                deterministic=tuning.deterministic,
-            )
-    if recipe.feeds_model and keras_checks.wraps_integers(batches.element_spec):
-        batches = stages.apply(batches, keras_checks.check_integers)
-    if tuning.intra_op_parallelism is not None:
-        batches = ops.max_intra_op_parallelism(batches, tuning.intra_op_parallelism)
-    return batches
+    return stages.with_spec(batches, with_batch_size(batches.element_spec, size))
 
 
-def _sliced(recipe: Recipe, elements: tf.data.Dataset) -> tf.data.Dataset:
+def _transformed(recipe: Recipe, batches: tf.data.Dataset) -> tf.data.Dataset:
+    tuning = recipe.tuning
+    return recipe.transform.over(batches, parallel_calls(tuning), tuning.deterministic) if recipe.transform else batches
+
+
+def _finished(recipe: Recipe, batches: tf.data.Dataset) -> tf.data.Dataset:
+    if recipe.drops_fillers:  # Only now, because `transform` may rely on a static batch size.
+        batches = stages.apply(batches, lambda x, y, w, is_real: rows_of((x, y, w), 0, tf.math.count_nonzero(is_real)))
+    if recipe.feeds_model and elements.wraps_integers(batches.element_spec):
+        batches = stages.apply(batches, elements.check_integers)
+    return _with_thread_limit(recipe, batches)
+
+
+def _with_thread_limit(recipe: Recipe, batches: tf.data.Dataset) -> tf.data.Dataset:
+    threads = recipe.tuning.intra_op_parallelism
+    return batches if threads is None else ops.max_intra_op_parallelism(batches, threads)
+
+
+def _sliced(recipe: Recipe, chunks: tf.data.Dataset) -> tf.data.Dataset:
     """`rebatch` copies, but costs less for each tensor than slices do."""
     size = recipe.local_batch_size
     if recipe.batches_per_chunk == 1:
-        return elements
-    if recipe.batch_bytes < _LARGE_TENSOR_BYTES * len(tf.nest.flatten(elements.element_spec)):
-        return elements.rebatch(size)
-    return stages.flat_map(elements, lambda *parts: in_slices(parts if len(parts) > 1 else parts[0], size))
+        return chunks
+    if recipe.batch_bytes < _LARGE_TENSOR_BYTES * len(tf.nest.flatten(chunks.element_spec)):
+        return chunks.rebatch(size)
+    return stages.flat_map(chunks, lambda *parts: in_slices(parts if len(parts) > 1 else parts[0], size))
 
 
 def with_batch_size(element_spec: Any, size: int | None) -> Any:

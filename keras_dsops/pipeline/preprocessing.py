@@ -1,8 +1,6 @@
 """Keras inputs and preprocessing layers that match a dataset."""
 
 import collections
-import functools
-import inspect
 import re
 from typing import Any
 
@@ -30,13 +28,6 @@ def keras_inputs(x_spec: Any) -> Any:
         name += f"__{uses[name]}" * (uses[name] > 1)
         inputs.append(keras.Input(tuple(spec.shape[1:]), name=name, **keras_tensor_arguments(spec)))
     return keras.tree.pack_sequence_as(x_spec, inputs)
-
-
-def for_inference(transform: Any) -> Any:
-    """Keras's random layers are in training mode unless they are told otherwise."""
-    if isinstance(transform, keras.Layer) and "training" in inspect.signature(transform.call).parameters:
-        return functools.partial(transform, training=False)
-    return transform
 
 
 def adapt(layer: Any, x: tf.data.Dataset) -> None:

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from keras_dsops.catalog.faults import Tally
@@ -15,6 +15,7 @@ from keras_dsops.pipeline.layout import Layout
 from keras_dsops.pipeline.parser import Parser
 from keras_dsops.pipeline.roles import Roles
 from keras_dsops.pipeline.stream_reader import StreamReader
+from keras_dsops.pipeline.transform import Transform
 from keras_dsops.plan.blocks import OPEN_FILES
 from keras_dsops.plan.epoch import WHOLE, Plan, Share
 from keras_dsops.schema.schema import canonical
@@ -30,7 +31,10 @@ _CHUNK_BYTES = 2**23
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Recipe:
-    """`reader` is a `Layout` for indexed files. `share` is the part of each batch that this process reads."""
+    """`reader` is a `Layout` for indexed files. `share` is the part of each batch that this process reads.
+
+    With `drops_fillers`, the rows that `remainder="pad"` adds are taken out again at the end.
+    """
 
     sources: Sequence[Source]
     reader: Layout | StreamReader
@@ -40,12 +44,14 @@ class Recipe:
     batch_size: int
     remainder: str
     shuffle: bool
-    transform: Callable[[Any], Any] | None
+    training: bool | None
+    transform: Transform | None
     tuning: Tuning
     service: Service | None
     cache: "ColumnCache | None" = None
     share: Share = WHOLE
     feeds_model: bool = True
+    drops_fillers: bool = False
 
     @functools.cached_property
     def num_records(self) -> int | None:
@@ -67,6 +73,14 @@ class Recipe:
 
     def steps_for(self, records: int) -> int:
         return records // self.batch_size if self.remainder == "drop" else -(-records // self.batch_size)
+
+    @property
+    def transform_is_random(self) -> bool:
+        return self.transform is not None and self.transform.is_random
+
+    @property
+    def is_augmented(self) -> bool:
+        return self.transform_is_random or bool(self.parser.augments)
 
     @property
     def local_batch_size(self) -> int:

@@ -31,14 +31,14 @@ Batch = list[tf.Tensor]
 
 
 class ServiceReader:
-    """`to_batches(chunks, key)` is the part of the pipeline that runs on the workers after reading."""
+    """`to_batches(chunks, key, steps)` is the part of the pipeline that runs on the workers after reading."""
 
     def __init__(
         self,
         recipe: Recipe,
         layout: Layout,
         service: Service,
-        to_batches: Callable[[tf.data.Dataset, tf.Tensor], tf.data.Dataset],
+        to_batches: Callable[[tf.data.Dataset, tf.Tensor, tf.data.Dataset], tf.data.Dataset],
     ) -> None:
         self._recipe, self._layout, self._service = recipe, layout, service
         self._address = service_probe.split_address(service.address)[1]
@@ -51,7 +51,8 @@ class ServiceReader:
                 for number, (name, spec) in enumerate(UNIT_SPEC.items())
             }
             chunks = portable_reader.cut(portable_reader.load_unit(unit, recipe.tuning.cycle_length), recipe.chunk_rows)
-            return tf.data.Dataset.zip(to_batches(chunks, key), tf.data.Dataset.range(unit["first_step"], 2**62))
+            steps = tf.data.Dataset.range(unit["first_step"], 2**62)
+            return tf.data.Dataset.zip(to_batches(chunks, key, steps), steps)
 
         def work(key: tf.Tensor, units: tf.Tensor) -> tf.Tensor:
             with internals.tracing(own_code=True):

@@ -21,13 +21,14 @@ from keras_dsops.pipeline import service_reader
 from keras_dsops.service import local_cluster
 from keras_dsops.service.cluster import running_server, wait_until_ready
 from tests.forking import Python
-from tests.programs.common import shards
+from tests.programs.common import shards, use_logical_cpus
 from tests.support import finish, free_port, ids, last_json, start_python, start_workers
 from tests.test_invariants import Recorder
 from tests.test_ops import graph_nodes
 
 Dataset = tf.data.Dataset
 RECORDS = 4003
+use_logical_cpus(2)
 FILES = shards([2500, 1500, 3], ["", "GZIP"])
 
 
@@ -190,6 +191,42 @@ def test_python_transforms_and_unseen_files_are_named(cluster):
     shutil.rmtree(files)
     with pytest.raises(tf.errors.OpError, match=f"cannot see '{files}"):
         ids(dataset)
+
+
+class Noise(keras.Layer):
+    def __init__(self):
+        super().__init__()
+        self.generator = keras.random.SeedGenerator(0)
+
+    def call(self, x):
+        return keras.random.uniform([1], seed=self.generator) + tf.zeros_like(x, tf.float32)
+
+
+@pytest.mark.parametrize("kind", ["layer", "layer on a device", "generator"])
+def test_a_random_transform_never_repeats_its_draws(cluster, kind, monkeypatch):
+    with tf.device("CPU:1" if kind == "layer on a device" else "CPU:0"):
+        generator, layer = tf.random.Generator.from_seed(0), Noise()
+    transform = (lambda x: generator.uniform([1])) if kind == "generator" else layer
+    served, op = [], ops.data_service
+    monkeypatch.setattr(ops, "data_service", lambda *a, **k: served.append(a[0]) or op(*a, **k))
+    tuning = Tuning(num_parallel_calls=1)
+    dataset = parsed_tfrecords(
+        FILES, inputs="id", batch_size=200, transform=transform, service=cluster.address, tuning=tuning
+    )
+    draws = [float(batch[0]) for _ in range(2) for batch in dataset]
+    assert len(draws) == len(set(draws)) == 42
+    assert any("Random" in name for name in graph_nodes(served[0])) == (kind != "generator")
+
+
+@pytest.mark.parametrize("device", ["CPU:0", "CPU:1"])
+def test_a_transform_sees_the_current_value_of_its_variables(cluster, device):
+    with tf.device(device):
+        factor = tf.Variable(2, dtype=tf.int64)
+    options = {"inputs": "id", "batch_size": 500, "shuffle": False, "service": cluster.address}
+    dataset = parsed_tfrecords(FILES, transform=lambda x: x * factor, **options)
+    assert ids(dataset) == list(range(0, 2 * RECORDS, 2))
+    factor.assign(3)
+    assert ids(dataset) == list(range(0, 3 * RECORDS, 3))
 
 
 def test_two_trainers(cluster):

@@ -1,0 +1,228 @@
+"""What `fit`, `evaluate` and `predict` would reject obscurely, or get wrong in silence."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_dsops.internals.keras_requests import KerasRequest, applies_class_weights
+from keras_dsops.messages import listing, warn
+from keras_dsops.pipeline.elements import named_parts
+from keras_dsops.pipeline.recipe import Recipe
+from keras_dsops.pipeline.weights import with_class_weights
+
+_DISTRIBUTE = "Pass `keras_dsops.distribute(dataset, strategy)` in its place."
+ON_TPUS = (
+    'On TPUs, pass the dataset itself to Keras, with `remainder="drop"` or `"pad"`, a `batch_size` that is a multiple '
+    "of the replicas, and only dense numbers (choose them with `inputs=`, or make them with `transform=`)."
+)
+# These calls give the same batches, but for the fillers, when they are made on a dataset that has none.
+_REPEATABLE_CALLS = {"map", "prefetch", "repeat", "skip", "take", "with_options"}
+_NOTABLE_FILLER_SHARE = 0.01
+
+
+def fit_to_request(
+    request: KerasRequest, dataset: Any, recipe: Recipe, element_spec: Any, without_fillers: Callable[[], Any]
+) -> Any:
+    """Checks the dataset against the model, and gives Keras another form of it where that makes a result right.
+
+    `without_fillers` gives the dataset as it was before its `later_calls`, with a short last batch in place of padding.
+    """
+    _check_label(request, element_spec)
+    _check_types(request, element_spec)
+    _check_weights(request, recipe, element_spec)
+    _check_order(request, recipe)
+    replacement = dataset
+    if request.purpose == "fit":
+        _warn_of_fillers_in_logs(recipe)
+        replacement = _with_even_epochs(request, dataset)
+    elif recipe.remainder == "pad" and _filler_count(recipe) != 0:
+        replacement = _unpadded(request, dataset, without_fillers)
+    request.read_instead(replacement)
+    return replacement
+
+
+def beside_padding(map_func: Callable[..., Any], recipe: Recipe) -> Callable[..., Any]:
+    """`map_func`, or if it is how Keras applies `class_weight`, a form of it that accepts the weights of fillers."""
+    marks_fillers = recipe.remainder == "pad" and recipe.roles.sample_weight is None
+    return with_class_weights(map_func) if marks_fillers and applies_class_weights(map_func) else map_func
+
+
+def _with_even_epochs(request: KerasRequest, dataset: Any) -> Any:
+    """Keras carries one pass over several epochs, and cuts an epoch short where the pass ends: 10, 1, 10, 1 steps."""
+    length, steps = int(dataset.length()), request.steps_per_epoch
+    if not steps or not (length == tf.data.UNKNOWN_CARDINALITY or (steps < length and length % steps)):
+        return dataset
+    if any(call.name == "take" for call in dataset.later_calls):
+        warn(
+            f"`steps_per_epoch={steps}` does not divide the batches that `take` leaves, so some epochs will be short. "
+            "Use only one of the two."
+        )
+        return dataset
+    return dataset.repeat()
+
+
+def _filler_count(recipe: Recipe) -> int | None:
+    return None if recipe.num_records is None else -recipe.num_records % recipe.batch_size
+
+
+def _warn_of_fillers_in_logs(recipe: Recipe) -> None:
+    fillers = _filler_count(recipe) if recipe.remainder == "pad" else None
+    if fillers and fillers > _NOTABLE_FILLER_SHARE * (recipe.num_records or 0):
+        warn(
+            f'`remainder="pad"` adds {fillers:,} rows to {recipe.num_records:,}. They are not trained on, but `fit` '
+            "counts them in the loss that it logs, and in `metrics`. `evaluate` and `weighted_metrics` leave them out."
+        )
+
+
+def _unpadded(request: KerasRequest, dataset: Any, without_fillers: Callable[[], Any]) -> Any:
+    """Keras would count the fillers in the loss and in unweighted metrics, and would predict for them."""
+    if obstacle := _needs_full_batches(request.model, dataset):
+        effect = (
+            "`predict` ends with rows for them; keep the first `dataset.num_records`"
+            if request.purpose == "predict"
+            else "the loss and `metrics` count them; use `weighted_metrics`, which do not"
+        )
+        warn(f'The rows that `remainder="pad"` adds cannot be taken out, because {obstacle}. So {effect}.')
+        return dataset
+    unpadded = without_fillers()
+    for call in dataset.later_calls:
+        unpadded = call.on(unpadded)
+    return unpadded
+
+
+def _needs_full_batches(model: keras.Model, dataset: Any) -> str | None:
+    if calls := [call.name for call in dataset.later_calls if call.name not in _REPEATABLE_CALLS]:
+        return f"`{calls[0]}` was called on the dataset"
+    if any(tensor.shape[0] is not None for tensor in getattr(model, "inputs", None) or ()):
+        return "the model has a fixed batch size"
+    if isinstance(dataset, tf.data.Dataset) and max(_replica_count(model), _stock_jax_device_count()) > 1:
+        return "Keras itself shares the batches among the devices"
+    return None
+
+
+def _check_order(request: KerasRequest, recipe: Recipe) -> None:
+    if request.purpose == "predict" and (recipe.shuffle or not recipe.tuning.deterministic):
+        fix = "`shuffle=False`" if recipe.tuning.deterministic else "`shuffle=False` and `Tuning(deterministic=True)`"
+        warn(
+            "`predict` was given data in a new order on every pass, so its rows match neither the files nor any "
+            f"other loop over the dataset. Build the dataset with {fix}."
+        )
+    elif request.purpose != "fit" and recipe.training and recipe.is_augmented:
+        warn(
+            f"Random augmentation is on in the data given to `{request.purpose}`, since that counts as training data. "
+            "Build the dataset with `training=False`."
+        )
+
+
+def _check_label(request: KerasRequest, element_spec: Any) -> None:
+    model = request.model
+    has_own_steps = any(
+        getattr(type(model), method) is not getattr(keras.Model, method)
+        for method in ("train_step", "test_step", "compute_loss")
+    )
+    if request.purpose == "predict" or model.loss is None or has_own_steps:
+        return
+    labels = [spec for name, spec in named_parts(element_spec) if name.startswith("y")]
+    if not labels:
+        raise ValueError(
+            f"`{request.purpose}` needs labels for its loss, but the dataset has only inputs. Name the feature to "
+            "learn, as in `parsed_tfrecords(files, label='species')`; `dataset.schema` lists the features."
+        )
+    if any(spec.dtype == tf.string for spec in labels):
+        raise ValueError(f"A loss cannot take a label that is a string. {_NUMBER_THE_LABELS}")
+
+
+_NUMBER_THE_LABELS = (
+    "Turn it into class numbers: `classes = dataset.adapt(keras.layers.StringLookup(num_oov_indices=0), label_name)`, "
+    "and then pass `dataset.map(lambda x, y, *rest: (x, classes(y), *rest))`."
+)
+
+
+def _check_types(request: KerasRequest, element_spec: Any) -> None:
+    backend, specs = keras.backend.backend(), named_parts(element_spec)
+    strings = [name for name, spec in specs if spec.dtype == tf.string]
+    fix = "Leave them out with `inputs=`, or turn them into numbers with `transform=`."
+    if strings and all(name.startswith("y") for name in strings):
+        fix = f"That is the label. {_NUMBER_THE_LABELS}"
+    if strings and backend != "tensorflow":
+        raise ValueError(f"The {backend} backend cannot take strings: {listing(strings)}. {fix}")
+    if strings and request.model.jit_compile:
+        warn(
+            f"XLA, which Keras uses by default on a GPU, cannot take strings: {listing(strings)}. The model will run "
+            f"without it, which can be slower. {fix}"
+        )
+        _switch_off_xla(request.model)
+    rejected = {"tensorflow": (), "jax": tf.RaggedTensorSpec}.get(backend, tf.RaggedTensorSpec | tf.SparseTensorSpec)
+    if names := [name for name, spec in specs if isinstance(spec, rejected)]:
+        raise ValueError(
+            f"The {backend} backend cannot take ragged or sparse input: {listing(names)}. "
+            "Use `tf.io.FixedLenSequenceFeature`, which pads, or leave the feature to be inferred."
+        )
+
+
+def _switch_off_xla(model: keras.Model) -> None:
+    model.jit_compile = False
+    for kind in ("train", "test", "predict"):
+        if getattr(model, f"{kind}_function") is not None:
+            getattr(model, f"make_{kind}_function")(force=True)
+
+
+def _check_weights(request: KerasRequest, recipe: Recipe, element_spec: Any) -> None:
+    """Keras lines weights up with the last axis of a loss. That fails, unless the axis is as long as the batch."""
+    if request.purpose == "predict" or type(element_spec) is not tuple or len(element_spec) != 3:
+        return
+    _, label, weight = element_spec
+    if not (isinstance(label, tf.TensorSpec) and isinstance(weight, tf.TensorSpec) and weight.shape.rank == 1):
+        return
+    is_sparse = "sparse" in str(getattr(request.model.loss, "__name__", request.model.loss)).lower()
+    loss_axes = (label.shape.as_list() if label.shape.rank else [])[1:]
+    loss_axes = loss_axes if is_sparse and loss_axes[-1:] != [1] else loss_axes[:-1]
+    if loss_axes and loss_axes[-1] in (None, recipe.batch_size):
+        rows = ", ".join([":", *["None"] * len(loss_axes)])
+        warn(
+            f"The weights have one value a row, but a label of shape {label.shape} can give a loss several, and Keras "
+            f"would then apply them to columns. If so, pass `dataset.map(lambda x, y, w: (x, y, w[{rows}]))`."
+        )
+
+
+def check_devices(request: KerasRequest, recipe: Recipe, element_spec: Any, is_direct: bool) -> None:
+    """For a dataset that has not been through `distribute`. It `is_direct` if no method was called on it since."""
+    model, replicas = request.model, _replica_count(request.model)
+    specs = tf.nest.flatten(element_spec)
+    is_dense = all(isinstance(spec, tf.TensorSpec) and spec.dtype != tf.string for spec in specs if spec is not None)
+    if not _is_even(recipe, _stock_jax_device_count()):
+        problem = f"JAX cannot split the short last batch among the devices. {_DISTRIBUTE}"
+    elif replicas == 1:
+        return
+    elif len(model.distribute_strategy.extended.worker_devices) < replicas:
+        raise ValueError(f"TensorFlow would lose records in sharing this dataset among workers. {_DISTRIBUTE}")
+    elif is_dense and _is_even(recipe, replicas):
+        return
+    else:
+        fix = ON_TPUS if is_tpu(model.distribute_strategy) else _DISTRIBUTE
+        problem = f"Keras cannot split this dataset exactly among {replicas} replicas. {fix}"
+    if is_direct:
+        raise ValueError(problem)
+    warn(problem)  # A later call, such as `take`, may have removed the cause.
+
+
+def is_tpu(strategy: object) -> bool:
+    return isinstance(strategy, tf.distribute.TPUStrategy | tf.distribute.experimental.TPUStrategy)
+
+
+def _replica_count(model: keras.Model) -> int:
+    return model.distribute_strategy.num_replicas_in_sync if keras.backend.backend() == "tensorflow" else 1
+
+
+def _stock_jax_device_count() -> int:
+    """The devices of a `DataParallel` that has not been through `distribute`."""
+    distribution = keras.distribution.distribution()
+    is_stock = isinstance(distribution, keras.distribution.DataParallel) and "get_data_layout" not in vars(distribution)
+    return distribution.device_mesh.shape[0] if is_stock else 1
+
+
+def _is_even(recipe: Recipe, replicas: int) -> bool:
+    records = 0 if recipe.remainder != "keep" else recipe.num_records
+    return replicas == 1 or (records is not None and recipe.batch_size % replicas == records % replicas == 0)

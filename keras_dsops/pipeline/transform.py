@@ -1,0 +1,91 @@
+"""The user's `transform`: what it is told, and where it can run."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_dsops import internals
+from keras_dsops.internals.keras_layers import SeededLayers, layers_in_inference_mode
+from keras_dsops.ops import stages
+from keras_dsops.ops.python_calls import ops_in
+
+# Keras's random layers, and `tf.random.Generator`, keep their state in a variable.
+_CHANGES_STATE = {"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp", "RngReadAndSkip"}
+_DRAWS = ("Random", "TruncatedNormal", "ParameterizedTruncatedNormal", "Multinomial", "SampleDistortedBoundingBox")
+TAKE_TRAINING = "Give it an argument `training`, and let it draw only when that is true."
+_SEED = tf.TensorSpec([2], tf.int64)
+
+
+class Transform:
+    """`training` is what the function is told. With `None` it is left to its own default."""
+
+    def __init__(self, function: Callable[..., Any], training: bool | None) -> None:
+        self.function, self.training = function, training
+        self._keywords = _training_keyword(function, training)
+        self.is_random = False  # Known once `over` has traced it.
+
+    def __call__(self, x: Any) -> Any:
+        # A function that cannot be told may still call random layers, which are on unless they are told otherwise.
+        with layers_in_inference_mode() if self.training is False else contextlib.nullcontext():
+            return self.function(x, **self._keywords)
+
+    def _of_element(self, x: Any, *rest: Any) -> Any:
+        return (self(x), *rest) if rest else self(x)
+
+    def over(self, batches: tf.data.Dataset, calls: int, deterministic: bool) -> tf.data.Dataset:
+        with internals.tracing(own_code=False):
+            traced, spec = internals.trace(self._of_element, batches.element_spec)
+        self.is_random = is_random(traced)
+        return stages.apply_traced(batches, traced, spec, calls, deterministic, one_thread=False)
+
+    def over_seeded(self, batches: tf.data.Dataset, seeds: tf.data.Dataset, calls: int) -> tf.data.Dataset:
+        """For service workers, which all start each epoch from a copy of the same variables, and would repeat draws."""
+        traced, spec, _ = self._trace_seeded(batches.element_spec)
+        return stages.apply_traced(tf.data.Dataset.zip(batches, seeds), traced, spec, calls, one_thread=False)
+
+    def can_run_on_workers(self, element_spec: Any) -> bool:
+        """Not if it has variables that it changes, or that lie on a device, from where they cannot be sent."""
+        with internals.tracing(own_code=False):
+            # A layer makes its variables in its first call, which has to be an ordinary one.
+            self.is_random = is_random(internals.trace(self._of_element, element_spec)[0])
+        traced, _, changes_variables = self._trace_seeded(element_spec)
+        resources = (tensor for tensor in traced.captured_inputs if tensor.dtype == tf.resource)
+        is_on_host = all(resource.device.endswith("CPU:0") for resource in resources)
+        return is_on_host and not changes_variables and _CHANGES_STATE.isdisjoint(ops_in(traced.graph.as_graph_def()))
+
+    def _trace_seeded(self, element_spec: Any) -> tuple[Any, Any, bool]:
+        scopes = []
+
+        def seeded(element: Any, seed: tf.Tensor) -> Any:
+            scopes.append(SeededLayers(seed))
+            with scopes[-1]:
+                return self._of_element(*element) if type(element) is tuple else self._of_element(element)
+
+        with internals.tracing(own_code=False):
+            traced, spec = internals.trace(seeded, (element_spec, _SEED))
+        return traced, spec, scopes[-1].changes_other_variables
+
+
+def is_random(traced: Any) -> bool:
+    """Whether a traced function can give two results for one input."""
+    return any(op in _CHANGES_STATE or op.startswith(_DRAWS) for op in ops_in(traced.graph.as_graph_def()))
+
+
+def _training_keyword(function: Callable[..., Any], training: bool | None) -> dict[str, bool]:
+    if isinstance(function, functools.partial) and "training" in function.keywords:
+        return {}
+    try:
+        parameters = inspect.signature(function).parameters
+    except ValueError:  # Some built-in functions have no signature.
+        return {}
+    named = parameters.get("training")
+    if training is None:
+        return {"training": False} if named and named.default is named.empty else {}
+    # A layer passes its keywords on to the layers inside it.
+    passes_on = isinstance(function, keras.Layer) and any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    return {"training": training} if named or passes_on else {}
