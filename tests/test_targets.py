@@ -1,7 +1,6 @@
 """Labels and weights are never a 0 that nobody asked for."""
 
 import re
-import warnings
 
 import keras
 import numpy as np
@@ -62,7 +61,6 @@ def test_a_label_that_is_missing_beyond_the_sample(tmp_path, small_sample, schem
     if not has_schema_file:
         (tmp_path / "_data.schema.json").unlink()
     dataset = parsed_tfrecords(tmp_path, schema_of(tmp_path), label="y", batch_size=500)
-    warnings.filterwarnings("ignore", "'y' missing from some records")
     with pytest.raises(tf.errors.OpError, match=r"record 2999 .*'y'.*missing"):
         list(dataset)
 
@@ -86,6 +84,13 @@ def test_a_loaded_zero_warns_when_it_fills(tmp_path, value):
             dataset = parsed_tfrecords(gaps, features, label="y")
     assert labels(gaps, advised(caught[0], dataset))[0] == value
     assert labels(write_tfrecords(tmp_path / "whole", [{"x": 1, "y": value}]), loaded) == [value]
+
+
+def test_a_loaded_zero_warns_when_it_fills_beyond_the_sample(tmp_path, small_sample):
+    file = write(tmp_path / "a", [{"x": n, "y": None if n == 2999 else 1.0} for n in range(3000)])
+    dataset = parsed_tfrecords(file, Schema.from_json(infer_schema(file).to_json()), label="y", batch_size=500)
+    with pytest.warns(UserWarning, match=r"'y' missing from some records of .*\(1 so far\)"):
+        list(dataset)
 
 
 def test_the_schema_is_kept_for_positions_and_for_serving(tmp_path):

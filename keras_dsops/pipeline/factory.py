@@ -28,7 +28,8 @@ from keras_dsops.records import paths, storage
 from keras_dsops.records.index import FileIndex
 from keras_dsops.schema.inference import Evidence
 from keras_dsops.schema.needs import has_default
-from keras_dsops.schema.schema import Schema
+from keras_dsops.schema.schema import Schema, required_by
+from keras_dsops.schema.targets import may_fill_unasked
 
 MAX_BATCH_SIZE = 2**26
 
@@ -242,7 +243,8 @@ class Request:
         schema = evidence.choose(given, names, targets)
         if not inputs:
             raise DataError(f"No feature of {evidence.where} is left for `x`. Name some in `inputs`.")
-        filled = {name for name in schema if name not in given and has_default(schema[name])}
+        optional = set(schema) - required_by(schema)
+        filled = {name for name in optional if name not in given and has_default(schema[name])}
         survey = evidence.survey
         if missing := sorted(name for name in filled if survey.missing(name)):
             warn(
@@ -250,7 +252,9 @@ class Request:
                 "For another value, pass `features={**infer_schema(files), name: spec_with_default}`."
             )
         known = None if self.features or self.inputs or evidence.is_described else {*survey.names, *schema}
-        return Roles(inputs, self.label, self.sample_weight), schema, Surprises(filled - set(missing), known)
+        filled |= {name for name in targets if name in optional and may_fill_unasked(schema[name])}
+        assumed_present = {name for name in filled if not survey.missing(name)}
+        return Roles(inputs, self.label, self.sample_weight), schema, Surprises(assumed_present, known)
 
 
 def _warn_of_unwanted_randomness(recipe: Recipe) -> None:

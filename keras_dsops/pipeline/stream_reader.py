@@ -40,7 +40,10 @@ class Surprises:
     def notice(self, survey: Survey, path: str) -> None:
         if missing := {n for n in self._assumed_present.copy() if survey.missing(n)}:
             self._assumed_present -= missing
-            warn(f"{listing(sorted(missing))} missing from some records of {path!r}, and filled with 0, 0.0 or b''.")
+            warn(
+                f"{listing(sorted(missing))} missing from some records of {path!r} "
+                f"({max(map(survey.missing, missing)):,} so far), and filled with 0, 0.0 or b''."
+            )
         if self._known is not None and (new := set(survey.names) - self._known):
             self._known |= new
             warn(f"{path!r} has {listing(sorted(new))}, not in the sample and so not read. Pass `index=True`.")
