@@ -1,7 +1,7 @@
 """Datasets that remember the `RecordDataset` they were made from, so that its guarantees reach Keras through them."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import tensorflow as tf
@@ -20,30 +20,31 @@ class MethodCall:
     arguments: tuple[Any, ...]
     keywords: dict[str, Any]
 
-    def on(self, dataset: Any) -> Any:
-        return getattr(dataset, self.name)(*self.arguments, **self.keywords)
+
+def after_calls(dataset: Any, calls: Sequence[MethodCall]) -> Any:
+    for call in calls:
+        dataset = getattr(dataset, call.name)(*call.arguments, **call.keywords)
+    return dataset
 
 
 def _remembered(name: str) -> Callable[..., "DerivedDataset"]:
     def method(self: "DerivedDataset", *arguments: Any, **keywords: Any) -> "DerivedDataset":
         result = getattr(tf.data.Dataset, name)(self, *arguments, **keywords)
-        return DerivedDataset(result, self.origin, (*self.later_calls, MethodCall(name, arguments, keywords)))
+        return DerivedDataset(result, self._origin or self, (*self._calls, MethodCall(name, arguments, keywords)))
 
     method.__name__, method.__doc__ = name, getattr(tf.data.Dataset, name).__doc__
     return method
 
 
 class DerivedDataset(internals.VariantDataset):
-    """The batches of `origin`, a `RecordDataset`, after `later_calls`."""
+    """The batches of `origin`, a `RecordDataset`, after `calls`.
 
-    def __init__(self, batches: tf.data.Dataset, origin: Any = None, later_calls: tuple[MethodCall, ...] = ()) -> None:
-        self._origin, self.later_calls = origin, later_calls
+    A `RecordDataset` is one too. It has no `origin`, since a reference to itself would keep its memory from being freed.
+    """
+
+    def __init__(self, batches: tf.data.Dataset, origin: Any = None, calls: tuple[MethodCall, ...] = ()) -> None:
+        self._origin, self._calls = origin, calls
         super().__init__(variant_of(batches), batches.element_spec, [batches])
-
-    @property
-    def origin(self) -> Any:
-        # A dataset that referred to itself would keep its memory until the next full collection.
-        return self if self._origin is None else self._origin
 
     cache = _remembered("cache")
     filter = _remembered("filter")
@@ -56,19 +57,14 @@ class DerivedDataset(internals.VariantDataset):
     _map = _remembered("map")
 
     def map(self, map_func: Callable[..., Any], *arguments: Any, **keywords: Any) -> "DerivedDataset":
-        return self._map(keras_input.beside_padding(map_func, self.origin._recipe), *arguments, **keywords)
+        return self._map(keras_input.beside_padding(map_func, (self._origin or self)._recipe), *arguments, **keywords)
 
     def cardinality(self) -> tf.Tensor:
-        dataset = self
-        if request := keras_request():
-            recipe = self.origin._recipe
-            keras_input.check_devices(request, recipe, self.element_spec, is_direct=not self.later_calls)
-            dataset = keras_input.fit_to_request(request, self, recipe, self.element_spec, self.origin._without_fillers)
-        return dataset.length()
-
-    def length(self) -> tf.Tensor:
-        """The cardinality, with no regard to who asks."""
-        return super().cardinality()
+        if not (request := keras_request()):
+            return super().cardinality()
+        offer = offer_of(self)
+        keras_input.check_devices(request, offer)
+        return tf.data.Dataset.cardinality(keras_input.fit_to_request(request, offer))
 
     def __copy__(self) -> "DerivedDataset":
         twin = object.__new__(type(self))
@@ -80,3 +76,15 @@ class DerivedDataset(internals.VariantDataset):
             "A dataset cannot be pickled or deep-copied. Call `parsed_tfrecords` with the same arguments where it is "
             "needed. To carry on from the same place, send `dataset.get_position()` and call `set_position` there."
         )
+
+
+def offer_of(dataset: DerivedDataset) -> keras_input.Offer:
+    origin, calls = dataset._origin or dataset, dataset._calls
+    return keras_input.Offer(
+        dataset,
+        origin._recipe,
+        tuple(call.name for call in calls),
+        dataset.element_spec,
+        int(tf.data.Dataset.cardinality(dataset)),
+        lambda: after_calls(origin._without_fillers(), calls),
+    )

@@ -1,5 +1,6 @@
 """What `fit`, `evaluate` and `predict` would reject obscurely, or get wrong in silence."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,7 @@ from keras_dsops.pipeline.recipe import Recipe
 from keras_dsops.pipeline.weights import with_class_weights
 
 _DISTRIBUTE = "Pass `keras_dsops.distribute(dataset, strategy)` in its place."
-ON_TPUS = (
+_ON_TPUS = (
     'On TPUs, pass the dataset itself to Keras, with `remainder="drop"` or `"pad"`, a `batch_size` that is a multiple '
     "of the replicas, and only dense numbers (choose them with `inputs=`, or make them with `transform=`)."
 )
@@ -22,25 +23,41 @@ _REPEATABLE_CALLS = {"map", "prefetch", "repeat", "skip", "take", "with_options"
 _NOTABLE_FILLER_SHARE = 0.01
 
 
-def fit_to_request(
-    request: KerasRequest, dataset: Any, recipe: Recipe, element_spec: Any, without_fillers: Callable[[], Any]
-) -> Any:
-    """Checks the dataset against the model, and gives Keras another form of it where that makes a result right.
+@dataclasses.dataclass(frozen=True)
+class Offer:
+    """What the user passed to Keras.
 
-    `without_fillers` gives the dataset as it was before its `later_calls`, with a short last batch in place of padding.
+    Attributes:
+        dataset: A `RecordDataset`, or something made from one.
+        recipe: That of the `RecordDataset`.
+        calls: The names of the methods that were called on the way, such as `("map", "prefetch")`.
+        element_spec: Of a global batch.
+        length: Its cardinality.
+        without_fillers: Makes the same dataset, with a short last batch in place of a padded one.
     """
-    _check_label(request, element_spec)
-    _check_types(request, element_spec)
-    _check_weights(request, recipe, element_spec)
-    _check_order(request, recipe)
-    replacement = dataset
+
+    dataset: Any
+    recipe: Recipe
+    calls: tuple[str, ...]
+    element_spec: Any
+    length: int
+    without_fillers: Callable[[], Any]
+
+
+def fit_to_request(request: KerasRequest, offer: Offer) -> Any:
+    """Checks the dataset against the model, and gives Keras another form of it where that makes a result right."""
+    _check_label(request, offer.element_spec)
+    _check_types(request, offer.element_spec)
+    _check_weights(request, offer.recipe, offer.element_spec)
+    _check_order(request, offer.recipe)
+    dataset = offer.dataset
     if request.purpose == "fit":
-        _warn_of_fillers_in_logs(recipe)
-        replacement = _with_even_epochs(request, dataset)
-    elif recipe.remainder == "pad" and _filler_count(recipe) != 0:
-        replacement = _unpadded(request, dataset, without_fillers)
-    request.read_instead(replacement)
-    return replacement
+        _warn_of_fillers_in_logs(offer.recipe)
+        dataset = _with_even_epochs(request, offer)
+    elif offer.recipe.remainder == "pad" and _filler_count(offer.recipe) != 0:
+        dataset = _unpadded(request, offer)
+    request.read_instead(dataset)
+    return dataset
 
 
 def beside_padding(map_func: Callable[..., Any], recipe: Recipe) -> Callable[..., Any]:
@@ -49,12 +66,12 @@ def beside_padding(map_func: Callable[..., Any], recipe: Recipe) -> Callable[...
     return with_class_weights(map_func) if marks_fillers and applies_class_weights(map_func) else map_func
 
 
-def _with_even_epochs(request: KerasRequest, dataset: Any) -> Any:
+def _with_even_epochs(request: KerasRequest, offer: Offer) -> Any:
     """Keras carries one pass over several epochs, and cuts an epoch short where the pass ends: 10, 1, 10, 1 steps."""
-    length, steps = int(dataset.length()), request.steps_per_epoch
+    dataset, length, steps = offer.dataset, offer.length, request.steps_per_epoch
     if not steps or not (length == tf.data.UNKNOWN_CARDINALITY or (steps < length and length % steps)):
         return dataset
-    if any(call.name == "take" for call in dataset.later_calls):
+    if "take" in offer.calls:
         warn(
             f"`steps_per_epoch={steps}` does not divide the batches that `take` leaves, so some epochs will be short. "
             "Use only one of the two."
@@ -76,28 +93,25 @@ def _warn_of_fillers_in_logs(recipe: Recipe) -> None:
         )
 
 
-def _unpadded(request: KerasRequest, dataset: Any, without_fillers: Callable[[], Any]) -> Any:
+def _unpadded(request: KerasRequest, offer: Offer) -> Any:
     """Keras would count the fillers in the loss and in unweighted metrics, and would predict for them."""
-    if obstacle := _needs_full_batches(request.model, dataset):
+    if obstacle := _needs_full_batches(request.model, offer):
         effect = (
             "`predict` ends with rows for them; keep the first `dataset.num_records`"
             if request.purpose == "predict"
             else "the loss and `metrics` count them; use `weighted_metrics`, which do not"
         )
         warn(f'The rows that `remainder="pad"` adds cannot be taken out, because {obstacle}. So {effect}.')
-        return dataset
-    unpadded = without_fillers()
-    for call in dataset.later_calls:
-        unpadded = call.on(unpadded)
-    return unpadded
+        return offer.dataset
+    return offer.without_fillers()
 
 
-def _needs_full_batches(model: keras.Model, dataset: Any) -> str | None:
-    if calls := [call.name for call in dataset.later_calls if call.name not in _REPEATABLE_CALLS]:
+def _needs_full_batches(model: keras.Model, offer: Offer) -> str | None:
+    if calls := [call for call in offer.calls if call not in _REPEATABLE_CALLS]:
         return f"`{calls[0]}` was called on the dataset"
     if any(tensor.shape[0] is not None for tensor in getattr(model, "inputs", None) or ()):
         return "the model has a fixed batch size"
-    if isinstance(dataset, tf.data.Dataset) and max(_replica_count(model), _stock_jax_device_count()) > 1:
+    if isinstance(offer.dataset, tf.data.Dataset) and max(_replica_count(model), _stock_jax_device_count()) > 1:
         return "Keras itself shares the batches among the devices"
     return None
 
@@ -187,10 +201,10 @@ def _check_weights(request: KerasRequest, recipe: Recipe, element_spec: Any) -> 
         )
 
 
-def check_devices(request: KerasRequest, recipe: Recipe, element_spec: Any, is_direct: bool) -> None:
-    """For a dataset that has not been through `distribute`. It `is_direct` if no method was called on it since."""
-    model, replicas = request.model, _replica_count(request.model)
-    specs = tf.nest.flatten(element_spec)
+def check_devices(request: KerasRequest, offer: Offer) -> None:
+    """For a dataset that has not been through `distribute`."""
+    model, replicas, recipe = request.model, _replica_count(request.model), offer.recipe
+    specs = tf.nest.flatten(offer.element_spec)
     is_dense = all(isinstance(spec, tf.TensorSpec) and spec.dtype != tf.string for spec in specs if spec is not None)
     if not _is_even(recipe, _stock_jax_device_count()):
         problem = f"JAX cannot split the short last batch among the devices. {_DISTRIBUTE}"
@@ -201,14 +215,14 @@ def check_devices(request: KerasRequest, recipe: Recipe, element_spec: Any, is_d
     elif is_dense and _is_even(recipe, replicas):
         return
     else:
-        fix = ON_TPUS if is_tpu(model.distribute_strategy) else _DISTRIBUTE
+        fix = _ON_TPUS if _is_tpu(model.distribute_strategy) else _DISTRIBUTE
         problem = f"Keras cannot split this dataset exactly among {replicas} replicas. {fix}"
-    if is_direct:
+    if not offer.calls:
         raise ValueError(problem)
     warn(problem)  # A later call, such as `take`, may have removed the cause.
 
 
-def is_tpu(strategy: object) -> bool:
+def _is_tpu(strategy: object) -> bool:
     return isinstance(strategy, tf.distribute.TPUStrategy | tf.distribute.experimental.TPUStrategy)
 
 
