@@ -1,6 +1,7 @@
 """`distribute`."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import keras
@@ -14,10 +15,12 @@ from keras_dsops.ops import stages
 from keras_dsops.ops.common import check_dataset
 from keras_dsops.ops.multi_device import HOST
 from keras_dsops.ops.rows import row_count
+from keras_dsops.pipeline.cursor import Cursor
 from keras_dsops.pipeline.dataset import RecordDataset, parts_of, passes
-from keras_dsops.pipeline.graph import one_pass, zero_weights
+from keras_dsops.pipeline.graph import one_pass
 from keras_dsops.pipeline.layout import Layout
 from keras_dsops.pipeline.recipe import Recipe
+from keras_dsops.pipeline.weights import zero_weights
 from keras_dsops.plan.epoch import Share
 
 _STRATEGIES = (
@@ -76,7 +79,7 @@ def distribute(dataset: tf.data.Dataset, strategy: Any) -> Any:
         )
     _check_batch_size(recipe.batch_size, share)
     with tf.device(HOST):
-        return _among_workers(dataset, strategy, share)
+        return _among_workers(dataset, strategy, share, cursor.fork())
 
 
 def _check_batch_size(batch_size: int, share: Share) -> None:
@@ -85,7 +88,7 @@ def _check_batch_size(batch_size: int, share: Share) -> None:
 
 
 def _last_batch_size(recipe: Recipe) -> int | None:
-    if recipe.remainder != "keep":
+    if recipe.remainder != "keep" and not recipe.drops_fillers:
         return recipe.batch_size
     return None if recipe.num_records is None else recipe.num_records % recipe.batch_size or recipe.batch_size
 
@@ -104,15 +107,20 @@ def _on_one_machine(dataset: tf.data.Dataset, strategy: tf.distribute.Strategy, 
             dataset,
             lambda *parts: (element := parts if type(dataset.element_spec) is tuple else parts[0], row_count(element)),
         )
-    return DistributedDataset(sized, Dealing(strategy, share, (smallest or 1) < share.replicas, may_block), dataset)
+    again = functools.partial(_on_one_machine, strategy=strategy, share=share)
+    return DistributedDataset(
+        sized, Dealing(strategy, share, (smallest or 1) < share.replicas, may_block, again), dataset
+    )
 
 
-def _among_workers(dataset: RecordDataset, strategy: tf.distribute.Strategy, share: Share) -> DistributedDataset:
-    recipe, cursor = parts_of(dataset)
+def _among_workers(
+    dataset: RecordDataset, strategy: tf.distribute.Strategy, share: Share, cursor: Cursor
+) -> DistributedDataset:
+    recipe, _ = parts_of(dataset)
     steps, last = recipe.steps or 0, _last_batch_size(recipe) or 0
     own = dataclasses.replace(recipe.in_order(), share=share)
     remainder = (recipe.num_records or 0) % recipe.batch_size
-    is_all_padding = recipe.remainder == "pad" and remainder and not share.rows(remainder)
+    is_all_padding = recipe.remainder == "pad" and not recipe.drops_fillers and remainder and not share.rows(remainder)
 
     def with_size(element: Any, step: tf.Tensor) -> Any:
         if is_all_padding:
@@ -125,9 +133,10 @@ def _among_workers(dataset: RecordDataset, strategy: tf.distribute.Strategy, sha
             tf.data.Dataset.zip(one_pass(own, key, start), tf.data.Dataset.range(start, steps)), with_size
         )
 
+    again = functools.partial(_among_workers, strategy=strategy, share=share, cursor=cursor)
     return DistributedDataset(
-        passes(cursor.fork(), sized_pass, steps),
-        Dealing(strategy, share, last < share.replicas, recipe.service is not None),
+        passes(cursor, sized_pass, steps),
+        Dealing(strategy, share, last < share.replicas, recipe.service is not None, again),
         dataset,
     )
 

@@ -9,39 +9,46 @@ import tensorflow as tf
 from keras_dsops import internals
 from keras_dsops.distribution.model import Step, prepare_model
 from keras_dsops.internals.keras_input import GuardedInput
+from keras_dsops.internals.keras_requests import keras_request
 from keras_dsops.ops import stages
 from keras_dsops.ops.multi_device import HOST, MultiDeviceIterator
 from keras_dsops.ops.python_calls import interruptibly
 from keras_dsops.ops.rows import rows_of
-from keras_dsops.pipeline.graph import zero_weights
+from keras_dsops.pipeline import keras_input
+from keras_dsops.pipeline.derived import DerivedDataset, MethodCall, after_calls, offer_of
+from keras_dsops.pipeline.weights import zero_weights
 from keras_dsops.plan.epoch import Share
 
 
 @dataclasses.dataclass(frozen=True)
 class Dealing:
-    """`needs_fillers`: a batch may have fewer rows than there are replicas. `may_block`: on a service."""
+    """`needs_fillers`: a batch may have fewer rows than there are replicas. `may_block`: on a service.
+
+    `again` distributes another form of the same data in the same way.
+    """
 
     strategy: tf.distribute.Strategy
     share: Share
     needs_fillers: bool
     may_block: bool
+    again: Callable[[Any], "DistributedDataset"]
 
 
 class DistributedDataset(GuardedInput):
     """What `distribute` returns.
 
     `sized` holds this worker's rows of each batch, with the number of rows in the global batch.
-    `origin` is what was distributed, and `later_steps` names the methods called since.
+    `origin` is what was distributed, and `calls` are the methods called since.
 
     A custom loop gets plain batches from it, and a prepared model gets `Step`s. A model that is already prepared
     asks for those with `for_model`. Any other is found on the stack and prepared, or else Keras rejects the dataset.
     """
 
     def __init__(
-        self, sized: tf.data.Dataset, dealing: Dealing, origin: tf.data.Dataset, later_steps: tuple[str, ...] = ()
+        self, sized: tf.data.Dataset, dealing: Dealing, origin: tf.data.Dataset, calls: tuple[MethodCall, ...] = ()
     ) -> None:
         self._sized, self._dealing = sized, dealing
-        self.origin, self.later_steps = origin, later_steps
+        self.origin, self.calls = origin, calls
         self._pieces: dict[bool, tf.data.Dataset] = {}
         self._is_for_model = False
 
@@ -51,7 +58,7 @@ class DistributedDataset(GuardedInput):
 
     def for_model(self, model: Any) -> "DistributedDataset":
         self._check_strategy(model)
-        twin = DistributedDataset(self._sized, self._dealing, self.origin, self.later_steps)
+        twin = DistributedDataset(self._sized, self._dealing, self.origin, self.calls)
         twin._pieces, twin._is_for_model = self._pieces, True
         return twin
 
@@ -78,9 +85,30 @@ class DistributedDataset(GuardedInput):
     def __bool__(self) -> bool:
         return True
 
+    @property
+    def later_steps(self) -> tuple[str, ...]:
+        return tuple(call.name for call in self.calls)
+
     def cardinality(self) -> tf.Tensor:
+        dataset = self
+        if isinstance(self.origin, DerivedDataset) and (request := keras_request()):
+            dataset = keras_input.fit_to_request(request, self._offer())
         with tf.device(HOST):
-            return self._sized.cardinality()
+            return dataset._sized.cardinality()
+
+    def _offer(self) -> keras_input.Offer:
+        undistributed = offer_of(self.origin)
+
+        def without_fillers() -> DistributedDataset:
+            with tf.device(HOST):
+                twin = self._dealing.again(undistributed.without_fillers())
+            twin._is_for_model = self._is_for_model
+            return after_calls(twin, self.calls)
+
+        with tf.device(HOST):
+            length = int(self._sized.cardinality())
+        calls, spec = (*undistributed.calls, *self.later_steps), self._sized.element_spec[0]
+        return keras_input.Offer(self, undistributed.recipe, calls, spec, length, without_fillers)
 
     @tf.autograph.experimental.do_not_convert
     def __iter__(self) -> Any:
@@ -96,11 +124,15 @@ class DistributedDataset(GuardedInput):
 
     def map(self, map_func: Callable[..., Any], *arguments: Any, **keywords: Any) -> "DistributedDataset":
         """Maps batches before they are cut up. It must keep their number of rows."""
+        if isinstance(self.origin, DerivedDataset):
+            map_func = keras_input.beside_padding(map_func, offer_of(self.origin).recipe)
 
         def mapped(element: Any, size: tf.Tensor) -> Any:
             return map_func(*element) if type(element) is tuple else map_func(element), size
 
-        return self._then("map", mapped, *arguments, **keywords)
+        with tf.device(HOST):
+            sized = self._sized.map(mapped, *arguments, **keywords)
+        return self._after(MethodCall("map", (map_func, *arguments), keywords), sized)
 
     def prefetch(self, buffer_size: int, name: str | None = None) -> "DistributedDataset":
         return self._then("prefetch", buffer_size, name)
@@ -111,10 +143,13 @@ class DistributedDataset(GuardedInput):
     def take(self, count: int, name: str | None = None) -> "DistributedDataset":
         return self._then("take", count, name)
 
-    def _then(self, method: str, *arguments: Any, **keywords: Any) -> "DistributedDataset":
+    def _then(self, method: str, *arguments: Any) -> "DistributedDataset":
+        call = MethodCall(method, arguments, {})
         with tf.device(HOST):
-            sized = getattr(self._sized, method)(*arguments, **keywords)
-        result = DistributedDataset(sized, self._dealing, self.origin, (*self.later_steps, method))
+            return self._after(call, after_calls(self._sized, [call]))
+
+    def _after(self, call: MethodCall, sized: tf.data.Dataset) -> "DistributedDataset":
+        result = DistributedDataset(sized, self._dealing, self.origin, (*self.calls, call))
         result._is_for_model = self._is_for_model  # Keras maps its input if it has a `class_weight`.
         return result
 

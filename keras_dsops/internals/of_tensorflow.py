@@ -174,9 +174,10 @@ def batchwise_steps(dataset: tf.data.Dataset, source: tf.data.Dataset) -> list[s
     steps = []
     while dataset is not source:
         step = step_name(dataset)
-        if step not in ("map", "parallelmap", "prefetch", "repeat", "take", "options"):
+        if step in ("map", "parallelmap", "prefetch", "repeat", "take", "options"):
+            steps.append(step)
+        elif step != "derived":  # That is ours, and only wraps its input.
             return None
-        steps.append(step)
         [dataset] = dataset._inputs()
     return steps
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from keras_dsops.messages import check_int, differences
+from keras_dsops.messages import check_int, differences, warn
 from keras_dsops.pipeline.cursor import Cursor
 from keras_dsops.pipeline.recipe import Recipe
 
@@ -52,12 +52,19 @@ def check_position(recipe: Recipe, cursor: Cursor, position: Any) -> tuple[int, 
         raise ValueError(f"The position has version {position['version']!r}, not {VERSION}. Upgrade keras_dsops.")
     seed = check_int("seed", position["seed"], -(2**63), 2**64 - 1)
     current = recipe.facts() | {"seed": cursor.seed if cursor.is_seeded else seed}
-    if changes := differences(position["data"] | {"seed": seed}, current, "was", "is"):
+    saved, step = position["data"] | {"seed": seed}, position["step"]
+    if "lost_records" in current and "lost_records" not in saved:
+        warn(
+            "This position is from release 0.1.0, in which a damaged record moved others in or out of a split. "
+            "The split has been corrected, so this one epoch may repeat some records and miss others."
+        )
+        saved, step = saved | {"records": current["records"]}, min(step, recipe.steps or step)
+    if changes := differences(saved, current, "was", "is"):
         raise ValueError(
             f"The position was saved for other data or arguments: {changes}. Change them back, or start afresh."
         )
     return (
         seed,
         check_int("epoch", position["epoch"], 0, 2**62),
-        check_int("step", position["step"], 0, recipe.steps or 2**62),
+        check_int("step", step, 0, recipe.steps or 2**62),
     )

@@ -125,7 +125,10 @@ class Recipe:
             (os.path.basename(s.path), int(s.index.marks["crc"][-1]) if s.index else s.size, str(s.rows), s.excluded)
             for s in self.sources
         ]
+        # Where records were lost decides which of the others a split or a slice takes.
+        lost = [[(fault.record, fault.lost) for fault in s.damage] for s in self.sources if s.is_renumbered]
         return {
+            **({"lost_records": digest(lost)} if lost else {}),
             "files": len(self.sources),
             "file_contents": digest(contents),
             "records": self.num_records,
