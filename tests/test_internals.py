@@ -12,7 +12,7 @@ from keras.src.trainers import data_adapters
 import keras_dsops
 from keras_dsops import internals
 from keras_dsops.ops import stages
-from keras_dsops.pipeline import keras_checks
+from keras_dsops.pipeline import keras_input
 from tests.support import ROOT, run_python, write_shards
 from tests.test_invariants import every_mode, open_in
 from tests.test_ops import graph_nodes
@@ -135,7 +135,7 @@ def test_cancellation():
 
 def test_the_model_is_found_only_when_keras_asks(tmp_path, monkeypatch):
     asked, fitted = [], model()
-    monkeypatch.setattr(keras_checks, "check_model", lambda model, *_: asked.append(model))
+    monkeypatch.setattr(keras_input, "check_devices", lambda request, _: asked.append(request.model))
     dataset = keras_dsops.parsed_tfrecords(write_shards(tmp_path, [4]), inputs="x", label="y")
     ask_inside_fit = keras.callbacks.LambdaCallback(on_train_begin=lambda _: dataset.cardinality())
     fitted.fit(dataset, callbacks=[ask_inside_fit], verbose=0)

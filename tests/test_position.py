@@ -7,7 +7,7 @@ import keras
 import pytest
 import tensorflow as tf
 
-from keras_dsops import parsed_tfrecords
+from keras_dsops import Skip, parsed_tfrecords
 from tests.support import id_batches, write_shards
 
 
@@ -99,3 +99,16 @@ def test_saving_an_iterator_is_refused_with_advice_that_works(open_dataset, epoc
         save(iterator, tmp_path / "checkpoint")
     later.set_position(dataset.get_position())
     assert first_ids(iter(later)) == epochs[0][1]
+
+
+@pytest.mark.filterwarnings("ignore:Skipped")
+def test_a_position_in_a_split_that_has_since_been_corrected(tmp_path):
+    [file] = write_shards(tmp_path, [100]).iterdir()
+    file.write_bytes(file.read_bytes()[:20] + b"!" + file.read_bytes()[21:])
+    dataset = parsed_tfrecords(file, batch_size=10, validation_split=0.2, subset="training", on_error=Skip(1))
+    position = dataset.get_position() | {"step": 3}
+    del position["data"]["lost_records"]
+    position["data"]["records"] += 1
+    with pytest.warns(UserWarning, match="split has been corrected"):
+        dataset.set_position(position)
+    assert len(list(dataset)) == len(dataset) - 3

@@ -1,8 +1,6 @@
 """What would make a resumed run differ from an uninterrupted one, each with its fix."""
 
-import dataclasses
 import itertools
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,16 +11,9 @@ from keras_dsops import internals
 from keras_dsops.callbacks.feeds import Feed, feeds_of
 from keras_dsops.distribution.replicas import DistributedDataset
 from keras_dsops.messages import warn
-from keras_dsops.pipeline.cursor import Cursor
-from keras_dsops.pipeline.dataset import RecordDataset
 from keras_dsops.pipeline.position import cause_of_unfixed_order
-from keras_dsops.pipeline.recipe import Recipe
+from keras_dsops.pipeline.transform import has_state
 
-# Ops that draw from a generator or write a variable, as Keras's random layers do to their seed. Then Python calls.
-_STATEFUL_OP = re.compile(
-    r"Random.*|.*TruncatedNormal|Multinomial|SampleDistortedBoundingBox.*|Stateful(?!Partitioned).*|Rng.*"
-    r"|Assign.*VariableOp|ResourceScatter.*|PyFunc|EagerPyFunc"
-)
 _MAKE_IT_STATELESS = (
     "Move random or stateful steps into the model, as layers. If it only calls Python that has no state, say so "
     "with `tf.numpy_function(..., stateful=False)`."
@@ -42,27 +33,11 @@ def warn_of_caveats(training: Feed, loop: internals.EpochLoop, callbacks: Sequen
 
 
 def _of_functions(role: str, given: Any) -> Iterator[str]:
-    if any(transform_is_random(feed.recipe) for feed in feeds_of(given)):
+    if any(feed.recipe.transform and feed.recipe.transform.has_state for feed in feeds_of(given)):
         yield f"the {role} data has a random or stateful `transform`, whose state is not saved. {_MAKE_IT_STATELESS}"
     maps = [step for step in _users_steps(given) if internals.step_name(step) in ("map", "parallelmap")]
-    if any(_is_stateful(function) for step in maps for function in internals.functions_of(step)):
+    if any(has_state(function) for step in maps for function in internals.functions_of(step)):
         yield f"the {role} data has a random or stateful `map`, whose state is not saved. {_MAKE_IT_STATELESS}"
-
-
-def transform_is_random(recipe: Recipe) -> bool:
-    if (transform := recipe.transform) is None:
-        return False
-    untransformed = dataclasses.replace(recipe, transform=None, service=None)
-    spec = RecordDataset(untransformed, Cursor(0, True)).element_spec
-    with internals.tracing(own_code=False):
-        function, _ = internals.trace(lambda x, *_: transform(x), spec)
-    return _is_stateful(function)
-
-
-def _is_stateful(function: Any) -> bool:
-    graph = function.graph.as_graph_def()
-    nodes = (*graph.node, *(node for called in graph.library.function for node in called.node_def))
-    return any(_STATEFUL_OP.fullmatch(node.op) and not node.op.startswith("Stateless") for node in nodes)
 
 
 def _users_steps(given: Any) -> list[tf.data.Dataset]:

@@ -39,7 +39,7 @@ def _remembered(name: str) -> Callable[..., "DerivedDataset"]:
 class DerivedDataset(internals.VariantDataset):
     """The batches of `origin`, a `RecordDataset`, after `calls`.
 
-    A `RecordDataset` is one too. It has no `origin`, since a reference to itself would keep its memory from being freed.
+    A `RecordDataset` is one too. It has no `origin`, since a reference to itself would keep its memory in use.
     """
 
     def __init__(self, batches: tf.data.Dataset, origin: Any = None, calls: tuple[MethodCall, ...] = ()) -> None:
@@ -67,8 +67,8 @@ class DerivedDataset(internals.VariantDataset):
         return tf.data.Dataset.cardinality(keras_input.fit_to_request(request, offer))
 
     def __copy__(self) -> "DerivedDataset":
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
+        twin: Any = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__)
         return twin
 
     def __reduce__(self) -> NoReturn:

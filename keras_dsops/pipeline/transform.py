@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -15,8 +16,9 @@ from keras_dsops.ops import stages
 from keras_dsops.ops.python_calls import ops_in
 
 # Keras's random layers, and `tf.random.Generator`, keep their state in a variable.
-_CHANGES_STATE = {"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp", "RngReadAndSkip"}
-_DRAWS = ("Random", "TruncatedNormal", "ParameterizedTruncatedNormal", "Multinomial", "SampleDistortedBoundingBox")
+_CHANGES_VARIABLE = re.compile(r"Assign.*VariableOp|ResourceScatter.*|Rng.*|Stateful(?!Partitioned).*")
+_DRAWS = re.compile(r"Random.*|(Parameterized)?TruncatedNormal|Multinomial|SampleDistortedBoundingBox.*")
+_CALLS_STATEFUL_PYTHON = re.compile(r"PyFunc|EagerPyFunc")
 TAKE_TRAINING = "Give it an argument `training`, and let it draw only when that is true."
 _SEED = tf.TensorSpec([2], tf.int64)
 
@@ -27,7 +29,7 @@ class Transform:
     def __init__(self, function: Callable[..., Any], training: bool | None) -> None:
         self.function, self.training = function, training
         self._keywords = _training_keyword(function, training)
-        self.is_random = False  # Known once `over` has traced it.
+        self.is_random = self.has_state = False  # Known once it has been traced.
 
     def __call__(self, x: Any) -> Any:
         # A function that cannot be told may still call random layers, which are on unless they are told otherwise.
@@ -38,9 +40,7 @@ class Transform:
         return (self(x), *rest) if rest else self(x)
 
     def over(self, batches: tf.data.Dataset, calls: int, deterministic: bool) -> tf.data.Dataset:
-        with internals.tracing(own_code=False):
-            traced, spec = internals.trace(self._of_element, batches.element_spec)
-        self.is_random = is_random(traced)
+        traced, spec = self._trace(batches.element_spec)
         return stages.apply_traced(batches, traced, spec, calls, deterministic, one_thread=False)
 
     def over_seeded(self, batches: tf.data.Dataset, seeds: tf.data.Dataset, calls: int) -> tf.data.Dataset:
@@ -50,13 +50,17 @@ class Transform:
 
     def can_run_on_workers(self, element_spec: Any) -> bool:
         """Not if it has variables that it changes, or that lie on a device, from where they cannot be sent."""
-        with internals.tracing(own_code=False):
-            # A layer makes its variables in its first call, which has to be an ordinary one.
-            self.is_random = is_random(internals.trace(self._of_element, element_spec)[0])
+        self._trace(element_spec)  # A layer makes its variables in its first call, which has to be an ordinary one.
         traced, _, changes_variables = self._trace_seeded(element_spec)
         resources = (tensor for tensor in traced.captured_inputs if tensor.dtype == tf.resource)
         is_on_host = all(resource.device.endswith("CPU:0") for resource in resources)
-        return is_on_host and not changes_variables and _CHANGES_STATE.isdisjoint(ops_in(traced.graph.as_graph_def()))
+        return is_on_host and not changes_variables and not _uses(traced, _CHANGES_VARIABLE)
+
+    def _trace(self, element_spec: Any) -> tuple[Any, Any]:
+        with internals.tracing(own_code=False):
+            traced, spec = internals.trace(self._of_element, element_spec)
+        self.is_random, self.has_state = is_random(traced), has_state(traced)
+        return traced, spec
 
     def _trace_seeded(self, element_spec: Any) -> tuple[Any, Any, bool]:
         scopes = []
@@ -73,7 +77,16 @@ class Transform:
 
 def is_random(traced: Any) -> bool:
     """Whether a traced function can give two results for one input."""
-    return any(op in _CHANGES_STATE or op.startswith(_DRAWS) for op in ops_in(traced.graph.as_graph_def()))
+    return _uses(traced, _CHANGES_VARIABLE) or _uses(traced, _DRAWS)
+
+
+def has_state(traced: Any) -> bool:
+    """Like `is_random`, but it also suspects any Python that is not declared stateless."""
+    return is_random(traced) or _uses(traced, _CALLS_STATEFUL_PYTHON)
+
+
+def _uses(traced: Any, pattern: re.Pattern[str]) -> bool:
+    return any(map(pattern.fullmatch, ops_in(traced.graph.as_graph_def())))
 
 
 def _training_keyword(function: Callable[..., Any], training: bool | None) -> dict[str, bool]:
