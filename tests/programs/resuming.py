@@ -107,10 +107,10 @@ def _saver(directory, name, **options):
 def _own_rates(directory):
     """Has no state, but changes the model at the start and after each step and epoch."""
 
-    def scale(*_, **__):
-        callback.model.optimizer.learning_rate = float(callback.model.optimizer.learning_rate.numpy()) * 0.9
+    def scale(factor):
+        return lambda *_, **__: (rate := callback.model.optimizer.learning_rate).assign(rate * factor)
 
-    callback = LambdaCallback(on_train_begin=scale, on_train_batch_end=scale, on_epoch_end=scale)
+    callback = LambdaCallback(on_train_begin=scale(0.5), on_train_batch_end=scale(0.95), on_epoch_end=scale(0.8))
     return [callback]
 
 
