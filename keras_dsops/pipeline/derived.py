@@ -9,6 +9,7 @@ import tensorflow as tf
 from keras_dsops import internals
 from keras_dsops.internals.keras_requests import keras_request
 from keras_dsops.ops.common import variant_of
+from keras_dsops.ops.multi_device import HOST
 from keras_dsops.pipeline import keras_input
 
 
@@ -80,11 +81,13 @@ class DerivedDataset(internals.VariantDataset):
 
 def offer_of(dataset: DerivedDataset) -> keras_input.Offer:
     origin, calls = dataset._origin or dataset, dataset._calls
+    with tf.device(HOST):
+        length = int(tf.data.Dataset.cardinality(dataset))
     return keras_input.Offer(
         dataset,
         origin._recipe,
         tuple(call.name for call in calls),
         dataset.element_spec,
-        int(tf.data.Dataset.cardinality(dataset)),
+        length,
         lambda: after_calls(origin._without_fillers(), calls),
     )
