@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 export NO_GCE_CHECK := true
 export TF_CPP_MIN_LOG_LEVEL ?= 3
 
-.PHONY: demo test test-gpu test-oldest lint bench backends peers
+.PHONY: demo quick test test-gpu test-oldest lint bench backends peers
 
 $(VENV)/.dev: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -20,6 +20,10 @@ demo: $(VENV)/.dev
 
 test: $(VENV)/.dev
 	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
+
+# Only the tests that need no second process.
+quick: $(VENV)/.dev
+	TEST_QUICKLY=1 $(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
 
 # Checks for a machine with GPUs. Without one they are skipped.
 test-gpu: $(VENV)/.dev

@@ -44,14 +44,15 @@ if not _is_command_line():
     from keras_dsops.catalog.indexing import build_index
     from keras_dsops.catalog.infer import infer_schema
     from keras_dsops.catalog.verify import verify
+    from keras_dsops.dataset.factory import parsed_tfrecords
+    from keras_dsops.dataset.record_dataset import RecordDataset
     from keras_dsops.distribution.distribute import distribute
     from keras_dsops.distribution.model import prepare_model
+    from keras_dsops.features.image import Image
+    from keras_dsops.features.tensor import Tensor
     from keras_dsops.messages import DataError
     from keras_dsops.options import Service, Skip, Tuning
-    from keras_dsops.pipeline.dataset import RecordDataset
-    from keras_dsops.pipeline.factory import parsed_tfrecords
     from keras_dsops.records.framing import Damage
-    from keras_dsops.schema.features import Image, Tensor
     from keras_dsops.schema.schema import Schema
     from keras_dsops.serving import export
     from keras_dsops.tfds.loading import from_tfds

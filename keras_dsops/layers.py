@@ -7,8 +7,8 @@ import keras
 import tensorflow as tf
 
 from keras_dsops import internals
-from keras_dsops.pipeline.parser import Parser
-from keras_dsops.pipeline.preprocessing import keras_tensor_arguments
+from keras_dsops.decode.parser import Parser
+from keras_dsops.keras_support.preprocessing import keras_tensor_arguments
 from keras_dsops.schema.schema import Schema
 
 __all__ = ["ParseExample"]

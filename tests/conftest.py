@@ -3,6 +3,9 @@ import os
 import pathlib
 import warnings
 
+from tests.support.records import example, write
+from tests.support.relay import IS_RELAYED, RelayedFile
+
 os.environ["NO_GCE_CHECK"] = "true"
 os.environ["KERAS_BACKEND"] = os.environ.get("TEST_BACKEND", "tensorflow")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -11,12 +14,29 @@ import hypothesis
 import pytest
 
 from keras_dsops.cli.main import main
-from tests.forking import spare_the_collector
+from tests.support.forking import spare_the_collector
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
 )
 hypothesis.settings.load_profile("seeded")
+
+
+_FOUR_DEVICES = {"XLA_FLAGS": "--xla_force_host_platform_device_count=4"}
+# The files whose tests need a process of their own, and the environments in which they run there.
+OWN_PROCESS = {
+    "distribution/test_mirrored.py": {f"{count} replicas": {"REPLICAS": count} for count in "24"},
+    "distribution/test_placement.py": {"": {}},
+    "gpu/test_iterator.py": {"on logical CPUs": {"TEST_DEVICE": "CPU"}},
+    "gpu/test_training.py": {"on logical CPUs": {"TEST_DEVICE": "CPU"}},
+    "keras_support/test_backends.py": {name: {"TEST_BACKEND": name, **_FOUR_DEVICES} for name in ("jax", "torch")},
+    "sources/test_service.py": {"": {}},
+}
+ALSO_ON_A_SERVICE = {"sources/test_invariants.py", "sources/test_any_plan.py"}
+
+
+def _name(path):
+    return f"{path.parent.name}/{path.name}"
 
 
 def _only_gpu_checks_run(config):
@@ -31,9 +51,21 @@ def pytest_configure(config):
         os.environ.update(CUDA_VISIBLE_DEVICES="-1", JAX_PLATFORMS="cpu")
 
 
-@pytest.fixture(scope="session")
-def only_gpu_checks_run(pytestconfig):
-    return _only_gpu_checks_run(pytestconfig)
+def pytest_ignore_collect(collection_path):
+    is_relayed = _name(collection_path) in OWN_PROCESS
+    return True if is_relayed and os.environ.get("TEST_QUICKLY") else None
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    if _name(module_path) in OWN_PROCESS and not (os.environ.get(IS_RELAYED) or _only_gpu_checks_run(parent.config)):
+        return RelayedFile.from_parent(parent, path=module_path, variants=OWN_PROCESS[_name(module_path)])
+    return None
+
+
+def pytest_collect_file(file_path, parent):
+    if _name(file_path) in ALSO_ON_A_SERVICE and not (os.environ.get(IS_RELAYED) or os.environ.get("TEST_QUICKLY")):
+        return RelayedFile.from_parent(parent, path=file_path, variants={"": {"TEST_SERVICE": "1"}})
+    return None
 
 
 def pytest_collection_finish():
@@ -59,3 +91,18 @@ def command(capsys, monkeypatch):
         return json.loads(output.out) if "--json" in arguments else output.out + output.err
 
     return run
+
+
+@pytest.fixture
+def table(tmp_path):
+    rows = [
+        {
+            "id": n,
+            "size": n / 2 if n % 5 else None,
+            "city": [b"Oslo", b"Bern", None][n % 3],
+            "day": n % 7,
+            "y": float(n % 2),
+        }
+        for n in range(60)
+    ]
+    return write(tmp_path / "table", rows), [example({k: v for k, v in row.items() if k != "y"}) for row in rows]

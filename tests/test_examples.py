@@ -2,7 +2,8 @@ import re
 
 import pytest
 
-from tests.support import ROOT, run_python
+from tests.support.paths import ROOT
+from tests.support.processes import run_python
 
 ARGUMENTS = {"tfds_images.py": ["--offline"], "service.py": ["--allow-unauthenticated-access"]}
 

@@ -19,7 +19,8 @@ from typing import Any
 
 import numpy as np
 
-from keras_dsops.records import checksums, storage
+from keras_dsops import storage
+from keras_dsops.records import checksums
 
 VERSION = 2
 MOST_BYTES_CHECKED = 2**30

@@ -8,8 +8,9 @@ from typing import Any
 import keras
 
 from keras_dsops import internals
+from keras_dsops.dataset.access import traits_of
+from keras_dsops.dataset.record_dataset import RecordDataset
 from keras_dsops.distribution.replicas import DistributedDataset
-from keras_dsops.pipeline.dataset import RecordDataset, parts_of
 
 _NOTABLE_SHARE = 0.2
 
@@ -66,14 +67,5 @@ def _advice(given: Any) -> str:
     given = given.origin if isinstance(given, DistributedDataset) else given
     if not isinstance(given, RecordDataset):
         return "Try `keras-dsops bench FILES`, to see if reading is slow or what you do after it."
-    recipe, _ = parts_of(given)
-    ideas = {
-        "more service workers": recipe.service is not None,
-        "`cache=True` or a cache directory": not (recipe.cache or recipe.service),
-        "moving `transform` into the model": recipe.transform is not None,
-        "a larger `batch_size`": recipe.batch_size < 256 and not recipe.parser.decodes_one_by_one,
-        "`service=`, to decode on other machines": recipe.parser.decodes_one_by_one
-        and not (recipe.service or recipe.cache),
-        "`keras-dsops bench FILES`, which names the slowest stage": True,
-    }
-    return f"Try {'; or '.join(idea for idea, applies in ideas.items() if applies)}."
+    ways = [*traits_of(given).ways_to_speed_up, "`keras-dsops bench FILES`, which names the slowest stage"]
+    return f"Try {'; or '.join(ways)}."

@@ -9,23 +9,22 @@ from typing import Any
 
 import keras
 
-from keras_dsops import internals
-from keras_dsops.callbacks import variables
-from keras_dsops.callbacks.callback_states import CallbackStates
-from keras_dsops.callbacks.caveats import warn_of_caveats
-from keras_dsops.callbacks.checkpoints import Checkpoint, CheckpointDirectory
-from keras_dsops.callbacks.events import Events
-from keras_dsops.callbacks.feeds import training_feed
-from keras_dsops.callbacks.order import TrainingOrder, ValidationOrder
-from keras_dsops.callbacks.schedule import Schedule
-from keras_dsops.callbacks.termination import Termination
+from keras_dsops import internals, storage
+from keras_dsops.dataset.access import positions_of
+from keras_dsops.dataset.record_dataset import RecordDataset
 from keras_dsops.distribution.model import build_from_spec
 from keras_dsops.distribution.replicas import DistributedDataset
 from keras_dsops.distribution.workers import Workers
 from keras_dsops.messages import differences, warn
-from keras_dsops.pipeline import position
-from keras_dsops.pipeline.dataset import RecordDataset, parts_of
-from keras_dsops.records import paths
+from keras_dsops.resuming import variables
+from keras_dsops.resuming.callback_states import CallbackStates
+from keras_dsops.resuming.caveats import warn_of_caveats
+from keras_dsops.resuming.checkpoints import Checkpoint, CheckpointDirectory
+from keras_dsops.resuming.events import Events
+from keras_dsops.resuming.feeds import training_feed
+from keras_dsops.resuming.order import TrainingOrder, ValidationOrder
+from keras_dsops.resuming.schedule import Schedule
+from keras_dsops.resuming.termination import Termination
 
 
 class Resume(keras.callbacks.Callback):
@@ -46,15 +45,15 @@ class Resume(keras.callbacks.Callback):
 
     def __init__(
         self,
-        directory: paths.Path,
+        directory: storage.Path,
         dataset: Any,
         save_freq: int | datetime.timedelta | str = datetime.timedelta(minutes=10),
     ) -> None:
         super().__init__()
         self._dataset: RecordDataset = dataset.origin if isinstance(dataset, DistributedDataset) else dataset
-        recipe, self._cursor = parts_of(self._dataset)
-        position.refuse_unfixed_order(recipe)
-        self._directory = CheckpointDirectory(paths.absolute(paths.normalise(directory)))
+        positions_of(self._dataset).refuse_unfixed_order()
+        self._cursor = positions_of(self._dataset).cursor
+        self._directory = CheckpointDirectory(storage.absolute(storage.normalise(directory)))
         self._schedule = Schedule(save_freq)
         self._termination = Termination()
         self._events: Events | None = None

@@ -5,9 +5,10 @@ import itertools
 from collections.abc import Generator
 from typing import NoReturn
 
+from keras_dsops import storage
 from keras_dsops.messages import DataError
 from keras_dsops.plan.blocks import cut_at_marks
-from keras_dsops.records import checksums, framing, index_store, storage
+from keras_dsops.records import checksums, framing, index_store
 from keras_dsops.records.index import FileIndex
 
 

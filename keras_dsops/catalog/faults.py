@@ -4,19 +4,20 @@ import dataclasses
 import threading
 from collections.abc import Iterator, Sequence
 
-from keras_dsops.catalog.sources import Source
+import numpy as np
+
+from keras_dsops.catalog.shards import Shard
+from keras_dsops.features.needs import Need, all_met, misfits
 from keras_dsops.messages import DataError, warn
 from keras_dsops.options import Skip
-from keras_dsops.records import framing
+from keras_dsops.records import framing, wire
 from keras_dsops.records.checksums import HEADER_BYTES
 from keras_dsops.records.framing import Damage, Run
-from keras_dsops.schema import wire
-from keras_dsops.schema.needs import Need, all_met, misfits
 
 _FAULTS_SHOWN = 5
 
 
-class Tally:
+class FaultLog:
     """The faults of one epoch. Raises as soon as there is one too many."""
 
     def __init__(self, skip: Skip | None) -> None:
@@ -24,7 +25,6 @@ class Tally:
         self._lock = threading.Lock()
         self.faults: list[Damage] = []
         self.lost = 0
-        self.is_allowed = skip is not None
 
     def add(self, fault: Damage) -> None:
         if self._skip is None or fault.lost is None:
@@ -53,24 +53,24 @@ def misfits_in_run(path: str, run: Run, needs: Sequence[Need], table: wire.Table
         yield (row, Damage(path, run.first + run.lost + row, run.offset + int(starts[row]) - HEADER_BYTES, cause))
 
 
-def misfits_in_file(source: Source, needs: Sequence[Need]) -> Iterator[tuple[int, Damage]]:
+def misfits_in_file(shard: Shard, needs: Sequence[Need]) -> Iterator[tuple[int, Damage]]:
     """Reads the surveyed part again, but only if the survey says that there is something to find."""
-    if all_met(needs, source.survey):
+    if all_met(needs, shard.survey):
         return
-    for run in framing.scan(source.path):
+    for run in framing.scan(shard.path):
         if isinstance(run, Run):
-            if not source.is_surveyed and run.offset >= source.surveyed_bytes:
+            if not shard.is_surveyed and run.offset >= shard.surveyed_bytes:
                 return
             table = wire.tabulate(run.data, run.starts, run.lengths)
-            yield from ((run.first + row, fault) for row, fault in misfits_in_run(source.path, run, needs, table))
+            yield from ((run.first + row, fault) for row, fault in misfits_in_run(shard.path, run, needs, table))
 
 
-def foreign_file(source: Source) -> Damage | None:
+def foreign_file(shard: Shard) -> Damage | None:
     """A file is refused as a whole when most of its records are of another type."""
-    survey = source.survey
+    survey = shard.survey
     if survey.foreign <= max(survey.records, 1):
         return None
-    _, first = next(misfits_in_file(source, []))
+    _, first = next(misfits_in_file(shard, []))
     cause = (
         f"the file holds another proto or plain text: {survey.foreign:,} of {survey.foreign + survey.records:,} "
         "records are not a tf.train.Example or SequenceExample; leave it out of `files`"
@@ -78,26 +78,26 @@ def foreign_file(source: Source) -> Damage | None:
     return dataclasses.replace(first, cause=cause, lost=None)
 
 
-def refuse_unreadable(sources: Sequence[Source], skip: Skip | None) -> None:
+def refuse_unreadable(shards: Sequence[Shard], skip: Skip | None) -> None:
     """Comes before inference, which would otherwise blame the features for what is wrong with the files."""
-    tally = Tally(skip)
-    for source in sources:
-        if foreign := foreign_file(source):
-            tally.add(foreign)
-        for fault in source.damage:
-            tally.add(fault)
-        for _, fault in misfits_in_file(source, []) if skip is None else ():
-            tally.add(fault)
+    log = FaultLog(skip)
+    for shard in shards:
+        if foreign := foreign_file(shard):
+            log.add(foreign)
+        for fault in shard.damage:
+            log.add(fault)
+        for _, fault in misfits_in_file(shard, []) if skip is None else ():
+            log.add(fault)
 
 
-def exclude_misfits(sources: Sequence[Source], needs: Sequence[Need], skip: Skip | None) -> tuple[list[Source], Tally]:
-    tally, checked = Tally(skip), []
-    for source in sources:
+def exclude_misfits(shards: Sequence[Shard], needs: Sequence[Need], skip: Skip | None) -> tuple[list[Shard], FaultLog]:
+    log, checked = FaultLog(skip), []
+    for shard in shards:
         excluded = []
-        for fault in source.damage:
-            tally.add(fault)
-        for row, fault in misfits_in_file(source, needs):
-            tally.add(fault)
+        for fault in shard.damage:
+            log.add(fault)
+        for row, fault in misfits_in_file(shard, needs):
+            log.add(fault)
             excluded.append(row)
-        checked.append(dataclasses.replace(source, excluded=tuple(excluded)))
-    return checked, tally
+        checked.append(dataclasses.replace(shard, excluded=np.array(excluded, np.int64)))
+    return checked, log

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from keras_dsops import storage
 from keras_dsops.messages import DataError, progress, warn
-from keras_dsops.records import framing, index_store, paths, storage
+from keras_dsops.records import framing, index_store, naming, wire
 from keras_dsops.records.framing import Damage, Run
 from keras_dsops.records.index import FileIndex, IndexBuilder, edge_checksums
-from keras_dsops.schema import wire
-from keras_dsops.schema.survey import Survey
+from keras_dsops.records.survey import Survey
 
 AUTO_INDEX_BYTES = 8 * 2**30
 MAX_FAULTS_PER_FILE = 100_000
@@ -19,7 +19,7 @@ _REMOTE_THREADS = 16
 _Result = TypeVar("_Result")
 
 
-def build_index(files: paths.Files, *, beside: bool = False) -> int:
+def build_index(files: naming.Files, *, beside: bool = False) -> int:
     """Reads and checks the files once, so that later runs know their length and can seek in them.
 
     `parsed_tfrecords` does this by itself for up to 8 GiB of local data. Damage is an error.
@@ -33,7 +33,7 @@ def build_index(files: paths.Files, *, beside: bool = False) -> int:
     Returns:
         The number of records.
     """
-    found = paths.resolve(files)
+    found = naming.resolve(files)
     if beside:
         indexes = scan_files(found, "Indexing")
         for index in indexes:

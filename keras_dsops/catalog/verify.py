@@ -1,11 +1,11 @@
 """`verify`."""
 
-from keras_dsops.catalog import faults, indexing, sources
-from keras_dsops.records import index_store, paths
+from keras_dsops.catalog import faults, indexing, shards
+from keras_dsops.records import index_store, naming
 from keras_dsops.records.framing import Damage
 
 
-def verify(files: paths.Files) -> list[Damage]:
+def verify(files: naming.Files) -> list[Damage]:
     """Reads every byte of the files, and lists all damage and all records that are not Examples.
 
     A plain file that was cut exactly between two records is noticed only if it has an index from before.
@@ -17,11 +17,11 @@ def verify(files: paths.Files) -> list[Damage]:
         The faults in file order; an empty list if the files are sound.
     """
     found: list[Damage] = []
-    for index in indexing.scan_files(paths.resolve(files), "Verifying"):
-        [source] = sources.open_sources([index.path], [index])
-        foreign = faults.foreign_file(source)
-        strangers = [foreign] if foreign else [fault for _, fault in faults.misfits_in_file(source, [])]
+    for index in indexing.scan_files(naming.resolve(files), "Verifying"):
+        [shard] = shards.open_shards([index.path], [index])
+        foreign = faults.foreign_file(shard)
+        non_examples = [foreign] if foreign else [fault for _, fault in faults.misfits_in_file(shard, [])]
         cuts = (index_store.find_cut(index_store.load(index.path, beside=beside), index) for beside in (True, False))
         damage = [*filter(None, cuts)][:1] or index.damage
-        found += sorted([*damage, *strangers], key=lambda fault: fault.offset)
+        found += sorted([*damage, *non_examples], key=lambda fault: fault.offset)
     return found

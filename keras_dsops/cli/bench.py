@@ -9,12 +9,11 @@ from rich.console import Console
 
 from keras_dsops import internals
 from keras_dsops.cli.output import image_format, line, table
+from keras_dsops.dataset.access import stages_of
+from keras_dsops.dataset.factory import parsed_tfrecords
+from keras_dsops.features.image import Image
 from keras_dsops.ops import stages
 from keras_dsops.ops.rows import row_count
-from keras_dsops.pipeline import graph
-from keras_dsops.pipeline.dataset import parts_of, passes
-from keras_dsops.pipeline.factory import parsed_tfrecords
-from keras_dsops.schema.features import Image
 
 _ADVICE = {
     "read": "Try `cache=`, faster storage, uncompressed files, or a larger `Tuning(cycle_length=...)`.",
@@ -35,17 +34,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     if images := {name: Image(arguments.image_size) for name, first in sample.items() if any(map(image_format, first))}:
         options["inputs"] = {name: name for name in dataset.schema}
         dataset = parsed_tfrecords(arguments.files, images, **options)
-    recipe, cursor = parts_of(dataset)
-
-    # Each later stage runs on one chunk that is already in memory, so nothing before it holds it up.
-    read = passes(cursor, lambda key, start: graph.read(recipe, key, start), None)
     with internals.tracing(own_code=True):
-        parse = graph.parse(recipe, tf.data.Dataset.from_tensors(next(iter(read))).repeat())
-        decode = graph.batches_from_parsed(
-            recipe, tf.data.Dataset.from_tensors(next(iter(parse))).repeat(), tf.constant(0, tf.int64)
-        )
-        stage_outputs = {"read": read.repeat(), "parse": parse, "decode": decode}
-        rates = {name: _rate(output, arguments.seconds) for name, output in stage_outputs.items()}
+        rates = {name: _rate(output, arguments.seconds) for name, output in stages_of(dataset).items()}
         whole = _rate(dataset.repeat(), arguments.seconds)
     slowest = min(rates, key=rates.__getitem__)
     return {

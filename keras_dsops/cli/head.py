@@ -14,15 +14,14 @@ from rich.console import Console
 from keras_dsops.catalog.faults import misfits_in_run
 from keras_dsops.cli.output import counted, image_format, line, table
 from keras_dsops.messages import DataError
-from keras_dsops.records import framing, paths
-from keras_dsops.schema import wire
+from keras_dsops.records import framing, naming, wire
 
 _VALUES_SHOWN = 8
 _CHARACTERS_SHOWN = 60
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
-    records = itertools.chain.from_iterable(map(_records, paths.resolve(arguments.files)))
+    records = itertools.chain.from_iterable(map(_records, naming.resolve(arguments.files)))
     return {"records": list(itertools.islice(records, arguments.records))}
 
 
@@ -30,10 +29,10 @@ def _records(path: str) -> Iterator[dict[str, Any]]:
     for run in framing.scan(path, 2**16):
         if isinstance(run, framing.Damage):
             raise DataError(str(run))
-        strangers = dict(misfits_in_run(path, run, [], wire.tabulate(run.data, run.starts, run.lengths)))
+        non_examples = dict(misfits_in_run(path, run, [], wire.tabulate(run.data, run.starts, run.lengths)))
         for row, payload in enumerate(run.payloads()):
-            if row in strangers:
-                raise DataError(str(strangers[row]))
+            if row in non_examples:
+                raise DataError(str(non_examples[row]))
             proto = tf.train.SequenceExample.FromString(payload)
             lists = sorted(proto.feature_lists.feature_list.items())
             yield {

@@ -7,11 +7,11 @@ from rich.console import Console
 
 from keras_dsops.catalog.indexing import build_index
 from keras_dsops.cli.output import counted, line
-from keras_dsops.records import index_store, paths
+from keras_dsops.records import index_store, naming
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
-    files = paths.resolve(arguments.files)
+    files = naming.resolve(arguments.files)
     records = build_index(files, beside=arguments.beside)
     return {"files": files, "records": records, "cache": None if arguments.beside else index_store.cache_directory()}
 

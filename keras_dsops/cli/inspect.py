@@ -8,12 +8,13 @@ from typing import Any
 from rich.console import Console
 from rich.filesize import decimal
 
-from keras_dsops.catalog import faults, indexing, sources
+from keras_dsops.catalog import faults, indexing, shards
+from keras_dsops.catalog.evidence import gather_evidence
 from keras_dsops.cli.output import counted, image_format, line, show_damage, table
+from keras_dsops.features.image import Image
+from keras_dsops.features.kinds import feature_of
 from keras_dsops.messages import DataError
-from keras_dsops.records import paths, storage
-from keras_dsops.schema import wire
-from keras_dsops.schema.features import Image
+from keras_dsops.records import framing, naming, wire
 from keras_dsops.schema.inference import Evidence
 from keras_dsops.schema.schema import describe
 
@@ -22,27 +23,27 @@ _LABEL_NAME = re.compile(r"(.*[/_])?(labels?|target|class|y)", re.IGNORECASE)
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
-    files = paths.resolve(arguments.files)
-    opened = sources.open_sources(files, indexing.find_indexes(files, "auto"))
+    files = naming.resolve(arguments.files)
+    opened = shards.open_shards(files, indexing.find_indexes(files, "auto"))
     for foreign in filter(None, map(faults.foreign_file, opened)):
         raise foreign.error()
-    evidence = sources.gather_evidence(opened)
+    evidence = gather_evidence(opened)
     features = {name: _feature(evidence, name) for name in evidence.survey.names}
-    strangers = [fault for source in opened for _, fault in faults.misfits_in_file(source, [])]
+    non_examples = [fault for shard in opened for _, fault in faults.misfits_in_file(shard, [])]
     return {
         "files": [
             {
-                "path": source.path,
-                "bytes": source.size,
-                "compression": storage.detect_compression(source.path) or None,
-                "records": source.survey.records if source.is_surveyed else None,
+                "path": shard.path,
+                "bytes": shard.size,
+                "compression": framing.detect_compression(shard.path) or None,
+                "records": shard.survey.records if shard.is_surveyed else None,
             }
-            for source in opened
+            for shard in opened
         ],
         "records": evidence.survey.records if evidence.is_exact else None,
         "records_surveyed": evidence.survey.records,
         "features": features,
-        "damage": [vars(fault) for fault in [*(fault for source in opened for fault in source.damage), *strangers]],
+        "damage": [vars(fault) for fault in [*(fault for shard in opened for fault in shard.damage), *non_examples]],
         "call": _call(arguments.files, features) if features else None,
     }
 
@@ -54,7 +55,7 @@ def _feature(evidence: Evidence, name: str) -> dict[str, Any]:
     about: dict[str, Any] = {"dtype": None, "shape": None, "missing": survey.missing(name), "image": None}
     if kind == wire.UNSET:
         return about | {"note": "never has a value"}
-    about["dtype"], about["shape"], note = describe(evidence.infer(name), survey.is_list(name))
+    about["dtype"], about["shape"], note = describe(feature_of(name, evidence.infer(name), survey.is_list(name)))
     notes = [note, f"{usage.fewest} to {usage.most} values" * (usage.fewest < usage.most)]
     if len(kinds) > 1:
         notes.append("mixed types: " + ", ".join(f"{count:,} {stored}" for stored, count in kinds.items()))

@@ -7,11 +7,11 @@ from rich.console import Console
 
 from keras_dsops.catalog.verify import verify
 from keras_dsops.cli.output import counted, line, show_damage
-from keras_dsops.records import paths
+from keras_dsops.records import naming
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
-    files = paths.resolve(arguments.files)
+    files = naming.resolve(arguments.files)
     return {"files": files, "damage": [vars(fault) for fault in verify(files)]}
 
 

@@ -12,8 +12,8 @@ import keras
 import tensorflow as tf
 
 from keras_dsops import internals
-from keras_dsops.internals.keras_input import GuardedInput, claim_input_before_build
-from keras_dsops.internals.optimizers import whole_batch_gradients
+from keras_dsops.internals.keras_distributed_input import GuardedInput, claim_input_before_build
+from keras_dsops.internals.keras_optimizers import whole_batch_gradients
 from keras_dsops.messages import warn
 from keras_dsops.ops.rows import row_count
 

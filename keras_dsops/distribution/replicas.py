@@ -1,4 +1,4 @@
-"""Global batches, cut into a piece for each replica and fed through a MultiDeviceIterator."""
+"""Global batches, cut up by replica and fed through a MultiDeviceIterator."""
 
 import dataclasses
 from collections.abc import Callable
@@ -7,24 +7,28 @@ from typing import Any
 import tensorflow as tf
 
 from keras_dsops import internals
+from keras_dsops.batches.weights import zero_weights
+from keras_dsops.dataset.derived import DerivedDataset, MethodCall, after_calls, offer_of
 from keras_dsops.distribution.model import Step, prepare_model
-from keras_dsops.internals.keras_input import GuardedInput
+from keras_dsops.internals.keras_distributed_input import GuardedInput
 from keras_dsops.internals.keras_requests import keras_request
+from keras_dsops.keras_support import checks
 from keras_dsops.ops import stages
 from keras_dsops.ops.multi_device import HOST, MultiDeviceIterator
 from keras_dsops.ops.python_calls import interruptibly
 from keras_dsops.ops.rows import rows_of
-from keras_dsops.pipeline import keras_input
-from keras_dsops.pipeline.derived import DerivedDataset, MethodCall, after_calls, offer_of
-from keras_dsops.pipeline.weights import zero_weights
-from keras_dsops.plan.epoch import Share
+from keras_dsops.plan.window import Share
 
 
 @dataclasses.dataclass(frozen=True)
-class Dealing:
-    """`needs_fillers`: a batch may have fewer rows than there are replicas. `may_block`: on a service.
+class Sharing:
+    """How global batches are shared among replicas.
 
-    `again` distributes another form of the same data in the same way.
+    Attributes:
+        share: This worker's replicas.
+        needs_fillers: Whether a batch may have fewer rows than there are replicas.
+        may_block: As in `Source`.
+        again: Distributes another form of the same data in the same way.
     """
 
     strategy: tf.distribute.Strategy
@@ -45,11 +49,11 @@ class DistributedDataset(GuardedInput):
     """
 
     def __init__(
-        self, sized: tf.data.Dataset, dealing: Dealing, origin: tf.data.Dataset, calls: tuple[MethodCall, ...] = ()
+        self, sized: tf.data.Dataset, sharing: Sharing, origin: tf.data.Dataset, calls: tuple[MethodCall, ...] = ()
     ) -> None:
-        self._sized, self._dealing = sized, dealing
+        self._sized, self._sharing = sized, sharing
         self.origin, self.calls = origin, calls
-        self._pieces: dict[bool, tf.data.Dataset] = {}
+        self._by_replica: dict[bool, tf.data.Dataset] = {}
         self._is_for_model = False
 
     def __repr__(self) -> str:
@@ -58,8 +62,8 @@ class DistributedDataset(GuardedInput):
 
     def for_model(self, model: Any) -> "DistributedDataset":
         self._check_strategy(model)
-        twin = DistributedDataset(self._sized, self._dealing, self.origin, self.calls)
-        twin._pieces, twin._is_for_model = self._pieces, True
+        twin = DistributedDataset(self._sized, self._sharing, self.origin, self.calls)
+        twin._by_replica, twin._is_for_model = self._by_replica, True
         return twin
 
     def admits_keras(self) -> bool:
@@ -70,12 +74,12 @@ class DistributedDataset(GuardedInput):
         return self._is_for_model or model is not None
 
     def _check_strategy(self, model: Any) -> None:
-        if model.distribute_strategy is not self._dealing.strategy:
+        if model.distribute_strategy is not self._sharing.strategy:
             raise ValueError("The model was not created in the scope of the strategy given to `distribute`.")
 
     @property
     def element_spec(self) -> Any:
-        share = self._dealing.share
+        share = self._sharing.share
         return internals.per_replica_spec(self._cut(for_keras=False).element_spec, share.stop - share.first)
 
     def __len__(self) -> int:
@@ -86,46 +90,46 @@ class DistributedDataset(GuardedInput):
         return True
 
     @property
-    def later_steps(self) -> tuple[str, ...]:
+    def later_stages(self) -> tuple[str, ...]:
         return tuple(call.name for call in self.calls)
 
     def cardinality(self) -> tf.Tensor:
         dataset = self
         if isinstance(self.origin, DerivedDataset) and (request := keras_request()):
-            dataset = keras_input.fit_to_request(request, self._offer())
+            dataset = checks.fit_to_request(request, self._offer())
         with tf.device(HOST):
             return dataset._sized.cardinality()
 
-    def _offer(self) -> keras_input.Offer:
+    def _offer(self) -> checks.Offer:
         undistributed = offer_of(self.origin)
 
         def without_fillers() -> DistributedDataset:
             with tf.device(HOST):
-                twin = self._dealing.again(undistributed.without_fillers())
+                twin = self._sharing.again(undistributed.without_fillers())
             twin._is_for_model = self._is_for_model
             return after_calls(twin, self.calls)
 
         with tf.device(HOST):
             length = int(self._sized.cardinality())
-        calls, spec = (*undistributed.calls, *self.later_steps), self._sized.element_spec[0]
-        return keras_input.Offer(self, undistributed.recipe, calls, spec, length, without_fillers)
+        calls, spec = (*undistributed.calls, *self.later_stages), self._sized.element_spec[0]
+        return checks.Offer(self, undistributed.traits, calls, spec, length, without_fillers)
 
     @tf.autograph.experimental.do_not_convert
     def __iter__(self) -> Any:
         for_keras = self.admits_keras()
-        iterator = MultiDeviceIterator(self._cut(for_keras), self._dealing.strategy)
-        return KerasSteps(iterator, self._dealing) if for_keras else iterator
+        iterator = MultiDeviceIterator(self._cut(for_keras), self._sharing.strategy)
+        return KerasSteps(iterator, self._sharing) if for_keras else iterator
 
     def _cut(self, for_keras: bool) -> tf.data.Dataset:
-        if for_keras not in self._pieces:
+        if for_keras not in self._by_replica:
             with tf.init_scope(), tf.device(HOST), internals.tracing(own_code=True):
-                self._pieces[for_keras] = _pieces(self._sized, self._dealing, for_keras)
-        return self._pieces[for_keras]
+                self._by_replica[for_keras] = _replica_batches(self._sized, self._sharing, for_keras)
+        return self._by_replica[for_keras]
 
     def map(self, map_func: Callable[..., Any], *arguments: Any, **keywords: Any) -> "DistributedDataset":
         """Maps batches before they are cut up. It must keep their number of rows."""
         if isinstance(self.origin, DerivedDataset):
-            map_func = keras_input.beside_padding(map_func, offer_of(self.origin).recipe)
+            map_func = checks.beside_padding(map_func, offer_of(self.origin).traits)
 
         def mapped(element: Any, size: tf.Tensor) -> Any:
             return map_func(*element) if type(element) is tuple else map_func(element), size
@@ -149,7 +153,7 @@ class DistributedDataset(GuardedInput):
             return self._after(call, after_calls(self._sized, [call]))
 
     def _after(self, call: MethodCall, sized: tf.data.Dataset) -> "DistributedDataset":
-        result = DistributedDataset(sized, self._dealing, self.origin, (*self.calls, call))
+        result = DistributedDataset(sized, self._sharing, self.origin, (*self.calls, call))
         result._is_for_model = self._is_for_model  # Keras maps its input if it has a `class_weight`.
         return result
 
@@ -157,28 +161,28 @@ class DistributedDataset(GuardedInput):
 class KerasSteps:
     """The iterator that a prepared model reads."""
 
-    def __init__(self, iterator: MultiDeviceIterator, dealing: Dealing) -> None:
-        self.iterator, self._dealing = iterator, dealing
+    def __init__(self, iterator: MultiDeviceIterator, sharing: Sharing) -> None:
+        self.iterator, self._sharing = iterator, sharing
 
     def __iter__(self) -> "KerasSteps":
         return self
 
     def __next__(self) -> Step:
-        values = interruptibly(self.iterator.__next__) if self._dealing.may_block else next(self.iterator)
-        return Step(*values, has_fillers=self._dealing.needs_fillers)  # type: ignore[misc]
+        values = interruptibly(self.iterator.__next__) if self._sharing.may_block else next(self.iterator)
+        return Step(*values, has_fillers=self._sharing.needs_fillers)  # type: ignore[misc]
 
 
-def _pieces(sized: tf.data.Dataset, dealing: Dealing, for_keras: bool) -> tf.data.Dataset:
-    share = dealing.share
+def _replica_batches(sized: tf.data.Dataset, sharing: Sharing, for_keras: bool) -> tf.data.Dataset:
+    share = sharing.share
 
     def cut(element: Any, size: tf.Tensor) -> tf.data.Dataset:
         def bound(replica: Any) -> tf.Tensor:
-            return -(-size * replica // share.replicas)
+            return share.first_row(replica, size)
 
-        def piece(replica: tf.Tensor) -> Any:
+        def rows_of_replica(replica: tf.Tensor) -> Any:
             start, rows = bound(replica) - bound(share.first), bound(replica + 1) - bound(replica)
             has_label = type(element) is tuple and len(element) in (2, 3)
-            if not (dealing.needs_fillers and (has_label or for_keras)):
+            if not (sharing.needs_fillers and (has_label or for_keras)):
                 part = rows_of(element, start, start + rows)
             else:
                 # An empty batch would turn BatchNormalization's statistics into NaN.
@@ -189,6 +193,6 @@ def _pieces(sized: tf.data.Dataset, dealing: Dealing, for_keras: bool) -> tf.dat
                     part = (x, y, zero_weights(y, weight[0] if weight else None, tf.range(tf.maximum(rows, 1)) < rows))
             return (part, rows, size) if for_keras else part
 
-        return stages.apply(tf.data.Dataset.range(share.first, share.stop), piece)
+        return stages.apply(tf.data.Dataset.range(share.first, share.stop), rows_of_replica)
 
     return stages.flat_map(sized, cut)

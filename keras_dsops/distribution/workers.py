@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_dsops.messages import differences
-from keras_dsops.plan.epoch import WHOLE, Share
+from keras_dsops.plan.window import WHOLE, Share
 
 
 class Workers:

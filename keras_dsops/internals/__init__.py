@@ -1,7 +1,7 @@
-"""Every use of a private part of TensorFlow or Keras. `tests/test_internals.py` fails when one moves."""
+"""Every use of a private part of TensorFlow or Keras. A test in `tests/internals/` fails when one moves."""
 
-from keras_dsops.internals.of_callbacks import STATE_OF_CALLBACKS, callback_that_raised, listens_to, settle_direction
-from keras_dsops.internals.of_keras import (
+from keras_dsops.internals.keras_callbacks import STATE_OF_CALLBACKS, callback_that_raised, listens_to, settle_direction
+from keras_dsops.internals.keras_fit import (
     EpochLoop,
     model_that_asks,
     pass_inputs_unconverted,
@@ -10,12 +10,12 @@ from keras_dsops.internals.of_keras import (
     set_initial_epoch,
     training_data_if_in_callback,
 )
-from keras_dsops.internals.of_tensorflow import (
+from keras_dsops.internals.tensorflow_data import (
     CancellationManager,
     DistributedDataset,
     EagerIterator,
     VariantDataset,
-    batchwise_steps,
+    batchwise_stages,
     compose_features,
     from_tensor_list,
     functions_of,
@@ -25,7 +25,8 @@ from keras_dsops.internals.of_tensorflow import (
     per_replica_spec,
     shuffles_anew,
     spec_of_one_replica,
-    step_name,
+    stage_name,
+    tables_used_by,
     to_tensor_list,
     trace,
     tracing,
@@ -39,7 +40,7 @@ __all__ = [
     "EagerIterator",
     "EpochLoop",
     "VariantDataset",
-    "batchwise_steps",
+    "batchwise_stages",
     "callback_that_raised",
     "compose_features",
     "from_tensor_list",
@@ -57,7 +58,8 @@ __all__ = [
     "settle_direction",
     "shuffles_anew",
     "spec_of_one_replica",
-    "step_name",
+    "stage_name",
+    "tables_used_by",
     "to_tensor_list",
     "trace",
     "tracing",

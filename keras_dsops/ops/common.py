@@ -1,5 +1,6 @@
 """What the ops share."""
 
+import re
 from typing import Any
 
 import tensorflow as tf
@@ -24,3 +25,8 @@ def require(condition: tf.Tensor, *message: str | tf.Tensor) -> Any:
     parts = [part.replace("'", "`") if isinstance(part, str) else part for part in message]  # Assert escapes quotes.
     text = parts[0] if len(parts) == 1 else tf.strings.join(parts)
     return tf.control_dependencies([tf.raw_ops.Assert(condition=tf.reduce_all(condition), data=[text])])
+
+
+def scope_for(name: str, problem: str) -> tf.name_scope:
+    """An op's own error names only its node, so the node's name has to carry the feature and the fix."""
+    return tf.name_scope(f"feature_{re.sub(r'[^A-Za-z0-9_./-]', '_', name)}__{problem}")

@@ -7,9 +7,9 @@ import tensorflow as tf
 
 from keras_dsops import internals
 from keras_dsops.messages import check_int
+from keras_dsops.ops import specs
 from keras_dsops.ops.common import check_dataset, determinism, require, variant_of
 from keras_dsops.options import MAX_THREADS
-from keras_dsops.schema import specs
 
 
 def parse_example(

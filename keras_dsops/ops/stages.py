@@ -73,7 +73,7 @@ def from_python(
 ) -> tf.data.Dataset:
     """What `generate(*integers)` yields: arrays in the structure of `spec`, or if `eager`, flat lists of tensors.
 
-    The generator is dropped soon after its iterator, when TensorFlow lets go of the array that holds its ticket.
+    The generator is dropped soon after its iterator, when TensorFlow lets go of the array that holds its number.
     `GeneratorDataset` is avoided because it calls `mallopt`: from then on, the whole process gets fresh pages
     from the system for every tensor over 128 KiB.
     """
@@ -86,18 +86,18 @@ def from_python(
         running[number] = generate(*map(int, values))
         return watched_integer(number, functools.partial(running.pop, number))
 
-    def advance(ticket: np.ndarray) -> list[np.ndarray]:
+    def advance(number: np.ndarray) -> list[np.ndarray]:
         if is_exiting():
             raise StopIteration
-        values = tf.nest.flatten(next(running[int(ticket)]))
+        values = tf.nest.flatten(next(running[int(number)]))
         return [
             np.asarray(value, dtype.as_numpy_dtype) if np.isscalar(value) else value
             for value, dtype in zip(values, dtypes, strict=True)
         ]
 
     def elements(_: tf.Tensor) -> tf.data.Dataset:
-        ticket, steps = call_python(begin, arguments, tf.int64), tf.data.Dataset.range(2**62)
-        step, _ = internals.trace(lambda _: call_python(advance, [ticket], dtypes, eager), steps.element_spec)
+        number, steps = call_python(begin, arguments, tf.int64), tf.data.Dataset.range(2**62)
+        step, _ = internals.trace(lambda _: call_python(advance, [number], dtypes, eager), steps.element_spec)
         # A map that need not preserve the cardinality ends at StopIteration.
         return _stage(tf.raw_ops.MapDataset, steps, step, spec, use_inter_op_parallelism=False)
 

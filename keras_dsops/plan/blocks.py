@@ -1,6 +1,7 @@
 """Blocks of consecutive records, and the order in which an epoch visits them."""
 
 import dataclasses
+import functools
 
 import numpy as np
 
@@ -9,18 +10,35 @@ from keras_dsops.plan import hashing
 BLOCKS_PER_WINDOW = 256
 OPEN_FILES = 32
 
-# Bytes of offsets and sort keys that a record costs while it is in a window.
+# Bytes of offsets and sorting that a record costs while it is in a window.
 RECORD_OVERHEAD = 32
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Blocks:
-    """One entry a block, in file order. `sequential` blocks lie in files that cannot seek."""
+    """Each array has one entry a block, in file order.
+
+    Attributes:
+        file: The number of its file.
+        records: How many of the dataset's records it holds.
+        size: The bytes of memory that it takes in a window.
+        sequential: Whether its file is compressed, and so is best read front to back.
+    """
 
     file: np.ndarray
     records: np.ndarray
     size: np.ndarray
     sequential: np.ndarray
+
+    @functools.cached_property
+    def first_records(self) -> np.ndarray:
+        """The number, in the whole dataset, of each block's first record."""
+        return starts_of(self.records)
+
+
+def starts_of(lengths: np.ndarray) -> np.ndarray:
+    """Where each of several stretches starts, if they are laid end to end."""
+    return np.cumsum(lengths) - lengths
 
 
 def block_bytes(window_bytes: int, total_bytes: int) -> int:
@@ -35,25 +53,28 @@ def cut_at_marks(records: np.ndarray, offsets: np.ndarray, size: int) -> np.ndar
     return np.flatnonzero(chosen)
 
 
-def deal_files(sizes: np.ndarray, hands: int, key: int) -> list[list[int]]:
-    """Shuffles files and deals them into at most `hands` lists of about equal size."""
-    dealt: list[list[int]] = [[] for _ in range(min(hands, len(sizes)))]
-    loads = np.zeros(len(dealt))
-    for file in hashing.permutation(hashing.derive(key, "files"), len(sizes)).tolist():
-        lightest = int(loads.argmin())
-        dealt[lightest].append(file)
-        loads[lightest] += sizes[file] + 1
-    return dealt
+def queue_files(sizes: np.ndarray, count: int, seed: int) -> list[list[int]]:
+    """Shuffles files into at most `count` queues of about equal size. One file of each queue is open at a time."""
+    queues: list[list[int]] = [[] for _ in range(min(count, len(sizes)))]
+    queue_sizes = np.zeros(len(queues))
+    for file in hashing.permutation(hashing.derive(seed, "files"), len(sizes)).tolist():
+        shortest = int(queue_sizes.argmin())
+        queues[shortest].append(file)
+        queue_sizes[shortest] += sizes[file] + 1
+    return queues
 
 
-def shuffle_blocks(blocks: Blocks, key: int, open_files: int = OPEN_FILES) -> np.ndarray:
-    """A random order that keeps each sequential file front to back, with few of them open at a time."""
-    times = hashing.uniform(hashing.derive(key, "blocks"), np.arange(len(blocks.file)))
+def shuffle_blocks(blocks: Blocks, seed: int, open_files: int = OPEN_FILES) -> np.ndarray:
+    """A random order that keeps each sequential file front to back, with few of them open at a time.
+
+    Each block draws a time between 0 and 1. A sequential one draws it within its own stretch of its queue.
+    """
+    times = hashing.uniform(hashing.derive(seed, "blocks"), np.arange(len(blocks.file)))
     sequential = np.flatnonzero(blocks.sequential)
     if len(sequential):
         by_file = np.split(sequential, np.flatnonzero(np.diff(blocks.file[sequential])) + 1)
-        for hand in deal_files(np.array([blocks.size[ids].sum() for ids in by_file]), open_files, key):
-            ids = np.concatenate([by_file[file] for file in hand])
+        for queue in queue_files(np.array([blocks.size[ids].sum() for ids in by_file]), open_files, seed):
+            ids = np.concatenate([by_file[file] for file in queue])
             ends = np.cumsum(blocks.size[ids])
             times[ids] = (ends - times[ids] * blocks.size[ids]) / ends[-1]
     return np.argsort(times, kind="stable")

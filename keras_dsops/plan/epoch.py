@@ -1,162 +1,107 @@
-"""An epoch as a list of windows, each a whole number of batches that can be read on its own.
+"""The plan that delivers every record once.
 
-A window is split into lanes. Each lane has its own blocks, is shuffled by record, and fills a fixed range
-of rows in every batch. So the batches do not depend on the number of workers, and yet a worker, which
-needs only some rows of each batch, reads only some lanes.
+An epoch shuffles all blocks, and cuts them into windows of a whole number of batches. A window is split into lanes.
+Each lane has its own blocks, is shuffled by record, and fills a fixed range of rows in every batch. So the batches do
+not depend on the number of workers, and yet a worker, which needs only some rows of each batch, reads only some lanes.
+
+Saved positions rely on these orders, so they never change.
 """
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator
 
 import numpy as np
 
 from keras_dsops.plan import hashing
-from keras_dsops.plan.blocks import OPEN_FILES, Blocks, shuffle_blocks
+from keras_dsops.plan.blocks import OPEN_FILES, Blocks, shuffle_blocks, starts_of
+from keras_dsops.plan.window import Batching, Share, Window
 
 MAX_LANES = 32
 _MIN_BYTES_FOR_LANES = 2**20
 
 
-@dataclasses.dataclass(frozen=True)
-class Share:
-    """The rows of each batch that belong to replicas `first` to `stop - 1`, out of `replicas`."""
-
-    first: int = 0
-    stop: int = 1
-    replicas: int = 1
-
-    def rows(self, batch_size: int) -> range:
-        return range(-(-batch_size * self.first // self.replicas), -(-batch_size * self.stop // self.replicas))
-
-
-WHOLE = Share()
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
-class Window:
-    """Records `starts[i]` to `stops[i] - 1` of `blocks[i]`, end to end, and how to make batches of them.
+class EpochPlan:
+    """`open_files` is how many compressed files are read side by side."""
 
-    Once each lane is shuffled, batch `s` is the positions `base + s * stride`, and the short batch is `tail`.
-    """
-
-    blocks: np.ndarray
-    starts: np.ndarray
-    stops: np.ndarray
-    key: int | None
-    origin: int
-    lane_bounds: np.ndarray
-    base: np.ndarray
-    stride: np.ndarray
-    full_steps: int
-    tail: np.ndarray
-    first_step: int
-    finished_files: frozenset[int]
-
-    @property
-    def steps(self) -> range:
-        return range(self.first_step, self.first_step + self.full_steps + bool(len(self.tail)))
-
-    def order(self) -> np.ndarray:
-        """Positions in the window's records, in the order they are delivered."""
-        rows = np.append(self.base + np.arange(self.full_steps)[:, None] * self.stride, self.tail)
-        if self.key is None:
-            return rows
-        lanes = itertools.pairwise(self.lane_bounds.tolist())
-        return np.concatenate([a + hashing.permutation(self.key, b - a, self.origin + a) for a, b in lanes])[rows]
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Plan:
     blocks: Blocks
-    batch_size: int
+    batching: Batching
     window_bytes: int
-    drop_remainder: bool = False
-    share: Share = WHOLE
     open_files: int = OPEN_FILES
 
-    def windows(self, key: int | None, start_step: int = 0) -> Iterator[Window]:
-        """The epoch that `key` stands for (`None`: file order), from batch `start_step` on."""
-        blocks = self.blocks
-        order = np.arange(len(blocks.file)) if key is None else shuffle_blocks(blocks, key, self.open_files)
-        ends = np.cumsum(blocks.records[order])
-        file_ends = np.zeros(blocks.file.max() + 1, np.int64)
-        np.maximum.at(file_ends, blocks.file[order], ends)
-        bounds = self._window_bounds(order, ends)
+    has_full_batches = True
+
+    @functools.cached_property
+    def steps(self) -> int:
+        return self.batching.steps_for(int(self.blocks.records.sum()))
+
+    def windows(self, epoch_seed: int, first_step: int) -> Iterator[Window]:
+        blocks, batch_size, shuffle = self.blocks, self.batching.batch_size, self.batching.shuffle
+        visits = shuffle_blocks(blocks, epoch_seed, self.open_files) if shuffle else np.arange(len(blocks.file))
+        # From here on, a record is known by its position in the visited blocks, laid end to end.
+        ends = np.cumsum(blocks.records[visits])
+        bounds = self._window_bounds(visits, ends)
         is_small = len(bounds) == 2 and blocks.size.sum() < _MIN_BYTES_FOR_LANES
-        lanes = 1 if key is None or is_small else self._lane_count(len(order) // (len(bounds) - 1))
+        lanes = 1 if is_small else self._lane_count(len(visits) // (len(bounds) - 1))
         for number, (begin, end) in enumerate(itertools.pairwise(bounds)):
-            steps = (end - begin) // self.batch_size if self.drop_remainder else -((begin - end) // self.batch_size)
-            skipped = max(start_step - begin // self.batch_size, 0)
-            if skipped >= steps:
+            step, steps = begin // batch_size, self.batching.steps_for(end - begin)
+            if not steps or step + steps <= first_step:
                 continue
             near = slice(np.searchsorted(ends, begin, "right"), np.searchsorted(ends, end) + 1)
-            counts = blocks.records[order[near]]
-            before = int(ends[near][0] - counts[0])
-            pieces = _clip(np.stack([order[near], np.zeros_like(counts), counts]), begin - before, end - before)
-            window_key = None if key is None else hashing.derive(key, "window", number)
-            if window_key is not None:
-                pieces = pieces[:, hashing.permutation(hashing.derive(window_key), pieces.shape[1])]
-            finished = frozenset(np.flatnonzero((file_ends > begin) & (file_ends <= end)).tolist())
-            yield self._window(pieces, window_key, lanes, begin // self.batch_size, skipped, finished)
+            ids, records = visits[near], blocks.records[visits[near]]
+            # The first and the last block may be shared with a neighbouring window.
+            before, after = np.maximum(begin - (ends[near] - records), 0), np.maximum(ends[near] - end, 0)
+            if shuffle:
+                seed = hashing.derive(epoch_seed, "window", number)
+                mixed = hashing.permutation(hashing.derive(seed), len(ids))
+                ids, records, before, after = ids[mixed], records[mixed], before[mixed], after[mixed]
+                order = shuffle_in_lanes(seed, end - begin, batch_size, lanes)
+            else:
+                order = np.arange(end - begin)
+            order = _stepping_over(order[: steps * batch_size], records, before, after)
+            batch_starts = np.minimum(np.arange(steps + 1) * batch_size, len(order))
+            yield Window(ids, records, order, batch_starts, step)
 
-    def _window_bounds(self, order: np.ndarray, ends: np.ndarray) -> list[int]:
-        sizes = np.cumsum(self.blocks.size[order])
-        count = int(max(-(-sizes[-1] // self.window_bytes), (ends[-1] >> (hashing.POSITION_BITS - 1)) + 1))
-        count = min(count, -(-int(ends[-1]) // self.batch_size))
+    def _window_bounds(self, visits: np.ndarray, ends: np.ndarray) -> list[int]:
+        """Windows of about equal bytes. None has more records than a shuffle can number, or less than a batch."""
+        sizes, total, batch_size = np.cumsum(self.blocks.size[visits]), int(ends[-1]), self.batching.batch_size
+        count = int(max(-(-sizes[-1] // self.window_bytes), (total >> (hashing.POSITION_BITS - 1)) + 1))
+        count = min(count, -(-total // batch_size))
         cuts = np.interp(np.arange(1, count) * (sizes[-1] / count), np.append(0, sizes), np.append(0, ends))
-        cuts = cuts.astype(np.int64) // self.batch_size * self.batch_size
-        return sorted({0, *cuts.tolist(), int(ends[-1])})
+        cuts = cuts.astype(np.int64) // batch_size * batch_size
+        return sorted({0, *cuts.tolist(), total})
 
     def _lane_count(self, blocks_per_window: int) -> int:
-        most = min(MAX_LANES, max(self.batch_size // 2, min(self.batch_size, 4)), max(blocks_per_window // 2, 1))
+        """A power of two, like most numbers of workers. If it can, a lane has two blocks and two rows of a batch."""
+        batch_size = self.batching.batch_size
+        most = min(MAX_LANES, max(batch_size // 2, min(batch_size, 4)), max(blocks_per_window // 2, 1))
         return 1 << (most.bit_length() - 1)
 
-    def _window(
-        self, pieces: np.ndarray, key: int | None, lanes: int, step: int, skipped: int, finished: frozenset[int]
-    ) -> Window:
-        full_steps, remainder = divmod(int((pieces[2] - pieces[1]).sum()), self.batch_size)
-        row_bounds = -(-self.batch_size * np.arange(lanes + 1) // lanes)
-        tail_bounds = -(-remainder * np.arange(lanes + 1) // lanes)
-        lane_bounds = full_steps * row_bounds + tail_bounds
 
-        rows = np.array(self.share.rows(self.batch_size), np.int64)
-        lane = np.searchsorted(row_bounds, rows, "right") - 1
-        stride = np.diff(row_bounds)[lane]
-        base = lane_bounds[lane] + rows - row_bounds[lane] + skipped * stride
-
-        tail_rows = np.array(self.share.rows(0 if self.drop_remainder else remainder), np.int64)
-        tail_lane = np.searchsorted(tail_bounds, tail_rows, "right") - 1
-        tail = lane_bounds[tail_lane + 1] - tail_bounds[tail_lane + 1] + tail_rows
-        if remainder and not self.drop_remainder and not len(tail):
-            # This worker has no row in the short batch but must take the step, so it gets a filler.
-            tail = np.minimum(lane_bounds[lane[:1]], lane_bounds[-1] - 1)
-            tail_lane = np.searchsorted(lane_bounds, tail, "right") - 1
-
-        needed = np.append(lane if full_steps > skipped else lane[:0], tail_lane)
-        lane_bounds = lane_bounds[needed.min() : needed.max() + 2]
-        origin = int(lane_bounds[0])
-        blocks, starts, stops = _clip(pieces, origin, int(lane_bounds[-1]))
-        return Window(
-            blocks=blocks,
-            starts=starts,
-            stops=stops,
-            key=key,
-            origin=origin,
-            lane_bounds=lane_bounds - origin,
-            base=base - origin,
-            stride=stride,
-            full_steps=full_steps - skipped,
-            tail=tail - origin,
-            first_step=step + skipped,
-            finished_files=finished,
-        )
+def shuffle_in_lanes(seed: int, count: int, batch_size: int, lanes: int) -> np.ndarray:
+    """An order of `range(count)`. Lane `i` is the `i`th stretch of that, and fills the `i`th stretch of each batch."""
+    full_steps, remainder = divmod(count, batch_size)
+    order = np.empty(count, np.int64)
+    full_batches, short_batch = order[: count - remainder].reshape(full_steps, batch_size), order[count - remainder :]
+    for lane in range(lanes):
+        rows, short_rows = (Share(lane, lane + 1, lanes).rows(size) for size in (batch_size, remainder))
+        begin, in_full_batches = full_steps * rows.start + short_rows.start, full_steps * len(rows)
+        shuffled = begin + hashing.permutation(seed, in_full_batches + len(short_rows), begin)
+        full_batches[:, rows.start : rows.stop] = shuffled[:in_full_batches].reshape(full_steps, len(rows))
+        short_batch[short_rows.start : short_rows.stop] = shuffled[in_full_batches:]
+    return order
 
 
-def _clip(pieces: np.ndarray, begin: int, end: int) -> np.ndarray:
-    """Positions `begin` to `end - 1` of pieces laid end to end. A piece is a column: block, start, stop."""
-    blocks, starts, stops = pieces
-    after = np.cumsum(stops - starts)
-    before = after - (stops - starts)
-    clipped = np.stack([blocks, starts + np.maximum(begin - before, 0), stops - np.maximum(after - end, 0)])
-    return clipped[:, clipped[1] < clipped[2]]
+def _stepping_over(order: np.ndarray, records: np.ndarray, before: np.ndarray, after: np.ndarray) -> np.ndarray:
+    """From positions among the window's own records to positions in its whole blocks.
+
+    The first `before[i]` and the last `after[i]` of a block's `records[i]` belong to other windows.
+    """
+    firsts = starts_of(records)
+    for block in np.flatnonzero(before + after).tolist():
+        for gap_start, gap in ((0, before[block]), (records[block] - after[block], after[block])):
+            if gap:
+                order += (order >= firsts[block] + gap_start) * gap
+    return order

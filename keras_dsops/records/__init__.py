@@ -1,1 +1,1 @@
-"""Files on disk: paths, compression, framing and the index."""
+"""The TFRecord format: names of shards, framing, the Example wire format, and the index."""

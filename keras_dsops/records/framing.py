@@ -7,8 +7,9 @@ from collections.abc import Generator, Iterator
 
 import numpy as np
 
+from keras_dsops import storage
 from keras_dsops.messages import DataError
-from keras_dsops.records import checksums, storage
+from keras_dsops.records import checksums
 from keras_dsops.records.checksums import FRAME_OVERHEAD, HEADER_BYTES
 from keras_dsops.records.watch import Watch
 
@@ -89,7 +90,7 @@ def scan(path: str, run_bytes: int = RUN_BYTES, watch: Watch | None = None) -> G
         if path.lower().endswith((".gz", ".zz", ".zlib")) and not storage.stamp(path).size:
             cause = "the file is cut short: it has no bytes, and even an empty compressed file has some"
             yield Damage(path, 0, 0, cause)
-        stream = storage.Inflater(file) if storage.detect_compression(path) else file
+        stream = storage.Inflater(file) if detect_compression(path) else file
         scanner = _Scanner(path, stream)
         try:
             yield from scanner.scan(run_bytes)
@@ -112,7 +113,7 @@ def _sound_prefix(data: bytes, limit: int) -> np.ndarray:
     return (np.diff(edges) - FRAME_OVERHEAD)[: len(sound) if sound.all() else sound.argmin()]
 
 
-def _describe_stranger(head: bytes) -> str:
+def _describe_other_format(head: bytes) -> str:
     for magic, description in _OTHER_FORMATS.items():
         if head.startswith(magic):
             return f"it is {description}"
@@ -187,13 +188,13 @@ class _Scanner:
         self._fill(_CAUTIOUS_BYTES)
         head = self._buffer[:_CAUTIOUS_BYTES]
         # An archive can hold whole TFRecord files, which a search for headers would half read.
-        is_stranger = not fault.offset and (head.startswith(b"PK\x03\x04") or head[257:262] == b"ustar")
-        found, passed_one_payload = (False, False) if is_stranger else self._seek_header()
+        is_archive = not fault.offset and (head.startswith(b"PK\x03\x04") or head[257:262] == b"ustar")
+        found, passed_one_payload = (False, False) if is_archive else self._seek_header()
         if passed_one_payload:
             return fault
         gap = self._offset - fault.offset
         if not found and not fault.offset:
-            cause = f"this is not a TFRecord file ({_describe_stranger(head)})"
+            cause = f"this is not a TFRecord file ({_describe_other_format(head)})"
             return dataclasses.replace(fault, cause=cause, lost=None)
         if gap > MAX_RECORD_BYTES:
             cause = f"{fault.cause}, and no record follows within the limit of {MAX_RECORD_BYTES:,} bytes"
@@ -220,3 +221,26 @@ class _Scanner:
             if position is not None or at_end or self._offset - start > MAX_RECORD_BYTES:
                 return position is not None, held == checksums.stored_form(payload_crc)
             step = min(step * 4, RUN_BYTES)
+
+
+def detect_compression(path: str) -> str:
+    """Returns "", "GZIP" or "ZLIB". The header's checksum comes first: a plain file can start like gzip."""
+    head = storage.read_file(path, size=checksums.HEADER_BYTES)
+    if checksums.is_header(head):
+        return ""
+    if head.startswith(b"\x1f\x8b"):
+        return "GZIP"
+    if len(head) >= 2 and head[0] & 0x8F == 8 and int.from_bytes(head[:2]) % 31 == 0:
+        # A zero second half means a record length, whose checksum is damaged.
+        return "" if head[4:8] == bytes(4) else "ZLIB"
+    return ""
+
+
+def first_header(path: str) -> bytes | None:
+    """The bytes that would be the first record's header; `None` if the file cannot be unpacked that far."""
+    with contextlib.closing(storage.open_stream(path, detect_compression(path))) as stream:
+        try:
+            head = stream.read(HEADER_BYTES)
+        except storage.InflateError:
+            return None
+        return None if len(head) < HEADER_BYTES and getattr(stream, "is_cut", False) else head

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from keras_dsops.records import checksums, storage
+from keras_dsops import storage
+from keras_dsops.records import checksums, framing
 from keras_dsops.records.framing import Damage, Run
 
 VERSION = 1
@@ -102,7 +103,7 @@ class IndexBuilder:
             self._path,
             self._stamp,
             edge_checksums(self._path, self._stamp.size),
-            storage.detect_compression(self._path),
+            framing.detect_compression(self._path),
             np.concatenate(self._lengths),
             np.array(self._marks, MARK),
             tuple(self._damage),

@@ -7,10 +7,10 @@ import numpy as np
 import platformdirs
 import tensorflow as tf
 
-from keras_dsops.records import storage
+from keras_dsops import storage
 from keras_dsops.records.framing import Damage
 from keras_dsops.records.index import FileIndex
-from keras_dsops.records.paths import SIDECAR_DIRECTORY
+from keras_dsops.records.naming import SIDECAR_DIRECTORY
 
 FILE_ERRORS = (OSError, tf.errors.OpError)
 

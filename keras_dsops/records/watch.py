@@ -3,8 +3,9 @@
 import contextlib
 import threading
 
+from keras_dsops import storage
 from keras_dsops.messages import DataError
-from keras_dsops.records import checksums, storage
+from keras_dsops.records import checksums
 
 _END_BYTES = 4096
 _CHECK_BYTES = 2**22

@@ -1,1 +1,1 @@
-"""What is in a record: features, inference and (de)serialisation."""
+"""The features of a data set: `Schema`, its stored forms, and inference."""

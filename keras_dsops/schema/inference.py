@@ -5,24 +5,16 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import tensorflow as tf
-from google.protobuf.message import DecodeError
-from tensorflow.core.framework import tensor_pb2
 
+from keras_dsops.features.base import Feature
+from keras_dsops.features.kinds import feature_of
+from keras_dsops.features.needs import DTYPES
+from keras_dsops.features.tensor import LIST_ENCODING_OF, LIST_ENCODINGS, Tensor
 from keras_dsops.messages import DataError, close_matches, listing, suggest, warn
-from keras_dsops.schema import specs, wire
-from keras_dsops.schema.features import (
-    LIST_ENCODING_OF,
-    LIST_ENCODINGS,
-    Image,
-    Repeated,
-    Tensor,
-    UnconvertedImage,
-    item_of,
-)
-from keras_dsops.schema.needs import DTYPES, has_default, needs_of
+from keras_dsops.records import wire
+from keras_dsops.records.survey import Survey
 from keras_dsops.schema.origins import Origin, origin_of, with_origin
 from keras_dsops.schema.schema import Schema, normalise, requiring
-from keras_dsops.schema.survey import Survey
 from keras_dsops.schema.targets import is_plain_zero, is_required, warn_of_zeros
 
 _FILL = {tf.int64: 0, tf.float32: 0.0, tf.string: b""}
@@ -89,63 +81,9 @@ class Evidence:
             return tf.io.FixedLenFeature([], dtype, _FILL[dtype])
         return tf.io.FixedLenSequenceFeature([], dtype, allow_missing=True)
 
-    def complete(self, name: str, feature: Any) -> Any:
-        """Tells an `Image`'s size and a `Tensor`'s encoding from the data, and whether there are several."""
-        if isinstance(feature, Repeated):
-            return Repeated(self._complete_item(name, feature.feature), feature.length)
-        if not isinstance(feature, Image | Tensor):
-            return feature
-        feature = self._complete_item(name, feature)
-        _, usage = self.survey.main_usage(name)
-        if isinstance(feature, Tensor) and feature.encoding in LIST_ENCODINGS:
-            return feature
-        if self.survey.is_list(name):
-            return Repeated(feature, None)
-        return Repeated(feature, usage.most if usage.fewest == usage.most else None) if usage.most > 1 else feature
-
-    def _complete_item(self, name: str, feature: Image | Tensor) -> Image | Tensor:
-        kind, usage = self.survey.main_usage(name)
-        has_bytes = kind == wire.BYTES and usage.filled
-        if isinstance(feature, Image):
-            if isinstance(feature, UnconvertedImage) and feature == item_of(self.stored.get(name)) and has_bytes:
-                feature = dataclasses.replace(feature, channels=self._image_channels(name))
-            if feature.size is not None:
-                return feature
-            # Without bytes to look at, any size will do: the check of the records reports the cause.
-            size = self._first_image_shape(name)[:2] if has_bytes else (1, 1)
-            return dataclasses.replace(feature, size=size, resize="none")
-        written = self.stored.get(name)
-        if isinstance(written, Tensor) and written.encoding == "raw" and written.dtype != feature.dtype:
-            raise DataError(
-                f"Feature {name!r} was written as raw {written.dtype}, whose bytes cannot be read as {feature.dtype}. "
-                "Leave it to be inferred, and cast it in `transform`."
-            )
-        if feature.encoding:
-            return feature
-        if has_bytes and _is_tensor_proto(self.first_bytes(name)[0]):
-            return dataclasses.replace(feature, encoding="serialized")
-        if feature.dtype == "string":
-            return dataclasses.replace(feature, encoding="bytes_list")
-        return dataclasses.replace(feature, encoding=LIST_ENCODING_OF[DTYPES[kind]] if kind > wire.BYTES else "raw")
-
-    def _image_channels(self, name: str) -> int:
-        channels = self._first_image_shape(name)[2]
-        if channels == 2:
-            raise DataError(
-                f"Feature {name!r} of {self.where} holds grey images with transparency, which cannot be read as they "
-                f"are. To convert them to RGBA, pass `features={{{name!r}: Image(channels=4)}}`."
-            )
-        return channels
-
-    def _first_image_shape(self, name: str) -> tuple[int, ...]:
-        value, where = self.first_bytes(name)
-        try:
-            return tuple(tf.io.decode_image(value, expand_animations=False).shape)
-        except tf.errors.InvalidArgumentError as error:
-            raise DataError(
-                f"{where}: feature {name!r} is not a JPEG, PNG, GIF or BMP image that can be decoded; it starts "
-                f"with {value[:12]!r}. For raw pixels use `Tensor`; else re-encode or remove the record."
-            ) from error
+    def complete(self, name: str, spec: Any) -> Any:
+        """Tells what the spec leaves open, such as an `Image`'s size, from the data."""
+        return feature_of(name, spec).completed(self)
 
     def _stored_spec(self, name: str, is_target: bool) -> Any:
         stored = self.stored.get(name)
@@ -172,7 +110,7 @@ class Evidence:
     def _fits(self, name: str, feature: Any) -> bool:
         """A stored spec counts only while most of the data still agrees with it."""
         kind, usage = self.survey.main_usage(name)
-        need = needs_of(name, feature, name in self.stored.feature_lists)[-1]
+        need = feature_of(name, feature, name in self.stored.feature_lists).needs()[-1]
         fits_count = not (need.size and usage.filled) or usage.fewest <= need.size <= usage.most
         return kind == wire.UNSET or (DTYPES[kind] == need.dtype and fits_count)
 
@@ -191,8 +129,8 @@ class Evidence:
             keys = [name]
             if name in given:
                 feature = normalise(name, given[name])
-                keys = list(specs.stored_parts(name, feature))
-                self._check_present(keys, feature, given, name in targets)
+                keys = feature_of(name, feature).stored_keys
+                self._check_present(feature_of(name, feature), given, name in targets)
                 features[name] = with_origin(self.complete(name, feature), origin_of(feature))
             else:
                 features[name] = self.infer(name, name in targets)
@@ -206,10 +144,9 @@ class Evidence:
             )
         return requiring(Schema(features, feature_lists=lists), required)
 
-    def _check_present(self, keys: list[str], feature: Any, given: Mapping[str, Any], is_target: bool) -> None:
-        required = isinstance(feature, Image | Tensor | tf.io.FixedLenFeature) and not has_default(feature)
-        required |= is_target and origin_of(feature) is Origin.INFERRED
-        for key in keys:
+    def _check_present(self, feature: Feature, given: Mapping[str, Any], is_target: bool) -> None:
+        required = feature.must_be_stored or (is_target and origin_of(feature.spec) is Origin.INFERRED)
+        for key in feature.stored_keys:
             if self.survey.has(key) or key in self.stored:
                 continue
             if required:
@@ -219,13 +156,3 @@ class Evidence:
                 if close_matches(key, set(self.survey.names) - set(given), cutoff=0.8):
                     raise self._unknown(key)
                 warn(f"{self._unknown(key)} It will be empty, or its default.")
-
-
-def _is_tensor_proto(value: bytes) -> bool:
-    """Random bytes hardly ever come back unchanged from a round trip that drops unknown fields."""
-    try:
-        proto = tensor_pb2.TensorProto.FromString(value)
-    except DecodeError:
-        return False
-    proto.DiscardUnknownFields()
-    return bool(proto.dtype) and proto.HasField("tensor_shape") and proto.SerializeToString() == value

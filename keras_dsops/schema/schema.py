@@ -8,21 +8,18 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_dsops import storage
+from keras_dsops.features.base import Feature, item_of
+from keras_dsops.features.kinds import JSON_TYPES, feature_of
+from keras_dsops.features.needs import Need
+from keras_dsops.features.tensor import Tensor
 from keras_dsops.messages import listing, printable, suggest
-from keras_dsops.records import paths, storage
-from keras_dsops.schema import metadata, specs, targets
-from keras_dsops.schema.features import Delegated, Image, Repeated, Tensor, item_of
+from keras_dsops.schema import metadata, targets
 from keras_dsops.schema.origins import Origin, origin_of, with_origin
 
 VERSION = 1
 
 _FORMAT = "keras_dsops.Schema"
-_RAGGED = tf.io.RaggedFeature
-_PARTITIONS = (
-    _RAGGED.RowLengths, _RAGGED.RowSplits, _RAGGED.RowStarts, _RAGGED.RowLimits, _RAGGED.ValueRowIds,
-    _RAGGED.UniformRowLength,
-)  # fmt: skip
-_TYPES = {kind.__name__: kind for kind in (*specs.TF_SPECS, *_PARTITIONS, Image, Tensor, Repeated)}
 
 
 class Schema(Mapping[str, Any]):
@@ -63,7 +60,7 @@ class Schema(Mapping[str, Any]):
         return canonical(self) == canonical(other)
 
     def __repr__(self) -> str:
-        rows = [(printable(name), *describe(feature, name in self.feature_lists)) for name, feature in self.items()]
+        rows = [(printable(feature.name), *describe(feature)) for feature in features_of(self)]
         rows.insert(0, ("feature", "dtype", "shape", ""))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
@@ -74,7 +71,7 @@ class Schema(Mapping[str, Any]):
         return Schema({name: self[name] for name in names}, feature_lists=self.feature_lists)
 
     def to_json(self) -> str:
-        if foreign := [name for name, feature in self.items() if isinstance(feature, Delegated)]:
+        if foreign := [feature.name for feature in features_of(self) if not feature.can_be_saved]:
             raise ValueError(
                 f"{listing(foreign)} can be decoded only by TFDS, so cannot be saved. `select` the others."
             )
@@ -97,16 +94,18 @@ class Schema(Mapping[str, Any]):
             features = {name: _loaded(_decode(feature)) for name, feature in document["features"].items()}
             return cls(features, feature_lists=document.get("feature_lists", ()))
         except (KeyError, TypeError, AttributeError) as error:
-            raise ValueError(f"The schema is malformed ({error!r}). Feature types are {listing(_TYPES)}.") from error
+            raise ValueError(
+                f"The schema is malformed ({error!r}). Feature types are {listing(JSON_TYPES)}."
+            ) from error
 
-    def save(self, path: paths.Path) -> None:
-        with storage.replacing(paths.absolute(paths.normalise(path))) as file:
+    def save(self, path: storage.Path) -> None:
+        with storage.replacing(storage.absolute(storage.normalise(path))) as file:
             file.write(self.to_json().encode() + b"\n")
 
     @classmethod
-    def load(cls, path: paths.Path) -> "Schema":
+    def load(cls, path: storage.Path) -> "Schema":
         """Reads a file written by `save`, or a TF Metadata schema (`.pbtxt`, `.textproto` or `.pb`)."""
-        path = paths.normalise(path)
+        path = storage.normalise(path)
         data = storage.read_file(path)
         try:
             if not path.lower().endswith((".pbtxt", ".textproto", ".txtpb", ".pb")):
@@ -132,46 +131,34 @@ def required_by(schema: Schema) -> frozenset[str]:
     return schema._required
 
 
+def features_of(schema: Schema) -> list[Feature]:
+    return [feature_of(name, spec, name in schema.feature_lists) for name, spec in schema.items()]
+
+
+def record_needs(schema: Schema) -> list[Need]:
+    """What a dataset's records are checked against: more than parsing needs, if a label's default was made up."""
+    needs = (need for feature in features_of(schema) for need in feature.needs())
+    return [dataclasses.replace(need, optional=False) if need.key in schema._required else need for need in needs]
+
+
+def normalise(name: str, spec: Any) -> Any:
+    return with_origin(feature_of(name, spec).normalised(), origin_of(spec))
+
+
+def describe(feature: Feature) -> tuple[str, str, str]:
+    """The dtype, the shape in one record, and a remark."""
+    shape, remark = feature.describe()
+    return feature.dtype.name, shape, ", ".join(filter(None, [remark, "feature list" * feature.is_list]))
+
+
 def canonical(schema: Schema) -> str:
     """Equal for equal schemas, whatever their order, and even with a default of NaN."""
     features = {name: _encode(feature) for name, feature in schema.items()}
     return json.dumps([features, sorted(schema.feature_lists)], sort_keys=True, default=repr)
 
 
-def normalise(name: str, feature: Any) -> Any:
-    is_ours = isinstance(name, str) and isinstance(feature, Image | Tensor | Repeated | Delegated)
-    return feature if is_ours else with_origin(specs.normalise(name, feature), origin_of(feature))
-
-
-def describe(feature: Any, is_list: bool) -> tuple[str, str, str]:
-    """The dtype, the shape in one record, and a remark."""
-    shape: list[Any]
-    match feature:
-        case Repeated():
-            dtype, inner, remark = describe(feature.feature, is_list)
-            return dtype, f"{feature.length or 'any number'} of {inner}", remark
-        case Image():
-            shape, remark = [*(feature.size or (None, None)), feature.channels], "image"
-        case Tensor():
-            shape, remark = list(feature.shape), "padded" if feature.varies else ""
-        case Delegated():
-            shape, remark = list(feature.spec.shape), "decoded by TFDS"
-        case tf.io.FixedLenFeature():
-            shape, remark = (
-                feature.shape,
-                "" if feature.default_value is None else f"default {feature.default_value!r}",
-            )
-        case tf.io.FixedLenSequenceFeature():
-            shape, remark = [None, *feature.shape], "padded"
-        case tf.io.RaggedFeature():
-            shape, remark = [None] * (1 + is_list + len(feature.partitions)), "ragged"
-        case _:
-            shape, remark = getattr(feature, "size", [None] * (1 + is_list)), "sparse"
-    return tf.as_dtype(feature.dtype).name, str(shape), ", ".join(filter(None, [remark, "feature list" * is_list]))
-
-
 def _encode(value: Any) -> Any:
-    for name, kind in _TYPES.items():
+    for name, kind in JSON_TYPES.items():
         if isinstance(value, kind):
             fields = getattr(kind, "_fields", None) or [field.name for field in dataclasses.fields(kind)]
             return {"type": name, **{field: _encode(getattr(value, field)) for field in fields}}
@@ -196,4 +183,4 @@ def _decode(value: Any) -> Any:
         return value
     if "base64" in value:
         return base64.b64decode(value["base64"])
-    return _TYPES[value["type"]](**{field: _decode(item) for field, item in value.items() if field != "type"})
+    return JSON_TYPES[value["type"]](**{field: _decode(item) for field, item in value.items() if field != "type"})

@@ -5,10 +5,11 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_dsops.features.base import Repeated, item_of
+from keras_dsops.features.tensor import LIST_ENCODINGS, Tensor
 from keras_dsops.messages import warn
-from keras_dsops.schema.features import LIST_ENCODINGS, Repeated, Tensor, item_of
+from keras_dsops.records.survey import Survey
 from keras_dsops.schema.origins import Origin, origin_of
-from keras_dsops.schema.survey import Survey
 
 
 def is_required(name: str, feature: Any, survey: Survey) -> bool:

@@ -9,7 +9,10 @@ import numpy as np
 import tensorflow as tf
 from tensorflow_datasets import features as theirs
 
-from keras_dsops.schema.features import Delegated, Image, Repeated, Tensor, UnconvertedImage
+from keras_dsops.features.base import Repeated
+from keras_dsops.features.delegated import Delegated
+from keras_dsops.features.image import Image, UnconvertedImage
+from keras_dsops.features.tensor import Tensor
 from keras_dsops.schema.schema import Schema
 
 Wrap = Callable[[Any], Any]

@@ -7,11 +7,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_dsops.catalog.sources import open_sources
+from keras_dsops import storage
+from keras_dsops.batches.roles import Selector
+from keras_dsops.catalog.shards import open_shards
+from keras_dsops.dataset.factory import request_with_defaults
+from keras_dsops.dataset.request import Request
 from keras_dsops.messages import DataError, suggest
-from keras_dsops.pipeline.factory import Request
-from keras_dsops.pipeline.roles import Selector
-from keras_dsops.records import paths
 from keras_dsops.schema.schema import Schema
 
 _SAMPLE_BYTES = 2**12
@@ -22,7 +23,7 @@ def from_tfds(
     split: Any = None,
     *,
     as_supervised: bool = False,
-    data_dir: paths.Path | None = None,
+    data_dir: storage.Path | None = None,
     download: bool = True,
     **keywords: Any,
 ) -> Any:
@@ -51,7 +52,7 @@ def from_tfds(
         ) from error
     from keras_dsops.tfds.features import leaves, schema_of
 
-    request = Request.with_defaults(**keywords)
+    request = request_with_defaults(**keywords)
     info = _prepared_builder(tfds, name_or_dir, data_dir, download).info
     if info.file_format not in (None, tfds.core.FileFormat.TFRECORD):
         raise ValueError(
@@ -71,7 +72,7 @@ def from_tfds(
     label = request.label or (next(iter(classes)) if len(classes) == 1 else None)
 
     def load(name: Any) -> Any:
-        datasets = request.datasets(_sources(request, info, name), schema)
+        datasets = request.datasets(_shards(request, info, name), schema)
         for dataset in datasets if isinstance(datasets, tuple) else [datasets]:
             dataset.class_names = classes.get(label) if isinstance(label, str) else None
         return datasets
@@ -79,10 +80,10 @@ def from_tfds(
     return tf.nest.map_structure(load, {name: name for name in info.splits} if split is None else split)
 
 
-def _prepared_builder(tfds: Any, source: Any, data_dir: paths.Path | None, download: bool) -> Any:
+def _prepared_builder(tfds: Any, source: Any, data_dir: storage.Path | None, download: bool) -> Any:
     builder = source
     if isinstance(source, str | os.PathLike):
-        text = paths.normalise(source)
+        text = storage.normalise(source)
         if tf.io.gfile.exists(os.path.join(text, "dataset_info.json")):
             return tfds.builder_from_directory(text)
         if (
@@ -95,7 +96,7 @@ def _prepared_builder(tfds: Any, source: Any, data_dir: paths.Path | None, downl
             raise FileNotFoundError(
                 f"{text!r} has no dataset_info.json. Pass a version's directory, such as 'mnist/3.0.1'."
             )
-        builder = tfds.builder(source, data_dir=data_dir and paths.normalise(data_dir))
+        builder = tfds.builder(source, data_dir=data_dir and storage.normalise(data_dir))
     if not isinstance(builder, tfds.core.DatasetBuilder):
         raise TypeError(f"`name_or_dir` must be a name, a directory or a TFDS builder. Received: {source!r}")
     if not builder.info.splits or not builder.is_prepared():
@@ -118,7 +119,7 @@ def _selector(keys: Any, schema: Schema) -> Selector:
     )
 
 
-def _sources(request: Request, info: Any, split: Any) -> Sequence[Any]:
+def _shards(request: Request, info: Any, split: Any) -> Sequence[Any]:
     try:
         instructions = [instruction for instruction in info.splits[split].file_instructions if instruction.take]
     except (KeyError, ValueError, AssertionError) as error:
@@ -127,17 +128,19 @@ def _sources(request: Request, info: Any, split: Any) -> Sequence[Any]:
         ) from error
     if not instructions:
         raise ValueError(f"The split {split!r} has no records.")
-    files = list(dict.fromkeys(paths.absolute(instruction.filename) for instruction in instructions))
-    opened = dict(zip(files, open_sources(files, request.indexes(files, build=False), _SAMPLE_BYTES), strict=True))
-    sources = []
+    files = list(dict.fromkeys(storage.absolute(instruction.filename) for instruction in instructions))
+    opened = dict(
+        zip(files, open_shards(files, request.source_options.indexes(files, build=False), _SAMPLE_BYTES), strict=True)
+    )
+    shards = []
     for instruction in instructions:
-        source, promised = opened[paths.absolute(instruction.filename)], instruction.examples_in_shard
+        shard, declared = opened[storage.absolute(instruction.filename)], instruction.examples_in_shard
         if (
-            source.is_surveyed
-            and not source.damage
-            and (count := source.survey.records + source.survey.foreign) != promised
+            shard.is_surveyed
+            and not shard.damage
+            and (count := shard.survey.records + shard.survey.foreign) != declared
         ):
-            raise DataError(f"{source.path!r} has {count:,} records, but its metadata says {promised:,}.")
-        rows = None if instruction.take == promised else range(instruction.skip, instruction.skip + instruction.take)
-        sources.append(dataclasses.replace(source, promised=promised, rows=rows))
-    return sources
+            raise DataError(f"{shard.path!r} has {count:,} records, but its metadata says {declared:,}.")
+        rows = None if instruction.take == declared else range(instruction.skip, instruction.skip + instruction.take)
+        shards.append(dataclasses.replace(shard, declared_records=declared, rows=rows))
+    return shards

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from keras_dsops.features.tensor import LIST_ENCODINGS, Tensor
 from keras_dsops.messages import listing, warn
 from keras_dsops.records.framing import MAX_RECORD_BYTES
-from keras_dsops.schema.features import LIST_ENCODINGS, Tensor
 from keras_dsops.schema.schema import Schema
 from keras_dsops.writing.rows import flattened
 

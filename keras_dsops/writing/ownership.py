@@ -1,21 +1,21 @@
 """Which existing files a write may replace: TFRecord shards of its name, and their schema. Never anything else."""
 
-import contextlib
 import os
 import re
 from collections.abc import Sequence
 
 import tensorflow as tf
 
-from keras_dsops.catalog.sources import schema_path
-from keras_dsops.records import checksums, paths, storage
+from keras_dsops import storage
+from keras_dsops.catalog.evidence import schema_path
+from keras_dsops.records import checksums, framing, naming
 from keras_dsops.schema.schema import Schema
 
 
 def existing_shards(target: str) -> list[str]:
     """A target with a suffix, such as `a.tfrecord`, claims only the shards with that suffix."""
-    stem = paths.RECORD_SUFFIX.sub("", target)
-    named = [path for path in paths.numbered_shards(stem) if path.endswith(target[len(stem) :])]
+    stem = naming.RECORD_SUFFIX.sub("", target)
+    named = [path for path in naming.numbered_shards(stem) if path.endswith(target[len(stem) :])]
     return [path for path in (target, *filter(_is_named_as_records, named)) if _holds_records(path)]
 
 
@@ -55,7 +55,7 @@ def is_taken(path: str) -> bool:
 
 def _is_named_as_records(path: str) -> bool:
     """Not so `a-00000-of-00002.tfrecord.bak`, which is somebody's copy."""
-    return re.fullmatch(r"(-\d+-of-\d+)?", paths.RECORD_SUFFIX.sub("", path)[len(paths.set_name(path)) :]) is not None
+    return re.fullmatch(r"(-\d+-of-\d+)?", naming.RECORD_SUFFIX.sub("", path)[len(naming.set_name(path)) :]) is not None
 
 
 def _holds_records(path: str) -> bool:
@@ -63,9 +63,5 @@ def _holds_records(path: str) -> bool:
     is_file = os.path.isfile(path) if storage.is_local(path) else is_taken(path) and not tf.io.gfile.isdir(path)
     if not is_file:
         return False
-    with contextlib.closing(storage.open_stream(path, storage.detect_compression(path))) as stream:
-        try:
-            head = stream.read(checksums.HEADER_BYTES)
-        except storage.InflateError:
-            return False
-        return checksums.is_header(head) or not (head or getattr(stream, "is_cut", False))
+    head = framing.first_header(path)
+    return head is not None and (checksums.is_header(head) or not head)

@@ -17,10 +17,11 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from keras_dsops import storage
+from keras_dsops.catalog.evidence import schema_path
 from keras_dsops.catalog.indexing import scan_files
-from keras_dsops.catalog.sources import schema_path
 from keras_dsops.messages import warn
-from keras_dsops.records import index_store, storage
+from keras_dsops.records import index_store
 from keras_dsops.records.index import FileIndex, edge_checksums
 from keras_dsops.schema.schema import Schema
 from keras_dsops.writing import ownership

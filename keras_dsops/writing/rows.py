@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from keras_dsops.dataset.record_dataset import RecordDataset
 from keras_dsops.messages import listing
-from keras_dsops.pipeline.dataset import RecordDataset
 from keras_dsops.writing.unbatching import records_of
 
 
-def rows_of(data: Any) -> tuple[Iterable[Any], int | None]:
+def records_in(data: Any) -> tuple[Iterable[Any], int | None]:
     """The records, and how many there are if that is known."""
     if isinstance(data, RecordDataset):
         return records_of(data), data.num_records

@@ -6,11 +6,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_dsops.pipeline.dataset import RecordDataset, parts_of
-from keras_dsops.pipeline.parser import Parser
-from keras_dsops.pipeline.roles import Roles, names_in
-from keras_dsops.schema.features import Tensor
-from keras_dsops.schema.needs import has_default
+from keras_dsops.batches.roles import Roles, names_in
+from keras_dsops.dataset.access import one_at_a_time, roles_of, transform_of
+from keras_dsops.dataset.record_dataset import RecordDataset
+from keras_dsops.features.kinds import feature_of
+from keras_dsops.features.tensor import Tensor
 from keras_dsops.schema.origins import Origin, origin_of
 from keras_dsops.schema.schema import Schema
 
@@ -22,18 +22,12 @@ _ADVICE = (
 
 def records_of(data: RecordDataset) -> Iterator[dict[str, Any]]:
     """One pass, in batches of one record, which need no padding and no filler rows."""
-    recipe, cursor = parts_of(data)
-    if recipe.transform is not None:
+    if transform_of(data) is not None:
         raise ValueError(f"`data` has a `transform`, so its batches cannot be taken apart into features. {_ADVICE}")
-    names, schema = _names(recipe.roles), data.schema
+    names, schema = _names(roles_of(data)), data.schema
     # A 0 that stands for a gap would be read from the copy as a real value. Read as a list, a gap is an empty one.
     gaps = {name: spec for name, feature in schema.items() if (spec := _as_list_of_one_or_none(feature))}
-    if gaps:
-        parser = Parser(Schema({**schema, **gaps}, feature_lists=schema.feature_lists), bool(recipe.parser.augments))
-        recipe = dataclasses.replace(recipe, parser=parser, cache=None)
-    singles = RecordDataset(
-        dataclasses.replace(recipe, roles=Roles(names), batch_size=1, remainder="keep", feeds_model=False), cursor
-    )
+    singles = one_at_a_time(data, Roles(names), Schema({**schema, **gaps}, feature_lists=schema.feature_lists))
     for key, spec in singles.element_spec.items():
         if None in spec.shape.as_list()[2:] or isinstance(schema[names[key]], tf.io.SparseFeature):
             raise ValueError(f"Feature {key!r} of `data` is sparse, or varies in more than its first size. {_ADVICE}")
@@ -61,7 +55,7 @@ def _names(roles: Roles) -> dict[str, str]:
 
 def _as_list_of_one_or_none(feature: Any) -> Any:
     """`None` unless the feature has a fixed shape, and a default that inference made up."""
-    if origin_of(feature) is not Origin.INFERRED or not has_default(feature):
+    if origin_of(feature) is not Origin.INFERRED or not feature_of("", feature).has_default:
         return None
     if not isinstance(feature, Tensor):
         return tf.io.FixedLenSequenceFeature(feature.shape, feature.dtype, allow_missing=True)

@@ -8,11 +8,12 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_dsops import storage
 from keras_dsops.messages import check_choice, check_int, listing, progress
-from keras_dsops.records import checksums, paths, storage
+from keras_dsops.records import checksums, naming
 from keras_dsops.writing import ownership, publishing
 from keras_dsops.writing.encoder import Encoder
-from keras_dsops.writing.rows import rows_of
+from keras_dsops.writing.rows import records_in
 
 DEFAULT_SHARD_BYTES = 256 * 2**20
 
@@ -21,7 +22,7 @@ _SUFFIXES = {None: ".tfrecord", "GZIP": ".tfrecord.gz", "ZLIB": ".tfrecord.zz"}
 
 
 def write_tfrecords(
-    path: paths.Path,
+    path: storage.Path,
     data: Any,
     *,
     num_shards: int | None = None,
@@ -52,10 +53,10 @@ def write_tfrecords(
     Returns:
         The paths of the shards.
     """
-    target = paths.normalise(path)
+    target = storage.normalise(path)
     if target.endswith(("/", os.sep)) or tf.io.gfile.isdir(target):
         target = os.path.join(target, "data")
-    target = paths.absolute(target)
+    target = storage.absolute(target)
     compression = compression.upper() if isinstance(compression, str) else compression
     compression = compression or ("GZIP" if target.lower().endswith(".gz") else None)
     check_choice("compression", compression, _SUFFIXES)
@@ -63,7 +64,7 @@ def write_tfrecords(
     given = [check_int(name, limit, 1, 2**62) for name, limit in limits.items() if limit is not None]
     if len(given) > 1:
         raise ValueError(f"Pass only one of {listing(limits)}.")
-    has_suffix = bool(paths.RECORD_SUFFIX.search(target))
+    has_suffix = bool(naming.RECORD_SUFFIX.search(target))
     is_one_file = has_suffix and not given
     publishing.recover(target)
     if (old := ownership.existing_shards(target)) and not overwrite:
@@ -71,7 +72,7 @@ def write_tfrecords(
     if is_one_file:
         ownership.check_names_are_free([target], old)
 
-    rows, length = rows_of(data)
+    rows, length = records_in(data)
     if num_shards and not num_shards <= (length or 0):
         raise ValueError(
             f"`num_shards={num_shards}` needs at least that many records, known in advance; `data` has "
@@ -92,7 +93,9 @@ def write_tfrecords(
         if not encoder.records:
             raise ValueError("`data` has no records, so nothing was written.")
         pattern = target if has_suffix else target + _SUFFIXES[compression]
-        names = [target] if is_one_file else [paths.shard_name(pattern, n, len(partials)) for n in range(len(partials))]
+        names = (
+            [target] if is_one_file else [naming.shard_name(pattern, n, len(partials)) for n in range(len(partials))]
+        )
         publishing.publish(target, partials, names, encoder.finish(), old)
     finally:
         for partial in partials:

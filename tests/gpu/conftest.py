@@ -8,16 +8,14 @@ import os
 import pytest
 import tensorflow as tf
 
-from tests.programs.common import use_logical_cpus
+from tests.support.devices import use_logical_cpus
 
 _MEGABYTES_A_LOGICAL_GPU = 512
 
 
 @pytest.fixture(scope="session", autouse=True)
-def devices(only_gpu_checks_run):
+def devices():
     """The names of two or more devices, none of which is the host."""
-    if not only_gpu_checks_run:
-        pytest.skip("these checks need a process of their own: run `make test-gpu`")
     if os.environ.get("TEST_DEVICE") == "CPU":
         return use_logical_cpus(3)[1:]
     gpus = tf.config.list_physical_devices("GPU")

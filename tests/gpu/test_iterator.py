@@ -5,8 +5,8 @@ import pytest
 import tensorflow as tf
 
 from keras_dsops import distribute, ops, parsed_tfrecords
-from tests.programs.common import DEVICE_DTYPES, HOST_KINDS, rows_of_kind
-from tests.support import write_shards
+from tests.support.devices import DEVICE_DTYPES, HOST_KINDS, rows_of_kind
+from tests.support.records import write_shards
 
 
 def listed(value):

@@ -9,8 +9,8 @@ import tensorflow as tf
 
 from keras_dsops import distribute, parsed_tfrecords
 from keras_dsops.callbacks import InputMonitor, Resume
-from tests.programs.common import Regressor, Words, assert_same_outcome, compiled, outcome, words
-from tests.support import numbered_row, write_shards
+from tests.support.models import Regressor, Words, assert_same_outcome, compiled, outcome, words
+from tests.support.records import numbered_row, write_shards
 
 # A GPU adds numbers up in no fixed order.
 assert_close = functools.partial(assert_same_outcome, rtol=2e-4, atol=2e-5)

@@ -1,1 +1,1 @@
-"""Programs that tests run in processes of their own: devices, strategies and backends are fixed at start-up."""
+"""Programs that tests start as processes."""

@@ -11,11 +11,12 @@ import signal
 import sys
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from keras_dsops import distribute, parsed_tfrecords
-from keras_dsops.callbacks import Resume, checkpoints
-from tests.programs.common import use_logical_cpus
+from keras_dsops.callbacks import Resume
+from tests.support.devices import use_logical_cpus
 
 files, directory, mode, *fate = sys.argv[1:]
 strategy = {
@@ -44,7 +45,7 @@ def after_step(batch, logs):
     if fate and next(steps) == int(fate[0]):
         print(json.dumps({"seen": seen}), flush=True)
         if fate[1] == "SAVING":
-            checkpoints.np.lib.format.write_array = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
+            np.lib.format.write_array = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
         elif mode != "workers" or strategy.cluster_resolver.task_id == 1:
             os.kill(os.getpid(), signal.Signals[fate[1]])
 

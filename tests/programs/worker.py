@@ -11,7 +11,7 @@ from tensorflow.python.eager import context
 
 from keras_dsops import distribute, parsed_tfrecords, prepare_model
 from keras_dsops.distribution.workers import Workers
-from tests.programs.common import Regressor, Seen, assert_same_outcome, compiled, outcome
+from tests.support.models import Regressor, Seen, assert_same_outcome, compiled, outcome
 
 strategy = tf.distribute.MultiWorkerMirroredStrategy()
 directory, number = pathlib.Path(sys.argv[1]), strategy.cluster_resolver.task_id

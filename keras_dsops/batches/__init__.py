@@ -1,0 +1,1 @@
+"""From chunks of columns to batches of `(x, y, w)`."""

@@ -1,0 +1,111 @@
+"""The stages of a pass that come after reading: decode, pad, pick roles, cut into batches, transform."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from keras_dsops import ops
+from keras_dsops.batches.chunking import Chunking
+from keras_dsops.batches.elements import check_integers, wraps_integers
+from keras_dsops.batches.roles import Roles
+from keras_dsops.batches.transform import Transform
+from keras_dsops.batches.weights import zero_weights
+from keras_dsops.decode.parser import Columns, Parser
+from keras_dsops.ops import stages
+from keras_dsops.ops.rows import row_count, rows_of
+from keras_dsops.options import Tuning, parallel_calls
+from keras_dsops.plan.window import Share
+
+
+class PassStart(NamedTuple):
+    """Where a pass starts, in the graph. Whatever is random in it follows from the epoch's seed and the step."""
+
+    epoch_seed: tf.Tensor
+    first_step: tf.Tensor
+
+    def steps(self) -> tf.data.Dataset:
+        """The number of each batch, to zip with batches that come in order."""
+        return tf.data.Dataset.range(self.first_step, 2**62)
+
+    def step_seeds(self, share: Share) -> tf.data.Dataset:
+        """A seed for each batch, which no other step, epoch or worker has."""
+        return stages.apply(self.steps(), lambda step: tf.stack([self.epoch_seed, step * share.replicas + share.first]))
+
+
+class Chunks(NamedTuple):
+    """What a source gives. `to_columns` is kept apart so that it runs in one map with the stages after it."""
+
+    dataset: tf.data.Dataset
+    to_columns: Callable[[Any], Columns]
+
+    def map(self, function: Callable[[Columns], Any], parser: Parser, tuning: Tuning) -> tf.data.Dataset:
+        return stages.apply(
+            self.dataset,
+            lambda chunk: function(self.to_columns(chunk)),
+            parallel_calls(tuning),
+            tuning.deterministic,
+            one_thread=not parser.decodes_one_by_one,
+        )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Assembly:
+    """A pass is `finished(transformed(batches(chunks)))`. A service runs the inner ones on its workers.
+
+    Attributes:
+        remainder: What becomes of the short last batch.
+        feeds_model: Whether the batches must suit Keras's backend.
+        drops_fillers: Whether the rows that `remainder="pad"` adds are taken out again at the end.
+    """
+
+    parser: Parser
+    roles: Roles
+    transform: Transform | None
+    remainder: str
+    chunking: Chunking
+    tuning: Tuning
+    feeds_model: bool
+    drops_fillers: bool
+
+    def batches(self, chunks: Chunks, start: PassStart) -> tf.data.Dataset:
+        elements = chunks.map(lambda columns: self._element(columns, start.epoch_seed), self.parser, self.tuning)
+        batches = self.chunking.cut(elements)
+        size = None if self.remainder == "keep" else self.chunking.batch_rows
+        return stages.with_spec(batches, _with_batch_size(batches.element_spec, size))
+
+    def transformed(self, batches: tf.data.Dataset) -> tf.data.Dataset:
+        if self.transform is None:
+            return batches
+        return self.transform.over(batches, parallel_calls(self.tuning), self.tuning.deterministic)
+
+    def finished(self, batches: tf.data.Dataset) -> tf.data.Dataset:
+        if self.drops_fillers:  # Only now, because `transform` may rely on a static batch size.
+            batches = stages.apply(batches, lambda x, y, w, real: rows_of((x, y, w), 0, tf.math.count_nonzero(real)))
+        if self.feeds_model and wraps_integers(batches.element_spec):
+            batches = stages.apply(batches, check_integers)
+        return self.with_thread_limit(batches)
+
+    def with_thread_limit(self, batches: tf.data.Dataset) -> tf.data.Dataset:
+        threads = self.tuning.intra_op_parallelism
+        return batches if threads is None else ops.max_intra_op_parallelism(batches, threads)
+
+    def _element(self, columns: Columns, epoch_seed: tf.Tensor) -> Any:
+        if self.remainder != "pad":
+            parts = self.roles.assemble(self.parser.finish(columns, epoch_seed))
+            return parts if len(parts) > 1 else parts[0]
+        # Copies of real rows are valid for any lookup or decoder downstream, which zeros might not be.
+        count = row_count(columns)
+        rows = tf.range(count + -count % self.chunking.batch_rows)
+        padded = tf.nest.map_structure(lambda column: tf.gather(column, rows % count), columns)
+        x, y, *weight = self.roles.assemble(self.parser.finish(padded, epoch_seed))
+        element = x, y, zero_weights(y, weight[0] if weight else None, rows < count)
+        return (*element, rows < count) if self.drops_fillers else element
+
+
+def _with_batch_size(element_spec: Any, size: int | None) -> Any:
+    def resized(spec: Any) -> Any:
+        return tf.TensorSpec([size, *spec.shape[1:]], spec.dtype) if isinstance(spec, tf.TensorSpec) else spec
+
+    return tf.nest.map_structure(resized, element_spec)

@@ -1,0 +1,78 @@
+"""Gathers what inference needs to know of some shards: their survey, and any schema stored beside them."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+from google.protobuf.message import DecodeError
+
+from keras_dsops.catalog.shards import Shard, describe_files
+from keras_dsops.features.tensor import Tensor
+from keras_dsops.messages import DataError
+from keras_dsops.records import framing, naming
+from keras_dsops.records.framing import Run
+from keras_dsops.records.survey import Survey
+from keras_dsops.schema.inference import Evidence
+from keras_dsops.schema.schema import Schema
+
+_LOOK_BYTES = 2**15
+
+
+def schema_path(path: str) -> str:
+    directory, name = os.path.split(naming.set_name(path))
+    return os.path.join(directory, f"_{name}.schema.json")
+
+
+def gather_evidence(shards: Sequence[Shard], stored: Schema | None = None) -> Evidence:
+    def first_bytes(key: str) -> tuple[bytes, str]:
+        for shard in shards:
+            if shard.survey.main_usage(key)[1].filled and (found := _first_bytes(shard.path, key)):
+                return found
+        raise DataError(f"Feature {key!r} has no bytes in {describe_files(shards)}.")
+
+    return Evidence(
+        Survey.total(shard.survey for shard in shards),
+        all(shard.is_surveyed for shard in shards),
+        _stored_schema(shards) if stored is None else stored,
+        stored is not None,
+        first_bytes,
+        describe_files(shards),
+    )
+
+
+def _first_bytes(path: str, key: str) -> tuple[bytes, str] | None:
+    for run in framing.scan(path, _LOOK_BYTES):
+        for number, payload in enumerate(run.payloads(), run.first + run.lost) if isinstance(run, Run) else ():
+            with contextlib.suppress(DecodeError):
+                example = tf.train.SequenceExample.FromString(payload)
+                for feature in (*example.feature_lists.feature_list[key].feature, example.context.feature[key]):
+                    if feature.bytes_list.value:
+                        return feature.bytes_list.value[0], f"{path!r}, record {number}"
+    return None
+
+
+def _stored_schema(shards: Sequence[Shard]) -> Schema:
+    """Joins the schemas that `write_tfrecords` left beside the files."""
+    versions: dict[str, list[Any]] = {}
+    for path in dict.fromkeys(schema_path(shard.path) for shard in shards):
+        for name, feature in Schema.load(path).items() if tf.io.gfile.exists(path) else ():
+            if feature not in versions.setdefault(name, []):
+                versions[name].append(feature)
+    for name, features in versions.items():
+        if len(features) > 1 and any(isinstance(feature, Tensor) for feature in features):
+            features[:] = [_widest(name, features)]
+    # Plain specs that disagree are left to inference.
+    return Schema({name: features[0] for name, features in versions.items() if len(features) == 1})
+
+
+def _widest(name: str, features: list[Any]) -> Tensor:
+    """One spec for sets that differ only in having gaps, or in their first size."""
+    tensors = [feature for feature in features if isinstance(feature, Tensor)]
+    if len(tensors) == len(features) and len({(f.dtype, f.encoding, len(f.shape), f.shape[1:]) for f in tensors}) == 1:
+        shape = tensors[0].shape if len({f.shape for f in tensors}) == 1 else (None, *tensors[0].shape[1:])
+        default = next((f.default_value for f in tensors if f.default_value is not None), None)
+        return dataclasses.replace(tensors[0], shape=shape, default_value=default)
+    raise DataError(f"Feature {name!r} was written as {features[0]} and as {features[1]}. Read those files apart.")

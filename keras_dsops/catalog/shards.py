@@ -1,0 +1,189 @@
+"""The files of a data set, with what an index or a sample says of each."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import json
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_dsops import storage
+from keras_dsops.catalog import indexing
+from keras_dsops.messages import listing
+from keras_dsops.plan.split import Split
+from keras_dsops.records import framing
+from keras_dsops.records.checksums import FRAME_OVERHEAD
+from keras_dsops.records.framing import Damage
+from keras_dsops.records.index import FileIndex
+from keras_dsops.records.survey import Survey
+from keras_dsops.records.watch import Watch
+
+EXACT_SURVEY_BYTES = 64 * 2**20
+
+_MIN_SAMPLE_BYTES = 2**15
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Shard:
+    """One file, and which of its records belong to the dataset.
+
+    `excluded` and the arguments of the methods count sound records only, as an index does. `rows` and `split` count
+    the lost ones too, so that losing a record moves no other.
+
+    Attributes:
+        path: Absolute.
+        size: In bytes, as stored.
+        survey: What its records hold: all of them if `is_surveyed`, else those in the first `surveyed_bytes`.
+        damage: The faults in that same part.
+        index: If it has one. If not, `watch` notices when it changes.
+        declared_records: How many records outside metadata, such as TFDS's, says that it has.
+        rows: If given, only these records are read.
+        split: If given, only the records on its side are read.
+        excluded: The sorted numbers of records that do not fit the schema, and are skipped.
+    """
+
+    path: str
+    size: int
+    survey: Survey
+    surveyed_bytes: int
+    is_surveyed: bool
+    damage: tuple[Damage, ...]
+    index: FileIndex | None = None
+    declared_records: int | None = None
+    rows: range | None = None
+    split: Split | None = None
+    excluded: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, np.int64))
+    watch: Watch | None = None
+
+    def keeps(self, first: int, count: int, lost: int | None = None) -> np.ndarray | None:
+        """Which of these records belong to the data set; `None` if that is plainly all.
+
+        For records with no damage between them, `lost` may say how many were lost before. Otherwise `damage` does.
+        """
+        if not (self.split or len(self.excluded) or self.rows is not None):
+            return None
+        if lost is None and self.damage and count:
+            numbers = self._numbers_in_file(np.arange(first, first + count))
+            mask = self._selects(int(numbers[0]), int(numbers[-1] - numbers[0]) + 1)[numbers - numbers[0]]
+        else:
+            mask = self._selects(first + (lost or 0), count)
+        low, high = np.searchsorted(self.excluded, [first, first + count])
+        mask[self.excluded[low:high] - first] = False
+        return mask
+
+    def _selects(self, first: int, count: int) -> np.ndarray:
+        """Which records `split` and `rows` choose. Here `first` and `count` include lost ones."""
+        mask = self.split.keeps(os.path.basename(self.path), first, count) if self.split else np.ones(count, bool)
+        if self.rows is not None:
+            mask[: max(self.rows.start - first, 0)] = mask[max(self.rows.stop - first, 0) :] = False
+        return mask
+
+    def _numbers_in_file(self, sound_numbers: np.ndarray) -> np.ndarray:
+        sound_before, lost_before = self._gaps
+        return sound_numbers + lost_before[np.searchsorted(sound_before, sound_numbers, "right")]
+
+    @functools.cached_property
+    def _gaps(self) -> tuple[np.ndarray, np.ndarray]:
+        """How many records are sound before each fault, and how many are lost before each and after the last."""
+        lost_before = np.cumsum([0, *(fault.lost or 0 for fault in self.damage)])
+        return np.array([fault.record for fault in self.damage]) - lost_before[:-1], lost_before
+
+    @property
+    def is_renumbered(self) -> bool:
+        """Whether release 0.1.0, whose `rows` and `split` did not count lost records, chose other records.
+
+        If the file is not wholly surveyed, this goes by the damage found so far.
+        """
+        if not self.damage or (self.split is None and self.rows is None):
+            return False
+        if not self.is_surveyed:
+            return True
+        count = self.survey.records + self.survey.foreign
+        return bool(np.any(self.keeps(0, count) != self.keeps(0, count, lost=0)))
+
+    @property
+    def losses(self) -> list[tuple[int, int | None]]:
+        return [(fault.record, fault.lost) for fault in self.damage]
+
+    @property
+    def content_mark(self) -> int:
+        """The checksum of its sound bytes, or with no index, only its size."""
+        return int(self.index.marks["crc"][-1]) if self.index else self.size
+
+    def kept_of(self, count: int) -> int:
+        mask = self.keeps(0, count)
+        return count if mask is None else int(mask.sum())
+
+
+def open_shards(
+    files: Sequence[str], indexes: Sequence[FileIndex | None], sample_bytes: int | None = None
+) -> list[Shard]:
+    """Surveys the files that have no index: whole up to 64 MiB in all, else the start of each."""
+    if all(indexes):
+        return [_indexed(index) for index in indexes if index]
+    if sample_bytes is None:
+        sample_bytes = sample_bytes_for([stamp.size for stamp in indexing.for_each_file(storage.stamp, files)])
+    return indexing.for_each_file(lambda path: _sampled(path, sample_bytes), files)
+
+
+def sample_bytes_for(sizes: Sequence[int]) -> int:
+    """How much of the start of each file to look at."""
+    return 2**62 if sum(sizes) <= EXACT_SURVEY_BYTES else max(EXACT_SURVEY_BYTES // len(sizes), _MIN_SAMPLE_BYTES)
+
+
+def _indexed(index: FileIndex) -> Shard:
+    survey, size = Survey.from_json(index.contents), int(index.marks["offset"][-1])
+    return Shard(index.path, index.stamp.size, survey, size, True, index.damage, index)
+
+
+def _sampled(path: str, sample_bytes: int) -> Shard:
+    survey, damage, size, is_whole = Survey(), [], 0, True
+    watch = Watch(path)
+    with contextlib.closing(framing.scan(path, min(sample_bytes, framing.RUN_BYTES), watch)) as items:
+        for item in items:
+            if isinstance(item, Damage):
+                damage.append(item)
+            elif size * 2 > sample_bytes:
+                is_whole = False
+            else:
+                survey.add(indexing.survey_run(item))
+                size += len(item.data)
+            if not is_whole or len(damage) > indexing.MAX_FAULTS_PER_FILE:
+                is_whole = False
+                break
+    return Shard(path, watch.size, survey, size, is_whole, tuple(damage), watch=watch)
+
+
+def record_bytes(shards: Sequence[Shard]) -> int:
+    """The mean size of a record."""
+    records = sum(shard.survey.records + shard.survey.foreign for shard in shards)
+    return max(sum(shard.surveyed_bytes for shard in shards) // max(records, 1), FRAME_OVERHEAD)
+
+
+def describe_files(shards: Sequence[Shard]) -> str:
+    return listing([shard.path for shard in shards], 1)
+
+
+def content_facts(shards: Sequence[Shard]) -> dict[str, Any]:
+    """What tells these records from others, as JSON. Moving the files changes none of it."""
+    split = shards[0].split
+    contents = [
+        (os.path.basename(shard.path), shard.content_mark, str(shard.rows), shard.excluded.tolist()) for shard in shards
+    ]
+    # Where records were lost decides which of the others a split or a slice takes.
+    lost = [shard.losses for shard in shards if shard.is_renumbered]
+    return {
+        **({"lost_records": digest(lost)} if lost else {}),
+        "files": len(shards),
+        "file_contents": digest(contents),
+        "validation_split": split and split.fraction,
+        "subset": split and split.subset,
+    }
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=dict).encode()).hexdigest()[:16]

@@ -1,0 +1,1 @@
+"""`parsed_tfrecords` and the `RecordDataset` that it returns."""

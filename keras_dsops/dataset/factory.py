@@ -1,0 +1,79 @@
+"""`parsed_tfrecords`."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from keras_dsops import storage
+from keras_dsops.batches.roles import Selector
+from keras_dsops.catalog.shards import open_shards
+from keras_dsops.dataset.request import Request
+from keras_dsops.options import Service, Skip, Tuning
+from keras_dsops.records import naming
+
+
+def parsed_tfrecords(
+    files: naming.Files,
+    features: Mapping[str, Any] | None = None,
+    *,
+    inputs: Selector | None = None,
+    label: Selector | None = None,
+    sample_weight: Selector | None = None,
+    batch_size: int = 32,
+    remainder: str = "keep",
+    shuffle: bool = True,
+    seed: int | None = None,
+    validation_split: float | None = None,
+    subset: str | None = None,
+    transform: Callable[..., Any] | None = None,
+    training: bool | None = None,
+    cache: bool | storage.Path = False,
+    on_error: str | Skip = "raise",
+    index: bool | str = "auto",
+    service: str | Service | None = None,
+    tuning: Tuning | None = None,
+) -> Any:
+    """Batches from TFRecord files, ready for `model.fit`.
+
+    Every record arrives exactly once an epoch, or there is an error that says why not.
+
+    >>> train = parsed_tfrecords("data/train-*", label="species", batch_size=256)
+    >>> model.fit(train, epochs=5)
+
+    Args:
+        files: A path, directory, glob or `name@N`, or a list of these.
+        features: `None` to infer them, a `Schema`, or a dict from name to a `tf.io` spec, `Image` or `Tensor`.
+            A name that `inputs`, `label` or `sample_weight` uses and that is not in it is inferred.
+        inputs: The shape of `x`. `None`: a dict of all features but label and weight. A name: that tensor.
+            A list: those columns side by side. A dict of names and lists: a dict of those.
+        label: `y`, in the same grammar.
+        sample_weight: The weights, in the same grammar.
+        batch_size: Records in a batch; under a strategy, in the global batch.
+        remainder: The short last batch: `"keep"`, `"drop"`, or `"pad"` it with rows of zero weight.
+        shuffle: A new order each epoch. `False`: file order, then record order.
+        seed: Fixes the orders. `None` follows `keras.utils.set_random_seed`.
+        validation_split: The fraction of records set aside. The parts do not depend on `seed`.
+        subset: `"training"`, `"validation"`, or `"both"` for a pair whose second part is not shuffled.
+        transform: A function or Keras layer that is run on each batch of `x`. It gets `training`, if it takes that.
+        training: Whether this data is trained on, which switches `Image`'s randomness and `transform`'s. `None` is
+            true for shuffled data and false for a validation subset; on other data `transform` keeps its own default.
+        cache: `True` keeps the parsed, decoded features in memory; a local directory keeps them on disk, for later
+            runs too. The batches are the same as without it.
+        on_error: `"raise"`, or `Skip(max_records=...)`.
+        index: `"auto"` uses an index that exists, builds one for up to 8 GiB of local data, and else streams.
+            `True` and `False` force it. `cache` and `service` always build one.
+        service: The address of a tf.data service, or a `Service`, whose workers then read, decode and transform.
+        tuning: A `Tuning`.
+
+    Returns:
+        A `RecordDataset` of `x`, `(x, y)` or `(x, y, w)`; two of them for `subset="both"`.
+    """
+    request = Request(**{name: value for name, value in locals().items() if name != "files"})
+    found = naming.resolve(files)
+    return request.datasets(open_shards(found, request.source_options.indexes(found, build="auto")))
+
+
+def request_with_defaults(**keywords: Any) -> Request:
+    parameters = inspect.signature(parsed_tfrecords).parameters
+    return Request(**{field.name: parameters[field.name].default for field in dataclasses.fields(Request)} | keywords)

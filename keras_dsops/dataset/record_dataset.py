@@ -1,0 +1,128 @@
+"""`RecordDataset`."""
+
+import dataclasses
+from typing import Any, TypeVar
+
+import keras
+import tensorflow as tf
+
+from keras_dsops.batches.chunking import bulk_rows
+from keras_dsops.batches.roles import Roles, Selector, names_in
+from keras_dsops.dataset.derived import DerivedDataset
+from keras_dsops.decode.parser import Parser
+from keras_dsops.keras_support import preprocessing
+from keras_dsops.messages import listing
+from keras_dsops.passes.cursor import Cursor
+from keras_dsops.passes.graph import passes
+from keras_dsops.passes.iterator import BatchIterator
+from keras_dsops.passes.positions import Positions
+from keras_dsops.passes.recipe import Recipe
+from keras_dsops.passes.traits import Traits
+from keras_dsops.schema.schema import Schema
+
+_Layer = TypeVar("_Layer")
+
+
+class RecordDataset(DerivedDataset):
+    """The `tf.data.Dataset` that `parsed_tfrecords` returns. Each pass over it is the next epoch."""
+
+    class_names: list[str] | None = None
+
+    def __init__(self, recipe: Recipe, cursor: Cursor) -> None:
+        self._recipe, self._cursor = recipe, cursor
+        self._positions = Positions(recipe, cursor)
+        self._unpadded: RecordDataset | None = None
+        super().__init__(passes(cursor, recipe.one_pass, recipe.plan.steps))
+        self._traits = Traits.of(recipe)  # Tracing has shown whether `transform` is random.
+
+    @property
+    def schema(self) -> Schema:
+        """The features that are parsed."""
+        return self._recipe.parser.schema
+
+    @property
+    def num_records(self) -> int | None:
+        """The number of records, with any that `remainder="drop"` leaves out; `None` if it is unknown."""
+        return self._traits.num_records
+
+    def __iter__(self) -> Any:
+        return (
+            BatchIterator(self, self._cursor, may_block=self._traits.may_block)
+            if tf.executing_eagerly()
+            else super().__iter__()
+        )
+
+    def _without_fillers(self) -> "RecordDataset":
+        """The same passes, with the last batch cut back to its real rows."""
+        if self._unpadded is None:
+            self._unpadded = RecordDataset(dataclasses.replace(self._recipe, drops_fillers=True), self._cursor)
+        return self._unpadded
+
+    def __len__(self) -> int:
+        if self._traits.steps is None:
+            raise TypeError("The length is unknown, because the files are streamed. Pass `index=True` to count them.")
+        return self._traits.steps
+
+    def get_position(self, steps: int | None = None) -> dict[str, Any]:
+        """Where a custom loop is in the data, as a small JSON value: just after the last batch it took.
+
+        Args:
+            steps: The batches taken from the current pass. Needed if they were not taken from this dataset
+                itself, but through `distribute`, `map` or `prefetch`, or inside a `tf.function`.
+        """
+        return self._positions.current(steps)
+
+    def set_position(self, value: dict[str, Any]) -> None:
+        """Makes the next pass start at a value from `get_position`. Other data or arguments are an error."""
+        self._positions.seek(value)
+
+    def keras_inputs(self) -> Any:
+        """`keras.Input`s in the structure of `x`, after `transform`, for a Functional model."""
+        spec = self.element_spec
+        return preprocessing.keras_inputs(spec if self._recipe.roles.label is None else spec[0])
+
+    def adapt(self, layer: _Layer, inputs: Selector | None = None) -> _Layer:
+        """Adapts a preprocessing layer on `x` as it is before `transform`, and returns it. This uses up no epoch.
+
+        >>> cities = dataset.adapt(keras.layers.StringLookup(), "city")
+
+        Args:
+            layer: Such as `Normalization`, `StringLookup`, `TextVectorization` or `FeatureSpace`.
+            inputs: Features of the schema, as for `parsed_tfrecords`, in place of `x`.
+        """
+        preprocessing.adapt(layer, self._only(inputs))
+        return layer
+
+    def feature_space(self) -> keras.utils.FeatureSpace:
+        """An adapted `FeatureSpace` that turns a table's `x` into one float vector. Pass it as `transform`.
+
+        Strings (the 1,000 commonest) and integers with up to 32 values are one-hot; other numbers are normalised.
+        """
+        return preprocessing.feature_space(self._only(None))
+
+    def _only(self, inputs: Selector | None) -> tf.data.Dataset:
+        recipe = self._recipe
+        inputs = inputs or recipe.roles.inputs
+        parser = Parser(self.schema.select(names_in(inputs, "inputs")))
+        only = dataclasses.replace(
+            recipe, source=recipe.source.direct(), parser=parser, roles=Roles(inputs), transform=None, feeds_model=False
+        ).rebatched(batch_size=bulk_rows(recipe.row_bytes), remainder="keep", shuffle=False)
+        return RecordDataset(only, Cursor(0, True))
+
+    def describe(self) -> str:
+        """What is read and how, for people. The wording may change."""
+        recipe, batching = self._recipe, self._traits.batching
+        lines = {
+            **recipe.source.describe(),
+            "records": "unknown" if self.num_records is None else f"{self.num_records:,}, in {len(self):,} batches",
+            "batch_size": f"{batching.batch_size}, remainder={batching.remainder!r}",
+            "order": f"shuffled each epoch, seed {self._cursor.seed}" if batching.shuffle else "as in the files",
+            **{role: _brief(selector) for role, selector in vars(recipe.roles).items() if selector is not None},
+        }
+        skipped = [f"skipped: {fault}" for fault in recipe.skipped]
+        return "\n".join([*(f"{name}: {text}" for name, text in lines.items()), *skipped, "", str(self.schema)])
+
+
+def _brief(selector: Selector) -> str:
+    is_plain_dict = isinstance(selector, dict) and all(key == name for key, name in selector.items())
+    return f"a dict of {listing(selector)}" if is_plain_dict else repr(selector)

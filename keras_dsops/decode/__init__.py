@@ -1,0 +1,1 @@
+"""Serialized records to columns and features."""

@@ -1,0 +1,147 @@
+"""What every kind of feature can do."""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Protocol
+
+import tensorflow as tf
+
+from keras_dsops.features.needs import Need
+from keras_dsops.records.survey import Survey
+
+
+class Samples(Protocol):
+    """What is known of the data, for filling in what a spec leaves open. `Evidence` is one."""
+
+    @property
+    def survey(self) -> Survey: ...
+    @property
+    def stored(self) -> Mapping[str, Any]: ...
+    @property
+    def first_bytes(self) -> Callable[[str], tuple[bytes, str]]: ...
+    @property
+    def where(self) -> str: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Feature(abc.ABC):
+    """A spec, such as `Image(224)`, with the code that reads it. A record's values go through three forms:
+
+    1. Parsed: as the parse op gives them, under each of the feature's stored keys.
+    2. A column, with its rows still apart: dense, or ragged where lengths vary. Columns can be cached and gathered.
+    3. Finished: after whatever depends on the other rows of the batch, such as padding.
+
+    Attributes:
+        name: Its name in the schema.
+        spec: What the user wrote, or inference chose.
+        is_list: Whether it is a feature list of a SequenceExample.
+    """
+
+    name: str
+    spec: Any
+    is_list: bool = False
+
+    # The classes of spec that it reads, and any others that they contain. JSON holds a class's name and its fields.
+    spec_types: ClassVar[tuple[type, ...]]
+    part_types: ClassVar[tuple[type, ...]] = ()
+    can_be_saved: ClassVar[bool] = True
+    needs_whole_record: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def needs(self) -> list[Need]:
+        """What each of its stored keys must hold. That also decides how they are parsed."""
+
+    @abc.abstractmethod
+    def column(self, parsed: Mapping[str, Any], epoch_seed: tf.Tensor | None = None) -> Any:
+        """With `epoch_seed`, a feature that `is_random` draws."""
+
+    @abc.abstractmethod
+    def describe(self) -> tuple[str, str]:
+        """The shape in one record, and a remark, for people."""
+
+    def finish(self, column: Any) -> Any:
+        return column.to_tensor() if isinstance(column, tf.RaggedTensor) else column
+
+    def normalised(self) -> Any:
+        """The spec, checked and in one comparable form."""
+        return self.spec
+
+    def completed(self, samples: Samples) -> Any:
+        """The spec, with what it left open told from the data."""
+        return self.spec
+
+    @property
+    def stored_keys(self) -> list[str]:
+        return [self.name]
+
+    @property
+    def dtype(self) -> tf.DType:
+        return tf.as_dtype(self.spec.dtype)
+
+    @property
+    def has_default(self) -> bool:
+        return False
+
+    @property
+    def must_be_stored(self) -> bool:
+        """Whether it is a mistake to ask for it from data that never has it."""
+        return False
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether each row of a batch is the same whatever the other rows are."""
+        return False
+
+    @property
+    def is_random(self) -> bool:
+        return False
+
+    @property
+    def decodes_one_by_one(self) -> bool:
+        return False
+
+    @property
+    def decoded_bytes(self) -> int:
+        """What decoding adds to a record's size in memory."""
+        return 0
+
+
+class Encoded(Feature):
+    """A feature that can be stored as one string of bytes, of which a record may also hold several."""
+
+    @abc.abstractmethod
+    def decode(self, encoded: tf.Tensor, epoch_seed: tf.Tensor | None) -> Any:
+        """From a vector of strings to a column."""
+
+    @abc.abstractmethod
+    def completed_item(self, samples: Samples) -> Any:
+        """Like `completed`, for one of the strings."""
+
+    @property
+    def stored_default(self) -> Any:
+        """The default as a record would store it."""
+        return None
+
+    @property
+    def must_be_stored(self) -> bool:
+        return not self.has_default
+
+    def completed(self, samples: Samples) -> Any:
+        item, (_, usage) = self.completed_item(samples), samples.survey.main_usage(self.name)
+        if samples.survey.is_list(self.name):
+            return Repeated(item, None)
+        return Repeated(item, usage.most if usage.fewest == usage.most else None) if usage.most > 1 else item
+
+
+@dataclasses.dataclass(frozen=True)
+class Repeated:
+    """Several images or encoded tensors in one record: always `length`, or any number if that is `None`."""
+
+    feature: Any
+    length: int | None
+
+
+def item_of(feature: Any) -> Any:
+    """What is repeated, or else the feature itself."""
+    return feature.feature if isinstance(feature, Repeated) else feature

@@ -1,0 +1,57 @@
+"""The `tf.io` specs that give ragged and sparse tensors. Their column is a ragged tensor for each stored key."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from keras_dsops import internals
+from keras_dsops.features.base import Feature
+from keras_dsops.features.needs import Need
+from keras_dsops.ops import specs
+
+_RAGGED = tf.io.RaggedFeature
+
+
+class _Composite(Feature):
+    def normalised(self) -> Any:
+        return specs.normalise(self.name, self.spec)
+
+    @property
+    def stored_keys(self) -> list[str]:
+        return list(specs.stored_parts(self.name, self.spec))
+
+    def needs(self) -> list[Need]:
+        return [Need(key, part.dtype, self.is_list) for key, part in specs.stored_parts(self.name, self.spec).items()]
+
+    def column(self, parsed: Mapping[str, Any], epoch_seed: tf.Tensor | None = None) -> Any:
+        return {key: parsed[key] for key in self.stored_keys}
+
+    def _composed(self, parts: Mapping[str, Any]) -> Any:
+        return internals.compose_features({self.name: self.spec}, parts)[self.name]
+
+
+class Ragged(_Composite):
+    spec_types = (_RAGGED,)
+    part_types = (
+        _RAGGED.RowLengths, _RAGGED.RowSplits, _RAGGED.RowStarts, _RAGGED.RowLimits, _RAGGED.ValueRowIds,
+        _RAGGED.UniformRowLength,
+    )  # fmt: skip
+
+    def finish(self, column: Any) -> Any:
+        return self._composed(
+            {key: part.with_row_splits_dtype(self.spec.row_splits_dtype) for key, part in column.items()}
+        )
+
+    def describe(self) -> tuple[str, str]:
+        return str([None] * (1 + self.is_list + len(self.spec.partitions))), "ragged"
+
+
+class Sparse(_Composite):
+    spec_types = (tf.io.VarLenFeature, tf.io.SparseFeature)
+
+    def finish(self, column: Any) -> Any:
+        return self._composed({key: part.to_sparse() for key, part in column.items()})
+
+    def describe(self) -> tuple[str, str]:
+        return str(getattr(self.spec, "size", [None] * (1 + self.is_list))), "sparse"

@@ -1,0 +1,62 @@
+"""`tf.io.FixedLenFeature` and `tf.io.FixedLenSequenceFeature`."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from keras_dsops.features.base import Feature
+from keras_dsops.features.needs import Need, dense_need
+from keras_dsops.features.shaping import in_steps, shaped, with_default
+from keras_dsops.ops import specs
+
+
+class Fixed(Feature):
+    spec_types = (tf.io.FixedLenFeature,)
+
+    def normalised(self) -> Any:
+        return specs.normalise(self.name, self.spec)
+
+    def needs(self) -> list[Need]:
+        need = dense_need(self.name, self.dtype, math.prod(self.spec.shape), False, self.is_list)
+        return [dataclasses.replace(need, optional=self.has_default)]
+
+    def column(self, parsed: Mapping[str, Any], epoch_seed: tf.Tensor | None = None) -> Any:
+        stored = parsed[self.name]
+        return with_default(self.name, self.spec, stored) if self.has_default else shaped(stored, self.spec.shape)
+
+    def describe(self) -> tuple[str, str]:
+        return str(self.spec.shape), f"default {self.spec.default_value!r}" if self.has_default else ""
+
+    @property
+    def has_default(self) -> bool:
+        return self.spec.default_value is not None
+
+    @property
+    def must_be_stored(self) -> bool:
+        return not self.has_default
+
+    @property
+    def is_dense(self) -> bool:
+        return True
+
+
+class PaddedSteps(Feature):
+    spec_types = (tf.io.FixedLenSequenceFeature,)
+
+    def normalised(self) -> Any:
+        return specs.normalise(self.name, self.spec)
+
+    def needs(self) -> list[Need]:
+        return [dense_need(self.name, self.dtype, math.prod(self.spec.shape), True, self.is_list)]
+
+    def column(self, parsed: Mapping[str, Any], epoch_seed: tf.Tensor | None = None) -> Any:
+        return in_steps(self.name, parsed[self.name], self.spec.shape, specs.padding_value(self.spec))
+
+    def finish(self, column: Any) -> Any:
+        return column.to_tensor(specs.padding_value(self.spec))
+
+    def describe(self) -> tuple[str, str]:
+        return str([None, *self.spec.shape]), "padded"

@@ -1,0 +1,32 @@
+"""The kinds of feature. A new one is a file in this package, and an entry here."""
+
+from typing import Any
+
+from keras_dsops.features.base import Encoded, Feature, Repeated
+from keras_dsops.features.composite import Ragged, Sparse
+from keras_dsops.features.delegated import DelegatedFeature
+from keras_dsops.features.dense import Fixed, PaddedSteps
+from keras_dsops.features.image import ImageFeature
+from keras_dsops.features.repeated import RepeatedFeature
+from keras_dsops.features.tensor import TensorFeature
+
+_KINDS: list[type[Feature]] = [Fixed, PaddedSteps, Ragged, Sparse, ImageFeature, TensorFeature, DelegatedFeature]
+
+# The classes that schema JSON can name.
+JSON_TYPES = {
+    spec_type.__name__: spec_type
+    for kind in [*_KINDS, RepeatedFeature]
+    if kind.can_be_saved
+    for spec_type in (*kind.spec_types, *kind.part_types)
+}
+
+
+def feature_of(name: str, spec: Any, is_list: bool = False) -> Feature:
+    if not isinstance(name, str):
+        raise TypeError(f"Feature names must be strings. Received: {name!r}")
+    if isinstance(spec, Repeated) and isinstance(item := feature_of(name, spec.feature, is_list), Encoded):
+        return RepeatedFeature(name, spec, is_list, item=item)
+    for kind in _KINDS:
+        if isinstance(spec, kind.spec_types):
+            return kind(name, spec, is_list)
+    raise TypeError(f"Feature {name!r} must be a spec such as `tf.io.FixedLenFeature`. Received: {spec!r}")

@@ -1,0 +1,86 @@
+"""What features require of the records, and which records fall short."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_dsops.records import wire
+from keras_dsops.records.survey import Survey
+
+KINDS = {tf.string: wire.BYTES, tf.float32: wire.FLOAT, tf.int64: wire.INT64}
+DTYPES = {kind: dtype for dtype, kind in KINDS.items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class Need:
+    """One key must hold `dtype`: exactly `size` values (each step, in a feature list), or any `multiple`."""
+
+    key: str
+    dtype: tf.DType
+    is_list: bool
+    size: int | None = None
+    multiple: int = 1
+    optional: bool = True
+
+    def rejects(self, kind: Any, fewest: Any, most: Any, divisor: Any) -> Any:
+        """Works on one summary, or on arrays with a row for each record."""
+        wrong_count = (fewest != self.size) | (most != self.size) if self.size else divisor % self.multiple != 0
+        return ((kind != wire.UNSET) & (kind != KINDS[self.dtype])) | ((most > 0) & wrong_count)
+
+    def is_met_by(self, survey: Survey) -> bool:
+        kinds = survey.features.get((self.key, self.is_list), {})
+        if any(self.rejects(kind, usage.fewest, usage.most, usage.divisor) for kind, usage in kinds.items()):
+            return False
+        return self.optional or sum(usage.filled for usage in kinds.values()) == survey.records
+
+    def __str__(self) -> str:
+        count = str(self.size) if self.size else f"a multiple of {self.multiple}" if self.multiple > 1 else "a list of"
+        return _values(count, KINDS[self.dtype], self.is_list and bool(self.size))
+
+
+def dense_need(name: str, dtype: tf.DType, size: int, varies: bool, is_list: bool) -> Need:
+    """For `size` values, or if the feature `varies`, for any number of steps of that size."""
+    if is_list and not varies:
+        raise ValueError(
+            f"Feature {name!r} is a feature list of a SequenceExample, so its number of steps can vary. "
+            "Use `tf.io.FixedLenSequenceFeature` with the shape of one step, or leave it to be inferred."
+        )
+    if varies and not is_list:
+        return Need(name, dtype, False, multiple=size)
+    return Need(name, dtype, is_list, size, optional=is_list)
+
+
+def all_met(needs: Sequence[Need], survey: Survey) -> bool:
+    return not survey.foreign and all(need.is_met_by(survey) for need in needs)
+
+
+def misfits(needs: Sequence[Need], table: wire.Table) -> Iterator[tuple[int, str]]:
+    """Each record that falls short, in order, with what was expected and found."""
+    records = len(table.foreign)
+    failed_need, failed_row = np.full(records, -1), np.full(records, -1)
+    columns = {key: number for number, key in enumerate(table.keys)}
+    for number, need in enumerate(needs):
+        rows = np.flatnonzero(table.column == columns.get((need.key, need.is_list), -1))
+        if not need.optional:
+            missing = np.bincount(table.record[rows], table.most[rows], records) == 0
+            failed_need[missing], failed_row[missing] = number, -1
+        rows = rows[need.rejects(table.kind[rows], table.fewest[rows], table.most[rows], table.most[rows])]
+        failed_need[table.record[rows]], failed_row[table.record[rows]] = number, rows
+    for record in np.flatnonzero(table.foreign | (failed_need >= 0)).tolist():
+        if table.foreign[record]:
+            yield record, "expected a tf.train.Example or SequenceExample, but found other bytes"
+            continue
+        need, row = needs[failed_need[record]], failed_row[record]
+        if row < 0:
+            found = "it missing; give it a default in `features`, as in `tf.io.FixedLenFeature(shape, dtype, default)`"
+        else:
+            count = " to ".join(map(str, sorted({int(table.fewest[row]), int(table.most[row])})))
+            found = f"{_values(count, table.kind[row], need.is_list)}; correct the record or `features`"
+        yield record, f"feature {need.key!r}: expected {need}, but found {found}"
+
+
+def _values(count: str, kind: int, each_step: bool) -> str:
+    return f"{count} {wire.KIND_NAMES[kind]} value{'s' * (count != '1')}{' in each step' * each_step}"

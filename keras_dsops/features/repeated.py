@@ -1,0 +1,72 @@
+"""Several images or encoded tensors in one record."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from keras_dsops.features.base import Encoded, Feature, Repeated, Samples
+from keras_dsops.features.needs import Need
+from keras_dsops.features.shaping import in_steps, shaped, with_default
+
+
+@dataclasses.dataclass(frozen=True)
+class RepeatedFeature(Feature):
+    """`item` reads one of them."""
+
+    item: Encoded = dataclasses.field(kw_only=True)
+
+    spec_types = (Repeated,)
+
+    def needs(self) -> list[Need]:
+        [need], length = self.item.needs(), self.spec.length
+        if self.is_list:
+            return [need]
+        return [dataclasses.replace(need, size=length, optional=length is None or self.has_default)]
+
+    def column(self, parsed: Mapping[str, Any], epoch_seed: tf.Tensor | None = None) -> Any:
+        stored, length, fill = parsed[self.name], self.spec.length, self.item.stored_default
+        if length is None:
+            encoded = in_steps(self.name, stored, [], fill)
+            return encoded.with_values(self.item.decode(encoded.values, epoch_seed))
+        if self.has_default:
+            stored = with_default(self.name, tf.io.FixedLenFeature([length], tf.string, [fill] * length), stored)
+        items = self.item.decode(tf.reshape(stored, [-1]), epoch_seed)
+        if isinstance(items, tf.RaggedTensor):
+            return tf.RaggedTensor.from_row_lengths(items, tf.fill(tf.shape(stored)[:1], tf.cast(length, tf.int64)))
+        return shaped(items, [length, *items.shape[1:]])
+
+    def finish(self, column: Any) -> Any:
+        return self.item.finish(column)
+
+    def describe(self) -> tuple[str, str]:
+        shape, remark = self.item.describe()
+        return f"{self.spec.length or 'any number'} of {shape}", remark
+
+    def completed(self, samples: Samples) -> Any:
+        return Repeated(self.item.completed_item(samples), self.spec.length)
+
+    @property
+    def dtype(self) -> tf.DType:
+        return self.item.dtype
+
+    @property
+    def has_default(self) -> bool:
+        return self.item.has_default
+
+    @property
+    def is_dense(self) -> bool:
+        return self.spec.length is not None and self.item.is_dense
+
+    @property
+    def is_random(self) -> bool:
+        return self.item.is_random
+
+    @property
+    def decodes_one_by_one(self) -> bool:
+        return self.item.decodes_one_by_one
+
+    @property
+    def decoded_bytes(self) -> int:
+        return (self.spec.length or 1) * self.item.decoded_bytes

@@ -1,0 +1,211 @@
+"""`Tensor`."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from google.protobuf.message import DecodeError
+from tensorflow.core.framework import tensor_pb2
+
+from keras_dsops.features.base import Encoded, Samples
+from keras_dsops.features.needs import DTYPES, Need, dense_need
+from keras_dsops.features.shaping import in_steps, shaped, with_default
+from keras_dsops.messages import DataError, check_choice, check_int
+from keras_dsops.ops.common import require, scope_for
+from keras_dsops.ops.specs import MAX_VALUES
+from keras_dsops.records import wire
+
+LIST_ENCODINGS = {"int64_list": tf.int64, "float_list": tf.float32, "bytes_list": tf.string}
+LIST_ENCODING_OF = {dtype: encoding for encoding, dtype in LIST_ENCODINGS.items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class Tensor:
+    """An array of any dtype, stored as bytes or as a flat list.
+
+    >>> features = {"pixels": Tensor("float32", (28, 28)), "audio": Tensor("int16", (None,), "raw")}
+
+    Args:
+        dtype: The dtype delivered. An integer that does not fit it is an error.
+        shape: The shape in one record. The first size may be `None`: it is padded to the batch's longest.
+        encoding: `"raw"` (little-endian bytes), `"serialized"` (`tf.io.serialize_tensor`), `"int64_list"`,
+            `"float_list"` or `"bytes_list"`. `None`: told from the data.
+        default_value: A number that fills the tensor of a record that lacks it, and pads a size that varies.
+            `None`: padding is 0, and a missing tensor is an error unless it is a list of varying length.
+    """
+
+    dtype: Any
+    shape: Any = ()
+    encoding: str | None = None
+    _: dataclasses.KW_ONLY
+    default_value: float | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "dtype", tf.as_dtype(self.dtype).name)
+        sizes = [self.shape] if isinstance(self.shape, int) else self.shape
+        shape = tuple(None if size in (None, -1) else check_int("shape", size, 1, MAX_VALUES) for size in sizes)
+        object.__setattr__(self, "shape", shape)
+        if None in shape[1:] and shape != (None, None):
+            raise ValueError(f"Only the first size of a `Tensor` may be unknown. Received: shape={shape}")
+        check_int("the size of `shape`", self.step_size, 1, MAX_VALUES)
+        check_choice("encoding", self.encoding, (None, "raw", "serialized", *LIST_ENCODINGS))
+        if self.encoding not in (None, "serialized") and (self.dtype == "string") != (self.encoding == "bytes_list"):
+            raise ValueError(f"A `Tensor` of {self.dtype} cannot have the encoding {self.encoding!r}.")
+        if self.default_value is not None and (
+            self.dtype == "string" or not isinstance(self.default_value, int | float)
+        ):
+            raise ValueError(f"`default_value` must be a number, for a numeric dtype. Received: {self.default_value!r}")
+        dtype, default = tf.as_dtype(self.dtype), self.default_value
+        if default and dtype.is_integer and not (dtype.min <= default <= dtype.max and default == int(default)):
+            raise ValueError(f"{self.dtype} cannot hold `default_value={default!r}`. Choose another dtype or default.")
+
+    @property
+    def varies(self) -> bool:
+        return None in self.shape
+
+    @property
+    def step_shape(self) -> list[int]:
+        return [size for size in self.shape if size is not None]
+
+    @property
+    def step_size(self) -> int:
+        return math.prod(self.step_shape)
+
+
+class TensorFeature(Encoded):
+    """It counts as encoded only if its `encoding` is not one of the lists."""
+
+    spec_types = (Tensor,)
+
+    @property
+    def _list_dtype(self) -> tf.DType | None:
+        return LIST_ENCODINGS.get(self.spec.encoding)
+
+    def needs(self) -> list[Need]:
+        name, spec = self.name, self.spec
+        if spec.encoding is None:
+            raise ValueError(f"Feature {name!r} needs an `encoding`, since there is no data to tell it from.")
+        if self._list_dtype is None:
+            return [Need(name, tf.string, self.is_list, 1, optional=self.is_list or self.has_default)]
+        if spec.shape == (None, None):
+            if not self.is_list:
+                raise ValueError(f"Feature {name!r} has two unknown sizes, which only a feature list can have.")
+            return [Need(name, self._list_dtype, True)]
+        need = dense_need(name, self._list_dtype, spec.step_size, spec.varies, self.is_list)
+        return [dataclasses.replace(need, optional=need.optional or self.has_default)]
+
+    def column(self, parsed: Mapping[str, Any], epoch_seed: tf.Tensor | None = None) -> Any:
+        name, spec, stored, fill = self.name, self.spec, parsed[self.name], self.stored_default
+        if self._list_dtype is None:
+            whole = tf.io.FixedLenFeature([], tf.string, fill)
+            return self.decode(with_default(name, whole, stored) if self.has_default else stored, None)
+        if not spec.varies and self.has_default:
+            whole = tf.io.FixedLenFeature(spec.shape, self._list_dtype, np.full(spec.shape, fill).tolist())
+            stored = with_default(name, whole, stored)
+        if spec.shape != (None, None):
+            stored = in_steps(name, stored, spec.step_shape, fill) if spec.varies else shaped(stored, spec.step_shape)
+        return tf.ragged.map_flat_values(lambda values: _cast(name, values, self.dtype), stored)
+
+    def decode(self, encoded: tf.Tensor, epoch_seed: tf.Tensor | None) -> Any:
+        return (_from_protos if self.spec.encoding == "serialized" else _from_raw_bytes)(self.name, self.spec, encoded)
+
+    def finish(self, column: Any) -> Any:
+        """The default also pads, so a record that lacks the tensor is all default, like one of a fixed shape."""
+        if not (isinstance(column, tf.RaggedTensor) and self.spec.default_value):
+            return super().finish(column)
+        # If no record of the batch has values, one step is kept for the default to show in.
+        shape = column.bounding_shape()
+        dense = column.to_tensor(self._filled([]), shape=tf.concat([shape[:1], tf.maximum(shape[1:], 1)], 0))
+        return tf.ensure_shape(dense, column.shape)
+
+    def describe(self) -> tuple[str, str]:
+        return str(list(self.spec.shape)), "padded" if self.spec.varies else ""
+
+    def completed(self, samples: Samples) -> Any:
+        item = self.completed_item(samples)
+        return item if item.encoding in LIST_ENCODINGS else super().completed(samples)
+
+    def completed_item(self, samples: Samples) -> Tensor:
+        name, spec, written = self.name, self.spec, samples.stored.get(self.name)
+        if isinstance(written, Tensor) and written.encoding == "raw" and written.dtype != spec.dtype:
+            raise DataError(
+                f"Feature {name!r} was written as raw {written.dtype}, whose bytes cannot be read as {spec.dtype}. "
+                "Leave it to be inferred, and cast it in `transform`."
+            )
+        if spec.encoding:
+            return spec
+        kind, usage = samples.survey.main_usage(name)
+        if kind == wire.BYTES and usage.filled and _is_tensor_proto(samples.first_bytes(name)[0]):
+            return dataclasses.replace(spec, encoding="serialized")
+        if spec.dtype == "string":
+            return dataclasses.replace(spec, encoding="bytes_list")
+        return dataclasses.replace(spec, encoding=LIST_ENCODING_OF[DTYPES[kind]] if kind > wire.BYTES else "raw")
+
+    @property
+    def stored_default(self) -> Any:
+        """One number of a list, or the bytes of the whole tensor."""
+        if not self.has_default:
+            return None
+        if self._list_dtype is not None:
+            return self._filled([]).astype(self._list_dtype.as_numpy_dtype)
+        filled = self._filled([size or 0 for size in self.spec.shape])
+        return filled.tobytes() if self.spec.encoding == "raw" else tf.make_tensor_proto(filled).SerializeToString()
+
+    def _filled(self, shape: list[int]) -> np.ndarray:
+        return np.full(shape, self.spec.default_value, self.dtype.as_numpy_dtype)
+
+    @property
+    def has_default(self) -> bool:
+        return self.spec.default_value is not None
+
+    @property
+    def is_dense(self) -> bool:
+        return not self.spec.varies
+
+    @property
+    def decodes_one_by_one(self) -> bool:
+        return self.spec.encoding == "serialized"
+
+
+def _from_protos(name: str, spec: Tensor, encoded: tf.Tensor) -> Any:
+    dtype = tf.as_dtype(spec.dtype)
+    result = tf.RaggedTensorSpec(spec.shape, dtype, 0) if spec.varies else tf.TensorSpec(spec.shape, dtype)
+    with scope_for(name, "must_have_the_dtype_and_shape_given_to_Tensor"):
+        return tf.map_fn(
+            lambda one: tf.ensure_shape(tf.io.parse_tensor(one, dtype), spec.shape), encoded, fn_output_signature=result
+        )
+
+
+def _from_raw_bytes(name: str, spec: Tensor, encoded: tf.Tensor) -> Any:
+    dtype = tf.as_dtype(spec.dtype)
+    lengths, size = tf.cast(tf.strings.length(encoded), tf.int64), spec.step_size * dtype.size
+    expected = f"{'a multiple of ' * spec.varies}{size} bytes, for {spec.dtype} of shape {spec.shape}"
+    fits = lengths % size == 0 if spec.varies else lengths == size
+    found = tf.as_string(tf.reduce_max(tf.where(fits, tf.zeros_like(lengths), lengths)))
+    with require(fits, f"Feature {name!r} must hold {expected}, but a record has ", found):
+        data = tf.io.decode_raw(tf.strings.reduce_join(encoded), tf.uint8)
+    data = tf.reshape(data, [-1, *spec.step_shape, *[dtype.size] * (dtype.size > 1)])
+    values = tf.cast(data, dtype) if dtype.is_bool else tf.bitcast(data, dtype)
+    return tf.RaggedTensor.from_row_lengths(values, lengths // size, validate=False) if spec.varies else values
+
+
+def _cast(name: str, values: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    converted = values if values.dtype == dtype else tf.cast(values, dtype)
+    if values.dtype == dtype or not (dtype.is_integer or dtype.is_bool):
+        return converted
+    message = f"Feature {name!r} holds a value that {dtype.name} cannot represent. Choose a wider dtype."
+    with require(tf.cast(converted, values.dtype) == values, message):
+        return tf.identity(converted)
+
+
+def _is_tensor_proto(value: bytes) -> bool:
+    """Random bytes hardly ever come back unchanged from a round trip that drops unknown fields."""
+    try:
+        proto = tensor_pb2.TensorProto.FromString(value)
+    except DecodeError:
+        return False
+    proto.DiscardUnknownFields()
+    return bool(proto.dtype) and proto.HasField("tensor_shape") and proto.SerializeToString() == value

@@ -1,0 +1,221 @@
+"""The private parts of TensorFlow that are used."""
+
+import contextlib
+import contextvars
+import gc
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn
+
+import tensorflow as tf
+from tensorflow.python.autograph.core import ag_ctx
+from tensorflow.python.data.ops import iterator_ops, optional_ops, structured_function
+from tensorflow.python.data.util import structure
+from tensorflow.python.distribute import distribute_lib, distribute_utils, input_lib, values
+from tensorflow.python.eager import cancellation
+from tensorflow.python.ops import parsing_config
+
+CancellationManager = cancellation.CancellationManager
+to_tensor_list = structure.to_tensor_list
+from_tensor_list = structure.from_compatible_tensor_list
+
+_is_own_code = contextvars.ContextVar("is_own_code", default=False)
+
+
+class VariantDataset(tf.data.Dataset):
+    """A dataset around a raw op's output.
+
+    Unlike `from_variant`, it keeps its inputs and functions alive; Python callbacks in them die otherwise.
+    """
+
+    def __init__(
+        self, variant: tf.Tensor, element_spec: Any, inputs: Sequence[tf.data.Dataset] = (), keep: object = None
+    ) -> None:
+        self._spec = element_spec
+        self._upstream = list(inputs)
+        self._keep = keep
+        super().__init__(variant)
+
+    def _inputs(self) -> list[tf.data.Dataset]:
+        return self._upstream
+
+    @property
+    def element_spec(self) -> Any:
+        return self._spec
+
+
+class EagerIterator(iterator_ops.OwnedIterator):
+    """An iterator whose eager reads go through `fetch`. In a `tf.function` it is a stock one."""
+
+    def __init__(self, dataset: tf.data.Dataset) -> None:
+        with tf.device("CPU:0"):
+            super().__init__(dataset)
+
+    def fetch(self) -> Any:
+        raise NotImplementedError
+
+    def on_graph_use(self) -> None:
+        """Called when elements start to be read past `fetch`."""
+
+    def refuse_saving(self) -> NoReturn:
+        """Called for any attempt to pickle, copy, checkpoint or restore the iterator."""
+        raise NotImplementedError
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        self.refuse_saving()
+
+    __reduce_ex__ = _serialize_to_tensors = _restore_from_tensors = _save = _restore = _refuse
+
+    def arguments_of_get_next(self) -> dict[str, Any]:
+        return {"iterator": self._iterator_resource, **output_signature(self.element_spec)}
+
+    def _next_internal(self) -> Any:
+        if tf.executing_eagerly():
+            return self.fetch()
+        self.on_graph_use()
+        return super()._next_internal()
+
+    def get_next_as_optional(self) -> Any:
+        if not tf.executing_eagerly():
+            self.on_graph_use()
+            return super().get_next_as_optional()
+        try:
+            return _EagerOptional(self.element_spec, self.fetch())
+        except tf.errors.OutOfRangeError:
+            return tf.experimental.Optional.empty(self.element_spec)
+
+    def __tf_tracing_type__(self, context: Any) -> Any:
+        self.on_graph_use()
+        return super().__tf_tracing_type__(context)
+
+
+class _EagerOptional(optional_ops._OptionalImpl):
+    """Holds its value as it is. Packing and unpacking it, as Keras would each step, costs more than parsing it."""
+
+    def __init__(self, element_spec: Any, value: Any) -> None:
+        self._element_spec, self._value = element_spec, value
+
+    @property
+    def _variant_tensor(self) -> tf.Tensor:
+        return tf.experimental.Optional.from_value(self._value)._variant_tensor
+
+    def has_value(self, name: str | None = None) -> tf.Tensor:
+        return tf.constant(True)
+
+    def get_value(self, name: str | None = None) -> Any:
+        return self._value
+
+
+class DistributedDataset(input_lib._IterableInput):
+    """A base for distributed input. Keras recognises that by the name and module of a base class."""
+
+    __module__ = "tensorflow.python.distribute.keras_dsops"
+
+    def __init__(self) -> None:
+        pass
+
+
+def output_signature(element_spec: Any) -> dict[str, list[Any]]:
+    """The `output_types` and `output_shapes` of a dataset op."""
+    return {
+        "output_types": structure.get_flat_tensor_types(element_spec),
+        "output_shapes": structure.get_flat_tensor_shapes(element_spec),
+    }
+
+
+def trace(function: Callable[..., Any], element_spec: Any) -> tuple[Any, Any]:
+    """Traces a function of dataset elements as `Dataset.map` does. Returns it, and the spec of its result."""
+    wrapper = structured_function.StructuredFunctionWrapper(
+        function,
+        "keras_dsops",
+        input_structure=element_spec,
+        defun_kwargs={"experimental_ints_on_device": True} if _is_own_code.get() else None,
+    )
+    return wrapper.function, wrapper.output_structure
+
+
+@contextlib.contextmanager
+def tracing(*, own_code: bool) -> Iterator[None]:
+    """Says whose functions are traced. Ours need neither AutoGraph nor placement, and both are slow.
+
+    tf.data places and optimises a function anew for every iterator, which is most of the time to an epoch's
+    first batch. With the attribute that `trace` sets, it runs the function as it is, on the CPU.
+    """
+    token = _is_own_code.set(own_code)
+    try:
+        with ag_ctx.ControlStatusCtx(ag_ctx.Status.DISABLED if own_code else ag_ctx.Status.ENABLED):
+            yield
+    finally:
+        _is_own_code.reset(token)
+
+
+def compose_features(features: Mapping[str, Any], parsed: Mapping[str, Any]) -> dict[str, Any]:
+    """Joins the keys of each `SparseFeature` and partitioned `RaggedFeature`."""
+    return parsing_config._construct_tensors_for_composite_features(features, parsed)
+
+
+def per_replica(elements: Sequence[Any]) -> Any:
+    """One element for each local replica, as one structure of per-replica values."""
+    return distribute_utils.regroup(elements, always_wrap=len(elements) > 1)
+
+
+def per_replica_spec(element_spec: Any, replicas: int) -> Any:
+    if replicas == 1:
+        return element_spec
+    return tf.nest.map_structure(lambda spec: values.PerReplicaSpec(*[spec] * replicas), element_spec)
+
+
+def spec_of_one_replica(element_spec: Any) -> Any:
+    return tf.nest.map_structure(
+        lambda s: s._value_specs[0] if isinstance(s, values.PerReplicaSpec) else s, element_spec
+    )
+
+
+def batchwise_stages(dataset: tf.data.Dataset, source: tf.data.Dataset) -> list[str] | None:
+    """What lies between the two, if all of it passes batches on one for one; else `None`."""
+    steps = []
+    while dataset is not source:
+        step = stage_name(dataset)
+        if step in ("map", "parallelmap", "prefetch", "repeat", "take", "options"):
+            steps.append(step)
+        elif step != "derived":  # That is ours, and only wraps its input.
+            return None
+        [dataset] = dataset._inputs()
+    return steps
+
+
+def upstream(dataset: Any) -> Iterator[tf.data.Dataset]:
+    """The dataset and all that it is made from, nearest first. Nothing, if it is no `tf.data.Dataset`."""
+    if isinstance(dataset, tf.data.Dataset):
+        yield dataset
+        for each in dataset._inputs():
+            yield from upstream(each)
+
+
+def stage_name(dataset: tf.data.Dataset) -> str:
+    """The method that made it, such as "take"."""
+    return type(dataset).__name__.strip("_").removesuffix("Dataset").lower()
+
+
+def shuffles_anew(dataset: tf.data.Dataset) -> bool:
+    """Whether it is a `shuffle` whose order differs between passes, or between runs."""
+    if stage_name(dataset) != "shuffle":
+        return False
+    return dataset._reshuffle_each_iteration in (True, None) or not (dataset._seed or dataset._seed2)
+
+
+def functions_of(dataset: tf.data.Dataset) -> list[Any]:
+    """The concrete functions of this one step, such as that of a `map`."""
+    return [wrapper.function for wrapper in dataset._functions()]
+
+
+def is_default_strategy(strategy: object) -> bool:
+    return strategy is distribute_lib._get_default_strategy()
+
+
+def tables_used_by(function: Any) -> list[Any]:
+    """A SavedModel needs the owner of each lookup table, but a trace knows only their handles."""
+    handles = {id(tensor) for tensor in function.captured_inputs}
+    resources = (
+        item for item in gc.get_objects() if issubclass(type(item), tf.saved_model.experimental.TrackableResource)
+    )
+    return [resource for resource in resources if id(resource.resource_handle) in handles]

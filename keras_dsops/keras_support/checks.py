@@ -1,0 +1,236 @@
+"""What `fit`, `evaluate` and `predict` would reject obscurely, or get wrong in silence."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_dsops.batches.elements import named_parts
+from keras_dsops.batches.weights import with_class_weights
+from keras_dsops.internals.keras_layouts import devices_needing_even_batches
+from keras_dsops.internals.keras_requests import KerasRequest, applies_class_weights
+from keras_dsops.messages import listing, warn
+from keras_dsops.passes.traits import Traits
+
+_DISTRIBUTE = "Pass `keras_dsops.distribute(dataset, strategy)` in its place."
+_ON_TPUS = (
+    'On TPUs, pass the dataset itself to Keras, with `remainder="drop"` or `"pad"`, a `batch_size` that is a multiple '
+    "of the replicas, and only dense numbers (choose them with `inputs=`, or make them with `transform=`)."
+)
+# These calls give the same batches, but for the fillers, when they are made on a dataset that has none.
+_REPEATABLE_CALLS = {"map", "prefetch", "repeat", "skip", "take", "with_options"}
+_NOTABLE_FILLER_SHARE = 0.01
+
+
+@dataclasses.dataclass(frozen=True)
+class Offer:
+    """What the user passed to Keras.
+
+    Attributes:
+        dataset: A `RecordDataset`, or something made from one.
+        traits: Those of the `RecordDataset`.
+        calls: The names of the methods that were called on the way, such as `("map", "prefetch")`.
+        element_spec: Of a global batch.
+        length: Its cardinality.
+        without_fillers: Makes the same dataset, with a short last batch in place of a padded one.
+    """
+
+    dataset: Any
+    traits: Traits
+    calls: tuple[str, ...]
+    element_spec: Any
+    length: int
+    without_fillers: Callable[[], Any]
+
+
+def fit_to_request(request: KerasRequest, offer: Offer) -> Any:
+    """Checks the dataset against the model, and gives Keras another form of it where that makes a result right."""
+    _check_label(request, offer.element_spec)
+    _check_types(request, offer.element_spec)
+    _check_weights(request, offer.traits, offer.element_spec)
+    _check_order(request, offer.traits)
+    dataset = offer.dataset
+    if request.purpose == "fit":
+        _warn_of_fillers_in_logs(offer.traits)
+        dataset = _with_even_epochs(request, offer)
+    elif offer.traits.batching.remainder == "pad" and _filler_count(offer.traits) != 0:
+        dataset = _unpadded(request, offer)
+    request.read_instead(dataset)
+    return dataset
+
+
+def beside_padding(map_func: Callable[..., Any], traits: Traits) -> Callable[..., Any]:
+    """`map_func`, or if it is how Keras applies `class_weight`, a form of it that accepts the weights of fillers."""
+    marks_fillers = traits.batching.remainder == "pad" and not traits.has_weights
+    return with_class_weights(map_func) if marks_fillers and applies_class_weights(map_func) else map_func
+
+
+def _with_even_epochs(request: KerasRequest, offer: Offer) -> Any:
+    """Keras carries one pass over several epochs, and cuts an epoch short where the pass ends: 10, 1, 10, 1 steps."""
+    dataset, length, steps = offer.dataset, offer.length, request.steps_per_epoch
+    if not steps or not (length == tf.data.UNKNOWN_CARDINALITY or (steps < length and length % steps)):
+        return dataset
+    if "take" in offer.calls:
+        warn(
+            f"`steps_per_epoch={steps}` does not divide the batches that `take` leaves, so some epochs will be short. "
+            "Use only one of the two."
+        )
+        return dataset
+    return dataset.repeat()
+
+
+def _filler_count(traits: Traits) -> int | None:
+    return None if traits.num_records is None else -traits.num_records % traits.batching.batch_size
+
+
+def _warn_of_fillers_in_logs(traits: Traits) -> None:
+    fillers = _filler_count(traits) if traits.batching.remainder == "pad" else None
+    if fillers and fillers > _NOTABLE_FILLER_SHARE * (traits.num_records or 0):
+        warn(
+            f'`remainder="pad"` adds {fillers:,} rows to {traits.num_records:,}. They are not trained on, but `fit` '
+            "counts them in the loss that it logs, and in `metrics`. `evaluate` and `weighted_metrics` leave them out."
+        )
+
+
+def _unpadded(request: KerasRequest, offer: Offer) -> Any:
+    """Keras would count the fillers in the loss and in unweighted metrics, and would predict for them."""
+    if obstacle := _needs_full_batches(request.model, offer):
+        effect = (
+            "`predict` ends with rows for them; keep the first `dataset.num_records`"
+            if request.purpose == "predict"
+            else "the loss and `metrics` count them; use `weighted_metrics`, which do not"
+        )
+        warn(f'The rows that `remainder="pad"` adds cannot be taken out, because {obstacle}. So {effect}.')
+        return offer.dataset
+    return offer.without_fillers()
+
+
+def _needs_full_batches(model: keras.Model, offer: Offer) -> str | None:
+    if calls := [call for call in offer.calls if call not in _REPEATABLE_CALLS]:
+        return f"`{calls[0]}` was called on the dataset"
+    if any(tensor.shape[0] is not None for tensor in getattr(model, "inputs", None) or ()):
+        return "the model has a fixed batch size"
+    if isinstance(offer.dataset, tf.data.Dataset) and max(_replica_count(model), devices_needing_even_batches()) > 1:
+        return "Keras itself shares the batches among the devices"
+    return None
+
+
+def _check_order(request: KerasRequest, traits: Traits) -> None:
+    if request.purpose == "predict" and (traits.batching.shuffle or not traits.is_deterministic):
+        fix = "`shuffle=False`" if traits.is_deterministic else "`shuffle=False` and `Tuning(deterministic=True)`"
+        warn(
+            "`predict` was given data in a new order on every pass, so its rows match neither the files nor any "
+            f"other loop over the dataset. Build the dataset with {fix}."
+        )
+    elif request.purpose != "fit" and traits.training and traits.is_augmented:
+        warn(
+            f"Random augmentation is on in the data given to `{request.purpose}`, since that counts as training data. "
+            "Build the dataset with `training=False`."
+        )
+
+
+def _check_label(request: KerasRequest, element_spec: Any) -> None:
+    model = request.model
+    has_own_steps = any(
+        getattr(type(model), method) is not getattr(keras.Model, method)
+        for method in ("train_step", "test_step", "compute_loss")
+    )
+    if request.purpose == "predict" or model.loss is None or has_own_steps:
+        return
+    labels = [spec for name, spec in named_parts(element_spec) if name.startswith("y")]
+    if not labels:
+        raise ValueError(
+            f"`{request.purpose}` needs labels for its loss, but the dataset has only inputs. Name the feature to "
+            "learn, as in `parsed_tfrecords(files, label='species')`; `dataset.schema` lists the features."
+        )
+    if any(spec.dtype == tf.string for spec in labels):
+        raise ValueError(f"A loss cannot take a label that is a string. {_NUMBER_THE_LABELS}")
+
+
+_NUMBER_THE_LABELS = (
+    "Turn it into class numbers: `classes = dataset.adapt(keras.layers.StringLookup(num_oov_indices=0), label_name)`, "
+    "and then pass `dataset.map(lambda x, y, *rest: (x, classes(y), *rest))`."
+)
+
+
+def _check_types(request: KerasRequest, element_spec: Any) -> None:
+    backend, specs = keras.backend.backend(), named_parts(element_spec)
+    strings = [name for name, spec in specs if spec.dtype == tf.string]
+    fix = "Leave them out with `inputs=`, or turn them into numbers with `transform=`."
+    if strings and all(name.startswith("y") for name in strings):
+        fix = f"That is the label. {_NUMBER_THE_LABELS}"
+    if strings and backend != "tensorflow":
+        raise ValueError(f"The {backend} backend cannot take strings: {listing(strings)}. {fix}")
+    if strings and request.model.jit_compile:
+        warn(
+            f"XLA, which Keras uses by default on a GPU, cannot take strings: {listing(strings)}. The model will run "
+            f"without it, which can be slower. {fix}"
+        )
+        _switch_off_xla(request.model)
+    rejected = {"tensorflow": (), "jax": tf.RaggedTensorSpec}.get(backend, tf.RaggedTensorSpec | tf.SparseTensorSpec)
+    if names := [name for name, spec in specs if isinstance(spec, rejected)]:
+        raise ValueError(
+            f"The {backend} backend cannot take ragged or sparse input: {listing(names)}. "
+            "Use `tf.io.FixedLenSequenceFeature`, which pads, or leave the feature to be inferred."
+        )
+
+
+def _switch_off_xla(model: keras.Model) -> None:
+    model.jit_compile = False
+    for kind in ("train", "test", "predict"):
+        if getattr(model, f"{kind}_function") is not None:
+            getattr(model, f"make_{kind}_function")(force=True)
+
+
+def _check_weights(request: KerasRequest, traits: Traits, element_spec: Any) -> None:
+    """Keras lines weights up with the last axis of a loss. That fails, unless the axis is as long as the batch."""
+    if request.purpose == "predict" or type(element_spec) is not tuple or len(element_spec) != 3:
+        return
+    _, label, weight = element_spec
+    if not (isinstance(label, tf.TensorSpec) and isinstance(weight, tf.TensorSpec) and weight.shape.rank == 1):
+        return
+    is_sparse = "sparse" in str(getattr(request.model.loss, "__name__", request.model.loss)).lower()
+    loss_axes = (label.shape.as_list() if label.shape.rank else [])[1:]
+    loss_axes = loss_axes if is_sparse and loss_axes[-1:] != [1] else loss_axes[:-1]
+    if loss_axes and loss_axes[-1] in (None, traits.batching.batch_size):
+        rows = ", ".join([":", *["None"] * len(loss_axes)])
+        warn(
+            f"The weights have one value a row, but a label of shape {label.shape} can give a loss several, and Keras "
+            f"would then apply them to columns. If so, pass `dataset.map(lambda x, y, w: (x, y, w[{rows}]))`."
+        )
+
+
+def check_devices(request: KerasRequest, offer: Offer) -> None:
+    """For a dataset that has not been through `distribute`."""
+    model, replicas, traits = request.model, _replica_count(request.model), offer.traits
+    specs = tf.nest.flatten(offer.element_spec)
+    is_dense = all(isinstance(spec, tf.TensorSpec) and spec.dtype != tf.string for spec in specs if spec is not None)
+    if not _is_even(traits, devices_needing_even_batches()):
+        problem = f"JAX cannot split the short last batch among the devices. {_DISTRIBUTE}"
+    elif replicas == 1:
+        return
+    elif len(model.distribute_strategy.extended.worker_devices) < replicas:
+        raise ValueError(f"TensorFlow would lose records in sharing this dataset among workers. {_DISTRIBUTE}")
+    elif is_dense and _is_even(traits, replicas):
+        return
+    else:
+        fix = _ON_TPUS if _is_tpu(model.distribute_strategy) else _DISTRIBUTE
+        problem = f"Keras cannot split this dataset exactly among {replicas} replicas. {fix}"
+    if not offer.calls:
+        raise ValueError(problem)
+    warn(problem)  # A later call, such as `take`, may have removed the cause.
+
+
+def _is_tpu(strategy: object) -> bool:
+    return isinstance(strategy, tf.distribute.TPUStrategy | tf.distribute.experimental.TPUStrategy)
+
+
+def _replica_count(model: keras.Model) -> int:
+    return model.distribute_strategy.num_replicas_in_sync if keras.backend.backend() == "tensorflow" else 1
+
+
+def _is_even(traits: Traits, replicas: int) -> bool:
+    records = 0 if traits.batching.remainder != "keep" else traits.num_records
+    return replicas == 1 or (records is not None and traits.batching.batch_size % replicas == records % replicas == 0)

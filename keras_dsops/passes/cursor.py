@@ -1,0 +1,148 @@
+"""Which epoch the next pass over a dataset is, and where in it that pass starts.
+
+Each pass takes the next epoch. Passes may overlap, as when a training loop peeks with `next(iter(dataset))`. The
+cursor then follows the loop: the position is the loop's, and once the loop's pass is over, the epochs that the
+passes inside it took are handed out again. So after epoch 3 the loop gets epoch 4, however often it peeked.
+"""
+
+import contextlib
+import dataclasses
+import threading
+import weakref
+from collections.abc import Iterator
+
+import numpy as np
+
+from keras_dsops.plan import hashing
+
+
+@dataclasses.dataclass(eq=False)
+class Pass:
+    """One reading of an epoch, from `step` on. The other fields are known only if its iterator counts."""
+
+    epoch: int
+    step: int
+    delivered: int | None = None
+    iterator: weakref.ref | None = None
+    reached_end: bool = False
+    interrupted: "Pass | None" = None  # The pass that was under way when this one began.
+
+    @property
+    def is_over(self) -> bool:
+        return self.reached_end or (self.iterator is not None and self.iterator() is None)
+
+    @property
+    def is_open(self) -> bool:
+        return self.iterator is not None and not self.is_over
+
+    @property
+    def is_peek(self) -> bool:
+        """Dropped after one batch, in the middle of a pass that is no peek itself."""
+        outer = self.interrupted
+        was_dropped = self.is_over and not self.reached_end
+        return was_dropped and self.delivered == 1 and outer is not None and (outer.is_open or outer.delivered != 1)
+
+
+class Cursor:
+    """A pass takes its epoch when its first batch is asked for, because Keras opens iterators it never reads."""
+
+    def __init__(self, seed: int, is_seeded: bool) -> None:
+        self._lock = threading.RLock()
+        self._forks: list[Cursor] = []
+        self._free_passes = 0
+        self.is_seeded = is_seeded
+        self.seek(seed, 0, 0)
+
+    def seek(self, seed: int, epoch: int, step: int) -> None:
+        """Makes the next pass start here, and forgets the passes so far."""
+        with self._lock:
+            self.seed = seed
+            self._newest: Pass | None = None
+            self._last_read: Pass | None = None
+            self._counted: list[Pass] = []
+            self.aim(epoch, step)
+        for fork in self._forks:
+            fork.seek(seed, epoch, step)
+
+    def aim(self, epoch: int, step: int = 0, following_epoch: int | None = None) -> None:
+        """Makes the next pass start here, and the one after it take `following_epoch`. Open passes carry on."""
+        with self._lock:
+            self.epoch, self.step = epoch, step
+            self._following_epoch, self._is_aimed = following_epoch, True
+        for fork in self._forks:
+            fork.aim(epoch, step, following_epoch)
+
+    @property
+    def current(self) -> Pass | None:
+        """The pass that was last begun or read, peeks aside."""
+        last = self._last_read
+        return last.interrupted if last and last.is_peek else last
+
+    def next_start(self, current_is_over: bool = False) -> tuple[int, int]:
+        """The epoch and step at which a pass would start now, or once the current one is over."""
+        with self._lock:
+            current = self.current
+            if self._is_aimed or current is None or current is self._newest:
+                return self.epoch, self.step
+            if not (current.is_over or (current_is_over and current.is_open)):
+                return self.epoch, self.step
+            # Other passes began inside the current one. Those that are still open keep their epochs.
+            return 1 + max(each.epoch for each in [current, *self._counted] if each is current or each.is_open), 0
+
+    def begin_pass(self) -> tuple[np.int64, np.int64]:
+        """The seed from which the epoch's order follows, and the first step."""
+        with self._lock:
+            epoch, step = self.next_start()
+            if self._free_passes:
+                self._free_passes -= 1
+            else:
+                self._newest = self._last_read = Pass(epoch, step)
+                self.epoch, self.step = self._following_epoch or epoch + 1, 0
+                self._following_epoch, self._is_aimed = None, False
+            return np.int64(hashing.derive(self.seed, epoch)), np.int64(step)
+
+    @contextlib.contextmanager
+    def free_pass(self) -> Iterator[None]:
+        """One pass that begins in here reads the next epoch without using it up.
+
+        If a prefetching thread begins a pass at the same moment, it does not matter which of the two is the free
+        one: both get the same epoch.
+        """
+        with self._lock:
+            self._free_passes += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._free_passes = 0
+
+    def claim_newest(self, iterator: object, earlier: Pass | None) -> Pass | None:
+        """Ties the pass that just began to the iterator that counts it. `earlier` was current before it began."""
+        with self._lock:
+            if (claimed := self._newest) is not None:
+                claimed.iterator = weakref.ref(iterator)
+                if earlier is not None and not earlier.is_over:
+                    claimed.interrupted, earlier.interrupted = earlier, None
+                self._counted = [*(each for each in self._counted if each.is_open), claimed]
+            return claimed
+
+    def note_batch(self, read: Pass) -> None:
+        if read is not self._last_read and read in self._counted:
+            self._last_read = read
+
+    def note_end(self, read: Pass) -> None:
+        """The end of a pass makes it current again, unless it ran side by side with one that is still open."""
+        if not (read.reached_end or (self._last_read and self._last_read.is_open)):
+            self.note_batch(read)
+        read.reached_end = True
+
+    @property
+    def leader(self) -> "Cursor":
+        """The cursor that training follows."""
+        return self._forks[-1] if self._forks else self
+
+    def fork(self) -> "Cursor":
+        """A cursor that follows `seek` but counts its own passes, so one worker's peek cannot put it out of step."""
+        self._forks.append(fork := Cursor(self.seed, self.is_seeded))
+        fork.seek(self.seed, *self.next_start())
+        return fork

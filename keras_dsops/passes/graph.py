@@ -1,0 +1,41 @@
+"""A dataset whose every pass is the next epoch."""
+
+import weakref
+from collections.abc import Callable
+
+import numpy as np
+import tensorflow as tf
+
+from keras_dsops import internals
+from keras_dsops.batches.assembly import PassStart
+from keras_dsops.ops import stages
+from keras_dsops.ops.common import variant_of
+from keras_dsops.ops.python_calls import FunctionOwner, call_python
+from keras_dsops.passes.cursor import Cursor
+
+
+def passes(cursor: Cursor, build: Callable[[PassStart], tf.data.Dataset], steps: int | None) -> tf.data.Dataset:
+    """A dataset that is `build(start)` for the cursor's next epoch, each time it is read."""
+
+    owner = FunctionOwner()
+    weak_owner = weakref.proxy(owner)
+
+    def begin_pass() -> tuple[np.ndarray, np.int64]:
+        epoch_seed, first_step = cursor.begin_pass()
+        # The pass's stages hold its seed, so their threads keep the functions even if the dataset goes first.
+        return weak_owner.kept_alive_by(int(epoch_seed)), first_step
+
+    def begin(_: tf.Tensor) -> tf.data.Dataset:
+        epoch_seed, first_step = call_python(begin_pass, [], [tf.int64, tf.int64])
+        return build(PassStart(tf.reshape(epoch_seed, []), tf.reshape(first_step, [])))
+
+    with internals.tracing(own_code=True), owner.collecting():
+        dataset = stages.flat_map(
+            tf.data.Dataset.range(1, name="for_several_workers_use_keras_dsops_distribute"), begin
+        )
+        dataset = dataset if steps is None else stages.with_length(dataset, steps)
+    dataset = internals.VariantDataset(variant_of(dataset), dataset.element_spec, [dataset], keep=owner)
+    options = tf.data.Options()
+    # There are no files for TensorFlow to find, so among several workers it fails rather than lose records.
+    options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.FILE
+    return stages.untuned(dataset).with_options(options)

@@ -1,0 +1,86 @@
+"""The iterator of a `RecordDataset`."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import tensorflow as tf
+
+from keras_dsops import internals
+from keras_dsops.ops import stages
+from keras_dsops.ops.python_calls import interruptibly
+from keras_dsops.passes.cursor import Cursor, Pass
+
+
+class BatchIterator(internals.EagerIterator):
+    """Counts the batches it hands out, and rebuilds each one's structure faster than tf.data does."""
+
+    def __init__(self, dataset: tf.data.Dataset, cursor: Cursor, may_block: bool) -> None:
+        super().__init__(dataset)
+        self._cursor = cursor
+        self._is_callbacks_look = is_read_by_a_callback(dataset)
+        self._has_begun = False
+        self._pass: Pass | None = None
+        self._delivered: int | None = 0
+        self._next_tensors = stages.next_tensors(self)
+        if may_block:
+            self._next_tensors = functools.partial(interruptibly, self._next_tensors)
+        self._build = _builder(self.element_spec)
+
+    def fetch(self) -> Any:
+        try:
+            tensors = self._next_tensors() if self._has_begun else self._begin()
+        except tf.errors.OutOfRangeError:
+            if self._pass:
+                self._cursor.note_end(self._pass)
+            raise
+        if self._pass:
+            self._cursor.note_batch(self._pass)
+            if self._delivered is not None:
+                self._pass.delivered = self._delivered = self._delivered + 1
+        return self._build(iter(tensors))
+
+    def _begin(self) -> list[tf.Tensor]:
+        """The first read, during which the graph asks the cursor for a pass."""
+        if self._is_callbacks_look:
+            self._has_begun = True
+            with self._cursor.free_pass():
+                return self._next_tensors()
+        earlier = self._cursor.current
+        tensors = self._next_tensors()
+        self._has_begun = True
+        if self._delivered is not None:  # Otherwise a `tf.function` may have begun the pass long ago.
+            self._pass = self._cursor.claim_newest(self, earlier)
+        return tensors
+
+    def on_graph_use(self) -> None:
+        self._delivered = None
+        if self._pass:
+            self._pass.delivered = None
+
+    def refuse_saving(self) -> NoReturn:
+        raise TypeError(
+            "An iterator of `parsed_tfrecords` cannot be pickled, copied or saved in a `tf.train.Checkpoint`. Save "
+            "`dataset.get_position()`, a small JSON value, in its place; to carry on, call "
+            "`dataset.set_position(position)` and then `iter(dataset)`. With `fit`, use `keras_dsops.callbacks.Resume`."
+        )
+
+
+def is_read_by_a_callback(dataset: tf.data.Dataset) -> bool:
+    """Whether a callback is reading what its `fit` trains on, which must not change the order of training."""
+    trained_on = internals.training_data_if_in_callback()
+    trained_on = getattr(trained_on, "origin", trained_on)  # What `distribute` was given.
+    return any(each is dataset for each in internals.upstream(trained_on))
+
+
+def _builder(spec: Any) -> Callable[[Iterator[tf.Tensor]], Any]:
+    if isinstance(spec, tf.TensorSpec):
+        return next
+    if type(spec) is tuple:
+        parts = [_builder(part) for part in spec]
+        return lambda tensors: tuple([part(tensors) for part in parts])
+    if type(spec) is dict:
+        fields = [(key, _builder(spec[key])) for key in sorted(spec)]
+        return lambda tensors: {key: part(tensors) for key, part in fields}
+    count = len(internals.output_signature(spec)["output_types"])
+    return lambda tensors: internals.from_tensor_list(spec, [next(tensors) for _ in range(count)])

@@ -1,0 +1,100 @@
+"""A place in a dataset's epochs, as a small JSON value."""
+
+import dataclasses
+from typing import Any
+
+from keras_dsops.catalog.shards import digest
+from keras_dsops.messages import check_int, differences, warn
+from keras_dsops.passes.cursor import Cursor
+from keras_dsops.passes.recipe import Recipe
+from keras_dsops.schema.schema import canonical
+
+VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Positions:
+    """Describes and restores the places of one dataset."""
+
+    _recipe: Recipe
+    cursor: Cursor
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """All but the seed that decides which values each batch holds."""
+        recipe = self._recipe
+        return {
+            **recipe.source.facts(),
+            "features": digest([canonical(recipe.parser.schema), vars(recipe.roles)]),
+            **dataclasses.asdict(recipe.plan.batching),
+            "memory_budget": int(recipe.tuning.memory_budget),
+        }
+
+    @property
+    def known_steps(self) -> int | None:
+        """The length of an epoch. For streamed files too, once a pass has reached their end."""
+        plan, records = self._recipe.plan, self.counted_records
+        return plan.batching.steps_for(records) if plan.steps is None and records is not None else plan.steps
+
+    @property
+    def counted_records(self) -> int | None:
+        return self._recipe.source.counted_records
+
+    def recall_count(self, records: int | None) -> None:
+        """Takes what an earlier run counted, for a source that does not know."""
+        if self._recipe.source.num_records is None:
+            self._recipe.source.counted_records = records
+
+    @property
+    def cause_of_unfixed_order(self) -> str | None:
+        if not self._recipe.tuning.deterministic:
+            return "`Tuning(deterministic=False)`"
+        return self._recipe.source.cause_of_unfixed_order(self._recipe.plan.batching)
+
+    def refuse_unfixed_order(self) -> None:
+        if cause := self.cause_of_unfixed_order:
+            raise ValueError(
+                f"With {cause}, batches come in no fixed order, so a count of steps does not say which records are "
+                "left. Do without it to resume exactly."
+            )
+
+    def describe(self, epoch: int, step: int) -> dict[str, Any]:
+        return {"version": VERSION, "seed": self.cursor.seed, "epoch": epoch, "step": step, "data": self.facts}
+
+    def current(self, steps: int | None) -> dict[str, Any]:
+        self.refuse_unfixed_order()
+        leader = self.cursor.leader
+        epoch, step = leader.next_start(current_is_over=True)
+        if (current := leader.current) is not None:
+            if steps is None and current.delivered is None:
+                raise ValueError(
+                    "Batches are counted only when the dataset itself is read outside `tf.function`. "
+                    "Pass `steps`, the number taken from this pass."
+                )
+            taken = (current.delivered or 0) if steps is None else check_int("steps", steps, 0, 2**62)
+            if current.step + taken != self.known_steps:
+                epoch, step = current.epoch, current.step + taken
+        return self.describe(epoch, step)
+
+    def seek(self, position: Any) -> None:
+        """Makes the next pass start there, if the position is one of this dataset."""
+        self.refuse_unfixed_order()
+        if not isinstance(position, dict) or not position.keys() >= {"version", "seed", "epoch", "step", "data"}:
+            raise ValueError(f"`position` must be a value from `get_position`. Received: {position!r}")
+        if position["version"] != VERSION:
+            raise ValueError(f"The position has version {position['version']!r}, not {VERSION}. Upgrade keras_dsops.")
+        seed, steps = check_int("seed", position["seed"], -(2**63), 2**64 - 1), self._recipe.plan.steps
+        current = self.facts | {"seed": self.cursor.seed if self.cursor.is_seeded else seed}
+        saved, step = position["data"] | {"seed": seed}, position["step"]
+        if "lost_records" in current and "lost_records" not in saved:
+            warn(
+                "This position is from release 0.1.0, in which a damaged record moved others in or out of a split. "
+                "The split has been corrected, so this one epoch may repeat some records and miss others."
+            )
+            saved, step = saved | {"records": current["records"]}, min(step, steps or step)
+        if changes := differences(saved, current, "was", "is"):
+            raise ValueError(
+                f"The position was saved for other data or arguments: {changes}. Change them back, or start afresh."
+            )
+        epoch = check_int("epoch", position["epoch"], 0, 2**62)
+        self.cursor.seek(seed, epoch, check_int("step", step, 0, steps or 2**62))

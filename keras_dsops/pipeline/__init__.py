@@ -1,1 +1,0 @@
-"""Plan, read, parse, decode and assemble."""

@@ -1,0 +1,131 @@
+"""A plan is data: a list of windows. Sources read any plan, and do not know what made it."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import numpy as np
+
+from keras_dsops.plan.blocks import starts_of
+
+
+@dataclasses.dataclass(frozen=True)
+class Batching:
+    """The arguments of `parsed_tfrecords` that have these names."""
+
+    batch_size: int
+    remainder: str = "keep"
+    shuffle: bool = True
+
+    def steps_for(self, rows: int) -> int:
+        return rows // self.batch_size if self.remainder == "drop" else -(-rows // self.batch_size)
+
+
+@dataclasses.dataclass(frozen=True)
+class Share:
+    """The rows of each batch that belong to replicas `first` to `stop - 1`, out of `replicas`."""
+
+    first: int = 0
+    stop: int = 1
+    replicas: int = 1
+
+    def first_row(self, replica: Any, rows: Any) -> Any:
+        """Rounds up, so the rows of a very short batch go to the first replicas. Takes arrays and tensors too."""
+        return -(-rows * replica // self.replicas)
+
+    def rows(self, batch_size: int) -> range:
+        return range(self.first_row(self.first, batch_size), self.first_row(self.stop, batch_size))
+
+
+WHOLE = Share()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Window:
+    """Some whole batches, and the blocks that must be in memory to make them.
+
+    Say that blocks 7 and 2 hold the records `a b c` and `d e`. Then the batches `[e, a]`, `[a, d]` and `[b]`, as steps
+    10 to 12, are `Window(blocks=[7, 2], block_records=[3, 2], order=[4, 0, 0, 3, 1], batch_starts=[0, 2, 4, 5],
+    first_step=10)`.
+
+    Attributes:
+        blocks: The blocks to read, each once.
+        block_records: How many records each of them holds.
+        order: The records to deliver, by their position in those blocks laid end to end. It may repeat and omit some.
+        batch_starts: Where in `order` each batch starts, and then where the last one ends.
+        first_step: The number of the first batch in its epoch.
+    """
+
+    blocks: np.ndarray
+    block_records: np.ndarray
+    order: np.ndarray
+    batch_starts: np.ndarray
+    first_step: int
+
+    @property
+    def steps(self) -> range:
+        return range(self.first_step, self.first_step + len(self.batch_starts) - 1)
+
+    def chunk_starts(self, batches_per_chunk: int) -> np.ndarray:
+        """Like `batch_starts`, for several batches at a time."""
+        return np.append(self.batch_starts[:-1:batches_per_chunk], self.batch_starts[-1])
+
+    def renumbered(self, first_records: np.ndarray) -> np.ndarray:
+        """`order`, if the first record of `blocks[i]` had the number `first_records[i]`."""
+        shifts = np.repeat(first_records - starts_of(self.block_records), self.block_records).take(self.order)
+        return np.add(shifts, self.order, out=shifts)
+
+    def from_step(self, step: int) -> "Window":
+        if step <= self.first_step:
+            return self
+        starts = self.batch_starts[step - self.first_step :]
+        return self._reduced_to(self.order[starts[0] :], starts - starts[0], step)
+
+    def for_share(self, share: Share) -> "Window":
+        """One worker's rows of each batch. If it has none, it must still take the step, so it gets a filler."""
+        if share.stop - share.first == share.replicas:
+            return self
+        sizes = np.diff(self.batch_starts)
+        begins, ends = (self.batch_starts[:-1] + share.first_row(edge, sizes) for edge in (share.first, share.stop))
+        has_rows = begins < ends
+        # A row that this worker has anyway needs no other block.
+        begins[~has_rows] = begins[has_rows][0] if has_rows.any() else 0
+        counts = np.where(has_rows, ends - begins, 1)
+        rows = np.repeat(begins - starts_of(counts), counts) + np.arange(counts.sum())
+        return self._reduced_to(self.order[rows], np.append(0, np.cumsum(counts)), self.first_step)
+
+    def _reduced_to(self, order: np.ndarray, batch_starts: np.ndarray, first_step: int) -> "Window":
+        """Leaves out the blocks that `order` does not use."""
+        is_used = np.zeros(len(self.blocks), bool)
+        is_used[np.repeat(np.arange(len(self.blocks)), self.block_records).take(order)] = True
+        order = dataclasses.replace(self, order=order).renumbered(starts_of(self.block_records * is_used))
+        return Window(self.blocks[is_used], self.block_records[is_used], order, batch_starts, first_step)
+
+
+class Plan(Protocol):
+    """What is known of every epoch before any of it is read."""
+
+    @property
+    def batching(self) -> Batching: ...
+
+    @property
+    def steps(self) -> int | None: ...
+
+    @property
+    def has_full_batches(self) -> bool:
+        """Whether all but an epoch's last have `batch_size` rows."""
+
+
+class WindowPlan(Plan, Protocol):
+    """A plan for a source that can seek."""
+
+    def windows(self, epoch_seed: int, first_step: int) -> Iterator[Window]:
+        """The epoch's windows in order. Those that end before `first_step` may be left out."""
+
+
+def windows_for(plan: WindowPlan, epoch_seed: int, first_step: int, share: Share = WHOLE) -> Iterator[Window]:
+    """What one worker has to read, from `first_step` on."""
+    for window in plan.windows(epoch_seed, first_step):
+        if window.steps.stop > first_step:
+            # In this order, so that a resumed pass gets the same fillers.
+            yield window.for_share(share).from_step(first_step)

@@ -1,0 +1,1 @@
+"""What `callbacks.Resume` saves and restores, and when."""

@@ -1,0 +1,160 @@
+"""The files of `Resume`: `checkpoint-<number>.npz`, with a JSON `state` and the bytes of each variable."""
+
+import contextlib
+import dataclasses
+import io
+import json
+import os
+import re
+import uuid
+import zipfile
+from collections.abc import Iterator, Sequence
+from typing import Any, BinaryIO
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_dsops import storage
+from keras_dsops.messages import warn
+
+VERSION = 2
+
+_NAME = re.compile(r"checkpoint-([0-9]{8}|[1-9][0-9]{8,})\.npz")
+_PARTIAL_NAME = re.compile(r"\.resume-[0-9a-f]{32}\.partial")
+# Every version is a zip archive that begins with `state.npy`, whose JSON begins with these two keys.
+_START = re.compile(rb'PK.{28}state\.npy.*\{"version": \d+, "position": \{', re.DOTALL)
+_START_BYTES = 512
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    path: str
+    state: dict[str, Any]
+    values: dict[str, list[np.ndarray]]
+
+    def restore(self, group: str, variables: Sequence[keras.Variable]) -> None:
+        saved = [(value.shape, value.dtype.name) for value in self.values[group]]
+        current = [(tuple(variable.shape), variable.dtype) for variable in variables]
+        if saved != current:
+            old, new = next(
+                ((a, b) for a, b in zip(saved, current, strict=False) if a != b), (len(saved), len(current))
+            )
+            raise ValueError(
+                f"{self.path!r} does not fit the {group} variables: saved {old}, now {new}. "
+                "Build and compile the same model, or start afresh in another directory."
+            )
+        for variable, value in zip(variables, self.values[group], strict=True):
+            variable.assign(value)
+
+
+class CheckpointDirectory:
+    """It may hold a user's files too, under any name. A file is removed only if its name and its content are ours."""
+
+    def __init__(self, directory: str) -> None:
+        self._directory = directory
+        self._own: list[str] = []
+        self._last_whole: str | None = None
+
+    def _names(self) -> list[str]:
+        return tf.io.gfile.listdir(self._directory) if tf.io.gfile.isdir(self._directory) else []
+
+    def _numbered(self) -> list[tuple[int, str]]:
+        """Whatever has a checkpoint's name, oldest first."""
+        matches = filter(None, map(_NAME.fullmatch, self._names()))
+        return sorted((int(match[1]), os.path.join(self._directory, match[0])) for match in matches)
+
+    def prepare(self) -> None:
+        """Fails now, and not after hours of training, if nothing can be saved here."""
+        for name in filter(_PARTIAL_NAME.fullmatch, self._names()):  # What a kill in the middle of a save left.
+            storage.remove(os.path.join(self._directory, name))
+        with self._partial_file() as trial, storage.open_file(trial, "wb", known_as=self._directory) as file:
+            file.write(b"trial")
+
+    def save(self, state: dict[str, Any], values: dict[str, list[np.ndarray]]) -> None:
+        """Keeps the new checkpoint, and the last whole one before it."""
+        number = 1 + max((number for number, _ in self._numbered()), default=0)
+        path = os.path.join(self._directory, f"checkpoint-{number:08d}.npz")
+        with self._partial_file() as partial:
+            with storage.open_file(partial, "wb", known_as=path) as file:
+                _write(file, state, values)
+                if storage.is_local(path):
+                    storage.sync(file, known_as=path)
+            tf.io.gfile.rename(partial, path, overwrite=False)
+        for old in self._own:
+            if old not in (self._last_whole, path):
+                storage.remove(old)
+        self._own, self._last_whole = [*filter(None, [self._last_whole]), path], path
+
+    @contextlib.contextmanager
+    def _partial_file(self) -> Iterator[str]:
+        """A path to write to, which is gone afterwards. Its name tells it from those of the package's other writers."""
+        tf.io.gfile.makedirs(self._directory)
+        partial = os.path.join(self._directory, f".resume-{uuid.uuid4().hex}.partial")
+        try:
+            yield partial
+        finally:
+            storage.remove(partial)
+
+    def load_latest(self) -> Checkpoint | None:
+        paths = [path for _, path in self._numbered()]
+        self._own, self._last_whole = list(filter(_is_own, paths)), None
+        torn = []
+        for path in reversed(paths):
+            if path not in self._own:
+                warn(f"{path!r} is damaged, or was not written by `Resume`. It is left alone, and not used.")
+                continue
+            try:
+                checkpoint = _load(path)
+            except (zipfile.BadZipFile, EOFError, KeyError, NotImplementedError):
+                torn.append(path)
+                continue
+            for damaged in torn:
+                warn(f"{damaged!r} is damaged. Resuming from {path!r}.")
+            self._last_whole = path
+            return checkpoint
+        if torn:
+            raise ValueError(f"Every checkpoint in {self._directory!r} is damaged. Remove them to start afresh.")
+        return None
+
+
+def _is_own(path: str) -> bool:
+    """By its first bytes, which a torn checkpoint still has."""
+    return not tf.io.gfile.isdir(path) and bool(_START.match(storage.read_file(path, size=_START_BYTES)))
+
+
+def _write(file: BinaryIO, state: dict[str, Any], values: dict[str, list[np.ndarray]]) -> None:
+    layout = {group: [[value.dtype.name, value.shape] for value in arrays] for group, arrays in values.items()}
+    text = json.dumps({"version": VERSION, "position": state["position"], **state, "variables": layout})
+    members = {f"{group}_{n}": value.tobytes() for group, arrays in values.items() for n, value in enumerate(arrays)}
+    with zipfile.ZipFile(_Forwards(file), "w") as archive:  # type: ignore[call-overload]
+        for name, data in {"state": text.encode(), **members}.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, np.frombuffer(data, np.uint8), allow_pickle=False)
+
+
+class _Forwards:
+    """Remote files cannot seek while they are written; zipfile copes if it sees no `seek`."""
+
+    def __init__(self, file: Any) -> None:
+        self._file, self.flush = file, file.flush
+
+    def write(self, data: bytes) -> int:
+        self._file.write(bytes(data))
+        return len(data)
+
+
+def _load(path: str) -> Checkpoint:
+    with zipfile.ZipFile(io.BytesIO(storage.read_file(path))) as archive:
+
+        def member(name: str) -> np.ndarray:
+            return np.load(io.BytesIO(archive.read(f"{name}.npy")), allow_pickle=False)  # `read` checks the CRC.
+
+        state = json.loads(member("state").tobytes())
+        if state["version"] not in range(1, VERSION + 1):
+            raise ValueError(f"{path!r} has format version {state['version']!r}, not {VERSION}. Upgrade keras_dsops.")
+        values = {
+            group: [member(f"{group}_{n}").view(dtype).reshape(shape) for n, (dtype, shape) in enumerate(layout)]
+            for group, layout in state.pop("variables").items()
+        }
+    return Checkpoint(path, state, values)

@@ -1,0 +1,114 @@
+"""What every source can do. Nothing outside this package asks which one it has."""
+
+import abc
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Generic, TypeVar
+
+import tensorflow as tf
+from rich.filesize import decimal
+
+from keras_dsops.batches.assembly import Assembly, Chunks, PassStart
+from keras_dsops.batches.chunking import Chunking
+from keras_dsops.catalog.shards import Shard, content_facts, describe_files, record_bytes
+from keras_dsops.decode.parser import Parser
+from keras_dsops.options import Tuning, parallel_calls
+from keras_dsops.plan.window import Batching, Plan, Share
+
+PlanType = TypeVar("PlanType", bound=Plan)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Reading(Generic[PlanType]):
+    """What a source is asked for: `share` of each of the plan's batches, as the parser's columns, in chunks."""
+
+    plan: PlanType
+    share: Share
+    parser: Parser
+    chunking: Chunking
+    tuning: Tuning
+
+    def parsed(self, records: tf.data.Dataset) -> Chunks:
+        calls, deterministic = parallel_calls(self.tuning), self.tuning.deterministic
+        return Chunks(self.parser.parse_dataset(records.prefetch(1), calls, deterministic), self.parser.columns)
+
+
+class Source(abc.ABC, Generic[PlanType]):
+    """A way to get the records of some shards.
+
+    Attributes:
+        num_records: `None` if that is not known before they are read.
+        counted_records: The same, or else what a pass has counted.
+        can_seek: Whether it takes any `WindowPlan`, and so can also read one worker's share.
+        may_block: Whether a read can wait on other machines, where Ctrl-C would not be heard.
+        holds_windows: Whether it keeps records in memory to shuffle them.
+    """
+
+    num_records: int | None
+    counted_records: int | None
+    can_seek = True
+    may_block = False
+    holds_windows = True
+
+    def __init__(self, shards: Sequence[Shard], num_records: int | None) -> None:
+        self.shards, self.num_records, self.counted_records = shards, num_records, num_records
+        self.record_bytes = record_bytes(shards)
+
+    @abc.abstractmethod
+    def plan(self, batching: Batching) -> PlanType:
+        """Every record once an epoch."""
+
+    @abc.abstractmethod
+    def batches(self, reading: Reading[PlanType], assembly: Assembly, start: PassStart) -> tf.data.Dataset:
+        """The graph of one pass."""
+
+    @abc.abstractmethod
+    def describe(self) -> dict[str, str]:
+        """Lines for `RecordDataset.describe`."""
+
+    @abc.abstractmethod
+    def direct(self) -> "RecordSource[Any]":
+        """The same records, read from their files by this process. It can give any feature, unlike a cache."""
+
+    def facts(self) -> dict[str, Any]:
+        """All about it that decides the order of records, for positions."""
+        return content_facts(self.shards) | {"records": self.num_records, "indexed": self.can_seek, "service": False}
+
+    def cause_of_unfixed_order(self, batching: Batching) -> str | None:
+        return None
+
+    def ways_to_speed_up(self, parser: Parser) -> list[str]:
+        return []
+
+
+class LocalSource(Source[PlanType]):
+    """One whose columns are made in this process."""
+
+    @abc.abstractmethod
+    def chunks(self, reading: Reading[PlanType], start: PassStart) -> Chunks:
+        """Each is a whole number of batches."""
+
+    def batches(self, reading: Reading[PlanType], assembly: Assembly, start: PassStart) -> tf.data.Dataset:
+        batches = assembly.transformed(assembly.batches(self.chunks(reading, start), start))
+        return assembly.finished(batches).prefetch(2 * reading.chunking.batches)
+
+
+class RecordSource(LocalSource[PlanType]):
+    """One that reads and parses the files."""
+
+    @abc.abstractmethod
+    def records(self, reading: Reading[PlanType], start: PassStart) -> tf.data.Dataset:
+        """Chunks of serialized records."""
+
+    def chunks(self, reading: Reading[PlanType], start: PassStart) -> Chunks:
+        return reading.parsed(self.records(reading, start))
+
+    def direct(self) -> "RecordSource[PlanType]":
+        return self
+
+    def ways_to_speed_up(self, parser: Parser) -> list[str]:
+        on_a_service = ["`service=`, to decode on other machines"] if parser.decodes_one_by_one else []
+        return ["`cache=True` or a cache directory", *on_a_service]
+
+    def _describe_files(self) -> str:
+        return f"{describe_files(self.shards)} ({decimal(sum(shard.size for shard in self.shards))})"

@@ -1,0 +1,120 @@
+"""Fills the column cache, and serves the plan's batches from it."""
+
+import dataclasses
+import functools
+import pathlib
+import shutil
+from collections.abc import Iterator
+
+import numpy as np
+import psutil
+import tensorflow as tf
+from rich.filesize import decimal
+
+from keras_dsops import internals, storage
+from keras_dsops.batches.assembly import Chunks, PassStart
+from keras_dsops.batches.chunking import Chunking, bulk_rows
+from keras_dsops.cache import store
+from keras_dsops.cache.columns import ColumnFormat
+from keras_dsops.catalog.shards import digest
+from keras_dsops.decode.parser import Columns, Parser
+from keras_dsops.messages import progress
+from keras_dsops.ops import stages
+from keras_dsops.ops.python_calls import FunctionOwner, call_python
+from keras_dsops.options import Tuning
+from keras_dsops.plan.window import WHOLE, Batching, WindowPlan, windows_for
+from keras_dsops.schema.schema import canonical
+from keras_dsops.sources.base import LocalSource, Reading
+from keras_dsops.sources.seekable import SeekableSource
+
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_FACTS_OF_CONTENT = ("file_contents", "records", "validation_split", "subset")
+
+
+class CachedSource(LocalSource[WindowPlan]):
+    """Parses and decodes every record once, unless `place` is a directory that has the result.
+
+    Row `i` of the cache is the dataset's record `i` in file order.
+    """
+
+    holds_windows = False
+
+    def __init__(self, files: SeekableSource, parser: Parser, tuning: Tuning, place: bool | storage.Path) -> None:
+        super().__init__(files.shards, files.num_records)
+        self._files = files
+        owner = FunctionOwner()
+        with internals.tracing(own_code=True), owner.collecting():
+            columns = self._columns_in_file_order(parser, tuning)
+        self._format = ColumnFormat(columns.element_spec)
+        if isinstance(place, bool):
+            self._arrays = store.in_memory(self._parts(columns, None))
+        else:
+            root = storage.absolute(storage.normalise(place))
+            self._arrays = store.on_disk(root, *self._names(parser), lambda: self._parts(columns, root))
+
+    def plan(self, batching: Batching) -> WindowPlan:
+        return self._files.plan(batching)
+
+    def direct(self) -> SeekableSource:
+        return self._files
+
+    def describe(self) -> dict[str, str]:
+        return self._files.describe() | {"cache": decimal(sum(array.nbytes for array in self._arrays.values()))}
+
+    def chunks(self, reading: Reading[WindowPlan], start: PassStart) -> Chunks:
+        def rows_of_windows(epoch_seed: int, first_step: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+            for window in windows_for(reading.plan, epoch_seed, first_step, reading.share):
+                rows = window.renumbered(self._files.layout.blocks.first_records[window.blocks])
+                yield rows, window.chunk_starts(reading.chunking.batches)
+
+        def rows_of_chunks(rows: tf.Tensor, starts: tf.Tensor) -> tf.data.Dataset:
+            bounds = tf.data.Dataset.from_tensor_slices((starts[:-1], starts[1:]))
+            return stages.apply(bounds, lambda begin, end: rows[begin:end])
+
+        windows = stages.from_python(rows_of_windows, start, (tf.TensorSpec([None], tf.int64),) * 2).prefetch(1)
+        return Chunks(stages.flat_map(windows, rows_of_chunks), self._gather)
+
+    def _gather(self, rows: tf.Tensor) -> Columns:
+        gather = functools.partial(self._format.gather, self._arrays)
+        return self._format.rebuild(call_python(gather, [rows], self._format.gathered_dtypes))
+
+    def _columns_in_file_order(self, parser: Parser, tuning: Tuning) -> tf.data.Dataset:
+        row_bytes, tuning = self.record_bytes + parser.decoded_bytes, dataclasses.replace(tuning, deterministic=True)
+        plan = self._files.plan(Batching(rows := bulk_rows(row_bytes), shuffle=False))
+        zero = tf.constant(0, tf.int64)
+        chunks = self._files.chunks(
+            Reading(plan, WHOLE, parser, Chunking(rows, row_bytes), tuning), PassStart(zero, zero)
+        )
+        return stages.untuned(chunks.map(lambda columns: columns, parser, tuning))
+
+    def _parts(self, columns: tf.data.Dataset, root: str | None) -> store.Parts:
+        split, rows, size, total = self._format.splitter(), 0, 0, self.num_records or 0
+        room = _memory_limit() if root is None else shutil.disk_usage(root).free
+        with progress("Caching", total) as advance:
+            for chunk in columns:
+                parts = list(split(chunk))
+                count = tf.nest.flatten(chunk)[0].shape[0]
+                rows, size = rows + count, size + sum(part.nbytes for _, part in parts)
+                if (estimate := size * total // rows) > room:
+                    fix = "Pass a directory, as in `cache='cache/'`" if root is None else f"Free space in {root!r}"
+                    limit = "half of this machine's memory" if root is None else "the free space"
+                    raise ValueError(
+                        f"The cache would take about {decimal(estimate)}, more than {limit} ({decimal(room)}). {fix}."
+                    )
+                yield from parts
+                advance(count)
+
+    def _names(self, parser: Parser) -> tuple[str, str]:
+        """Which dataset this is, and what it now holds."""
+        facts = self.facts()
+        identity = [[(shard.path, str(shard.rows)) for shard in self.shards], sorted(parser.schema), facts["subset"]]
+        # The facts cover the sound records. Where others were lost decides which of them a split or a slice takes.
+        losses = [shard.losses for shard in self.shards]
+        contents = [[facts[name] for name in _FACTS_OF_CONTENT], losses, canonical(parser.schema), parser.augments]
+        return digest(identity), digest(contents)
+
+
+def _memory_limit() -> int:
+    """A container's limit can be far below the machine's memory."""
+    limits = (path.read_text().strip() for path in map(pathlib.Path, _CONTAINER_LIMITS) if path.is_file())
+    return min([psutil.virtual_memory().total, *map(int, filter(str.isdecimal, limits))]) // 2

@@ -1,0 +1,69 @@
+"""The one place where a source is chosen."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from keras_dsops import storage
+from keras_dsops.catalog import indexing
+from keras_dsops.catalog.shards import Shard
+from keras_dsops.decode.parser import Parser
+from keras_dsops.messages import check_choice
+from keras_dsops.ops import service_probe
+from keras_dsops.options import Service, Skip, Tuning, window_bytes
+from keras_dsops.records.index import FileIndex
+from keras_dsops.schema.assumptions import Assumptions
+from keras_dsops.sources.base import Source
+from keras_dsops.sources.cached import CachedSource
+from keras_dsops.sources.indexed import IndexedSource
+from keras_dsops.sources.portable import PortableSource
+from keras_dsops.sources.service import ServiceSource, small_enough_to_share
+from keras_dsops.sources.streamed import StreamedSource
+
+
+@dataclasses.dataclass(frozen=True)
+class SourceOptions:
+    """The arguments of `parsed_tfrecords` that choose it."""
+
+    index: bool | str
+    cache: bool | storage.Path
+    service: Service | None
+    tuning: Tuning
+    skip: Skip | None
+
+    def __post_init__(self) -> None:
+        check_choice("index", self.index, ("auto", True, False))
+        if not isinstance(self.cache, bool) and not (
+            isinstance(self.cache, str | os.PathLike) and storage.is_local(os.fspath(self.cache))
+        ):
+            raise ValueError(f"`cache` must be True, False or a local directory. Received: {self.cache!r}")
+        if self.cache is not False and self.service is not None:
+            raise ValueError("With a `cache` there is no work left for a `service`. Pass only one of them.")
+        if self.index is False and self._needs_index:
+            raise ValueError(
+                '`cache`, `service` and `Tuning(reader="portable")` need an index. Leave out `index=False`.'
+            )
+
+    @property
+    def _needs_index(self) -> bool:
+        return self.service is not None or self.cache is not False or self.tuning.reader == "portable"
+
+    def indexes(self, files: Sequence[str], build: bool | str) -> list[FileIndex | None]:
+        """`build` is what `index="auto"` means when nothing needs an index."""
+        if self.service:  # Before indexing, so that a wrong address fails soon.
+            service_probe.wait_for_workers(service_probe.split_address(self.service.address)[1], self.service.timeout)
+        if self.index is False:
+            return [None] * len(files)
+        return indexing.find_indexes(files, True if self.index is True or self._needs_index else build)
+
+    def source(self, shards: Sequence[Shard], parser: Parser, assumptions: Assumptions) -> Source[Any]:
+        size = window_bytes(self.tuning)
+        if not all(shard.index for shard in shards):
+            return StreamedSource(shards, size, parser.needs, self.skip, assumptions)
+        reader = PortableSource if self.tuning.reader == "portable" else IndexedSource
+        if self.service:
+            return ServiceSource(reader(shards, small_enough_to_share(size, shards)), self.service)
+        if self.cache is not False:
+            return CachedSource(reader(shards, size), parser, self.tuning, self.cache)
+        return reader(shards, size)

@@ -1,0 +1,165 @@
+"""Reads the blocks of indexed files as bytes, each checked by one checksum."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from keras_dsops import storage
+from keras_dsops.batches.assembly import PassStart
+from keras_dsops.catalog.changes import explain_change
+from keras_dsops.catalog.layout import Layout, StoredBlock
+from keras_dsops.plan.blocks import OPEN_FILES
+from keras_dsops.plan.window import Window, WindowPlan, windows_for
+from keras_dsops.records import checksums, framing
+from keras_dsops.records.index import FileIndex
+from keras_dsops.sources import window_graph
+from keras_dsops.sources.base import Reading
+from keras_dsops.sources.seekable import SeekableSource
+from keras_dsops.sources.window_graph import LoadedWindow, WindowBuffers
+
+_PARTS_PER_WINDOW = 8
+_MIN_PART_BYTES = 2**20
+_MOST_INFLATERS = 4 * OPEN_FILES
+
+
+class IndexedSource(SeekableSource):
+    def records(self, reading: Reading[WindowPlan], start: PassStart) -> tf.data.Dataset:
+        buffers = window_graph.WindowBuffers()
+
+        def loaders(epoch_seed: int, first_step: int) -> Iterator["_Loader"]:
+            with contextlib.closing(_CompressedFiles()) as compressed:
+                for window in windows_for(reading.plan, epoch_seed, first_step, reading.share):
+                    yield _Loader(self.layout, window, reading.chunking.batches, compressed, buffers)
+
+        return window_graph.read_chunks(loaders, start, reading.tuning.cycle_length)
+
+
+class _CompressedFile:
+    """Reads forwards, and starts again if it must go back. It keeps its last block, which two windows may share."""
+
+    def __init__(self, index: FileIndex) -> None:
+        self._index = index
+        self._open()
+
+    def _open(self) -> None:
+        self._stream = storage.open_stream(self._index.path, self._index.compression)
+        self._offset, self._block = 0, b""
+
+    def read_into(self, offset: int, room: np.ndarray) -> int:
+        if offset < self._offset:
+            self.close()
+            self._open()
+        if offset != self._offset or not self._block:
+            for position in range(self._offset + len(self._block), offset, framing.RUN_BYTES):
+                self._stream.read(min(framing.RUN_BYTES, offset - position))
+            self._offset, self._block = offset, self._stream.read(len(room))
+        room.data[: len(self._block)] = self._block
+        return len(self._block)
+
+    @property
+    def is_at_end(self) -> bool:
+        return self._offset + len(self._block) == self._index.marks["offset"][-1]
+
+    def close(self) -> None:
+        self._stream.close()
+
+
+class _CompressedFiles:
+    """Those that one pass is in the middle of, the last used last."""
+
+    def __init__(self) -> None:
+        self._files: dict[FileIndex, _CompressedFile] = {}
+
+    @contextlib.contextmanager
+    def using(self, index: FileIndex, is_needed_again: bool) -> Iterator[_CompressedFile]:
+        self._files[index] = file = self._files.pop(index, None) or _CompressedFile(index)
+        try:
+            yield file
+        except storage.InflateError:
+            explain_change(index)
+        if file.is_at_end and not is_needed_again:
+            self._files.pop(index).close()
+
+    def close(self, all_but: int = 0) -> None:
+        """A worker may never reach the end of a file, because its last blocks are in other workers' lanes."""
+        for index in list(self._files)[: max(len(self._files) - all_but, 0)]:
+            self._files.pop(index).close()
+
+
+class _PlacedBlock(NamedTuple):
+    """A block goes to `position` in the window's buffer, and its kept records are `records` of the window's."""
+
+    block: StoredBlock
+    position: int
+    records: slice
+
+
+class _Loader:
+    """Each part reads some of a window's blocks, in file order. A compressed file lies within one part."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        window: Window,
+        batches_per_chunk: int,
+        compressed: _CompressedFiles,
+        buffers: WindowBuffers,
+    ) -> None:
+        self._indexes, self._window, self._compressed = layout.indexes, window, compressed
+        self._chunk_starts = window.chunk_starts(batches_per_chunk)
+        blocks = list(layout.stored_blocks(window.blocks))
+        bounds = np.append(0, np.cumsum(window.block_records)).tolist()
+        self._parts: list[list[_PlacedBlock]] = []
+        part_bytes = max(sum(block.size for block in blocks) // _PARTS_PER_WINDOW, _MIN_PART_BYTES)
+        position, part_start, file = 0, -part_bytes, None
+        for number in np.argsort(window.blocks).tolist():
+            block = blocks[number]
+            may_cut = block.file != file or not self._indexes[block.file].compression
+            if may_cut and position - part_start >= part_bytes:
+                self._parts.append([])
+                part_start = position
+            self._parts[-1].append(_PlacedBlock(block, position, slice(bounds[number], bounds[number + 1])))
+            position, file = position + block.size, block.file
+        self.parts = len(self._parts)
+        self._data = buffers.lend(position)
+        self._starts, self._lengths = np.empty(bounds[-1], np.int64), np.empty(bounds[-1], np.int32)
+
+    def read(self, part: int) -> None:
+        for file, group in itertools.groupby(self._parts[part], lambda placed: placed.block.file):
+            index, placed = self._indexes[file], list(group)
+            with self._opened(index, placed[-1].records) as read_into:
+                for block, position, records in placed:
+                    room = self._data[position : position + block.size]
+                    if (
+                        read_into(block.offset, room) != block.size
+                        or checksums.extend_crc(block.crc_before, room) != block.crc_after
+                    ):
+                        explain_change(index)
+                    lengths = index.lengths[block.first : block.stop]
+                    self._starts[records] = framing.payload_starts(lengths)[block.kept] + position
+                    self._lengths[records] = lengths[block.kept]
+
+    @contextlib.contextmanager
+    def _opened(self, index: FileIndex, last_records: slice) -> Iterator[Callable[[int, np.ndarray], int]]:
+        if index.compression:
+            with self._compressed.using(index, not self._is_delivered[last_records].all()) as file:
+                yield file.read_into
+        else:
+            with storage.open_file(index.path) as opened:
+                yield functools.partial(storage.read_into, opened)
+
+    @functools.cached_property
+    def _is_delivered(self) -> np.ndarray:
+        """If a block has records that this window does not deliver, the next one may want it too."""
+        is_delivered = np.zeros(len(self._starts), bool)
+        is_delivered[self._window.order] = True
+        return is_delivered
+
+    def finish(self) -> LoadedWindow:
+        self._compressed.close(all_but=_MOST_INFLATERS)
+        return LoadedWindow(self._data, self._starts, self._lengths, self._window.order, self._chunk_starts)

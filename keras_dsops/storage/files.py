@@ -1,0 +1,123 @@
+"""Reading, writing and replacing files, local or behind `tf.io.gfile`."""
+
+import contextlib
+import errno
+import io
+import os
+import re
+import uuid
+from collections.abc import Iterator
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from keras_dsops.storage.paths import is_local
+
+MISSING = (FileNotFoundError, tf.errors.NotFoundError)
+
+
+class Stamp(NamedTuple):
+    """Changes whenever the file does."""
+
+    size: int
+    modified: int
+    changed: int
+
+
+def stamp(path: str) -> Stamp:
+    if is_local(path):
+        status = os.stat(path)
+        return Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    remote = tf.io.gfile.stat(path)
+    return Stamp(remote.length, remote.mtime_nsec, 0)
+
+
+@contextlib.contextmanager
+def naming_errors(path: str) -> Iterator[None]:
+    """Adds the path to the system's errors. Those about a file that is already open have none."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None:
+            raise
+        advice = " (free some space, or choose another directory)" * (error.errno in (errno.ENOSPC, errno.EDQUOT))
+        raise OSError(error.errno, f"{error.strerror}{advice}", path) from None
+
+
+class _NamedOutput(io.FileIO):
+    """Lies under a buffer, so it sees each failure to write, and no error of the code that makes the data."""
+
+    def __init__(self, path: str, mode: str, known_as: str) -> None:
+        self._known_as = known_as
+        with naming_errors(known_as):
+            super().__init__(path, mode)
+
+    def write(self, data: Any, /) -> int:
+        with naming_errors(self._known_as):
+            return super().write(data)
+
+    def close(self) -> None:
+        with naming_errors(self._known_as):
+            super().close()
+
+
+def open_file(path: str, mode: str = "rb", known_as: str | None = None) -> BinaryIO:
+    """A failure to write names the file. For a temporary one, `known_as` is the name that the user knows."""
+    if not is_local(path):
+        return tf.io.gfile.GFile(path, mode)  # Its errors name the file already.
+    if mode == "rb":
+        return open(path, "rb", io.DEFAULT_BUFFER_SIZE)  # A given size saves asking whether it is a terminal.
+    return io.BufferedWriter(_NamedOutput(path, mode, known_as or path))
+
+
+def sync(file: BinaryIO, known_as: str) -> None:
+    """Waits until a local file is on the disk. Some file systems report only now that they are full."""
+    file.flush()
+    with naming_errors(known_as):
+        os.fsync(file.fileno())
+
+
+def read_file(path: str, offset: int = 0, size: int = -1) -> bytes:
+    with open_file(path) as file:
+        file.seek(offset)
+        return file.read(size)
+
+
+def read_into(file: Any, offset: int, room: np.ndarray) -> int:
+    """Returns how many bytes there were."""
+    file.seek(offset)
+    if hasattr(file, "readinto"):
+        return file.readinto(room)
+    data = file.read(len(room))
+    room.data[: len(data)] = data
+    return len(data)
+
+
+def temporary_name(path: str) -> str:
+    """A hidden sibling, which no directory or glob of ours picks up."""
+    return os.path.join(os.path.dirname(path), f".{uuid.uuid4().hex}.partial")
+
+
+def is_temporary(name: str) -> bool:
+    return bool(re.fullmatch(r"\.[0-9a-f]{32}\.partial", name))
+
+
+def remove(path: str) -> None:
+    with contextlib.suppress(tf.errors.NotFoundError):
+        tf.io.gfile.remove(path)
+
+
+@contextlib.contextmanager
+def replacing(path: str, durable: bool = False) -> Iterator[BinaryIO]:
+    """Opens a file that takes the place of `path` only once it is whole."""
+    tf.io.gfile.makedirs(os.path.dirname(path))
+    partial = temporary_name(path)
+    try:
+        with open_file(partial, "wb", known_as=path) as file:
+            yield file
+            if durable and is_local(path):
+                sync(file, path)
+        tf.io.gfile.rename(partial, path, overwrite=True)
+    finally:
+        remove(partial)

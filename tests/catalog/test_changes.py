@@ -1,0 +1,163 @@
+"""A file that changes under a dataset is an error that names it. A touch or a copy is no change."""
+
+import os
+import re
+import shutil
+
+import pytest
+import tensorflow as tf
+
+import keras_dsops.catalog.shards
+from keras_dsops import Tuning, build_index, parsed_tfrecords, storage
+from keras_dsops.catalog import changes
+from keras_dsops.sources import fingerprints
+from tests.support.datasets import ids
+from tests.support.records import write
+
+RECORDS = 3000
+MODES = {"streamed": {"index": False}, "portable": {}}
+
+
+def rows(count=RECORDS, altered=None):
+    """All of one length, so that only its bytes tell an altered file from the first."""
+    return [{"id": 1000 + number, "y": float(number == altered)} for number in range(count)]
+
+
+def open_in(mode, files, **keywords):
+    tuning = Tuning(memory_budget=100_000, reader="portable" if mode == "portable" else "fast")
+    return parsed_tfrecords(files, batch_size=100, tuning=tuning, **MODES[mode], **keywords)
+
+
+def flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    data[-30] ^= 1
+    path.write_bytes(data)
+
+
+def raises_naming(path, words=""):
+    return pytest.raises(tf.errors.OpError, match=f"{re.escape(str(path))}.*{words}")
+
+
+CHANGES = {
+    "emptied": lambda path: path.write_bytes(b""),
+    "shrunk": lambda path: write(path, rows(RECORDS - 1)),
+    "grown": lambda path: write(path, rows(RECORDS + 1)),
+    "altered": lambda path: write(path, rows(altered=RECORDS - 500)),
+    "flipped": flip_a_bit,
+    "removed": os.remove,
+}
+
+
+@pytest.fixture
+def small_sample(monkeypatch):
+    monkeypatch.setattr(keras_dsops.catalog.shards, "EXACT_SURVEY_BYTES", 1000)
+    monkeypatch.setattr(keras_dsops.catalog.shards, "_MIN_SAMPLE_BYTES", 1000)
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("moment", ["before the first epoch", "between epochs", "while it is read"])
+def test_a_streamed_file_that_changes(tmp_path, change, moment):
+    files = [write(tmp_path / "same", rows(5)), write(tmp_path / "changing", rows())]
+    dataset = open_in("streamed", files)
+    if moment == "between epochs":
+        assert len(ids(dataset)) == RECORDS + 5
+    if moment == "while it is read":
+        next(dataset := iter(dataset))
+    CHANGES[change](files[1])
+    with raises_naming(files[1], "has changed since the dataset was built"):
+        ids(dataset)
+
+
+@pytest.mark.parametrize("scheme", ["", "file://"])
+@pytest.mark.parametrize("compression", ["", "GZIP"])
+def test_a_streamed_file_is_watched_beyond_its_sample(tmp_path, small_sample, scheme, compression):
+    path = write(tmp_path / "a", rows(), compression)
+    unread, read = (open_in("streamed", f"{scheme}{path}") for _ in range(2))
+    ids(read)
+    for dataset, altered in [(read, RECORDS // 2), (unread, RECORDS - 1)]:
+        write(path, rows(altered=altered), compression)
+        with raises_naming(path, "has changed"):
+            ids(dataset)
+
+
+@pytest.mark.parametrize("change", ["shrunk", "grown", "altered"])
+def test_a_streamed_change_is_noticed_behind_a_stamp_that_lags(tmp_path, monkeypatch, change):
+    path = write(tmp_path / "a", rows())
+    dataset, stamp = open_in("streamed", path), storage.stamp(str(path))
+    monkeypatch.setattr(storage, "stamp", lambda _: stamp)
+    CHANGES[change](path)
+    with raises_naming(path, "has changed"):
+        ids(dataset)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("compression", ["", "GZIP"])
+def test_a_touch_or_a_copy_is_no_change(tmp_path, small_sample, mode, compression):
+    path = write(tmp_path / "a", rows(), compression)
+    dataset, expected = open_in(mode, path, shuffle=False), list(range(1000, 1000 + RECORDS))
+    os.utime(path, (1, 1))
+    first = next(rest := iter(dataset))
+    os.replace(shutil.copy(path, tmp_path / "copy"), path)
+    assert ids([first, *rest]) == expected
+    os.utime(path, (2, 2))
+    assert ids(dataset) == expected
+
+
+@pytest.mark.parametrize("scheme", ["", "file://"])
+def test_the_portable_reader_notices_one_altered_record_beyond_the_sample(tmp_path, small_sample, scheme):
+    path = write(tmp_path / "a", rows())
+    dataset = open_in("portable", f"{scheme}{path}")
+    ids(dataset)
+    CHANGES["altered"](path)
+    os.utime(path, (1, 1))
+    with raises_naming(path, "has changed since it was indexed"):
+        ids(dataset)
+
+
+@pytest.fixture
+def as_on_a_worker(monkeypatch):
+    """From the call on, only the graph sees what happens to the files, as if this process had a copy of its own."""
+    return lambda: monkeypatch.setattr(fingerprints.Fingerprints, "check_files", lambda self, files: None)
+
+
+@pytest.mark.parametrize("compression", ["", "GZIP"])
+def test_the_portable_graph_names_a_copy_that_differs(tmp_path, as_on_a_worker, compression):
+    files = [write(tmp_path / name, rows(), compression) for name in ("same", "changing")]
+    dataset, sound = open_in("portable", files), files[1].read_bytes()
+    ids(dataset)
+    as_on_a_worker()
+    harms = [
+        (lambda path: write(path, rows(altered=7), compression), "other records"),
+        (lambda path: write(path, rows()[::-1], compression), "other records"),
+        (lambda path: path.write_bytes(sound[:-99]), "fewer records"),
+        (lambda path: path.write_bytes(sound[:99] + b"?" + sound[100:]), "fewer records"),
+        (os.remove, "No such file"),
+    ]
+    for harm, words in harms:
+        harm(files[1])
+        with raises_naming(files[1], words):
+            ids(dataset)
+
+
+def test_the_portable_graph_compares_lengths_beyond_the_sample(tmp_path, small_sample, as_on_a_worker):
+    path = write(tmp_path / "a", rows())
+    dataset = open_in("portable", path)
+    ids(dataset)
+    as_on_a_worker()
+    write(path, [*rows(RECORDS - 1), {"id": 1, "y": 0.0}])
+    with raises_naming(path, "other records"):
+        ids(dataset)
+
+
+def test_the_trainer_reads_only_a_sample_of_files_that_came_with_their_index(tmp_path, small_sample, monkeypatch):
+    build_index(write(tmp_path / "data" / "a", rows()), beside=True)
+    copy, sizes, blocks = shutil.copytree(tmp_path / "data", tmp_path / "copy"), [], changes.checked_blocks
+
+    def measured(*arguments):
+        for records, data in blocks(*arguments):
+            sizes.append(len(data))
+            yield records, data
+
+    monkeypatch.setattr(changes, "checked_blocks", measured)
+    assert len(ids(open_in("portable", copy))) == RECORDS
+    assert 1000 <= sum(sizes) < 3000

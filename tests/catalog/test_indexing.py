@@ -1,0 +1,85 @@
+"""When an index is built, kept and trusted."""
+
+import os
+import re
+import shutil
+import time
+
+import pytest
+import tensorflow as tf
+
+from keras_dsops import build_index, messages, parsed_tfrecords
+from keras_dsops.catalog import indexing
+from keras_dsops.records import framing, index
+from tests.support.datasets import ids, ids_in
+from tests.support.processes import finish, start_python
+from tests.support.records import numbered_row, write, write_shards
+
+
+@pytest.fixture
+def scans(monkeypatch):
+    scanned, scan = [], framing.scan
+    monkeypatch.setattr(framing, "scan", lambda path, *rest: scanned.append(path) or scan(path, *rest))
+    return scanned
+
+
+def test_an_index_is_reused_until_it_is_stale_torn_or_old(tmp_path, scans, cache_directory, monkeypatch):
+    file = write(tmp_path / "a", [{"id": 1}, {"id": 2}])
+    assert (build_index(file), ids_in(file), len(scans), os.listdir(tmp_path)) == (2, [1, 2], 1, ["a"])
+    before = file.stat()
+    time.sleep(0.02)
+    write(file, [{"id": 3}, {"id": 4}])
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert (ids_in(file), len(scans)) == ([3, 4], 2)
+    [stored] = cache_directory.rglob("*.index")
+    stored.write_bytes(stored.read_bytes()[:-9])
+    assert (ids_in(file), len(scans)) == ([3, 4], 3)
+    monkeypatch.setattr(index, "VERSION", index.VERSION + 1)
+    assert (ids_in(file), ids_in(file), len(scans)) == ([3, 4], [3, 4], 4)
+
+
+def test_large_data_is_streamed_unless_it_has_an_index(tmp_path, monkeypatch):
+    monkeypatch.setattr(indexing, "AUTO_INDEX_BYTES", 10)
+    data = write_shards(tmp_path / "data", [3, 4])
+    assert parsed_tfrecords(data).num_records is None
+    with pytest.raises(TypeError, match="index=True"):
+        len(parsed_tfrecords(data))
+    build_index(data, beside=True)
+    copy = shutil.copytree(data, tmp_path / "copy")
+    assert parsed_tfrecords(copy).num_records == parsed_tfrecords(f"file://{copy}").num_records == 7
+    assert ids_in(f"file://{copy}") == list(range(7))
+
+
+def test_an_unwritable_cache(tmp_path, monkeypatch):
+    file = write(tmp_path / "a", [{"id": 1}])
+    monkeypatch.setenv("KERAS_DSOPS_CACHE", str(file / "below-a-file"))
+    with pytest.warns(UserWarning, match="KERAS_DSOPS_CACHE"):
+        assert len(parsed_tfrecords(file)) == 1
+
+
+@pytest.mark.parametrize("compression", ["", "GZIP"])
+def test_a_file_that_changes_under_a_dataset(tmp_path, compression):
+    file = write(tmp_path / "a", map(numbered_row, range(50)), compression)
+    dataset = parsed_tfrecords(file)
+    write(file, map(numbered_row, reversed(range(50))), compression)
+    with pytest.raises(tf.errors.OpError, match=re.escape(f"{file}' has changed since it was indexed")):
+        ids(dataset)
+
+
+def test_processes_index_at_once(tmp_path, cache_directory, scans):
+    write_shards(tmp_path, [200] * 20)
+    script = """
+import os, sys, keras_dsops
+children = [pid for _ in range(4) if (pid := os.fork()) or os._exit(keras_dsops.build_index(sys.argv[1]) != 4000)]
+print([os.waitpid(pid, 0)[1] for pid in children])
+"""
+    assert finish(start_python("-c", script, tmp_path)) == "[0, 0, 0, 0]\n"
+    assert (build_index(tmp_path), scans, len(os.listdir(cache_directory / "index"))) == (4000, [], 20)
+
+
+def test_progress_appears_only_when_indexing_is_slow(tmp_path, monkeypatch, capsys):
+    build_index(write_shards(tmp_path / "a", [5]))
+    assert capsys.readouterr().err == ""
+    monkeypatch.setattr(messages, "_QUIET_SECONDS", -1)
+    build_index(write_shards(tmp_path / "b", [5]))
+    assert "Indexing" in capsys.readouterr().err

@@ -1,0 +1,64 @@
+import pathlib
+import subprocess
+import sys
+
+import pytest
+
+import keras_dsops
+from tests.support.records import flipped, frames, write, write_shards
+from tests.support.samples import SEQUENCES, encoded, picture
+
+
+@pytest.mark.parametrize(
+    "program", [["-m", "keras_dsops"], [str(pathlib.Path(sys.executable).with_name("keras-dsops"))]]
+)
+def test_help_does_not_import_tensorflow(program):
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", *program, "--help"], capture_output=True, text=True, check=True
+    )
+    assert "verify" in done.stdout and "argparse" in done.stderr and "tensorflow" not in done.stderr
+
+
+def test_inspect_gives_a_call_that_runs(tmp_path, command):
+    photo = encoded(picture(4, 6), "PNG")
+    write(tmp_path / "it's" / "a", [{"photo": photo, "label": 1, "rare": 1.0}, {"photo": photo, "label": 0}], "GZIP")
+    report = command("inspect", tmp_path / "it's", "--json")
+    assert (report["records"], report["files"][0]["compression"], report["features"]["rare"]["missing"]) == (
+        2,
+        "GZIP",
+        1,
+    )
+    [(x, y)] = eval(report["call"], {"keras_dsops": keras_dsops})
+    assert x["photo"].shape == (2, 4, 6, 3) and sorted(y.numpy()) == [0, 1]
+    assert x.keys() == {"photo", "rare"}
+    text = command("inspect", tmp_path / "it's")
+    assert "looks like PNG images" in text and report["call"] in text
+
+
+def test_head(tmp_path, command):
+    write(tmp_path / "a", [SEQUENCES[0], {"odd": [b"\xff"], "nan": float("nan")}, {"id": 2}])
+    one, two = command("head", tmp_path, "-n", 2, "--json")["records"]
+    assert (one["features"], one["feature_lists"]["any"]) == ({"gap": [], "id": [0]}, [["a"], ["b", "c"], []])
+    assert two["features"] == {"odd": [{"base64": "/w=="}], "nan": [{"float": "nan"}]}
+    assert "['a'], ['b', 'c'], []" in command("head", tmp_path)
+
+
+def test_index_and_verify(tmp_path, command):
+    write_shards(tmp_path, [3, 4])
+    assert command("index", tmp_path, "--beside", "--json")["records"] == 7
+    assert "7 records in 2 files" in command("index", tmp_path) and "No damage" in command("verify", tmp_path)
+    records = frames(9)
+    records[2], records[6] = flipped(records[2], 0), flipped(records[6], 30)
+    (tmp_path / "z").write_bytes(b"".join(records)[:-1])
+    assert [fault["record"] for fault in command("verify", tmp_path, "--json", status=1)["damage"]] == [2, 6, 8]
+    assert "3 faults in 1 of 3 files" in command("verify", tmp_path, status=1)
+    assert "record 2" in command("inspect", tmp_path, status=1) and "record 2" in command("index", tmp_path, status=1)
+    assert "No TFRecord files match" in command("verify", tmp_path / "absent", "--json", status=1)["error"]
+
+
+@pytest.mark.parametrize("name", ["inspect", "head"])
+def test_markup_and_escape_codes_stay_text(tmp_path, command, name):
+    nasty = "[red]:smile:[/x]\x1b[2J\x9b"
+    write(tmp_path / nasty.replace("/", "") / "a", [{nasty: nasty.encode()}])
+    text = command(name, tmp_path / "*" / "a")
+    assert "[red]:smile:[/x]\\x1b[2J\\x9b" in text and "\x1b" not in text and "\x9b" not in text

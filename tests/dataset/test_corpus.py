@@ -1,0 +1,85 @@
+"""Real files from other projects, against protobuf."""
+
+import json
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from keras_dsops import Image, parsed_tfrecords
+from tests.support.paths import CORPUS, needs_corpus
+from tests.support.records import values_of
+
+pytestmark = [needs_corpus, pytest.mark.filterwarnings("ignore::UserWarning")]
+SETS = json.loads((CORPUS / "manifest.json").read_text())["sets"] if CORPUS.is_dir() else []
+
+
+def padded(values, like):
+    """Nested lists, filled with zeros to the shape of `like`."""
+    if like.ndim == 0:
+        return values[0] if values else b"" if like.dtype == object else 0
+    if like.ndim == 1 and not any(isinstance(item, list) for item in values):
+        values = [[value] for value in values]
+    assert len(values) <= len(like)
+    return [padded(values[row] if row < len(values) else [], like[row, ...]) for row in range(len(like))]
+
+
+@pytest.mark.parametrize("index", ["auto", False])
+@pytest.mark.parametrize("entry", SETS, ids=lambda entry: entry["name"])
+def test_values_equal_protobuf(entry, index):
+    pattern = CORPUS / entry["name"] / "**" / "*"
+    if entry["record_kind"] == "other":
+        with pytest.raises(ValueError, match=f"{entry['files'][0]['file']}.*another proto or plain text"):
+            parsed_tfrecords(pattern, index=index)
+        return
+    files = sorted(str(CORPUS / entry["name"] / file["file"]) for file in entry["files"])
+    records = tf.data.TFRecordDataset(files, entry["compression"].replace("none", "")).as_numpy_iterator()
+    count = 0
+    for batch in parsed_tfrecords(pattern, shuffle=False, index=index, batch_size=100).as_numpy_iterator():
+        assert set(batch) == {
+            name for name, about in (entry["features"] | entry["feature_lists"]).items() if about["dtype"]
+        }
+        for row in range(len(next(iter(batch.values())))):
+            proto, count = tf.train.SequenceExample.FromString(next(records)), count + 1
+            for name, column in batch.items():
+                if name in entry["feature_lists"]:
+                    expected = [values_of(step) for step in proto.feature_lists.feature_list[name].feature]
+                else:
+                    expected = values_of(proto.context.feature[name])
+                assert column[row, ...].tolist() == padded(expected, column[row, ...]), name
+    assert count == entry["record_count"]
+
+
+def test_penguins_train_with_only_inputs_and_label():
+    keras.utils.set_random_seed(0)
+    columns = ["culmen_length_mm", "culmen_depth_mm", "flipper_length_mm", "body_mass_g"]
+    train, test = (
+        parsed_tfrecords(CORPUS / "penguins" / f"Split-{s}", inputs=columns, label="species") for s in ("train", "eval")
+    )
+    model = keras.Sequential([keras.layers.Dense(32, "relu"), keras.layers.Dense(3, "softmax")])
+    model.compile(keras.optimizers.Adam(0.01), "sparse_categorical_crossentropy", metrics=["accuracy"])
+    model.fit(train, epochs=20, verbose=0)
+    accuracy = model.evaluate(test, verbose=0)[1]
+    print(f"penguins: {accuracy:.3f}")
+    assert accuracy >= 0.9
+
+
+def test_pose_jpeg_trains_a_small_cnn():
+    keras.utils.set_random_seed(0)
+    train = parsed_tfrecords(CORPUS / "pose-jpeg", {"state/image": Image()}, inputs="state/image", label="target_pose")
+    layers = keras.layers
+    model = keras.Sequential(
+        [
+            layers.Rescaling(1 / 255, -0.5),
+            layers.Conv2D(8, 5, 2, activation="relu"),
+            layers.Conv2D(8, 3, 2, activation="relu"),
+            layers.Flatten(),
+            layers.Dense(2),
+        ]
+    )
+    model.compile("adam", "mse")
+    loss = model.fit(train, epochs=60, verbose=0).history["loss"][-1]
+    variance = np.concatenate([y for _, y in train]).var(0).mean()
+    print(f"pose-jpeg: loss {loss:.4f}, variance of the label {variance:.4f}")
+    assert loss < 0.9 * variance  # Better than any constant.

@@ -1,0 +1,443 @@
+"""Run with REPLICAS logical devices."""
+
+import gc
+import os
+import re
+import time
+import zipfile
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from keras_dsops import distribute, internals, ops, parsed_tfrecords, prepare_model
+from keras_dsops.distribution import replicas
+from tests.support.datasets import plain
+from tests.support.devices import use_logical_cpus
+from tests.support.models import Regressor, Seen, Words, assert_same_outcome, compiled, outcome, words
+from tests.support.records import shards
+
+REPLICAS = int(os.environ["REPLICAS"])
+DEVICES = use_logical_cpus(REPLICAS)
+STRATEGY = tf.distribute.MirroredStrategy(DEVICES)
+Dataset, SGD = tf.data.Dataset, keras.optimizers.SGD
+two_devices_suffice = pytest.mark.skipif(REPLICAS != 2, reason="runs with two devices")
+
+
+def mirrored(note=None, prepare=True, strategy=STRATEGY, **keywords):
+    with strategy.scope():
+        model = compiled(Regressor(note), **keywords)
+        return prepare_model(model) if prepare else model
+
+
+@pytest.mark.parametrize(
+    ("sizes", "compression", "options"),
+    [
+        ([101], "", {}),
+        ([90, 8, 3], "", {"batch_size": 14}),
+        ([90, 8, 3], "GZIP", {"index": False}),
+        ([90, 8, 3], "", {"remainder": "pad"}),
+    ],
+)
+def test_equals_one_device(sizes, compression, options):
+    files, seen = shards(sizes, [compression]), Seen()
+
+    def data():
+        keywords = {"label": "y", "batch_size": 20} | options
+        return parsed_tfrecords(files, seed=0, **keywords), parsed_tfrecords(files, shuffle=False, **keywords)
+
+    expected = outcome(compiled(Regressor()), *data())
+    train, test = (distribute(dataset, STRATEGY) for dataset in data())
+    model = mirrored(seen.note)
+    assert_same_outcome(outcome(model, train, test), expected)
+    seen.take()
+    model.fit(train, verbose=0)
+    fillers = 19 if "remainder" in options else max(REPLICAS - 101 % options.get("batch_size", 20), 0)
+    assert set(found := seen.take()) == set(range(101)) and len(found) == 101 + fillers
+
+    real = []
+    for step in train:
+        for x, _, *weight in STRATEGY.experimental_local_results(step):
+            assert len(x["id"])
+            real += x["id"].numpy()[weight[0].numpy() > 0 if weight else ...].tolist()
+    assert sorted(real) == list(range(101))
+
+
+@two_devices_suffice
+@pytest.mark.parametrize(
+    ("strategy", "compiling", "fitting"),
+    [
+        (STRATEGY, {"steps_per_execution": 4}, {"class_weight": {0: 1, 1: 3}}),
+        (STRATEGY, {"prepare": False}, {}),
+        (tf.distribute.get_strategy(), {}, {}),
+        (tf.distribute.OneDeviceStrategy("CPU:1"), {}, {}),
+    ],
+)
+def test_other_ways_to_fit(strategy, compiling, fitting):
+    files = shards([43])
+
+    def data():
+        return [parsed_tfrecords(files, label="y", batch_size=8, seed=0, shuffle=shuffle) for shuffle in (True, False)]
+
+    train, test = (distribute(dataset, strategy) for dataset in data())
+    found = outcome(mirrored(strategy=strategy, **compiling), train, test, **fitting)
+    assert_same_outcome(found, outcome(compiled(Regressor()), *data(), **fitting))
+
+
+@two_devices_suffice
+class TestWithoutTheStackLookup:
+    """As if Keras had moved the code that the lookup knows. The last batch has one row, so it needs a filler."""
+
+    def data(self):
+        files = shards([17])
+        return [parsed_tfrecords(files, label="y", batch_size=8, seed=0, shuffle=shuffle) for shuffle in (True, False)]
+
+    def distributed(self):
+        return [distribute(dataset, STRATEGY) for dataset in self.data()]
+
+    @pytest.fixture(autouse=True)
+    def no_lookup(self, monkeypatch):
+        monkeypatch.setattr(internals, "model_that_asks", lambda: None)
+
+    @pytest.mark.parametrize("class_weight", [None, {0: 1, 1: 3}])
+    def test_a_prepared_model_stays_exact(self, class_weight):
+        def results(model, train, test):
+            found = outcome(model, train, test, validation_data=test, class_weight=class_weight)
+            return [*found, model.fit(x=train, validation_data=test, verbose=0).history["val_loss"]]
+
+        assert_same_outcome(results(mirrored(), *self.distributed()), results(compiled(Regressor()), *self.data()))
+
+    @pytest.mark.parametrize("method", ["fit", "evaluate", "predict"])
+    def test_any_other_model_is_told_to_prepare(self, method):
+        with pytest.raises(ValueError, match=r"keras_dsops\.prepare_model\(model\)"):
+            getattr(mirrored(prepare=False), method)(self.distributed()[0], verbose=0)
+
+    def test_a_custom_loop_gets_plain_batches_even_inside_fit(self):
+        train, sizes = self.distributed()[0], []
+
+        def loop(_=None):
+            sizes.append([len(STRATEGY.gather(y, 0)) for _, y, _ in train])
+
+        assert isinstance(train, tf.distribute.DistributedDataset) and train.cardinality() == 3
+        loop()
+        mirrored().fit(train, callbacks=[keras.callbacks.LambdaCallback(on_train_begin=loop)], verbose=0)
+        assert sizes == [[8, 8, 2]] * 2
+
+    def test_fit_is_exact_if_the_lookup_fails_after_it_has_prepared_the_model(self, monkeypatch):
+        one, two = compiled(Regressor()), mirrored(prepare=False)
+        one.fit(self.data()[0], verbose=0)
+        train, answers = self.distributed()[0], [two]
+
+        def lookup():
+            return answers[0] if answers else None
+
+        monkeypatch.setattr(internals, "model_that_asks", lookup)
+        two.fit(train, callbacks=[keras.callbacks.LambdaCallback(on_train_begin=lambda _: answers.clear())], verbose=0)
+        assert_same_outcome(two.get_weights(), one.get_weights())
+
+
+@two_devices_suffice
+def test_a_method_of_the_users_own_can_loop_over_its_input():
+    class Counting(Regressor):
+        def evaluate(self, x, **keywords):
+            return sum(len(STRATEGY.gather(y, 0)) for _, y in x), super().evaluate(x, **keywords)
+
+    dataset = parsed_tfrecords(shards([11]), label="y", batch_size=8, shuffle=False)
+    with STRATEGY.scope():
+        model = prepare_model(compiled(Counting()))
+    count, scores = model.evaluate(distribute(dataset, STRATEGY), verbose=0)
+    assert count == 11 and scores == pytest.approx(compiled(Regressor()).evaluate(dataset, verbose=0))
+
+
+@two_devices_suffice
+def test_a_summed_loss_has_the_same_gradient():
+    dataset, loss = (
+        parsed_tfrecords(shards([7]), label="y", batch_size=4, shuffle=False),
+        keras.losses.Huber(reduction="sum"),
+    )
+    one, two = compiled(Regressor(), loss), mirrored(loss=loss)
+    one.fit(dataset, verbose=0)
+    two.fit(distribute(dataset, STRATEGY), verbose=0)
+    np.testing.assert_allclose(two.get_weights()[1], one.get_weights()[1], rtol=1e-4)
+
+
+@two_devices_suffice
+def test_a_prepared_model_weights_tensorflows_own_uneven_split():
+    dataset = parsed_tfrecords(shards([9]), label="y", batch_size=4, shuffle=False).prefetch(1)
+    one, two = compiled(Regressor()), mirrored()
+    for model in (one, two):
+        model.fit(dataset, verbose=0)
+    assert_same_outcome(two.get_weights(), one.get_weights())
+
+
+OPTIMIZERS = {
+    "clipnorm": lambda: SGD(0.1, clipnorm=0.3),
+    "global_clipnorm": lambda: SGD(0.1, global_clipnorm=0.3),
+    "clipvalue": lambda: SGD(0.1, clipvalue=0.1),
+    "loss scaling": lambda: keras.optimizers.LossScaleOptimizer(SGD(0.1, global_clipnorm=0.3)),
+    "several": lambda: keras.optimizers.MultiOptimizer(
+        keras.optimizers.OptimizerMap(SGD(0.1, clipvalue=0.1), {".*embeddings": SGD(0.1)})
+    ),
+    "accumulation": lambda: keras.optimizers.AdamW(
+        keras.optimizers.schedules.ExponentialDecay(0.1, 1, 0.9),
+        weight_decay=0.1,
+        clipnorm=0.3,
+        gradient_accumulation_steps=3,
+        use_ema=True,
+        ema_overwrite_frequency=2,
+    ),
+}
+
+
+def embedder(optimizer, **keywords):
+    """The embedding has a sparse gradient."""
+    keras.utils.set_random_seed(0)
+    layers = [keras.layers.Embedding(6, 2, name="table"), keras.layers.Flatten(name="flat")]
+    layers = [keras.Input([3], dtype="int64", name="tokens"), *layers, keras.layers.Dense(1, name="score")]
+    return compiled(keras.Sequential(layers, name="embedder"), optimizer=optimizer, **keywords)
+
+
+def tokens():
+    random = np.random.default_rng(0)
+    return Dataset.from_tensor_slices((random.integers(0, 6, (25, 3)), random.normal(0, 3, 25))).batch(8)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS if REPLICAS == 2 else ["global_clipnorm"])
+def test_the_optimizer_sees_the_gradient_of_the_whole_batch(name):
+    one = embedder(OPTIMIZERS[name]())
+    with STRATEGY.scope():
+        several = embedder(OPTIMIZERS[name]())
+    several.set_weights(one.get_weights())
+    one.fit(tokens(), epochs=2, verbose=0)
+    several.fit(distribute(tokens(), STRATEGY), epochs=2, verbose=0)
+    assert_same_outcome(several.get_weights(), one.get_weights())
+    assert_same_outcome(*([v.numpy() for v in model.optimizer.variables] for model in (several, one)))
+
+
+@two_devices_suffice
+def test_clipping_leaves_the_optimizer_and_the_saved_file_as_they_were(tmp_path):
+    def after_fit(dataset):
+        with STRATEGY.scope():
+            model = embedder(SGD(0.1, clipnorm=0.3, name="sgd"))
+        model.fit(dataset, verbose=0)
+        model.save(tmp_path / "model.keras")
+        with zipfile.ZipFile(tmp_path / "model.keras") as saved:
+            config = re.sub(rb'"shared_object_id": \d+', b"", saved.read("config.json"))
+            return set(vars(model.optimizer)), config, saved.getinfo("model.weights.h5").file_size
+
+    assert after_fit(distribute(tokens(), STRATEGY)) == after_fit(tokens().take(2))
+
+
+@two_devices_suffice
+def test_an_overflow_on_the_second_replica_skips_the_step():
+    with STRATEGY.scope():
+        model = compiled(Regressor(), optimizer=keras.optimizers.LossScaleOptimizer(SGD(0.1), initial_scale=8.0))
+    batch = {"x": np.ones((2, 2), "float32")}, np.array([1, np.inf], "float32")
+    model.fit(distribute(Dataset.from_tensors(batch), STRATEGY), verbose=0)
+    assert model.optimizer.dynamic_scale.numpy() == 4 and np.allclose(model.get_weights()[0], 0.3)
+
+
+@two_devices_suffice
+@pytest.mark.parametrize("remainder", ["drop", "pad"])
+def test_the_advice_for_another_strategy_works(remainder):
+    strategy, seen = tf.distribute.experimental.CentralStorageStrategy(DEVICES), Seen()
+    dataset = parsed_tfrecords(shards([9]), label="y", batch_size=4, shuffle=False, remainder=remainder)
+    with pytest.raises(TypeError, match=f'TPUStrategy.*straight to `fit`.*dense numeric.*remainder="{remainder}"'):
+        distribute(dataset, strategy)
+    mirrored(seen.note, prepare=False, strategy=strategy).fit(dataset, verbose=0)
+    assert set(seen.take()) == set(range(9 if remainder == "pad" else 8))
+
+
+def test_batch_normalization_and_saving(tmp_path):
+    dataset = parsed_tfrecords(shards([9]), inputs="x", label="y", batch_size=8)
+    with STRATEGY.scope():
+        model = prepare_model(
+            keras.Sequential([keras.Input([2]), keras.layers.BatchNormalization(), keras.layers.Dense(1)])
+        )
+        model.compile("adam", "mse")
+    model.fit(distribute(dataset, STRATEGY).repeat(), steps_per_epoch=3, epochs=2, verbose=0)
+    assert all(np.isfinite(weights).all() for weights in model.get_weights())
+    model.save(tmp_path / "model.keras")
+    assert b"dsops" not in (tmp_path / "model.keras").read_bytes()
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    np.testing.assert_allclose(loaded.predict(np.ones((2, 2)), verbose=0), model.predict(np.ones((2, 2)), verbose=0))
+
+
+@two_devices_suffice
+def test_strings_ragged_and_sparse():
+    with STRATEGY.scope():
+        model = prepare_model(compiled(Words()))
+    model.fit(distribute(words(), STRATEGY), verbose=0)
+    kernel, bias = model.get_weights()
+    np.testing.assert_allclose(
+        model.predict(distribute(words(), STRATEGY), verbose=0)[:, 0], np.arange(9) * kernel.sum() + bias, atol=1e-4
+    )
+
+
+@two_devices_suffice
+def test_straight_to_fit_is_exact_or_points_to_distribute():
+    seen = Seen()
+    mirrored(seen.note, prepare=False).fit(parsed_tfrecords(shards([20, 2]), label="y", batch_size=8), verbose=0)
+    assert sorted(seen.take()) == list(range(22))
+    for dataset in (parsed_tfrecords(shards([21]), label="y"), words()):
+        with pytest.raises(ValueError, match=r"keras_dsops\.distribute"):
+            mirrored(prepare=False).fit(dataset, verbose=0)
+
+
+@two_devices_suffice
+def test_fit_runs_on_the_multi_device_ops(monkeypatch):
+    used, step = [], replicas.KerasSteps.__next__
+    monkeypatch.setattr(replicas.KerasSteps, "__next__", lambda self: used.append(self.iterator) or step(self))
+    mirrored().fit(distribute(parsed_tfrecords(shards([8]), label="y", batch_size=4), STRATEGY), verbose=0)
+    found = {op for dataset in used[0]._shards.shard_datasets for op in used_ops(dataset)}
+    assert len(used) == 2 and {"MultiDeviceIteratorFromStringHandle", "MultiDeviceIteratorGetNextFromShard"} <= found
+
+
+def used_ops(dataset):
+    while dataset._inputs():
+        [dataset] = dataset._inputs()
+    _, function = dataset._keep
+    return {node.op for inner in function.graph.as_graph_def().library.function for node in inner.node_def}
+
+
+@two_devices_suffice
+class TestStockFaults:
+    """When one of these fails, Keras has mended a fault and its workaround can go."""
+
+    def data(self, rows):
+        return Dataset.from_tensor_slices(({"x": np.arange(rows * 2.0).reshape(-1, 2)}, np.ones(rows)))
+
+    def test_an_uneven_first_batch_or_strings_crash_the_build(self):
+        for dataset in (self.data(3).batch(3), self.data(4).map(lambda x, y: (x | {"word": "a"}, y)).batch(4)):
+            with pytest.raises((tf.errors.OpError, TypeError, ValueError)):
+                mirrored(prepare=False).fit(dataset, verbose=0)
+            assert np.isfinite(mirrored().fit(dataset, verbose=0).history["loss"][0])
+
+    def test_steps_per_execution_fails(self):
+        with pytest.raises(tf.errors.InvalidArgumentError):
+            mirrored(prepare=False, steps_per_execution=2).fit(self.data(8).batch(2), verbose=0)
+
+    def test_an_overflow_on_the_second_replica_reaches_the_weights(self):
+        with STRATEGY.scope():
+            model = compiled(Regressor(), optimizer=keras.optimizers.LossScaleOptimizer(SGD(0.1)))
+        model.fit({"x": np.ones((2, 2))}, np.array([1, np.inf]), shuffle=False, verbose=0)
+        assert not np.isfinite(model.get_weights()[0]).any()
+
+    def test_moving_statistics_drift_apart(self):
+        with STRATEGY.scope():
+            model = compiled(keras.Sequential([keras.layers.BatchNormalization(), keras.layers.Dense(1)]))
+        model.fit(self.data(4).map(lambda x, y: (x["x"], y)).batch(4), verbose=0)
+        assert len(set(model.predict(np.ones((2, 2)), verbose=0)[:, 0])) == 2
+
+    def test_each_replica_clips_its_own_gradient(self):
+        one = compiled(Regressor(), optimizer=SGD(0.1, clipnorm=0.01))
+        with STRATEGY.scope():
+            two = compiled(Regressor(), optimizer=SGD(0.1, clipnorm=0.01))
+        for model in (one, two):
+            model.fit(self.data(4).batch(4), verbose=0)
+        assert np.abs(one.get_weights()[0] - two.get_weights()[0]).max() > 1e-4
+
+    def test_gradient_accumulation_fails(self):
+        with STRATEGY.scope():
+            model = compiled(Regressor(), optimizer=SGD(gradient_accumulation_steps=2))
+        with pytest.raises(RuntimeError, match="merge_call"):
+            model.fit(self.data(4).batch(4), verbose=0)
+
+    def test_an_uneven_last_batch_changes_the_gradient(self):
+        one, two = compiled(Regressor()), mirrored(prepare=False)
+        for model in (one, two):
+            model.fit(self.data(7).batch(4), verbose=0)
+        assert np.abs(one.get_weights()[0] - two.get_weights()[0]).max() > 1e-4
+
+
+def test_iterator_deals_in_turn_eagerly_and_in_a_function():
+    iterator = ops.MultiDeviceIterator(Dataset.range(REPLICAS * 3), DEVICES)
+    first = next(iterator)
+    assert [int(value) for value in first] == list(range(REPLICAS))
+    assert [value.device[-5:] for value in first] == DEVICES
+    read = tf.function(lambda: iterator.get_next())
+    assert int(read()[0]) == REPLICAS
+    twin = ops.MultiDeviceIterator.from_string_handle(iterator.string_handle())
+    assert int(twin.get_next_as_optional().get_value()[0]) == 2 * REPLICAS
+    assert list(iterator) == [] and not twin.get_next_as_optional().has_value()
+    with pytest.raises(tf.errors.OutOfRangeError):
+        read()
+    iterator.initialize()
+    assert int(read()[1]) == 1
+
+
+def test_iterator_with_composites_and_a_short_last_step():
+    rows = tf.ragged.constant([[number] * number for number in range(1, 6)])
+    dataset = (
+        Dataset.from_tensor_slices(rows).ragged_batch(1).map(lambda row: {"ragged": row, "sparse": row.to_sparse()})
+    )
+    iterator = ops.MultiDeviceIterator(dataset, STRATEGY)
+    parts = [part for step in iterator for part in STRATEGY.experimental_local_results(step)]
+    assert [row for part in parts for row in plain(part["ragged"])] == rows.to_list()
+
+    @tf.function
+    def total(source):
+        result = tf.constant(0)
+        for step in source:
+            sums = STRATEGY.run(lambda part: tf.reduce_sum(part["sparse"].values), args=(step,))
+            result += STRATEGY.reduce("SUM", sums, axis=None)
+        return result
+
+    iterator.initialize()
+    assert total(iterator) == total(distribute(dataset, STRATEGY)) == 55
+
+
+@two_devices_suffice
+def test_no_reader_starts_the_tuner_whose_sleep_would_hold_up_its_end():
+    readers = ops.MultiDeviceIterator(Dataset.range(4), DEVICES)._shards.shard_datasets
+    assert [dataset.options().autotune.enabled for dataset in readers] == [False, False]
+
+
+@two_devices_suffice
+def test_moving_statistics_of_several_dtypes():
+    with STRATEGY.scope():
+        options = {"momentum": 0.0, "center": False, "scale": False}
+        layers = [keras.layers.BatchNormalization(dtype=dtype, **options) for dtype in ("float32", "bfloat16")]
+        model = compiled(keras.Sequential([keras.Input([1]), *layers, keras.layers.Dense(1)]))
+    rows = np.array([[0], [2], [7]], "float32")
+    model.fit(distribute(Dataset.from_tensor_slices((rows, rows)).batch(3), STRATEGY), verbose=0)
+    assert layers[0].moving_mean.numpy() == pytest.approx([3])
+
+
+@two_devices_suffice
+def test_iterator_misuse():
+    numbers = Dataset.range(4)
+    for devices, keywords in [([], {}), ("CPU:0", {}), (["GPU:7"], {}), (DEVICES, {"max_buffer_size": -1})]:
+        with pytest.raises((TypeError, ValueError)):
+            ops.MultiDeviceIterator(numbers, devices, **keywords)
+    with pytest.raises(ValueError, match="multiple"):
+        ops.MultiDeviceIterator(Dataset.range(3), DEVICES)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="multiple"):
+        list(ops.MultiDeviceIterator(numbers.filter(lambda number: number < 3), DEVICES))
+    handle = ops.MultiDeviceIterator(numbers, DEVICES).string_handle()
+    gc.collect()
+    for stale in (handle, b"junk"):
+        with pytest.raises(ValueError, match="still exists"):
+            ops.MultiDeviceIterator.from_string_handle(stale)
+    failing = ops.MultiDeviceIterator(Dataset.range(40).map(lambda number: 1 // (number % 2)), DEVICES)
+    for _ in range(20):
+        with pytest.raises(tf.errors.InvalidArgumentError):
+            next(failing)
+
+
+@two_devices_suffice
+@pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="counts threads in /proc")
+def test_iterator_leaks_no_threads():
+    def threads_after(count):
+        for _ in range(count):
+            iterator = ops.MultiDeviceIterator(Dataset.range(100), DEVICES)
+            next(iterator)
+            iterator.initialize()
+            next(iterator)
+        del iterator
+        gc.collect()
+        time.sleep(0.5)
+        return len(os.listdir("/proc/self/task"))
+
+    assert threads_after(3) + 3 >= threads_after(30)

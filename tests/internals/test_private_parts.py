@@ -1,0 +1,209 @@
+"""Each private part of TensorFlow or Keras that the package touches still does what it is used for."""
+
+import inspect
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras.src.trainers import data_adapters
+
+import keras_dsops
+from keras_dsops import internals
+from keras_dsops.keras_support import checks
+from keras_dsops.ops import stages
+from tests.support.datasets import graph_nodes
+from tests.support.modes import every_file_mode, open_in
+from tests.support.paths import ROOT
+from tests.support.records import write_shards
+
+Dataset = tf.data.Dataset
+
+
+def model():
+    built = keras.Sequential([keras.layers.Dense(1)])
+    built.compile("sgd", "mse")
+    return built
+
+
+def batches(count):
+    return Dataset.from_tensors((np.ones((2, 1)), np.ones(2))).repeat(count)
+
+
+@every_file_mode
+def test_reading_leaves_the_allocator_alone(tmp_path, mode):
+    dataset = open_in(mode, write_shards(tmp_path, [9]), cache=mode == "fast")
+    assert "PyFunc" in graph_nodes(dataset) and "GeneratorDataset" not in graph_nodes(dataset)
+
+
+def test_a_generator_lives_as_long_as_its_iterator():
+    closed = []
+
+    def numbers(first):
+        try:
+            yield from range(first, 9)
+        finally:
+            closed.append(first)
+
+    dataset = stages.from_python(numbers, [tf.constant(5, tf.int64)], tf.TensorSpec([], tf.int64))
+    iterator = iter(dataset)
+    assert int(next(iterator)) == 5 and list(dataset.as_numpy_iterator()) == [5, 6, 7, 8]
+    assert int(next(iterator)) == 6 and closed == [5]
+    del iterator
+    assert closed == [5, 5]
+
+
+def test_every_public_name_is_in_the_reference():
+    reference = (ROOT / "docs" / "reference.md").read_text()
+    modules = [keras_dsops, *filter(inspect.ismodule, (getattr(keras_dsops, name) for name in keras_dsops.__all__))]
+    assert [name for module in modules for name in module.__all__ if name not in reference] == []
+
+
+def test_tracing_and_structures():
+    spec = {"a": tf.RaggedTensorSpec([None, None], tf.int64)}
+    with internals.tracing(own_code=True):
+        function, result = internals.trace(lambda element: element, spec)
+    assert result == spec and function.function_def.attr["experimental_ints_on_device"].b
+    assert internals.output_signature(spec)["output_types"] == [tf.variant]
+    value = {"a": tf.ragged.constant([[1], []], tf.int64)}
+    assert internals.from_tensor_list(spec, internals.to_tensor_list(spec, value))["a"].to_list() == [[1], []]
+    with internals.tracing(own_code=False):
+        assert list(Dataset.range(2).map(lambda n: n * 5 if n > 0 else n).as_numpy_iterator()) == [0, 5]
+
+
+def test_eager_iterators_read_through_fetch():
+    class Constant(internals.EagerIterator):
+        def fetch(self):
+            return tf.constant(7, tf.int64)
+
+    iterator = Constant(Dataset.range(3))
+    assert [next(iterator), iterator.get_next(), iterator.get_next_as_optional().get_value()] == [7, 7, 7]
+    assert tf.function(lambda optional: optional.get_value())(iterator.get_next_as_optional()) == 7
+    assert tf.raw_ops.IteratorGetNext(**iterator.arguments_of_get_next()) == [0]
+
+
+def test_dataset_steps_are_recognised():
+    source = Dataset.range(3)
+    derived = source.map(abs).map(abs, 2).with_options(tf.data.Options()).take(2).repeat().prefetch(1)
+    assert internals.batchwise_steps(derived, source) == ["prefetch", "repeat", "take", "options", "parallelmap", "map"]
+    assert internals.batchwise_steps(source.skip(1), source) is None
+
+
+def test_distribution_helpers():
+    spec = tf.TensorSpec([], tf.int32)
+    assert tf.type_spec_from_value(internals.per_replica([tf.constant(1)] * 2)) == internals.per_replica_spec(spec, 2)
+    assert internals.spec_of_one_replica(internals.per_replica_spec(spec, 2)) == spec
+    assert internals.is_default_strategy(tf.distribute.get_strategy())
+    assert data_adapters.is_tf_dataset(internals.DistributedDataset())
+
+
+def test_cancellation():
+    manager = internals.CancellationManager()
+    waits = manager.get_cancelable_function(
+        tf.function(lambda: tf.queue.FIFOQueue(1, tf.int32).dequeue()).get_concrete_function()
+    )
+    manager.start_cancel()
+    with pytest.raises(tf.errors.CancelledError):
+        waits()
+
+
+def test_the_model_is_found_only_when_keras_asks(tmp_path, monkeypatch):
+    asked, fitted = [], model()
+    monkeypatch.setattr(checks, "check_devices", lambda request, _: asked.append(request.model))
+    dataset = keras_dsops.parsed_tfrecords(write_shards(tmp_path, [4]), inputs="x", label="y")
+    ask_inside_fit = keras.callbacks.LambdaCallback(on_train_begin=lambda _: dataset.cardinality())
+    fitted.fit(dataset, callbacks=[ask_inside_fit], verbose=0)
+    by_keras = len(asked)
+    fitted.fit(dataset, verbose=0)
+    assert by_keras and asked == [fitted] * 2 * by_keras
+
+
+def test_the_epoch_loop_can_be_resumed():
+    steps = []
+
+    class Skipper(keras.callbacks.Callback):
+        def on_train_begin(self, logs=None):
+            self.loop = internals.EpochLoop()
+            internals.set_initial_epoch(self.model, 1)
+
+        def on_epoch_begin(self, epoch, logs=None):
+            if epoch == 1:
+                self.loop.resume(0, 2, lambda: steps.append("skipped"))
+
+        def on_train_batch_end(self, batch, logs=None):
+            steps.append(batch)
+
+        def on_epoch_end(self, epoch, logs=None):
+            steps.append(
+                (self.loop.keeps_iterator, self.loop.length, self.loop.is_running(), self.loop.dataset is data)
+            )
+
+    data = batches(6)
+    model().fit(data, steps_per_epoch=3, epochs=3, callbacks=[Skipper()], verbose=0)
+    assert steps == ["skipped", 2, (True, 6, True, True), 0, 1, 2, (False, 6, True, True)]
+
+
+def test_the_first_build_can_be_replaced():
+    with tf.distribute.OneDeviceStrategy("CPU:0").scope():
+        fitted, specs = model(), []
+    internals.replace_first_build(fitted, specs.append)
+    fitted.evaluate(batches(1), verbose=0)
+    assert specs == [batches(1).element_spec]
+
+
+def test_the_loop_shows_what_fit_was_given_and_what_it_remembers():
+    found = {}
+
+    def look(epoch, logs):
+        loop = internals.EpochLoop()
+        found.update(vars(loop), memory=loop.memory(), reads_ahead=loop.reads_ahead)
+        found.update(callbacks=internals.running_callback_list(), trained_on=internals.training_data_if_in_callback())
+
+    data, validation, callback = batches(3), batches(2), keras.callbacks.LambdaCallback(on_epoch_end=look)
+    model().fit(data, epochs=2, validation_data=validation, validation_steps=1, callbacks=[callback], verbose=0)
+    assert found["validation_data"] is validation and found["trained_on"] is data
+    assert (found["epochs"], found["validation_steps"], found["reads_ahead"]) == (2, 1, False)
+    assert found["memory"] == {"length": 3, "has_iterator": True}
+    assert found["callbacks"].callbacks[0] is callback and hasattr(keras.callbacks.CallbackList(), "_async_train")
+    assert internals.training_data_if_in_callback() is None
+
+
+def test_every_attribute_that_keras_changes_in_its_callbacks_is_known(tmp_path):
+    callbacks = [
+        keras.callbacks.EarlyStopping("loss", patience=9),
+        keras.callbacks.ModelCheckpoint(tmp_path / "a.weights.h5", save_weights_only=True, save_freq=2),
+        keras.callbacks.ReduceLROnPlateau("loss"),
+        keras.callbacks.SwapEMAWeights(swap_on_epoch=True),
+    ]
+    before, fitted = [dict(vars(callback)) for callback in callbacks], model()
+    fitted.compile(keras.optimizers.SGD(use_ema=True), "mse")
+    fitted.fit(batches(3), epochs=2, callbacks=callbacks, verbose=0)
+    set_anew = {"_model", "params", "monitor_op", "min_delta", "_current_epoch"}
+    for callback, earlier in zip(callbacks, before, strict=True):
+        changed = {name for name, value in vars(callback).items() if name not in earlier or earlier[name] != value}
+        assert changed - set_anew <= set(internals.STATE_OF_CALLBACKS[type(callback)]) <= vars(callback).keys()
+
+
+def test_a_direction_is_settled_once():
+    callback = keras.callbacks.EarlyStopping(mode="min", min_delta=1)
+    for _ in range(2):
+        internals.settle_direction(callback)
+        assert callback.min_delta == -1
+
+
+def test_callbacks_that_listen_and_raise():
+    quiet, failing = keras.callbacks.Callback(), keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: 1 / 0)
+    assert [internals.listens_to(callback, "on_epoch_end") for callback in (quiet, failing)] == [False, True]
+    assert internals.listens_to(keras.callbacks.TerminateOnNaN(), "on_train_batch_end")
+    with pytest.raises(ZeroDivisionError) as raised:
+        keras.callbacks.CallbackList([quiet, keras.callbacks.CallbackList([failing])]).on_epoch_end(0)
+    assert internals.callback_that_raised(raised.value) is failing
+
+
+def test_the_steps_of_a_stock_dataset_can_be_inspected():
+    dataset = Dataset.range(3).shuffle(3, 1, False).shuffle(3).map(abs)
+    steps = list(internals.upstream(dataset))
+    assert list(map(internals.step_name, steps)) == ["map", "shuffle", "shuffle", "range"]
+    assert list(map(internals.shuffles_anew, steps)) == [False, True, False, False]
+    [function] = internals.functions_of(dataset)
+    assert "Abs" in [node.op for node in function.graph.as_graph_def().node]

@@ -1,0 +1,104 @@
+"""Run with KERAS_BACKEND set to jax (on four host devices) or torch."""
+
+import threading
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from keras_dsops import distribute, export, parsed_tfrecords
+from keras_dsops.callbacks import InputMonitor, Resume
+from keras_dsops.layers import ParseExample
+from tests.support.models import Regressor, assert_same_outcome, compiled, outcome
+from tests.support.records import numbered_row, shards
+from tests.support.resuming import CALLBACKS, VALIDATIONS, Job, assert_resumes_exactly
+
+
+def test_equals_training_on_arrays():
+    files = shards([30, 13])
+    dataset = parsed_tfrecords(files, label="y", batch_size=8, shuffle=False)
+    x, y = next(parsed_tfrecords(files, label="y", batch_size=43, shuffle=False).as_numpy_iterator())
+    ours, theirs = compiled(Regressor()), compiled(Regressor())
+    ours.fit(dataset, epochs=2, verbose=0)
+    theirs.fit(x, y, batch_size=8, epochs=2, shuffle=False, verbose=0)
+    assert_same_outcome(ours.get_weights(), theirs.get_weights())
+
+
+@pytest.mark.parametrize(
+    ("value", "features", "message"),
+    [
+        (b"a", None, r"cannot take strings: \"x\['odd'\]\".*transform="),
+        ([1], {"odd": tf.io.RaggedFeature(tf.int64)}, "ragged.*FixedLenSequenceFeature"),
+        (2**31, None, r"x\[`odd`\] holds an integer beyond 32 bits.*transform="),
+    ],
+)
+def test_what_the_backend_cannot_take(value, features, message):
+    files = shards([4], make=lambda number: numbered_row(number) | {"odd": value})
+    dataset = parsed_tfrecords(files, features, inputs={"x": "x", "odd": "odd"}, label="y")
+    with pytest.raises((ValueError, tf.errors.InvalidArgumentError), match=message):
+        compiled(Regressor()).fit(dataset, verbose=0)
+
+
+def test_stock_keras_wraps_large_integers():
+    model = keras.Sequential([keras.Input([1], dtype="int64"), keras.layers.Identity()])
+    assert model.predict(tf.data.Dataset.from_tensors(np.array([[2**32 + 5]])), verbose=0) == 5
+
+
+@pytest.mark.skipif(keras.backend.backend() != "jax", reason="DataParallel is for JAX")
+def test_data_parallel_equals_one_device():
+    files = shards([30, 13])
+
+    def data():
+        return [parsed_tfrecords(files, label="y", batch_size=8, seed=0, shuffle=shuffle) for shuffle in (True, False)]
+
+    expected = outcome(compiled(Regressor()), *data())
+    parallel = keras.distribution.DataParallel()
+    assert parallel.device_mesh.shape == (4,)
+    with parallel.scope():
+        with pytest.raises(ValueError, match=r"keras_dsops\.distribute"):
+            compiled(Regressor()).fit(data()[0], verbose=0)
+        assert_same_outcome(outcome(compiled(Regressor()), *(distribute(d, parallel) for d in data())), expected)
+
+
+@pytest.mark.parametrize("options", [{}, {"steps_per_epoch": 5, "wrap": lambda dataset: dataset.repeat()}])
+def test_resume(tmp_path, options):
+    assert_resumes_exactly(shards([30, 13]), tmp_path, [2, 6], **options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"callbacks": CALLBACKS["all together"], **VALIDATIONS["part of a shuffled dataset"]},
+        VALIDATIONS["the training dataset"],
+        {"data": {"index": False}, "steps_per_epoch": 2},
+    ],
+)
+def test_resume_beside_callbacks_and_validation(tmp_path, options):
+    Job(shards([30, 13]), tmp_path, **options).assert_exact()
+
+
+@pytest.mark.parametrize("make", [lambda path, dataset: Resume(path, dataset), lambda *_: InputMonitor(verbose=False)])
+def test_a_callback_that_is_not_in_a_list_is_called_between_steps(tmp_path, make):
+    dataset = parsed_tfrecords(shards([30, 13]), label="y", batch_size=8)
+    callback, threads = make(tmp_path, dataset), set()
+    callback.on_train_batch_end = lambda batch, logs: threads.add(threading.current_thread())
+    compiled(Regressor()).fit(dataset, callbacks=callback, verbose=0)
+    assert threads == {threading.current_thread()}
+
+
+def test_strings_through_a_transform_and_the_parsing_layer(tmp_path):
+    files = shards([40], make=lambda n: {"city": [b"Oslo", b"Bern"][n % 2], "huge": n * 2**40, "y": float(n % 2)})
+    space = parsed_tfrecords(files, label="y").feature_space()
+    dataset = parsed_tfrecords(files, label="y", transform=space, shuffle=False)
+    model = compiled(keras.Sequential([keras.layers.Dense(1)]))
+    history = model.fit(dataset, epochs=5, callbacks=[InputMonitor(verbose=False)], verbose=0).history
+    assert history["loss"][-1] < history["loss"][0] and 0 < history["input_wait"][-1] < 1
+
+    records = tf.data.TFRecordDataset(list(map(str, files.iterdir()))).batch(40)
+    [parsed] = records.map(ParseExample(dataset.schema))
+    assert parsed["huge"].numpy()[3] == 3 * 2**40
+    if keras.backend.backend() == "jax":
+        export(model, tmp_path, dataset)
+        served = tf.saved_model.load(tmp_path)
+        np.testing.assert_allclose(served.serve(next(iter(records))), model.predict(dataset, verbose=0), atol=1e-5)

@@ -1,0 +1,231 @@
+"""Ordinary calls of `fit`, `evaluate` and `predict` give the right number, or say why not."""
+
+import copy
+import functools
+import pickle
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from keras_dsops import Image, distribute, export, internals, parsed_tfrecords
+from tests.support.records import example, write, write_shards
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:`shuffle=True` was passed")
+layers = keras.layers
+
+
+def regression(batch_size=None, **keywords):
+    model = keras.Sequential([keras.Input([2], batch_size=batch_size), layers.Dense(1, kernel_initializer="ones")])
+    model.compile(keras.optimizers.SGD(1e-3), "mse", metrics=["mae"], **keywords)
+    return model
+
+
+def table(directory, records, **keywords):
+    return parsed_tfrecords(write_shards(directory, [records]), **{"inputs": "x", "label": "y"} | keywords)
+
+
+LABELS = {
+    "a class for each token": ((4,), "int64", (4, 3), "sparse_categorical_crossentropy"),
+    "a class for each pixel": ((4, 4), "int64", (4, 4, 3), "sparse_categorical_crossentropy"),
+    "a mask with a channel": ((4, 4, 1), "int64", (4, 4, 3), "sparse_categorical_crossentropy"),
+    "a vector for each token": ((4, 3), "float32", (4, 3), "mse"),
+    "a vector for each pixel": ((4, 4, 3), "float32", (4, 4, 3), "mse"),
+    "several classes": ((4,), "int64", (4,), "binary_crossentropy"),
+    "a vector": ((4,), "float32", (4,), "mse"),
+}
+
+
+@pytest.mark.parametrize("label", LABELS)
+def test_fillers_have_no_weight_in_any_shape_of_loss(tmp_path, label):
+    shape, dtype, output_shape, loss = LABELS[label]
+    file = write(tmp_path / "a", [{"x": 1.0, "y": np.ones(shape, dtype)}])
+    features = {"y": tf.io.FixedLenFeature(shape, dtype)}
+    [(_, y, weight)] = parsed_tfrecords(file, features, inputs="x", label="y", batch_size=4, remainder="pad")
+    function, predicted = keras.losses.get(loss), np.full((4, *output_shape), 0.25, "float32")
+    weighted = keras.src.losses.LossFunctionWrapper(function, reduction=None)(y, predicted, weight)
+    expected = np.array(function(y, predicted))
+    expected[1:] = 0
+    np.testing.assert_allclose(np.reshape(weighted, expected.shape), expected, rtol=1e-6)
+    assert dtype != "float32" or len(shape) > 1 or weight.shape == [4]
+
+
+WRAPPERS = {
+    "direct": lambda dataset: dataset,
+    "derived": lambda dataset: dataset.map(lambda x, *rest: (x * 2, *rest)).prefetch(2),
+    "distributed": lambda dataset: distribute(dataset, tf.distribute.get_strategy()).prefetch(2),
+    "derived and distributed": lambda dataset: distribute(dataset.prefetch(2), tf.distribute.get_strategy()),
+}
+
+
+@pytest.mark.parametrize(("wrapper", "index"), [*((name, True) for name in WRAPPERS), ("direct", False)])
+def test_evaluate_and_predict_leave_fillers_out(tmp_path, wrapper, index):
+    kept = table(tmp_path, 33, shuffle=False)
+    padded = table(
+        tmp_path, 33, shuffle=False, remainder="pad", index=index, transform=lambda x: tf.reshape(x, [32, 2])
+    )
+    kept, padded, model = WRAPPERS[wrapper](kept), WRAPPERS[wrapper](padded), regression()
+    scores = model.evaluate(kept, verbose=0)
+    assert model.evaluate(padded, verbose=0) == pytest.approx(scores)
+    np.testing.assert_array_equal(model.predict(padded, verbose=0), model.predict(kept, verbose=0))
+    model.optimizer.learning_rate = 0
+    assert model.fit(kept, validation_data=padded, verbose=0).history["val_mae"] == pytest.approx(scores[1:])
+
+
+def test_fillers_that_have_to_stay_are_warned_of(tmp_path):
+    padded = table(tmp_path, 33, shuffle=False, remainder="pad")
+    with pytest.warns(UserWarning, match="fixed batch size.*weighted_metrics") as caught:
+        regression(batch_size=32).evaluate(padded, verbose=0)
+    assert caught[0].filename == __file__
+    with pytest.warns(UserWarning, match="`cache` was called.*num_records"):
+        assert len(regression().predict(padded.cache(), verbose=0)) == 64
+    with pytest.warns(UserWarning, match="adds 31 rows to 33"):
+        regression().fit(padded, verbose=0)
+
+
+def test_padding_says_so_if_keras_can_no_longer_be_seen(tmp_path, monkeypatch):
+    monkeypatch.setattr(internals, "model_that_asks", lambda: None)
+    with pytest.warns(UserWarning, match="does not show what it reads"):
+        table(tmp_path, 33, remainder="pad")
+
+
+@pytest.mark.parametrize("wrapper", ["direct", "distributed"])
+def test_class_weights_multiply_the_padding_weights(tmp_path, wrapper):
+    padded, ours, theirs = table(tmp_path, 5, shuffle=False, remainder="pad", batch_size=8), regression(), regression()
+    [(x, y, _)] = padded
+    with pytest.warns(UserWarning, match="adds 3 rows"):
+        ours.fit(WRAPPERS[wrapper](padded), class_weight={0: 2, 1: 5}, verbose=0)
+    theirs.train_on_batch(x, y, np.float32([2, 5, 2, 5, 2, 0, 0, 0]))
+    np.testing.assert_allclose(ours.get_weights()[0], theirs.get_weights()[0])
+
+
+def test_row_weights_that_would_land_on_columns(tmp_path):
+    file = write(tmp_path / "a", [{"x": [0, 1], "y": [1, 1], "w": float(n)} for n in range(2)])
+    dataset = parsed_tfrecords(file, inputs="x", label="y", sample_weight="w", batch_size=2)
+    model = keras.Sequential([layers.Embedding(2, 2)])
+    model.compile("sgd", "sparse_categorical_crossentropy")
+    with pytest.warns(UserWarning, match=r"w\[:, None\]"):
+        model.evaluate(dataset, verbose=0)
+    model.compile("sgd", "sparse_categorical_crossentropy")
+    assert np.isfinite(model.evaluate(dataset.map(lambda x, y, w: (x, y, w[:, None])), verbose=0))
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_predicting_on_shuffled_data_warns(tmp_path, wrapper):
+    with pytest.warns(UserWarning, match="`shuffle=False`"):
+        regression().predict(WRAPPERS[wrapper](table(tmp_path, 9)), verbose=0)
+
+
+@pytest.mark.parametrize("wrapper", ["direct", "distributed"])
+@pytest.mark.parametrize(("records", "index"), [(45, True), (40, False), (45, False)])
+def test_a_rounded_down_step_count_gives_even_epochs(tmp_path, records, index, wrapper):
+    dataset, model, counts = table(tmp_path, records, batch_size=10, index=index), regression(), []
+    count = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda *_: counts.append(int(model.optimizer.iterations.numpy()))
+    )
+    model.fit(WRAPPERS[wrapper](dataset), steps_per_epoch=records // 10, epochs=4, callbacks=[count], verbose=0)
+    assert counts == [4, 8, 12, 16]
+
+
+def test_a_forgotten_label_and_a_string_label(tmp_path):
+    file = write(tmp_path / "a", [{"x": [0.0, 1.0], "kind": kind} for kind in (b"cat", b"dog", b"cat")])
+    model = regression()
+    with pytest.raises(ValueError, match=r"only inputs.*label="):
+        model.fit(parsed_tfrecords(file, inputs="x"))
+    dataset = parsed_tfrecords(file, inputs="x", label="kind", shuffle=False)
+    with pytest.raises(ValueError, match=r"label that is a string.*StringLookup"):
+        model.fit(dataset)
+    classes = dataset.adapt(layers.StringLookup(num_oov_indices=0), "kind")
+    numbered = dataset.map(lambda x, y, *rest: (x, classes(y), *rest))
+    assert model.evaluate(numbered, verbose=0)[1] == pytest.approx(2 / 3)
+
+
+def test_an_unused_string_column_does_not_stop_a_model_that_keras_would_compile(tmp_path, monkeypatch):
+    gpu = tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")
+    dataset = parsed_tfrecords(write(tmp_path / "a", [{"x": [1.0, 2.0], "name": b"a", "y": 3.0}]), label="y")
+    inputs = dataset.keras_inputs()
+    model = keras.Model(inputs, regression()(inputs["x"]))
+    with monkeypatch.context() as patch:
+        patch.setattr(tf.config, "list_physical_devices", lambda *_: [gpu])
+        model.compile("sgd", "mse")
+    assert model.jit_compile
+    with pytest.warns(UserWarning, match=r"XLA.*x\['name'\].*inputs="):
+        assert model.fit(dataset, verbose=0).history["loss"] == [0]
+
+
+def test_a_dataset_cannot_be_pickled_and_says_what_to_do(tmp_path):
+    dataset = table(tmp_path, 9)
+    for attempt in (pickle.dumps, copy.deepcopy):
+        with pytest.raises(TypeError, match="get_position"):
+            attempt(dataset)
+    assert len(list(copy.copy(dataset))) == 1
+
+
+def shift(x, training="default"):
+    return x + {True: 100, False: 0, "default": 50}[training]
+
+
+@pytest.mark.parametrize(
+    ("keywords", "expected"),
+    [
+        ({}, [100]),
+        ({"shuffle": False}, [50]),
+        ({"training": False}, [0]),
+        ({"shuffle": False, "training": True}, [100]),
+        ({"validation_split": 0.5, "subset": "validation"}, [0]),
+        ({"validation_split": 0.5, "subset": "both", "shuffle": False, "training": True}, [100, 0]),
+        ({"transform": functools.partial(shift, training=False)}, [0]),
+        ({"transform": tf.function(shift)}, [100]),
+        ({"transform": lambda x, training: shift(x, training), "shuffle": False}, [0]),
+    ],
+)
+def test_what_a_transform_is_told(tmp_path, keywords, expected):
+    built = parsed_tfrecords(write(tmp_path / "a", [{"x": 0}] * 8), inputs="x", **{"transform": shift} | keywords)
+    assert [int(next(iter(part))[0]) for part in (built if type(built) is tuple else [built])] == expected
+
+
+class Zeroing(keras.Layer):
+    def call(self, x, training=True):
+        return tf.nn.dropout(x, 0.5) if training else x
+
+
+@pytest.mark.parametrize("form", ["function", "layer", "inside a function", "inside a model"])
+def test_randomness_is_off_for_validation_and_serving(tmp_path, form):
+    layer = Zeroing()
+    transform = {
+        "function": layer.call,
+        "layer": layer,
+        "inside a function": lambda x: layer(x),
+        "inside a model": keras.Sequential([layers.Dropout(0.5)]),
+    }[form]
+    file = write(tmp_path / "a", [{"x": [1.0] * 50}] * 8)
+    training, validation = parsed_tfrecords(file, inputs="x", transform=transform, validation_split=0.5, subset="both")
+    export(keras.Sequential([keras.Input([50]), layers.Identity()]), tmp_path / "served", training)
+    served = tf.saved_model.load(tmp_path / "served").serve([example({"x": [1.0] * 50})])
+    assert [np.min(batch) for batch in (next(iter(training)), next(iter(validation)), served)] == [0, 1, 1]
+
+
+def test_randomness_that_stays_on_is_warned_of(tmp_path):
+    with pytest.warns(UserWarning, match="unshuffled.*training=False"):
+        table(tmp_path, 9, shuffle=False, transform=Zeroing())
+    noisy = {"transform": lambda x: x + tf.random.normal([])}
+    with pytest.warns(UserWarning, match="argument `training`"):
+        table(tmp_path, 9, training=False, **noisy)
+    with pytest.warns(UserWarning, match="exported model"):
+        export(regression(), tmp_path / "served", table(tmp_path / "data", 9, **noisy))
+    with pytest.warns(UserWarning, match="given to `evaluate`.*training=False"):
+        regression().evaluate(table(tmp_path / "data", 9, **noisy), verbose=0)
+    with pytest.raises(ValueError, match="never trained on"):
+        table(tmp_path / "data", 9, training=True, validation_split=0.5, subset="validation")
+
+
+def test_training_switches_the_randomness_of_images(tmp_path):
+    pictures = [tf.io.encode_png(np.uint8([[[n], [255]]])).numpy() for n in range(32)]
+    file = write(tmp_path / "a", [{"photo": picture} for picture in pictures])
+
+    def flipped(**keywords):
+        [batch] = parsed_tfrecords(file, {"photo": Image(channels=1, random_flip=True)}, inputs="photo", **keywords)
+        return np.max(batch[:, 0, 0]) == 255
+
+    assert [flipped(), flipped(training=False), flipped(shuffle=False, training=True)] == [True, False, True]

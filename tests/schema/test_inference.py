@@ -1,0 +1,176 @@
+"""Inference, specs, and the shape of the elements."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import keras_dsops.catalog.shards
+from keras_dsops import Image, Schema, Tensor, Tuning, infer_schema, parsed_tfrecords
+from tests.support.datasets import first, ids, plain
+from tests.support.paths import FIXTURES
+from tests.support.records import example, write, write_shards
+from tests.support.samples import MIXED_RECORDS
+
+io = tf.io
+ROWS = [
+    {"id": 0, "pair": [1.0, 2.0], "text": b"a", "rare": 7, "tags": [b"x", b"y"], "gap": None},
+    {"id": 1, "pair": [3.0, 4.0], "text": b"\0", "rare": [], "tags": [b"z"], "gap": 0.5},
+    {"id": 2, "pair": [5.0, 6.0], "text": None},
+]
+
+
+@pytest.fixture
+def file(tmp_path):
+    return write(tmp_path / "rows", ROWS)
+
+
+@pytest.mark.parametrize("index", [True, False])
+def test_inferred_values_and_one_warning(file, index):
+    with pytest.warns(UserWarning, match="'gap', 'rare', 'text'") as caught:
+        parsed_tfrecords(file, index=index)
+    assert len(caught) == 1 and caught[0].filename == __file__
+    assert first(file, index=index) == {
+        "id": [0, 1, 2],
+        "pair": [[1, 2], [3, 4], [5, 6]],
+        "text": [b"a", b"\0", b""],
+        "rare": [7, 0, 0],
+        "tags": [[b"x", b"y"], [b"z", b""], [b"", b""]],
+        "gap": [0, 0.5, 0],
+    }
+
+
+def test_lists_are_padded_to_their_own_batch(tmp_path):
+    file = write(tmp_path / "a", [{"v": [1] * length} for length in (1, 2, 5, 1)])
+    assert [batch.shape for batch in parsed_tfrecords(file, inputs="v", batch_size=2, shuffle=False)] == [
+        (2, 2),
+        (2, 5),
+    ]
+
+
+def test_grammar(file):
+    assert first(file, inputs="id") == [0, 1, 2]
+    assert first(file, inputs=["pair", "id"], label=["id"], sample_weight="id") == (
+        [[1, 2, 0], [3, 4, 1], [5, 6, 2]],
+        [[0], [1], [2]],
+        [0, 1, 2],
+    )
+    assert first(file, inputs={"n": ["id", "gap"], "t": "text"})["n"] == [[0, 0], [1, 0.5], [2, 0]]
+    assert first(file, {"pair": io.FixedLenFeature([2], tf.float32)}, label="id")[0].keys() == {"pair"}
+    assert list(parsed_tfrecords(file, inputs=["id", "id"]).schema) == ["id"]
+    assert parsed_tfrecords(file, inputs=["id", "id"]).element_spec.dtype == tf.int64
+    assert first(file, {"rare": io.FixedLenFeature([], tf.int64, -1)}, inputs="id", label="rare")[1] == [7, -1, -1]
+
+
+def test_transform_may_be_a_layer_or_use_python_control_flow(file):
+    def clip(x):
+        if tf.reduce_sum(x) > 1:
+            x = x * 0
+        return x
+
+    assert first(file, inputs="id", label="id", transform=clip) == ([0, 0, 0], [0, 1, 2])
+    assert first(file, inputs="pair", transform=keras.layers.Normalization(mean=1, variance=4))[0] == [0, 0.5]
+
+
+EVERY_SPEC = {
+    "é": io.VarLenFeature(tf.string),
+    "Z": io.FixedLenFeature([], tf.float32, float("inf")),
+    "a": io.FixedLenSequenceFeature([2], tf.float32, True, 9.0),
+    "sparse": io.SparseFeature("at", "b", tf.int64, 5),
+    "nested": io.RaggedFeature(tf.int64, "b", [io.RaggedFeature.RowLengths("rows")]),
+}
+
+
+def test_tf_io_specs_equal_stock(tmp_path):
+    expected = {name: plain(io.parse_example(MIXED_RECORDS, {name: spec})[name]) for name, spec in EVERY_SPEC.items()}
+    assert first(write(tmp_path / "a", MIXED_RECORDS), EVERY_SPEC) == expected
+
+
+@pytest.mark.parametrize("index", [True, False])
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"inputs": "piar"}, r"'piar' is in no record of .*rows.*Did you mean 'pair'"),
+        ({"features": {"tag": io.VarLenFeature(tf.string)}}, "Did you mean 'tags'"),
+        (
+            {"features": {"id": io.FixedLenFeature([], tf.float32)}},
+            r"rows', record 0 .*'id': expected 1 float32.*1 int64",
+        ),
+        ({"features": {"tags": io.FixedLenFeature([2], tf.string)}}, r"record 1 .*expected 2 bytes values.*found 1"),
+        ({"features": {"tags": io.FixedLenSequenceFeature([2], tf.string)}}, "record 1 .*multiple of 2"),
+        ({"inputs": "id", "label": "rare"}, r"record 1 .*'rare'.*missing.*default"),
+        ({"inputs": ["id", "tags"]}, "varies in length"),
+        ({"inputs": ["id", "text"]}, "holds strings"),
+        ({"features": ["id"]}, "use `inputs`"),
+        ({"inputs": []}, "must be a feature name"),
+        ({"batch_size": 0}, "batch_size"),
+        ({"inputs": "id", "remainder": "drop"}, "leaves nothing"),
+        ({"remainder": "pad"}, "need a `label`"),
+        ({"subset": "training"}, "validation_split"),
+        ({"validation_split": 0.5}, "subset"),
+        ({"shuffle": 1000}, "shuffle"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Missing")
+def test_mistakes_are_reported_when_the_dataset_is_built(file, keywords, message, index):
+    with pytest.raises((TypeError, ValueError), match=message):
+        parsed_tfrecords(file, index=index, **keywords)
+
+
+def test_conflicting_dtypes_name_the_odd_record(tmp_path):
+    write_shards(tmp_path, [5, 5], make=lambda n: {"v": 1.5 if n == 7 else 1})
+    with pytest.raises(ValueError, match=r"00001-of-00002', record 2 .*expected 1 int64 value, but found 1 float32"):
+        infer_schema(tmp_path)
+
+
+def test_a_feature_that_never_has_a_kind(tmp_path):
+    file = write(tmp_path / "a", [{"id": 1, "void": None}])
+    with pytest.warns(UserWarning, match="'void'"):
+        assert list(infer_schema(file)) == ["id"]
+    with pytest.raises(ValueError, match="dtype is unknown"):
+        parsed_tfrecords(file, inputs="void")
+
+
+class TestBeyondTheSample:
+    @pytest.fixture(autouse=True)
+    def small_sample(self, monkeypatch):
+        monkeypatch.setattr(keras_dsops.catalog.shards, "EXACT_SURVEY_BYTES", 1000)
+
+    def stream(self, tmp_path, last):
+        write_shards(tmp_path, [3000, 3000], make=lambda n: last if n == 5999 else {"id": n, "v": 1})
+        return parsed_tfrecords(tmp_path, index=False, batch_size=500, tuning=Tuning(memory_budget=200_000))
+
+    def test_missing_and_new_features_are_warned_of(self, tmp_path):
+        with pytest.warns(UserWarning) as caught:
+            assert sorted(ids(self.stream(tmp_path, {"id": 5999, "new": 1}))) == list(range(6000))
+        assert "'v' missing" in str(caught[0].message) and "'new'" in str(caught[1].message)
+
+    def test_a_misfit_is_named(self, tmp_path):
+        dataset = self.stream(tmp_path, example({"id": [1, 2]}))
+        with pytest.raises(tf.errors.InvalidArgumentError, match=r"00001-of-00002', record 2999 .*found 2 int64"):
+            ids(dataset)
+
+
+def test_schema_format_is_pinned(tmp_path):
+    schema = Schema(
+        EVERY_SPEC
+        | {
+            "raw": io.FixedLenFeature([2], tf.string, [b"\xff\0", "é"]),
+            "nan": io.FixedLenFeature([], tf.float32, np.nan),
+            "steps": Tensor("int32", (None, None), "int64_list"),
+            "photo": Image((4, 6), 1, "float32", resize="pad"),
+        },
+        feature_lists=["steps"],
+    )
+    schema.save(tmp_path / "schema.json")
+    assert Schema.load(tmp_path / "schema.json") == Schema.load(FIXTURES / "schema-v1.json") == schema
+    assert Schema.load(FIXTURES / "schema-v1.json")["raw"].default_value == [b"\xff\0", "é".encode()]
+    (tmp_path / "notepad.json").write_text(schema.to_json(), "utf-16", newline="\r\n")
+    assert Schema.load(tmp_path / "notepad.json") == schema != schema.select(["raw"])
+    with pytest.raises(ValueError, match="Upgrade"):
+        Schema.from_json(schema.to_json().replace('"version": 1', '"version": 2'))
+
+
+def test_names_print_as_text(tmp_path):
+    dataset = parsed_tfrecords(write(tmp_path / "a", [{"\x1b[31mred\n": 1}]))
+    assert "\\x1b[31mred\\n  int64" in dataset.describe() and "\x1b" not in dataset.describe()

@@ -1,5 +1,0 @@
-from tests.support import run_pytest
-
-
-def test_service():
-    assert " passed" in run_pytest("service")

@@ -1,0 +1,218 @@
+"""`from_tfds` against `builder.as_dataset`. Nothing is downloaded."""
+
+import shutil
+import sys
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+import tensorflow_datasets as tfds
+
+from keras_dsops import Image, Schema, from_tfds
+from keras_dsops.records import framing
+from tests.support.datasets import ids
+from tests.support.paths import CORPUS, needs_corpus
+
+F = tfds.features
+
+
+class Everything(tfds.core.GeneratorBasedBuilder):
+    VERSION = tfds.core.Version("1.0.0")
+
+    def _info(self):
+        features = {
+            "id": np.int64,
+            "flag": np.bool_,
+            "small": np.int8,
+            "huge": np.uint64,
+            "double": np.float64,
+            "text": F.Text(),
+            "label": F.ClassLabel(names=["cat", "dog"]),
+            "grid": F.Tensor(shape=(2, 2), dtype=np.int32),
+            "rows": F.Tensor(shape=(None, 2), dtype=np.float32),
+            "box": F.BBoxFeature(),
+            "photo": F.Image(shape=(8, 6, 3), encoding_format="jpeg"),
+            "grey": F.Image(shape=(None, None, 1)),
+            "depth": F.Image(shape=(2, 2, 1), dtype=np.uint16),
+            "nested": {"inner": {"a": np.float32}},
+            "objects": F.Sequence({"kind": F.ClassLabel(num_classes=9), "mask": F.Image(shape=(2, 2, 1))}),
+            "pair": F.Sequence(np.int32, length=2),
+            "ragged": F.Sequence(F.Sequence(np.int64)),
+            "packed": F.Tensor(shape=(None, None), dtype=np.int16, encoding="zlib"),
+            "bytes": F.Tensor(shape=(2,), dtype=np.float64, encoding="bytes"),
+            "sound": F.Audio(),
+            "languages": F.Translation(["de", "en"]),
+        }
+        return tfds.core.DatasetInfo(
+            builder=self, features=F.FeaturesDict(features), supervised_keys=("photo", "label")
+        )
+
+    def _split_generators(self, _):
+        return {"train": self._generate_examples(range(40)), "test": self._generate_examples(range(40, 47))}
+
+    def _generate_examples(self, numbers):
+        for n in numbers:
+            rng = np.random.default_rng(n)
+
+            def pixels(*shape, dtype=np.uint8, rng=rng):
+                return rng.integers(0, np.iinfo(dtype).max, shape, dtype)
+
+            yield (
+                n,
+                {
+                    "id": n,
+                    "flag": n % 2 == 0,
+                    "small": -n,
+                    "huge": 2**63 + n,
+                    "double": n / 3,
+                    "text": "é" * n,
+                    "label": n % 2,
+                    "grid": pixels(2, 2, dtype=np.int32),
+                    "rows": np.ones((n % 3, 2), "float32"),
+                    "box": F.BBox(0.0, 0.0, 0.5, 1.0),
+                    "photo": pixels(8, 6, 3),
+                    "grey": pixels(3, 3, 1),
+                    "depth": pixels(2, 2, 1, dtype=np.uint16),
+                    "nested": {"inner": {"a": n}},
+                    "objects": [{"kind": 3, "mask": pixels(2, 2, 1)}] * (n % 3),
+                    "pair": [n, 1],
+                    "ragged": [[1] * k for k in range(1, n % 3 + 2)],
+                    "packed": pixels(n % 2 + 1, n % 3 + 1, dtype=np.int16),
+                    "bytes": np.array([0.1, n]),
+                    "sound": np.arange(n % 4 + 1),
+                    "languages": {"de": "ja", "en": "yes"},
+                },
+            )
+
+
+@pytest.fixture(scope="module")
+def builder(tmp_path_factory):
+    built = Everything(data_dir=tmp_path_factory.mktemp("tfds"))
+    built.download_and_prepare(download_config=tfds.download.DownloadConfig(num_shards=3, try_download_gcs=False))
+    return built
+
+
+def their_rows(builder, split):
+    for row in builder.as_dataset(split=split, read_config=tfds.ReadConfig(interleave_cycle_length=1)):
+        row = {k: next(iter(v.batch(10**4))) if isinstance(v, tf.data.Dataset) else v for k, v in row.items()}
+        yield {"/".join(path): value for path, value in keras.tree.flatten_with_path(row)}
+
+
+def assert_same_values(dataset, builder, split):
+    ours = [
+        {name: column[n] for name, column in batch.items()}
+        for batch in dataset
+        for n in range(len(next(iter(batch.values()))))
+    ]
+    assert dataset.num_records == len(ours)
+    for found, expected in zip(ours, their_rows(builder, split), strict=True):
+        assert found.keys() == expected.keys()
+        for name, value in expected.items():
+            value = np.array(value.to_tensor() if isinstance(value, tf.RaggedTensor) else value)
+            padded = np.array(found[name])
+            assert padded.dtype == value.dtype, name
+            corner = (*map(slice, value.shape), ...)
+            np.testing.assert_array_equal(padded[corner], value, name)
+            assert np.count_nonzero(padded) == np.count_nonzero(value), name
+
+
+@pytest.mark.parametrize("index", ["auto", True])
+def test_every_feature_type(builder, index):
+    assert_same_values(from_tfds(builder, "train", shuffle=False, batch_size=16, index=index), builder, "train")
+
+
+@pytest.mark.parametrize("index", ["auto", True])
+@pytest.mark.parametrize(
+    "split",
+    ["train[:80%]", "train[5:29]", "train[-3:]", "train[10%:50%]+test", "train[:9]+train[:4]", "train[1shard]", "all"],
+)
+def test_every_slice_form(builder, split, index):
+    expected = [int(row["id"]) for row in their_rows(builder, split)]
+    ordered, shuffled = (
+        from_tfds(builder.data_dir, split, inputs="id", batch_size=7, shuffle=s, index=index) for s in (False, True)
+    )
+    assert ids(ordered) == expected and sorted(ids(shuffled)) == sorted(expected)
+    assert len(ordered) == -(-len(expected) // 7)
+
+
+@needs_corpus
+@pytest.mark.parametrize("split", ["train", "val", "train[1:3]+val"])
+def test_bridge(split):
+    directory = CORPUS / "tfds-bridge" / "bridge_dataset" / "1.0.0"
+    assert_same_values(
+        from_tfds(directory, split, shuffle=False, batch_size=3), tfds.builder_from_directory(directory), split
+    )
+
+
+def test_names_lists_and_supervised_keys(builder):
+    options = {"data_dir": builder.data_dir_root, "download": False, "as_supervised": True}
+    train, test = from_tfds("everything", ["train", "test"], features={"photo": Image(4)}, **options)
+    assert (len(train), test.num_records, train.class_names) == (2, 7, ["cat", "dog"])
+    assert [part.shape for part in next(iter(test))] == [(7, 4, 4, 3), (7,)]
+    assert from_tfds("everything", **options).keys() == {"train", "test"}
+
+
+def test_the_length_needs_no_scan(builder, monkeypatch):
+    sizes, scan = [], framing.scan
+    monkeypatch.setattr(framing, "scan", lambda *args: (sizes.append(len(run.data)) or run for run in scan(*args)))
+    assert len(from_tfds(builder, "train", inputs="id", batch_size=1)) == 40
+    assert sum(sizes) < 0.5 * builder.info.splits["train"].num_bytes
+
+
+def test_a_shard_cut_between_records(builder, tmp_path):
+    shard = sorted(shutil.copytree(builder.data_dir, tmp_path / "copy").glob("*train*"))[0]
+    [run] = framing.scan(str(shard))
+    shard.write_bytes(run.data[: run.starts[-1] - 12])
+    with pytest.raises(tf.errors.OpError, match="metadata says"):
+        ids(from_tfds(shard.parent, "train", inputs="id"))
+
+
+def test_mistakes(builder, tmp_path, monkeypatch):
+    with pytest.raises(ValueError, match="Did you mean 'train'"):
+        from_tfds(builder, "trian")
+    with pytest.raises(FileNotFoundError, match=r"dataset_info\.json"):
+        from_tfds(tmp_path, "train")
+    info = shutil.copytree(builder.data_dir, tmp_path / "copy") / "dataset_info.json"
+    info.write_text(info.read_text().replace('"tfrecord"', '"array_record"'))
+    with pytest.raises(ValueError, match="stored as array_record"):
+        from_tfds(info.parent, "train")
+    monkeypatch.setitem(sys.modules, "tensorflow_datasets", None)
+    with pytest.raises(ImportError, match="`tfds` extra"):
+        from_tfds(builder, "train")
+
+
+class AnyChannels(tfds.core.GeneratorBasedBuilder):
+    VERSION = tfds.core.Version("1.0.0")
+
+    def _info(self):
+        features = {
+            "photo": F.Image(shape=(None, None, None)),
+            "sized": F.Image(shape=(2, 3, None)),
+            "frames": F.Sequence(F.Image(shape=(2, 3, None))),
+        }
+        return tfds.core.DatasetInfo(builder=self, features=F.FeaturesDict(features))
+
+    def _split_generators(self, _):
+        channels = {"grey": [1, 1], "rgb": [3, 3], "rgba": [4, 4], "mixed": [3, 4], "grey_alpha": [2]}
+        return {split: self._generate_examples(counts) for split, counts in channels.items()}
+
+    def _generate_examples(self, counts):
+        for n, count in enumerate(counts):
+            pixels = np.random.default_rng(n).integers(0, 255, (2, 3, count), np.uint8)
+            yield n, {"photo": pixels, "sized": pixels, "frames": [pixels] * (n + 1)}
+
+
+def test_images_with_unknown_channels_keep_theirs(tmp_path):
+    built = AnyChannels(data_dir=tmp_path)
+    built.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
+    for split, channels in {"grey": 1, "rgb": 3, "rgba": 4}.items():
+        dataset = from_tfds(built, split, shuffle=False)
+        assert_same_values(dataset, built, split)
+        assert Schema.from_json(dataset.schema.to_json())["photo"] == Image((2, 3), channels, resize="none")
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"differing numbers of channels.*Image\(channels=4\)"):
+        list(from_tfds(built, "mixed"))
+    with pytest.raises(ValueError, match=r"grey images with transparency.*Image\(channels=4\)"):
+        from_tfds(built, "grey_alpha")
+    converted = from_tfds(built, "mixed+grey_alpha", features={"photo": Image(channels=4)})
+    assert next(iter(converted))["photo"].shape == (3, 2, 3, 4)
