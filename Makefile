@@ -21,7 +21,7 @@ demo: $(VENV)/.dev
 test: $(VENV)/.dev
 	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
 
-# Only the tests that need no second process.
+# One case of each test that needs no second process.
 quick: $(VENV)/.dev
 	TEST_QUICKLY=1 $(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
 

@@ -1,8 +1,8 @@
 """Small, self-validating option sets for `parsed_tfrecords`."""
 
 import dataclasses
-import os
 
+from keras_dsops import threads
 from keras_dsops.messages import check_choice, check_int, check_seconds
 
 MAX_THREADS = 4096
@@ -19,6 +19,7 @@ class Tuning:
         intra_op_parallelism: The most threads that one op in the pipeline may use.
         deterministic: `False` lets a batch overtake a slower one.
         reader: `"fast"`, or `"portable"` to read indexed files with TensorFlow's ops alone.
+        parser: `"tensorflow"`, or `"compiled"` to decode numbers with faster code of our own. The batches are equal.
     """
 
     memory_budget: int = 256 * 2**20
@@ -27,6 +28,7 @@ class Tuning:
     intra_op_parallelism: int | None = None
     deterministic: bool = True
     reader: str = "fast"
+    parser: str = "tensorflow"
 
     def __post_init__(self) -> None:
         check_int("memory_budget", self.memory_budget, 1024, 2**40)
@@ -37,6 +39,7 @@ class Tuning:
             check_int("intra_op_parallelism", self.intra_op_parallelism, 0, MAX_THREADS)
         check_choice("deterministic", self.deterministic, (True, False))
         check_choice("reader", self.reader, ("fast", "portable"))
+        check_choice("parser", self.parser, ("tensorflow", "compiled"))
 
 
 def window_bytes(tuning: Tuning) -> int:
@@ -45,8 +48,7 @@ def window_bytes(tuning: Tuning) -> int:
 
 
 def parallel_calls(tuning: Tuning) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return tuning.num_parallel_calls or min(cores or 1, 64)
+    return tuning.num_parallel_calls or threads.cores()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,21 +3,24 @@ import os
 import pathlib
 import warnings
 
-from tests.support.records import example, write
-from tests.support.relay import IS_RELAYED, RelayedFile
-
-os.environ["NO_GCE_CHECK"] = "true"
-os.environ["KERAS_BACKEND"] = os.environ.get("TEST_BACKEND", "tensorflow")
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-
 import hypothesis
 import pytest
+import tensorflow as tf
+from tensorflow.python.eager import context
 
 from keras_dsops.cli.main import main
 from tests.support.forking import spare_the_collector
+from tests.support.quick import IS_QUICK, examples
+from tests.support.records import example, write
+from tests.support.relay import IS_RELAYED, RelayedFile
 
 hypothesis.settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
+    "seeded",
+    max_examples=examples(100),
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
 
@@ -53,7 +56,7 @@ def pytest_configure(config):
 
 def pytest_ignore_collect(collection_path):
     is_relayed = _name(collection_path) in OWN_PROCESS
-    return True if is_relayed and os.environ.get("TEST_QUICKLY") else None
+    return True if is_relayed and IS_QUICK else None
 
 
 def pytest_pycollect_makemodule(module_path, parent):
@@ -63,9 +66,16 @@ def pytest_pycollect_makemodule(module_path, parent):
 
 
 def pytest_collect_file(file_path, parent):
-    if _name(file_path) in ALSO_ON_A_SERVICE and not (os.environ.get(IS_RELAYED) or os.environ.get("TEST_QUICKLY")):
+    if _name(file_path) in ALSO_ON_A_SERVICE and not (os.environ.get(IS_RELAYED) or IS_QUICK):
         return RelayedFile.from_parent(parent, path=file_path, variants={"": {"TEST_SERVICE": "1"}})
     return None
+
+
+def pytest_collection_modifyitems(config, items):
+    if IS_QUICK:
+        last_cases = set({item.nodeid.partition("[")[0]: item for item in items}.values())
+        config.hook.pytest_deselected(items=[item for item in items if item not in last_cases])
+        items[:] = [item for item in items if item in last_cases]
 
 
 def pytest_collection_finish():
@@ -106,3 +116,11 @@ def table(tmp_path):
         for n in range(60)
     ]
     return write(tmp_path / "table", rows), [example({k: v for k, v in row.items() if k != "y"}) for row in rows]
+
+
+@pytest.fixture(autouse=True)
+def no_global_seed():
+    """One that an earlier test set would make TensorFlow warn in this one."""
+    yield
+    if context.global_seed() is not None:
+        tf.random.set_seed(None)

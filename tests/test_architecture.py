@@ -37,7 +37,8 @@ print(state() == before)
 
 # A package imports only from those before it.
 PACKAGES = [
-    *("messages", "options", "internals", "storage", "records", "ops", "features", "schema", "plan", "catalog"),
+    *("messages", "threads", "options", "internals", "kernels", "storage", "records", "ops", "features", "schema"),
+    *("plan", "catalog"),
     *("decode", "cache", "batches", "sources", "passes", "keras_support", "dataset", "distribution", "resuming"),
     *("callbacks", "service", "tfds", "writing", "layers", "serving", "cli", "__main__"),
 ]

@@ -3,8 +3,9 @@
 import keras
 import pytest
 import tensorflow as tf
+from keras import layers
 
-from keras_dsops import Image, Tensor, layers
+from keras_dsops import Image, Tensor
 from keras_dsops.layers import ParseExample
 from tests.support.datasets import first, plain
 from tests.support.paths import FIXTURES

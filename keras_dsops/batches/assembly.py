@@ -39,6 +39,7 @@ class Chunks(NamedTuple):
 
     dataset: tf.data.Dataset
     to_columns: Callable[[Any], Columns]
+    has_control_flow: bool = False
 
     def map(self, function: Callable[[Columns], Any], parser: Parser, tuning: Tuning) -> tf.data.Dataset:
         return stages.apply(
@@ -46,7 +47,7 @@ class Chunks(NamedTuple):
             lambda chunk: function(self.to_columns(chunk)),
             parallel_calls(tuning),
             tuning.deterministic,
-            one_thread=not parser.decodes_one_by_one,
+            one_thread=not (self.has_control_flow or parser.decodes_one_by_one),
         )
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_dsops.ops.buffers import Buffers
+from keras_dsops.storage.buffers import Buffers
 
 _WIDEST_SHARED = 16
 _SPARE_CHUNKS = 8

@@ -61,7 +61,7 @@ def misfits_in_file(shard: Shard, needs: Sequence[Need]) -> Iterator[tuple[int, 
         if isinstance(run, Run):
             if not shard.is_surveyed and run.offset >= shard.surveyed_bytes:
                 return
-            table = wire.tabulate(run.data, run.starts, run.lengths)
+            table = wire.tabulate(run)
             yield from ((run.first + row, fault) for row, fault in misfits_in_run(shard.path, run, needs, table))
 
 

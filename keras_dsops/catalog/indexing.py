@@ -1,21 +1,28 @@
 """Builds indexes, and decides when a stored one will do."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import functools
+import os
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from keras_dsops import storage
+from keras_dsops import storage, threads
 from keras_dsops.messages import DataError, progress, warn
-from keras_dsops.records import framing, index_store, naming, wire
-from keras_dsops.records.framing import Damage, Run
+from keras_dsops.records import framing, index_store, naming
+from keras_dsops.records.framing import Run
 from keras_dsops.records.index import FileIndex, IndexBuilder, edge_checksums
-from keras_dsops.records.survey import Survey
+from keras_dsops.records.wire import SharedSurveyor
+from keras_dsops.storage.buffers import Buffers
+from keras_dsops.threads import Helpers
 
 AUTO_INDEX_BYTES = 8 * 2**30
 MAX_FAULTS_PER_FILE = 100_000
 
 _REMOTE_THREADS = 16
+# How long to wait for another process to index a file, before taking it to have stalled.
+_PATIENCE_SECONDS = 30
+_SLOWEST_BYTES_A_SECOND = 10**7
 _Result = TypeVar("_Result")
 
 
@@ -51,20 +58,19 @@ def build_index(files: naming.Files, *, beside: bool = False) -> int:
 
 
 def for_each_file(function: Callable[[str], _Result], files: Sequence[str], local_threads: int = 1) -> list[_Result]:
-    """Many threads hide the latency of remote files; on local ones they would fight for the interpreter."""
-    threads = local_threads if all(map(storage.is_local, files)) else _REMOTE_THREADS
-    if threads == 1:
-        return [function(path) for path in files]
-    pool = ThreadPoolExecutor(threads)
-    try:
-        return list(pool.map(function, files))
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+    """Many threads hide the latency of remote files."""
+    is_local = all(map(storage.is_local, files))
+    return threads.in_parallel(function, files, local_threads if is_local else max(local_threads, _REMOTE_THREADS))
+
+
+def scanning_threads() -> int:
+    """Each holds a file and a lock open, and the limit on open files can be low."""
+    return max(min(threads.cores(), os.sysconf("SC_OPEN_MAX") // 8 if hasattr(os, "sysconf") else 64), 1)
 
 
 def find_indexes(files: Sequence[str], build: bool | str) -> list[FileIndex | None]:
     """An index for every file, or else for none. `build` is `True`, `False` or `"auto"`."""
-    indexes = dict(zip(files, for_each_file(_fresh_index, files), strict=True))
+    indexes = dict(zip(files, for_each_file(fresh_index, files), strict=True))
 
     def missing() -> list[str]:
         return [path for path, index in indexes.items() if index is None]
@@ -75,70 +81,89 @@ def find_indexes(files: Sequence[str], build: bool | str) -> list[FileIndex | No
 
     if not (build and is_quick()):
         indexes.update(zip(missing(), for_each_file(_copied_index, missing()), strict=True))
-    if missing() and not (build is True or (build and is_quick())):
+    # Data that had an index in an earlier release gets one again, since its saved positions rely on that.
+    if missing() and not (build is True or (build and is_quick()) or all(map(_has_outdated_index, missing()))):
         _refuse_shrunken(missing())
         return [None] * len(files)
-    failures: list[Exception] = []
-    indexes.update(zip(missing(), scan_files(missing(), "Indexing", lambda new: _keep(new, failures)), strict=True))
-    if failures:
-        warn(
-            f"Cannot save the index in {index_store.cache_directory()!r} ({failures[0]}), so it is rebuilt on "
-            "every run. Set KERAS_DSOPS_CACHE to a writable directory."
-        )
+    indexes.update(_build(missing()))
     return [indexes[path] for path in files]
 
 
-def scan_files(
-    files: Sequence[str], activity: str, then: Callable[[FileIndex], FileIndex] = lambda index: index
-) -> list[FileIndex]:
+def _build(files: Sequence[str]) -> dict[str, FileIndex]:
+    """Processes that share the index directory each take the files that no other has, and then wait for the rest."""
+    built: dict[str, FileIndex] = {}
+    failures: list[Exception] = []
+    with _scanning(files, "Indexing") as scan:
+
+        def build(path: str, must_finish: bool) -> None:
+            seconds = _PATIENCE_SECONDS + storage.stamp(path).size / _SLOWEST_BYTES_A_SECOND if must_finish else 0
+            with index_store.claim(path, seconds) as is_free:
+                if is_free or must_finish:
+                    built[path] = fresh_index(path) or keep(scan(path), failures)
+
+        for must_finish in (False, True):
+            left = [path for path in files if path not in built]
+            for_each_file(functools.partial(build, must_finish=must_finish), left, scanning_threads())
+    if failures:
+        warn_of_unsaved_index(failures[0])
+    return built
+
+
+def warn_of_unsaved_index(error: Exception) -> None:
+    warn(
+        f"Cannot save the index in {index_store.cache_directory()!r} ({error}), so the next run will not have it. "
+        "Set KERAS_DSOPS_CACHE to a writable directory."
+    )
+
+
+def scan_files(files: Sequence[str], activity: str) -> list[FileIndex]:
+    with _scanning(files, activity) as scan:
+        return for_each_file(scan, files, scanning_threads())
+
+
+@contextlib.contextmanager
+def _scanning(files: Sequence[str], activity: str) -> Iterator[Callable[[str], FileIndex]]:
+    """Yields a function that indexes one of the files. If they are few, other cores help to survey their records."""
     sizes = dict(zip(files, (stamp.size for stamp in for_each_file(storage.stamp, files)), strict=True))
-    if files:
-        wire.reuse_temporaries()
-    with progress(activity, sum(sizes.values())) as advance:
+    buffers = Buffers(spares=2 * threads.cores())
+    with progress(activity, sum(sizes.values())) as advance, contextlib.closing(Helpers(len(files))) as helpers:
 
         def scan(path: str) -> FileIndex:
-            left = sizes[path]
-
-            def items() -> Iterable[Run | Damage]:
-                nonlocal left
-                for item in framing.scan(path):
+            builder, surveyor, surveys, faults, left = IndexBuilder(path), SharedSurveyor(), [], 0, sizes[path]
+            for item in framing.scan(path, buffers=buffers):
+                if isinstance(item, Run):
+                    surveys.append(helpers.submit(surveyor.add, item))
                     # Runs are uncompressed bytes, so for a compressed file the bar gets ahead and then waits.
-                    step = min(len(item.data), left) if isinstance(item, Run) else 0
+                    advance(step := min(len(item.data), left))
                     left -= step
-                    advance(step)
-                    yield item
+                elif (faults := faults + 1) > MAX_FAULTS_PER_FILE:
+                    builder.add(
+                        dataclasses.replace(item, cause=f"over {MAX_FAULTS_PER_FILE:,} faults so far", lost=None)
+                    )
+                    break
+                builder.add(item)
+            for survey in surveys:
+                survey.result()
+            return builder.finish(surveyor.survey().to_json())
 
-            return then(index_of(path, items()))
-
-        return for_each_file(scan, files, local_threads=2)
-
-
-def survey_run(run: Run) -> Survey:
-    return Survey.of(wire.tabulate(run.data, run.starts, run.lengths))
-
-
-def index_of(path: str, items: Iterable[Run | Damage]) -> FileIndex:
-    builder, survey, faults = IndexBuilder(path), Survey(), 0
-    for item in items:
-        if isinstance(item, Run):
-            survey.add(survey_run(item))
-        elif (faults := faults + 1) > MAX_FAULTS_PER_FILE:
-            builder.add(dataclasses.replace(item, cause=f"over {MAX_FAULTS_PER_FILE:,} faults so far", lost=None))
-            break
-        builder.add(item)
-    return builder.finish(survey.to_json())
+        yield scan
 
 
-def _fresh_index(path: str) -> FileIndex | None:
+def _has_outdated_index(path: str) -> bool:
+    stored = (index_store.load(path, beside=beside) for beside in (False, True))
+    return any(index and index.contents is None and index.stamp.size == storage.stamp(path).size for index in stored)
+
+
+def fresh_index(path: str) -> FileIndex | None:
     stamp = storage.stamp(path)
     stored = (index_store.load(path, beside=beside) for beside in (False, True))
-    return next((index for index in stored if index and index.stamp == stamp), None)
+    return next((index for index in stored if index and index.contents and index.stamp == stamp), None)
 
 
 def _copied_index(path: str) -> FileIndex | None:
     """An index that was copied along with its file. Its checksums still guard every read."""
     index, stamp = index_store.load(path, beside=True), storage.stamp(path)
-    if index and index.stamp.size == stamp.size and index.edges == edge_checksums(path, stamp.size):
+    if index and index.contents and index.stamp.size == stamp.size and index.edges == edge_checksums(path, stamp.size):
         return dataclasses.replace(index, stamp=stamp)
     return None
 
@@ -157,7 +182,8 @@ def _refuse_shrunken(files: Sequence[str]) -> None:
     for_each_file(check, files)
 
 
-def _keep(index: FileIndex, failures: list[Exception]) -> FileIndex:
+def keep(index: FileIndex, failures: list[Exception]) -> FileIndex:
+    """Saves a new index, unless an older one shows that the file has been cut short."""
     if cut := index_store.find_cut(index_store.load(index.path, beside=True), index):
         cause = f"{cut.cause}; if that is intended, call `build_index(files, beside=True)`"
         index = dataclasses.replace(index, damage=(dataclasses.replace(cut, cause=cause),))

@@ -21,6 +21,7 @@ from keras_dsops.records.framing import Damage
 from keras_dsops.records.index import FileIndex
 from keras_dsops.records.survey import Survey
 from keras_dsops.records.watch import Watch
+from keras_dsops.records.wire import Surveyor
 
 EXACT_SURVEY_BYTES = 64 * 2**20
 
@@ -127,7 +128,7 @@ def open_shards(
         return [_indexed(index) for index in indexes if index]
     if sample_bytes is None:
         sample_bytes = sample_bytes_for([stamp.size for stamp in indexing.for_each_file(storage.stamp, files)])
-    return indexing.for_each_file(lambda path: _sampled(path, sample_bytes), files)
+    return indexing.for_each_file(lambda path: _sampled(path, sample_bytes), files, indexing.scanning_threads())
 
 
 def sample_bytes_for(sizes: Sequence[int]) -> int:
@@ -141,7 +142,7 @@ def _indexed(index: FileIndex) -> Shard:
 
 
 def _sampled(path: str, sample_bytes: int) -> Shard:
-    survey, damage, size, is_whole = Survey(), [], 0, True
+    surveyor, damage, size, is_whole = Surveyor(), [], 0, True
     watch = Watch(path)
     with contextlib.closing(framing.scan(path, min(sample_bytes, framing.RUN_BYTES), watch)) as items:
         for item in items:
@@ -150,12 +151,12 @@ def _sampled(path: str, sample_bytes: int) -> Shard:
             elif size * 2 > sample_bytes:
                 is_whole = False
             else:
-                survey.add(indexing.survey_run(item))
+                surveyor.add(item)
                 size += len(item.data)
             if not is_whole or len(damage) > indexing.MAX_FAULTS_PER_FILE:
                 is_whole = False
                 break
-    return Shard(path, watch.size, survey, size, is_whole, tuple(damage), watch=watch)
+    return Shard(path, watch.size, surveyor.survey(), size, is_whole, tuple(damage), watch=watch)
 
 
 def record_bytes(shards: Sequence[Shard]) -> int:

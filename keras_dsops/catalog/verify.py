@@ -1,12 +1,13 @@
 """`verify`."""
 
 from keras_dsops.catalog import faults, indexing, shards
+from keras_dsops.features.needs import needs_of_any_reader
 from keras_dsops.records import index_store, naming
 from keras_dsops.records.framing import Damage
 
 
 def verify(files: naming.Files) -> list[Damage]:
-    """Reads every byte of the files, and lists all damage and all records that are not Examples.
+    """Reads every byte of the files, and lists all damage and all records that TensorFlow cannot parse.
 
     A plain file that was cut exactly between two records is noticed only if it has an index from before.
 
@@ -20,7 +21,11 @@ def verify(files: naming.Files) -> list[Damage]:
     for index in indexing.scan_files(naming.resolve(files), "Verifying"):
         [shard] = shards.open_shards([index.path], [index])
         foreign = faults.foreign_file(shard)
-        non_examples = [foreign] if foreign else [fault for _, fault in faults.misfits_in_file(shard, [])]
+        non_examples = (
+            [foreign]
+            if foreign
+            else [fault for _, fault in faults.misfits_in_file(shard, needs_of_any_reader(shard.survey))]
+        )
         cuts = (index_store.find_cut(index_store.load(index.path, beside=beside), index) for beside in (True, False))
         damage = [*filter(None, cuts)][:1] or index.damage
         found += sorted([*damage, *non_examples], key=lambda fault: fault.offset)

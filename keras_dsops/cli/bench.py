@@ -17,7 +17,7 @@ from keras_dsops.ops.rows import row_count
 
 _ADVICE = {
     "read": "Try `cache=`, faster storage, uncompressed files, or a larger `Tuning(cycle_length=...)`.",
-    "parse": "Try `cache=`, fewer features in `inputs`, or storing many numbers as one list.",
+    "parse": 'Try `Tuning(parser="compiled")` for numbers, `cache=`, or fewer features in `inputs`.',
     "decode": "Try `cache=`, storing smaller images, or `service=`.",
 }
 

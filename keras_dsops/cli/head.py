@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from google.protobuf.message import DecodeError
 from rich.console import Console
 
 from keras_dsops.catalog.faults import misfits_in_run
@@ -29,11 +30,17 @@ def _records(path: str) -> Iterator[dict[str, Any]]:
     for run in framing.scan(path, 2**16):
         if isinstance(run, framing.Damage):
             raise DataError(str(run))
-        non_examples = dict(misfits_in_run(path, run, [], wire.tabulate(run.data, run.starts, run.lengths)))
+        non_examples = dict(misfits_in_run(path, run, [], wire.tabulate(run)))
         for row, payload in enumerate(run.payloads()):
             if row in non_examples:
                 raise DataError(str(non_examples[row]))
-            proto = tf.train.SequenceExample.FromString(payload)
+            try:
+                proto = tf.train.SequenceExample.FromString(payload)
+            except DecodeError as error:
+                raise DataError(
+                    f"{path!r}, record {run.first + row}: protobuf cannot show it. `keras-dsops verify` tells whether "
+                    "TensorFlow can read it."
+                ) from error
             lists = sorted(proto.feature_lists.feature_list.items())
             yield {
                 "path": path,

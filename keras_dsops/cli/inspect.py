@@ -13,6 +13,7 @@ from keras_dsops.catalog.evidence import gather_evidence
 from keras_dsops.cli.output import counted, image_format, line, show_damage, table
 from keras_dsops.features.image import Image
 from keras_dsops.features.kinds import feature_of
+from keras_dsops.kernels.layouts import UNSET
 from keras_dsops.messages import DataError
 from keras_dsops.records import framing, naming, wire
 from keras_dsops.schema.inference import Evidence
@@ -53,7 +54,7 @@ def _feature(evidence: Evidence, name: str) -> dict[str, Any]:
     kind, usage = survey.main_usage(name)
     kinds = {wire.KIND_NAMES[k]: u.records for k, u in survey.features[name, survey.is_list(name)].items() if k}
     about: dict[str, Any] = {"dtype": None, "shape": None, "missing": survey.missing(name), "image": None}
-    if kind == wire.UNSET:
+    if kind == UNSET:
         return about | {"note": "never has a value"}
     about["dtype"], about["shape"], note = describe(feature_of(name, evidence.infer(name), survey.is_list(name)))
     notes = [note, f"{usage.fewest} to {usage.most} values" * (usage.fewest < usage.most)]

@@ -71,7 +71,7 @@ def parsed_tfrecords(
     """
     request = Request(**{name: value for name, value in locals().items() if name != "files"})
     found = naming.resolve(files)
-    return request.datasets(open_shards(found, request.source_options.indexes(found, build="auto")))
+    return request.datasets(lambda options: open_shards(found, options.indexes(found, build="auto")))
 
 
 def request_with_defaults(**keywords: Any) -> Request:

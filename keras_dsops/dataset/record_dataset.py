@@ -103,7 +103,7 @@ class RecordDataset(DerivedDataset):
     def _only(self, inputs: Selector | None) -> tf.data.Dataset:
         recipe = self._recipe
         inputs = inputs or recipe.roles.inputs
-        parser = Parser(self.schema.select(names_in(inputs, "inputs")))
+        parser = Parser(self.schema.select(names_in(inputs, "inputs")), never_empty=recipe.parser.never_empty)
         only = dataclasses.replace(
             recipe, source=recipe.source.direct(), parser=parser, roles=Roles(inputs), transform=None, feeds_model=False
         ).rebatched(batch_size=bulk_rows(recipe.row_bytes), remainder="keep", shuffle=False)

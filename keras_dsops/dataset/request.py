@@ -25,7 +25,7 @@ from keras_dsops.plan.split import Split
 from keras_dsops.plan.window import Batching
 from keras_dsops.schema.assumptions import Assumptions
 from keras_dsops.schema.inference import Evidence
-from keras_dsops.schema.schema import Schema, required_by
+from keras_dsops.schema.schema import Schema, record_needs, required_by
 from keras_dsops.schema.targets import may_fill_unasked
 from keras_dsops.sources.choice import SourceOptions
 
@@ -91,31 +91,21 @@ class Request:
         skip = self.on_error if isinstance(self.on_error, Skip) else None
         return SourceOptions(self.index, self.cache, service, self.tuning or Tuning(), skip)
 
-    def datasets(self, shards: Sequence[Shard], stored: Schema | None = None) -> Any:
-        options, skip = self.source_options, self.source_options.skip
-        faults.refuse_unreadable(shards, skip)
-        evidence = gather_evidence(shards, stored)
-        if not evidence.survey.records:
-            raise DataError(f"There are no records in {describe_files(shards)}.")
-        roles, schema, assumptions = self._choose_features(evidence)
-        shards, skipped = faults.exclude_misfits(shards, Parser(schema).needs, skip)
-        skipped.report()
+    def datasets(self, open_shards: Callable[[SourceOptions], Sequence[Shard]], stored: Schema | None = None) -> Any:
+        recipe_of = self._recipes(open_shards(self.source_options), stored)
         seed = random.randrange(2**31) if self.seed is None else int(self.seed)
 
+        def streamed_twin(subset: str | None, shuffle: bool) -> Recipe:
+            tuning = dataclasses.replace(self.source_options.tuning, reader="fast")
+            twin = dataclasses.replace(self, index=False, cache=False, service=None, tuning=tuning)
+            return twin._recipes(open_shards(twin.source_options), stored)(subset, shuffle)
+
         def dataset(subset: str | None, shuffle: bool) -> RecordDataset:
-            split = Split(float(self.validation_split), subset) if subset and self.validation_split else None
-            part = [dataclasses.replace(shard, split=split) for shard in shards]
-            batching, training = Batching(int(self.batch_size), self.remainder, shuffle), self._is_training(subset)
-            _refuse_empty(part, batching, subset)
-            parser = Parser(schema, augment=bool(training))
-            source = options.source(part, parser, assumptions)
-            transform = None if self.transform is None else Transform(self.transform, training)
-            recipe = Recipe(
-                source, source.plan(batching), skipped.faults, parser, roles, training, transform, options.tuning
-            )
+            twin = functools.partial(streamed_twin, subset, shuffle)
+            recipe = dataclasses.replace(recipe_of(subset, shuffle), streamed_twin=twin)
             built = RecordDataset(recipe, Cursor(seed, self.seed is not None))
-            if transform and transform.is_random:
-                _warn_of_unwanted_randomness(training)
+            if recipe.transform and recipe.transform.is_random:
+                _warn_of_unwanted_randomness(recipe.training)
             return built
 
         if self.remainder == "pad" and not requests_are_visible():
@@ -126,6 +116,32 @@ class Request:
         if self.subset == "both":
             return dataset("training", self.shuffle), dataset("validation", False)
         return dataset(self.subset, self.shuffle)
+
+    def _recipes(self, shards: Sequence[Shard], stored: Schema | None) -> Callable[[str | None, bool], Recipe]:
+        """Checks the shards, and gives a function from a subset and whether to shuffle it to a recipe."""
+        options = self.source_options
+        faults.refuse_unreadable(shards, options.skip)
+        evidence = gather_evidence(shards, stored)
+        if not evidence.survey.records:
+            raise DataError(f"There are no records in {describe_files(shards)}.")
+        roles, schema, assumptions = self._choose_features(evidence)
+        never_empty = evidence.survey.never_empty()
+        shards, skipped = faults.exclude_misfits(shards, record_needs(schema), options.skip)
+        skipped.report()
+
+        def recipe(subset: str | None, shuffle: bool) -> Recipe:
+            split = Split(float(self.validation_split), subset) if subset and self.validation_split else None
+            part = [dataclasses.replace(shard, split=split) for shard in shards]
+            batching, training = Batching(int(self.batch_size), self.remainder, shuffle), self._is_training(subset)
+            _refuse_empty(part, batching, subset)
+            parser = Parser(schema, bool(training), never_empty)
+            source = options.source(part, parser, assumptions)
+            transform = None if self.transform is None else Transform(self.transform, training)
+            return Recipe(
+                source, source.plan(batching), skipped.faults, parser, roles, training, transform, options.tuning
+            )
+
+        return recipe
 
     def _is_training(self, subset: str | None) -> bool | None:
         """`None` if nothing says."""

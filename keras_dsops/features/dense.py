@@ -1,6 +1,5 @@
 """`tf.io.FixedLenFeature` and `tf.io.FixedLenSequenceFeature`."""
 
-import dataclasses
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -8,8 +7,8 @@ from typing import Any
 import tensorflow as tf
 
 from keras_dsops.features.base import Feature
-from keras_dsops.features.needs import Need, dense_need
-from keras_dsops.features.shaping import in_steps, shaped, with_default
+from keras_dsops.features.needs import Need, dense_need, filled_key
+from keras_dsops.features.shaping import in_steps, shaped
 from keras_dsops.ops import specs
 
 
@@ -21,11 +20,10 @@ class Fixed(Feature):
 
     def needs(self) -> list[Need]:
         need = dense_need(self.name, self.dtype, math.prod(self.spec.shape), False, self.is_list)
-        return [dataclasses.replace(need, optional=self.has_default)]
+        return [need.with_default(self.spec.default_value)]
 
     def column(self, parsed: Mapping[str, Any], epoch_seed: tf.Tensor | None = None) -> Any:
-        stored = parsed[self.name]
-        return with_default(self.name, self.spec, stored) if self.has_default else shaped(stored, self.spec.shape)
+        return shaped(parsed[filled_key(self.name) if self.has_default else self.name], self.spec.shape)
 
     def describe(self) -> tuple[str, str]:
         return str(self.spec.shape), f"default {self.spec.default_value!r}" if self.has_default else ""

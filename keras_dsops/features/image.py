@@ -10,8 +10,8 @@ import tensorflow as tf
 from keras_dsops.features.base import Encoded, Samples, item_of
 from keras_dsops.features.needs import Need
 from keras_dsops.features.pixels import decode_images
+from keras_dsops.kernels.layouts import BYTES
 from keras_dsops.messages import DataError, check_choice, check_int
-from keras_dsops.records import wire
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +81,7 @@ class ImageFeature(Encoded):
 
     def completed_item(self, samples: Samples) -> Image:
         image, (kind, usage) = self.spec, samples.survey.main_usage(self.name)
-        has_bytes = kind == wire.BYTES and usage.filled
+        has_bytes = kind == BYTES and usage.filled
         if isinstance(image, UnconvertedImage) and image == item_of(samples.stored.get(self.name)) and has_bytes:
             image = dataclasses.replace(image, channels=self._stored_channels(samples))
         if image.size is not None:

@@ -15,7 +15,7 @@ _KINDS: list[type[Feature]] = [Fixed, PaddedSteps, Ragged, Sparse, ImageFeature,
 # The classes that schema JSON can name.
 JSON_TYPES = {
     spec_type.__name__: spec_type
-    for kind in [*_KINDS, RepeatedFeature]
+    for kind in list[type[Feature]]([*_KINDS, RepeatedFeature])
     if kind.can_be_saved
     for spec_type in (*kind.spec_types, *kind.part_types)
 }

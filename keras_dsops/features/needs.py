@@ -7,28 +7,42 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from keras_dsops.kernels.layouts import BROKEN_LISTS, BYTES, FLOAT, FOREIGN, INT64, MALFORMED, UNSET
 from keras_dsops.records import wire
 from keras_dsops.records.survey import Survey
 
-KINDS = {tf.string: wire.BYTES, tf.float32: wire.FLOAT, tf.int64: wire.INT64}
+KINDS = {tf.string: BYTES, tf.float32: FLOAT, tf.int64: INT64}
 DTYPES = {kind: dtype for dtype, kind in KINDS.items()}
 
 
 @dataclasses.dataclass(frozen=True)
 class Need:
-    """One key must hold `dtype`: exactly `size` values (each step, in a feature list), or any `multiple`."""
+    """One key must hold `dtype`: exactly `size` values (each step, in a feature list), or any `multiple`.
+
+    A record may lack it if it is `optional`. It is then parsed as the `size` values of `default`, if there is one.
+    """
 
     key: str
-    dtype: tf.DType
+    dtype: tf.DType | None  # `None` takes any kind that is not malformed.
     is_list: bool
     size: int | None = None
     multiple: int = 1
     optional: bool = True
+    default: tuple[Any, ...] | None = None
+
+    def with_default(self, default: Any) -> "Need":
+        """One value stands for all. `None` changes nothing."""
+        if default is None:
+            return self
+        values = np.array(default, object).ravel().tolist()
+        return dataclasses.replace(self, optional=True, default=tuple(values * ((self.size or 1) // len(values))))
 
     def rejects(self, kind: Any, fewest: Any, most: Any, divisor: Any) -> Any:
         """Works on one summary, or on arrays with a row for each record."""
+        if self.dtype is None:
+            return kind == MALFORMED
         wrong_count = (fewest != self.size) | (most != self.size) if self.size else divisor % self.multiple != 0
-        return ((kind != wire.UNSET) & (kind != KINDS[self.dtype])) | ((most > 0) & wrong_count)
+        return ((kind != UNSET) & (kind != KINDS[self.dtype])) | ((most > 0) & wrong_count)
 
     def is_met_by(self, survey: Survey) -> bool:
         kinds = survey.features.get((self.key, self.is_list), {})
@@ -39,6 +53,11 @@ class Need:
     def __str__(self) -> str:
         count = str(self.size) if self.size else f"a multiple of {self.multiple}" if self.multiple > 1 else "a list of"
         return _values(count, KINDS[self.dtype], self.is_list and bool(self.size))
+
+
+def filled_key(key: str) -> str:
+    """Where a need with a default is found among the parsed values. Another spec may read the same key as it is."""
+    return f"{key}\0filled"
 
 
 def dense_need(name: str, dtype: tf.DType, size: int, varies: bool, is_list: bool) -> Need:
@@ -54,26 +73,42 @@ def dense_need(name: str, dtype: tf.DType, size: int, varies: bool, is_list: boo
 
 
 def all_met(needs: Sequence[Need], survey: Survey) -> bool:
-    return not survey.foreign and all(need.is_met_by(survey) for need in needs)
+    if survey.foreign or (survey.broken_lists and any(need.is_list for need in needs)):
+        return False
+    return all(need.is_met_by(survey) for need in needs)
+
+
+def needs_of_any_reader(survey: Survey) -> list[Need]:
+    """Needs that a record fails only if a feature that the records have could not be read from it."""
+    broken = [key for key, kinds in survey.features.items() if MALFORMED in kinds]
+    broken += [("", True)] * bool(survey.broken_lists and any(is_list for _, is_list in survey.features))
+    return [Need(name, None, is_list) for name, is_list in broken]
 
 
 def misfits(needs: Sequence[Need], table: wire.Table) -> Iterator[tuple[int, str]]:
     """Each record that falls short, in order, with what was expected and found."""
-    records = len(table.foreign)
+    records = len(table.verdicts)
+    is_foreign = table.verdicts == FOREIGN
+    if any(need.is_list for need in needs):
+        is_foreign |= table.verdicts == BROKEN_LISTS
     failed_need, failed_row = np.full(records, -1), np.full(records, -1)
-    columns = {key: number for number, key in enumerate(table.keys)}
     for number, need in enumerate(needs):
-        rows = np.flatnonzero(table.column == columns.get((need.key, need.is_list), -1))
+        if need.is_met_by(table.survey):
+            continue
+        rows = np.flatnonzero(table.column == table.columns.get((need.key, need.is_list), -1))
         if not need.optional:
             missing = np.bincount(table.record[rows], table.most[rows], records) == 0
             failed_need[missing], failed_row[missing] = number, -1
         rows = rows[need.rejects(table.kind[rows], table.fewest[rows], table.most[rows], table.most[rows])]
         failed_need[table.record[rows]], failed_row[table.record[rows]] = number, rows
-    for record in np.flatnonzero(table.foreign | (failed_need >= 0)).tolist():
-        if table.foreign[record]:
+    for record in np.flatnonzero(is_foreign | (failed_need >= 0)).tolist():
+        if is_foreign[record]:
             yield record, "expected a tf.train.Example or SequenceExample, but found other bytes"
             continue
         need, row = needs[failed_need[record]], failed_row[record]
+        if row >= 0 and table.kind[row] == MALFORMED:
+            yield record, f"feature {need.key!r} is malformed, so TensorFlow cannot read it; write the record again"
+            continue
         if row < 0:
             found = "it missing; give it a default in `features`, as in `tf.io.FixedLenFeature(shape, dtype, default)`"
         else:

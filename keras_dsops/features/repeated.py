@@ -7,8 +7,8 @@ from typing import Any
 import tensorflow as tf
 
 from keras_dsops.features.base import Encoded, Feature, Repeated, Samples
-from keras_dsops.features.needs import Need
-from keras_dsops.features.shaping import in_steps, shaped, with_default
+from keras_dsops.features.needs import Need, filled_key
+from keras_dsops.features.shaping import in_steps, shaped
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,15 +23,15 @@ class RepeatedFeature(Feature):
         [need], length = self.item.needs(), self.spec.length
         if self.is_list:
             return [need]
-        return [dataclasses.replace(need, size=length, optional=length is None or self.has_default)]
+        need = dataclasses.replace(need, size=length, optional=length is None, default=None)
+        return [need if length is None else need.with_default(self.item.stored_default)]
 
     def column(self, parsed: Mapping[str, Any], epoch_seed: tf.Tensor | None = None) -> Any:
-        stored, length, fill = parsed[self.name], self.spec.length, self.item.stored_default
+        length, fill = self.spec.length, self.item.stored_default
+        stored = parsed[filled_key(self.name) if length and self.has_default else self.name]
         if length is None:
             encoded = in_steps(self.name, stored, [], fill)
             return encoded.with_values(self.item.decode(encoded.values, epoch_seed))
-        if self.has_default:
-            stored = with_default(self.name, tf.io.FixedLenFeature([length], tf.string, [fill] * length), stored)
         items = self.item.decode(tf.reshape(stored, [-1]), epoch_seed)
         if isinstance(items, tf.RaggedTensor):
             return tf.RaggedTensor.from_row_lengths(items, tf.fill(tf.shape(stored)[:1], tf.cast(length, tf.int64)))

@@ -12,15 +12,6 @@ def shaped(values: tf.Tensor, shape: Any) -> tf.Tensor:
     return values if values.shape[1:].as_list() == list(shape) else tf.reshape(values, [-1, *shape])
 
 
-def with_default(name: str, feature: tf.io.FixedLenFeature, stored: tf.RaggedTensor) -> tf.Tensor:
-    lengths, size = stored.row_lengths(), math.prod(feature.shape)
-    present = tf.minimum(lengths, 1)
-    with require(lengths == present * size, f"Feature {name!r} must hold {size} value(s), or none."):
-        values = tf.reshape(stored.values, [-1, *feature.shape])
-    choices = tf.concat([tf.constant([feature.default_value], feature.dtype), values], 0)
-    return tf.gather(choices, tf.cumsum(present) * present)
-
-
 def in_steps(name: str, stored: tf.RaggedTensor, shape: list[int], fill: Any) -> tf.RaggedTensor:
     """Groups a flat list, or a feature list, into `[batch, (steps), *shape]`."""
     size = math.prod(shape)

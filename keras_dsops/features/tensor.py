@@ -11,12 +11,12 @@ from google.protobuf.message import DecodeError
 from tensorflow.core.framework import tensor_pb2
 
 from keras_dsops.features.base import Encoded, Samples
-from keras_dsops.features.needs import DTYPES, Need, dense_need
-from keras_dsops.features.shaping import in_steps, shaped, with_default
+from keras_dsops.features.needs import DTYPES, Need, dense_need, filled_key
+from keras_dsops.features.shaping import in_steps, shaped
+from keras_dsops.kernels.layouts import BYTES
 from keras_dsops.messages import DataError, check_choice, check_int
 from keras_dsops.ops.common import require, scope_for
 from keras_dsops.ops.specs import MAX_VALUES
-from keras_dsops.records import wire
 
 LIST_ENCODINGS = {"int64_list": tf.int64, "float_list": tf.float32, "bytes_list": tf.string}
 LIST_ENCODING_OF = {dtype: encoding for encoding, dtype in LIST_ENCODINGS.items()}
@@ -89,22 +89,20 @@ class TensorFeature(Encoded):
         if spec.encoding is None:
             raise ValueError(f"Feature {name!r} needs an `encoding`, since there is no data to tell it from.")
         if self._list_dtype is None:
-            return [Need(name, tf.string, self.is_list, 1, optional=self.is_list or self.has_default)]
+            need = Need(name, tf.string, self.is_list, 1, optional=self.is_list)
+            return [need if self.is_list else need.with_default(self.stored_default)]
         if spec.shape == (None, None):
             if not self.is_list:
                 raise ValueError(f"Feature {name!r} has two unknown sizes, which only a feature list can have.")
             return [Need(name, self._list_dtype, True)]
         need = dense_need(name, self._list_dtype, spec.step_size, spec.varies, self.is_list)
-        return [dataclasses.replace(need, optional=need.optional or self.has_default)]
+        return [need if spec.varies else need.with_default(self.stored_default)]
 
     def column(self, parsed: Mapping[str, Any], epoch_seed: tf.Tensor | None = None) -> Any:
-        name, spec, stored, fill = self.name, self.spec, parsed[self.name], self.stored_default
+        name, spec, fill = self.name, self.spec, self.stored_default
+        stored = parsed[filled_key(name) if self.has_default and not (self._list_dtype and spec.varies) else name]
         if self._list_dtype is None:
-            whole = tf.io.FixedLenFeature([], tf.string, fill)
-            return self.decode(with_default(name, whole, stored) if self.has_default else stored, None)
-        if not spec.varies and self.has_default:
-            whole = tf.io.FixedLenFeature(spec.shape, self._list_dtype, np.full(spec.shape, fill).tolist())
-            stored = with_default(name, whole, stored)
+            return self.decode(stored, None)
         if spec.shape != (None, None):
             stored = in_steps(name, stored, spec.step_shape, fill) if spec.varies else shaped(stored, spec.step_shape)
         return tf.ragged.map_flat_values(lambda values: _cast(name, values, self.dtype), stored)
@@ -138,11 +136,11 @@ class TensorFeature(Encoded):
         if spec.encoding:
             return spec
         kind, usage = samples.survey.main_usage(name)
-        if kind == wire.BYTES and usage.filled and _is_tensor_proto(samples.first_bytes(name)[0]):
+        if kind == BYTES and usage.filled and _is_tensor_proto(samples.first_bytes(name)[0]):
             return dataclasses.replace(spec, encoding="serialized")
         if spec.dtype == "string":
             return dataclasses.replace(spec, encoding="bytes_list")
-        return dataclasses.replace(spec, encoding=LIST_ENCODING_OF[DTYPES[kind]] if kind > wire.BYTES else "raw")
+        return dataclasses.replace(spec, encoding=LIST_ENCODING_OF[DTYPES[kind]] if kind > BYTES else "raw")
 
     @property
     def stored_default(self) -> Any:

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from keras_dsops.ops.buffers import watched_integer
+from keras_dsops.storage.buffers import watched_integer
 
 _QUIET_SECONDS = 0.05
 _LONGEST_CALL_SECONDS = 10

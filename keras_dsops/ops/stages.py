@@ -9,9 +9,9 @@ import numpy as np
 import tensorflow as tf
 
 from keras_dsops import internals
-from keras_dsops.ops.buffers import watched_integer
 from keras_dsops.ops.common import determinism, variant_of
 from keras_dsops.ops.python_calls import call_python, is_exiting
+from keras_dsops.storage.buffers import watched_integer
 
 
 def _stage(op: Callable[..., tf.Tensor], dataset: tf.data.Dataset, traced: Any, spec: Any, **options: Any) -> Any:
@@ -32,7 +32,10 @@ def apply(
     deterministic: bool = True,
     one_thread: bool = True,
 ) -> tf.data.Dataset:
-    """A map. On `one_thread` small ops cost less, but an error does not name the op that raised it."""
+    """A map. On `one_thread` small ops cost less, but an error does not name the op that raised it.
+
+    A parallel map on `one_thread` must have no `tf.cond` or loop: those wait for the same threads, and hang.
+    """
     return apply_traced(dataset, *internals.trace(function, dataset.element_spec), calls, deterministic, one_thread)
 
 
@@ -142,7 +145,11 @@ def cancellable_reader(dataset: tf.data.Dataset, cancellation: Any) -> Callable[
 
 
 def untuned(dataset: tf.data.Dataset) -> tf.data.Dataset:
-    """Our stages have their sizes already, and the tuner's thread holds up an iterator's end while it sleeps."""
+    """Our stages have their sizes and shapes already.
+
+    The tuner's thread would hold up an iterator's end while it sleeps, and rewriting the graph would delay its start.
+    """
     options = tf.data.Options()
     options.autotune.enabled = False
+    options.experimental_optimization.apply_default_optimizations = False
     return dataset.with_options(options)

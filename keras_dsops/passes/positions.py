@@ -12,17 +12,23 @@ from keras_dsops.schema.schema import canonical
 VERSION = 1
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Positions:
-    """Describes and restores the places of one dataset."""
+    """Describes and restores the places of one dataset.
 
-    _recipe: Recipe
-    cursor: Cursor
+    A streamed pass leaves an index, so the next run finds the same files indexed. If it then seeks a position that was
+    saved while streaming, it takes on the streamed order, and describes its positions as that run did.
+    """
+
+    def __init__(self, recipe: Recipe, cursor: Cursor) -> None:
+        self._recipe, self._ordering, self.cursor = recipe, recipe, cursor
 
     @property
     def facts(self) -> dict[str, Any]:
         """All but the seed that decides which values each batch holds."""
-        recipe = self._recipe
+        return self._facts_of(self._ordering)
+
+    @staticmethod
+    def _facts_of(recipe: Recipe) -> dict[str, Any]:
         return {
             **recipe.source.facts(),
             "features": digest([canonical(recipe.parser.schema), vars(recipe.roles)]),
@@ -84,7 +90,8 @@ class Positions:
         if position["version"] != VERSION:
             raise ValueError(f"The position has version {position['version']!r}, not {VERSION}. Upgrade keras_dsops.")
         seed, steps = check_int("seed", position["seed"], -(2**63), 2**64 - 1), self._recipe.plan.steps
-        current = self.facts | {"seed": self.cursor.seed if self.cursor.is_seeded else seed}
+        ordering = self._recipe if position["data"].get("indexed", True) else self._streamed_twin()
+        current = self._facts_of(ordering) | {"seed": self.cursor.seed if self.cursor.is_seeded else seed}
         saved, step = position["data"] | {"seed": seed}, position["step"]
         if "lost_records" in current and "lost_records" not in saved:
             warn(
@@ -96,5 +103,23 @@ class Positions:
             raise ValueError(
                 f"The position was saved for other data or arguments: {changes}. Change them back, or start afresh."
             )
-        epoch = check_int("epoch", position["epoch"], 0, 2**62)
-        self.cursor.seek(seed, epoch, check_int("step", step, 0, steps or 2**62))
+        epoch, step = check_int("epoch", position["epoch"], 0, 2**62), check_int("step", step, 0, steps or 2**62)
+        if not self._recipe.source.follow(None if ordering is self._recipe else ordering.source):
+            raise ValueError(
+                "The position was saved while the files were streamed, which `cache`, `service` and the portable "
+                "reader cannot do. Leave those out, or start afresh."
+            )
+        self._ordering = ordering
+        self.cursor.seek(seed, epoch, step)
+
+    def _streamed_twin(self) -> Recipe:
+        recipe = self._recipe
+        if not (recipe.source.can_seek and recipe.streamed_twin):
+            return recipe
+        twin = recipe.streamed_twin()
+        if twin.parser.column_specs != recipe.parser.column_specs:
+            raise ValueError(
+                "The position was saved while the files were streamed, and their index shows other features than the "
+                "sample did. Pass `index=False` to carry on as before, or start afresh."
+            )
+        return twin

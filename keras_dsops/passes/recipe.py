@@ -1,7 +1,7 @@
 """Everything that was decided about a dataset, from which the graph of a pass is built."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -26,6 +26,7 @@ class Recipe:
         plan: Which of them make each batch.
         skipped: The faults that `Skip` allowed.
         training: Whether the data is trained on; `None` if nothing says.
+        streamed_twin: Makes the recipe that the same call gives when the files have no index.
         share: The rows of each batch that this process reads.
         feeds_model, drops_fillers: As in `Assembly`.
     """
@@ -38,6 +39,7 @@ class Recipe:
     training: bool | None
     transform: Transform | None
     tuning: Tuning
+    streamed_twin: Callable[[], "Recipe"] | None = None
     share: Share = WHOLE
     feeds_model: bool = True
     drops_fillers: bool = False

@@ -38,7 +38,7 @@ class Traits:
     @classmethod
     def of(cls, recipe: Recipe) -> "Traits":
         source, batching, transform = recipe.source, recipe.plan.batching, recipe.transform
-        ways = source.ways_to_speed_up(recipe.parser)
+        ways = source.ways_to_speed_up(recipe.parser, recipe.tuning)
         if transform:
             ways.append("moving `transform` into the model")
         if batching.batch_size < 256 and not recipe.parser.decodes_one_by_one:

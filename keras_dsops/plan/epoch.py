@@ -10,10 +10,11 @@ Saved positions rely on these orders, so they never change.
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from keras_dsops import threads
 from keras_dsops.plan import hashing
 from keras_dsops.plan.blocks import OPEN_FILES, Blocks, shuffle_blocks, starts_of
 from keras_dsops.plan.window import Batching, Share, Window
@@ -57,10 +58,10 @@ class EpochPlan:
                 seed = hashing.derive(epoch_seed, "window", number)
                 mixed = hashing.permutation(hashing.derive(seed), len(ids))
                 ids, records, before, after = ids[mixed], records[mixed], before[mixed], after[mixed]
-                order = shuffle_in_lanes(seed, end - begin, batch_size, lanes)
+                order = shuffle_in_lanes(seed, end - begin, batch_size, lanes, _stepping_over(records, before, after))
             else:
-                order = np.arange(end - begin)
-            order = _stepping_over(order[: steps * batch_size], records, before, after)
+                order = _stepping_over(records, before, after)(np.arange(end - begin))
+            order = order[: steps * batch_size]
             batch_starts = np.minimum(np.arange(steps + 1) * batch_size, len(order))
             yield Window(ids, records, order, batch_starts, step)
 
@@ -80,28 +81,37 @@ class EpochPlan:
         return 1 << (most.bit_length() - 1)
 
 
-def shuffle_in_lanes(seed: int, count: int, batch_size: int, lanes: int) -> np.ndarray:
-    """An order of `range(count)`. Lane `i` is the `i`th stretch of that, and fills the `i`th stretch of each batch."""
+def shuffle_in_lanes(
+    seed: int, count: int, batch_size: int, lanes: int, renumber: Callable[[np.ndarray], np.ndarray]
+) -> np.ndarray:
+    """Shuffles `renumber(range(count))`. Lane `i` is its `i`th stretch, and fills the `i`th stretch of each batch."""
     full_steps, remainder = divmod(count, batch_size)
     order = np.empty(count, np.int64)
     full_batches, short_batch = order[: count - remainder].reshape(full_steps, batch_size), order[count - remainder :]
-    for lane in range(lanes):
+
+    def fill(lane: int) -> None:
         rows, short_rows = (Share(lane, lane + 1, lanes).rows(size) for size in (batch_size, remainder))
         begin, in_full_batches = full_steps * rows.start + short_rows.start, full_steps * len(rows)
-        shuffled = begin + hashing.permutation(seed, in_full_batches + len(short_rows), begin)
+        shuffled = renumber(begin + hashing.permutation(seed, in_full_batches + len(short_rows), begin))
         full_batches[:, rows.start : rows.stop] = shuffled[:in_full_batches].reshape(full_steps, len(rows))
         short_batch[short_rows.start : short_rows.stop] = shuffled[in_full_batches:]
+
+    threads.in_parallel(fill, range(lanes), hashing.threads_for(count))
     return order
 
 
-def _stepping_over(order: np.ndarray, records: np.ndarray, before: np.ndarray, after: np.ndarray) -> np.ndarray:
+def _stepping_over(records: np.ndarray, before: np.ndarray, after: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
     """From positions among the window's own records to positions in its whole blocks.
 
     The first `before[i]` and the last `after[i]` of a block's `records[i]` belong to other windows.
     """
-    firsts = starts_of(records)
-    for block in np.flatnonzero(before + after).tolist():
-        for gap_start, gap in ((0, before[block]), (records[block] - after[block], after[block])):
-            if gap:
-                order += (order >= firsts[block] + gap_start) * gap
-    return order
+    starts = np.stack([starts_of(records), np.cumsum(records) - after], 1).ravel()
+    sizes = np.stack([before, after], 1).ravel()
+    gaps = list(zip(starts[sizes > 0].tolist(), sizes[sizes > 0].tolist(), strict=True))
+
+    def renumber(positions: np.ndarray) -> np.ndarray:
+        for start, size in gaps:
+            positions += (positions >= start) * size
+        return positions
+
+    return renumber

@@ -4,6 +4,8 @@ import hashlib
 
 import numpy as np
 
+from keras_dsops import threads
+
 # The SplitMix64 generator (Steele, Lea and Flood, 2014).
 STEP = 0x9E3779B97F4A7C15
 ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
@@ -11,6 +13,8 @@ ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 # A shuffle sorts words that hold 30 random bits, and below them the position that is read back.
 POSITION_BITS = 28
 _RANDOM_MASK = (2**30 - 1) << POSITION_BITS
+_RECORDS_A_THREAD = 2**14
+_WORDS_IN_CACHE = 2**15
 
 
 def derive(*parts: int | str) -> int:
@@ -34,10 +38,42 @@ def uniform(seed: int, counters: np.ndarray) -> np.ndarray:
 
 def permutation(seed: int, size: int, origin: int = 0) -> np.ndarray:
     """A uniform shuffle of `range(size)`, drawn from the counters that start at `origin`."""
-    positions = np.arange(size)
-    words = random_bits(seed, positions + origin).view(np.int64)
-    words &= _RANDOM_MASK
-    words |= positions
+    return _positions(_sorted_words(seed, range(size), origin))
+
+
+def permutation_in_parallel(seed: int, size: int, parts: int) -> np.ndarray:
+    """The same. Each thread sorts a stretch of the words, and then merges one range of values from all stretches."""
+    if parts <= 1:
+        return permutation(seed, size)
+    stretches = [range(size * part // parts, size * (part + 1) // parts) for part in range(parts)]
+    words = threads.in_parallel(lambda stretch: _sorted_words(seed, stretch, 0), stretches, parts)
+    limits = [2 ** (30 + POSITION_BITS) * part // parts for part in range(parts + 1)]
+    cuts, order = np.array([np.searchsorted(each, limits) for each in words]), np.empty(size, np.int64)
+
+    def merge(part: int) -> None:
+        merged = order[cuts[:, part].sum() : cuts[:, part + 1].sum()]
+        np.concatenate([each[cut[part] : cut[part + 1]] for each, cut in zip(words, cuts, strict=True)], out=merged)
+        merged.sort()
+        _positions(merged)
+
+    threads.in_parallel(merge, range(parts), parts)
+    return order
+
+
+def threads_for(records: int) -> int:
+    """How many threads to shuffle with. Half of the cores are left to the window before."""
+    return max(min(threads.cores() // 2, records // _RECORDS_A_THREAD), 1)
+
+
+def _sorted_words(seed: int, stretch: range, origin: int) -> np.ndarray:
+    words = np.arange(stretch.start, stretch.stop)
+    for first in range(0, len(words), _WORDS_IN_CACHE):
+        positions = words[first : first + _WORDS_IN_CACHE]
+        positions |= random_bits(seed, positions + origin).view(np.int64) & _RANDOM_MASK
     words.sort()
+    return words
+
+
+def _positions(words: np.ndarray) -> np.ndarray:
     words &= (1 << POSITION_BITS) - 1
     return words

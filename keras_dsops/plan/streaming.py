@@ -48,7 +48,11 @@ class StreamPlan:
 
     def order(self, window_seed: int, records: int, is_last: bool) -> tuple[np.ndarray, np.ndarray]:
         """The records that a window delivers, and those that do not fill a batch and are carried to the next."""
-        order = hashing.permutation(window_seed, records) if self.batching.shuffle else np.arange(records)
+        order = (
+            hashing.permutation_in_parallel(window_seed, records, hashing.threads_for(records))
+            if self.batching.shuffle
+            else np.arange(records)
+        )
         keeps_short_batch = is_last and self.batching.remainder != "drop"
         count = records if keeps_short_batch else records - records % self.batching.batch_size
         return order[:count], order[count:]

@@ -1,15 +1,16 @@
 """The TFRecord frame: 8 bytes of length, their checksum, the payload, its checksum."""
 
 import struct
+from collections.abc import Callable
+from typing import Any
 
-import google_crc32c
+import crc32c
 import numpy as np
 
 HEADER_BYTES = 12
 FRAME_OVERHEAD = 16
 
-crc = google_crc32c.value
-extend_crc = google_crc32c.extend
+crc: Callable[..., int] = crc32c.crc32c  # It lets go of the GIL for all but small inputs.
 
 _MASK_DELTA = 0xA282EAD8
 # CRC is linear, so that of a length below 4 GiB is the XOR of one table entry for each byte.
@@ -17,6 +18,10 @@ _ZERO_LENGTH_CRC = np.uint32(crc(bytes(8)))
 _LENGTH_TABLES = _ZERO_LENGTH_CRC ^ np.array(
     [[crc(struct.pack("<Q", byte << shift)) for byte in range(256)] for shift in (0, 8, 16, 24)], np.uint32
 )
+
+
+def extend_crc(value: int, data: Any) -> int:
+    return crc(data, value)
 
 
 def stored_form(value: int) -> bytes:
@@ -50,7 +55,7 @@ def has_sound_payload(whole_frame: bytes) -> bool:
     return len(whole_frame) >= FRAME_OVERHEAD and whole_frame[-4:] == _masked_crc(whole_frame[HEADER_BYTES:-4])
 
 
-def sound_headers(data: bytes, positions: np.ndarray) -> np.ndarray:
+def _sound_headers(data: bytes, positions: np.ndarray) -> np.ndarray:
     words = _words(data)
     lengths = words[positions]
     values = np.full(len(positions), _ZERO_LENGTH_CRC)
@@ -59,14 +64,9 @@ def sound_headers(data: bytes, positions: np.ndarray) -> np.ndarray:
     return (words[positions + 4] == 0) & (words[positions + 8] == _mask(values))
 
 
-def sound_payloads(data: bytes, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-    values = [crc(data[start:stop]) for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
-    return _words(data)[stops] == _mask(np.array(values, np.uint32))
-
-
 def find_header(data: bytes) -> int | None:
     """The position of the first sound header."""
     words = _words(data)
     candidates = np.flatnonzero((words[4:-4] == 0) & (words[8:] != 0))
-    found = candidates[sound_headers(data, candidates)]
+    found = candidates[_sound_headers(data, candidates)]
     return int(found[0]) if len(found) else None

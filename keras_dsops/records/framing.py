@@ -12,6 +12,7 @@ from keras_dsops.messages import DataError
 from keras_dsops.records import checksums
 from keras_dsops.records.checksums import FRAME_OVERHEAD, HEADER_BYTES
 from keras_dsops.records.watch import Watch
+from keras_dsops.storage.buffers import Buffers
 
 MAX_RECORD_BYTES = 512 * 2**20
 RUN_BYTES = 2**21
@@ -31,17 +32,17 @@ _OTHER_FORMATS = {
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """Consecutive sound frames. Before them lie `first` sound records and `lost` damaged ones."""
+    """Consecutive sound frames, from byte `offset` of a file. Before them lie `first` sound records and `lost` others.
 
-    data: bytes
+    Record `i` is `lengths[i]` bytes of `data` from `starts[i]`.
+    """
+
+    data: np.ndarray
+    starts: np.ndarray
     lengths: np.ndarray
     offset: int
     first: int
     lost: int
-
-    @property
-    def starts(self) -> np.ndarray:
-        return payload_starts(self.lengths)
 
     def payloads(self) -> Iterator[bytes]:
         return payloads(self.data, self.lengths)
@@ -79,19 +80,21 @@ def payload_starts(lengths: np.ndarray) -> np.ndarray:
     return np.cumsum(sizes) - sizes + HEADER_BYTES
 
 
-def payloads(frames: bytes, lengths: np.ndarray) -> Iterator[bytes]:
+def payloads(frames: bytes | np.ndarray, lengths: np.ndarray) -> Iterator[bytes]:
     for start, length in zip(payload_starts(lengths).tolist(), lengths.tolist(), strict=True):
-        yield frames[start : start + length]
+        yield bytes(frames[start : start + length])
 
 
-def scan(path: str, run_bytes: int = RUN_BYTES, watch: Watch | None = None) -> Generator[Run | Damage, None, None]:
+def scan(
+    path: str, run_bytes: int = RUN_BYTES, watch: Watch | None = None, buffers: Buffers | None = None
+) -> Generator[Run | Damage, None, None]:
     """Accounts for every byte of a file, as a `Run` or as `Damage`. With a `watch`, a changed file is an error."""
     with contextlib.closing(watch.open() if watch else storage.open_stream(path, "")) as file:
         if path.lower().endswith((".gz", ".zz", ".zlib")) and not storage.stamp(path).size:
             cause = "the file is cut short: it has no bytes, and even an empty compressed file has some"
             yield Damage(path, 0, 0, cause)
         stream = storage.Inflater(file) if detect_compression(path) else file
-        scanner = _Scanner(path, stream)
+        scanner = _Scanner(path, stream, buffers or Buffers(spares=2))
         try:
             yield from scanner.scan(run_bytes)
         except storage.InflateError as error:
@@ -99,18 +102,13 @@ def scan(path: str, run_bytes: int = RUN_BYTES, watch: Watch | None = None) -> G
             yield scanner.damage(cause, None)
 
 
-def _sound_prefix(data: bytes, limit: int) -> np.ndarray:
-    """The lengths of the whole, sound frames that `data` starts with, up to about `limit` bytes."""
-    bounds, position, last = [0], 0, min(len(data) - FRAME_OVERHEAD, limit)
-    while position <= last:
-        position += _length_at(data, position)[0] + FRAME_OVERHEAD
-        bounds.append(position)
-    if position > len(data):
-        bounds.pop()
-    edges = np.array(bounds)
-    sound = checksums.sound_headers(data, edges[:-1])
-    sound &= checksums.sound_payloads(data, edges[:-1] + HEADER_BYTES, edges[1:] - 4)
-    return (np.diff(edges) - FRAME_OVERHEAD)[: len(sound) if sound.all() else sound.argmin()]
+def _sound_frames(data: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarray]:
+    """The starts and lengths of the payloads in the whole, sound frames that start up to `limit` bytes into `data`."""
+    from keras_dsops.kernels import scanner
+
+    starts, lengths = np.empty((2, min(len(data), limit) // FRAME_OVERHEAD + 1), np.int64)
+    count = scanner.find_frames(data, limit, starts, lengths)
+    return starts[:count].copy(), lengths[:count].copy()
 
 
 def _describe_other_format(head: bytes) -> str:
@@ -125,8 +123,9 @@ def _describe_other_format(head: bytes) -> str:
 
 
 class _Scanner:
-    def __init__(self, path: str, stream: storage.Stream) -> None:
+    def __init__(self, path: str, stream: storage.Stream, buffers: Buffers) -> None:
         self._path = path
+        self._buffers = buffers
         self._stream = stream
         self._buffer = b""
         self._offset = 0
@@ -136,14 +135,13 @@ class _Scanner:
     def scan(self, run_bytes: int) -> Iterator[Run | Damage]:
         # After damage the look-ahead starts small, so that many faults do not cost quadratic time.
         limit, last_fault_end = run_bytes, None
-        while self._fill(limit):
-            lengths = _sound_prefix(self._buffer, limit)
-            if len(lengths):
-                size = int(lengths.sum()) + FRAME_OVERHEAD * len(lengths)
-                yield Run(self._buffer[:size], lengths, self._offset, self._sound, self._lost)
-                self._sound += len(lengths)
-                self._drop(size)
+        while True:
+            # Popped as it is yielded, so that a waiting scanner keeps no buffer in use.
+            if runs := self._take_run(limit):
+                yield runs.pop()
                 limit = min(limit * 4, run_bytes)
+            elif not self._buffer:
+                break
             elif fault := self._take_fault():
                 yield fault
                 if fault.lost is None:
@@ -155,6 +153,18 @@ class _Scanner:
 
     def damage(self, cause: str, lost: int | None) -> Damage:
         return Damage(self._path, self._sound + self._lost, self._offset, cause, lost)
+
+    def _take_run(self, limit: int) -> list[Run]:
+        """Looks `limit` bytes ahead. Where runs end decides the order of epochs, so it never changes."""
+        held = len(self._buffer)
+        room = self._buffers.lend(max(limit, held))
+        room[:held] = np.frombuffer(self._buffer, np.uint8)
+        data = room[: held + (storage.fill(self._stream, room[held:]) if held < limit else 0)]
+        starts, lengths = _sound_frames(data, limit)
+        size = int(starts[-1] + lengths[-1]) + FRAME_OVERHEAD - HEADER_BYTES if len(lengths) else 0
+        run = Run(data[:size], starts, lengths, self._offset, self._sound, self._lost)
+        self._buffer, self._offset, self._sound = data[size:].tobytes(), self._offset + size, self._sound + len(lengths)
+        return [run] if size else []
 
     def _fill(self, size: int) -> int:
         if len(self._buffer) < size:

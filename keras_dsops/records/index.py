@@ -10,7 +10,8 @@ from keras_dsops import storage
 from keras_dsops.records import checksums, framing
 from keras_dsops.records.framing import Damage, Run
 
-VERSION = 1
+VERSION = 2
+_FIRST_VERSION = 1  # It differs only in its survey, which merged some names and misjudged some records.
 
 # A mark is a record boundary with the CRC of all sound bytes before it, so that the bytes between any two
 # marks can be checked in one call. Two marks with the same record number enclose damage.
@@ -28,7 +29,7 @@ class FileIndex:
     lengths: np.ndarray
     marks: np.ndarray
     damage: tuple[Damage, ...]
-    contents: Any
+    contents: Any  # The survey as JSON; `None` in an index of the first version, which only tells what the file held.
 
     def to_bytes(self) -> bytes:
         header = {
@@ -45,12 +46,12 @@ class FileIndex:
 
     @classmethod
     def from_bytes(cls, path: str, data: bytes) -> "FileIndex | None":
-        """`None` if the index is torn or of another version."""
+        """`None` if the index is torn or of an unknown version."""
         if not checksums.has_sound_payload(data):
             return None
         line, _, arrays = data[checksums.HEADER_BYTES : -4].partition(b"\n")
         header = json.loads(line)
-        if header["version"] != VERSION:
+        if header["version"] not in (VERSION, _FIRST_VERSION):
             return None
         marks = np.frombuffer(arrays, MARK, header["marks"])
         return cls(
@@ -61,7 +62,7 @@ class FileIndex:
             np.frombuffer(arrays, header["length_type"], offset=marks.nbytes),
             marks,
             tuple(Damage(path, *fields) for fields in header["damage"]),
-            header["contents"],
+            header["contents"] if header["version"] == VERSION else None,
         )
 
 
@@ -71,34 +72,77 @@ def edge_checksums(path: str, size: int) -> tuple[int, int]:
     return checksums.crc(head), checksums.crc(storage.read_file(path, max(size - _EDGE_BYTES, 0), _EDGE_BYTES))
 
 
+def _ends_of(run: Run) -> np.ndarray:
+    """The offset in the file at which each frame ends."""
+    return run.starts + run.lengths + (run.offset + checksums.FRAME_OVERHEAD - checksums.HEADER_BYTES)
+
+
 class IndexBuilder:
-    """Collects what `framing.scan` yields."""
+    """Collects what `framing.scan` yields.
+
+    A mark goes at the end of each run, and within it about every `spacing` bytes. Marks decide the blocks, and so the
+    order of an epoch, so where they go never changes.
+    """
 
     def __init__(self, path: str) -> None:
         self._path = path
         self._stamp = storage.stamp(path)
         self._spacing = min(max(self._stamp.size // 256, 512), 2**18)
         self._marks = [(0, 0, 0)]
+        self._end = self._marks[0]  # What a mark after the last record would be.
+        self._run_offset = 0
         self._lengths = [np.zeros(0, np.uint8)]
         self._damage: list[Damage] = []
 
     def add(self, item: Run | Damage) -> None:
+        """For a scan with runs of the usual size."""
         if isinstance(item, Damage):
             self._damage.append(item)
             return
-        _, offset, value = self._marks[-1]
-        if item.offset != offset:
-            self._marks.append((item.first, item.offset, value))
-        ends = item.starts + item.lengths + 4
-        last_records = np.append(np.flatnonzero(np.diff(ends // self._spacing, prepend=0)[:-1]), len(ends) - 1)
-        start = 0
-        for record, end in zip(last_records.tolist(), ends[last_records].tolist(), strict=True):
-            value = checksums.extend_crc(value, item.data[start:end])
-            self._marks.append((item.first + record + 1, item.offset + end, value))
-            start = end
-        self._lengths.append(item.lengths.astype(np.min_scalar_type(item.lengths.max())))
+        self._end_run()
+        if item.offset != self._end[1]:
+            self._end = (item.first, item.offset, self._end[2])
+            self._end_run()
+        self._extend(item, _ends_of(item), 0, len(item.lengths))
+
+    def add_smaller(self, run: Run) -> None:
+        """For a scan of a sound file with smaller runs. The marks go where runs of the usual size would put them."""
+        ends, done = _ends_of(run), 0
+        while done < len(ends):
+            # A run takes the records that end within its size, or else one that is larger than that.
+            stop = int(np.searchsorted(ends, self._run_offset + framing.RUN_BYTES, "right"))
+            stop = max(stop, done + (self._end[1] == self._run_offset))
+            if stop > done:
+                self._extend(run, ends, done, stop)
+            if (done := stop) < len(ends):
+                self._end_run()
+
+    def _extend(self, run: Run, ends: np.ndarray, first: int, stop: int) -> None:
+        """Takes in these records of the run."""
+        _, offset, value = self._end
+        origin, spacing = self._run_offset, self._spacing
+        # A record gets a mark if it is the first to end at or beyond a multiple of the spacing.
+        multiples = np.arange(origin + ((offset - origin) // spacing + 1) * spacing, ends[stop - 1] + 1, spacing)
+        for record in dict.fromkeys(np.searchsorted(ends, multiples).tolist()):
+            end = int(ends[record])
+            value = checksums.extend_crc(value, run.data[offset - run.offset : end - run.offset])
+            self._marks.append((run.first + record + 1, offset := end, value))
+        end = int(ends[stop - 1])
+        self._end = (
+            run.first + stop,
+            end,
+            checksums.extend_crc(value, run.data[offset - run.offset : end - run.offset]),
+        )
+        lengths = run.lengths[first:stop]
+        self._lengths.append(lengths.astype(np.min_scalar_type(lengths.max())))
+
+    def _end_run(self) -> None:
+        if self._marks[-1] != self._end:
+            self._marks.append(self._end)
+        self._run_offset = self._end[1]
 
     def finish(self, contents: Any) -> FileIndex:
+        self._end_run()
         return FileIndex(
             self._path,
             self._stamp,

@@ -1,8 +1,11 @@
 """Where indexes are kept: in the user's cache directory, or beside the data."""
 
+import contextlib
 import hashlib
 import os
+from collections.abc import Iterator
 
+import filelock
 import numpy as np
 import platformdirs
 import tensorflow as tf
@@ -59,3 +62,18 @@ def find_cut(old: FileIndex | None, new: FileIndex) -> Damage | None:
         return None
     cause = f"the file is cut short: it had {len(old.lengths):,} records when indexed, and now has {count:,}"
     return Damage(new.path, count, int(new.marks["offset"][-1]), cause, len(old.lengths) - count)
+
+
+@contextlib.contextmanager
+def claim(path: str, seconds: float) -> Iterator[bool]:
+    """Whether no other process is indexing the file, after up to `seconds`. A claim ends with its process."""
+    name = os.path.join(cache_directory(), "locks", os.path.basename(location(path, beside=False)) + ".lock")
+    with contextlib.ExitStack() as held:
+        is_free = True
+        try:
+            held.enter_context(filelock.FileLock(name, timeout=seconds))
+        except filelock.Timeout:
+            is_free = False
+        except (OSError, NotImplementedError):  # With no locks, each process does all of the work.
+            pass
+        yield is_free

@@ -5,12 +5,18 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import numpy as np
-
+from keras_dsops.kernels.layouts import MALFORMED, UNSET
 from keras_dsops.messages import DataError
-from keras_dsops.records.wire import UNSET, Table
 
 MAX_FEATURES = 100_000
+
+
+def check_feature_count(count: int) -> None:
+    if count > MAX_FEATURES:
+        raise DataError(
+            f"The records use more than {MAX_FEATURES:,} feature names, which is the limit. "
+            "Store sparse data as lists of indices and values."
+        )
 
 
 class Usage(NamedTuple):
@@ -34,30 +40,15 @@ class Usage(NamedTuple):
 
 @dataclasses.dataclass
 class Survey:
-    """`features[name, is_list][kind]` for `records` records, besides `foreign` ones of another type."""
+    """`features[name, is_list][kind]` for `records` records, besides `foreign` ones of another type.
+
+    `broken_lists` of the records can be read as Examples, but not as SequenceExamples.
+    """
 
     records: int = 0
     foreign: int = 0
     features: dict[tuple[str, bool], dict[int, Usage]] = dataclasses.field(default_factory=dict)
-
-    @classmethod
-    def of(cls, table: Table) -> "Survey":
-        foreign = int(table.foreign.sum())
-        survey = cls(len(table.foreign) - foreign, foreign)
-        group, groups = table.column * 4 + table.kind, len(table.keys) * 4
-        records = np.bincount(group, minlength=groups)
-        rows = slice(None) if table.most.all() else table.most > 0
-        group, counts = group[rows], table.most[rows]
-        fewest, most = np.full(groups, Usage().fewest), np.zeros(groups, np.int64)
-        np.minimum.at(fewest, group, table.fewest[rows])
-        np.maximum.at(most, group, counts)
-        divisor = most.copy()
-        if (varies := fewest < most).any():
-            np.gcd.at(divisor, group[varies[group]], counts[varies[group]])
-        usages = np.stack([records, np.bincount(group, minlength=groups), fewest, most, divisor], axis=1)
-        for used in np.flatnonzero(records).tolist():
-            survey.features.setdefault(table.keys[used // 4], {})[used % 4] = Usage(*usages[used].tolist())
-        return survey
+    broken_lists: int = 0
 
     @classmethod
     def total(cls, surveys: Iterable["Survey"]) -> "Survey":
@@ -69,15 +60,12 @@ class Survey:
     def add(self, other: "Survey") -> None:
         self.records += other.records
         self.foreign += other.foreign
+        self.broken_lists += other.broken_lists
         for key, kinds in other.features.items():
             own = self.features.setdefault(key, {})
             for kind, usage in kinds.items():
                 own[kind] = own[kind].merged(usage) if kind in own else usage
-        if len(self.features) > MAX_FEATURES:
-            raise DataError(
-                f"The records use more than {MAX_FEATURES:,} feature names, which is the limit. "
-                "Store sparse data as lists of indices and values."
-            )
+        check_feature_count(len(self.features))
 
     @property
     def names(self) -> list[str]:
@@ -93,19 +81,27 @@ class Survey:
         """How many records give it no value of any kind."""
         return self.records - sum(usage.filled for usage in self.features.get((name, self.is_list(name)), {}).values())
 
+    def never_empty(self) -> frozenset[str]:
+        """The names that no record gives a list of no values, which a default in the parse op does not cover."""
+        return frozenset(
+            name
+            for (name, is_list), kinds in self.features.items()
+            if not is_list and all(kind == UNSET or usage.filled == usage.records for kind, usage in kinds.items())
+        )
+
     def main_usage(self, name: str) -> tuple[int, Usage]:
         """The kind that most records use for a name. `UNSET` if none gives it one."""
         kinds = self.features.get((name, self.is_list(name)), {})
-        typed = [(kind, usage) for kind, usage in sorted(kinds.items()) if kind != UNSET]
+        typed = [(kind, usage) for kind, usage in sorted(kinds.items()) if kind not in (UNSET, MALFORMED)]
         return max(typed, key=lambda item: (item[1].filled, item[1].records), default=(UNSET, Usage()))
 
     def to_json(self) -> Any:
         rows = [[*key, kind, *usage] for key, kinds in self.features.items() for kind, usage in kinds.items()]
-        return [self.records, self.foreign, rows]
+        return [self.records, self.foreign, rows, self.broken_lists]
 
     @classmethod
     def from_json(cls, value: Any) -> "Survey":
-        survey = cls(value[0], value[1])
+        survey = cls(value[0], value[1], broken_lists=value[3])
         for name, is_list, kind, *usage in value[2]:
             survey.features.setdefault((name, is_list), {})[kind] = Usage(*usage)
         return survey

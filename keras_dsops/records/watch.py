@@ -3,6 +3,8 @@
 import contextlib
 import threading
 
+import numpy as np
+
 from keras_dsops import storage
 from keras_dsops.messages import DataError
 from keras_dsops.records import checksums
@@ -49,7 +51,7 @@ class Watch:
                 raise self.changed("it has other contents")
             self._stamp = stamp
 
-    def note(self, offset: int, crc_before: int, data: bytes) -> int:
+    def note(self, offset: int, crc_before: int, data: np.ndarray) -> int:
         """Takes in bytes read at `offset`, where the running checksum was `crc_before`. Returns it for their end."""
         crc_after = checksums.extend_crc(crc_before, data)
         with self._lock:
@@ -83,11 +85,15 @@ class _WatchedFile:
         self._offset, self._crc = 0, 0
 
     def read(self, size: int) -> bytes:
+        room = np.empty(size, np.uint8)
+        return room[: self.readinto(room)].tobytes()
+
+    def readinto(self, room: np.ndarray) -> int:
         try:
-            data = self._file.read(size)
+            data = room[: storage.fill(self._file, room)]
         except storage.MISSING:
             raise self._watch.changed("it is gone") from None
-        is_at_end = len(data) < size
+        is_at_end = len(data) < len(room)
         # A stamp costs a remote file a request, so there it waits for the end.
         if is_at_end or storage.is_local(self._watch.path):
             self._watch.check_stamp()
@@ -96,7 +102,7 @@ class _WatchedFile:
         self._offset += len(data)
         if is_at_end and self._offset != self._watch.size:
             raise self._watch.changed(f"it had {self._watch.size:,} bytes, and now has {self._offset:,}")
-        return data
+        return len(data)
 
     def close(self) -> None:
         self._file.close()

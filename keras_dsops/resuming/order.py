@@ -33,6 +33,19 @@ class TrainingOrder:
         self.feed.positions.seek(state["position"])
         self.feed.positions.recall_count(state["records_per_epoch"])
         self.progress = Progress.from_saved(state["fit"], state["position"])
+        has_gained_length = state["position"]["data"]["records"] is None and self.feed.traits.num_records
+        if has_gained_length and self._length and self._loop.arguments["steps_per_epoch"]:
+            self._leave_repetition()
+
+    def _leave_repetition(self) -> None:
+        """Streamed files of unknown length are repeated to fill any `steps_per_epoch`. Now they have a length."""
+        steps, length = self._loop.arguments["steps_per_epoch"], self._length or 1
+        if steps > length:
+            raise ValueError(
+                f"This run began on streamed files, which were repeated to fill `steps_per_epoch={steps}`. They now "
+                f"have an index and {length} steps. Pass `index=False` to carry on as before."
+            )
+        self.progress.seen %= length
 
     def begin_epoch(self, epoch: int) -> None:
         self.progress.epoch = epoch

@@ -10,8 +10,8 @@ from keras_dsops.features.base import Feature
 from keras_dsops.features.kinds import feature_of
 from keras_dsops.features.needs import DTYPES
 from keras_dsops.features.tensor import LIST_ENCODING_OF, LIST_ENCODINGS, Tensor
+from keras_dsops.kernels.layouts import UNSET
 from keras_dsops.messages import DataError, close_matches, listing, suggest, warn
-from keras_dsops.records import wire
 from keras_dsops.records.survey import Survey
 from keras_dsops.schema.origins import Origin, origin_of, with_origin
 from keras_dsops.schema.schema import Schema, normalise, requiring
@@ -44,7 +44,7 @@ class Evidence:
         if self.is_described:
             return list(self.stored)
         names = self.survey.names
-        known = [name for name in names if name in self.stored or self.survey.main_usage(name)[0] != wire.UNSET]
+        known = [name for name in names if name in self.stored or self.survey.main_usage(name)[0] != UNSET]
         if untyped := sorted(set(names) - set(known)):
             warn(f"No record gives a value for {listing(untyped)}, so there is no dtype to infer. Left out.")
         if hidden := [name for name in names if self.survey.is_list(name) and (name, False) in self.survey.features]:
@@ -64,7 +64,7 @@ class Evidence:
         if not self.survey.has(name):
             raise self._unknown(name)
         kind, usage = self.survey.main_usage(name)
-        if kind == wire.UNSET:
+        if kind == UNSET:
             raise DataError(
                 f"Feature {name!r} has no value in any record of {self.where}, so its dtype is unknown. "
                 "Give it a spec in `features`, such as `tf.io.FixedLenFeature([], tf.float32, 0.0)`."
@@ -112,7 +112,7 @@ class Evidence:
         kind, usage = self.survey.main_usage(name)
         need = feature_of(name, feature, name in self.stored.feature_lists).needs()[-1]
         fits_count = not (need.size and usage.filled) or usage.fewest <= need.size <= usage.most
-        return kind == wire.UNSET or (DTYPES[kind] == need.dtype and fits_count)
+        return kind == UNSET or (DTYPES[kind] == need.dtype and fits_count)
 
     def _unknown(self, name: str) -> DataError:
         scope = "record" if self.is_exact else "sampled record"

@@ -74,10 +74,14 @@ class Source(abc.ABC, Generic[PlanType]):
         """All about it that decides the order of records, for positions."""
         return content_facts(self.shards) | {"records": self.num_records, "indexed": self.can_seek, "service": False}
 
+    def follow(self, streamed: "Source[Any] | None") -> bool:
+        """Takes on the order of a source that streams the same files, or with `None`, its own. False if it cannot."""
+        return streamed is None
+
     def cause_of_unfixed_order(self, batching: Batching) -> str | None:
         return None
 
-    def ways_to_speed_up(self, parser: Parser) -> list[str]:
+    def ways_to_speed_up(self, parser: Parser, tuning: Tuning) -> list[str]:
         return []
 
 
@@ -106,7 +110,7 @@ class RecordSource(LocalSource[PlanType]):
     def direct(self) -> "RecordSource[PlanType]":
         return self
 
-    def ways_to_speed_up(self, parser: Parser) -> list[str]:
+    def ways_to_speed_up(self, parser: Parser, tuning: Tuning) -> list[str]:
         on_a_service = ["`service=`, to decode on other machines"] if parser.decodes_one_by_one else []
         return ["`cache=True` or a cache directory", *on_a_service]
 

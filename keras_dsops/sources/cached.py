@@ -79,7 +79,10 @@ class CachedSource(LocalSource[WindowPlan]):
         return self._format.rebuild(call_python(gather, [rows], self._format.gathered_dtypes))
 
     def _columns_in_file_order(self, parser: Parser, tuning: Tuning) -> tf.data.Dataset:
-        row_bytes, tuning = self.record_bytes + parser.decoded_bytes, dataclasses.replace(tuning, deterministic=True)
+        row_bytes, tuning = (
+            self.record_bytes + parser.decoded_bytes,
+            dataclasses.replace(tuning, deterministic=True, parser="compiled"),
+        )
         plan = self._files.plan(Batching(rows := bulk_rows(row_bytes), shuffle=False))
         zero = tf.constant(0, tf.int64)
         chunks = self._files.chunks(

@@ -40,6 +40,10 @@ class SourceOptions:
             raise ValueError(f"`cache` must be True, False or a local directory. Received: {self.cache!r}")
         if self.cache is not False and self.service is not None:
             raise ValueError("With a `cache` there is no work left for a `service`. Pass only one of them.")
+        if self.tuning.parser == "compiled" and (self.service or self.tuning.reader == "portable"):
+            raise ValueError(
+                'A `service` and the portable reader use only TensorFlow\'s ops. Leave out `Tuning(parser="compiled")`.'
+            )
         if self.index is False and self._needs_index:
             raise ValueError(
                 '`cache`, `service` and `Tuning(reader="portable")` need an index. Leave out `index=False`.'
@@ -60,7 +64,7 @@ class SourceOptions:
     def source(self, shards: Sequence[Shard], parser: Parser, assumptions: Assumptions) -> Source[Any]:
         size = window_bytes(self.tuning)
         if not all(shard.index for shard in shards):
-            return StreamedSource(shards, size, parser.needs, self.skip, assumptions)
+            return StreamedSource(shards, size, parser, self.skip, assumptions, self.index is not False)
         reader = PortableSource if self.tuning.reader == "portable" else IndexedSource
         if self.service:
             return ServiceSource(reader(shards, small_enough_to_share(size, shards)), self.service)

@@ -4,39 +4,56 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
 from keras_dsops import storage
-from keras_dsops.batches.assembly import PassStart
 from keras_dsops.catalog.changes import explain_change
 from keras_dsops.catalog.layout import Layout, StoredBlock
+from keras_dsops.decode.raw import RecordBuffers
 from keras_dsops.plan.blocks import OPEN_FILES
-from keras_dsops.plan.window import Window, WindowPlan, windows_for
+from keras_dsops.plan.window import WHOLE, Window, WindowPlan, windows_for
 from keras_dsops.records import checksums, framing
 from keras_dsops.records.index import FileIndex
-from keras_dsops.sources import window_graph
-from keras_dsops.sources.base import Reading
+from keras_dsops.sources.base import Reading, Source
 from keras_dsops.sources.seekable import SeekableSource
-from keras_dsops.sources.window_graph import LoadedWindow, WindowBuffers
+from keras_dsops.sources.streamed import StreamedSource
+from keras_dsops.sources.window_graph import LoadedWindow, WindowLoader, WindowSource
 
 _PARTS_PER_WINDOW = 8
 _MIN_PART_BYTES = 2**20
 _MOST_INFLATERS = 4 * OPEN_FILES
 
 
-class IndexedSource(SeekableSource):
-    def records(self, reading: Reading[WindowPlan], start: PassStart) -> tf.data.Dataset:
-        buffers = window_graph.WindowBuffers()
+class IndexedSource(SeekableSource, WindowSource[WindowPlan]):
+    _followed: StreamedSource | None = None
 
-        def loaders(epoch_seed: int, first_step: int) -> Iterator["_Loader"]:
+    def follow(self, streamed: Source[Any] | None) -> bool:
+        self._followed = streamed if isinstance(streamed, StreamedSource) else None
+        return True
+
+    def loaders(self, reading: Reading[WindowPlan]) -> Callable[[int, int], Iterator[WindowLoader]]:
+        buffers = RecordBuffers()
+
+        def own(epoch_seed: int, first_step: int) -> Iterator[WindowLoader]:
             with contextlib.closing(_CompressedFiles()) as compressed:
                 for window in windows_for(reading.plan, epoch_seed, first_step, reading.share):
                     yield _Loader(self.layout, window, reading.chunking.batches, compressed, buffers)
 
-        return window_graph.read_chunks(loaders, start, reading.tuning.cycle_length)
+        def own_or_followed(epoch_seed: int, first_step: int) -> Iterator[WindowLoader]:
+            if (streamed := self._followed) is None:
+                return own(epoch_seed, first_step)
+            if reading.share != WHOLE:
+                raise ValueError(
+                    "This run began on streamed files, which workers cannot share. Finish it on one machine."
+                )
+            plan = streamed.plan(reading.plan.batching)
+            return streamed.loaders(Reading(plan, WHOLE, reading.parser, reading.chunking, reading.tuning))(
+                epoch_seed, first_step
+            )
+
+        return own_or_followed
 
 
 class _CompressedFile:
@@ -58,7 +75,7 @@ class _CompressedFile:
             for position in range(self._offset + len(self._block), offset, framing.RUN_BYTES):
                 self._stream.read(min(framing.RUN_BYTES, offset - position))
             self._offset, self._block = offset, self._stream.read(len(room))
-        room.data[: len(self._block)] = self._block
+        room[: len(self._block)] = np.frombuffer(self._block, np.uint8)
         return len(self._block)
 
     @property
@@ -108,7 +125,7 @@ class _Loader:
         window: Window,
         batches_per_chunk: int,
         compressed: _CompressedFiles,
-        buffers: WindowBuffers,
+        buffers: RecordBuffers,
     ) -> None:
         self._indexes, self._window, self._compressed = layout.indexes, window, compressed
         self._chunk_starts = window.chunk_starts(batches_per_chunk)

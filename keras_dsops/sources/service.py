@@ -22,7 +22,7 @@ from keras_dsops.ops import service_probe, stages
 from keras_dsops.ops.common import variant_of
 from keras_dsops.ops.python_calls import is_exiting
 from keras_dsops.ops.service import refuse_python
-from keras_dsops.options import Service, parallel_calls
+from keras_dsops.options import Service, Tuning, parallel_calls
 from keras_dsops.plan.blocks import OPEN_FILES
 from keras_dsops.plan.epoch import EpochPlan
 from keras_dsops.plan.window import Batching, Window, WindowPlan, windows_for
@@ -70,7 +70,7 @@ class ServiceSource(Source[WindowPlan]):
     def cause_of_unfixed_order(self, batching: Batching) -> str | None:
         return "`service` with `shuffle=True`" if batching.shuffle else None
 
-    def ways_to_speed_up(self, parser: Parser) -> list[str]:
+    def ways_to_speed_up(self, parser: Parser, tuning: Tuning) -> list[str]:
         return ["more service workers"]
 
     def batches(self, reading: Reading[WindowPlan], assembly: Assembly, start: PassStart) -> tf.data.Dataset:

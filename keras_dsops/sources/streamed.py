@@ -1,59 +1,53 @@
-"""Reads files that have no index: front to back, many at a time, checking each record on the way."""
+"""Reads files that have no index: front to back, many at a time."""
 
 import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Generator, Iterator, Sequence
+import threading
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Future
 from typing import NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
-from keras_dsops import storage
-from keras_dsops.batches.assembly import PassStart
+from keras_dsops import threads
 from keras_dsops.catalog import faults
 from keras_dsops.catalog.shards import Shard
-from keras_dsops.features.needs import Need, all_met
-from keras_dsops.messages import DataError
+from keras_dsops.decode.parser import Parser
+from keras_dsops.decode.raw import RawRecords, RecordBuffers, copy_records
 from keras_dsops.options import Skip
-from keras_dsops.plan.blocks import starts_of
 from keras_dsops.plan.streaming import FileQueue, StreamPlan
 from keras_dsops.plan.window import Batching
-from keras_dsops.records import framing, wire
-from keras_dsops.records.framing import Damage, Run
-from keras_dsops.records.survey import Survey
-from keras_dsops.records.watch import FileChanged
+from keras_dsops.records import framing
 from keras_dsops.schema.assumptions import Assumptions
-from keras_dsops.sources import window_graph
-from keras_dsops.sources.base import Reading, RecordSource
-from keras_dsops.sources.window_graph import LoadedWindow, WindowBuffers
+from keras_dsops.sources.base import Reading
+from keras_dsops.sources.streamed_file import FileStreamer
+from keras_dsops.sources.window_graph import LoadedWindow, WindowLoader, WindowSource
+from keras_dsops.storage.buffers import Buffers
+from keras_dsops.threads import Helpers
+
+_NO_RECORDS = RawRecords(np.zeros(0, np.uint8), np.zeros(0, np.int64), np.zeros(0, np.int64))
+
+_Runs = Generator[tuple[int, Future[RawRecords]], None, None]
 
 
-class _Records(NamedTuple):
-    data: bytes
-    starts: np.ndarray
-    lengths: np.ndarray
-
-
-_NO_RECORDS = _Records(b"", np.zeros(0, np.int64), np.zeros(0, np.int64))
-
-
-class StreamedSource(RecordSource[StreamPlan]):
+class StreamedSource(WindowSource[StreamPlan]):
     can_seek = False
 
     def __init__(
         self,
         shards: Sequence[Shard],
         window_bytes: int,
-        needs: Sequence[Need],
+        parser: Parser,
         skip: Skip | None,
         assumptions: Assumptions,
+        wants_index: bool,
     ) -> None:
         declared = [shard.kept_of(shard.declared_records) for shard in shards if shard.declared_records is not None]
         super().__init__(shards, sum(declared) if declared and skip is None else None)
-        self._window_bytes, self._needs, self._skip, self._assumptions = window_bytes, needs, skip, assumptions
-        self._fitting = {shard for shard in shards if shard.is_surveyed and not len(shard.excluded)}
+        self._window_bytes, self._skip = window_bytes, skip
+        self._streamer = FileStreamer(parser, assumptions, warns=wants_index)
         self._faults_reported = sum(len(shard.damage) + len(shard.excluded) for shard in shards)
 
     def plan(self, batching: Batching) -> StreamPlan:
@@ -64,19 +58,24 @@ class StreamedSource(RecordSource[StreamPlan]):
     def describe(self) -> dict[str, str]:
         return {"files": f"{self._describe_files()}; streamed"}
 
-    def records(self, reading: Reading[StreamPlan], start: PassStart) -> tf.data.Dataset:
-        return window_graph.read_chunks(functools.partial(self._loaders, reading), start, reading.tuning.cycle_length)
+    def loaders(self, reading: Reading[StreamPlan]) -> Callable[[int, int], Iterator[WindowLoader]]:
+        return functools.partial(self._loaders, reading)
 
     def _loaders(self, reading: Reading[StreamPlan], epoch_seed: int, first_step: int) -> Iterator["_Loader"]:
         plan, log = reading.plan, faults.FaultLog(self._skip)
+        queues = plan.queues(epoch_seed)
+        # The buffers go with the pass: Keras keeps a dataset of unknown length in a reference cycle.
+        room, run_buffers = _Room(), Buffers(spares=2 * threads.cores())
         with contextlib.ExitStack() as stack:
-            queues = [
-                _OpenQueue(stack.enter_context(contextlib.closing(self._records(queue, log))), queue.quota)
-                for queue in plan.queues(epoch_seed)
-            ]
-            # The buffers go with the pass: Keras keeps a dataset of unknown length in a reference cycle.
-            stream = _Stream(queues, _NO_RECORDS, first_step * plan.batching.batch_size, WindowBuffers())
-            seeds = plan.window_seeds(epoch_seed)
+            helpers = stack.enter_context(contextlib.closing(Helpers(min(len(queues), reading.tuning.cycle_length))))
+
+            def runs_of(queue: FileQueue) -> _Runs:
+                for file in queue.files:
+                    run_bytes = min(queue.quota, framing.RUN_BYTES)
+                    yield from self._streamer.runs(self.shards[file], run_bytes, log, run_buffers, helpers, room.store)
+
+            opened = [_OpenQueue(stack.enter_context(contextlib.closing(runs_of(q))), q.quota) for q in queues]
+            stream, seeds = _Stream(opened, room, first_step * plan.batching.batch_size), plan.window_seeds(epoch_seed)
             while stream.queues:
                 yield _Loader(stream, plan, next(seeds), reading.chunking.rows)
         self.counted_records = stream.delivered
@@ -84,59 +83,40 @@ class StreamedSource(RecordSource[StreamPlan]):
             self._faults_reported = len(log.faults)
             log.report()
 
-    def _records(self, queue: FileQueue, log: faults.FaultLog) -> Generator[_Records, None, None]:
-        for shard in (self.shards[file] for file in queue.files):
-            fits, count = True, 0
-            with contextlib.closing(_scan(shard, min(queue.quota, framing.RUN_BYTES))) as items:
-                for item in items:
-                    if isinstance(item, Damage):
-                        log.add(item)
-                        count += item.lost or 0
-                        continue
-                    misfits = [] if shard in self._fitting else self._check(shard.path, item, log)
-                    fits, count = fits and not misfits, count + len(item.lengths)
-                    kept = shard.keeps(item.first, len(item.lengths), item.lost)
-                    kept = np.ones(len(item.lengths), bool) if kept is None else kept
-                    kept[misfits] = False
-                    if shard.declared_records is not None and count > shard.declared_records:
-                        raise DataError(
-                            f"{shard.path!r} has more records than the {shard.declared_records:,} in its metadata."
-                        )
-                    yield _Records(item.data, item.starts[kept], item.lengths[kept])
-                    if shard.rows is not None and item.first + item.lost + len(kept) >= shard.rows.stop:
-                        break
-                else:
-                    if shard.declared_records not in (None, count):
-                        raise DataError(
-                            f"{shard.path!r} has {count:,} records; its metadata says {shard.declared_records:,}."
-                        )
-            if fits:
-                self._fitting.add(shard)
 
-    def _check(self, path: str, run: Run, log: faults.FaultLog) -> list[int]:
-        table = wire.tabulate(run.data, run.starts, run.lengths)
-        survey, rows = Survey.of(table), []
-        self._assumptions.check(survey, path)
-        for row, fault in () if all_met(self._needs, survey) else faults.misfits_in_run(path, run, self._needs, table):
-            log.add(fault)
-            rows.append(row)
-        return rows
+class _Room:
+    """The buffer of the window that is being read. Each thread copies its runs in while they are in its cache."""
 
+    def __init__(self) -> None:
+        self._buffers, self._lock = RecordBuffers(), threading.Lock()
+        self._data, self._size, self._used = _NO_RECORDS.data, 0, 0
 
-def _scan(shard: Shard, run_bytes: int) -> Generator[Run | Damage, None, None]:
-    """If the file has changed by being damaged, the error also says where."""
-    try:
-        yield from framing.scan(shard.path, run_bytes, shard.watch)
-    except FileChanged as change:
-        with contextlib.suppress(*storage.MISSING):
-            for item in framing.scan(shard.path):
-                if isinstance(item, Damage) and item not in shard.damage:
-                    raise FileChanged(f"{item} {change}") from None
-        raise
+    def open(self, size: int) -> None:
+        self._data, self._size, self._used = self._buffers.lend(size), size, 0
+
+    def store(self, records: RawRecords) -> RawRecords:
+        """The same records. If they fit, their `data` is empty and their starts are in the window's buffer."""
+        with self._lock:
+            position = self._used
+            if position + len(records.data) > self._size:
+                return records
+            self._used += len(records.data)
+        self._data[position : position + len(records.data)] = records.data
+        return RawRecords(_NO_RECORDS.data, records.starts + position, records.lengths)
+
+    def close(self, runs: list[RawRecords]) -> tuple[np.ndarray, list[RawRecords]]:
+        """The buffer and the runs, with those that did not fit moved in too."""
+        if extra := sum(len(run.data) for run in runs):
+            smaller, used = self._data, self._used
+            self.open(used + extra)
+            self._data[:used], self._used = smaller[:used], used
+            runs = [self.store(run) if len(run.data) else run for run in runs]
+        data, self._data = self._data, _NO_RECORDS.data
+        return data, runs
 
 
 class _OpenQueue(NamedTuple):
-    runs: Generator[_Records, None, None]
+    runs: _Runs
     quota: int
 
 
@@ -146,15 +126,15 @@ class _Stream:
 
     Attributes:
         queues: Those that have more records.
-        carried: The records that did not fill a batch.
         skipped: How many records the pass passes over, because it starts at a later step.
+        carried: The records that did not fill a batch.
         delivered: How many records the windows so far held, with the skipped ones.
     """
 
     queues: list[_OpenQueue]
-    carried: _Records
+    room: _Room
     skipped: int
-    buffers: WindowBuffers
+    carried: RawRecords = _NO_RECORDS
     delivered: int = 0
 
 
@@ -164,31 +144,30 @@ class _Loader:
     def __init__(self, stream: _Stream, plan: StreamPlan, window_seed: int, chunk_rows: int) -> None:
         self._stream, self._plan, self._seed, self._chunk_rows = stream, plan, window_seed, chunk_rows
         self.parts = len(stream.queues)
-        self._runs: list[list[_Records]] = [[] for _ in stream.queues]
+        self._runs: list[list[Future[RawRecords]]] = [[] for _ in stream.queues]
         self._has_more = [False] * self.parts
+        # A queue overshoots its quota by up to half a run. Memory that is not written to costs nothing.
+        most = sum(queue.quota + min(queue.quota, framing.RUN_BYTES) // 2 for queue in stream.queues)
+        stream.room.open(len(stream.carried.data) + most)
 
     def read(self, part: int) -> None:
         runs, quota = self._stream.queues[part]
-        for records in runs:
+        for size, records in runs:
             self._runs[part].append(records)
-            quota -= len(records.data)
-            if quota < min(len(records.data), framing.RUN_BYTES) // 2:  # Another run would overshoot by more.
+            quota -= size
+            if quota < min(size, framing.RUN_BYTES) // 2:  # Another run would overshoot by more.
                 self._has_more[part] = True
                 return
 
     def finish(self) -> LoadedWindow:
         stream = self._stream
         stream.queues = list(itertools.compress(stream.queues, self._has_more))
-        runs, self._runs = [stream.carried, *itertools.chain(*self._runs)], []
-        *positions, size = itertools.accumulate((len(records.data) for records in runs), initial=0)
-        data = stream.buffers.lend(size)
-        np.concatenate([np.frombuffer(records.data, np.uint8) for records in runs], out=data[:size])
-        starts = np.concatenate([records.starts + position for records, position in zip(runs, positions, strict=True)])
-        lengths = np.concatenate([records.lengths for records in runs])
+        runs, self._runs = [future.result() for future in itertools.chain(*self._runs)], []
+        data, runs = stream.room.close([stream.room.store(stream.carried), *runs])
+        starts = np.concatenate([run.starts for run in runs])
+        lengths = np.concatenate([run.lengths for run in runs], dtype=np.int32)
         order, left = self._plan.order(self._seed, len(starts), is_last=not stream.queues)
-        bounds = zip(starts[left].tolist(), (starts[left] + lengths[left]).tolist(), strict=True)
-        carried = b"".join(data.data[begin:end] for begin, end in bounds)
-        stream.carried = _Records(carried, starts_of(lengths[left]), lengths[left])
+        stream.carried = copy_records(RawRecords(data, starts[left], lengths[left].astype(np.int64)))
         due = order[max(stream.skipped - stream.delivered, 0) :]
         stream.delivered += len(order)
         return LoadedWindow(data, starts, lengths, due, np.append(np.arange(0, len(due), self._chunk_rows), len(due)))

@@ -4,35 +4,28 @@ A window stays in one NumPy buffer. Only small chunks are copied into TensorFlow
 windows costs more in page faults than parsing them does.
 """
 
+import abc
+import functools
 import itertools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import tensorflow as tf
 
 from keras_dsops import ops
-from keras_dsops.batches.assembly import PassStart
+from keras_dsops.batches.assembly import Chunks, PassStart
+from keras_dsops.decode.compiled import CompiledParser, numeric_keys
+from keras_dsops.decode.parser import Parser
+from keras_dsops.decode.raw import PACKED_DTYPES, RawRecords, pack, unpack
 from keras_dsops.ops import stages
-from keras_dsops.ops.buffers import Buffers
 from keras_dsops.ops.python_calls import call_python
+from keras_dsops.options import Tuning, parallel_calls
+from keras_dsops.sources.base import PlanType, Reading, RecordSource
+from keras_dsops.storage.buffers import reuse_temporaries, watched_integer
 
-_NUMBER, _STRINGS = tf.TensorSpec([], tf.int64), tf.TensorSpec([None], tf.string)
-_MAX_ROW_BYTES = 2048
-_MAX_MEAN_FILLER_BYTES = 512
-# Field 15, length-delimited, and then a length of two bytes.
-_FILLER_TAG, _FILLER_HEADER_BYTES = 15 << 3 | 2, 3
-
-
-class WindowBuffers(Buffers):
-    """One window is served while the next is read."""
-
-    def __init__(self) -> None:
-        super().__init__(spares=2)
-
-    def lend(self, size: int) -> np.ndarray:
-        """A row may reach past the last record."""
-        return super().lend(size + _MAX_ROW_BYTES)
+_COPIES_OF_A_CHUNK = 3
+_NUMBER = tf.TensorSpec([], tf.int64)
 
 
 class LoadedWindow(NamedTuple):
@@ -62,10 +55,34 @@ class _Pass:
         self.loaded: list[LoadedWindow] = []
 
 
+class RawChunks(NamedTuple):
+    """The graph passes on only a number for each chunk, so that any number of threads can `take` and cut them."""
+
+    ids: tf.data.Dataset
+    take: Callable[[int], RawRecords]
+
+    def as_strings(self, reading: Reading[Any]) -> tf.data.Dataset:
+        tuning = reading.tuning
+        reuse_temporaries(_COPIES_OF_A_CHUNK * reading.chunking.batches * reading.chunking.batch_bytes)
+
+        def strings(chunk_id: tf.Tensor) -> tf.Tensor:
+            return unpack(*call_python(lambda number: pack(self.take(int(number))), [chunk_id], PACKED_DTYPES))
+
+        return stages.apply(self.ids, strings, parallel_calls(tuning), tuning.deterministic, one_thread=False)
+
+    def parsed(self, reading: Reading[Any]) -> Chunks:
+        if reading.tuning.parser == "compiled" and numeric_keys(reading.parser):
+            parser = CompiledParser(reading.parser)
+            return Chunks(self.ids, functools.partial(parser.columns, self.take), has_control_flow=parser.has_others)
+        return reading.parsed(self.as_strings(reading))
+
+
 def read_chunks(
     loaders: Callable[[int, int], Iterator[WindowLoader]], start: PassStart, cycle_length: int
-) -> tf.data.Dataset:
-    """Vectors of records. Several passes can be open at once, so the graph knows each by a number."""
+) -> RawChunks:
+    """Several passes can be open at once, so the graph knows each by a number."""
+    chunks: dict[int, tuple[LoadedWindow, slice]] = {}
+    chunk_ids = itertools.count()
     passes: dict[int, _Pass] = {}
     pass_ids = itertools.count()
 
@@ -94,8 +111,13 @@ def read_chunks(
     def serve(pass_id: int) -> Iterator[np.ndarray]:
         window = passes[pass_id].loaded.pop(0)
         for begin, end in itertools.pairwise(window.chunk_starts.tolist()):
-            chosen = window.order[begin:end]
-            yield _strings(window.data, window.starts.take(chosen), window.lengths.take(chosen))
+            chunks[chunk_id := next(chunk_ids)] = window, slice(begin, end)
+            yield watched_integer(chunk_id, functools.partial(chunks.pop, chunk_id, None))  # In case it is never taken.
+
+    def take(chunk_id: int) -> RawRecords:
+        window, part = chunks.pop(chunk_id)
+        chosen = window.order[part]
+        return RawRecords(window.data, window.starts.take(chosen), window.lengths.take(chosen).astype(np.int64))
 
     def call(function: Callable[..., np.int64], *arguments: tf.Tensor) -> tf.Tensor:
         return tf.reshape(call_python(function, arguments, tf.int64), [])
@@ -111,24 +133,24 @@ def read_chunks(
             return stages.apply(done.batch(parts), lambda parts_read: call(finish, pass_id, parts_read))
 
         loaded = stages.flat_map(stages.from_python(parts_of_each_window, [pass_id], _NUMBER), load).prefetch(1)
-        return stages.flat_map(loaded, lambda pass_id: stages.from_python(serve, [pass_id], _STRINGS))
+        return stages.flat_map(loaded, lambda pass_id: stages.from_python(serve, [pass_id], _NUMBER))
 
-    return stages.flat_map(stages.from_python(open_pass, start, _NUMBER), chunks_of_pass)
+    return RawChunks(stages.flat_map(stages.from_python(open_pass, start, _NUMBER), chunks_of_pass), take)
 
 
-def _strings(data: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """The records, as an array that TensorFlow turns into strings.
+class WindowSource(RecordSource[PlanType]):
+    """One that reads windows into NumPy memory."""
 
-    A Python object for each small record costs as much as parsing it. So those are copied as rows of one
-    width, and the rest of each row is declared an unknown protobuf field, which parsers pass over.
-    """
-    width = int(lengths.max()) + _FILLER_HEADER_BYTES + 1
-    if width > min(_MAX_ROW_BYTES, lengths.mean() + _MAX_MEAN_FILLER_BYTES):
-        view, bounds = data.data, zip(starts.tolist(), (starts + lengths).tolist(), strict=True)
-        return np.array([view[start:stop].tobytes() for start, stop in bounds], object)
-    rows = np.ndarray((len(data) - width + 1,), (np.void, width), data, strides=(1,))[starts]
-    flat, ends = rows.view(np.uint8), np.arange(len(starts)) * width + lengths
-    filler = width - _FILLER_HEADER_BYTES - lengths
-    flat[ends], flat[ends + 1], flat[ends + 2] = _FILLER_TAG, filler & 127 | 128, filler >> 7
-    flat[width - 1 :: width] = 1  # Trailing zeros would be stripped.
-    return rows.view((np.bytes_, width))
+    @abc.abstractmethod
+    def loaders(self, reading: Reading[PlanType]) -> Callable[[int, int], Iterator[WindowLoader]]:
+        """A function from an epoch's seed and a first step to the loaders of that pass."""
+
+    def records(self, reading: Reading[PlanType], start: PassStart) -> tf.data.Dataset:
+        return read_chunks(self.loaders(reading), start, reading.tuning.cycle_length).as_strings(reading)
+
+    def chunks(self, reading: Reading[PlanType], start: PassStart) -> Chunks:
+        return read_chunks(self.loaders(reading), start, reading.tuning.cycle_length).parsed(reading)
+
+    def ways_to_speed_up(self, parser: Parser, tuning: Tuning) -> list[str]:
+        is_mostly_parsing = tuning.parser != "compiled" and numeric_keys(parser) and not parser.decodes_one_by_one
+        return ['`Tuning(parser="compiled")`'] * bool(is_mostly_parsing) + super().ways_to_speed_up(parser, tuning)

@@ -3,6 +3,7 @@
 from keras_dsops.storage.files import (
     MISSING,
     Stamp,
+    fill,
     is_temporary,
     naming_errors,
     open_file,
@@ -25,6 +26,7 @@ __all__ = [
     "Stamp",
     "Stream",
     "absolute",
+    "fill",
     "is_local",
     "is_temporary",
     "naming_errors",

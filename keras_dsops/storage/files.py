@@ -85,12 +85,16 @@ def read_file(path: str, offset: int = 0, size: int = -1) -> bytes:
 
 
 def read_into(file: Any, offset: int, room: np.ndarray) -> int:
-    """Returns how many bytes there were."""
     file.seek(offset)
+    return fill(file, room)
+
+
+def fill(file: Any, room: np.ndarray) -> int:
+    """Reads on into `room`, and returns how many bytes there were."""
     if hasattr(file, "readinto"):
         return file.readinto(room)
     data = file.read(len(room))
-    room.data[: len(data)] = data
+    room[: len(data)] = np.frombuffer(data, np.uint8)
     return len(data)
 
 

@@ -1,13 +1,20 @@
 """A file's bytes from front to back, plain or compressed."""
 
-import zlib
-from typing import Protocol
+from typing import Any, Protocol
 
-from keras_dsops.storage.files import open_file, read_file
+import numpy as np
+
+from keras_dsops.storage.files import open_file, read_file, read_into
 from keras_dsops.storage.paths import is_local
 
+try:
+    from isal import isal_zlib as inflating  # Twice as fast, but not built for every machine.
+except ImportError:
+    import zlib as inflating  # type: ignore[no-redef]
+
 _COMPRESSED_READ_BYTES = 2**16
-_GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
+_DAMAGED: Any = inflating.error
+_GZIP_OR_ZLIB = inflating.MAX_WBITS | 32
 
 
 class Stream(Protocol):
@@ -24,7 +31,7 @@ class Inflater:
 
     def __init__(self, file: Stream) -> None:
         self._file = file
-        self._decoder = zlib.decompressobj(_GZIP_OR_ZLIB)
+        self._decoder = inflating.decompressobj(_GZIP_OR_ZLIB)
         self._input = b""
         self.is_cut = False
 
@@ -35,10 +42,10 @@ class Inflater:
             if self._decoder.eof:
                 if not self._input:
                     break
-                self._decoder = zlib.decompressobj(_GZIP_OR_ZLIB)
+                self._decoder = inflating.decompressobj(_GZIP_OR_ZLIB)
             try:
                 part = self._decoder.decompress(self._input, size)
-            except zlib.error as error:
+            except _DAMAGED as error:
                 raise InflateError(str(error)) from error
             if not (part or self._input or self._decoder.eof):
                 self.is_cut = True
@@ -63,6 +70,12 @@ class _Reopened:
         data = read_file(self._path, self._offset, size)
         self._offset += len(data)
         return data
+
+    def readinto(self, room: np.ndarray) -> int:
+        with open_file(self._path) as file:
+            size = read_into(file, self._offset, room)
+        self._offset += size
+        return size
 
     def close(self) -> None:
         """Nothing is open between reads."""

@@ -11,9 +11,9 @@ from keras_dsops import storage
 from keras_dsops.batches.roles import Selector
 from keras_dsops.catalog.shards import open_shards
 from keras_dsops.dataset.factory import request_with_defaults
-from keras_dsops.dataset.request import Request
 from keras_dsops.messages import DataError, suggest
 from keras_dsops.schema.schema import Schema
+from keras_dsops.sources.choice import SourceOptions
 
 _SAMPLE_BYTES = 2**12
 
@@ -72,7 +72,7 @@ def from_tfds(
     label = request.label or (next(iter(classes)) if len(classes) == 1 else None)
 
     def load(name: Any) -> Any:
-        datasets = request.datasets(_shards(request, info, name), schema)
+        datasets = request.datasets(lambda options: _shards(options, info, name), schema)
         for dataset in datasets if isinstance(datasets, tuple) else [datasets]:
             dataset.class_names = classes.get(label) if isinstance(label, str) else None
         return datasets
@@ -119,7 +119,7 @@ def _selector(keys: Any, schema: Schema) -> Selector:
     )
 
 
-def _shards(request: Request, info: Any, split: Any) -> Sequence[Any]:
+def _shards(options: SourceOptions, info: Any, split: Any) -> Sequence[Any]:
     try:
         instructions = [instruction for instruction in info.splits[split].file_instructions if instruction.take]
     except (KeyError, ValueError, AssertionError) as error:
@@ -129,9 +129,7 @@ def _shards(request: Request, info: Any, split: Any) -> Sequence[Any]:
     if not instructions:
         raise ValueError(f"The split {split!r} has no records.")
     files = list(dict.fromkeys(storage.absolute(instruction.filename) for instruction in instructions))
-    opened = dict(
-        zip(files, open_shards(files, request.source_options.indexes(files, build=False), _SAMPLE_BYTES), strict=True)
-    )
+    opened = dict(zip(files, open_shards(files, options.indexes(files, build=False), _SAMPLE_BYTES), strict=True))
     shards = []
     for instruction in instructions:
         shard, declared = opened[storage.absolute(instruction.filename)], instruction.examples_in_shard

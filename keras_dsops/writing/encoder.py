@@ -1,40 +1,112 @@
-"""Turns dicts into Examples, and notes the schema that restores them."""
+"""Turns dicts and columns into framed Examples, and notes the schema that restores them."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from keras_dsops.features.tensor import LIST_ENCODINGS, Tensor
+from keras_dsops.kernels.layouts import UNSET
 from keras_dsops.messages import listing, warn
+from keras_dsops.plan.blocks import starts_of
+from keras_dsops.records import checksums
 from keras_dsops.records.framing import MAX_RECORD_BYTES
 from keras_dsops.schema.schema import Schema
-from keras_dsops.writing.rows import flattened
+from keras_dsops.writing.column import Column, EncodedValues
+from keras_dsops.writing.rows import Table, flattened
+
+_BYTES_AT_A_TIME = 2**21
+_ROWS_AT_A_TIME = 1024
+_MOST_OVERHEAD = 32  # The tags and lengths around one feature, or around one record.
+_STRING_TYPES = {str, bytes, np.str_, type(None)}
+
+
+class Frames(NamedTuple):
+    """Whole frames, and where each ends."""
+
+    data: np.ndarray
+    ends: np.ndarray
 
 
 class Encoder:
     def __init__(self) -> None:
-        self._columns: dict[str, _Column] = {}
+        self._columns: dict[str, Column] = {}
         self.records = 0
 
-    def encode(self, row: object) -> bytes:
+    def encode(self, data: Table | Iterable[object]) -> Iterator[Frames]:
+        return self._encode_table(data) if isinstance(data, Table) else self._encode_rows(data)
+
+    def _encode_rows(self, rows: Iterable[object]) -> Iterator[Frames]:
+        """Each row is encoded as it comes, since a generator may reuse its arrays."""
+        frames, size = [], 0
+        for row in rows:
+            frames.append(checksums.frame(self._encode_row(row)))
+            if (size := size + len(frames[-1])) >= _BYTES_AT_A_TIME or len(frames) == _ROWS_AT_A_TIME:
+                yield _joined(frames)
+                frames, size = [], 0
+        if frames:
+            yield _joined(frames)
+
+    def _encode_table(self, table: Table) -> Iterator[Frames]:
+        from keras_dsops.kernels import writer
+
+        names = sorted(table.columns)
+        keys = [name.encode() for name in names]
+        key_bytes, key_sizes = np.frombuffer(b"".join(keys), np.uint8), np.array(list(map(len, keys)), np.int64)
+        count = 1  # Until the size of a record is known.
+        while count := min(count, table.length - self.records):
+            columns = [
+                self._encode_column(name, table.columns[name][self.records : self.records + count]) for name in names
+            ]
+            lengths = np.array([len(column.values) for column in columns])
+            room = lengths.sum() + count * (key_sizes.sum() + _MOST_OVERHEAD * (len(columns) + 1))
+            out, ends = np.empty(room, np.uint8), np.empty(count, np.int64)
+            writer.write_frames(
+                *(key_bytes, np.append(0, np.cumsum(key_sizes)), np.array([column.kind for column in columns])),
+                *(np.concatenate([column.values for column in columns]), starts_of(lengths)),
+                *(np.stack([column.sizes for column in columns]), out, ends),
+            )
+            sizes = np.diff(ends, prepend=0) - checksums.FRAME_OVERHEAD
+            _check_size(self.records + int(sizes.argmax()), int(sizes.max()))
+            self.records += count
+            yield Frames(out[: ends[-1]], ends)
+            count = min(max(_BYTES_AT_A_TIME * count // int(ends[-1]), 1), 16 * count)
+
+    def _encode_column(self, name: str, values: Any) -> EncodedValues:
+        column, record = self._columns.get(name) or Column(), self.records
+        try:
+            if isinstance(values, np.ndarray) and values.dtype.kind not in "OSUT" and values.size:
+                encoded = column.encode_numbers(values)
+            elif set(map(type, values)) <= _STRING_TYPES:
+                encoded = column.encode_strings(values)
+            else:
+                features = []
+                for record, value in enumerate(values, self.records):  # noqa: B007
+                    if value is not None:
+                        column.write(value, feature := tf.train.Feature())
+                    features.append(None if value is None else feature.SerializeToString())
+                sizes = np.array([-1 if each is None else len(each) for each in features])
+                encoded = EncodedValues(UNSET, np.frombuffer(b"".join(filter(None, features)), np.uint8), sizes)
+        except (ValueError, OverflowError) as error:
+            raise ValueError(f"Record {record}, feature {name!r}: {error}") from error
+        self._columns[name] = column
+        return encoded
+
+    def _encode_row(self, row: object) -> bytes:
         if not isinstance(row, Mapping):
             raise TypeError(
                 f"Record {self.records} must be a dict from name to value. Received: {type(row).__name__}. "
                 "For pairs, use `dataset.map(lambda x, y: {'x': x, 'y': y})`."
             )
         example = tf.train.Example()
+        features, columns = example.features.feature, self._columns
         for name, value in flattened(row):
             try:
                 if value is not None:
-                    self._columns.setdefault(name, _Column()).write(value, example.features.feature[name])
+                    (columns.get(name) or columns.setdefault(name, Column())).write(value, features[name])
             except (ValueError, OverflowError) as error:
                 raise ValueError(f"Record {self.records}, feature {name!r}: {error}") from error
-        if example.ByteSize() > MAX_RECORD_BYTES:
-            raise ValueError(
-                f"Record {self.records} has {example.ByteSize():,} bytes; the limit is {MAX_RECORD_BYTES:,}."
-            )
+        _check_size(self.records, example.ByteSize())
         self.records += 1
         return example.SerializeToString(deterministic=True)
 
@@ -45,99 +117,10 @@ class Encoder:
         return Schema({name: column.feature(column.count < self.records) for name, column in typed.items()})
 
 
-def _encoding(dtype: np.dtype) -> str:
-    """The lists that any reader knows, where they lose nothing."""
-    if dtype.kind in "OSUT":
-        return "bytes_list"
-    if dtype.kind in "biu":
-        return "int64_list"
-    if dtype.name in ("float16", "bfloat16", "float32"):
-        return "float_list"
-    if dtype.name in ("float64", "complex64", "complex128"):
-        return "raw"
-    raise ValueError(f"cannot store {dtype}. Convert it to numbers or strings.")
+def _joined(frames: list[bytes]) -> Frames:
+    return Frames(np.frombuffer(b"".join(frames), np.uint8), np.cumsum(list(map(len, frames))))
 
 
-def _as_array(value: Any) -> tuple[np.ndarray, bool]:
-    """Also tells whether the value has a dtype of its own, which Python's numbers have not."""
-    if isinstance(value, tf.RaggedTensor | tf.SparseTensor):
-        raise ValueError("cannot store a ragged or sparse tensor. Store its values and lengths as two features.")
-    if isinstance(value, bytes | bytearray):
-        return np.array(bytes(value), object), True
-    if hasattr(value, "__array__") and (array := np.asarray(value)).dtype.kind not in "OSUT":
-        return array, True
-    # An object array keeps the trailing zeros of bytes, and integers of any size.
-    items = np.array(value.numpy() if isinstance(value, tf.Tensor) else value, object)
-    if items.size and all(isinstance(item, str | bytes) for item in items.flat):
-        return items, True
-    if not all(isinstance(item, int | float | complex | np.number | np.bool_) for item in items.flat):
-        raise ValueError(f"expected numbers or strings in a rectangular array, but found {value!r:.80}.")
-    if all(type(item) is int for item in items.flat):
-        return items.astype(np.uint64 if items.max(initial=0) >= 2**63 else np.int64), False
-    return np.array(value), not any(type(item) is float for item in items.flat)
-
-
-class _Column:
-    def __init__(self) -> None:
-        self.dtype: np.dtype | None = None
-        self.shape: tuple[int | None, ...] | None = None
-        self.count = 0
-        self.is_rounded = False
-        self._has_negatives = False
-
-    def write(self, value: Any, feature: tf.train.Feature) -> None:
-        array, has_dtype = _as_array(value)
-        self._note_shape(array.shape)
-        if not array.size and not has_dtype:
-            return
-        dtype = self._note_dtype(array, has_dtype)
-        self.count += 1
-        match _encoding(dtype):
-            case "bytes_list":
-                feature.bytes_list.value.extend(v.encode() if isinstance(v, str) else bytes(v) for v in array.flat)
-            case "int64_list":
-                feature.int64_list.value.extend(array.astype(np.int64).ravel().tolist())
-            case "float_list":
-                with np.errstate(over="ignore"):
-                    stored = array.astype(np.float32)
-                self.is_rounded |= bool(((stored != array) & (array == array)).any())
-                feature.float_list.value.extend(stored.ravel().tolist())
-            case _:
-                self.is_rounded |= array.dtype.kind in "iu" and array.astype(dtype).tolist() != array.tolist()
-                feature.bytes_list.value.append(array.astype(dtype.newbyteorder("<")).tobytes())
-
-    def _note_shape(self, shape: tuple[int, ...]) -> None:
-        known = shape if self.shape is None else self.shape
-        if shape == (0,) and known:
-            shape = (0, *known[1:])  # type: ignore[arg-type]
-        if len(shape) != len(known) or shape[1:] != known[1:] or 0 in shape[1:]:
-            raise ValueError(f"shape {shape} does not fit the earlier {known}. Only the first size may vary or be 0.")
-        self.shape = shape if not shape or 0 < shape[0] == known[0] else (None, *shape[1:])
-
-    def _note_dtype(self, array: np.ndarray, has_dtype: bool) -> np.dtype:
-        dtype = np.dtype(np.float32) if array.dtype == np.float64 and not has_dtype else array.dtype.newbyteorder("=")
-        known = dtype if self.dtype is None else self.dtype
-        old, new = _encoding(known), _encoding(dtype)
-        self._has_negatives |= dtype.kind == "i" and bool((array < 0).any())
-        if old == new == "int64_list":
-            is_unsigned = np.uint64 in (known, dtype)
-            if is_unsigned and self._has_negatives:
-                raise ValueError("no integer type holds both uint64 and negative values.")
-            known = np.dtype(np.uint64) if is_unsigned else np.promote_types(known, dtype)
-        elif old in ("float_list", "raw") and new != "bytes_list" and (dtype.kind != "c" or dtype == known):
-            known = np.dtype(np.float32) if old == "float_list" and dtype != known else known
-        elif old != new or known != dtype:
-            found, earlier = ("strings" if kind == np.object_ else kind.name for kind in (dtype, known))
-            raise ValueError(f"found {found}, but earlier records had {earlier}. Give all records one type.")
-        self.dtype = known
-        return known
-
-    def feature(self, has_gaps: bool) -> Any:
-        assert self.dtype is not None and self.shape is not None
-        encoding = _encoding(self.dtype)
-        dtype = tf.string if encoding == "bytes_list" else tf.as_dtype(self.dtype)
-        if dtype != LIST_ENCODINGS.get(encoding):
-            return Tensor(dtype, self.shape, encoding, default_value=0 if has_gaps else None)
-        if None in self.shape or (has_gaps and self.shape):
-            return tf.io.FixedLenSequenceFeature(self.shape[1:], dtype, allow_missing=True)
-        return tf.io.FixedLenFeature(self.shape, dtype, (b"" if dtype == tf.string else 0) if has_gaps else None)
+def _check_size(record: int, size: int) -> None:
+    if size > MAX_RECORD_BYTES:
+        raise ValueError(f"Record {record} has {size:,} bytes; the limit is {MAX_RECORD_BYTES:,}.")

@@ -1,7 +1,8 @@
-"""The forms of data that the writer takes, as one dict for each record."""
+"""The forms of data that the writer takes, as a table or as one dict for each record."""
 
+import dataclasses
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,18 @@ from keras_dsops.dataset.record_dataset import RecordDataset
 from keras_dsops.messages import listing
 from keras_dsops.writing.unbatching import records_of
 
+_PLAIN_TYPES = {int, float, bool, str, bytes, list, type(None), np.ndarray, np.int64, np.float32}
 
-def records_in(data: Any) -> tuple[Iterable[Any], int | None]:
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """Columns of one length, each an array or a list."""
+
+    columns: dict[str, Any]
+    length: int
+
+
+def records_in(data: Any) -> tuple[Table | Iterable[Any], int | None]:
     """The records, and how many there are if that is known."""
     if isinstance(data, RecordDataset):
         return records_of(data), data.num_records
@@ -27,7 +38,7 @@ def records_in(data: Any) -> tuple[Iterable[Any], int | None]:
             raise ValueError(f"`data` has several columns named {listing(data.columns[data.columns.duplicated()])}.")
         data = dict(data.items())
     if isinstance(data, Mapping):
-        return _rows_of_columns({name: _as_column(name, column) for name, column in flattened(data)})
+        return _table_of({name: _as_column(name, column) for name, column in flattened(data)})
     if isinstance(data, str | bytes | np.ndarray) or not isinstance(data, Iterable):
         raise TypeError(
             "`data` must be an iterable of dicts, a dict of arrays, a DataFrame or a `tf.data.Dataset`. "
@@ -38,6 +49,8 @@ def records_in(data: Any) -> tuple[Iterable[Any], int | None]:
 
 def flattened(row: Mapping[Any, Any]) -> list[tuple[str, Any]]:
     """Nested dicts get names joined with `/`."""
+    if _PLAIN_TYPES.issuperset(map(type, row.values())) and set(map(type, row)) == {str}:
+        return list(row.items())
     flat: dict[str, Any] = {}
     for name, value in row.items():
         if not isinstance(name, str):
@@ -67,9 +80,19 @@ def _as_column(name: str, column: Any) -> Any:
     return column
 
 
-def _rows_of_columns(columns: dict[str, Any]) -> tuple[Iterator[dict[str, Any]], int]:
+def _table_of(columns: dict[str, Any]) -> tuple[Table | Iterable[Any], int]:
     lengths = {name: len(column) for name, column in columns.items()}
     if len(set(lengths.values())) > 1:
         raise ValueError(f"The columns of `data` must have the same length. Received: {lengths}")
-    rows = (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
-    return rows, max(lengths.values(), default=0)
+    length = max(lengths.values(), default=0)
+    if all(map(_suits_a_table, columns.values())):
+        return Table(columns, length), length
+    return (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)), length
+
+
+def _suits_a_table(column: Any) -> bool:
+    """It must slice as a list does, and hold no dicts, whose keys would become further features."""
+    if type(column) in (np.ndarray, np.memmap) and column.dtype != object:
+        return True
+    is_sliceable = type(column) in (np.ndarray, list, tuple, range)
+    return is_sliceable and not any(issubclass(kind, Mapping) for kind in set(map(type, column)))

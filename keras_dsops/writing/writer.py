@@ -1,23 +1,25 @@
 """Writes shards so that they appear only when all of them are whole."""
 
 import contextlib
+import math
 import os
-import zlib
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from keras_dsops import storage
+from keras_dsops import storage, threads
 from keras_dsops.messages import check_choice, check_int, listing, progress
-from keras_dsops.records import checksums, naming
+from keras_dsops.records import naming
 from keras_dsops.writing import ownership, publishing
-from keras_dsops.writing.encoder import Encoder
+from keras_dsops.writing.compression import Compressor
+from keras_dsops.writing.encoder import Encoder, Frames
 from keras_dsops.writing.rows import records_in
 
 DEFAULT_SHARD_BYTES = 256 * 2**20
 
-_WINDOW_BITS = {"GZIP": zlib.MAX_WBITS | 16, "ZLIB": zlib.MAX_WBITS}
 _SUFFIXES = {None: ".tfrecord", "GZIP": ".tfrecord.gz", "ZLIB": ".tfrecord.zz"}
 
 
@@ -79,17 +81,19 @@ def write_tfrecords(
             f"{'an unknown number' if length is None else length}. Pass `records_per_shard` or `shard_bytes`."
         )
 
-    def is_full(shard: int, written: int, records: int, size: int) -> bool:
+    def limits_of(shard: int) -> tuple[float, float]:
+        """The most records and bytes that it may hold."""
         if num_shards and length:
-            return shard < num_shards - 1 and written >= length * (shard + 1) // num_shards
-        if records_per_shard:
-            return records >= records_per_shard
-        return not is_one_file and size > (shard_bytes or DEFAULT_SHARD_BYTES)
+            is_last = shard == num_shards - 1
+            return math.inf if is_last else length * (shard + 1) // num_shards - length * shard // num_shards, math.inf
+        if records_per_shard or is_one_file:
+            return records_per_shard or math.inf, math.inf
+        return math.inf, shard_bytes or DEFAULT_SHARD_BYTES
 
     encoder, partials = Encoder(), list[str]()
     tf.io.gfile.makedirs(os.path.dirname(target))
     try:
-        _write_shards(map(encoder.encode, rows), length, is_full, compression, target, partials)
+        _write_shards(encoder.encode(rows), length, limits_of, compression, target, partials)
         if not encoder.records:
             raise ValueError("`data` has no records, so nothing was written.")
         pattern = target if has_suffix else target + _SUFFIXES[compression]
@@ -104,32 +108,40 @@ def write_tfrecords(
 
 
 @contextlib.contextmanager
-def _open_shard(path: str, compression: str | None, target: str) -> Iterator[Callable[[bytes], object]]:
+def _open_shard(path: str, compression: str | None, target: str) -> Iterator[Callable[[np.ndarray], object]]:
     with storage.open_file(path, "wb", known_as=target) as file:
         if compression is None:
-            yield file.write
-        else:
-            compressor = zlib.compressobj(wbits=_WINDOW_BITS[compression])
-            yield lambda data: file.write(compressor.compress(data))
-            file.write(compressor.flush())
+            yield lambda data: file.write(data.data if storage.is_local(path) else data.tobytes())
+            return
+        with ThreadPoolExecutor(threads.cores()) as pool:
+            compressor = Compressor(file, compression, pool)
+            yield compressor.write
+            compressor.finish()
 
 
 def _write_shards(
-    payloads: Iterator[bytes],
+    encoded: Iterator[Frames],
     length: int | None,
-    is_full: Callable[[int, int, int, int], bool],
+    limits_of: Callable[[int], tuple[float, float]],
     compression: str | None,
     target: str,
     partials: list[str],
 ) -> None:
     with progress("Writing", length) as advance, contextlib.ExitStack() as shard:
-        records = size = 0
-        for written, frame in enumerate(map(checksums.frame, payloads)):
-            if not partials or is_full(len(partials) - 1, written, records, size + len(frame)):
-                shard.close()
-                partials.append(storage.temporary_name(target))
-                write = shard.enter_context(_open_shard(partials[-1], compression, target))
-                records = size = 0
-            write(frame)
-            records, size = records + 1, size + len(frame)
-            advance(1)
+        records_left = bytes_left = 0.0
+        for data, ends in encoded:
+            first = start = 0
+            while first < len(ends):
+                if not records_left or ends[first] - start > bytes_left:
+                    shard.close()
+                    records_left, bytes_left = limits_of(len(partials))
+                    partials.append(storage.temporary_name(target))
+                    write = shard.enter_context(_open_shard(partials[-1], compression, target))
+                # A record that is larger than a shard gets one of its own.
+                fitting = int(np.searchsorted(ends, start + bytes_left, "right"))
+                stop = max(int(min(fitting, first + records_left)), first + 1)
+                end = int(ends[stop - 1])
+                write(data[start:end])
+                records_left, bytes_left = records_left - (stop - first), bytes_left - (end - start)
+                first, start = stop, end
+            advance(len(ends))

@@ -8,11 +8,11 @@ import PIL.Image
 import pytest
 import tensorflow as tf
 
-from keras_dsops import parsed_tfrecords
-from keras_dsops.callbacks import InputMonitor
+from keras_dsops import Image, Tuning, parsed_tfrecords
+from keras_dsops.callbacks import InputMonitor, monitor
 from tests.support.models import Recorder
 from tests.support.records import example, write, write_shards
-from tests.support.samples import encoded
+from tests.support.samples import encoded, picture
 
 
 def slowly(x):
@@ -56,3 +56,14 @@ def test_bench_names_the_slowest_stage(tmp_path, command):
             == stage
         )
     assert "The slowest stage is decode" in command("bench", tmp_path / "decode", "--seconds", 1)
+
+
+def test_the_compiled_parser_is_advised_only_where_it_would_help(tmp_path):
+    def is_advised(files, features=None, **keywords):
+        return 'parser="compiled"' in monitor._advice(parsed_tfrecords(files, features, **keywords))
+
+    numbers = write_shards(tmp_path / "numbers", [3])
+    photos = write(tmp_path / "photos", [{"id": 1, "photo": encoded(picture(2, 2), "PNG")}])
+    assert is_advised(numbers) and is_advised(numbers, index=False)
+    assert not is_advised(numbers, tuning=Tuning(parser="compiled")) and not is_advised(numbers, cache=True)
+    assert not is_advised(photos, {"photo": Image()}, label="id") and not is_advised(photos, inputs="photo")

@@ -140,8 +140,9 @@ def test_changes_and_torn_checkpoints(files, tmp_path):
 
 def test_checkpoint_format_is_pinned(tmp_path):
     fixture = FIXTURES / "resume-v1"
-    expected, _, _ = train(fixture / "data", tmp_path / "whole")
-    weights, _, calls = train(fixture / "data", shutil.copytree(fixture / "checkpoints", tmp_path / "saved"), seed=2)
+    expected, _, _ = train(fixture / "data", tmp_path / "whole", hidden=4)
+    saved = shutil.copytree(fixture / "checkpoints", tmp_path / "saved")
+    weights, _, calls = train(fixture / "data", saved, seed=2, hidden=4)
     assert len(calls) == 10
     np.testing.assert_allclose(weights[0], expected[0], rtol=1e-4)
 
@@ -150,14 +151,17 @@ def test_version_1_beside_a_callback_whose_state_it_lacks(tmp_path):
     fixture = FIXTURES / "resume-v1"
     saved = shutil.copytree(fixture / "checkpoints", tmp_path / "saved")
     with pytest.warns(UserWarning, match=r"no state for 'EarlyStopping\(loss\)'"):
-        assert len(train(fixture / "data", saved, first=[keras.callbacks.EarlyStopping("loss", patience=9)])[2]) == 10
+        assert (
+            len(train(fixture / "data", saved, first=[keras.callbacks.EarlyStopping("loss", patience=9)], hidden=4)[2])
+            == 10
+        )
     assert not (saved / "checkpoint-00000004.npz").exists()
 
 
 def test_version_2_is_pinned(tmp_path):
     """The fixture is this job's last checkpoint after `run("saved", crash_before=10)`."""
     options = {"callbacks": CALLBACKS["all together"], **VALIDATIONS["part of a shuffled dataset"]}
-    job = Job(FIXTURES / "resume-v1" / "data", tmp_path, data={"batch_size": 12}, **options)
+    job = Job(FIXTURES / "resume-v1" / "data", tmp_path, data={"batch_size": 12}, hidden=2, **options)
     shutil.copytree(FIXTURES / "resume-v2", tmp_path / "saved" / "resume")
     whole, resumed = job.run("whole"), job.run("saved", seed=2)
     assert [epoch for epoch, _ in resumed.logs] == [2, 3, 4]

@@ -16,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import keras_dsops.catalog.shards
-from keras_dsops import Skip, Tuning, build_index, parsed_tfrecords, verify
+from keras_dsops import DataError, Skip, Tuning, build_index, parsed_tfrecords, verify
 from keras_dsops.catalog import indexing
 from keras_dsops.catalog.shards import open_shards
 from keras_dsops.dataset.factory import request_with_defaults
@@ -25,6 +25,8 @@ from keras_dsops.records import checksums, framing
 from tests.support.datasets import ids
 from tests.support.models import Recorder
 from tests.support.modes import every_file_mode, open_in
+from tests.support.mutation import entry, field
+from tests.support.quick import examples
 from tests.support.records import example, flipped, frames, numbered_row, write
 
 ENCODERS = {"plain": bytes, "GZIP": gzip.compress, "ZLIB": zlib.compress}
@@ -37,14 +39,14 @@ def scanned(path, run_bytes=framing.RUN_BYTES):
     return [payload for run in runs for payload in run.payloads()], [i for i in items if isinstance(i, framing.Damage)]
 
 
-@settings(max_examples=100)
+@settings(max_examples=examples(100))
 @given(st.lists(st.binary(max_size=300), max_size=20), st.sampled_from(["", "GZIP", "ZLIB"]), st.integers(1, 2000))
 def test_framing_reads_what_tensorflow_wrote(tmp_path_factory, payloads, compression, run_bytes):
     path = write(tmp_path_factory.mktemp("data") / "a", payloads, compression)
     assert scanned(path, run_bytes) == (payloads, [])
 
 
-@settings(max_examples=300)
+@settings(max_examples=examples(300))
 @given(st.lists(st.binary(max_size=6000), min_size=2, max_size=8), st.data(), st.integers(1, 255), st.integers(1, 9000))
 def test_one_flipped_byte_costs_exactly_its_record(tmp_path_factory, payloads, data, bits, run_bytes):
     whole, victim = list(map(checksums.frame, payloads)), data.draw(st.integers(0, len(payloads) - 1))
@@ -186,9 +188,9 @@ def test_lost_records_move_no_other_across_a_split_or_slice(tmp_path, monkeypatc
     assert sorted(ids(training)) == [n for n in range(1000) if not is_validation[n] and n not in lost]
 
     request = request_with_defaults(shuffle=False, **options)
-    [source] = open_shards([path], request.indexes([path], build=False))
+    [shard] = open_shards([path], request.source_options.indexes([path], build=False))
     for rows in (range(100), range(100, 800), range(800, 1000)):
-        sliced = request.datasets([dataclasses.replace(source, declared_records=1000, rows=rows)])
+        sliced = request.datasets(lambda _, rows=rows: [dataclasses.replace(shard, declared_records=1000, rows=rows)])
         assert ids(sliced) == [n for n in rows if n not in lost]
 
 
@@ -278,3 +280,20 @@ def test_interrupted_downloads(tmp_path):
     (tmp_path / "a.gz").touch()
     (tmp_path / "b").write_bytes(checksums.frame(example({"v": b"x" * 9000}))[:4096].ljust(30_000, b"\0"))
     assert [(fault.path[-1], fault.record) for fault in verify(tmp_path)] == [("z", 0), ("b", 0), ("b", 1)]
+
+
+def one_int(payload):
+    return field(3, field(1, payload))
+
+
+@every_file_mode
+def test_a_malformed_feature_costs_its_record_only_if_it_is_read(tmp_path, mode):
+    sound, overlong = entry(b"id", one_int(b"\7")), entry(b"bad", one_int(b"\xff" * 10 + b"\1"))
+    usual, unknown_field = field(1, sound + entry(b"bad", one_int(b"\1"))), field(9, b"zz")
+    path = write(tmp_path / "a", [usual, usual + unknown_field, field(1, sound + overlong), usual + field(2, b"?")])
+    assert [fault.record for fault in verify(path)] == [2]
+    assert ids(open_in(mode, path, inputs="id")) == [7] * 4
+    with pytest.raises(DataError, match=r"record 2 .*'bad' is malformed"):
+        open_in(mode, path)
+    with pytest.warns(UserWarning, match="Skipped 1 bad record"):
+        assert ids(open_in(mode, path, on_error=Skip(1))) == [1] * 3

@@ -4,13 +4,14 @@ import os
 import re
 import shutil
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import tensorflow as tf
 
 from keras_dsops import build_index, messages, parsed_tfrecords
 from keras_dsops.catalog import indexing
-from keras_dsops.records import framing, index
+from keras_dsops.records import framing, index, index_store
 from tests.support.datasets import ids, ids_in
 from tests.support.processes import finish, start_python
 from tests.support.records import numbered_row, write, write_shards
@@ -19,7 +20,7 @@ from tests.support.records import numbered_row, write, write_shards
 @pytest.fixture
 def scans(monkeypatch):
     scanned, scan = [], framing.scan
-    monkeypatch.setattr(framing, "scan", lambda path, *rest: scanned.append(path) or scan(path, *rest))
+    monkeypatch.setattr(framing, "scan", lambda path, *rest, **more: scanned.append(path) or scan(path, *rest, **more))
     return scanned
 
 
@@ -83,3 +84,31 @@ def test_progress_appears_only_when_indexing_is_slow(tmp_path, monkeypatch, caps
     monkeypatch.setattr(messages, "_QUIET_SECONDS", -1)
     build_index(write_shards(tmp_path / "b", [5]))
     assert "Indexing" in capsys.readouterr().err
+
+
+def test_a_file_that_another_process_is_indexing_is_left_to_it(tmp_path, scans):
+    paths = sorted(map(str, write_shards(tmp_path, [5, 6, 7]).iterdir()))
+    [index] = indexing.scan_files(paths[:1], "")
+    scans.clear()
+    with ThreadPoolExecutor() as pool:
+        with index_store.claim(paths[0], 0):
+            building = pool.submit(build_index, paths)
+            while not all(map(indexing.fresh_index, paths[1:])) and not building.done():
+                time.sleep(0.01)
+            index_store.save(index, beside=False)
+        assert building.result() == 18 and sorted(scans) == paths[1:]
+
+
+def test_a_process_that_has_stalled_is_not_waited_for(tmp_path, monkeypatch):
+    monkeypatch.setattr(indexing, "_PATIENCE_SECONDS", 0.1)
+    with index_store.claim(str(path := write(tmp_path / "a", [{"id": 1}])), 0):
+        assert build_index(path) == 1
+
+
+def test_large_data_with_an_index_of_the_first_release_gets_a_new_one(tmp_path, monkeypatch, scans):
+    files = write_shards(tmp_path, [5])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(index, "VERSION", 1)
+        build_index(files, beside=True)
+    monkeypatch.setattr(indexing, "AUTO_INDEX_BYTES", 0)
+    assert [parsed_tfrecords(files).num_records for _ in range(2)] == [5, 5] and len(scans) == 2

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import keras_dsops
-from tests.support.records import flipped, frames, write, write_shards
+from tests.support.records import example, flipped, frames, write, write_shards
 from tests.support.samples import SEQUENCES, encoded, picture
 
 
@@ -62,3 +62,10 @@ def test_markup_and_escape_codes_stay_text(tmp_path, command, name):
     write(tmp_path / nasty.replace("/", "") / "a", [{nasty: nasty.encode()}])
     text = command(name, tmp_path / "*" / "a")
     assert "[red]:smile:[/x]\\x1b[2J\\x9b" in text and "\x1b" not in text and "\x9b" not in text
+
+
+def test_head_names_a_record_that_only_tensorflow_can_read(tmp_path, command):
+    sound = example({"id": 1})
+    path = write(tmp_path / "a", [sound, sound[:1] + b"\x7f" + sound[2:]])
+    assert "record 1: protobuf cannot show it" in command("head", path, status=1)
+    assert command("verify", path, "--json") == command("verify", write(tmp_path / "a", [sound] * 2), "--json")

@@ -203,7 +203,9 @@ def tokens():
     return Dataset.from_tensor_slices((random.integers(0, 6, (25, 3)), random.normal(0, 3, 25))).batch(8)
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS if REPLICAS == 2 else ["global_clipnorm"])
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=() if n == "global_clipnorm" else two_devices_suffice) for n in OPTIMIZERS]
+)
 def test_the_optimizer_sees_the_gradient_of_the_whole_batch(name):
     one = embedder(OPTIMIZERS[name]())
     with STRATEGY.scope():

@@ -82,11 +82,18 @@ def test_eager_iterators_read_through_fetch():
     assert tf.raw_ops.IteratorGetNext(**iterator.arguments_of_get_next()) == [0]
 
 
-def test_dataset_steps_are_recognised():
+def test_dataset_stages_are_recognised():
     source = Dataset.range(3)
     derived = source.map(abs).map(abs, 2).with_options(tf.data.Options()).take(2).repeat().prefetch(1)
-    assert internals.batchwise_steps(derived, source) == ["prefetch", "repeat", "take", "options", "parallelmap", "map"]
-    assert internals.batchwise_steps(source.skip(1), source) is None
+    assert internals.batchwise_stages(derived, source) == [
+        "prefetch",
+        "repeat",
+        "take",
+        "options",
+        "parallelmap",
+        "map",
+    ]
+    assert internals.batchwise_stages(source.skip(1), source) is None
 
 
 def test_distribution_helpers():
@@ -200,10 +207,10 @@ def test_callbacks_that_listen_and_raise():
     assert internals.callback_that_raised(raised.value) is failing
 
 
-def test_the_steps_of_a_stock_dataset_can_be_inspected():
+def test_the_stages_of_a_stock_dataset_can_be_inspected():
     dataset = Dataset.range(3).shuffle(3, 1, False).shuffle(3).map(abs)
     steps = list(internals.upstream(dataset))
-    assert list(map(internals.step_name, steps)) == ["map", "shuffle", "shuffle", "range"]
+    assert list(map(internals.stage_name, steps)) == ["map", "shuffle", "shuffle", "range"]
     assert list(map(internals.shuffles_anew, steps)) == [False, True, False, False]
     [function] = internals.functions_of(dataset)
     assert "Abs" in [node.op for node in function.graph.as_graph_def().node]

@@ -1,5 +1,6 @@
 """Run with KERAS_BACKEND set to jax (on four host devices) or torch."""
 
+import os
 import threading
 
 import keras
@@ -13,6 +14,10 @@ from keras_dsops.layers import ParseExample
 from tests.support.models import Regressor, assert_same_outcome, compiled, outcome
 from tests.support.records import numbered_row, shards
 from tests.support.resuming import CALLBACKS, VALIDATIONS, Job, assert_resumes_exactly
+
+
+def test_the_backend_is_the_one_that_was_asked_for():
+    assert keras.backend.backend() == os.environ["TEST_BACKEND"] != "tensorflow"
 
 
 def test_equals_training_on_arrays():

@@ -4,8 +4,9 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from keras import layers
 
-from keras_dsops import layers, parsed_tfrecords
+from keras_dsops import parsed_tfrecords
 from tests.support.datasets import ids
 from tests.support.records import write
 

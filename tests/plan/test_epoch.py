@@ -9,6 +9,7 @@ from keras_dsops.plan.blocks import Blocks, shuffle_blocks
 from keras_dsops.plan.epoch import EpochPlan
 from keras_dsops.plan.split import Split
 from keras_dsops.plan.window import WHOLE, Batching, Share, windows_for
+from tests.support.quick import examples
 
 
 def make_blocks(files, record_bytes=5000):
@@ -35,7 +36,7 @@ seeds = st.none() | st.integers(0, 2**62)
 windows = st.sampled_from([1, 100_000, 600_000, 10**9])
 
 
-@settings(max_examples=200)
+@settings(max_examples=examples(200))
 @given(files, st.integers(1, 40), windows, seeds, st.booleans(), st.integers(0, 30))
 def test_each_record_once_from_any_step(files, batch_size, window_bytes, seed, drop, start):
     plan = make_plan(make_blocks(files), batch_size, window_bytes, seed, drop)
@@ -47,7 +48,7 @@ def test_each_record_once_from_any_step(files, batch_size, window_bytes, seed, d
     assert batches(plan, seed, start) == found[start:]
 
 
-@settings(max_examples=200)
+@settings(max_examples=examples(200))
 @given(files, st.integers(8, 40), windows, seeds, st.integers(2, 4), st.integers(1, 2), st.integers(0, 5))
 def test_workers_make_up_the_same_global_batches(files, batch_size, window_bytes, seed, workers, devices, start):
     blocks = make_blocks(files)

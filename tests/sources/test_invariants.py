@@ -9,11 +9,12 @@ from keras_dsops import parsed_tfrecords
 from tests.support.datasets import id_batches, ids
 from tests.support.models import Recorder
 from tests.support.modes import MODES, every_mode, open_in
+from tests.support.quick import examples
 from tests.support.records import numbered_row, write_shards
 
 
 @every_mode
-@settings(max_examples=6 if MODES == ["service"] else 25)
+@settings(max_examples=examples(6 if MODES == ["service"] else 25))
 @given(
     sizes=st.lists(st.integers(0, 90), min_size=1, max_size=5).filter(sum),
     compressions=st.lists(st.sampled_from(["", "GZIP", "ZLIB"]), min_size=1, max_size=3),

@@ -2,8 +2,18 @@ import json
 
 import pytest
 
+from keras_dsops import threads
+from keras_dsops.plan import hashing
 from tests.support.paths import FIXTURES
-from tests.support.released_orders import CASES, RELEASED_MODES, describe_order, open_case, write_files
+from tests.support.released_orders import (
+    CASES,
+    RELEASED_MODES,
+    batches_of,
+    describe_order,
+    digest_of,
+    open_case,
+    write_files,
+)
 
 RELEASED = json.loads((FIXTURES / "orders-v1.json").read_text())
 
@@ -16,4 +26,19 @@ def directory(tmp_path_factory):
 @pytest.mark.parametrize("mode", RELEASED_MODES)
 @pytest.mark.parametrize("case", CASES)
 def test_orders_and_positions_are_those_of_the_first_release(directory, case, mode):
+    assert describe_order(open_case(directory, case, mode)) == RELEASED[f"{case}, {mode}"]
+
+
+@pytest.mark.parametrize("case", ["mixed", "split"])
+def test_a_streamed_position_of_the_first_release_resumes_on_indexed_files(directory, case):
+    dataset, released = open_case(directory, case, "indexed"), RELEASED[f"{case}, streamed"]
+    dataset.set_position(released["position"])
+    assert digest_of(batches_of(dataset)) == released["resumed"]
+
+
+@pytest.mark.parametrize("mode", ["indexed", "streamed"])
+@pytest.mark.parametrize("case", ["one window", "unshuffled"])
+def test_many_cores_give_the_same_orders(directory, monkeypatch, case, mode):
+    monkeypatch.setattr(threads, "cores", lambda: 10)
+    monkeypatch.setattr(hashing, "_RECORDS_A_THREAD", 10)
     assert describe_order(open_case(directory, case, mode)) == RELEASED[f"{case}, {mode}"]

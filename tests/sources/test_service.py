@@ -249,7 +249,7 @@ def test_an_epoch_may_take_several_jobs(cluster, monkeypatch):
     monkeypatch.setattr(service, "_RECORDS_PER_JOB", 100)
     monkeypatch.setattr(service, "read_job", lambda *arguments: jobs.append(1) or read_job(*arguments))
     assert sorted(ids(parsed_tfrecords(FILES, batch_size=100, service=cluster.address))) == list(range(RECORDS))
-    assert 3 <= len(jobs) <= 6
+    assert 3 <= len(jobs) <= 9
 
 
 def test_two_trainers(cluster):

@@ -13,7 +13,7 @@ from tests.support.records import write_shards
 
 WRITE_BEYOND_THE_LIMIT = """
 import json, resource, signal, sys, warnings, numpy as np, keras_dsops
-from keras_dsops.records import storage
+from keras_dsops import storage
 
 data, out = sys.argv[1:]
 schema = keras_dsops.infer_schema(f"{data}/part-00000-of-00002")
@@ -78,7 +78,7 @@ def test_an_error_in_making_the_data_is_not_blamed_on_the_file(tmp_path):
 
 READ_WITH_FEW_FILES = """
 import json, resource, sys, keras_dsops
-from tests.support import ids
+from tests.support.datasets import ids
 
 resource.setrlimit(resource.RLIMIT_NOFILE, (30, 30))
 found = []

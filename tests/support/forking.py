@@ -1,4 +1,4 @@
-"""Starts Python processes by forking one that has imported TensorFlow and done nothing else.
+"""Starts Python processes by forking one that has imported the large libraries and done nothing else.
 
 The tests start many processes, and importing TensorFlow would be most of the life of each.
 """
@@ -48,7 +48,12 @@ def _template():
 
 def serve():
     gc.disable()
+    import hypothesis  # noqa: F401
     import keras  # noqa: F401
+    import numba
+    import pytest  # noqa: F401
+
+    numba.njit(lambda: 0)()  # Its first use costs as much as its import.
 
     spare_the_collector()
     with socket.socket(fileno=os.dup(0)) as requests:

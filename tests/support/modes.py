@@ -13,7 +13,7 @@ from keras_dsops.service.cluster import local_cluster
 from tests.support.forking import Python
 
 FILE_MODES = ["fast", "portable", "streamed"]
-MODES = ["service"] if os.environ.get("TEST_SERVICE") else [*FILE_MODES, "cached"]
+MODES = ["service"] if os.environ.get("TEST_SERVICE") else [*FILE_MODES, "compiled", "cached"]
 every_file_mode = pytest.mark.parametrize("mode", FILE_MODES)
 every_mode = pytest.mark.parametrize("mode", MODES)
 every_seeking_mode = pytest.mark.parametrize("mode", [mode for mode in MODES if mode != "streamed"])
@@ -29,7 +29,9 @@ def service():
 
 
 def open_in(mode, files, *, tuning=None, **keywords):
-    tuning = Tuning(reader="portable" if mode == "portable" else "fast", **(tuning or {}))
+    tuning = Tuning(
+        **{"portable": {"reader": "portable"}, "compiled": {"parser": "compiled"}}.get(mode, {}), **tuning or {}
+    )
     options = {"streamed": {"index": False}, "cached": {"cache": True}}.get(mode, {})
     return parsed_tfrecords(
         files, tuning=tuning, service=service() if mode == "service" else None, **options | keywords

@@ -11,11 +11,12 @@ import pytest
 from benchmarks.confined import confinement
 from tests.support.forking import Python
 from tests.support.paths import ROOT
+from tests.support.quick import IS_QUICK
 
 
 def start_python(*arguments, env=None, fresh=False, stderr=subprocess.PIPE):
     """Only a `fresh` process has a hash seed of its own, and imports TensorFlow and Keras under `env`."""
-    if os.environ.get("TEST_QUICKLY"):
+    if IS_QUICK:
         pytest.skip("needs a second process")
     return (subprocess.Popen if fresh else Python)(
         [*(confinement() if fresh else ()), sys.executable, *map(str, arguments)],

@@ -5,6 +5,7 @@ network namespace. The other process is pytest too: `python -m tests.support.rel
 file's tests, and then runs whichever it is sent.
 """
 
+import atexit
 import contextlib
 import importlib
 import itertools
@@ -13,6 +14,7 @@ import os
 import sys
 import tempfile
 
+import filelock
 import pytest
 from _pytest.runner import runtestprotocol
 
@@ -62,11 +64,21 @@ class RelayedFile(pytest.File):
         self._variants, self._running = variants, {}
 
     def collect(self):
-        first = next(iter(self._variants.values()))
-        with contextlib.closing(_Process(self.path, first | {"TEST_BACKEND": "tensorflow"}, fresh=False)) as process:
-            names = process.names
+        names = self._names()
         for label, name in itertools.product(self._variants, names):
             yield _RelayedTest.from_parent(self, name=f"{name}[{label}]" if label else name, label=label, test=name)
+
+    def _names(self):
+        """Parallel workers share them, through the directory that holds their temporary directories."""
+        is_worker = hasattr(self.config, "workerinput")
+        directory = self.config._tmp_path_factory.getbasetemp()
+        saved = (directory.parent if is_worker else directory) / f"{self.path.parent.name}-{self.path.stem}.json"
+        with filelock.FileLock(saved.with_suffix(".lock")):
+            if not saved.exists():
+                env = next(iter(self._variants.values())) | {"TEST_BACKEND": "tensorflow"}
+                with contextlib.closing(_Process(self.path, env, fresh=False)) as process:
+                    saved.write_text(json.dumps(process.names))
+        return json.loads(saved.read_text())
 
     def run(self, label, name):
         env = self._variants[label]
@@ -114,7 +126,9 @@ class _Server:
             # With the module as the next item, only the test's own fixtures are torn down.
             reports = runtestprotocol(test, log=False, nextitem=test.getparent(pytest.Module))
             print(json.dumps(_verdict(reports)), file=self._replies, flush=True)
-        return True
+        session._setupstate.teardown_exact(None)
+        atexit._run_exitfuncs()
+        os._exit(0)  # Taking thousands of traced functions apart would take seconds.
 
 
 def _verdict(reports):

@@ -80,7 +80,7 @@ def open_case(directory, case, mode, **keywords):
     return parsed_tfrecords(directory / files, inputs="id", seed=5, **RELEASED_MODES[mode](budget) | options | keywords)
 
 
-def _digest(batches):
+def digest_of(batches):
     return hashlib.sha256(json.dumps(batches).encode()).hexdigest()[:16]
 
 
@@ -93,12 +93,12 @@ def describe_order(dataset):
     position = dataset.get_position() | {"epoch": 7, "step": 3}
     epochs = [batches_of(dataset) for _ in range(2)]
     dataset.set_position(position)
-    return {"epochs": _digest(epochs), "resumed": _digest(batches_of(dataset)), "position": position}
+    return {"epochs": digest_of(epochs), "resumed": digest_of(batches_of(dataset)), "position": position}
 
 
 def describe_service_order(dataset):
     """The same batches in each run, though they arrive in any order."""
-    return _digest([sorted(batches_of(dataset)) for _ in range(2)])
+    return digest_of([sorted(batches_of(dataset)) for _ in range(2)])
 
 
 if __name__ == "__main__":

@@ -25,6 +25,11 @@ class Crash(Exception):
     pass
 
 
+def hidden_layers(units):
+    """Only the fixtures' models have one, since tracing it takes time and shows nothing more."""
+    return [keras.layers.Dense(units)] if units else []
+
+
 def train(
     files,
     directory,
@@ -36,11 +41,12 @@ def train(
     save_freq=1,
     first=(),
     seed=1,
+    hidden=0,
     **fitting,
 ):
     keras.utils.set_random_seed(seed)
     dataset = parsed_tfrecords(files, **{"inputs": "x", "label": "y", "batch_size": 8} | (data or {}))
-    model = keras.Sequential([keras.layers.Dense(4), keras.layers.Dropout(0.3), keras.layers.Dense(1)])
+    model = keras.Sequential([*hidden_layers(hidden), keras.layers.Dropout(0.3), keras.layers.Dense(1)])
     model.compile(keras.optimizers.Adam(0.01), "mse", metrics=["mae"], steps_per_execution=steps_per_execution)
     calls = []
 
@@ -188,6 +194,7 @@ class Job:
         validate=lambda train, reopen: (np.ones((2, 2)), np.ones(2)),
         wrap=lambda train: train,
         data=None,
+        hidden=0,
         **fitting,
     ):
         self.files, self.directory, self.callbacks, self.validate, self.wrap = (
@@ -197,7 +204,7 @@ class Job:
             validate,
             wrap,
         )
-        self.data, self.fitting = data or {}, {"epochs": len(SCORES)} | fitting
+        self.hidden, self.data, self.fitting = hidden, data or {}, {"epochs": len(SCORES)} | fitting
 
     def open(self, **options):
         return parsed_tfrecords(self.files, inputs="x", label="y", **{"batch_size": 16} | self.data | options)
@@ -207,7 +214,7 @@ class Job:
         outcome, directory = outcome or Outcome(), self.directory / name
         keras.utils.set_random_seed(seed)
         self.train = self.open()
-        model = keras.Sequential([keras.layers.Dense(2), keras.layers.Dropout(0.3), keras.layers.Dense(1)])
+        model = keras.Sequential([*hidden_layers(self.hidden), keras.layers.Dropout(0.3), keras.layers.Dense(1)])
         callbacks = self.callbacks(directory)
         use_ema = any(isinstance(callback, SwapEMAWeights) for callback in callbacks)
         model.compile(keras.optimizers.SGD(0.003, 0.5, use_ema=use_ema, ema_momentum=0.7), "mse")

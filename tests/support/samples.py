@@ -1,5 +1,7 @@
 """Pictures, and records with every kind of feature."""
 
+from io import BytesIO
+
 import numpy as np
 import PIL.Image
 import tensorflow as tf
@@ -17,7 +19,7 @@ SEQUENCES = [
 
 
 def encoded(image, format, **options):
-    image.save(buffer := io.BytesIO(), format, **options)
+    image.save(buffer := BytesIO(), format, **options)
     return buffer.getvalue()
 
 

@@ -155,7 +155,9 @@ def test_names_lists_and_supervised_keys(builder):
 
 def test_the_length_needs_no_scan(builder, monkeypatch):
     sizes, scan = [], framing.scan
-    monkeypatch.setattr(framing, "scan", lambda *args: (sizes.append(len(run.data)) or run for run in scan(*args)))
+    monkeypatch.setattr(
+        framing, "scan", lambda *args, **more: (sizes.append(len(run.data)) or run for run in scan(*args, **more))
+    )
     assert len(from_tfds(builder, "train", inputs="id", batch_size=1)) == 40
     assert sum(sizes) < 0.5 * builder.info.splits["train"].num_bytes
 

@@ -10,10 +10,12 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from keras_dsops import parsed_tfrecords, write_tfrecords
+from keras_dsops import Schema, parsed_tfrecords, write_tfrecords
+from keras_dsops.catalog.evidence import schema_path
+from keras_dsops.records import naming
 from tests.support.datasets import ids
 from tests.support.processes import finish, start_python
-from tests.support.records import write
+from tests.support.records import values_of, write
 
 OLD, NEW = {"id": np.arange(4, dtype="int32")}, {"id": np.arange(10.0, 16.0)}
 OLD_IDS, NEW_IDS = OLD["id"].tolist(), NEW["id"].tolist()
@@ -119,6 +121,15 @@ def test_a_failure_at_any_step_leaves_the_old_set(tmp_path, monkeypatch, target,
     assert outcomes.count("new") <= 2 + (shards or 1)
 
 
+def stored_ids(files):
+    """Of the shards that `parsed_tfrecords` would find, without the cost of tracing a dataset."""
+    found = naming.resolve(files)
+    spec = Schema.load(schema_path(found[0]))["id"]
+    records = tf.data.TFRecordDataset(found).as_numpy_iterator()
+    stored = [values_of(tf.train.Example.FromString(record).features.feature["id"])[0] for record in records]
+    return np.frombuffer(b"".join(stored), spec.dtype).tolist() if spec.encoding == "raw" else stored
+
+
 def assert_recoverable(directory):
     """Returns the ids that the way back gives."""
     shards = {path.parent for path in directory.rglob("a-*.tfrecord")}
@@ -127,14 +138,14 @@ def assert_recoverable(directory):
         len({file.stat().st_size for file in folder.glob("a-*.tfrecord")}) == 1 for folder in shards
     ), "Old and new shards, which differ in size, are side by side."
     if directory in whole_sets:
-        assert read(directory / "a") in (OLD_IDS, NEW_IDS)
+        assert stored_ids(directory / "a") in (OLD_IDS, NEW_IDS)
     else:
         with pytest.raises(FileNotFoundError):
-            read(directory / "a")
+            stored_ids(directory / "a")
     with pytest.raises(FileExistsError, match="overwrite=True"):
         write_tfrecords(directory / "a", NEW)
     assert not (directory / "a.unfinished-write").exists()
-    return read(directory / "a")
+    return stored_ids(directory / "a")
 
 
 @pytest.mark.filterwarnings("ignore:An earlier write", "ignore:The new shards")

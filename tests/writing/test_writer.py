@@ -13,6 +13,7 @@ from keras_dsops.records import framing
 from tests.support.datasets import first, ids
 from tests.support.paths import FIXTURES
 from tests.support.processes import finish, start_python
+from tests.support.quick import examples
 from tests.support.records import sequence_example, values_of, write
 
 DTYPES = ["bool", "int8", "uint8", "int32", "int64", "uint64", "float16", "float32", "float64", "complex64"]
@@ -46,7 +47,7 @@ def columns(draw):
     return draw(st.dictionaries(st.text(min_size=1, max_size=6), column, min_size=1, max_size=4))
 
 
-@settings(max_examples=40)
+@settings(max_examples=examples(40))
 @given(columns(), st.sampled_from([None, "GZIP", "ZLIB"]), st.integers(1, 6))
 def test_write_then_read(tmp_path_factory, data, compression, per_shard):
     path = tmp_path_factory.mktemp("data") / "set"
@@ -136,8 +137,8 @@ def test_overwriting(tmp_path):
 def test_a_killed_write_leaves_nothing_that_looks_complete(tmp_path):
     script = """
 import os, sys, keras_dsops
-rows = ({"id": n if n < 50 else os.kill(os.getpid(), 9)} for n in range(99))
-keras_dsops.write_tfrecords(sys.argv[1], rows, records_per_shard=5)
+rows = ({"id": n if n < 2500 else os.kill(os.getpid(), 9)} for n in range(3000))
+keras_dsops.write_tfrecords(sys.argv[1], rows, records_per_shard=205)
 """
     finish(start_python("-c", script, tmp_path / "a"), status=-9)
     assert len(os.listdir(tmp_path)) == 10

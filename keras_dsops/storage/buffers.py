@@ -6,13 +6,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-_ALIGNMENT = 64
+ALIGNMENT = 64
 
 
 def aligned_bytes(size: int) -> np.ndarray:
     """TensorFlow adopts an aligned array that a Python call returns, and copies any other."""
-    room = np.empty(size + _ALIGNMENT, np.uint8)
-    return room[-room.ctypes.data % _ALIGNMENT :][:size]
+    room = np.empty(size + ALIGNMENT, np.uint8)
+    return room[-room.ctypes.data % ALIGNMENT :][:size]
 
 
 def watched_integer(value: int, on_release: Callable[[], object]) -> np.ndarray:
@@ -41,3 +41,11 @@ class Buffers:
         # Views of a slice would refer to `room`, and outlive the loan.
         weakref.finalize(lent := np.frombuffer(room.data, np.uint8, size), self._idle.append, room)
         return lent
+
+
+def reuse_temporaries(size: int) -> None:
+    """Call before making many blocks of up to `size`, which glibc would return to the system and fault in again.
+
+    It keeps freed blocks that are smaller than the largest it has seen freed, up to 32 MiB.
+    """
+    np.empty(min(size, 2**25 - 2**16), np.uint8)

@@ -1,0 +1,165 @@
+"""Finds and checks the frames of a file, and surveys the features of its records."""
+
+from typing import Any
+
+import numpy as np
+from numba import types
+
+from keras_dsops.kernels.grammar import (
+    FAILED,
+    FIELD_1,
+    FIELD_2,
+    after_unknown_field,
+    kind_of,
+    map_entry,
+    nested,
+    survey_feature,
+    survey_feature_list,
+)
+from keras_dsops.kernels.layouts import BROKEN_LISTS, FOREIGN, KIND_COUNT, MALFORMED, SOUND, UNSET
+from keras_dsops.kernels.machine import (
+    BYTES_IN,
+    BYTES_OUT,
+    INTS_IN,
+    INTS_OUT,
+    NAMES,
+    ROWS,
+    USAGES,
+    byte_at,
+    half_word_at,
+    helper,
+    kernel,
+    low_bytes,
+    masked_crc,
+    whole_word_at,
+    word_at,
+)
+from keras_dsops.kernels.names import is_name, slot_of
+
+_UNKNOWN_KIND = -1  # As a row's length.
+
+
+@kernel(BYTES_IN, types.int64, INTS_OUT, INTS_OUT)
+def find_frames(data: np.ndarray, last_start: int, starts: np.ndarray, lengths: np.ndarray) -> int:
+    """Notes the payloads of the whole, sound frames that `data` starts with, and returns their number."""
+    at, count = 0, 0
+    while at <= min(last_start, len(data) - 16) and count < len(starts):
+        length = whole_word_at(data, at)
+        if not 0 <= length <= len(data) - at - 16 or masked_crc(data, at, 8) != half_word_at(data, at + 8):
+            break
+        if masked_crc(data, at + 12, length) != half_word_at(data, at + 12 + length):
+            break
+        starts[count], lengths[count] = at + 12, length
+        at, count = at + length + 16, count + 1
+    return count
+
+
+@helper
+def _add_usage(usage: Any, fewest: int, most: int) -> None:
+    usage["records"] += 1
+    if most:
+        usage["filled"] += 1
+        if most != usage["most"] or fewest < usage["fewest"]:
+            usage["fewest"], usage["most"] = min(usage["fewest"], fewest), max(usage["most"], most)
+            divisor = usage["divisor"]
+            while divisor != 1 and most:  # Euclid's algorithm.
+                divisor, most = most, divisor % most
+            usage["divisor"] = divisor
+
+
+@kernel(
+    *(BYTES_IN, INTS_IN, INTS_IN, BYTES_OUT),
+    *(NAMES, BYTES_OUT, INTS_OUT, USAGES, ROWS, types.boolean, INTS_OUT),
+)
+def survey_records(
+    data: np.ndarray,
+    starts: np.ndarray,
+    lengths: np.ndarray,
+    verdicts: np.ndarray,
+    names: np.ndarray,
+    spellings: np.ndarray,
+    slots: np.ndarray,
+    usage: np.ndarray,
+    rows: np.ndarray,
+    keeps_rows: bool,
+    progress: np.ndarray,
+) -> bool:
+    """Gives each record a verdict, and adds its features to `usage`, and to `rows` if it `keeps_rows`.
+
+    `progress` is how many records, rows, columns and bytes of names are done. If an array is full, this returns false,
+    and carries on from there when it is called with larger ones.
+    """
+    first_row, columns, spelled = progress[1], progress[2], progress[3]
+    for record in range(progress[0], len(starts)):
+        at, limit = starts[record], starts[record] + lengths[record]
+        row_count, column, verdict, has_other_fields = first_row, 0, SOUND, False
+        while at < limit:
+            tag = byte_at(data, at)
+            if tag != FIELD_1 and tag != FIELD_2:
+                at, has_other_fields = after_unknown_field(data, at, limit), True
+                continue
+            is_list, section = tag == FIELD_2, at
+            at, end = nested(data, at + 1, limit)
+            while at < end:
+                key, key_size, value, value_end, is_key_first, at = map_entry(data, at, end)
+                if at == FAILED:
+                    break
+                if not is_key_first:
+                    verdict = BROKEN_LISTS
+
+                # Most writers repeat one order of names, so the one that came next last time is tried first.
+                code, previous, column = key_size * 2 + is_list, column, names[column]["next"]
+                if not is_name(data, key, code, names[column], spellings):
+                    slot = slot_of(data, key, code, names, spellings, slots)
+                    if not slots[slot]:
+                        if columns == len(names) or spelled + key_size > len(spellings):
+                            progress[0], progress[1], progress[2], progress[3] = record, first_row, columns, spelled
+                            return False
+                        for place in range(key_size):
+                            spellings[spelled + place] = byte_at(data, key + place)
+                        slots[slot], name = columns, names[columns]
+                        name["start"], name["code"] = spelled, code
+                        name["head"] = low_bytes(word_at(data, key), key_size)
+                        columns, spelled = columns + 1, spelled + key_size
+                    column = names[previous]["next"] = slots[slot]
+
+                if is_list:
+                    kind, fewest, most, length = survey_feature_list(data, value, value_end)
+                else:
+                    kind, length = survey_feature(data, value, value_end)
+                    fewest = most = length
+
+                place = names[column]["row"]
+                if not (first_row <= place < row_count and rows[place]["column"] == column):
+                    if row_count == len(rows):
+                        progress[0], progress[1], progress[2], progress[3] = record, first_row, columns, spelled
+                        return False
+                    place = names[column]["row"] = row_count
+                    row_count += 1
+                elif not is_list:
+                    # Of a name that comes twice the later counts, but TensorFlow fails if the earlier has an unknown
+                    # kind. If the later has no kind, a spec of fixed size gets the earlier's values.
+                    earlier = rows[place]
+                    if earlier["length"] == _UNKNOWN_KIND:
+                        continue
+                    if kind == UNSET and earlier["kind"] != MALFORMED:
+                        kind, fewest, most = earlier["kind"], earlier["fewest"], earlier["most"]
+                if kind == MALFORMED and not is_list and kind_of(byte_at(data, value)) == MALFORMED:
+                    length = _UNKNOWN_KIND
+                row = rows[place]
+                row["record"], row["column"], row["kind"] = record, column, kind
+                row["fewest"], row["most"], row["length"] = fewest, most, length
+            if is_list and at == FAILED:  # The parser of Examples passes over this field.
+                at, verdict, has_other_fields = after_unknown_field(data, section, limit), BROKEN_LISTS, True
+
+        # TensorFlow would take most other protos for Examples with no features, and fill in defaults.
+        if at == FAILED or (has_other_fields and row_count == first_row):
+            verdicts[record] = FOREIGN
+            continue
+        verdicts[record] = verdict
+        for place in range(first_row, row_count):
+            row = rows[place]
+            _add_usage(usage[row["column"] * KIND_COUNT + row["kind"]], row["fewest"], row["most"])
+        first_row = row_count if keeps_rows else 0
+    progress[0], progress[1], progress[2], progress[3] = len(starts), first_row, columns, spelled
+    return True

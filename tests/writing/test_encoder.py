@@ -1,0 +1,57 @@
+"""Columns that are encoded in bulk give the records and the schema that their rows give one by one."""
+
+import warnings
+
+import pytest
+import tensorflow as tf
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+
+from keras_dsops.records import checksums
+from keras_dsops.writing.column import Column
+from keras_dsops.writing.encoder import Encoder
+from keras_dsops.writing.rows import records_in
+from tests.support.quick import examples
+from tests.support.records import values_of
+
+DTYPES = ["bool", "int8", "uint64", "int64", ">i4", "float16", "float32", ">f4", "float64", "complex64"]
+
+
+@st.composite
+def tables(draw):
+    rows = draw(st.integers(1, 40))
+
+    def column_of(values):
+        return st.lists(values, min_size=rows, max_size=rows)
+
+    numbers = arrays(st.sampled_from(DTYPES), st.sampled_from([(rows,), (rows, 1), (rows, 2, 20), (rows, 0)]))
+    floats = st.floats(allow_nan=False)
+    others = [st.none() | st.text() | st.binary(), st.none() | st.lists(st.integers(-(2**63), 2**63 - 1)), floats]
+    return draw(
+        st.dictionaries(st.text(max_size=200), numbers | st.one_of(*map(column_of, others)), min_size=1, max_size=4)
+    )
+
+
+def encoded(data):
+    encoder = Encoder()
+    frames = b"".join(each.data.tobytes() for each in encoder.encode(records_in(data)[0]))
+    records = []
+    while frames:
+        payload = frames[12 : 12 + int.from_bytes(frames[:8], "little")]
+        assert frames.startswith(checksums.frame(payload))
+        features, frames = tf.train.Example.FromString(payload).features.feature, frames[len(payload) + 16 :]
+        records.append({name: repr(values_of(value)) for name, value in features.items()})
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        return records, encoder.finish(), len(caught)
+
+
+@settings(max_examples=examples(100))
+@given(tables())
+def test_columns_equal_rows(table):
+    rows = [dict(zip(table, values, strict=True)) for values in zip(*table.values(), strict=True)]
+    found = encoded(table)
+    assert found == encoded(rows)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Column, "_write_like_earlier", lambda *_: False)
+        assert found == encoded(rows)
