@@ -5,11 +5,15 @@ import os
 import subprocess
 import sys
 
-from benchmarks import scale, throughput
+from benchmarks import breadth, first_epoch, scale, serial, throughput
 from benchmarks.confined import confinement
 from benchmarks.workloads import ROOT, WORKLOADS
 
 SECTIONS = {name: functools.partial(throughput.workload_section, name) for name in WORKLOADS} | {
+    "first-epoch": first_epoch.first_epoch_section,
+    "features": breadth.features_section,
+    "writer": breadth.writer_section,
+    "serial": serial.serial_section,
     "fit": throughput.fit_section,
     "tfds": throughput.tfds_section,
     "growth": scale.growth_section,

@@ -1,7 +1,9 @@
 """Times contenders against each other. Machines drift, so they take turns and only ratios count."""
 
+import contextlib
 import os
 import statistics
+import tempfile
 import time
 
 import keras_dsops
@@ -53,16 +55,24 @@ def estimated_epoch_of(batches, steps):
     return run
 
 
+@contextlib.contextmanager
+def no_index():
+    warm = os.environ["KERAS_DSOPS_CACHE"]
+    with tempfile.TemporaryDirectory() as os.environ["KERAS_DSOPS_CACHE"]:
+        yield
+    os.environ["KERAS_DSOPS_CACHE"] = warm
+
+
 def timed(function):
     began = time.perf_counter()
     function()
     return time.perf_counter() - began
 
 
-def race(contenders):
+def race(contenders, rounds=ROUNDS):
     """Each contender returns seconds. Gives the median of each."""
-    rounds = [{name: run() for name, run in contenders.items()} for _ in range(ROUNDS)]
-    return {name: statistics.median(each[name] for each in rounds) for name in contenders}
+    results = [{name: run() for name, run in contenders.items()} for _ in range(rounds)]
+    return {name: statistics.median(each[name] for each in results) for name in contenders}
 
 
 def report(figure, value, at_least=None, at_most=None, unit="x"):

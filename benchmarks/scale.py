@@ -10,7 +10,7 @@ import psutil
 
 import keras_dsops
 from benchmarks.racing import epoch_of, race, report, timed
-from benchmarks.workloads import ROOT, WORKLOADS, Workload, narrow
+from benchmarks.workloads import WORKLOADS, Workload, narrow
 
 BUDGET = 32 * 2**20
 SMALL = Workload(narrow, 10_000)
@@ -21,13 +21,7 @@ def _open(files, **keywords):
 
 
 def _copies(workload, count):
-    """A larger data set, as links to the same shards. It stays in the page cache, as the small one does."""
-    directory = ROOT / f"{workload.records}-in-{count}-shards"
-    if not (directory / "_SUCCESS").exists():
-        directory.mkdir(exist_ok=True)
-        for shard in range(count):
-            (directory / f"part-{shard:05d}-of-{count:05d}").hardlink_to(workload.files[shard % len(workload.files)])
-        (directory / "_SUCCESS").touch()
+    directory = workload.linked(count)
     keras_dsops.build_index(directory)
     return str(directory)
 

@@ -1,14 +1,11 @@
 """Epochs of each workload, against stock tf.data and the peers; the cost of the index; and `fit`."""
 
-import os
-import tempfile
-
 import keras
 import tensorflow as tf
 
 import keras_dsops
 from benchmarks import peers, stock
-from benchmarks.racing import epoch_of, estimated_epoch_of, ours, race, report, timed
+from benchmarks.racing import epoch_of, estimated_epoch_of, no_index, ours, race, report, timed
 from benchmarks.workloads import WORKLOADS
 
 # How many times as fast as the fastest stock pipeline: uncached, cached.
@@ -20,19 +17,20 @@ TARGETS = {
     "jpeg": (1.5, 15),
     "narrow-gzip": (1.5, 10),
 }
+COMPILED_TARGETS = {"narrow": 8, "wide": 6, "tokens": 4.5}
+COMPILED = keras_dsops.Tuning(parser="compiled")
 
 
 def _cold_index(workload):
-    warm = os.environ["KERAS_DSOPS_CACHE"]
-    with tempfile.TemporaryDirectory() as os.environ["KERAS_DSOPS_CACHE"]:
-        seconds = timed(lambda: keras_dsops.build_index(workload.files))
-    os.environ["KERAS_DSOPS_CACHE"] = warm
-    return seconds
+    with no_index():
+        return timed(lambda: keras_dsops.build_index(workload.files))
 
 
 def workload_section(name):
     workload = WORKLOADS[name]
     pipelines = stock.pipelines(workload) | {"uncached": ours(workload), "cached": ours(workload, cache=True)}
+    if not workload.has_images:
+        pipelines["compiled"] = ours(workload, tuning=COMPILED)
     pipelines["limit"] = (stock.decode_only if workload.has_images else stock.parse_only)(workload)
     contenders = {label: epoch_of(dataset) for label, dataset in pipelines.items()}
     for peer, make in peers.PEERS.items():
@@ -41,10 +39,11 @@ def workload_section(name):
     seconds = race(contenders | {"index": lambda: _cold_index(workload)})
     baseline = min(time for label, time in seconds.items() if label.startswith("stock"))
     report("fastest stock pipeline", baseline / workload.records * 1e6, unit=" us a record")
-    report("building the index, in stock epochs", seconds.pop("index") / baseline, at_most=1)
+    report("building the index, in stock epochs", seconds.pop("index") / baseline, at_most=0.2)
     ratios = {label: baseline / time for label, time in seconds.items()}
+    targets = dict(zip(("uncached", "cached"), TARGETS[name], strict=True)) | {"compiled": COMPILED_TARGETS.get(name)}
     for label, ratio in ratios.items():
-        report(label, ratio, at_least=dict(zip(("uncached", "cached"), TARGETS[name], strict=True)).get(label))
+        report(label, ratio, at_least=targets.get(label))
     if rivals := [ratios[peer] for peer in peers.PEERS if peer in ratios]:
         report("uncached, against the fastest peer", ratios["uncached"] / max(rivals), at_least=1)
 
@@ -52,9 +51,9 @@ def workload_section(name):
 def fit_section():
     for name in ("narrow", "wide"):
         workload = WORKLOADS[name]
-        cached = keras_dsops.parsed_tfrecords(
-            workload.files, inputs=workload.inputs, label="label", batch_size=1024, remainder="drop", cache=True
-        )
+        options = {"inputs": workload.inputs, "label": "label", "batch_size": 1024, "remainder": "drop"}
+        cached = keras_dsops.parsed_tfrecords(workload.files, cache=True, **options)
+        compiled = keras_dsops.parsed_tfrecords(workload.files, tuning=COMPILED, **options)
         constant = tf.data.Dataset.from_tensors(next(iter(cached))).repeat(len(cached))
         model = keras.Sequential([keras.layers.Dense(64, "relu"), keras.layers.Dense(1, "sigmoid")])
         model.compile("adam", "binary_crossentropy")
@@ -62,12 +61,13 @@ def fit_section():
         def fitting(dataset, model=model):
             return lambda: timed(lambda: model.fit(dataset, epochs=2, shuffle=False, verbose=0))
 
-        seconds = race({"cached": fitting(cached), "constant": fitting(constant)})
-        report(
-            f"{name}: time of `fit`, cached against a constant batch",
-            seconds["cached"] / seconds["constant"],
-            at_most=1.1,
-        )
+        seconds = race({"cached": fitting(cached), "compiled": fitting(compiled), "constant": fitting(constant)})
+        for label, target in (("cached", 1.1), ("compiled", 1.25)):
+            report(
+                f"{name}: time of `fit`, {label} against a constant batch",
+                seconds[label] / seconds["constant"],
+                at_most=target,
+            )
 
 
 def tfds_section():

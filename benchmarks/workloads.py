@@ -94,6 +94,16 @@ class Workload:
             (directory / "_SUCCESS").touch()
         return [str(path) for path in files]
 
+    def linked(self, count):
+        """A larger data set, as links to the same shards. It stays in the page cache, as the small one does."""
+        directory = ROOT / f"{self.make.__name__}-{self.records}-in-{count}-shards"
+        if not (directory / "_SUCCESS").exists():
+            directory.mkdir(parents=True, exist_ok=True)
+            for shard in range(count):
+                (directory / f"part-{shard:05d}-of-{count:05d}").hardlink_to(self.files[shard % len(self.files)])
+            (directory / "_SUCCESS").touch()
+        return directory
+
 
 WORKLOADS = {
     "narrow": Workload(narrow, 800_000),
