@@ -1,3 +1,4 @@
+import importlib
 import json
 import os
 import pathlib
@@ -25,14 +26,16 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+_REPLICAS = {f"{count} replicas": {"REPLICAS": count} for count in "24"}
 _FOUR_DEVICES = {"XLA_FLAGS": "--xla_force_host_platform_device_count=4"}
 # The files whose tests need a process of their own, and the environments in which they run there.
 OWN_PROCESS = {
-    "distribution/test_mirrored.py": {f"{count} replicas": {"REPLICAS": count} for count in "24"},
+    "distribution/test_mirrored.py": _REPLICAS,
     "distribution/test_placement.py": {"": {}},
     "gpu/test_iterator.py": {"on logical CPUs": {"TEST_DEVICE": "CPU"}},
     "gpu/test_training.py": {"on logical CPUs": {"TEST_DEVICE": "CPU"}},
     "keras_support/test_backends.py": {name: {"TEST_BACKEND": name, **_FOUR_DEVICES} for name in ("jax", "torch")},
+    "ops/test_multi_device.py": _REPLICAS,
     "sources/test_service.py": {"": {}},
 }
 ALSO_ON_A_SERVICE = {"sources/test_invariants.py", "sources/test_any_plan.py"}
@@ -79,6 +82,9 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_collection_finish():
+    if not os.environ.get(IS_RELAYED):  # So that no test sees the notice that they are being compiled.
+        for name in ("scanner", "parser", "writer"):
+            importlib.import_module(f"keras_dsops.kernels.{name}")
     spare_the_collector()
 
 

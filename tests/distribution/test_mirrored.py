@@ -1,9 +1,7 @@
 """Run with REPLICAS logical devices."""
 
-import gc
 import os
 import re
-import time
 import zipfile
 
 import keras
@@ -13,7 +11,6 @@ import tensorflow as tf
 
 from keras_dsops import distribute, internals, ops, parsed_tfrecords, prepare_model
 from keras_dsops.distribution import replicas
-from tests.support.datasets import plain
 from tests.support.devices import use_logical_cpus
 from tests.support.models import Regressor, Seen, Words, assert_same_outcome, compiled, outcome, words
 from tests.support.records import shards
@@ -353,43 +350,6 @@ class TestStockFaults:
         assert np.abs(one.get_weights()[0] - two.get_weights()[0]).max() > 1e-4
 
 
-def test_iterator_deals_in_turn_eagerly_and_in_a_function():
-    iterator = ops.MultiDeviceIterator(Dataset.range(REPLICAS * 3), DEVICES)
-    first = next(iterator)
-    assert [int(value) for value in first] == list(range(REPLICAS))
-    assert [value.device[-5:] for value in first] == DEVICES
-    read = tf.function(lambda: iterator.get_next())
-    assert int(read()[0]) == REPLICAS
-    twin = ops.MultiDeviceIterator.from_string_handle(iterator.string_handle())
-    assert int(twin.get_next_as_optional().get_value()[0]) == 2 * REPLICAS
-    assert list(iterator) == [] and not twin.get_next_as_optional().has_value()
-    with pytest.raises(tf.errors.OutOfRangeError):
-        read()
-    iterator.initialize()
-    assert int(read()[1]) == 1
-
-
-def test_iterator_with_composites_and_a_short_last_step():
-    rows = tf.ragged.constant([[number] * number for number in range(1, 6)])
-    dataset = (
-        Dataset.from_tensor_slices(rows).ragged_batch(1).map(lambda row: {"ragged": row, "sparse": row.to_sparse()})
-    )
-    iterator = ops.MultiDeviceIterator(dataset, STRATEGY)
-    parts = [part for step in iterator for part in STRATEGY.experimental_local_results(step)]
-    assert [row for part in parts for row in plain(part["ragged"])] == rows.to_list()
-
-    @tf.function
-    def total(source):
-        result = tf.constant(0)
-        for step in source:
-            sums = STRATEGY.run(lambda part: tf.reduce_sum(part["sparse"].values), args=(step,))
-            result += STRATEGY.reduce("SUM", sums, axis=None)
-        return result
-
-    iterator.initialize()
-    assert total(iterator) == total(distribute(dataset, STRATEGY)) == 55
-
-
 @two_devices_suffice
 def test_no_reader_starts_the_tuner_whose_sleep_would_hold_up_its_end():
     readers = ops.MultiDeviceIterator(Dataset.range(4), DEVICES)._shards.shard_datasets
@@ -405,41 +365,3 @@ def test_moving_statistics_of_several_dtypes():
     rows = np.array([[0], [2], [7]], "float32")
     model.fit(distribute(Dataset.from_tensor_slices((rows, rows)).batch(3), STRATEGY), verbose=0)
     assert layers[0].moving_mean.numpy() == pytest.approx([3])
-
-
-@two_devices_suffice
-def test_iterator_misuse():
-    numbers = Dataset.range(4)
-    for devices, keywords in [([], {}), ("CPU:0", {}), (["GPU:7"], {}), (DEVICES, {"max_buffer_size": -1})]:
-        with pytest.raises((TypeError, ValueError)):
-            ops.MultiDeviceIterator(numbers, devices, **keywords)
-    with pytest.raises(ValueError, match="multiple"):
-        ops.MultiDeviceIterator(Dataset.range(3), DEVICES)
-    with pytest.raises(tf.errors.InvalidArgumentError, match="multiple"):
-        list(ops.MultiDeviceIterator(numbers.filter(lambda number: number < 3), DEVICES))
-    handle = ops.MultiDeviceIterator(numbers, DEVICES).string_handle()
-    gc.collect()
-    for stale in (handle, b"junk"):
-        with pytest.raises(ValueError, match="still exists"):
-            ops.MultiDeviceIterator.from_string_handle(stale)
-    failing = ops.MultiDeviceIterator(Dataset.range(40).map(lambda number: 1 // (number % 2)), DEVICES)
-    for _ in range(20):
-        with pytest.raises(tf.errors.InvalidArgumentError):
-            next(failing)
-
-
-@two_devices_suffice
-@pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="counts threads in /proc")
-def test_iterator_leaks_no_threads():
-    def threads_after(count):
-        for _ in range(count):
-            iterator = ops.MultiDeviceIterator(Dataset.range(100), DEVICES)
-            next(iterator)
-            iterator.initialize()
-            next(iterator)
-        del iterator
-        gc.collect()
-        time.sleep(0.5)
-        return len(os.listdir("/proc/self/task"))
-
-    assert threads_after(3) + 3 >= threads_after(30)
