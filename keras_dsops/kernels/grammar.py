@@ -170,12 +170,14 @@ def after_value(data: np.ndarray, tag: int, at: int, end: int) -> int:
 @called_helper
 def _holds_more_values(data: np.ndarray, kind: int, at: int, end: int) -> bool:
     """TensorFlow reads only a list's first packed run, and would drop any further values in silence."""
+    has_values = False
     while at < end:
         tag = byte_at(data, at)
         if tag != FIELD_1 and tag != (ONE_FLOAT if kind == FLOAT else ONE_INT):
             return False
+        has_values |= tag != FIELD_1 or varint32(data, at + 1, end)[0] > 0
         at = after_value(data, tag, at + 1, end)
-    return at == end
+    return has_values and at == end
 
 
 @helper
@@ -214,7 +216,11 @@ def _survey_any_feature(data: np.ndarray, at: int, end: int) -> tuple[int, int]:
 @called_helper
 def _holds_another_list(data: np.ndarray, at: int, end: int) -> bool:
     """Protobuf would merge it with the first. TensorFlow would drop it in silence."""
-    return kind_of(byte_at(data, at)) != MALFORMED and after_value(data, FIELD_1, at + 1, end) == end
+    kind = kind_of(byte_at(data, at))
+    if kind == MALFORMED or after_value(data, FIELD_1, at + 1, end) != end:
+        return False
+    count, _ = count_values(data, kind, nested(data, at + 1, end)[0], end, False)
+    return count > 0
 
 
 @called_helper

@@ -90,3 +90,10 @@ def test_unpacked_lists_and_thousands_of_names():
     unpacked = b"\x0a\x0d\x0a\x0b\x0a\x01a\x12\x06\x1a\x04\x08\x01\x08\x02"
     crowded = example({f"name {number}": number for number in range(3000)} | {"long" * 5000: 1})
     assert tabulated([unpacked, crowded]) == [by_protobuf(unpacked), by_protobuf(crowded)]
+
+
+@pytest.mark.parametrize(
+    "value", [field(3, field(1, b"\1") + field(1, b"")), field(3, field(1, b"\1")) + field(3, b"")]
+)
+def test_further_runs_and_lists_with_no_values_do_no_harm(value):
+    assert tabulated([field(1, entry(b"a", value))]) == [{("a", False): (INT64, 1, 1)}]

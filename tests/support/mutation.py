@@ -110,6 +110,10 @@ def _plain(values):
     return values.view(np.int32).tolist() if values.dtype == np.float32 else values.tolist()
 
 
+def _bits(number):
+    return struct.unpack("<i", struct.pack("<f", number))[0]
+
+
 def _by_tensorflow(record, with_lists):
     try:
         parsed = _parser(with_lists)[1](tf.constant([record]))
@@ -125,7 +129,8 @@ def _by_protobuf(record, names):
         return None
     steps = {name: proto.feature_lists.feature_list[name].feature for name in _LISTS}
     steps |= {name: [proto.context.feature[name]] for name in _CONTEXT}
-    return {name: sum(len(values_of(step)) for step in steps[name]) for name in names}
+    values = {name: [value for step in steps[name] for value in values_of(step)] for name in names}
+    return {name: [_bits(value) if isinstance(value, float) else value for value in values[name]] for name in names}
 
 
 @functools.cache
@@ -145,11 +150,11 @@ def judge(record, with_lists):
     if parsed is None:
         assert not is_accepted, f"accepted, but TensorFlow fails: {record!r}"
         return "refused"
-    counts = {name: len(values) for name, (values, _) in parsed.items()}
+    found = {name: values for name, (values, _) in parsed.items()}
     if not is_accepted:
-        if not any(counts.values()) and table.verdicts[0] == FOREIGN:
+        if not any(found.values()) and table.verdicts[0] == FOREIGN:
             return "holds no feature"
-        assert _by_protobuf(record, counts) != counts, f"refused, but TensorFlow reads it: {record!r}"
+        assert _by_protobuf(record, found) != found, f"refused, but TensorFlow reads it: {record!r}"
         return "would lose values"
     for (name, dtype), column in zip(_CONTEXT.items(), columns, strict=True):
         values = [record[begin:end] for begin, end in column.values] if dtype == tf.string else _plain(column.values)
@@ -184,5 +189,10 @@ if __name__ == "__main__":
     fuzz(0, 1)
     total, end = collections.Counter(), time.monotonic() + float(sys.argv[1])
     for seed in itertools.takewhile(lambda _: time.monotonic() < end, itertools.count(1)):
-        total += fuzz(seed, 1000)
+        try:
+            total += fuzz(seed, 1000)
+        except AssertionError as error:
+            print(error, flush=True)
+            total["disagreed"] += 1
     print(dict(total))
+    sys.exit(total["disagreed"])
