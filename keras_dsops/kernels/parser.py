@@ -148,7 +148,7 @@ def _read_numbers(
         else:
             break
         done += each["done_for"] != record
-        each["done_for"], each["begin"], at, previous = record, each["end"], end, int(column)
+        each["done_for"], each["begin"], at, previous = record, each["end"], end, np.int64(column)  # type: ignore[assignment]
     return at, previous, done
 
 
