@@ -11,7 +11,7 @@ from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.data.ops import iterator_ops, optional_ops, structured_function
 from tensorflow.python.data.util import structure
 from tensorflow.python.distribute import distribute_lib, distribute_utils, input_lib, values
-from tensorflow.python.eager import cancellation
+from tensorflow.python.eager import cancellation, context, execute
 from tensorflow.python.ops import parsing_config
 
 CancellationManager = cancellation.CancellationManager
@@ -64,6 +64,16 @@ class EagerIterator(iterator_ops.OwnedIterator):
         self.refuse_saving()
 
     __reduce_ex__ = _serialize_to_tensors = _restore_from_tensors = _save = _restore = _refuse
+
+    def next_tensors_unless_cancelled(self, manager: Any) -> list[tf.Tensor]:
+        """In TensorFlow 2.19, `get_cancelable_function` would make every thread's functions cancellable meanwhile."""
+        arguments = self.arguments_of_get_next()
+        dtypes = [dtype.as_datatype_enum for dtype in arguments["output_types"]]
+        shapes = [execute.make_shape(shape, "output_shapes") for shape in arguments["output_shapes"]]
+        attributes = ("output_types", dtypes, "output_shapes", shapes)
+        return execute.execute_with_cancellation(
+            b"IteratorGetNext", len(dtypes), [arguments["iterator"]], attributes, context.context(), manager
+        )
 
     def arguments_of_get_next(self) -> dict[str, Any]:
         return {"iterator": self._iterator_resource, **output_signature(self.element_spec)}

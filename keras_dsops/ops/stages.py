@@ -139,9 +139,7 @@ def next_tensors(iterator: internals.EagerIterator) -> Callable[[], list[tf.Tens
 
 def cancellable_reader(dataset: tf.data.Dataset, cancellation: Any) -> Callable[[], list[tf.Tensor]]:
     """Like `next_tensors`, but a read can be broken off from another thread."""
-    get_next = next_tensors(internals.EagerIterator(dataset))
-    read = tf.function(lambda: get_next(), autograph=False)
-    return cancellation.get_cancelable_function(read.get_concrete_function())
+    return functools.partial(internals.EagerIterator(dataset).next_tensors_unless_cancelled, cancellation)
 
 
 def untuned(dataset: tf.data.Dataset) -> tf.data.Dataset:

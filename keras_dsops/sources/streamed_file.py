@@ -49,14 +49,10 @@ class FileStreamer:
     ) -> Generator[tuple[int, Future[RawRecords]], None, None]:
         """The size of each run, and its records once they have been checked and given to `store`."""
         path, declared = shard.path, shard.declared_records
-        if shard.watch:
-            shard.watch.check_stamp()
         check = (
             None if shard in self._fitting else _FileCheck(path, self._needs, self._defaulted, self._assumptions, log)
         )
-        # Through `tf.io.gfile`, a shuffled epoch of an indexed file in a bucket downloads it many times over.
-        wants_index = check and storage.is_local(path) and path not in self._indexed and not indexing.fresh_index(path)
-        builder, count, checking = IndexBuilder(path) if wants_index else None, 0, list[Future[RawRecords]]()
+        builder, count, checking = self._index_builder(path) if check else None, 0, list[Future[RawRecords]]()
         with contextlib.closing(_scan(shard, run_bytes, buffers)) as items:
             for item in items:
                 if isinstance(item, Damage):
@@ -84,6 +80,13 @@ class FileStreamer:
             self._fitting.add(shard)
         if check and builder:
             self._save(builder.finish(check.surveyor.survey().to_json()))
+
+    def _index_builder(self, path: str) -> IndexBuilder | None:
+        # Through `tf.io.gfile`, a shuffled epoch of an indexed file in a bucket downloads it many times over.
+        with contextlib.suppress(*storage.MISSING):  # The scan reports that.
+            if storage.is_local(path) and path not in self._indexed and not indexing.fresh_index(path):
+                return IndexBuilder(path)
+        return None
 
     def _save(self, index: FileIndex) -> None:
         failures: list[Exception] = []

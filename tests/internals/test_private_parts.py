@@ -1,6 +1,8 @@
 """Each private part of TensorFlow or Keras that the package touches still does what it is used for."""
 
 import inspect
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import keras
 import numpy as np
@@ -104,14 +106,17 @@ def test_distribution_helpers():
     assert data_adapters.is_tf_dataset(internals.DistributedDataset())
 
 
-def test_cancellation():
-    manager = internals.CancellationManager()
-    waits = manager.get_cancelable_function(
-        tf.function(lambda: tf.queue.FIFOQueue(1, tf.int32).dequeue()).get_concrete_function()
-    )
-    manager.start_cancel()
-    with pytest.raises(tf.errors.CancelledError):
-        waits()
+def test_cancellation_breaks_off_a_read_and_no_other_threads_work():
+    manager, queue = internals.CancellationManager(), tf.queue.FIFOQueue(1, tf.int32)
+    read = stages.cancellable_reader(Dataset.range(2).map(lambda _: queue.dequeue()), manager)
+    queue.enqueue(7)
+    assert read() == [7]
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(read)
+        time.sleep(0.3)
+        manager.start_cancel()
+        assert tf.function(lambda: tf.constant(1) + 1)() == 2
+        assert isinstance(waiting.exception(30), tf.errors.CancelledError)
 
 
 def test_the_model_is_found_only_when_keras_asks(tmp_path, monkeypatch):

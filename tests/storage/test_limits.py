@@ -14,7 +14,9 @@ from tests.support.records import write_shards
 WRITE_BEYOND_THE_LIMIT = """
 import json, resource, signal, sys, warnings, numpy as np, keras_dsops
 from keras_dsops import storage
+from keras_dsops.kernels import parser, scanner, writer
 
+sys.dont_write_bytecode = True  # Under the limit, Python would leave a torn one for later runs.
 data, out = sys.argv[1:]
 schema = keras_dsops.infer_schema(f"{data}/part-00000-of-00002")
 
