@@ -17,10 +17,14 @@ _ENTER = (
 )
 
 
+def is_confined():
+    return [name for name, status in psutil.net_if_stats().items() if status.isup] == ["lo"]
+
+
 @functools.cache
 def confinement():
     """What to put before a command. A process that is confined already shares its namespace."""
-    if [name for name, status in psutil.net_if_stats().items() if status.isup] == ["lo"]:
+    if is_confined():
         return ()
     for flags in (["--net"], ["--net", "--map-root-user"]) if shutil.which("unshare") else ():
         prefix = ("unshare", *flags, sys.executable, "-c", _ENTER)

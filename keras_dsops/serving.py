@@ -1,5 +1,7 @@
 """`export`."""
 
+import pathlib
+import tempfile
 from typing import Any
 
 import keras
@@ -53,4 +55,18 @@ def export(model: keras.Model, path: storage.Path, dataset: RecordDataset) -> No
     root.serve = tf.function(lambda examples: predict(prepare(examples)), input_signature=[examples])
     traced = root.serve.get_concrete_function()
     root.weights, root.tables = list(traced.variables), internals.tables_used_by(traced)
-    tf.saved_model.save(root, storage.normalise(path), {"serving_default": traced})
+    _save(root, storage.normalise(path), {"serving_default": traced})
+
+
+def _save(root: tf.Module, path: str, signatures: dict[str, Any]) -> None:
+    if not storage.is_in_store(path):
+        tf.saved_model.save(root, path, signatures)
+        return
+    with tempfile.TemporaryDirectory(prefix="keras_dsops-") as directory:
+        tf.saved_model.save(root, directory, signatures)
+        files = [file for file in pathlib.Path(directory).rglob("*") if file.is_file()]
+        # A server takes the model to be complete once this file is there.
+        for file in sorted(files, key=lambda file: file.name == "saved_model.pb"):
+            destination = storage.join(path, file.relative_to(directory).as_posix())
+            storage.make_directories(storage.parent(destination))
+            storage.upload(str(file), destination)

@@ -1,13 +1,20 @@
 """Spreads work that holds no GIL over the cores."""
 
+import contextvars
 import os
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
+
+_LOOK_UP_SECONDS = 0.1
+
+exiting = threading.Event()
+# Once one of these is set, nobody wants the result of this thread's work.
+_reasons_to_stop = contextvars.ContextVar[tuple[threading.Event, ...]]("reasons_to_stop", default=(exiting,))
 
 
 def cores() -> int:
@@ -15,15 +22,30 @@ def cores() -> int:
     return min(count or 1, 64)
 
 
-def in_parallel(function: Callable[[_Item], _Result], items: Sequence[_Item], threads: int) -> list[_Result]:
-    """An error or Ctrl-C does not wait for the calls under way."""
+def in_parallel(
+    function: Callable[[_Item], _Result], items: Sequence[_Item], threads: int, may_abandon: bool = True
+) -> list[_Result]:
+    """After an error or Ctrl-C, no more calls begin. If it `may_abandon` those under way, it does not wait for them."""
     if min(threads, len(items)) <= 1:
         return [function(item) for item in items]
-    pool = ThreadPoolExecutor(threads)
+    pool, context, is_abandoned = ThreadPoolExecutor(threads), contextvars.copy_context(), threading.Event()
+    context.run(_reasons_to_stop.set, (*_reasons_to_stop.get(), is_abandoned))
     try:
-        return list(pool.map(function, items))
+        return list(pool.map(lambda item: context.copy().run(function, item), items))
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+        pool.shutdown(wait=not may_abandon, cancel_futures=True)
+        is_abandoned.set()
+
+
+def wait_for(future: Future[_Result]) -> _Result:
+    """Gives up once the result is not wanted. Python cannot exit while one of its threads waits on a silent server."""
+    try:
+        while not any(reason.is_set() for reason in _reasons_to_stop.get()):
+            if future.done() or wait([future], _LOOK_UP_SECONDS).done:
+                return future.result()
+        raise CancelledError
+    finally:
+        future.cancel()
 
 
 class Helpers:

@@ -37,6 +37,9 @@ OWN_PROCESS = {
     "keras_support/test_backends.py": {name: {"TEST_BACKEND": name, **_FOUR_DEVICES} for name in ("jax", "torch")},
     "ops/test_multi_device.py": _REPLICAS,
     "sources/test_service.py": {"": {}},
+    "storage/test_bucket_traffic.py": {"": {}},
+    "storage/test_buckets.py": {"": {}},
+    "storage/test_web.py": {"": {}},
 }
 ALSO_ON_A_SERVICE = {"sources/test_invariants.py", "sources/test_any_plan.py"}
 

@@ -10,7 +10,7 @@ import keras
 from keras_dsops import internals
 from keras_dsops.dataset.access import traits_of
 from keras_dsops.dataset.record_dataset import RecordDataset
-from keras_dsops.distribution.replicas import DistributedDataset
+from keras_dsops.distribution.sized import SizedDataset
 
 _NOTABLE_SHARE = 0.2
 
@@ -64,7 +64,7 @@ class InputMonitor(keras.callbacks.Callback):
 
 
 def _advice(given: Any) -> str:
-    given = given.origin if isinstance(given, DistributedDataset) else given
+    given = given.origin if isinstance(given, SizedDataset) else given
     if not isinstance(given, RecordDataset):
         return "Try `keras-dsops bench FILES`, to see if reading is slow or what you do after it."
     ways = [*traits_of(given).ways_to_speed_up, "`keras-dsops bench FILES`, which names the slowest stage"]

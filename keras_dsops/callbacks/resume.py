@@ -13,8 +13,9 @@ from keras_dsops import internals, storage
 from keras_dsops.dataset.access import positions_of
 from keras_dsops.dataset.record_dataset import RecordDataset
 from keras_dsops.distribution.model import build_from_spec
-from keras_dsops.distribution.replicas import DistributedDataset
-from keras_dsops.distribution.workers import Workers
+from keras_dsops.distribution.processes import ProcessDataset
+from keras_dsops.distribution.sized import SizedDataset
+from keras_dsops.keras_support.workers import StrategyWorkers, Workers
 from keras_dsops.messages import differences, warn
 from keras_dsops.resuming import variables
 from keras_dsops.resuming.callback_states import CallbackStates
@@ -50,7 +51,7 @@ class Resume(keras.callbacks.Callback):
         save_freq: int | datetime.timedelta | str = datetime.timedelta(minutes=10),
     ) -> None:
         super().__init__()
-        self._dataset: RecordDataset = dataset.origin if isinstance(dataset, DistributedDataset) else dataset
+        self._dataset: RecordDataset = dataset.origin if isinstance(dataset, SizedDataset) else dataset
         positions_of(self._dataset).refuse_unfixed_order()
         self._cursor = positions_of(self._dataset).cursor
         self._directory = CheckpointDirectory(storage.absolute(storage.normalise(directory)))
@@ -69,7 +70,7 @@ class Resume(keras.callbacks.Callback):
 
         # On JAX each use of `self.model` copies the training state back into the model, which is slow for each step.
         self._unsynced_model = self.model
-        self._workers = Workers(getattr(self.model, "distribute_strategy", None))
+        self._workers = self._find_workers()
         self._checkpoint = self._load_latest()
         if self._checkpoint:
             self._restore_data_and_model(self._checkpoint)
@@ -92,6 +93,11 @@ class Resume(keras.callbacks.Callback):
         internals.set_initial_epoch(self.model, None)
         self._termination.release(and_terminate=self._termination.is_requested)
 
+    def _find_workers(self) -> Workers:
+        if isinstance(self._loop.dataset, ProcessDataset):
+            return self._loop.dataset.shares.workers
+        return StrategyWorkers(getattr(self.model, "distribute_strategy", None))
+
     def _load_latest(self) -> Checkpoint | None:
         if self._workers.is_chief:
             self._directory.prepare()
@@ -107,13 +113,13 @@ class Resume(keras.callbacks.Callback):
         self._validation.restore(checkpoint.state.get("validation", []))  # Version 1 has none.
         if keras.backend.backend() == "tensorflow":
             build_from_spec(self.model, internals.spec_of_one_replica(self._loop.dataset.element_spec))
-        variables.restore(self.model, checkpoint)
+        variables.restore(self.model, checkpoint, self._workers)
 
     def _after_train_begin(self, events: Events) -> None:
         self._callback_states = CallbackStates(events.callbacks)
         if not (checkpoint := self._checkpoint):
             return
-        variables.restore(self.model, checkpoint)  # A callback may have set a first learning rate, say.
+        variables.restore(self.model, checkpoint, self._workers)  # A callback may have set a first learning rate, say.
         self._callback_states.restore(checkpoint)
         self._callback_states.warn_of_missing(checkpoint)
         first_epoch = self._training.progress.epoch
@@ -141,7 +147,7 @@ class Resume(keras.callbacks.Callback):
         progress = self._training.progress
         if progress.step:
             # The callbacks have now begun this epoch twice, and `LearningRateScheduler` has applied its schedule twice.
-            variables.restore(self.model, checkpoint, with_metrics=True)
+            variables.restore(self.model, checkpoint, self._workers, with_metrics=True)
             self._callback_states.restore(checkpoint)
         # Opening an iterator draws from torch's generator, and the interrupted run had already opened its own.
         random_state = variables.torch_random()
@@ -177,7 +183,7 @@ class Resume(keras.callbacks.Callback):
             "validation": self._validation.state(),
             "callbacks": self._callback_states.state(),
         }
-        values = variables.values_of(self.model) | self._callback_states.values()
+        values = variables.values_of(self.model, self._workers) | self._callback_states.values()
         if self._workers.is_chief:
             self._directory.save(state, values)
         self._schedule.restart()

@@ -15,7 +15,7 @@ from keras_dsops.records.index import FileIndex
 def checked_blocks(index: FileIndex, size: int = framing.RUN_BYTES) -> Generator[tuple[range, bytes], None, None]:
     """The file in blocks of about `size` bytes: their records' numbers and frames. Raises if one has changed."""
     marks = index.marks[cut_at_marks(index.marks["record"], index.marks["offset"], size)]
-    with contextlib.closing(storage.open_stream(index.path, index.compression)) as stream:
+    with contextlib.closing(storage.open_stream(index.path, index.compression, size)) as stream:
         for (first, offset, crc_before), (stop, end, crc_after) in itertools.pairwise(marks.tolist()):
             try:
                 data = stream.read(end - offset)

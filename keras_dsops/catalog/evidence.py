@@ -9,6 +9,8 @@ from typing import Any
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
+from keras_dsops import storage
+from keras_dsops.catalog.indexing import for_each_file
 from keras_dsops.catalog.shards import Shard, describe_files
 from keras_dsops.features.tensor import Tensor
 from keras_dsops.messages import DataError
@@ -23,7 +25,7 @@ _LOOK_BYTES = 2**15
 
 def schema_path(path: str) -> str:
     directory, name = os.path.split(naming.set_name(path))
-    return os.path.join(directory, f"_{name}.schema.json")
+    return storage.with_secrets_of(path, os.path.join(directory, f"_{name}.schema.json"))
 
 
 def gather_evidence(shards: Sequence[Shard], stored: Schema | None = None) -> Evidence:
@@ -57,8 +59,10 @@ def _first_bytes(path: str, key: str) -> tuple[bytes, str] | None:
 def _stored_schema(shards: Sequence[Shard]) -> Schema:
     """Joins the schemas that `write_tfrecords` left beside the files."""
     versions: dict[str, list[Any]] = {}
-    for path in dict.fromkeys(schema_path(shard.path) for shard in shards):
-        for name, feature in Schema.load(path).items() if tf.io.gfile.exists(path) else ():
+    paths = list(dict.fromkeys(schema_path(shard.path) for shard in shards))
+    storage.look_up(paths)
+    for schema in for_each_file(_schema_at, paths):
+        for name, feature in schema.items():
             if feature not in versions.setdefault(name, []):
                 versions[name].append(feature)
     for name, features in versions.items():
@@ -66,6 +70,14 @@ def _stored_schema(shards: Sequence[Shard]) -> Schema:
             features[:] = [_widest(name, features)]
     # Plain specs that disagree are left to inference.
     return Schema({name: features[0] for name, features in versions.items() if len(features) == 1})
+
+
+def _schema_at(path: str) -> Schema:
+    try:
+        is_there = storage.is_file(path)
+    except PermissionError:  # A store says this of a missing object, to those who may not list.
+        is_there = False
+    return Schema.load(path) if is_there else Schema({})
 
 
 def _widest(name: str, features: list[Any]) -> Tensor:

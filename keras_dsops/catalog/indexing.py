@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from keras_dsops import storage, threads
 from keras_dsops.messages import DataError, progress, warn
-from keras_dsops.records import framing, index_store, naming
+from keras_dsops.records import bundles, framing, index_store, naming
 from keras_dsops.records.framing import Run
 from keras_dsops.records.index import FileIndex, IndexBuilder, edge_checksums
 from keras_dsops.records.wire import SharedSurveyor
@@ -20,12 +20,14 @@ AUTO_INDEX_BYTES = 8 * 2**30
 MAX_FAULTS_PER_FILE = 100_000
 
 _REMOTE_THREADS = 16
+_SCANNING_AHEAD_BYTES = 2**26  # For all files together.
 # How long to wait for another process to index a file, before taking it to have stalled.
 _PATIENCE_SECONDS = 30
 _SLOWEST_BYTES_A_SECOND = 10**7
 _Result = TypeVar("_Result")
 
 
+@storage.listing_once()
 def build_index(files: naming.Files, *, beside: bool = False) -> int:
     """Reads and checks the files once, so that later runs know their length and can seek in them.
 
@@ -43,9 +45,9 @@ def build_index(files: naming.Files, *, beside: bool = False) -> int:
     found = naming.resolve(files)
     if beside:
         indexes = scan_files(found, "Indexing")
-        for index in indexes:
-            index_store.save(index, beside=True)
-            index_store.discard(index.path)
+        save_beside(indexes)
+        for path in found:
+            index_store.discard(path)
     else:
         for path in found:
             if (old := index_store.load(path, beside=False)) and old.stamp != storage.stamp(path):
@@ -57,10 +59,18 @@ def build_index(files: naming.Files, *, beside: bool = False) -> int:
     return sum(len(index.lengths) for index in indexes)
 
 
-def for_each_file(function: Callable[[str], _Result], files: Sequence[str], local_threads: int = 1) -> list[_Result]:
+def save_beside(indexes: Sequence[FileIndex]) -> None:
+    by_path = {index.path: index for index in indexes}
+    for_each_file(lambda path: index_store.save(by_path[path], beside=True), list(by_path), may_abandon=False)
+    bundles.save(indexes)
+
+
+def for_each_file(
+    function: Callable[[str], _Result], files: Sequence[str], local_threads: int = 1, may_abandon: bool = True
+) -> list[_Result]:
     """Many threads hide the latency of remote files."""
-    is_local = all(map(storage.is_local, files))
-    return threads.in_parallel(function, files, local_threads if is_local else max(local_threads, _REMOTE_THREADS))
+    count = max(local_threads, _REMOTE_THREADS) if any(map(storage.is_elsewhere, files)) else local_threads
+    return threads.in_parallel(function, files, count, may_abandon)
 
 
 def scanning_threads() -> int:
@@ -70,7 +80,8 @@ def scanning_threads() -> int:
 
 def find_indexes(files: Sequence[str], build: bool | str) -> list[FileIndex | None]:
     """An index for every file, or else for none. `build` is `True`, `False` or `"auto"`."""
-    indexes = dict(zip(files, for_each_file(fresh_index, files), strict=True))
+    storage.look_up(files)
+    indexes = {path: _if_fresh(index_store.load(path, beside=False)) for path in files}
 
     def missing() -> list[str]:
         return [path for path, index in indexes.items() if index is None]
@@ -79,8 +90,14 @@ def find_indexes(files: Sequence[str], build: bool | str) -> list[FileIndex | No
         local = all(map(storage.is_local, missing()))
         return local and sum(storage.stamp(path).size for path in missing()) <= AUTO_INDEX_BYTES
 
+    indexes.update({path: _if_fresh(index) for path, index in bundles.load(missing()).items()})
+    storage.look_up(index_store.location(path, beside=True) for path in missing())
+    beside = dict(
+        zip(missing(), for_each_file(functools.partial(index_store.load, beside=True), missing()), strict=True)
+    )
+    indexes.update({path: _if_fresh(index) for path, index in beside.items()})
     if not (build and is_quick()):
-        indexes.update(zip(missing(), for_each_file(_copied_index, missing()), strict=True))
+        indexes.update(zip(missing(), for_each_file(lambda path: _if_copied(beside[path]), missing()), strict=True))
     # Data that had an index in an earlier release gets one again, since its saved positions rely on that.
     if missing() and not (build is True or (build and is_quick()) or all(map(_has_outdated_index, missing()))):
         _refuse_shrunken(missing())
@@ -126,11 +143,12 @@ def _scanning(files: Sequence[str], activity: str) -> Iterator[Callable[[str], F
     """Yields a function that indexes one of the files. If they are few, other cores help to survey their records."""
     sizes = dict(zip(files, (stamp.size for stamp in for_each_file(storage.stamp, files)), strict=True))
     buffers = Buffers(spares=2 * threads.cores())
+    ahead = _SCANNING_AHEAD_BYTES // max(min(len(files), max(scanning_threads(), _REMOTE_THREADS)), 1)
     with progress(activity, sum(sizes.values())) as advance, contextlib.closing(Helpers(len(files))) as helpers:
 
         def scan(path: str) -> FileIndex:
             builder, surveyor, surveys, faults, left = IndexBuilder(path), SharedSurveyor(), [], 0, sizes[path]
-            for item in framing.scan(path, buffers=buffers):
+            for item in framing.scan(path, buffers=buffers, edges=builder.edges, ahead=ahead):
                 if isinstance(item, Run):
                     surveys.append(helpers.submit(surveyor.add, item))
                     # Runs are uncompressed bytes, so for a compressed file the bar gets ahead and then waits.
@@ -155,17 +173,27 @@ def _has_outdated_index(path: str) -> bool:
 
 
 def fresh_index(path: str) -> FileIndex | None:
-    stamp = storage.stamp(path)
-    stored = (index_store.load(path, beside=beside) for beside in (False, True))
-    return next((index for index in stored if index and index.contents and index.stamp == stamp), None)
+    return _if_fresh(index_store.load(path, beside=False)) or _if_fresh(index_store.load(path, beside=True))
 
 
-def _copied_index(path: str) -> FileIndex | None:
+def _if_fresh(index: FileIndex | None) -> FileIndex | None:
+    return index if index and index.contents and index.stamp == storage.stamp(index.path) else None
+
+
+def _if_copied(index: FileIndex | None) -> FileIndex | None:
     """An index that was copied along with its file. Its checksums still guard every read."""
-    index, stamp = index_store.load(path, beside=True), storage.stamp(path)
-    if index and index.contents and index.stamp.size == stamp.size and index.edges == edge_checksums(path, stamp.size):
-        return dataclasses.replace(index, stamp=stamp)
-    return None
+    if not (index and index.contents):
+        return None
+    stamp = storage.stamp(index.path)
+    if storage.is_in_store(index.path) and index.stamp.is_replaced_by(stamp):
+        return None
+    if index.stamp.size != stamp.size or index.edges != edge_checksums(index.path, stamp.size):
+        return None
+    index = dataclasses.replace(index, stamp=stamp)
+    if storage.is_in_store(index.path):  # There, it took three requests to come this far.
+        with contextlib.suppress(*index_store.FILE_ERRORS):
+            index_store.save(index, beside=False)
+    return index
 
 
 def _refuse_shrunken(files: Sequence[str]) -> None:

@@ -1,11 +1,13 @@
 """`infer_schema`."""
 
+from keras_dsops import storage
 from keras_dsops.catalog import faults, indexing, shards
 from keras_dsops.catalog.evidence import gather_evidence
 from keras_dsops.records import naming
 from keras_dsops.schema.schema import Schema, record_needs
 
 
+@storage.listing_once()
 def infer_schema(files: naming.Files) -> Schema:
     """The schema that `parsed_tfrecords` would infer for these files.
 

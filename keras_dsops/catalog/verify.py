@@ -1,11 +1,13 @@
 """`verify`."""
 
+from keras_dsops import storage
 from keras_dsops.catalog import faults, indexing, shards
 from keras_dsops.features.needs import needs_of_any_reader
 from keras_dsops.records import index_store, naming
 from keras_dsops.records.framing import Damage
 
 
+@storage.listing_once()
 def verify(files: naming.Files) -> list[Damage]:
     """Reads every byte of the files, and lists all damage and all records that TensorFlow cannot parse.
 

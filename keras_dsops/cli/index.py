@@ -5,11 +5,13 @@ from typing import Any
 
 from rich.console import Console
 
+from keras_dsops import storage
 from keras_dsops.catalog.indexing import build_index
 from keras_dsops.cli.output import counted, line
 from keras_dsops.records import index_store, naming
 
 
+@storage.listing_once()
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     files = naming.resolve(arguments.files)
     records = build_index(files, beside=arguments.beside)

@@ -8,6 +8,7 @@ from typing import Any
 from rich.console import Console
 from rich.filesize import decimal
 
+from keras_dsops import storage
 from keras_dsops.catalog import faults, indexing, shards
 from keras_dsops.catalog.evidence import gather_evidence
 from keras_dsops.cli.output import counted, image_format, line, show_damage, table
@@ -23,6 +24,7 @@ _FILES_SHOWN = 10
 _LABEL_NAME = re.compile(r"(.*[/_])?(labels?|target|class|y)", re.IGNORECASE)
 
 
+@storage.listing_once()
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     files = naming.resolve(arguments.files)
     opened = shards.open_shards(files, indexing.find_indexes(files, "auto"))
@@ -36,7 +38,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
             {
                 "path": shard.path,
                 "bytes": shard.size,
-                "compression": framing.detect_compression(shard.path) or None,
+                "compression": (shard.index.compression if shard.index else framing.detect_compression(shard.path))
+                or None,
                 "records": shard.survey.records if shard.is_surveyed else None,
             }
             for shard in opened
@@ -45,7 +48,11 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         "records_surveyed": evidence.survey.records,
         "features": features,
         "damage": [vars(fault) for fault in [*(fault for shard in opened for fault in shard.damage), *non_examples]],
-        "call": _call(arguments.files, features) if features else None,
+        "call": _call(
+            [name if storage.is_local(name) else storage.normalise(name) for name in arguments.files], features
+        )
+        if features
+        else None,
     }
 
 

@@ -91,7 +91,7 @@ def _run(arguments: argparse.Namespace) -> int:
     command = importlib.import_module(f"keras_dsops.cli.{'servers' if is_server else arguments.command}")
     try:
         result = command.run(arguments)
-    except (ValueError, OSError, tf.errors.OpError) as error:
+    except (ValueError, OSError, ImportError, tf.errors.OpError) as error:
         _complain("error", getattr(error, "message", error))
         if arguments.json:
             print(json.dumps({"error": str(error)}))

@@ -7,10 +7,11 @@ from typing import Any, NoReturn
 import tensorflow as tf
 
 from keras_dsops import internals
-from keras_dsops.internals.keras_requests import keras_request
-from keras_dsops.keras_support import checks
+from keras_dsops.internals.keras_requests import is_keras_sharding, keras_request
+from keras_dsops.keras_support import checks, undistributed
 from keras_dsops.ops.common import variant_of
 from keras_dsops.ops.multi_device import HOST
+from keras_dsops.passes.iterator import ArrayIterator, PlainIterator
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +51,9 @@ class DerivedDataset(internals.VariantDataset):
     cache = _remembered("cache")
     filter = _remembered("filter")
     prefetch = _remembered("prefetch")
+    rebatch = _remembered("rebatch")
     repeat = _remembered("repeat")
+    shard = _remembered("shard")
     shuffle = _remembered("shuffle")
     skip = _remembered("skip")
     take = _remembered("take")
@@ -60,10 +63,27 @@ class DerivedDataset(internals.VariantDataset):
     def map(self, map_func: Callable[..., Any], *arguments: Any, **keywords: Any) -> "DerivedDataset":
         return self._map(checks.beside_padding(map_func, (self._origin or self)._traits), *arguments, **keywords)
 
+    @property
+    def element_spec(self) -> Any:
+        spec = super().element_spec
+        # Keras is about to fail, with the advice to call `batch`.
+        if undistributed.is_sharded_by_keras() and is_keras_sharding() and tf.nest.flatten(spec)[0].shape[0] is None:
+            raise ValueError(f"Keras cannot share a short last batch among processes. {undistributed.DISTRIBUTE}")
+        return spec
+
+    def __iter__(self) -> Any:
+        may_block = tf.executing_eagerly() and (self._origin or self)._traits.may_block
+        return PlainIterator(self, may_block=True) if may_block else super().__iter__()
+
+    def as_numpy_iterator(self) -> ArrayIterator:
+        """One epoch as writable NumPy arrays, for a torch or JAX loop. It has a `len()` if the dataset has."""
+        return ArrayIterator(self)
+
     def cardinality(self) -> tf.Tensor:
         if not (request := keras_request()):
             return super().cardinality()
         offer = offer_of(self)
+        undistributed.check_processes(request.purpose, (self._origin or self)._positions, offer.calls, offer.length)
         checks.check_devices(request, offer)
         return tf.data.Dataset.cardinality(checks.fit_to_request(request, offer))
 

@@ -70,8 +70,9 @@ def parsed_tfrecords(
         A `RecordDataset` of `x`, `(x, y)` or `(x, y, w)`; two of them for `subset="both"`.
     """
     request = Request(**{name: value for name, value in locals().items() if name != "files"})
-    found = naming.resolve(files)
-    return request.datasets(lambda options: open_shards(found, options.indexes(found, build="auto")))
+    with storage.listing_once():
+        found = naming.resolve(files)
+        return request.datasets(lambda options: open_shards(found, options.indexes(found, build="auto")))
 
 
 def request_with_defaults(**keywords: Any) -> Request:

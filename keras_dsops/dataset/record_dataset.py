@@ -6,11 +6,12 @@ from typing import Any, TypeVar
 import keras
 import tensorflow as tf
 
+from keras_dsops import internals
 from keras_dsops.batches.chunking import bulk_rows
 from keras_dsops.batches.roles import Roles, Selector, names_in
 from keras_dsops.dataset.derived import DerivedDataset
 from keras_dsops.decode.parser import Parser
-from keras_dsops.keras_support import preprocessing
+from keras_dsops.keras_support import preprocessing, undistributed
 from keras_dsops.messages import listing
 from keras_dsops.passes.cursor import Cursor
 from keras_dsops.passes.graph import passes
@@ -32,7 +33,9 @@ class RecordDataset(DerivedDataset):
         self._recipe, self._cursor = recipe, cursor
         self._positions = Positions(recipe, cursor)
         self._unpadded: RecordDataset | None = None
-        super().__init__(passes(cursor, recipe.one_pass, recipe.plan.steps))
+        needs_agreement = undistributed.is_sharded_by_keras() and recipe.plan.batching.shuffle and not cursor.is_seeded
+        check = _refuse_unagreed_order if needs_agreement else None
+        super().__init__(passes(cursor, recipe.one_pass, recipe.plan.steps, check))
         self._traits = Traits.of(recipe)  # Tracing has shown whether `transform` is random.
 
     @property
@@ -121,6 +124,16 @@ class RecordDataset(DerivedDataset):
         }
         skipped = [f"skipped: {fault}" for fault in recipe.skipped]
         return "\n".join([*(f"{name}: {text}" for name, text in lines.items()), *skipped, "", str(self.schema)])
+
+
+def _refuse_unagreed_order(cursor: Cursor) -> None:
+    """After a call such as `zip` or `unbatch`, a dataset does not hear that Keras is taking it in."""
+    read_by_keras = () if cursor.is_agreed else internals.upstream(internals.data_of_main_thread())
+    if any(isinstance(each, RecordDataset) and each._cursor is cursor for each in read_by_keras):
+        raise ValueError(
+            "Each process shuffles by a seed of its own, so records would be lost. Give `parsed_tfrecords` a `seed`, "
+            "or pass `keras_dsops.distribute(dataset, distribution)`."
+        )
 
 
 def _brief(selector: Selector) -> str:

@@ -4,23 +4,21 @@ import functools
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from keras_dsops import internals
-from keras_dsops.batches.assembly import PassStart
-from keras_dsops.batches.weights import zero_weights
-from keras_dsops.dataset.access import positions_of, share_of, traits_of
+from keras_dsops.dataset.access import positions_of, traits_of
 from keras_dsops.dataset.record_dataset import RecordDataset
+from keras_dsops.distribution.meshes import ProcessShares
+from keras_dsops.distribution.processes import ProcessDataset
 from keras_dsops.distribution.replicas import DistributedDataset, Sharing
-from keras_dsops.distribution.workers import Workers
-from keras_dsops.internals.keras_layouts import allow_uneven_batches
-from keras_dsops.ops import stages
+from keras_dsops.distribution.sized import own_rows, whole_batches
+from keras_dsops.internals.keras_layouts import allow_uneven_batches, replica_count
+from keras_dsops.keras_support.undistributed import agree_on_order
+from keras_dsops.keras_support.workers import StrategyWorkers, Workers, processes_under
 from keras_dsops.ops.common import check_dataset
 from keras_dsops.ops.multi_device import HOST
-from keras_dsops.ops.rows import row_count
 from keras_dsops.passes.cursor import Cursor
-from keras_dsops.passes.graph import passes
 from keras_dsops.plan.window import Share
 
 _STRATEGIES = (
@@ -40,47 +38,48 @@ def distribute(dataset: tf.data.Dataset, strategy: Any) -> Any:
 
     Args:
         dataset: A `RecordDataset`. On one machine, any dataset of batches will do.
-        strategy: The default, OneDevice, Mirrored or MultiWorkerMirrored strategy, or, on JAX, a
-            `keras.distribution.DataParallel`.
+        strategy: The default, OneDevice, Mirrored or MultiWorkerMirrored strategy, or, on JAX and torch, a
+            `keras.distribution.DataParallel` or `ModelParallel`.
 
     Returns:
         A dataset for `fit`, `evaluate`, `predict` and custom loops. It keeps `map`, `prefetch`, `repeat` and `take`.
     """
     check_dataset(dataset)
-    if isinstance(strategy, keras.distribution.DataParallel):
-        return _for_data_parallel(dataset, strategy)
+    if isinstance(strategy, keras.distribution.DataParallel | keras.distribution.ModelParallel):
+        return _for_distribution(dataset, strategy)
     if not (isinstance(strategy, _STRATEGIES) or internals.is_default_strategy(strategy)):
         raise TypeError(
             "`strategy` must be the default, OneDevice, Mirrored or MultiWorkerMirrored strategy, or a "
-            f"`keras.distribution.DataParallel`. Received: {strategy!r}. Under another strategy on one machine, such "
+            f"`keras.distribution.DataParallel` or `ModelParallel`. Received: {strategy!r}. "
+            "Under another strategy on one machine, such "
             "as TPUStrategy, leave `distribute` out and pass the dataset straight to `fit`. That needs dense numeric "
             'features, a `batch_size` that is a multiple of the replicas, and `remainder="drop"` or `remainder="pad"`.'
         )
     if keras.backend.backend() != "tensorflow":
-        raise ValueError("A `tf.distribute` strategy needs Keras's TensorFlow backend. On JAX, pass a `DataParallel`.")
-    workers = Workers(strategy)
+        raise ValueError("A `tf.distribute` strategy needs Keras's TensorFlow backend. Pass a `DataParallel`.")
+    workers = StrategyWorkers(strategy)
     share = workers.share
     if workers.is_alone:
         with tf.device(HOST):
             return _on_one_machine(dataset, strategy, share)
+    cursor = _agreed_cursor(dataset, workers)
+    _check_batch_size(traits_of(dataset).batching.batch_size, share)
+    with tf.device(HOST):
+        return _among_workers(dataset, strategy, share, cursor)
+
+
+def _agreed_cursor(dataset: tf.data.Dataset, workers: Workers) -> Cursor:
     if not isinstance(dataset, RecordDataset):
         raise ValueError(
             "Only what `parsed_tfrecords` returns can be shared exactly among workers. Use `transform=`, or call "
             "`map`, `repeat` or `take` on the result of `distribute`."
         )
-    traits, positions = traits_of(dataset), positions_of(dataset)
-    cursor = positions.cursor
-    workers.agree(
-        positions.facts | {"seed": cursor.seed if cursor.is_seeded else None}, "Give all the same data and arguments."
-    )
-    cursor.seek(*workers.exchange([cursor.seed, cursor.leader.epoch, cursor.leader.step])[0])
-    if not traits.can_seek:
+    agree_on_order(workers, positions_of(dataset))
+    if not traits_of(dataset).can_seek:
         raise ValueError(
             "Streamed files cannot be shared exactly among workers, as their length is unknown. Pass `index=True`."
         )
-    _check_batch_size(traits.batching.batch_size, share)
-    with tf.device(HOST):
-        return _among_workers(dataset, strategy, share, cursor.fork())
+    return positions_of(dataset).cursor.fork()
 
 
 def _check_batch_size(batch_size: int, share: Share) -> None:
@@ -97,46 +96,35 @@ def _on_one_machine(dataset: tf.data.Dataset, strategy: tf.distribute.Strategy, 
         traits = traits_of(dataset)
         _check_batch_size(traits.batching.batch_size, share)
         smallest, may_block = traits.last_batch_size, traits.may_block
-    with internals.tracing(own_code=True):
-        sized = stages.apply(
-            dataset,
-            lambda *parts: (element := parts if type(dataset.element_spec) is tuple else parts[0], row_count(element)),
-        )
     again = functools.partial(_on_one_machine, strategy=strategy, share=share)
     return DistributedDataset(
-        sized, Sharing(strategy, share, (smallest or 1) < share.replicas, may_block, again), dataset
+        whole_batches(dataset), Sharing(strategy, share, (smallest or 1) < share.replicas, may_block, again), dataset
     )
 
 
 def _among_workers(
     dataset: RecordDataset, strategy: tf.distribute.Strategy, share: Share, cursor: Cursor
 ) -> DistributedDataset:
-    traits, own_pass = traits_of(dataset), share_of(dataset, share)
-    batch_size, steps, last = traits.batching.batch_size, traits.steps or 0, traits.last_batch_size or 0
-    ends_with_only_fillers = traits.is_padded and traits.short_rows and not share.rows(traits.short_rows)
-
-    def with_size(element: Any, step: tf.Tensor) -> Any:
-        if ends_with_only_fillers:
-            x, y, weight = element
-            element = x, y, zero_weights(y, weight, tf.fill([len(share.rows(batch_size))], step < steps - 1))
-        return element, tf.where(step < steps - 1, np.int64(batch_size), np.int64(last))
-
-    def sized_pass(start: PassStart) -> tf.data.Dataset:
-        return stages.apply(tf.data.Dataset.zip(own_pass(start), start.steps()), with_size)
-
+    traits = traits_of(dataset)
     again = functools.partial(_among_workers, strategy=strategy, share=share, cursor=cursor)
-    return DistributedDataset(
-        passes(cursor, sized_pass, steps),
-        Sharing(strategy, share, last < share.replicas, traits.may_block, again),
-        dataset,
-    )
+    sharing = Sharing(strategy, share, (traits.last_batch_size or 0) < share.replicas, traits.may_block, again)
+    return DistributedDataset(own_rows(dataset, share, cursor), sharing, dataset)
 
 
-def _for_data_parallel(dataset: tf.data.Dataset, distribution: keras.distribution.DataParallel) -> tf.data.Dataset:
-    if keras.backend.backend() != "jax" or distribution.num_processes > 1:
-        raise ValueError("`DataParallel` is supported on Keras's JAX backend, in one process.")
-    devices = distribution.device_mesh.shape[0]
-    if isinstance(dataset, RecordDataset) and (batch_size := traits_of(dataset).batching.batch_size) % devices:
-        raise ValueError(f"`batch_size` must be a multiple of the {devices} devices. Received: {batch_size}")
-    allow_uneven_batches(distribution)
-    return dataset
+def _for_distribution(dataset: tf.data.Dataset, distribution: Any) -> Any:
+    if keras.backend.backend() not in ("jax", "torch"):
+        raise ValueError("A `keras.distribution` needs Keras's JAX or torch backend. Pass a `tf.distribute` strategy.")
+    workers, replicas = processes_under(distribution), replica_count(distribution)
+    if workers.is_alone and keras.backend.backend() == "torch" and replicas > 1:
+        raise ValueError(
+            f"On torch, each of the {replicas} devices needs a process. Start the script with `torchrun`, and call "
+            "`keras.distribution.initialize()` before the distribution is made."
+        )
+    cursor = None if workers.is_alone else _agreed_cursor(dataset, workers)
+    if isinstance(dataset, RecordDataset) and (batch_size := traits_of(dataset).batching.batch_size) % replicas:
+        raise ValueError(f"`batch_size` must be a multiple of the {replicas} devices. Received: {batch_size}")
+    if cursor is None:
+        allow_uneven_batches(distribution)
+        return dataset
+    with tf.device(HOST):
+        return ProcessDataset.of(dataset, ProcessShares.of(distribution, workers), cursor)

@@ -75,6 +75,17 @@ def is_prepared(model: keras.Model) -> bool:
     return isinstance(getattr(model.compute_loss, "__self__", None), _Steps)
 
 
+def has_summed_loss(model: keras.Model) -> bool:
+    losses = [loss for loss in keras.tree.flatten(model.loss) if loss is not None]
+    return bool(losses) and all(getattr(loss, "reduction", "mean") in ("sum", "none", None) for loss in losses)
+
+
+def moving_statistics(model: keras.Model) -> list[keras.Variable]:
+    return [
+        variable for variable in model.non_trainable_variables if variable.name in ("moving_mean", "moving_variance")
+    ]
+
+
 def build_from_spec(model: keras.Model, element_spec: Any) -> None:
     """Creates all variables by tracing, with no data read. Under a strategy, a step cannot create them."""
     if internals.is_default_strategy(model.distribute_strategy):
@@ -184,7 +195,7 @@ class _Steps:
 
     def _average_moving_statistics(self, rows: tf.Tensor, size: tf.Tensor) -> None:
         """Keras lets each replica keep its own, so that the same row would get different predictions."""
-        variables = [v for v in self._model.non_trainable_variables if v.name in ("moving_mean", "moving_variance")]
+        variables = moving_statistics(self._model)
         if variables and self._strategy.num_replicas_in_sync > 1:
             # They are summed as one tensor, so they need one dtype, and GPUs cannot sum bfloat16 among workers.
             dtype = tf.float64 if any(variable.dtype == "float64" for variable in variables) else tf.float32
@@ -196,8 +207,7 @@ class _Steps:
 
     def _weight(self, rows: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
         """Keras gives every replica's mean loss the same weight. A summed loss needs none."""
-        losses = [loss for loss in keras.tree.flatten(self._model.loss) if loss is not None]
-        if losses and all(getattr(loss, "reduction", "mean") in ("sum", "none", None) for loss in losses):
+        if has_summed_loss(self._model):
             return tf.minimum(rows, 1)
         return rows * self._strategy.num_replicas_in_sync / size
 

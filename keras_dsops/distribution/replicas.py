@@ -8,11 +8,10 @@ import tensorflow as tf
 
 from keras_dsops import internals
 from keras_dsops.batches.weights import zero_weights
-from keras_dsops.dataset.derived import DerivedDataset, MethodCall, after_calls, offer_of
+from keras_dsops.dataset.derived import MethodCall
 from keras_dsops.distribution.model import Step, prepare_model
+from keras_dsops.distribution.sized import SizedDataset
 from keras_dsops.internals.keras_distributed_input import GuardedInput
-from keras_dsops.internals.keras_requests import keras_request
-from keras_dsops.keras_support import checks
 from keras_dsops.ops import stages
 from keras_dsops.ops.multi_device import HOST, MultiDeviceIterator
 from keras_dsops.ops.python_calls import interruptibly
@@ -38,11 +37,8 @@ class Sharing:
     again: Callable[[Any], "DistributedDataset"]
 
 
-class DistributedDataset(GuardedInput):
-    """What `distribute` returns.
-
-    `sized` holds this worker's rows of each batch, with the number of rows in the global batch.
-    `origin` is what was distributed, and `calls` are the methods called since.
+class DistributedDataset(SizedDataset, GuardedInput):
+    """What `distribute` returns for a `tf.distribute` strategy.
 
     A custom loop gets plain batches from it, and a prepared model gets `Step`s. A model that is already prepared
     asks for those with `for_model`. Any other is found on the stack and prepared, or else Keras rejects the dataset.
@@ -51,7 +47,7 @@ class DistributedDataset(GuardedInput):
     def __init__(
         self, sized: tf.data.Dataset, sharing: Sharing, origin: tf.data.Dataset, calls: tuple[MethodCall, ...] = ()
     ) -> None:
-        self._sized, self._sharing = sized, sharing
+        self.sized, self._sharing = sized, sharing
         self.origin, self.calls = origin, calls
         self._by_replica: dict[bool, tf.data.Dataset] = {}
         self._is_for_model = False
@@ -62,7 +58,7 @@ class DistributedDataset(GuardedInput):
 
     def for_model(self, model: Any) -> "DistributedDataset":
         self._check_strategy(model)
-        twin = DistributedDataset(self._sized, self._sharing, self.origin, self.calls)
+        twin = DistributedDataset(self.sized, self._sharing, self.origin, self.calls)
         twin._by_replica, twin._is_for_model = self._by_replica, True
         return twin
 
@@ -82,38 +78,6 @@ class DistributedDataset(GuardedInput):
         share = self._sharing.share
         return internals.per_replica_spec(self._cut(for_keras=False).element_spec, share.stop - share.first)
 
-    def __len__(self) -> int:
-        with tf.device(HOST):
-            return len(self._sized)
-
-    def __bool__(self) -> bool:
-        return True
-
-    @property
-    def later_stages(self) -> tuple[str, ...]:
-        return tuple(call.name for call in self.calls)
-
-    def cardinality(self) -> tf.Tensor:
-        dataset = self
-        if isinstance(self.origin, DerivedDataset) and (request := keras_request()):
-            dataset = checks.fit_to_request(request, self._offer())
-        with tf.device(HOST):
-            return dataset._sized.cardinality()
-
-    def _offer(self) -> checks.Offer:
-        undistributed = offer_of(self.origin)
-
-        def without_fillers() -> DistributedDataset:
-            with tf.device(HOST):
-                twin = self._sharing.again(undistributed.without_fillers())
-            twin._is_for_model = self._is_for_model
-            return after_calls(twin, self.calls)
-
-        with tf.device(HOST):
-            length = int(self._sized.cardinality())
-        calls, spec = (*undistributed.calls, *self.later_stages), self._sized.element_spec[0]
-        return checks.Offer(self, undistributed.traits, calls, spec, length, without_fillers)
-
     @tf.autograph.experimental.do_not_convert
     def __iter__(self) -> Any:
         for_keras = self.admits_keras()
@@ -123,38 +87,17 @@ class DistributedDataset(GuardedInput):
     def _cut(self, for_keras: bool) -> tf.data.Dataset:
         if for_keras not in self._by_replica:
             with tf.init_scope(), tf.device(HOST), internals.tracing(own_code=True):
-                self._by_replica[for_keras] = _replica_batches(self._sized, self._sharing, for_keras)
+                self._by_replica[for_keras] = _replica_batches(self.sized, self._sharing, for_keras)
         return self._by_replica[for_keras]
 
-    def map(self, map_func: Callable[..., Any], *arguments: Any, **keywords: Any) -> "DistributedDataset":
-        """Maps batches before they are cut up. It must keep their number of rows."""
-        if isinstance(self.origin, DerivedDataset):
-            map_func = checks.beside_padding(map_func, offer_of(self.origin).traits)
-
-        def mapped(element: Any, size: tf.Tensor) -> Any:
-            return map_func(*element) if type(element) is tuple else map_func(element), size
-
-        with tf.device(HOST):
-            sized = self._sized.map(mapped, *arguments, **keywords)
-        return self._after(MethodCall("map", (map_func, *arguments), keywords), sized)
-
-    def prefetch(self, buffer_size: int, name: str | None = None) -> "DistributedDataset":
-        return self._then("prefetch", buffer_size, name)
-
-    def repeat(self, count: int | None = None, name: str | None = None) -> "DistributedDataset":
-        return self._then("repeat", count, name)
-
-    def take(self, count: int, name: str | None = None) -> "DistributedDataset":
-        return self._then("take", count, name)
-
-    def _then(self, method: str, *arguments: Any) -> "DistributedDataset":
-        call = MethodCall(method, arguments, {})
-        with tf.device(HOST):
-            return self._after(call, after_calls(self._sized, [call]))
-
-    def _after(self, call: MethodCall, sized: tf.data.Dataset) -> "DistributedDataset":
-        result = DistributedDataset(sized, self._sharing, self.origin, (*self.calls, call))
+    def _with(self, sized: tf.data.Dataset, calls: tuple[MethodCall, ...]) -> "DistributedDataset":
+        result = DistributedDataset(sized, self._sharing, self.origin, calls)
         result._is_for_model = self._is_for_model  # Keras maps its input if it has a `class_weight`.
+        return result
+
+    def _again(self, origin: tf.data.Dataset) -> "DistributedDataset":
+        result = self._sharing.again(origin)
+        result._is_for_model = self._is_for_model
         return result
 
 

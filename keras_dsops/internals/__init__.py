@@ -3,6 +3,7 @@
 from keras_dsops.internals.keras_callbacks import STATE_OF_CALLBACKS, callback_that_raised, listens_to, settle_direction
 from keras_dsops.internals.keras_fit import (
     EpochLoop,
+    data_of_main_thread,
     model_that_asks,
     pass_inputs_unconverted,
     replace_first_build,
@@ -43,6 +44,7 @@ __all__ = [
     "batchwise_stages",
     "callback_that_raised",
     "compose_features",
+    "data_of_main_thread",
     "from_tensor_list",
     "functions_of",
     "is_default_strategy",

@@ -5,9 +5,11 @@ import functools
 import inspect
 import itertools
 import sys
+import threading
 import traceback
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import FrameType
 from typing import Any
 
 import keras
@@ -36,9 +38,11 @@ def pass_inputs_unconverted(layer: Any) -> None:
     layer._allow_non_tensor_positional_args = True
 
 
-def _keras_locals(calls: Sequence[str] = ("fit", "evaluate", "predict")) -> Mapping[str, Any]:
-    """The variables of the `fit`, `evaluate` or `predict` call that this one is inside."""
-    frame = inspect.currentframe()
+def _keras_locals(
+    calls: Sequence[str] = ("fit", "evaluate", "predict"), frame: FrameType | None = None
+) -> Mapping[str, Any]:
+    """The variables of the `fit`, `evaluate` or `predict` call that this one, or `frame`, is inside."""
+    frame = frame or inspect.currentframe()
     while frame:
         in_trainer = frame.f_globals.get("__name__", "").startswith("keras.src.backend.")
         if in_trainer and frame.f_code.co_name in calls:
@@ -69,6 +73,12 @@ def training_data_if_in_callback() -> Any:
         if module.startswith("keras.src.backend.") and frame.f_code.co_name == "fit":
             break
     return None
+
+
+def data_of_main_thread() -> Any:
+    """What Keras is reading there, if anything."""
+    loop = _keras_locals(frame=sys._current_frames().get(threading.main_thread().ident or 0)).get("epoch_iterator")
+    return None if loop is None else _dataset_of(loop)
 
 
 def _dataset_of(loop: Any) -> Any:

@@ -1,22 +1,34 @@
-"""How a `keras.distribution.DataParallel` lays a batch out over its devices."""
+"""How a `keras.distribution` lays a batch out over its devices."""
+
+from typing import Any
 
 import keras
 
 
-def allow_uneven_batches(distribution: keras.distribution.DataParallel) -> None:
+def replica_count(distribution: Any) -> int:
+    """The devices along its batch axis."""
+    mesh = distribution.device_mesh
+    return mesh.shape[mesh.axis_names.index(distribution.batch_dim_name)]
+
+
+def replicated(distribution: Any, rank: int) -> keras.distribution.TensorLayout:
+    return keras.distribution.TensorLayout([None] * rank, distribution.device_mesh)
+
+
+def allow_uneven_batches(distribution: Any) -> None:
     """JAX cannot split a batch unevenly. Such a batch will go whole to every device, which needs no padding."""
-    devices = distribution.device_mesh.shape[0]
 
     def data_layout(shape: tuple[int, ...]) -> keras.distribution.TensorLayout:
-        if shape[0] % devices:
-            return keras.distribution.TensorLayout([None] * len(shape), distribution.device_mesh)
+        if shape[0] % replica_count(distribution):
+            return replicated(distribution, len(shape))
         return type(distribution).get_data_layout(distribution, shape)
 
     distribution.get_data_layout = data_layout
 
 
 def devices_needing_even_batches() -> int:
-    """The devices of the current `DataParallel`, unless it allows uneven batches; else 1."""
+    """The replicas of the current distribution in one JAX process, unless it allows uneven batches; else 1."""
     distribution = keras.distribution.distribution()
-    is_stock = isinstance(distribution, keras.distribution.DataParallel) and "get_data_layout" not in vars(distribution)
-    return distribution.device_mesh.shape[0] if is_stock else 1
+    if distribution is None or distribution.num_processes > 1 or "get_data_layout" in vars(distribution):
+        return 1
+    return replica_count(distribution)

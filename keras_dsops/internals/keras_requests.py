@@ -35,7 +35,7 @@ class KerasRequest:
 def keras_request() -> KerasRequest | None:
     """The request, if our caller is being asked for its length by Keras, for the first time in a call."""
     model = internals.model_that_asks()
-    setup, call = _frame_of("keras.src.trainers.epoch_iterator", "__init__"), _frame_of(*_TRAINER_CALLS)
+    setup, call = frame_of("keras.src.trainers.epoch_iterator", "__init__"), frame_of(*_TRAINER_CALLS)
     if model is None or setup is None or call is None:
         return None
     loop = setup.f_locals["self"]
@@ -48,11 +48,16 @@ def keras_request() -> KerasRequest | None:
 _TRAINER_CALLS = ("keras.src.backend.", "fit", "evaluate", "predict")
 
 
-def _frame_of(module: str, *functions: str) -> FrameType | None:
+def frame_of(module: str, *functions: str) -> FrameType | None:
     frame = inspect.currentframe()
     while frame and not (frame.f_code.co_name in functions and frame.f_globals.get("__name__", "").startswith(module)):
         frame = frame.f_back
     return frame
+
+
+def is_keras_sharding() -> bool:
+    """Whether Keras is cutting a dataset up for the processes of a `keras.distribution`."""
+    return frame_of("keras.src.trainers.data_adapters", "_distribute_dataset") is not None
 
 
 def applies_class_weights(map_func: object) -> bool:

@@ -17,17 +17,17 @@ from typing import Any, TypeVar
 import numpy as np
 import tensorflow as tf
 
+from keras_dsops import threads
 from keras_dsops.storage.buffers import watched_integer
 
 _QUIET_SECONDS = 0.05
 _LONGEST_CALL_SECONDS = 10
 
 _Result = TypeVar("_Result")
-_exiting = threading.Event()
 _changed = threading.Condition()
 _under_way: list[object] = []
 
-is_exiting = _exiting.is_set
+is_exiting = threads.exiting.is_set
 
 
 @contextlib.contextmanager
@@ -105,7 +105,7 @@ def _drain_at_exit() -> None:
     @atexit.register
     def drain() -> None:
         with _changed:
-            _exiting.set()
+            threads.exiting.set()
             while _changed.wait(_LONGEST_CALL_SECONDS if _under_way else _QUIET_SECONDS):
                 pass
 

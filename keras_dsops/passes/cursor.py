@@ -51,6 +51,7 @@ class Cursor:
         self._forks: list[Cursor] = []
         self._free_passes = 0
         self.is_seeded = is_seeded
+        self.is_agreed = False  # Whether the processes of a job have made sure that they have one order.
         self.seek(seed, 0, 0)
 
     def seek(self, seed: int, epoch: int, step: int) -> None:

@@ -14,13 +14,20 @@ from keras_dsops.ops.python_calls import FunctionOwner, call_python
 from keras_dsops.passes.cursor import Cursor
 
 
-def passes(cursor: Cursor, build: Callable[[PassStart], tf.data.Dataset], steps: int | None) -> tf.data.Dataset:
-    """A dataset that is `build(start)` for the cursor's next epoch, each time it is read."""
+def passes(
+    cursor: Cursor,
+    build: Callable[[PassStart], tf.data.Dataset],
+    steps: int | None,
+    check: Callable[[Cursor], None] | None = None,
+) -> tf.data.Dataset:
+    """A dataset that is `build(start)` for the cursor's next epoch, each time it is read. `check` comes first."""
 
     owner = FunctionOwner()
     weak_owner = weakref.proxy(owner)
 
     def begin_pass() -> tuple[np.ndarray, np.int64]:
+        if check:
+            check(cursor)
         epoch_seed, first_step = cursor.begin_pass()
         # The pass's stages hold its seed, so their threads keep the functions even if the dataset goes first.
         return weak_owner.kept_alive_by(int(epoch_seed)), first_step

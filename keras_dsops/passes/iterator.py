@@ -1,9 +1,10 @@
-"""The iterator of a `RecordDataset`."""
+"""The iterators of a `RecordDataset`, and of what is made from one."""
 
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
+import numpy as np
 import tensorflow as tf
 
 from keras_dsops import internals
@@ -12,20 +13,37 @@ from keras_dsops.ops.python_calls import interruptibly
 from keras_dsops.passes.cursor import Cursor, Pass
 
 
-class BatchIterator(internals.EagerIterator):
-    """Counts the batches it hands out, and rebuilds each one's structure faster than tf.data does."""
+class PlainIterator(internals.EagerIterator):
+    """Rebuilds each batch's structure faster than tf.data does. If a read `may_block`, Ctrl-C is heard during it."""
+
+    def __init__(self, dataset: tf.data.Dataset, may_block: bool) -> None:
+        super().__init__(dataset)
+        self._next_tensors = stages.next_tensors(self)
+        if may_block:
+            self._next_tensors = functools.partial(interruptibly, self._next_tensors)
+        self._build = _builder(self.element_spec)
+
+    def fetch(self) -> Any:
+        return self._build(iter(self._next_tensors()))
+
+    def refuse_saving(self) -> NoReturn:
+        raise TypeError(
+            "An iterator of `parsed_tfrecords` cannot be pickled, copied or saved in a `tf.train.Checkpoint`. Save "
+            "`dataset.get_position()`, a small JSON value, in its place; to carry on, call "
+            "`dataset.set_position(position)` and then `iter(dataset)`. With `fit`, use `keras_dsops.callbacks.Resume`."
+        )
+
+
+class BatchIterator(PlainIterator):
+    """Counts the batches it hands out."""
 
     def __init__(self, dataset: tf.data.Dataset, cursor: Cursor, may_block: bool) -> None:
-        super().__init__(dataset)
+        super().__init__(dataset, may_block)
         self._cursor = cursor
         self._is_callbacks_look = is_read_by_a_callback(dataset)
         self._has_begun = False
         self._pass: Pass | None = None
         self._delivered: int | None = 0
-        self._next_tensors = stages.next_tensors(self)
-        if may_block:
-            self._next_tensors = functools.partial(interruptibly, self._next_tensors)
-        self._build = _builder(self.element_spec)
 
     def fetch(self) -> Any:
         try:
@@ -58,12 +76,27 @@ class BatchIterator(internals.EagerIterator):
         if self._pass:
             self._pass.delivered = None
 
-    def refuse_saving(self) -> NoReturn:
-        raise TypeError(
-            "An iterator of `parsed_tfrecords` cannot be pickled, copied or saved in a `tf.train.Checkpoint`. Save "
-            "`dataset.get_position()`, a small JSON value, in its place; to carry on, call "
-            "`dataset.set_position(position)` and then `iter(dataset)`. With `fit`, use `keras_dsops.callbacks.Resume`."
-        )
+
+class ArrayIterator(tf.data.NumpyIterator):
+    """Has the dataset's length, and gives writable arrays: torch warns of others, and no loop can change them."""
+
+    def __init__(self, dataset: tf.data.Dataset) -> None:
+        super().__init__(dataset)
+        self._dataset = dataset
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __next__(self) -> Any:
+        return writable(super().__next__())
+
+
+def writable(batch: Any) -> Any:
+    """A copy. A tensor's memory may be shared with a cache, or with other batches."""
+    return tf.nest.map_structure(lambda part: part.copy() if isinstance(part, np.ndarray) else part, batch)
 
 
 def is_read_by_a_callback(dataset: tf.data.Dataset) -> bool:

@@ -29,6 +29,10 @@ class Share:
     stop: int = 1
     replicas: int = 1
 
+    @property
+    def is_whole(self) -> bool:
+        return self.stop - self.first == self.replicas
+
     def first_row(self, replica: Any, rows: Any) -> Any:
         """Rounds up, so the rows of a very short batch go to the first replicas. Takes arrays and tensors too."""
         return -(-rows * replica // self.replicas)
@@ -83,7 +87,7 @@ class Window:
 
     def for_share(self, share: Share) -> "Window":
         """One worker's rows of each batch. If it has none, it must still take the step, so it gets a filler."""
-        if share.stop - share.first == share.replicas:
+        if share.is_whole:
             return self
         sizes = np.diff(self.batch_starts)
         begins, ends = (self.batch_starts[:-1] + share.first_row(edge, sizes) for edge in (share.first, share.stop))

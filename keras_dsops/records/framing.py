@@ -86,14 +86,24 @@ def payloads(frames: bytes | np.ndarray, lengths: np.ndarray) -> Iterator[bytes]
 
 
 def scan(
-    path: str, run_bytes: int = RUN_BYTES, watch: Watch | None = None, buffers: Buffers | None = None
+    path: str,
+    run_bytes: int = RUN_BYTES,
+    watch: Watch | None = None,
+    buffers: Buffers | None = None,
+    edges: storage.Edges | None = None,
+    ahead: int = 0,
 ) -> Generator[Run | Damage, None, None]:
-    """Accounts for every byte of a file, as a `Run` or as `Damage`. With a `watch`, a changed file is an error."""
-    with contextlib.closing(watch.open() if watch else storage.open_stream(path, "")) as file:
-        if path.lower().endswith((".gz", ".zz", ".zlib")) and not storage.stamp(path).size:
+    """Accounts for every byte of a file, as a `Run` or as `Damage`.
+
+    With a `watch`, a changed file is an error. `edges` sees the bytes as stored. `ahead` is as for `open_stream`.
+    """
+    ahead = max(ahead, run_bytes)
+    with contextlib.closing(watch.open(ahead) if watch else storage.open_stream(path, "", ahead)) as stored:
+        file = (edges or storage.Edges()).of(stored)
+        if path.lower().endswith((".gz", ".zz", ".zlib")) and not file.head:
             cause = "the file is cut short: it has no bytes, and even an empty compressed file has some"
             yield Damage(path, 0, 0, cause)
-        stream = storage.Inflater(file) if detect_compression(path) else file
+        stream: storage.Stream = storage.Inflater(file) if compression_of(file.head) else file
         scanner = _Scanner(path, stream, buffers or Buffers(spares=2))
         try:
             yield from scanner.scan(run_bytes)
@@ -234,8 +244,11 @@ class _Scanner:
 
 
 def detect_compression(path: str) -> str:
+    return compression_of(storage.read_file(path, size=HEADER_BYTES))
+
+
+def compression_of(head: bytes) -> str:
     """Returns "", "GZIP" or "ZLIB". The header's checksum comes first: a plain file can start like gzip."""
-    head = storage.read_file(path, size=checksums.HEADER_BYTES)
     if checksums.is_header(head):
         return ""
     if head.startswith(b"\x1f\x8b"):
@@ -248,7 +261,9 @@ def detect_compression(path: str) -> str:
 
 def first_header(path: str) -> bytes | None:
     """The bytes that would be the first record's header; `None` if the file cannot be unpacked that far."""
-    with contextlib.closing(storage.open_stream(path, detect_compression(path))) as stream:
+    with contextlib.closing(storage.open_stream(path, "")) as stored:
+        file = storage.Edges().of(stored)
+        stream: storage.Stream = storage.Inflater(file) if compression_of(file.head) else file
         try:
             head = stream.read(HEADER_BYTES)
         except storage.InflateError:

@@ -9,6 +9,7 @@ import numpy as np
 from keras_dsops import storage
 from keras_dsops.records import checksums, framing
 from keras_dsops.records.framing import Damage, Run
+from keras_dsops.storage import EDGE_BYTES
 
 VERSION = 2
 _FIRST_VERSION = 1  # It differs only in its survey, which merged some names and misjudged some records.
@@ -16,8 +17,6 @@ _FIRST_VERSION = 1  # It differs only in its survey, which merged some names and
 # A mark is a record boundary with the CRC of all sound bytes before it, so that the bytes between any two
 # marks can be checked in one call. Two marks with the same record number enclose damage.
 MARK = np.dtype([("record", "<i8"), ("offset", "<i8"), ("crc", "<u4")])
-
-_EDGE_BYTES = 4096
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -68,8 +67,8 @@ class FileIndex:
 
 def edge_checksums(path: str, size: int) -> tuple[int, int]:
     """Identifies a file that was copied, and so has a new stamp."""
-    head = storage.read_file(path, 0, _EDGE_BYTES)
-    return checksums.crc(head), checksums.crc(storage.read_file(path, max(size - _EDGE_BYTES, 0), _EDGE_BYTES))
+    head, tail = (storage.read_file(path, start, EDGE_BYTES) for start in (0, max(size - EDGE_BYTES, 0)))
+    return checksums.crc(head), checksums.crc(tail)
 
 
 def _ends_of(run: Run) -> np.ndarray:
@@ -78,15 +77,14 @@ def _ends_of(run: Run) -> np.ndarray:
 
 
 class IndexBuilder:
-    """Collects what `framing.scan` yields.
+    """Collects what `framing.scan` yields. Given `edges`, the scan saves it some reads.
 
     A mark goes at the end of each run, and within it about every `spacing` bytes. Marks decide the blocks, and so the
     order of an epoch, so where they go never changes.
     """
 
-    def __init__(self, path: str) -> None:
-        self._path = path
-        self._stamp = storage.stamp(path)
+    def __init__(self, path: str, stamp: storage.Stamp | None = None) -> None:
+        self._path, self._stamp, self.edges = path, stamp or storage.stamp(path), storage.Edges()
         self._spacing = min(max(self._stamp.size // 256, 512), 2**18)
         self._marks = [(0, 0, 0)]
         self._end = self._marks[0]  # What a mark after the last record would be.
@@ -143,11 +141,18 @@ class IndexBuilder:
 
     def finish(self, contents: Any) -> FileIndex:
         self._end_run()
+        if (edges := self.edges).size == self._stamp.size:
+            crcs, compression = (
+                (checksums.crc(edges.head), checksums.crc(edges.tail)),
+                framing.compression_of(edges.head),
+            )
+        else:
+            crcs, compression = edge_checksums(self._path, self._stamp.size), framing.detect_compression(self._path)
         return FileIndex(
             self._path,
             self._stamp,
-            edge_checksums(self._path, self._stamp.size),
-            framing.detect_compression(self._path),
+            crcs,
+            compression,
             np.concatenate(self._lengths),
             np.array(self._marks, MARK),
             tuple(self._damage),

@@ -24,7 +24,7 @@ def cache_directory() -> str:
 
 def location(path: str, *, beside: bool) -> str:
     if beside:
-        return os.path.join(os.path.dirname(path), SIDECAR_DIRECTORY, os.path.basename(path) + ".index")
+        return storage.join(storage.parent(path), SIDECAR_DIRECTORY, os.path.basename(path) + ".index")
     return os.path.join(cache_directory(), "index", hashlib.sha256(os.fsencode(path)).hexdigest()[:40] + ".index")
 
 
@@ -32,7 +32,11 @@ def load(path: str, *, beside: bool) -> FileIndex | None:
     """The stored index, stale or not."""
     try:
         return FileIndex.from_bytes(path, storage.read_file(location(path, beside=beside)))
+    except (FileNotFoundError, PermissionError):
+        return None
     except FILE_ERRORS:
+        if beside and storage.is_in_store(path):  # A fault that passes must not decide the order of an epoch.
+            raise
         return None
 
 

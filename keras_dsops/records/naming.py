@@ -1,7 +1,6 @@
 """Turns the `files` argument into a list of shards."""
 
 import collections
-import glob
 import os
 import re
 import stat
@@ -16,6 +15,7 @@ from keras_dsops.records import checksums, framing
 Files = storage.Path | Iterable[storage.Path]
 
 SIDECAR_DIRECTORY = "_keras_dsops"
+UNFINISHED_SUFFIX = ".unfinished-write"
 RECORD_SUFFIX = re.compile(r"\.tfr(ec(ords?)?)?(\.(gz|zlib|zz|z))?$|\.records?$|\.gz$", re.IGNORECASE)
 
 _SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d+)-of-(?P<total>\d+)(?P<suffix>\D[^/]*|)")
@@ -28,14 +28,23 @@ _SIDECAR_NAME = re.compile(
 )
 
 
+@storage.listing_once()
 def resolve(files: Files) -> list[str]:
     """Absolute paths, each once: in the order given, and sorted within a directory or pattern."""
-    paths = [path for entry in _listed(files) for path in _expand(entry)]
+    entries = _listed(files)
+    storage.look_up(entries)
+    paths = [path for entry in entries for path in _expand(entry)]
     if not paths:
         raise ValueError("`files` is an empty list. Name at least one file, directory or glob.")
     names = collections.defaultdict(list)
     for path in paths:
         names[os.path.realpath(path) if storage.is_local(path) else path].append(path)
+    for same in names.values():
+        if not storage.is_local(same[0]) and len(set(map(storage.for_driver, same))) > 1:
+            raise ValueError(
+                f"`files` has URLs that differ from {same[0]!r} only in their query or login, which are kept secret. "
+                "If they are different files, end each with a name of its own, such as `#1` and `#2`."
+            )
     if repeated := [same[-1] for same in names.values() if len(same) > 1]:
         warn(f"`files` names {listing(repeated)} more than once. Each file is read once an epoch.")
     return [same[0] for same in names.values()]
@@ -47,13 +56,14 @@ def _listed(files: Files) -> list[str]:
         raise TypeError(
             f"{expected}, not a dict. To read each record once an epoch, pass a list of the paths. To draw batches by "
             "weight, call `parsed_tfrecords` for each path, and pass the list of results to "
-            f"`tf.data.Dataset.sample_from_datasets(datasets, weights)`. Received: {files!r}"
+            "`tf.data.Dataset.sample_from_datasets(datasets, weights)`."
         )
     is_several = isinstance(files, Iterable) and not isinstance(files, str | bytes | os.PathLike | tf.data.Dataset)
     entries = []
     for entry in files if is_several else [files]:  # type: ignore[union-attr]
         if not isinstance(entry, str | bytes | os.PathLike):
-            raise TypeError(f"{expected}. Received: {entry!r}{' in a list' * is_several}")
+            shown = f"a {type(entry).__name__}" if isinstance(entry, Iterable) else repr(entry)  # URLs may be secret.
+            raise TypeError(f"{expected}. Received: {shown}{' in a list' * is_several}")
         entries.append(storage.normalise(entry))
     # The order of a set differs from one process to the next.
     return sorted(entries) if isinstance(files, set | frozenset) else entries
@@ -72,40 +82,25 @@ def set_name(path: str) -> str:
 
 def numbered_shards(stem: str) -> list[str]:
     """The files named `<stem>-00000-of-00004`, with any suffix."""
-    directory, name = os.path.split(stem)
-    matches = (_SHARD.fullmatch(entry) for entry in _entries(directory))
-    found = [os.path.join(directory, match[0]) for match in matches if match and match["stem"] == name]
+    directory, name = storage.parent(stem), os.path.basename(stem)
+    matches = (_SHARD.fullmatch(entry) for entry in storage.names_in(directory or "."))
+    found = [storage.join(directory, match[0]) for match in matches if match and match["stem"] == name]
     return [path for path in found if not _is_sidecar(path)]
 
 
 def _expand(entry: str) -> list[str]:
-    if tf.io.gfile.isdir(entry):
-        found = _shards_among([os.path.join(entry, name) for name in _entries(entry)], entry)
-    elif tf.io.gfile.exists(entry):
+    if storage.is_directory(entry):
+        found = _shards_among([storage.join(entry, name) for name in storage.names_in(entry)], entry)
+    elif storage.exists(entry):
         found = [entry]
     elif found := _whole_set(entry):
         pass
     else:
-        found = _shards_among(_glob(entry), entry)
+        found = _shards_among(storage.glob(entry), entry)
     for path in filter(storage.is_local, found):
         if not stat.S_ISREG(os.stat(path).st_mode):
             raise ValueError(f"{path!r} is a pipe or a device. Save the records to a file first.")
     return [storage.absolute(path) for path in found]
-
-
-def _entries(directory: str) -> list[str]:
-    directory = directory or "."
-    return sorted(name.rstrip("/") for name in tf.io.gfile.listdir(directory)) if tf.io.gfile.isdir(directory) else []
-
-
-def _glob(pattern: str) -> list[str]:
-    if not storage.is_local(pattern):
-        return sorted(tf.io.gfile.glob(pattern))
-    # The part of the path that exists is literal, even if it holds brackets.
-    root = os.path.dirname(pattern)
-    while root and not os.path.isdir(root):
-        root = os.path.dirname(root)
-    return sorted(glob.glob(glob.escape(root) + pattern[len(root) :], recursive=True))
 
 
 def _whole_set(entry: str) -> list[str]:
@@ -149,25 +144,41 @@ def _of_record_formats(shards: list[re.Match[str]]) -> list[str]:
 
 
 def _starts_with_record(path: str) -> bool:
-    is_file = os.path.isfile(path) or not storage.is_local(path)
-    return is_file and checksums.is_header(framing.first_header(path) or b"")
+    return storage.is_file(path) and checksums.is_header(framing.first_header(path) or b"")
 
 
 def _shards_among(candidates: list[str], entry: str) -> list[str]:
-    directories = [path for path in candidates if tf.io.gfile.isdir(path)]
+    storage.look_up(candidates)
+    directories = [path for path in candidates if storage.is_directory(path)]
     shards = [path for path in candidates if path not in directories and not _is_sidecar(path)]
     if not shards:
         raise FileNotFoundError(f"No TFRecord files match {entry!r}. {_describe_nearby(entry)}")
     unread = [
         path
         for path in directories
-        if not os.path.basename(path).startswith(("_", ".")) and "**" not in entry and _entries(path)
+        if not os.path.basename(path).startswith(("_", ".")) and "**" not in entry and storage.names_in(path)
     ]
+    if gaps := _describe_gaps(shards):
+        _refuse_unfinished(shards)
     if unread:
         warn(f"{entry!r} also holds directories, which are not read: {listing(unread)}. A glob with ** reads them.")
-    if gaps := _describe_gaps(shards):
+    if gaps:
         warn(f"{entry!r} is not one whole set of shards: {gaps}")
     return shards
+
+
+def _refuse_unfinished(shards: list[str]) -> None:
+    """A write moves its shards one by one, which in a bucket can take minutes."""
+    for directory in dict.fromkeys(map(storage.parent, shards)):
+        for name in storage.names_in(directory or "."):
+            target = storage.join(directory, name.removesuffix(UNFINISHED_SUFFIX))
+            if name.endswith(UNFINISHED_SUFFIX) and _describe_gaps(
+                [s for s in shards if set_name(s) == set_name(target)]
+            ):
+                raise FileNotFoundError(
+                    f"The shards of {target!r} are incomplete, and {name!r} shows that `write_tfrecords` is at work "
+                    "there or was interrupted. Wait for it, or call it again with the same path."
+                )
 
 
 def _is_sidecar(path: str) -> bool:
@@ -206,6 +217,6 @@ def _describe_gaps(paths: list[str]) -> str:
 
 def _describe_nearby(entry: str) -> str:
     directory, name = storage.absolute(entry), ""
-    while not tf.io.gfile.isdir(directory) and directory != os.path.dirname(directory):
-        directory, name = os.path.split(directory)
-    return f"Looked in {directory!r}. {suggest(name, _entries(directory))}"
+    while not storage.is_directory(directory) and directory != storage.parent(directory):
+        directory, name = storage.parent(directory), os.path.basename(directory)
+    return f"Looked in {directory!r}. {suggest(name, storage.names_in(directory))}"

@@ -26,16 +26,24 @@ class Watch:
 
     def __init__(self, path: str) -> None:
         self.path = path
-        self._stamp = storage.stamp(path)
-        self.size = self._stamp.size
+        self.stamp = storage.stamp(path)
+        self.size = self.stamp.size
         self._end_crc = self._read_end_crc()
         self._seen_bytes, self._seen_crc = 0, 0
         self._lock = threading.Lock()  # The training and validation parts share a watch.
 
-    def open(self) -> storage.Stream:
+    def open(self, ahead: int) -> storage.Stream:
         """The file's bytes as stored. Reading them raises `FileChanged` if they are not those seen before."""
-        self.check_stamp()
-        return _WatchedFile(self)
+        with contextlib.ExitStack() as stack:
+            # First, so that a store sends the bytes and the stamp at the same time.
+            file = stack.enter_context(contextlib.closing(_WatchedFile(self, ahead)))
+            self.check_stamp()
+            stack.pop_all()
+        return file
+
+    @property
+    def has_seen_all(self) -> bool:
+        return self._seen_bytes == self.size
 
     def check_stamp(self) -> None:
         with self._lock:
@@ -43,13 +51,13 @@ class Watch:
                 stamp = storage.stamp(self.path)
             except storage.MISSING:
                 raise self.changed("it is gone") from None
-            if stamp == self._stamp:
+            if stamp == self.stamp:
                 return
             if stamp.size != self.size:
                 raise self.changed(f"it had {self.size:,} bytes, and now has {stamp.size:,}")
             if self._read_end_crc() != self._end_crc or self._read_seen_crc() != self._seen_crc:
                 raise self.changed("it has other contents")
-            self._stamp = stamp
+            self.stamp = stamp
 
     def note(self, offset: int, crc_before: int, data: np.ndarray) -> int:
         """Takes in bytes read at `offset`, where the running checksum was `crc_before`. Returns it for their end."""
@@ -72,16 +80,17 @@ class Watch:
 
     def _read_seen_crc(self) -> int:
         crc = 0
-        with contextlib.closing(storage.open_stream(self.path, "")) as file:
+        with contextlib.closing(storage.open_stream(self.path, "", _CHECK_BYTES)) as file:
             for offset in range(0, self._seen_bytes, _CHECK_BYTES):
                 crc = checksums.extend_crc(crc, file.read(min(_CHECK_BYTES, self._seen_bytes - offset)))
         return crc
 
 
 class _WatchedFile:
-    def __init__(self, watch: Watch) -> None:
+    def __init__(self, watch: Watch, ahead: int) -> None:
         self._watch = watch
-        self._file = storage.open_stream(watch.path, "")
+        self._file = storage.open_stream(watch.path, "", ahead, watch.size)
+        self._needs_last_stamp = not (watch.has_seen_all and storage.is_in_store(watch.path))
         self._offset, self._crc = 0, 0
 
     def read(self, size: int) -> bytes:
@@ -94,8 +103,9 @@ class _WatchedFile:
         except storage.MISSING:
             raise self._watch.changed("it is gone") from None
         is_at_end = len(data) < len(room)
-        # A stamp costs a remote file a request, so there it waits for the end.
-        if is_at_end or storage.is_local(self._watch.path):
+        # A stamp costs a remote file a request. So there it waits for the end, if no checksum covers that.
+        if storage.is_local(self._watch.path) or (is_at_end and self._needs_last_stamp):
+            self._needs_last_stamp = False
             self._watch.check_stamp()
         # A stamp can lag behind, as on a network file system, so the bytes themselves are checked too.
         self._crc = self._watch.note(self._offset, self._crc, data)

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from keras_dsops import internals
 from keras_dsops.batches.transform import has_state
-from keras_dsops.distribution.replicas import DistributedDataset
+from keras_dsops.distribution.sized import SizedDataset
 from keras_dsops.messages import warn
 from keras_dsops.resuming.feeds import Feed, feeds_of
 
@@ -41,9 +41,9 @@ def _of_functions(role: str, given: Any) -> Iterator[str]:
 
 def _users_stages(given: Any) -> list[tf.data.Dataset]:
     """The datasets that `given` is made from, last first, without the insides of a `RecordDataset`."""
-    if isinstance(given, DistributedDataset):
+    if isinstance(given, SizedDataset):
         # The stages after `distribute` are the last ones of what it cuts up.
-        later = itertools.islice(internals.upstream(given._sized), len(given.later_stages))
+        later = itertools.islice(internals.upstream(given.sized), len(given.later_stages))
         return [*later, *_users_stages(given.origin)]
     inside = {id(stage) for feed in feeds_of(given) for stage in list(internals.upstream(feed.dataset))[1:]}
     return [stage for stage in internals.upstream(given) if id(stage) not in inside]

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import io
 import json
-import os
 import re
 import uuid
 import zipfile
@@ -13,7 +12,6 @@ from typing import Any, BinaryIO
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from keras_dsops import storage
 from keras_dsops.messages import warn
@@ -56,46 +54,53 @@ class CheckpointDirectory:
         self._own: list[str] = []
         self._last_whole: str | None = None
 
-    def _names(self) -> list[str]:
-        return tf.io.gfile.listdir(self._directory) if tf.io.gfile.isdir(self._directory) else []
-
     def _numbered(self) -> list[tuple[int, str]]:
         """Whatever has a checkpoint's name, oldest first."""
-        matches = filter(None, map(_NAME.fullmatch, self._names()))
-        return sorted((int(match[1]), os.path.join(self._directory, match[0])) for match in matches)
+        matches = filter(None, map(_NAME.fullmatch, storage.names_in(self._directory)))
+        return sorted((int(match[1]), storage.join(self._directory, match[0])) for match in matches)
 
     def prepare(self) -> None:
         """Fails now, and not after hours of training, if nothing can be saved here."""
-        for name in filter(_PARTIAL_NAME.fullmatch, self._names()):  # What a kill in the middle of a save left.
-            storage.remove(os.path.join(self._directory, name))
+        for name in filter(
+            _PARTIAL_NAME.fullmatch, storage.names_in(self._directory)
+        ):  # What a kill in the middle of a save left.
+            storage.remove(storage.join(self._directory, name))
         with self._partial_file() as trial, storage.open_file(trial, "wb", known_as=self._directory) as file:
             file.write(b"trial")
 
     def save(self, state: dict[str, Any], values: dict[str, list[np.ndarray]]) -> None:
         """Keeps the new checkpoint, and the last whole one before it."""
         number = 1 + max((number for number, _ in self._numbered()), default=0)
-        path = os.path.join(self._directory, f"checkpoint-{number:08d}.npz")
-        with self._partial_file() as partial:
-            with storage.open_file(partial, "wb", known_as=path) as file:
+        path = storage.join(self._directory, f"checkpoint-{number:08d}.npz")
+        if storage.appears_whole(path):
+            with storage.open_file(path, "wb") as file:
                 _write(file, state, values)
-                if storage.is_local(path):
-                    storage.sync(file, known_as=path)
-            tf.io.gfile.rename(partial, path, overwrite=False)
+        else:
+            self._write_and_rename(path, state, values)
         for old in self._own:
             if old not in (self._last_whole, path):
                 storage.remove(old)
         self._own, self._last_whole = [*filter(None, [self._last_whole]), path], path
 
+    def _write_and_rename(self, path: str, state: dict[str, Any], values: dict[str, list[np.ndarray]]) -> None:
+        with self._partial_file() as partial:
+            with storage.open_file(partial, "wb", known_as=path) as file:
+                _write(file, state, values)
+                if storage.is_local(path):
+                    storage.sync(file, known_as=path)
+            storage.move(partial, path, overwrite=False)
+
     @contextlib.contextmanager
     def _partial_file(self) -> Iterator[str]:
         """A path to write to, which is gone afterwards. Its name tells it from those of the package's other writers."""
-        tf.io.gfile.makedirs(self._directory)
-        partial = os.path.join(self._directory, f".resume-{uuid.uuid4().hex}.partial")
+        storage.make_directories(self._directory)
+        partial = storage.join(self._directory, f".resume-{uuid.uuid4().hex}.partial")
         try:
             yield partial
         finally:
             storage.remove(partial)
 
+    @storage.listing_once()
     def load_latest(self) -> Checkpoint | None:
         paths = [path for _, path in self._numbered()]
         self._own, self._last_whole = list(filter(_is_own, paths)), None
@@ -120,7 +125,7 @@ class CheckpointDirectory:
 
 def _is_own(path: str) -> bool:
     """By its first bytes, which a torn checkpoint still has."""
-    return not tf.io.gfile.isdir(path) and bool(_START.match(storage.read_file(path, size=_START_BYTES)))
+    return storage.is_file(path) and bool(_START.match(storage.read_file(path, size=_START_BYTES)))
 
 
 def _write(file: BinaryIO, state: dict[str, Any], values: dict[str, list[np.ndarray]]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from keras_dsops import internals
 from keras_dsops.dataset.access import positions_of, traits_of
 from keras_dsops.dataset.record_dataset import RecordDataset
-from keras_dsops.distribution.replicas import DistributedDataset
+from keras_dsops.distribution.sized import SizedDataset
 from keras_dsops.passes.cursor import Cursor
 from keras_dsops.passes.positions import Positions
 from keras_dsops.passes.traits import Traits
@@ -51,7 +51,7 @@ class Feed:
 def feeds_of(given: Any) -> list[Feed]:
     """A feed for each `RecordDataset` in what Keras reads, which may be any kind of input."""
     last_stages: tuple[str, ...] = ()
-    if isinstance(given, DistributedDataset):
+    if isinstance(given, SizedDataset):
         given, last_stages = given.origin, (*given.later_stages, "distribute")
     feeds = []
     for dataset in internals.upstream(given):

@@ -5,24 +5,30 @@ import sys
 import keras
 import numpy as np
 
+from keras_dsops.keras_support.workers import Workers
 from keras_dsops.resuming.checkpoints import Checkpoint
 
 
-def values_of(model: keras.Model) -> dict[str, list[np.ndarray]]:
+def values_of(model: keras.Model, workers: Workers) -> dict[str, list[np.ndarray]]:
+    """They do not depend on the number of workers, but for torch's random state: `random_1` is the second one's."""
     groups = {"model": model.variables, "optimizer": _optimizer_variables(model), "metrics": model.metrics_variables}
-    values = {
-        group: [np.asarray(keras.ops.convert_to_numpy(variable), variable.dtype) for variable in variables]
-        for group, variables in groups.items()
-    }
-    return values | {"random": torch_random()}
+    values = {group: list(map(workers.whole_value, variables)) for group, variables in groups.items()}
+    if workers.keeps_own_metrics:
+        values["metrics"] = [np.sum(_of_all(workers, value), 0, value.dtype) for value in values["metrics"]]
+    chiefs, *others = list(zip(*(_of_all(workers, state) for state in torch_random()), strict=True)) or [()]
+    return values | {"random": list(chiefs)} | {f"random_{n}": list(states) for n, states in enumerate(others, 1)}
 
 
-def restore(model: keras.Model, checkpoint: Checkpoint, with_metrics: bool = False) -> None:
+def _of_all(workers: Workers, value: np.ndarray) -> list[np.ndarray]:
+    return [np.frombuffer(data, value.dtype).reshape(value.shape) for data in workers.gather(value.tobytes())]
+
+
+def restore(model: keras.Model, checkpoint: Checkpoint, workers: Workers, with_metrics: bool = False) -> None:
     checkpoint.restore("model", model.variables)
     checkpoint.restore("optimizer", _optimizer_variables(model))
-    if with_metrics:
+    if with_metrics and (workers.is_chief or not workers.keeps_own_metrics):
         checkpoint.restore("metrics", model.metrics_variables)
-    set_torch_random(checkpoint.values["random"])
+    set_torch_random(checkpoint.values.get(f"random_{workers.number}", checkpoint.values["random"]))
 
 
 def _optimizer_variables(model: keras.Model) -> list[keras.Variable]:

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 import tensorflow as tf
 from rich.filesize import decimal
 
+from keras_dsops import storage
 from keras_dsops.batches.assembly import Assembly, Chunks, PassStart
 from keras_dsops.batches.chunking import Chunking
 from keras_dsops.catalog.shards import Shard, content_facts, describe_files, record_bytes
@@ -47,12 +48,12 @@ class Source(abc.ABC, Generic[PlanType]):
     num_records: int | None
     counted_records: int | None
     can_seek = True
-    may_block = False
     holds_windows = True
 
     def __init__(self, shards: Sequence[Shard], num_records: int | None) -> None:
         self.shards, self.num_records, self.counted_records = shards, num_records, num_records
         self.record_bytes = record_bytes(shards)
+        self.may_block = any(storage.is_elsewhere(shard.path) for shard in shards)
 
     @abc.abstractmethod
     def plan(self, batching: Batching) -> PlanType:

@@ -41,7 +41,7 @@ class CachedSource(LocalSource[WindowPlan]):
 
     def __init__(self, files: SeekableSource, parser: Parser, tuning: Tuning, place: bool | storage.Path) -> None:
         super().__init__(files.shards, files.num_records)
-        self._files = files
+        self._files, self.may_block = files, False
         owner = FunctionOwner()
         with internals.tracing(own_code=True), owner.collecting():
             columns = self._columns_in_file_order(parser, tuning)

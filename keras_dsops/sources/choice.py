@@ -9,7 +9,7 @@ from keras_dsops import storage
 from keras_dsops.catalog import indexing
 from keras_dsops.catalog.shards import Shard
 from keras_dsops.decode.parser import Parser
-from keras_dsops.messages import check_choice
+from keras_dsops.messages import check_choice, warn
 from keras_dsops.ops import service_probe
 from keras_dsops.options import Service, Skip, Tuning, window_bytes
 from keras_dsops.records.index import FileIndex
@@ -20,6 +20,11 @@ from keras_dsops.sources.indexed import IndexedSource
 from keras_dsops.sources.portable import PortableSource
 from keras_dsops.sources.service import ServiceSource, small_enough_to_share
 from keras_dsops.sources.streamed import StreamedSource
+
+_MULTIPLIED_TRAFFIC = (
+    "TensorFlow's own file systems fetch far more than each read asks for, so an epoch may download these files "
+    "many times over."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +42,8 @@ class SourceOptions:
         if not isinstance(self.cache, bool) and not (
             isinstance(self.cache, str | os.PathLike) and storage.is_local(os.fspath(self.cache))
         ):
-            raise ValueError(f"`cache` must be True, False or a local directory. Received: {self.cache!r}")
+            shown = storage.normalise(self.cache) if isinstance(self.cache, str) else self.cache
+            raise ValueError(f"`cache` must be True, False or a local directory. Received: {shown!r}")
         if self.cache is not False and self.service is not None:
             raise ValueError("With a `cache` there is no work left for a `service`. Pass only one of them.")
         if self.tuning.parser == "compiled" and (self.service or self.tuning.reader == "portable"):
@@ -53,8 +59,14 @@ class SourceOptions:
     def _needs_index(self) -> bool:
         return self.service is not None or self.cache is not False or self.tuning.reader == "portable"
 
+    @property
+    def _reads_with_tensorflow(self) -> bool:
+        return self.service is not None or self.tuning.reader == "portable"
+
     def indexes(self, files: Sequence[str], build: bool | str) -> list[FileIndex | None]:
         """`build` is what `index="auto"` means when nothing needs an index."""
+        if self._reads_with_tensorflow:
+            _check_for_tensorflow(files)
         if self.service:  # Before indexing, so that a wrong address fails soon.
             service_probe.wait_for_workers(service_probe.split_address(self.service.address)[1], self.service.timeout)
         if self.index is False:
@@ -65,9 +77,21 @@ class SourceOptions:
         size = window_bytes(self.tuning)
         if not all(shard.index for shard in shards):
             return StreamedSource(shards, size, parser, self.skip, assumptions, self.index is not False)
+        if not self._reads_with_tensorflow and (advice := storage.advice_for_exact_reads([s.path for s in shards])):
+            warn(f"{_MULTIPLIED_TRAFFIC} {advice}.")
         reader = PortableSource if self.tuning.reader == "portable" else IndexedSource
         if self.service:
             return ServiceSource(reader(shards, small_enough_to_share(size, shards)), self.service)
         if self.cache is not False:
             return CachedSource(reader(shards, size), parser, self.tuning, self.cache)
         return reader(shards, size)
+
+
+def _check_for_tensorflow(files: Sequence[str]) -> None:
+    if unknown := [path for path in files if not storage.is_known_to_tensorflow(path)]:
+        raise ValueError(
+            f"A `service`'s workers and the portable reader have only TensorFlow's file systems, which cannot read "
+            f"{unknown[0]!r}. Copy or mount the files where the workers see them, or read them in this process."
+        )
+    if any(map(storage.is_elsewhere, files)):
+        warn(f"{_MULTIPLIED_TRAFFIC} A `service` and the portable reader have no others: give them a local copy.")

@@ -37,9 +37,11 @@ class IndexedSource(SeekableSource, WindowSource[WindowPlan]):
         buffers = RecordBuffers()
 
         def own(epoch_seed: int, first_step: int) -> Iterator[WindowLoader]:
-            with contextlib.closing(_CompressedFiles()) as compressed:
+            with contextlib.closing(_CompressedFiles(self.window_bytes // OPEN_FILES)) as compressed:
                 for window in windows_for(reading.plan, epoch_seed, first_step, reading.share):
-                    yield _Loader(self.layout, window, reading.chunking.batches, compressed, buffers)
+                    loader = _Loader(self.layout, window, reading.chunking.batches, compressed, buffers)
+                    with contextlib.closing(loader):
+                        yield loader
 
         def own_or_followed(epoch_seed: int, first_step: int) -> Iterator[WindowLoader]:
             if (streamed := self._followed) is None:
@@ -59,12 +61,13 @@ class IndexedSource(SeekableSource, WindowSource[WindowPlan]):
 class _CompressedFile:
     """Reads forwards, and starts again if it must go back. It keeps its last block, which two windows may share."""
 
-    def __init__(self, index: FileIndex) -> None:
-        self._index = index
+    def __init__(self, index: FileIndex, ahead: int) -> None:
+        self._index, self._ahead = index, ahead
         self._open()
 
     def _open(self) -> None:
-        self._stream = storage.open_stream(self._index.path, self._index.compression)
+        index = self._index
+        self._stream = storage.open_stream(index.path, index.compression, self._ahead, index.stamp.size)
         self._offset, self._block = 0, b""
 
     def read_into(self, offset: int, room: np.ndarray) -> int:
@@ -87,14 +90,19 @@ class _CompressedFile:
 
 
 class _CompressedFiles:
-    """Those that one pass is in the middle of, the last used last."""
+    """Those that one pass is in the middle of, the last used last. `ahead` is as for `open_stream`."""
 
-    def __init__(self) -> None:
+    def __init__(self, ahead: int) -> None:
         self._files: dict[FileIndex, _CompressedFile] = {}
+        self._ahead = ahead
+
+    def fetch_early(self, index: FileIndex) -> None:
+        if index not in self._files and len(self._files) < OPEN_FILES:
+            self._files[index] = _CompressedFile(index, self._ahead)
 
     @contextlib.contextmanager
     def using(self, index: FileIndex, is_needed_again: bool) -> Iterator[_CompressedFile]:
-        self._files[index] = file = self._files.pop(index, None) or _CompressedFile(index)
+        self._files[index] = file = self._files.pop(index, None) or _CompressedFile(index, self._ahead)
         try:
             yield file
         except storage.InflateError:
@@ -145,11 +153,24 @@ class _Loader:
         self.parts = len(self._parts)
         self._data = buffers.lend(position)
         self._starts, self._lengths = np.empty(bounds[-1], np.int64), np.empty(bounds[-1], np.int32)
+        # A store is slow to answer, so all that the window needs from one is asked for at once.
+        self._ranges = [self._request(part) for part in self._parts]
+
+    def _request(self, part: list[_PlacedBlock]) -> storage.Ranges:
+        ranges = []
+        for file, group in itertools.groupby(part, lambda placed: placed.block.file):
+            if not storage.is_in_store((index := self._indexes[file]).path):
+                continue
+            if index.compression:
+                self._compressed.fetch_early(index)
+            else:
+                ranges += [storage.Range(index.path, placed.block.offset, placed.block.size) for placed in group]
+        return storage.Ranges(ranges)
 
     def read(self, part: int) -> None:
         for file, group in itertools.groupby(self._parts[part], lambda placed: placed.block.file):
             index, placed = self._indexes[file], list(group)
-            with self._opened(index, placed[-1].records) as read_into:
+            with self._opened(index, placed[-1].records, self._ranges[part]) as read_into:
                 for block, position, records in placed:
                     room = self._data[position : position + block.size]
                     if (
@@ -162,13 +183,21 @@ class _Loader:
                     self._lengths[records] = lengths[block.kept]
 
     @contextlib.contextmanager
-    def _opened(self, index: FileIndex, last_records: slice) -> Iterator[Callable[[int, np.ndarray], int]]:
+    def _opened(
+        self, index: FileIndex, last_records: slice, ranges: storage.Ranges
+    ) -> Iterator[Callable[[int, np.ndarray], int]]:
         if index.compression:
             with self._compressed.using(index, not self._is_delivered[last_records].all()) as file:
                 yield file.read_into
+        elif storage.is_in_store(index.path):
+            yield lambda _offset, room: ranges.readinto(room)
         else:
             with storage.open_file(index.path) as opened:
                 yield functools.partial(storage.read_into, opened)
+
+    def close(self) -> None:
+        for ranges in self._ranges:
+            ranges.close()
 
     @functools.cached_property
     def _is_delivered(self) -> np.ndarray:

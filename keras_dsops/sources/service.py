@@ -46,11 +46,9 @@ def small_enough_to_share(window_bytes: int, shards: Sequence[Shard]) -> int:
 
 
 class ServiceSource(Source[WindowPlan]):
-    may_block = True
-
     def __init__(self, files: SeekableSource, service: Service) -> None:
         super().__init__(files.shards, files.num_records)
-        self._files, self._service = files, service
+        self._files, self._service, self.may_block = files, service, True
         self._fingerprints = Fingerprints(files.layout.indexes)
 
     def plan(self, batching: Batching) -> WindowPlan:

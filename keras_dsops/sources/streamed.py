@@ -71,8 +71,9 @@ class StreamedSource(WindowSource[StreamPlan]):
 
             def runs_of(queue: FileQueue) -> _Runs:
                 for file in queue.files:
-                    run_bytes = min(queue.quota, framing.RUN_BYTES)
-                    yield from self._streamer.runs(self.shards[file], run_bytes, log, run_buffers, helpers, room.store)
+                    yield from self._streamer.runs(
+                        self.shards[file], queue.quota, log, run_buffers, helpers, room.store
+                    )
 
             opened = [_OpenQueue(stack.enter_context(contextlib.closing(runs_of(q))), q.quota) for q in queues]
             stream, seeds = _Stream(opened, room, first_step * plan.batching.batch_size), plan.window_seeds(epoch_seed)

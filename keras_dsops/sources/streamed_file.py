@@ -41,19 +41,22 @@ class FileStreamer:
     def runs(
         self,
         shard: Shard,
-        run_bytes: int,
+        quota: int,
         log: FaultLog,
         buffers: Buffers,
         helpers: Helpers,
         store: Callable[[RawRecords], RawRecords],
     ) -> Generator[tuple[int, Future[RawRecords]], None, None]:
-        """The size of each run, and its records once they have been checked and given to `store`."""
+        """The size of each run, and its records once they have been checked and given to `store`.
+
+        Each window takes `quota` bytes of the file.
+        """
         path, declared = shard.path, shard.declared_records
         check = (
             None if shard in self._fitting else _FileCheck(path, self._needs, self._defaulted, self._assumptions, log)
         )
-        builder, count, checking = self._index_builder(path) if check else None, 0, list[Future[RawRecords]]()
-        with contextlib.closing(_scan(shard, run_bytes, buffers)) as items:
+        builder, count, checking = self._index_builder(shard) if check else None, 0, list[Future[RawRecords]]()
+        with contextlib.closing(_scan(shard, quota, buffers, builder.edges if builder else None)) as items:
             for item in items:
                 if isinstance(item, Damage):
                     log.add(item)
@@ -81,10 +84,14 @@ class FileStreamer:
         if check and builder:
             self._save(builder.finish(check.surveyor.survey().to_json()))
 
-    def _index_builder(self, path: str) -> IndexBuilder | None:
+    def _index_builder(self, shard: Shard) -> IndexBuilder | None:
+        if (path := shard.path) in self._indexed:
+            return None
+        if storage.is_in_store(path) and shard.watch:  # There, to look for an index would take longer than to build it.
+            return IndexBuilder(path, shard.watch.stamp)
         # Through `tf.io.gfile`, a shuffled epoch of an indexed file in a bucket downloads it many times over.
         with contextlib.suppress(*storage.MISSING):  # The scan reports that.
-            if storage.is_local(path) and path not in self._indexed and not indexing.fresh_index(path):
+            if storage.is_local(path) and not indexing.fresh_index(path):
                 return IndexBuilder(path)
         return None
 
@@ -163,10 +170,12 @@ def _has_values(feature: tf.train.Feature) -> bool:
     return bool(feature.bytes_list.value or feature.float_list.value or feature.int64_list.value)
 
 
-def _scan(shard: Shard, run_bytes: int, buffers: Buffers) -> Generator[Run | Damage, None, None]:
+def _scan(
+    shard: Shard, quota: int, buffers: Buffers, edges: storage.Edges | None
+) -> Generator[Run | Damage, None, None]:
     """If the file has changed by being damaged, the error also says where."""
     try:
-        yield from framing.scan(shard.path, run_bytes, shard.watch, buffers)
+        yield from framing.scan(shard.path, min(quota, framing.RUN_BYTES), shard.watch, buffers, edges, ahead=quota)
     except FileChanged as change:
         with contextlib.suppress(*storage.MISSING):
             for item in framing.scan(shard.path):

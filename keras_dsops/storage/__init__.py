@@ -1,43 +1,82 @@
-"""Bytes: paths, files and compression."""
+"""Bytes: paths, files, stores and compression."""
 
+from keras_dsops.storage.directories import (
+    exists,
+    glob,
+    is_directory,
+    is_file,
+    make_directories,
+    move,
+    names_in,
+    remove,
+    remove_tree,
+)
+from keras_dsops.storage.drivers import advice_for_exact_reads, is_elsewhere, is_in_store, is_known_to_tensorflow
 from keras_dsops.storage.files import (
     MISSING,
-    Stamp,
+    appears_whole,
     fill,
     is_temporary,
     naming_errors,
     open_file,
     read_file,
     read_into,
-    remove,
     replacing,
     stamp,
     sync,
     temporary_name,
 )
-from keras_dsops.storage.paths import Path, absolute, is_local, normalise
-from keras_dsops.storage.streams import InflateError, Inflater, Stream, open_stream
+from keras_dsops.storage.listings import MANY_OBJECTS, listing_once, look_up
+from keras_dsops.storage.paths import Path, absolute, for_driver, is_local, join, normalise, parent, with_secrets_of
+from keras_dsops.storage.stamps import Stamp
+from keras_dsops.storage.streams import EDGE_BYTES, Edges, InflateError, Inflater, Stream, open_stream
+from keras_dsops.storage.transfers import Range, Ranges, upload
 
 __all__ = [
+    "EDGE_BYTES",
+    "MANY_OBJECTS",
     "MISSING",
+    "Edges",
     "InflateError",
     "Inflater",
     "Path",
+    "Range",
+    "Ranges",
     "Stamp",
     "Stream",
     "absolute",
+    "advice_for_exact_reads",
+    "appears_whole",
+    "exists",
     "fill",
+    "for_driver",
+    "glob",
+    "is_directory",
+    "is_elsewhere",
+    "is_file",
+    "is_in_store",
+    "is_known_to_tensorflow",
     "is_local",
     "is_temporary",
+    "join",
+    "listing_once",
+    "look_up",
+    "make_directories",
+    "move",
+    "names_in",
     "naming_errors",
     "normalise",
     "open_file",
     "open_stream",
+    "parent",
     "read_file",
     "read_into",
     "remove",
+    "remove_tree",
     "replacing",
     "stamp",
     "sync",
     "temporary_name",
+    "upload",
+    "with_secrets_of",
 ]

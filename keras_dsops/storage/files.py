@@ -1,36 +1,39 @@
-"""Reading, writing and replacing files, local or behind `tf.io.gfile`."""
+"""Reading, writing and replacing files, wherever they are."""
 
 import contextlib
 import errno
 import io
 import os
 import re
+import tempfile
 import uuid
 from collections.abc import Iterator
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import numpy as np
 import tensorflow as tf
 
-from keras_dsops.storage.paths import is_local
+from keras_dsops.storage import listings, transfers
+from keras_dsops.storage.directories import make_directories, move, remove
+from keras_dsops.storage.drivers import is_in_bucket, is_in_store
+from keras_dsops.storage.paths import is_local, join, parent
+from keras_dsops.storage.stamps import Stamp
 
 MISSING = (FileNotFoundError, tf.errors.NotFoundError)
 
-
-class Stamp(NamedTuple):
-    """Changes whenever the file does."""
-
-    size: int
-    modified: int
-    changed: int
+_WHOLE_OBJECT_AHEAD = 2**27
 
 
 def stamp(path: str) -> Stamp:
-    if is_local(path):
-        status = os.stat(path)
+    if is_local(local_path := path.removeprefix("file://")):  # TensorFlow's times are whole seconds.
+        status = os.stat(local_path)
         return Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    remote = tf.io.gfile.stat(path)
-    return Stamp(remote.length, remote.mtime_nsec, 0)
+    if not is_in_store(path):
+        remote = tf.io.gfile.stat(path)
+        return Stamp(remote.length, remote.mtime_nsec, 0)
+    if (found := listings.entry_at(path).stamp) is None:
+        raise FileNotFoundError(errno.ENOENT, "No such object", path)
+    return found
 
 
 @contextlib.contextmanager
@@ -62,13 +65,27 @@ class _NamedOutput(io.FileIO):
             super().close()
 
 
-def open_file(path: str, mode: str = "rb", known_as: str | None = None) -> BinaryIO:
-    """A failure to write names the file. For a temporary one, `known_as` is the name that the user knows."""
+def open_file(path: str, mode: str = "rb", known_as: str | None = None) -> contextlib.AbstractContextManager[BinaryIO]:
+    """A failure to write names the file. For a temporary one, `known_as` is the name that the user knows.
+
+    An object in a store can only be written this way. It is read through `read_file` or a stream.
+    """
+    if is_in_store(path):
+        return _uploading(path)
     if not is_local(path):
         return tf.io.gfile.GFile(path, mode)  # Its errors name the file already.
     if mode == "rb":
         return open(path, "rb", io.DEFAULT_BUFFER_SIZE)  # A given size saves asking whether it is a terminal.
     return io.BufferedWriter(_NamedOutput(path, mode, known_as or path))
+
+
+@contextlib.contextmanager
+def _uploading(path: str) -> Iterator[BinaryIO]:
+    """Through a local file, so that a failed upload can be tried again, and nothing is sent after an error."""
+    with tempfile.TemporaryDirectory(prefix="keras_dsops-") as directory:
+        with open_file(staged := os.path.join(directory, "upload"), "wb") as file:
+            yield file
+        transfers.upload(staged, path)
 
 
 def sync(file: BinaryIO, known_as: str) -> None:
@@ -79,6 +96,11 @@ def sync(file: BinaryIO, known_as: str) -> None:
 
 
 def read_file(path: str, offset: int = 0, size: int = -1) -> bytes:
+    if is_in_store(path):
+        length = stamp(path).size
+        stop = length if size < 0 else min(offset + size, length)
+        with contextlib.closing(transfers.Download(path, offset, stop, _WHOLE_OBJECT_AHEAD)) as download:
+            return download.read(max(stop - offset, 0))
     with open_file(path) as file:
         file.seek(offset)
         return file.read(size)
@@ -100,28 +122,32 @@ def fill(file: Any, room: np.ndarray) -> int:
 
 def temporary_name(path: str) -> str:
     """A hidden sibling, which no directory or glob of ours picks up."""
-    return os.path.join(os.path.dirname(path), f".{uuid.uuid4().hex}.partial")
+    return join(parent(path), f".{uuid.uuid4().hex}.partial")
 
 
 def is_temporary(name: str) -> bool:
     return bool(re.fullmatch(r"\.[0-9a-f]{32}\.partial", name))
 
 
-def remove(path: str) -> None:
-    with contextlib.suppress(tf.errors.NotFoundError):
-        tf.io.gfile.remove(path)
+def appears_whole(path: str) -> bool:
+    """Whether a file that is being written shows only once it is complete."""
+    return is_in_bucket(path) and is_in_store(path)
 
 
 @contextlib.contextmanager
 def replacing(path: str, durable: bool = False) -> Iterator[BinaryIO]:
     """Opens a file that takes the place of `path` only once it is whole."""
-    tf.io.gfile.makedirs(os.path.dirname(path))
+    if appears_whole(path):
+        with open_file(path, "wb") as file:
+            yield file
+        return
+    make_directories(parent(path))
     partial = temporary_name(path)
     try:
         with open_file(partial, "wb", known_as=path) as file:
             yield file
             if durable and is_local(path):
                 sync(file, path)
-        tf.io.gfile.rename(partial, path, overwrite=True)
+        move(partial, path)
     finally:
         remove(partial)

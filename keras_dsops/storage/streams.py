@@ -3,14 +3,18 @@
 from typing import Any, Protocol
 
 import numpy as np
+import tensorflow as tf
 
-from keras_dsops.storage.files import open_file, read_file, read_into
-from keras_dsops.storage.paths import is_local
+from keras_dsops.storage.drivers import is_elsewhere, is_in_store
+from keras_dsops.storage.files import fill, open_file, read_file, read_into, stamp
+from keras_dsops.storage.transfers import Download
 
 try:
     from isal import isal_zlib as inflating  # Twice as fast, but not built for every machine.
 except ImportError:
     import zlib as inflating  # type: ignore[no-redef]
+
+EDGE_BYTES = 4096
 
 _COMPRESSED_READ_BYTES = 2**16
 _DAMAGED: Any = inflating.error
@@ -81,8 +85,45 @@ class _Reopened:
         """Nothing is open between reads."""
 
 
-def open_stream(path: str, compression: str) -> Stream:
-    """The uncompressed bytes of a file, front to back."""
-    # A file in a bucket does not count towards the limit on open files, and would lose its buffer if it were closed.
-    file = _Reopened(path) if is_local(path) or path.startswith("file://") else open_file(path)
+class Edges:
+    """A stream that keeps its first and last bytes, so that they need no reads of their own."""
+
+    def __init__(self) -> None:
+        self.head, self.tail, self.size = b"", b"", 0
+
+    def of(self, file: Stream) -> "Edges":
+        self._file = file
+        self._unread = self.head = file.read(EDGE_BYTES)
+        self._note(self.head)
+        return self
+
+    def _note(self, data: Any) -> None:
+        self.tail, self.size = (self.tail + bytes(data[-EDGE_BYTES:]))[-EDGE_BYTES:], self.size + len(data)
+
+    def read(self, size: int) -> bytes:
+        early, self._unread = self._unread[:size], self._unread[size:]
+        self._note(late := self._file.read(size - len(early)) if size > len(early) else b"")
+        return early + late
+
+    def readinto(self, room: np.ndarray) -> int:
+        early, self._unread = self._unread[: len(room)], self._unread[len(room) :]
+        room[: len(early)], rest = np.frombuffer(early, np.uint8), room[len(early) :]
+        self._note(late := rest[: fill(self._file, rest) if len(rest) else 0])
+        return len(early) + len(late)
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def open_stream(path: str, compression: str, ahead: int = 0, size: int | None = None) -> Stream:
+    """The uncompressed bytes of a file, front to back.
+
+    From a store, up to `ahead` bytes are fetched early, and a `size` that is known saves a request.
+    """
+    file: Stream
+    if is_in_store(path):
+        file = Download(path, 0, stamp(path).size if size is None else size, max(ahead, _COMPRESSED_READ_BYTES))
+    else:
+        # A remote file does not count towards the limit on open files, and would lose its buffer if it were closed.
+        file = tf.io.gfile.GFile(path, "rb") if is_elsewhere(path) else _Reopened(path)
     return Inflater(file) if compression else file

@@ -18,6 +18,7 @@ from keras_dsops.sources.choice import SourceOptions
 _SAMPLE_BYTES = 2**12
 
 
+@storage.listing_once()
 def from_tfds(
     name_or_dir: Any,
     split: Any = None,
@@ -84,7 +85,7 @@ def _prepared_builder(tfds: Any, source: Any, data_dir: storage.Path | None, dow
     builder = source
     if isinstance(source, str | os.PathLike):
         text = storage.normalise(source)
-        if tf.io.gfile.exists(os.path.join(text, "dataset_info.json")):
+        if storage.exists(storage.join(text, "dataset_info.json")):
             return tfds.builder_from_directory(text)
         if (
             not isinstance(source, str)

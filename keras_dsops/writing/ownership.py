@@ -1,25 +1,29 @@
 """Which existing files a write may replace: TFRecord shards of its name, and their schema. Never anything else."""
 
+import itertools
 import os
 import re
 from collections.abc import Sequence
 
-import tensorflow as tf
-
 from keras_dsops import storage
 from keras_dsops.catalog.evidence import schema_path
+from keras_dsops.catalog.indexing import for_each_file
 from keras_dsops.records import checksums, framing, naming
 from keras_dsops.schema.schema import Schema
 
 
+@storage.listing_once()
 def existing_shards(target: str) -> list[str]:
     """A target with a suffix, such as `a.tfrecord`, claims only the shards with that suffix."""
     stem = naming.RECORD_SUFFIX.sub("", target)
     named = [path for path in naming.numbered_shards(stem) if path.endswith(target[len(stem) :])]
-    return [path for path in (target, *filter(_is_named_as_records, named)) if _holds_records(path)]
+    candidates = [target, *filter(_is_named_as_records, named)]
+    return list(itertools.compress(candidates, for_each_file(_holds_records, candidates)))
 
 
+@storage.listing_once()
 def check_names_are_free(names: Sequence[str], old: Sequence[str]) -> None:
+    storage.look_up(names)
     for name in sorted(set(names) - set(old)):
         if is_taken(name):
             raise FileExistsError(
@@ -40,8 +44,8 @@ def needs_schema_file(schema_file: str, schema: Schema, old: Sequence[str]) -> b
             f"The schema belongs in {schema_file!r}, which already exists and is not a schema that this package can "
             "read. Move it away, or write to another name."
         ) from error
-    directory, replaced = os.path.dirname(schema_file), set(old)
-    for path in (os.path.join(directory, name) for name in sorted(tf.io.gfile.listdir(directory))):
+    directory, replaced = storage.parent(schema_file), set(old)
+    for path in (storage.join(directory, name) for name in storage.names_in(directory)):
         shares_it = path not in replaced and schema_path(path) == schema_file
         if shares_it and _is_named_as_records(path) and _holds_records(path):
             raise FileExistsError(f"{path!r} has other features but would share {schema_file!r}. Use another name.")
@@ -50,7 +54,7 @@ def needs_schema_file(schema_file: str, schema: Schema, old: Sequence[str]) -> b
 
 def is_taken(path: str) -> bool:
     """Even by a link that points nowhere."""
-    return os.path.lexists(path) if storage.is_local(path) else tf.io.gfile.exists(path)
+    return os.path.lexists(path) if storage.is_local(path) else storage.exists(path)
 
 
 def _is_named_as_records(path: str) -> bool:
@@ -60,8 +64,7 @@ def _is_named_as_records(path: str) -> bool:
 
 def _holds_records(path: str) -> bool:
     """Whether it starts with a record's header, or is empty, as a shard with no records is."""
-    is_file = os.path.isfile(path) if storage.is_local(path) else is_taken(path) and not tf.io.gfile.isdir(path)
-    if not is_file:
+    if not storage.is_file(path):
         return False
     head = framing.first_header(path)
     return head is not None and (checksums.is_header(head) or not head)

@@ -1,6 +1,6 @@
 """Puts new shards in the place of old ones, in steps that can be undone after a failure or a kill.
 
-The work is done in `<target>.unfinished-write/`, which a reader of the directory warns of:
+The work is done in `<target>.unfinished-write/`, which tells a reader that missing shards are an error:
 
 1. The new files are gathered in `.new`.
 2. The journal is written. From here on, an interruption is undone.
@@ -13,15 +13,13 @@ At every moment one set is whole in one directory: the new until the old has mov
 import dataclasses
 import json
 import os
-from collections.abc import Sequence
-
-import tensorflow as tf
+from collections.abc import Mapping, Sequence
 
 from keras_dsops import storage
 from keras_dsops.catalog.evidence import schema_path
-from keras_dsops.catalog.indexing import scan_files
+from keras_dsops.catalog.indexing import for_each_file, save_beside, scan_files
 from keras_dsops.messages import warn
-from keras_dsops.records import index_store
+from keras_dsops.records import index_store, naming
 from keras_dsops.records.index import FileIndex, edge_checksums
 from keras_dsops.schema.schema import Schema
 from keras_dsops.writing import ownership
@@ -38,7 +36,9 @@ earlier shards back, unless the new ones were complete. Without overwrite=True, 
 
 def publish(target: str, partials: Sequence[str], names: Sequence[str], schema: Schema, old: Sequence[str]) -> None:
     """Gives the `partials` their `names`, in place of the shards `old`; or else leaves everything as it was."""
-    indexes = scan_files(partials, "Checking")
+    with storage.listing_once():
+        storage.look_up(partials)
+        indexes = scan_files(partials, "Checking")
     if damage := [fault for index in indexes for fault in index.damage]:
         raise OSError(f"What was written does not read back: {damage[0]}")
     ownership.check_names_are_free(names, old)
@@ -66,7 +66,7 @@ def publish(target: str, partials: Sequence[str], names: Sequence[str], schema: 
 def recover(target: str) -> None:
     """Undoes what a killed process left half done."""
     swap = _Swap(target)
-    if not tf.io.gfile.exists(swap.directory):
+    if not storage.exists(swap.directory):
         return
     if not swap.holds_only_our_files():
         raise FileExistsError(
@@ -81,15 +81,14 @@ def recover(target: str) -> None:
 class _Swap:
     def __init__(self, target: str) -> None:
         self._home = os.path.dirname(target)
-        self.directory = f"{target}.unfinished-write"
+        self.directory = target + naming.UNFINISHED_SUFFIX
         self._journal = os.path.join(self.directory, _JOURNAL)
 
     def gather(self, partials: Sequence[str], names: Sequence[str], schema: Schema | None) -> None:
-        tf.io.gfile.makedirs(self.directory)
+        storage.make_directories(self.directory)
         with storage.open_file(os.path.join(self.directory, _NOTE), "wb") as file:
             file.write(_NOTE_TEXT)
-        for partial, name in zip(partials, names, strict=True):
-            _move(partial, self._in(_NEW, name))
+        _move_all({partial: self._in(_NEW, name) for partial, name in zip(partials, names, strict=True)})
         if schema is not None:
             schema.save(self._in(_NEW, schema_path(names[0])))
 
@@ -98,28 +97,31 @@ class _Swap:
     ) -> None:
         shards, schema_files = sorted({*old, *names}), [schema_path(names[0])] if has_schema else []
         sidecars = [*(index_store.location(shard, beside=True) for shard in shards), *schema_files]
-        # No shard is ever in place without its schema, which says how to read it.
-        leaving, arriving = [*old, *filter(tf.io.gfile.exists, sidecars)], [*schema_files, *names]
+        with storage.listing_once():
+            storage.look_up([*sidecars, *(self._in(_NEW, name) for name in names)])
+            old_sidecars, arriving = list(filter(storage.exists, sidecars)), [*schema_files, *names]
+            fingerprints = for_each_file(lambda path: _fingerprint(self._in(_NEW, path)), arriving)
         journal = {
             "version": _JOURNAL_VERSION,
-            "leaving": [self._relative(path) for path in leaving],
-            "arriving": {self._relative(path): _fingerprint(self._in(_NEW, path)) for path in arriving},
+            "leaving": [self._relative(path) for path in (*old, *old_sidecars)],
+            "arriving": dict(zip(map(self._relative, arriving), fingerprints, strict=True)),
         }
         with storage.replacing(self._journal, durable=True) as file:
             file.write(json.dumps(journal).encode())
-        for path in leaving:
-            _move(path, self._in(_OLD, path))
+        # No shard is ever in place without its schema, which says how to read it.
+        for group in (old, old_sidecars):
+            _move_all({path: self._in(_OLD, path) for path in group})
         for shard in shards:
             _remove_index(shard, beside=False)
-        for path in arriving:
-            _move(self._in(_NEW, path), path)
-        for index, name in zip(indexes, names, strict=True):
-            index_store.save(dataclasses.replace(index, path=name, stamp=storage.stamp(name)), beside=True)
+        for group in (schema_files, names):
+            _move_all({self._in(_NEW, path): path for path in group})
+        stamped = zip(indexes, names, for_each_file(storage.stamp, names), strict=True)
+        save_beside([dataclasses.replace(index, path=name, stamp=stamp) for index, name, stamp in stamped])
         storage.remove(self._journal)
 
     def undo(self) -> bool:
         """Returns whether there was anything to undo. It may itself be interrupted and run again."""
-        if not tf.io.gfile.exists(self._journal):
+        if not storage.exists(self._journal):
             return False
         journal = json.loads(storage.read_file(self._journal))
         if journal["version"] != _JOURNAL_VERSION:
@@ -133,7 +135,7 @@ class _Swap:
             if path not in unmoved and _fingerprint(path) == fingerprint:
                 _remove_index(path, beside=True)
                 _remove_index(path, beside=False)
-                _move(path, self._in(_NEW, path))
+                storage.move(path, self._in(_NEW, path))
         for path in reversed(moved):
             kept = self._in(_OLD, path)
             # On a remote file system a move is a copy and a removal, so the same file can be in both places.
@@ -142,18 +144,18 @@ class _Swap:
                     f"An interrupted write left {kept!r}, which belongs at {path!r}, but another file is there now. "
                     f"Move that away to get the earlier files back, or delete {self.directory!r} to give them up."
                 )
-            _move(kept, path)
+            storage.move(kept, path)
         storage.remove(self._journal)
         return True
 
     def clear(self) -> None:
-        if tf.io.gfile.exists(self.directory):
-            tf.io.gfile.rmtree(self.directory)
+        if storage.exists(self.directory):
+            storage.remove_tree(self.directory)
 
     def holds_only_our_files(self) -> bool:
-        return tf.io.gfile.isdir(self.directory) and all(
-            name.rstrip("/") in (_NEW, _OLD, _JOURNAL, _NOTE) or storage.is_temporary(name)
-            for name in tf.io.gfile.listdir(self.directory)
+        return storage.is_directory(self.directory) and all(
+            name in (_NEW, _OLD, _JOURNAL, _NOTE) or storage.is_temporary(name)
+            for name in storage.names_in(self.directory)
         )
 
     def _relative(self, path: str) -> str:
@@ -163,13 +165,13 @@ class _Swap:
         return os.path.join(self.directory, part, self._relative(path))
 
 
-def _move(source: str, destination: str) -> None:
-    tf.io.gfile.makedirs(os.path.dirname(destination))
-    tf.io.gfile.rename(source, destination, overwrite=True)
+def _move_all(destinations: Mapping[str, str]) -> None:
+    """After a failure it waits for the other moves, which could otherwise land in the middle of the undoing."""
+    for_each_file(lambda source: storage.move(source, destinations[source]), list(destinations), may_abandon=False)
 
 
 def _remove_index(shard: str, beside: bool) -> None:
-    if tf.io.gfile.exists(path := index_store.location(shard, beside=beside)):
+    if storage.exists(path := index_store.location(shard, beside=beside)):
         storage.remove(path)
 
 
@@ -177,7 +179,7 @@ def _fingerprint(path: str) -> list[int] | None:
     """Tells files apart, and survives a move. `None` if there is no such file."""
     if storage.is_local(path) and os.path.islink(path):
         return list(os.fsencode(os.readlink(path)))  # A relative link points nowhere once it has moved.
-    if not tf.io.gfile.exists(path):
+    if not storage.exists(path):
         return None
     size = storage.stamp(path).size
     return [size, *edge_checksums(path, size)]

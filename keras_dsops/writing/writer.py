@@ -1,6 +1,7 @@
 """Writes shards so that they appear only when all of them are whole."""
 
 import contextlib
+import io
 import math
 import os
 from collections.abc import Callable, Iterator
@@ -8,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from keras_dsops import storage, threads
+from keras_dsops.catalog.indexing import for_each_file
 from keras_dsops.messages import check_choice, check_int, listing, progress
 from keras_dsops.records import naming
 from keras_dsops.writing import ownership, publishing
@@ -56,8 +57,8 @@ def write_tfrecords(
         The paths of the shards.
     """
     target = storage.normalise(path)
-    if target.endswith(("/", os.sep)) or tf.io.gfile.isdir(target):
-        target = os.path.join(target, "data")
+    if target.endswith(("/", os.sep)) or storage.is_directory(target):
+        target = storage.join(target, "data")
     target = storage.absolute(target)
     compression = compression.upper() if isinstance(compression, str) else compression
     compression = compression or ("GZIP" if target.lower().endswith(".gz") else None)
@@ -91,7 +92,7 @@ def write_tfrecords(
         return math.inf, shard_bytes or DEFAULT_SHARD_BYTES
 
     encoder, partials = Encoder(), list[str]()
-    tf.io.gfile.makedirs(os.path.dirname(target))
+    storage.make_directories(storage.parent(target))
     try:
         _write_shards(encoder.encode(rows), length, limits_of, compression, target, partials)
         if not encoder.records:
@@ -101,9 +102,9 @@ def write_tfrecords(
             [target] if is_one_file else [naming.shard_name(pattern, n, len(partials)) for n in range(len(partials))]
         )
         publishing.publish(target, partials, names, encoder.finish(), old)
-    finally:
-        for partial in partials:
-            storage.remove(partial)
+    except BaseException:
+        for_each_file(storage.remove, partials)
+        raise
     return names
 
 
@@ -111,7 +112,7 @@ def write_tfrecords(
 def _open_shard(path: str, compression: str | None, target: str) -> Iterator[Callable[[np.ndarray], object]]:
     with storage.open_file(path, "wb", known_as=target) as file:
         if compression is None:
-            yield lambda data: file.write(data.data if storage.is_local(path) else data.tobytes())
+            yield lambda data: file.write(data.data if isinstance(file, io.IOBase) else data.tobytes())
             return
         with ThreadPoolExecutor(threads.cores()) as pool:
             compressor = Compressor(file, compression, pool)

@@ -297,3 +297,13 @@ def test_a_malformed_feature_costs_its_record_only_if_it_is_read(tmp_path, mode)
         open_in(mode, path)
     with pytest.warns(UserWarning, match="Skipped 1 bad record"):
         assert ids(open_in(mode, path, on_error=Skip(1))) == [1] * 3
+
+
+@pytest.mark.parametrize("index", [True, False])
+def test_a_record_that_would_crash_tensorflows_parser_is_named(tmp_path, index):
+    steps = field(2, entry(b"steps", field(1, field(3, field(1, b"\x01")))))
+    sound, fatal = (
+        field(1, entry(b"s", field(1, text))) + steps for text in (b"\n\x01a", b"\n\xff\xff\xff\xff\x0fabc")
+    )
+    with pytest.raises(DataError, match="record 1"):
+        parsed_tfrecords(write(tmp_path / "a", [sound, fatal]), index=index)

@@ -10,7 +10,7 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 
 from keras_dsops import distribute, parsed_tfrecords, prepare_model
-from keras_dsops.distribution.workers import Workers
+from keras_dsops.keras_support.workers import StrategyWorkers
 from tests.support.models import Regressor, Seen, assert_same_outcome, compiled, outcome
 
 strategy = tf.distribute.MultiWorkerMirroredStrategy()
@@ -59,7 +59,7 @@ for scope, share in [(tf.distribute.get_strategy().scope(), None), (strategy.sco
 assert_same_outcome(*weights)
 
 # `Resume` asks this after every step, so it must not trace a function each time.
-workers = Workers(strategy)
+workers = StrategyWorkers(strategy)
 assert workers.exchange("x" * number) == ["", "x"] and workers.any(number == 1, False) == [True, False]
 functions = set(context.context().list_function_names())
 assert workers.any(False) == [False] and set(context.context().list_function_names()) <= functions

@@ -7,6 +7,7 @@ import collections
 import functools
 import itertools
 import random
+import re
 import struct
 import sys
 import time
@@ -26,6 +27,8 @@ from tests.support.records import values_of
 
 _CONTEXT = {"i": tf.int64, "f": tf.float32, "s": tf.string, "a-name-of-many-bytes": tf.int64}
 _LISTS = {"li": tf.int64, "lf": tf.float32, "ls": tf.string}
+# TensorFlow's parser of SequenceExamples kills its process on a string that claims 2 GiB or more.
+_HUGE_LENGTH = re.compile(rb"\x0a[\x80-\xff]{4}[\x08-\xff]")
 _TELLING_BYTES = [0, 1, 2, 3, 4, 5, 8, 0x0A, 0x0D, 0x12, 0x1A, 0x7F, 0x80, 0x81, 0xFF]
 
 
@@ -140,14 +143,16 @@ def _reader():
 
 def judge(record, with_lists):
     """Fails if the kernels disagree with TensorFlow, but for the two kinds of record that it would misread."""
-    records, parsed = as_records([record]), _by_tensorflow(record, with_lists)
+    records = as_records([record])
     table = wire.tabulate(records)
     is_accepted = not any(misfits(_parser(with_lists)[0].needs, table))
     try:
         columns = _reader().read(records)
     except DataError:
         columns = None
-    if parsed is None:
+    if with_lists and not is_accepted and _HUGE_LENGTH.search(record) and _by_protobuf(record, ()) is None:
+        return "refused, as by protobuf"
+    if (parsed := _by_tensorflow(record, with_lists)) is None:
         assert not is_accepted, f"accepted, but TensorFlow fails: {record!r}"
         return "refused"
     found = {name: values for name, (values, _) in parsed.items()}

@@ -186,9 +186,9 @@ keras_dsops.write_tfrecords(sys.argv[1], {"id": numpy.arange(10.0, 16.0)}, num_s
 
 def test_a_kill_is_noticed_and_undone(killed, tmp_path):
     directory = shutil.copytree(killed, tmp_path / "copy")
-    with pytest.warns(UserWarning) as caught:
-        read(directory)
-    assert "a.unfinished-write" in str(caught[0].message)
+    for files in (directory, directory / "a-*"):
+        with pytest.raises(FileNotFoundError, match=r"a\.unfinished-write"):
+            read(files)
     with pytest.warns(UserWarning, match="was interrupted"):
         assert assert_recoverable(directory) == OLD_IDS
 
