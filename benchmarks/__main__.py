@@ -9,6 +9,11 @@ from benchmarks import breadth, first_epoch, scale, serial, throughput
 from benchmarks.confined import confinement
 from benchmarks.workloads import ROOT, WORKLOADS
 
+
+def run_confined(module):
+    subprocess.run([*confinement(), sys.executable, "-m", module], check=True)
+
+
 SECTIONS = {name: functools.partial(throughput.workload_section, name) for name in WORKLOADS} | {
     "first-epoch": first_epoch.first_epoch_section,
     "features": breadth.features_section,
@@ -19,7 +24,8 @@ SECTIONS = {name: functools.partial(throughput.workload_section, name) for name 
     "growth": scale.growth_section,
     "startup": scale.startup_section,
     "resume": scale.resume_section,
-    "service": lambda: subprocess.run([*confinement(), sys.executable, "-m", "benchmarks.service"], check=True),
+    "service": functools.partial(run_confined, "benchmarks.service"),
+    "latency": functools.partial(run_confined, "benchmarks.latency"),
 }
 
 if unknown := set(sys.argv[1:]) - set(SECTIONS):

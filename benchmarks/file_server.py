@@ -82,6 +82,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
                 self._send(200, _bucket_listing(path, query.get("prefix", "")), "application/xml")
             case _ if path.is_file():
                 self._send_file(path, fault)
+            case _ if path.is_dir() and path.parent == self.server.root and self.headers.get("X-Amz-Date"):
+                self._send(200)
             case _ if path.is_dir() and not self.headers.get("X-Amz-Date"):
                 names = [urllib.parse.quote(each.name) + "/" * each.is_dir() for each in path.iterdir()]
                 links = "".join(f'<a href="{name}">{name}</a>' for name in ("../", "?C=N", *names))

@@ -32,6 +32,7 @@ _FOUR_DEVICES = {"XLA_FLAGS": "--xla_force_host_platform_device_count=4"}
 OWN_PROCESS = {
     "distribution/test_mirrored.py": _REPLICAS,
     "distribution/test_placement.py": {"": {}},
+    "distribution/test_processes.py": {name: {"TEST_BACKEND": name} for name in ("jax", "torch")},
     "gpu/test_iterator.py": {"on logical CPUs": {"TEST_DEVICE": "CPU"}},
     "gpu/test_training.py": {"on logical CPUs": {"TEST_DEVICE": "CPU"}},
     "keras_support/test_backends.py": {name: {"TEST_BACKEND": name, **_FOUR_DEVICES} for name in ("jax", "torch")},

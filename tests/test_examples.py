@@ -1,3 +1,4 @@
+import importlib.util
 import re
 
 import pytest
@@ -10,5 +11,7 @@ ARGUMENTS = {"tfds_images.py": ["--offline"], "service.py": ["--allow-unauthenti
 
 @pytest.mark.parametrize("name", sorted(path.name for path in (ROOT / "examples").glob("*.py")))
 def test_example_learns(name):
+    if (library := name.partition("_")[0]) in ("jax", "torch") and not importlib.util.find_spec(library):
+        pytest.skip(f"{library} is not installed")
     output = run_python(f"examples/{name}", *ARGUMENTS.get(name, ()))
     assert float(re.findall(r"accuracy: ([\d.]+)", output)[-1]) > 0.9

@@ -68,7 +68,7 @@ class DerivedDataset(internals.VariantDataset):
         spec = super().element_spec
         # Keras is about to fail, with the advice to call `batch`.
         if undistributed.is_sharded_by_keras() and is_keras_sharding() and tf.nest.flatten(spec)[0].shape[0] is None:
-            raise ValueError(f"Keras cannot share a short last batch among processes. {undistributed.DISTRIBUTE}")
+            raise ValueError(f"Keras itself can share only batches of a fixed size. {undistributed.DISTRIBUTE}")
         return spec
 
     def __iter__(self) -> Any:

@@ -23,7 +23,7 @@ from keras_dsops.internals.keras_processes import SharedInput, on_devices
 from keras_dsops.internals.keras_requests import keras_request
 from keras_dsops.messages import listing, warn
 from keras_dsops.passes.cursor import Cursor
-from keras_dsops.passes.iterator import PlainIterator, writable
+from keras_dsops.passes.iterator import PlainIterator
 from keras_dsops.plan.window import WHOLE, Share
 
 
@@ -75,7 +75,7 @@ class ProcessDataset(SizedDataset, SharedInput):
         return super().cardinality()
 
     def __iter__(self) -> Iterator[Any]:
-        return (writable(batch) for batch, _ in self._own_batches())
+        return (batch for batch, _ in self._own_batches())
 
     def as_numpy_iterator(self) -> "_Epoch":
         return _Epoch(iter(self), self.__len__)
@@ -89,7 +89,7 @@ class ProcessDataset(SizedDataset, SharedInput):
         for batch, size in PlainIterator(self.sized, traits_of(self.origin).may_block):
             rows = self.shares.own.rows(int(size))
             own = slice(rows.start, rows.stop) if self.read.is_whole else slice(len(rows))
-            yield tf.nest.map_structure(lambda part, own=own: np.asarray(part)[own], batch), int(size)
+            yield tf.nest.map_structure(lambda part, own=own: np.asarray(part)[own].copy(), batch), int(size)
 
     def device_batches(self) -> Iterator[Any]:
         shares, distribution = self.shares, self.shares.distribution

@@ -75,6 +75,11 @@ def requests_are_visible() -> bool:
             raise InterruptedError
 
     batches = tf.data.Dataset.range(1).batch(1)
-    with contextlib.suppress(Exception):
-        keras.Model(name="probe").predict(Probe(tf.data.experimental.to_variant(batches), batches.element_spec))
+    distribution = keras.distribution.distribution()
+    keras.distribution.set_distribution(None)  # Keras would refuse to share this dataset among processes.
+    try:
+        with contextlib.suppress(Exception):
+            keras.Model(name="probe").predict(Probe(tf.data.experimental.to_variant(batches), batches.element_spec))
+    finally:
+        keras.distribution.set_distribution(distribution)
     return any(request and hasattr(request.adapter, "_dataset") for request in requests)

@@ -91,12 +91,9 @@ class ArrayIterator(tf.data.NumpyIterator):
         return True
 
     def __next__(self) -> Any:
-        return writable(super().__next__())
-
-
-def writable(batch: Any) -> Any:
-    """A copy. A tensor's memory may be shared with a cache, or with other batches."""
-    return tf.nest.map_structure(lambda part: part.copy() if isinstance(part, np.ndarray) else part, batch)
+        batch = super().__next__()
+        # Copied, since a tensor's memory may be shared with a cache, or with other batches.
+        return tf.nest.map_structure(lambda part: part.copy() if isinstance(part, np.ndarray) else part, batch)
 
 
 def is_read_by_a_callback(dataset: tf.data.Dataset) -> bool:

@@ -61,9 +61,8 @@ class CheckpointDirectory:
 
     def prepare(self) -> None:
         """Fails now, and not after hours of training, if nothing can be saved here."""
-        for name in filter(
-            _PARTIAL_NAME.fullmatch, storage.names_in(self._directory)
-        ):  # What a kill in the middle of a save left.
+        # What a kill in the middle of a save left.
+        for name in filter(_PARTIAL_NAME.fullmatch, storage.names_in(self._directory)):
             storage.remove(storage.join(self._directory, name))
         with self._partial_file() as trial, storage.open_file(trial, "wb", known_as=self._directory) as file:
             file.write(b"trial")

@@ -2,6 +2,7 @@
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 
 from keras_dsops import parsed_tfrecords
@@ -30,6 +31,21 @@ def test_is_an_ordinary_dataset(tmp_path):
     iterator, size = iter(dataset), tf.function(lambda iterator: tf.size(next(iterator)))
     assert [size(iterator), tf.size(iterator.get_next_as_optional().get_value()), size(iterator)] == [10, 10, 5]
     assert not iterator.get_next_as_optional().has_value()
+
+
+def test_numpy_iterators_have_a_length_and_arrays_of_their_own(tmp_path):
+    cached = parsed_tfrecords(write_shards(tmp_path, [9]), inputs="id", batch_size=4, shuffle=False, cache=True)
+    for dataset in (cached, cached.map(abs), cached):
+        batches, seen = dataset.as_numpy_iterator(), []
+        assert len(batches) == 3
+        for batch in batches:
+            seen += batch.tolist()
+            batch += 100
+        assert seen == list(range(9))
+    streamed = parsed_tfrecords(tmp_path, batch_size=4, index=False).as_numpy_iterator()
+    with pytest.raises(TypeError, match="unknown"):
+        len(streamed)
+    assert len(list(streamed)) == 3
 
 
 def test_steps_per_epoch(tmp_path):

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 
+import keras
 import pytest
 
 from benchmarks.confined import confinement
@@ -38,6 +39,24 @@ def start_workers(*arguments):
     cluster = {"worker": [f"localhost:{free_port()}" for _ in range(2)]}
     configs = (json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}}) for index in range(2))
     return [start_python(*arguments, env={"TF_CONFIG": config}) for config in configs]
+
+
+def start_job(count, *arguments):
+    """Processes on this one's backend. On JAX, each has two devices."""
+    job = {
+        "XLA_FLAGS": "--xla_force_host_platform_device_count=2",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "JOB": f"127.0.0.1:{free_port()} {count}",
+    }
+    return [start_python(*arguments, env=job | {"NUMBER": str(number)}) for number in range(count)]
+
+
+def join_job():
+    """In a process of `start_job`'s: its number, and how many there are."""
+    (address, count), number = os.environ["JOB"].split(), int(os.environ["NUMBER"])
+    if int(count) > 1:
+        keras.distribution.initialize(address, int(count), number)
+    return number, int(count)
 
 
 def finish(process, timeout=300, status=0):

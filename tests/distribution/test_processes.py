@@ -1,0 +1,122 @@
+"""Two real processes on JAX or on torch, against one."""
+
+import re
+import signal
+
+import keras
+import numpy as np
+import pytest
+
+from keras_dsops import build_index
+from tests.support.models import assert_same_outcome
+from tests.support.processes import finish, last_json, start_job
+from tests.support.records import numbered_row, write_shards
+
+EXACT = [
+    "short_batch",
+    "one_row_left",
+    "even_short_batch",
+    "padded",
+    "class_weights",
+    "several_steps_at_once",
+    "validation",
+    "varying_widths",
+    "split_model",
+    "split_model_and_batch",
+]
+COMPARED = [*EXACT, "batch_statistics"]
+REFUSED = {
+    "undistributed_with_a_short_batch": r"fixed size. Pass `keras_dsops\.distribute",
+    "undistributed_and_shuffled_again": r"records would be lost. Pass `keras_dsops\.distribute",
+    "undistributed_and_unsharded": "would each train on all of these records",
+    "other_files": "disagree: files on one is 3 and on another 2",
+    "other_seeds": "seed on one is 0 and on another 1",
+    "streamed": "index=True",
+    "odd_batch_size": "must be a multiple of the . devices",
+    "lookup_disabled": "cannot read what `distribute` returns",
+}
+
+
+def results(processes):
+    try:
+        return [last_json(finish(process)) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("data")
+    write_shards(directory / "uneven", [90, 8, 3], ["", "GZIP"])
+    write_shards(directory / "even", [90, 14])
+    write_shards(directory / "lists", [90, 11], make=lambda n: numbered_row(n) | {"list": [1.0] * (1 + n * n % 17)})
+    write_shards(directory / "large", [9000, 1001], make=lambda number: {"id": number, "pad": bytes(2000)})
+    build_index(directory / "large", beside=True)
+    return directory
+
+
+@pytest.fixture(scope="module")
+def reports(files, tmp_path_factory):
+    """Of one process alone, and then of each of two."""
+    program = ("-m", "tests.programs.process", files)
+    others = ("plain_loop", "bytes_read", "undistributed", *REFUSED)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KERAS_DSOPS_CACHE", str(tmp_path_factory.mktemp("cache")))
+        return results(start_job(1, *program, *COMPARED) + start_job(2, *program, *COMPARED, *others))
+
+
+def values(reports, case):
+    assert not any("error" in report[case] for report in reports), [report[case].get("error") for report in reports]
+    return [report[case]["value"] for report in reports]
+
+
+@pytest.mark.parametrize("case", EXACT)
+def test_two_processes_equal_one(reports, case):
+    alone, *together = values(reports, case)
+    for found in together:
+        assert_same_outcome(found, alone, rtol=1e-4, atol=1e-5)
+    assert all(report[case]["warnings"] == reports[0][case]["warnings"] for report in reports)
+
+
+def test_batch_statistics_are_the_same_in_each_process(reports):
+    alone, first, second = values(reports, "batch_statistics")
+    assert first == second
+    if keras.backend.backend() == "jax":  # On torch, Keras normalises each process's rows by themselves.
+        assert_same_outcome(first, alone, rtol=1e-4, atol=1e-5)
+
+
+def test_a_plain_loop_gets_its_own_rows(reports):
+    first, second = values(reports[1:], "plain_loop")
+    epochs = [mine + theirs for mine, theirs in zip(first, second, strict=True)]
+    assert [sorted(epoch) for epoch in epochs] == [list(range(101))] * 2 and epochs[0] != epochs[1]
+
+
+def test_each_process_reads_its_share(reports, files):
+    records, sizes = zip(*values(reports[1:], "bytes_read"), strict=True)
+    assert sum(records) == 10_001
+    assert max(sizes) <= 0.55 * sum(path.stat().st_size for path in (files / "large").glob("part-*"))
+
+
+def test_without_distribute_each_record_comes_once(reports):
+    for times_trained in values(reports[1:], "undistributed"):
+        np.testing.assert_allclose(times_trained, np.ones(104), rtol=1e-5)
+
+
+@pytest.mark.parametrize("case", REFUSED)
+def test_every_process_refuses(reports, case):
+    for report in reports[1:]:
+        assert re.search(REFUSED[case], report[case]["error"])
+
+
+def test_a_killed_job_resumes_with_another_number_of_processes(files, tmp_path):
+    def start(count, name, *last_step):
+        program = ("-m", "tests.programs.process_training")
+        return start_job(count, *program, files / "uneven", tmp_path / name, *last_step)
+
+    for process in start(2, "from two", 24) + start(1, "from one", 7):
+        finish(process, status=-signal.SIGKILL)
+    whole, alone, *together = results(start(1, "whole") + start(1, "from two") + start(2, "from one"))
+    assert [run["steps"] for run in (whole, alone, *together)] == [27, 5, 23, 23]
+    for run in (alone, *together):
+        assert_same_outcome(run["outcome"], whole["outcome"], rtol=1e-4, atol=1e-5)

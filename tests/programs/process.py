@@ -1,0 +1,202 @@
+"""One process of a job on JAX or torch: `python -m tests.programs.process DIRECTORY CASE...`.
+
+It prints what each case gave, or its error. Run alone, it uses no distribution, and so gives what to expect.
+"""
+
+import json
+import pathlib
+import sys
+import traceback
+import warnings
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_dsops import distribute, parsed_tfrecords
+from keras_dsops.internals import keras_processes
+from tests.support.models import Regressor, compiled, outcome
+from tests.support.processes import join_job
+
+NUMBER, COUNT = join_job()
+DIRECTORY = pathlib.Path(sys.argv[1])
+
+
+def data(name="uneven", **keywords):
+    return parsed_tfrecords(DIRECTORY / name, **{"label": "y", "batch_size": 12, "seed": 0} | keywords)
+
+
+def use(distribution):
+    keras.distribution.set_distribution(distribution)
+    return distribution
+
+
+def data_parallel(**keywords):
+    return use(keras.distribution.DataParallel(**keywords)) if COUNT > 1 else None
+
+
+def model_parallel(by_batch):
+    if COUNT == 1:
+        return None
+    devices = keras.distribution.list_devices()
+    mesh = keras.distribution.DeviceMesh((by_batch, len(devices) // by_batch), ("batch", "model"), devices)
+    layouts = keras.distribution.LayoutMap(mesh)
+    layouts["wide.*kernel"] = (None, "model")
+    return use(keras.distribution.ModelParallel(layout_map=layouts, batch_dim_name="batch"))
+
+
+def shared(dataset, distribution):
+    return distribute(dataset, distribution) if distribution else dataset
+
+
+def trained(distribution, make=lambda: compiled(Regressor()), fit=None, **keywords):
+    train, test = (shared(data(shuffle=shuffle, **keywords), distribution) for shuffle in (True, False))
+    return outcome(make(), train, test, **fit or {})
+
+
+def two_layers(**keywords):
+    start = keras.initializers.Constant(np.linspace(0, 0.1, 8).reshape(2, 4))
+    wide = keras.layers.Dense(4, "tanh", kernel_initializer=start, name="wide")
+    last = keras.layers.Dense(1, kernel_initializer="ones")
+    return compiled(keras.Sequential([keras.Input([2]), keras.layers.Rescaling(0.1), wide, last]), **keywords)
+
+
+def short_batch():
+    return trained(data_parallel())
+
+
+def one_row_left():
+    return trained(data_parallel(), batch_size=20)
+
+
+def even_short_batch():
+    return trained(data_parallel(), name="even")
+
+
+def padded():
+    *weights_and_losses, scores, predictions = trained(data_parallel(), remainder="pad", batch_size=20)
+    return [*weights_and_losses[:3], scores[0], predictions[:101]]  # The copies that pad a batch may be of other rows.
+
+
+def class_weights():
+    return trained(data_parallel(), fit={"class_weight": {0: 1.0, 1: 3.0}})
+
+
+def several_steps_at_once():
+    return trained(data_parallel(), lambda: compiled(Regressor(), steps_per_execution=4))
+
+
+def validation():
+    distribution = data_parallel()
+    train, test = (shared(data(subset=name, validation_split=0.3), distribution) for name in ("training", "validation"))
+    history = compiled(Regressor()).fit(train.repeat(), validation_data=test, steps_per_epoch=4, epochs=3, verbose=0)
+    return list(history.history.values())
+
+
+def varying_widths():
+    class Mean(Regressor):
+        def call(self, x):
+            return self.dense(keras.ops.mean(x["list"], 1, keepdims=True))
+
+    features = {"list": tf.io.FixedLenSequenceFeature([], tf.float32, allow_missing=True)}
+    return trained(data_parallel(), lambda: compiled(Mean()), name="lists", features=features)
+
+
+def split_model():
+    *_, losses, errors, scores, predictions = trained(model_parallel(by_batch=1), two_layers, inputs="x")
+    return losses, errors, scores, predictions
+
+
+def split_model_and_batch():
+    *_, losses, errors, scores, predictions = trained(model_parallel(by_batch=2), two_layers, inputs="x")
+    return losses, errors, scores, predictions
+
+
+def batch_statistics():
+    def make():
+        layers = [keras.layers.BatchNormalization(momentum=0.5), keras.layers.Dense(1, kernel_initializer="ones")]
+        return compiled(keras.Sequential([keras.Input([2]), *layers]))
+
+    return trained(data_parallel(), make, inputs="x")
+
+
+def plain_loop():
+    dataset = data(seed=None)
+    if NUMBER == 0:
+        next(iter(dataset))  # A peek in one process must not put it out of step.
+    own = shared(dataset, data_parallel())
+    epochs = [list(batches := own.as_numpy_iterator()) for _ in range(2)]
+    assert len(batches) == len(epochs[0]) and all(y.flags.writeable for _, y in epochs[0])
+    return [[id for x, _ in epoch for id in x["id"].tolist()] for epoch in epochs]
+
+
+def bytes_read():
+    def so_far():
+        return int(pathlib.Path("/proc/self/io").read_text().split()[1])
+
+    large = shared(data("large", inputs="id", label=None, batch_size=64), data_parallel())
+    list(large.take(1))
+    before = so_far()
+    return sum(map(len, large)), so_far() - before
+
+
+def undistributed():
+    """The weight of each record ends at 1 if it was trained on."""
+    data_parallel()
+    model = keras.Sequential([keras.Input([], dtype="int32"), keras.layers.Embedding(104, 1, "zeros")])
+    model.compile(keras.optimizers.SGD(1.0), lambda _, found: -found, jit_compile=False)
+    model.fit(data("even", inputs="id", batch_size=8, seed=None, remainder="drop"), verbose=0)
+    return model.get_weights()[0][:, 0] * 8
+
+
+def undistributed_with_a_short_batch():
+    data_parallel()
+    compiled(Regressor()).fit(data(), verbose=0)
+
+
+def undistributed_and_shuffled_again():
+    data_parallel()
+    compiled(Regressor()).fit(data("even", batch_size=8, remainder="drop").shuffle(9), verbose=0)
+
+
+def undistributed_and_unsharded():
+    data_parallel(auto_shard_dataset=False)
+    compiled(Regressor()).fit(data("even", batch_size=8), verbose=0)
+
+
+def other_files():
+    distribute(data(["uneven", "even"][NUMBER]), data_parallel())
+
+
+def other_seeds():
+    distribute(data(seed=NUMBER), data_parallel())
+
+
+def streamed():
+    distribute(data(index=False), data_parallel())
+
+
+def odd_batch_size():
+    distribute(data(batch_size=7), data_parallel())
+
+
+def lookup_disabled():
+    train, stock = distribute(data(), data_parallel()), keras_processes.frame_of
+    keras_processes.frame_of = lambda *_: None
+    try:
+        compiled(Regressor()).fit(train, verbose=0)
+    finally:
+        keras_processes.frame_of = stock
+
+
+report = {}
+for case in sys.argv[2:]:
+    print(case, file=sys.stderr, flush=True)
+    with warnings.catch_warnings(record=True, action="ignore") as caught:
+        warnings.simplefilter("always", UserWarning)
+        try:
+            report[case] = {"value": globals()[case]()}
+        except Exception:
+            report[case] = {"error": traceback.format_exc()}
+    report[case]["warnings"] = sorted({str(each.message) for each in caught})
+print(json.dumps(report, default=lambda array: array.tolist()))
