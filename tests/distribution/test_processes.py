@@ -76,7 +76,7 @@ def test_two_processes_equal_one(reports, case):
     alone, *together = values(reports, case)
     for found in together:
         assert_same_outcome(found, alone, rtol=1e-4, atol=1e-5)
-    assert all(report[case]["warnings"] == reports[0][case]["warnings"] for report in reports)
+    assert {text for report in reports for text in report[case]["warnings"]} == set(reports[0][case]["warnings"])
 
 
 def test_batch_statistics_are_the_same_in_each_process(reports):

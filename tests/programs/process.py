@@ -3,6 +3,7 @@
 It prints what each case gave, or its error. Run alone, it uses no distribution, and so gives what to expect.
 """
 
+import functools
 import json
 import pathlib
 import sys
@@ -15,11 +16,13 @@ import tensorflow as tf
 
 from keras_dsops import distribute, parsed_tfrecords
 from keras_dsops.internals import keras_processes
-from tests.support.models import Regressor, compiled, outcome
+from tests.support import models
+from tests.support.models import Regressor, outcome
 from tests.support.processes import join_job
 
 NUMBER, COUNT = join_job()
 DIRECTORY = pathlib.Path(sys.argv[1])
+compiled = functools.partial(models.compiled, jit_compile="auto")
 
 
 def data(name="uneven", **keywords):
@@ -144,7 +147,7 @@ def undistributed():
     """The weight of each record ends at 1 if it was trained on."""
     data_parallel()
     model = keras.Sequential([keras.Input([], dtype="int32"), keras.layers.Embedding(104, 1, "zeros")])
-    model.compile(keras.optimizers.SGD(1.0), lambda _, found: -found, jit_compile=False)
+    model.compile(keras.optimizers.SGD(1.0), lambda _, found: -found)
     model.fit(data("even", inputs="id", batch_size=8, seed=None, remainder="drop"), verbose=0)
     return model.get_weights()[0][:, 0] * 8
 

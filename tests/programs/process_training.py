@@ -27,7 +27,7 @@ train = parsed_tfrecords(files, label="y", batch_size=12, seed=0)
 if count > 1:
     keras.distribution.set_distribution(distribution := keras.distribution.DataParallel())
     train = distribute(train, distribution)
-model = compiled(Regressor(), optimizer=keras.optimizers.Adam(0.01))
+model = compiled(Regressor(), optimizer=keras.optimizers.Adam(0.01), jit_compile="auto")
 callbacks = [keras.callbacks.LambdaCallback(on_train_batch_end=after_step), Resume(directory, train, save_freq=4)]
 history = model.fit(train, epochs=3, callbacks=callbacks, verbose=0).history
 weights = [weight.tolist() for weight in model.get_weights()]

@@ -63,7 +63,8 @@ print(json.dumps([id for batch in batches for id in strategy.experimental_local_
 def test_a_warm_start_with_2000_shards(s3, cache_directory):
     bucket = new_bucket("s3")
     names = [f"{bucket}/d/part-{number:05d}.tfrecord" for number in range(2000)]
-    client(bucket).pipe({name: frame(example({"id": number})) for number, name in enumerate(names)})
+    for number, name in enumerate(names):
+        s3.put(name, frame(example({"id": number})))
     build_index(f"{bucket}/d", beside=True)
     for files in (f"{bucket}/d", f"{bucket}/d/part-*", names):
         shutil.rmtree(cache_directory)  # As on a new machine.

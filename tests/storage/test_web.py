@@ -31,7 +31,7 @@ def server(tmp_path, monkeypatch):
     monkeypatch.setattr(requests, "FIRST_PAUSE_SECONDS", 0.001)
     write_shards(tmp_path / "data", [300, 130], ["", "GZIP"])
     with FileServer(tmp_path) as running:
-        impatient = {"read_timeout": 0.5, "retries": {"max_attempts": 0}}
+        impatient = {"read_timeout": 0.5}
         monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": running.url, "config_kwargs": impatient})
         yield running
 
@@ -59,16 +59,16 @@ def test_a_fault_that_passes_changes_nothing(server, monkeypatch, scheme, fault)
     impatient(monkeypatch)
     counts = collections.Counter()
 
-    def twice(method, path):
+    def at_first(method, path):
         counts[method, path] += 1
-        return fault if counts[method, path] <= (1 if fault == "stall" else 2) else None
+        return fault if counts[method, path] <= (1 if fault == "stall" or scheme == "s3" else 2) else None
 
     files = f"{server.url}/data" if scheme == "http" else "s3://data"
     for index in (False, True):
-        server.fault = twice if index else lambda *_: None
+        server.fault = at_first if index else lambda *_: None
         dataset = parsed_tfrecords(files, index=index)
         counts.clear()
-        server.fault = twice
+        server.fault = at_first
         assert sorted(ids(dataset)) == list(range(430)) and max(counts.values()) > 1
 
 

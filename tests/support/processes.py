@@ -44,7 +44,7 @@ def start_workers(*arguments):
 def start_job(count, *arguments):
     """Processes on this one's backend. On JAX, each has two devices."""
     job = {
-        "XLA_FLAGS": "--xla_force_host_platform_device_count=2",
+        "XLA_FLAGS": "--xla_force_host_platform_device_count=2 --xla_backend_optimization_level=0",
         "GLOO_SOCKET_IFNAME": "lo",
         "JOB": f"127.0.0.1:{free_port()} {count}",
     }

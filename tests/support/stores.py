@@ -43,6 +43,13 @@ class S3Server:
     def bytes(self):
         return sum(self.bytes_by_key.values())
 
+    def put(self, url, data):
+        """Without a request, which for thousands of objects saves most of a test's time."""
+        from moto.core import DEFAULT_ACCOUNT_ID
+        from moto.s3.models import s3_backends
+
+        s3_backends[DEFAULT_ACCOUNT_ID]["aws"].put_object(*url.removeprefix("s3://").split("/", 1), data)
+
     def _answer(self, environ, start_response):
         method, path = environ["REQUEST_METHOD"], environ["PATH_INFO"]
         self.requests.append((method, path, environ["QUERY_STRING"]))
