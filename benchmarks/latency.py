@@ -15,6 +15,7 @@ from benchmarks import stock
 from benchmarks.confined import is_confined
 from benchmarks.file_server import OFFLINE
 from benchmarks.racing import epoch_of, no_index, ours, race, report, timed
+from benchmarks.scale import measure_in_child
 from benchmarks.workloads import ROOT, WORKLOADS
 
 LATENCY = 0.03
@@ -85,3 +86,6 @@ with serving(0) as near, serving(LATENCY) as far:
         trial = race({label: epoch_of(each) for label, each in stock.pipelines(WORKLOADS[name]).items()}, rounds=1)
         for scheme in ("http", "s3"):
             compare(name, scheme, near, far, min(trial, key=trial.get))
+    keras_dsops.build_index(large := f"{far}/{WORKLOADS['wide'].linked(40).name}")
+    budget = keras_dsops.Tuning().memory_budget
+    report("peak memory in an epoch of 500 MB, in budgets", max(measure_in_child(large, 2, budget)["peaks"]) / budget)

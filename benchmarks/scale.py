@@ -48,7 +48,7 @@ def _measure(files, epochs, budget):
     print(json.dumps({"first_batch": first_batch, "peaks": peaks[1:], "seconds": seconds}), flush=True)
 
 
-def _in_child(files, epochs, budget):
+def measure_in_child(files, epochs, budget):
     command = [sys.executable, "-m", "benchmarks.scale", files, str(epochs), str(budget)]
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 
@@ -58,16 +58,16 @@ def growth_section():
     once, tenfold = _copies(workload, 8), _copies(workload, 80)
     seconds = race({files: epoch_of(_open(files, tuning=tuning)) for files in (once, tenfold)})
     report("time of an epoch at ten times the data", seconds[tenfold] / seconds[once], at_most=10)
-    peaks = _in_child(tenfold, 20, BUDGET)["peaks"]
+    peaks = measure_in_child(tenfold, 20, BUDGET)["peaks"]
     report("peak memory at ten times the data, in budgets", max(peaks) / BUDGET, at_most=3)
     report("peak of epochs 16-20, against that of epochs 1-5", max(peaks[15:]) / max(peaks[:5]), at_most=1.1)
 
 
 def startup_section():
     budget = keras_dsops.Tuning().memory_budget
-    few = _in_child(_copies(WORKLOADS["narrow"], 8), 0, budget)
+    few = measure_in_child(_copies(WORKLOADS["narrow"], 8), 0, budget)
     report("call to first batch, 8 shards", few["first_batch"], at_most=1, unit=" s")
-    many = _in_child(_copies(Workload(narrow, 80_000), 2000), 1, budget)
+    many = measure_in_child(_copies(Workload(narrow, 80_000), 2000), 1, budget)
     report("call to first batch, 2,000 shards, 20 million records", many["first_batch"], at_most=3, unit=" s")
     report("peak memory of that epoch, in budgets", max(many["peaks"]) / budget, at_most=3)
 

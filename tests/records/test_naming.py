@@ -62,7 +62,7 @@ def test_weights_are_refused_with_advice_that_works(tmp_path):
     weights = {write(tmp_path / "a", [{"id": 1}]): 0.9, write(tmp_path / "b", [{"id": 2}]): 0.1}
     with pytest.raises(TypeError, match=r"not a dict.*a list.*sample_from_datasets"):
         ids_in(weights)
-    with pytest.raises(TypeError, match=r"`files` must be.*0\.9\) in a list"):
+    with pytest.raises(TypeError, match=r"`files` must be.*a tuple in a list"):
         ids_in(list(weights.items()))
     assert ids_in(list(weights)) == [1, 2]
     datasets = [parsed_tfrecords(path) for path in weights]

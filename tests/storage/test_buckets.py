@@ -1,4 +1,4 @@
-"""Everything that takes a path, on moto's S3 and on an emulator of GCS."""
+"""Everything that takes a path, on moto's S3 and on emulators of GCS and Azure."""
 
 import itertools
 import re
@@ -25,9 +25,9 @@ from tests.support.models import Regressor, compiled
 from tests.support.modes import open_in
 from tests.support.processes import finish, start_python
 from tests.support.records import example, flipped, numbered_row, write, write_shards
-from tests.support.stores import client, contents, new_bucket, running_gcs, running_s3, upload
+from tests.support.stores import client, contents, new_bucket, running_azure, running_gcs, running_s3, upload
 
-on_both = pytest.mark.parametrize("bucket", ["s3", "gs"], indirect=True)
+on_each_store = pytest.mark.parametrize("bucket", ["s3", "gs", "az"], indirect=True)
 
 
 @pytest.fixture(scope="module")
@@ -36,9 +36,17 @@ def s3():
         yield server
 
 
+@pytest.fixture(scope="module")
+def azure():
+    with running_azure():
+        yield
+
+
 @pytest.fixture
 def bucket(s3, request):
-    yield new_bucket(getattr(request, "param", "s3"))
+    if (scheme := getattr(request, "param", "s3")) == "az":
+        request.getfixturevalue("azure")
+    yield new_bucket(scheme)
     s3.before = lambda method, path: None
 
 
@@ -46,19 +54,18 @@ def read(files, **keywords):
     return ids(parsed_tfrecords(files, shuffle=False, **keywords))
 
 
-@on_both
+@on_each_store
 @pytest.mark.parametrize("mode", ["fast", "streamed", "cached"])
 def test_the_batches_are_those_of_local_files(tmp_path, bucket, mode):
     write_shards(tmp_path, [900, 0, 350, 41], ["", "", "GZIP", "ZLIB"])
-    options = {"seed": 3, "batch_size": 16, "tuning": {"memory_budget": 2**16}} | {"fast": {"index": True}}.get(
-        mode, {}
-    )
+    options = {"seed": 3, "batch_size": 16, "tuning": {"memory_budget": 2**16}}
+    options |= {"index": True} if mode == "fast" else {}
     remote, local = open_in(mode, upload(tmp_path, f"{bucket}/a b"), **options), open_in(mode, tmp_path, **options)
     for _ in range(2):
         assert (found := ids(remote)) == ids(local) and sorted(found) == list(range(1291))
 
 
-@on_both
+@on_each_store
 def test_every_way_of_naming_files(tmp_path, bucket):
     write_shards(tmp_path / "set", [2, 1])
     write(tmp_path / "set-extra" / "deep" / "b[1].tfrecord", [{"id": 3}])
@@ -74,7 +81,7 @@ def test_every_way_of_naming_files(tmp_path, bucket):
         read(bucket.replace("bucket", "no-such-bucket") + "/a")
 
 
-@on_both
+@on_each_store
 def test_a_streamed_pass_leaves_the_index(tmp_path, bucket):
     streamed = parsed_tfrecords(upload(write_shards(tmp_path, [30, 13], ["", "GZIP"]), bucket))
     assert streamed.num_records is None and sorted(ids(streamed)) == list(range(43))
@@ -82,7 +89,7 @@ def test_a_streamed_pass_leaves_the_index(tmp_path, bucket):
     assert indexed.num_records == 43 and ids(indexed) == ids(local) and len(contents(bucket)) == 2
 
 
-@on_both
+@on_each_store
 @pytest.mark.parametrize("beside", [False, True])
 def test_an_object_of_the_same_size_is_noticed(tmp_path, bucket, beside):
     def put(middle):
@@ -110,7 +117,7 @@ def test_an_object_that_shrinks_or_goes_is_named(tmp_path, bucket, index, left):
         ids(dataset)
 
 
-@on_both
+@on_each_store
 def test_damage(tmp_path, bucket, command):
     path = write(tmp_path / "a", map(numbered_row, range(9)))
     path.write_bytes(flipped(path.read_bytes(), 20))
@@ -123,7 +130,7 @@ def test_damage(tmp_path, bucket, command):
         assert read(bucket, on_error=Skip(1), index=True) == list(range(1, 9))
 
 
-@on_both
+@on_each_store
 def test_writing_schemas_and_commands(bucket, command):
     pixels = np.arange(120, dtype="uint8").reshape(20, 2, 3)
     names = write_tfrecords(f"{bucket}/d/train", {"id": np.arange(20), "pixels": pixels}, num_shards=2)
@@ -193,7 +200,7 @@ keras_dsops.write_tfrecords(sys.argv[1], rows(), records_per_shard=4000)
         read(bucket)
 
 
-@on_both
+@on_each_store
 def test_resume_and_export(tmp_path, bucket):
     files = upload(write_shards(tmp_path / "data", [30, 13]), f"{bucket}/data")
 

@@ -1,9 +1,12 @@
 """Real servers for the protocols of object stores, on localhost. They count what they are asked and what they send."""
 
+import base64
 import contextlib
 import itertools
 import logging
 import os
+import shutil
+import subprocess
 import threading
 
 import fsspec
@@ -88,6 +91,24 @@ def running_gcs():
         yield server
     finally:
         server.stop()
+
+
+@contextlib.contextmanager
+def running_azure():
+    go_offline()
+    if not shutil.which("azurite-blob"):
+        pytest.skip("needs `azurite-blob`, from the npm package `azurite`, on the PATH")
+    port, key = free_port(), base64.b64encode(b"made-up key").decode()
+    options = ["--inMemoryPersistence", "--disableTelemetry", "--skipApiVersionCheck", "--silent", "--blobPort", port]
+    env = os.environ | {"AZURITE_ACCOUNTS": f"madeup:{key}"}
+    with subprocess.Popen(["azurite-blob", *map(str, options)], env=env, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            assert any("listens" in line for line in server.stdout)
+            account = f"AccountName=madeup;AccountKey={key};BlobEndpoint=http://127.0.0.1:{port}/madeup"
+            fsspec.config.conf["abfs"] = {"connection_string": f"DefaultEndpointsProtocol=http;{account}"}
+            yield
+        finally:
+            server.kill()
 
 
 def client(url):
