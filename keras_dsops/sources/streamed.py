@@ -16,7 +16,8 @@ from keras_dsops.catalog import faults
 from keras_dsops.catalog.shards import Shard
 from keras_dsops.decode.parser import Parser
 from keras_dsops.decode.raw import RawRecords, RecordBuffers, copy_records
-from keras_dsops.options import Skip
+from keras_dsops.options import Skip, Tuning
+from keras_dsops.plan.blocks import OPEN_FILES
 from keras_dsops.plan.streaming import FileQueue, StreamPlan
 from keras_dsops.plan.window import Batching
 from keras_dsops.records import framing
@@ -58,6 +59,10 @@ class StreamedSource(WindowSource[StreamPlan]):
     def describe(self) -> dict[str, str]:
         return {"files": f"{self._describe_files()}; streamed"}
 
+    def reads_at_once(self, tuning: Tuning) -> int:
+        """Opening a remote file takes a round trip, so all queues wait for theirs together."""
+        return max(tuning.cycle_length, OPEN_FILES) if self.may_block else tuning.cycle_length
+
     def loaders(self, reading: Reading[StreamPlan]) -> Callable[[int, int], Iterator[WindowLoader]]:
         return functools.partial(self._loaders, reading)
 
@@ -67,7 +72,9 @@ class StreamedSource(WindowSource[StreamPlan]):
         # The buffers go with the pass: Keras keeps a dataset of unknown length in a reference cycle.
         room, run_buffers = _Room(), Buffers(spares=2 * threads.cores())
         with contextlib.ExitStack() as stack:
-            helpers = stack.enter_context(contextlib.closing(Helpers(min(len(queues), reading.tuning.cycle_length))))
+            helpers = stack.enter_context(
+                contextlib.closing(Helpers(min(len(queues), self.reads_at_once(reading.tuning))))
+            )
 
             def runs_of(queue: FileQueue) -> _Runs:
                 for file in queue.files:

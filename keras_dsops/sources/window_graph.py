@@ -145,11 +145,14 @@ class WindowSource(RecordSource[PlanType]):
     def loaders(self, reading: Reading[PlanType]) -> Callable[[int, int], Iterator[WindowLoader]]:
         """A function from an epoch's seed and a first step to the loaders of that pass."""
 
+    def reads_at_once(self, tuning: Tuning) -> int:
+        return tuning.cycle_length
+
     def records(self, reading: Reading[PlanType], start: PassStart) -> tf.data.Dataset:
-        return read_chunks(self.loaders(reading), start, reading.tuning.cycle_length).as_strings(reading)
+        return read_chunks(self.loaders(reading), start, self.reads_at_once(reading.tuning)).as_strings(reading)
 
     def chunks(self, reading: Reading[PlanType], start: PassStart) -> Chunks:
-        return read_chunks(self.loaders(reading), start, reading.tuning.cycle_length).parsed(reading)
+        return read_chunks(self.loaders(reading), start, self.reads_at_once(reading.tuning)).parsed(reading)
 
     def ways_to_speed_up(self, parser: Parser, tuning: Tuning) -> list[str]:
         is_mostly_parsing = tuning.parser != "compiled" and numeric_keys(parser) and not parser.decodes_one_by_one
