@@ -15,7 +15,8 @@ from keras_dsops.dataset.record_dataset import RecordDataset
 from keras_dsops.distribution.model import build_from_spec
 from keras_dsops.distribution.processes import ProcessDataset
 from keras_dsops.distribution.sized import SizedDataset
-from keras_dsops.keras_support.workers import StrategyWorkers, Workers
+from keras_dsops.keras_support.undistributed import is_sharded_by_keras
+from keras_dsops.keras_support.workers import StrategyWorkers, Workers, processes_under
 from keras_dsops.messages import differences, warn
 from keras_dsops.resuming import variables
 from keras_dsops.resuming.callback_states import CallbackStates
@@ -96,6 +97,8 @@ class Resume(keras.callbacks.Callback):
     def _find_workers(self) -> Workers:
         if isinstance(self._loop.dataset, ProcessDataset):
             return self._loop.dataset.shares.workers
+        if is_sharded_by_keras():
+            return processes_under(keras.distribution.distribution())
         return StrategyWorkers(getattr(self.model, "distribute_strategy", None))
 
     def _load_latest(self) -> Checkpoint | None:

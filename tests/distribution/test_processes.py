@@ -24,7 +24,7 @@ EXACT = [
     "split_model",
     "split_model_and_batch",
 ]
-COMPARED = [*EXACT, "batch_statistics"]
+COMPARED = [*EXACT, "batch_statistics", "split_model_resumed"]
 REFUSED = {
     "undistributed_with_a_short_batch": r"fixed size. Pass `keras_dsops\.distribute",
     "undistributed_and_shuffled_again": r"records would be lost. Pass `keras_dsops\.distribute",
@@ -101,6 +101,12 @@ def test_each_process_reads_its_share(reports, files):
 def test_without_distribute_each_record_comes_once(reports):
     for times_trained in values(reports[1:], "undistributed"):
         np.testing.assert_allclose(times_trained, np.ones(104), rtol=1e-5)
+
+
+def test_without_distribute_a_split_model_resumes(reports):
+    alone, *together = values(reports, "split_model_resumed")
+    for found in together:
+        assert_same_outcome(found, [[1], alone[1]], rtol=1e-4)
 
 
 @pytest.mark.parametrize("case", REFUSED)

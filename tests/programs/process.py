@@ -15,6 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_dsops import distribute, parsed_tfrecords
+from keras_dsops.callbacks import InputMonitor, Resume
 from keras_dsops.internals import keras_processes
 from tests.support import models
 from tests.support.models import Regressor, outcome
@@ -69,7 +70,7 @@ def short_batch():
 
 
 def one_row_left():
-    return trained(data_parallel(), batch_size=20)
+    return trained(data_parallel(), fit={"callbacks": [InputMonitor()]}, batch_size=20)
 
 
 def even_short_batch():
@@ -113,6 +114,15 @@ def split_model():
 def split_model_and_batch():
     *_, losses, errors, scores, predictions = trained(model_parallel(by_batch=2), two_layers, inputs="x")
     return losses, errors, scores, predictions
+
+
+def split_model_resumed():
+    """Without `distribute`: every process reads whole batches."""
+    model_parallel(by_batch=1)
+    for epochs in (1, 2):
+        train = data(inputs="x", remainder="drop")
+        history = two_layers().fit(train, epochs=epochs, callbacks=[Resume(DIRECTORY / f"{COUNT}", train)], verbose=0)
+    return history.epoch, history.history["loss"]
 
 
 def batch_statistics():
