@@ -24,7 +24,7 @@ class RecordBuffers(Buffers):
     """One window is served while the next is read."""
 
     def __init__(self) -> None:
-        super().__init__(spares=2)
+        super().__init__(spares=2, is_mapped=True)
 
     def lend(self, size: int) -> np.ndarray:
         """A tile may reach past the last record."""

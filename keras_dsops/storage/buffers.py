@@ -8,6 +8,9 @@ import numpy as np
 
 ALIGNMENT = 64
 
+_LARGE = 2**21
+_ALWAYS_MAPPED = 2**25
+
 
 def aligned_bytes(size: int) -> np.ndarray:
     """TensorFlow adopts an aligned array that a Python call returns, and copies any other."""
@@ -24,9 +27,13 @@ def watched_integer(value: int, on_release: Callable[[], object]) -> np.ndarray:
 
 
 class Buffers:
-    """Lends aligned bytes, and keeps up to `spares` that came back. The system would have to zero fresh ones."""
+    """Lends aligned bytes, and keeps up to `spares` that came back. The system would have to zero fresh ones.
 
-    def __init__(self, spares: int) -> None:
+    With `is_mapped`, a large one that is not kept goes straight back to the system.
+    """
+
+    def __init__(self, spares: int, is_mapped: bool = False) -> None:
+        self._least = _ALWAYS_MAPPED if is_mapped else 0
         self._idle: collections.deque[np.ndarray] = collections.deque(maxlen=spares)
 
     def lend(self, size: int) -> np.ndarray:
@@ -37,7 +44,9 @@ class Buffers:
             room = None
         if room is None or len(room) < size:
             del room
-            room = aligned_bytes(size + size // 16)
+            # glibc would keep a smaller block, once freed, in the heap of each thread that ever made one.
+            # The pages that are not written to cost nothing.
+            room = aligned_bytes(max(size + size // 16, self._least if size > _LARGE else 0))
         # Views of a slice would refer to `room`, and outlive the loan.
         weakref.finalize(lent := np.frombuffer(room.data, np.uint8, size), self._idle.append, room)
         return lent
