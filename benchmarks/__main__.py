@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 
-from benchmarks import breadth, first_epoch, scale, serial, throughput
+from benchmarks import breadth, choosing, first_epoch, scale, serial, throughput
 from benchmarks.confined import confinement
 from benchmarks.workloads import ROOT, WORKLOADS
 
@@ -16,6 +16,7 @@ def run_confined(module):
 
 SECTIONS = {name: functools.partial(throughput.workload_section, name) for name in WORKLOADS} | {
     "first-epoch": first_epoch.first_epoch_section,
+    "choosing": choosing.choosing_section,
     "features": breadth.features_section,
     "writer": breadth.writer_section,
     "serial": serial.serial_section,

@@ -58,6 +58,31 @@ def _table_pipelines(workload):
     }
 
 
+def filtered(workload, name, keeps):
+    """`Dataset.filter` takes one record at a time, and parses only what it tests. The other way masks whole batches."""
+    records, spec = _shuffled_records(workload, False), workload.spec
+
+    def parse(batch):
+        return to_element(workload, tf.io.parse_example(batch, spec))
+
+    def is_kept(serialized):
+        return keeps(tf.io.parse_example(serialized, {name: spec[name]})[name])
+
+    masked = records.batch(workload.batch_size).map(lambda batch: batch[is_kept(batch)], AUTO)
+    return {
+        "stock filter": records.filter(is_kept).batch(workload.batch_size).map(parse, AUTO).prefetch(AUTO),
+        "stock masked batches": masked.rebatch(workload.batch_size).map(parse, AUTO).prefetch(AUTO),
+    }
+
+
+def mixed(workload, sources, weights, steps):
+    """Serialized records are mixed, and then parsed a batch at a time. So the sources must have the same names."""
+    each = [tf.data.TFRecordDataset(files).shuffle(SHUFFLE_BUFFER).repeat() for files in sources]
+    batches = tf.data.Dataset.sample_from_datasets(each, weights).batch(workload.batch_size).take(steps)
+    parsed = batches.map(lambda batch: to_element(workload, tf.io.parse_example(batch, workload.spec)), AUTO)
+    return {"stock sample_from_datasets": parsed.prefetch(AUTO)}
+
+
 def decode_image(workload, record, dtype):
     features = tf.io.parse_single_example(record, workload.spec)
     image = tf.image.resize(tf.io.decode_jpeg(features["image"], 3), IMAGE_SIZE)

@@ -12,6 +12,7 @@ __all__ = [
     "Schema",
     "Service",
     "Skip",
+    "Split",
     "Tensor",
     "Tuning",
     "__version__",
@@ -22,6 +23,7 @@ __all__ = [
     "from_tfds",
     "infer_schema",
     "layers",
+    "mix",
     "ops",
     "parsed_tfrecords",
     "prepare_model",
@@ -45,13 +47,14 @@ if not _is_command_line():
     from keras_dsops.catalog.infer import infer_schema
     from keras_dsops.catalog.verify import verify
     from keras_dsops.dataset.factory import parsed_tfrecords
+    from keras_dsops.dataset.mixing import mix
     from keras_dsops.dataset.record_dataset import RecordDataset
     from keras_dsops.distribution.distribute import distribute
     from keras_dsops.distribution.model import prepare_model
     from keras_dsops.features.image import Image
     from keras_dsops.features.tensor import Tensor
     from keras_dsops.messages import DataError
-    from keras_dsops.options import Service, Skip, Tuning
+    from keras_dsops.options import Service, Skip, Split, Tuning
     from keras_dsops.records.framing import Damage
     from keras_dsops.schema.schema import Schema
     from keras_dsops.serving import export

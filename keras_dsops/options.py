@@ -1,11 +1,13 @@
 """Small, self-validating option sets for `parsed_tfrecords`."""
 
 import dataclasses
+import numbers
 
 from keras_dsops import threads
 from keras_dsops.messages import check_choice, check_int, check_seconds
 
 MAX_THREADS = 4096
+MAX_FOLDS = 10**6
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -63,6 +65,39 @@ class Skip:
 
     def __post_init__(self) -> None:
         check_int("max_records", self.max_records, 0, 2**62)
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """For `validation_split`: a fraction or a fold, of records or of groups.
+
+    >>> train, validation = parsed_tfrecords(files, validation_split=Split(0.2, by="user"), subset="both")
+
+    Args:
+        fraction: The share that is set aside for validation.
+        fold: In its place, `(k, n)` sets aside fold `k` of `n`, counted from 0.
+        by: A feature with one value a record. A record's side then depends on that value alone, so a group is never
+            on both sides, whatever the files' names or sharding.
+    """
+
+    fraction: float | None = None
+    _: dataclasses.KW_ONLY
+    fold: tuple[int, int] | None = None
+    by: str | None = None
+
+    def __post_init__(self) -> None:
+        if (self.fraction is None) == (self.fold is None):
+            raise ValueError("`Split` needs either a fraction or a fold, as in `Split(0.2)` or `Split(fold=(0, 5))`.")
+        if self.fold is None:
+            if not (isinstance(self.fraction, numbers.Real) and 1e-6 <= float(self.fraction) <= 1 - 1e-6):
+                raise ValueError(f"A `validation_split` must be between 0 and 1. Received: {self.fraction!r}")
+        elif isinstance(self.fold, tuple | list) and len(self.fold) == 2:
+            folds = check_int("fold[1]", self.fold[1], 2, MAX_FOLDS)
+            object.__setattr__(self, "fold", (check_int("fold[0]", self.fold[0], 0, folds - 1), folds))
+        else:
+            raise TypeError(f"`fold` must be a pair, as in `(0, 5)` for the first of five. Received: {self.fold!r}")
+        if not isinstance(self.by, str | None):
+            raise TypeError(f"`by` must be the name of one feature. Received: {self.by!r}")
 
 
 @dataclasses.dataclass(frozen=True)

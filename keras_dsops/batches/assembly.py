@@ -1,7 +1,7 @@
 """The stages of a pass that come after reading: decode, pad, pick roles, cut into batches, transform."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -16,14 +16,22 @@ from keras_dsops.decode.parser import Columns, Parser
 from keras_dsops.ops import stages
 from keras_dsops.ops.rows import row_count, rows_of
 from keras_dsops.options import Tuning, parallel_calls
-from keras_dsops.plan.window import Share
+from keras_dsops.plan.window import Epoch, Share
 
 
 class PassStart(NamedTuple):
-    """Where a pass starts, in the graph. Whatever is random in it follows from the epoch's seed and the step."""
+    """Where a pass starts, in the graph: the fields of an `Epoch`, and a step."""
 
     epoch_seed: tf.Tensor
     first_step: tf.Tensor
+    epoch_number: tf.Tensor | int = 0
+    run_seed: tf.Tensor | int = 0
+
+    def from_python(
+        self, generate: Callable[[Epoch, int], Iterator[Any]], spec: Any, eager: bool = False
+    ) -> tf.data.Dataset:
+        """What `generate` yields for the epoch and the first step. See `stages.from_python`."""
+        return stages.from_python(lambda seed, step, *rest: generate(Epoch(seed, *rest), step), self, spec, eager)
 
     def steps(self) -> tf.data.Dataset:
         """The number of each batch, to zip with batches that come in order."""
@@ -38,10 +46,15 @@ class Chunks(NamedTuple):
     """What a source gives. `to_columns` is kept apart so that it runs in one map with the stages after it."""
 
     dataset: tf.data.Dataset
-    to_columns: Callable[[Any], Columns]
+    to_columns: Callable[[Any], Any]
     has_control_flow: bool = False
 
-    def map(self, function: Callable[[Columns], Any], parser: Parser, tuning: Tuning) -> tf.data.Dataset:
+    def beside(self, values: tf.data.Dataset) -> "Chunks":
+        """Each chunk's columns in a pair with one of the values."""
+        pairs = tf.data.Dataset.zip({"chunk": self.dataset, "value": values})
+        return Chunks(pairs, lambda pair: (self.to_columns(pair["chunk"]), pair["value"]), self.has_control_flow)
+
+    def map(self, function: Callable[[Any], Any], parser: Parser, tuning: Tuning) -> tf.data.Dataset:
         return stages.apply(
             self.dataset,
             lambda chunk: function(self.to_columns(chunk)),
@@ -59,6 +72,7 @@ class Assembly:
         remainder: What becomes of the short last batch.
         feeds_model: Whether the batches must suit Keras's backend.
         drops_fillers: Whether the rows that `remainder="pad"` adds are taken out again at the end.
+        draws_by_step: Whether images draw anew for each step, as they must if an epoch repeats them.
     """
 
     parser: Parser
@@ -69,11 +83,18 @@ class Assembly:
     tuning: Tuning
     feeds_model: bool
     drops_fillers: bool
+    draws_by_step: bool
 
     def batches(self, chunks: Chunks, start: PassStart) -> tf.data.Dataset:
-        elements = chunks.map(lambda columns: self._element(columns, start.epoch_seed), self.parser, self.tuning)
+        if self.draws_by_step:  # A chunk is then one batch.
+            numbered = chunks.beside(start.steps())
+            elements = numbered.map(
+                lambda pair: self._element(pair[0], start.epoch_seed + pair[1]), self.parser, self.tuning
+            )
+        else:
+            elements = chunks.map(lambda columns: self._element(columns, start.epoch_seed), self.parser, self.tuning)
         batches = self.chunking.cut(elements)
-        size = None if self.remainder == "keep" else self.chunking.batch_rows
+        size = None if self.remainder == "keep" or not self.chunking.is_cut else self.chunking.batch_rows
         return stages.with_spec(batches, _with_batch_size(batches.element_spec, size))
 
     def transformed(self, batches: tf.data.Dataset) -> tf.data.Dataset:
@@ -98,7 +119,7 @@ class Assembly:
             return parts if len(parts) > 1 else parts[0]
         # Copies of real rows are valid for any lookup or decoder downstream, which zeros might not be.
         count = row_count(columns)
-        rows = tf.range(count + -count % self.chunking.batch_rows)
+        rows = tf.range(count + -count % (self.chunking.batch_rows if self.chunking.is_cut else 1))
         padded = tf.nest.map_structure(lambda column: tf.gather(column, rows % count), columns)
         x, y, *weight = self.roles.assemble(self.parser.finish(padded, epoch_seed))
         element = x, y, zero_weights(y, weight[0] if weight else None, rows < count)

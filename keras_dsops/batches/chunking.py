@@ -15,11 +15,15 @@ _LARGE_TENSOR_BYTES = 2**16
 
 @dataclasses.dataclass(frozen=True)
 class Chunking:
-    """A chunk is `batches` batches of `batch_rows` rows, each of which takes about `row_bytes` of memory."""
+    """A chunk is `batches` batches of `batch_rows` rows, each of which takes about `row_bytes` of memory.
+
+    A source of a mix has `is_cut` false. Its `batch_rows` is a mean, and its chunks are passed on whole, and in order.
+    """
 
     batch_rows: int
     row_bytes: int
     batches: int = 1
+    is_cut: bool = True
 
     @classmethod
     def within_budget(cls, batch_rows: int, row_bytes: int, tuning: Tuning, holds_windows: bool) -> "Chunking":
@@ -37,9 +41,14 @@ class Chunking:
     def batch_bytes(self) -> int:
         return self.batch_rows * self.row_bytes
 
+    @property
+    def elements(self) -> int:
+        """How many `cut` makes of a chunk."""
+        return self.batches if self.is_cut else 1
+
     def cut(self, chunks: tf.data.Dataset) -> tf.data.Dataset:
         """From chunks to batches. `rebatch` copies, but costs less for each tensor than slices do."""
-        if self.batches == 1:
+        if self.elements == 1:
             return chunks
         if self.batch_bytes < _LARGE_TENSOR_BYTES * len(tf.nest.flatten(chunks.element_spec)):
             return chunks.rebatch(self.batch_rows)

@@ -5,6 +5,8 @@ import itertools
 from collections.abc import Generator
 from typing import NoReturn
 
+import numpy as np
+
 from keras_dsops import storage
 from keras_dsops.messages import DataError
 from keras_dsops.plan.blocks import cut_at_marks
@@ -12,9 +14,20 @@ from keras_dsops.records import checksums, framing, index_store
 from keras_dsops.records.index import FileIndex
 
 
+def _marks_apart(index: FileIndex, size: int) -> np.ndarray:
+    return index.marks[cut_at_marks(index.marks["record"], index.marks["offset"], size)]
+
+
+def block_ranges(index: FileIndex, size: int) -> list[range]:
+    """The records of each block that `checked_blocks` gives."""
+    return [
+        range(*pair) for pair in itertools.pairwise(_marks_apart(index, size)["record"].tolist()) if pair[0] < pair[1]
+    ]
+
+
 def checked_blocks(index: FileIndex, size: int = framing.RUN_BYTES) -> Generator[tuple[range, bytes], None, None]:
     """The file in blocks of about `size` bytes: their records' numbers and frames. Raises if one has changed."""
-    marks = index.marks[cut_at_marks(index.marks["record"], index.marks["offset"], size)]
+    marks = _marks_apart(index, size)
     with contextlib.closing(storage.open_stream(index.path, index.compression, size)) as stream:
         for (first, offset, crc_before), (stop, end, crc_after) in itertools.pairwise(marks.tolist()):
             try:

@@ -24,7 +24,7 @@ class FaultLog:
         self._skip = skip
         self._lock = threading.Lock()
         self.faults: list[Damage] = []
-        self.lost = 0
+        self.lost = self._reported = 0
 
     def add(self, fault: Damage) -> None:
         if self._skip is None or fault.lost is None:
@@ -36,7 +36,8 @@ class FaultLog:
             raise DataError(f"More bad records than `{self._skip}` allows: at least {self.lost:,}.\n{self._listed()}")
 
     def report(self) -> None:
-        if self.faults:
+        if len(self.faults) > self._reported:
+            self._reported = len(self.faults)
             warn(f"Skipped {self.lost:,} bad record{'s' * (self.lost != 1)}:\n{self._listed()}")
 
     def _listed(self) -> str:
@@ -90,14 +91,29 @@ def refuse_unreadable(shards: Sequence[Shard], skip: Skip | None) -> None:
             log.add(fault)
 
 
-def exclude_misfits(shards: Sequence[Shard], needs: Sequence[Need], skip: Skip | None) -> tuple[list[Shard], FaultLog]:
-    log, checked = FaultLog(skip), []
+def refuse_misfits(shards: Sequence[Shard], needs: Sequence[Need]) -> None:
+    """For a dataset that is built, and so can leave out no more records."""
     for shard in shards:
-        excluded = []
-        for fault in shard.damage:
-            log.add(fault)
         for row, fault in misfits_in_file(shard, needs):
-            log.add(fault)
-            excluded.append(row)
-        checked.append(dataclasses.replace(shard, excluded=np.array(excluded, np.int64)))
-    return checked, log
+            if (kept := shard.keeps(row, 1)) is None or kept[0]:
+                raise DataError(f"{fault} `Skip` covers only the features that the dataset itself reads.")
+
+
+def log_damage(shards: Sequence[Shard], skip: Skip | None) -> FaultLog:
+    log = FaultLog(skip)
+    for fault in (fault for shard in shards for fault in shard.damage):
+        log.add(fault)
+    return log
+
+
+def exclude_misfits(shards: Sequence[Shard], needs: Sequence[Need], log: FaultLog) -> list[Shard]:
+    """A record that `where` has left out need not fit."""
+    checked = []
+    for shard in shards:
+        excluded = set(shard.excluded.tolist())
+        for row, fault in misfits_in_file(shard, needs):
+            if row not in excluded and shard.is_chosen(row):
+                log.add(fault)
+                excluded.add(row)
+        checked.append(dataclasses.replace(shard, excluded=np.array(sorted(excluded), np.int64)))
+    return checked

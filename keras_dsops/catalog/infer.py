@@ -21,5 +21,5 @@ def infer_schema(files: naming.Files) -> Schema:
     faults.refuse_unreadable(opened, None)
     evidence = gather_evidence(opened)
     schema = evidence.choose({}, evidence.available())
-    faults.exclude_misfits(opened, record_needs(schema), None)
+    faults.exclude_misfits(opened, record_needs(schema), faults.log_damage(opened, None))
     return schema

@@ -14,7 +14,7 @@ import numpy as np
 from keras_dsops import storage
 from keras_dsops.catalog import indexing
 from keras_dsops.messages import listing
-from keras_dsops.plan.split import Split
+from keras_dsops.plan.split import Side
 from keras_dsops.records import framing
 from keras_dsops.records.checksums import FRAME_OVERHEAD
 from keras_dsops.records.framing import Damage
@@ -32,8 +32,8 @@ _MIN_SAMPLE_BYTES = 2**15
 class Shard:
     """One file, and which of its records belong to the dataset.
 
-    `excluded` and the arguments of the methods count sound records only, as an index does. `rows` and `split` count
-    the lost ones too, so that losing a record moves no other.
+    `excluded`, `chosen` and the arguments of the methods count sound records only, as an index does. `rows` and
+    `split` count the lost ones too, so that losing a record moves no other.
 
     Attributes:
         path: Absolute.
@@ -45,6 +45,7 @@ class Shard:
         rows: If given, only these records are read.
         split: If given, only the records on its side are read.
         excluded: The sorted numbers of records that do not fit the schema, and are skipped.
+        chosen: If given, a bit for each record: whether `where` and a split by groups keep it.
     """
 
     path: str
@@ -56,25 +57,31 @@ class Shard:
     index: FileIndex | None = None
     declared_records: int | None = None
     rows: range | None = None
-    split: Split | None = None
+    split: Side | None = None
     excluded: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, np.int64))
     watch: Watch | None = None
+    chosen: np.ndarray | None = None
 
     def keeps(self, first: int, count: int, lost: int | None = None) -> np.ndarray | None:
         """Which of these records belong to the data set; `None` if that is plainly all.
 
         For records with no damage between them, `lost` may say how many were lost before. Otherwise `damage` does.
         """
-        if not (self.split or len(self.excluded) or self.rows is not None):
+        if not (self.split or len(self.excluded) or self.rows is not None or self.chosen is not None):
             return None
         if lost is None and self.damage and count:
-            numbers = self._numbers_in_file(np.arange(first, first + count))
+            numbers = self.numbers_in_file(np.arange(first, first + count))
             mask = self._selects(int(numbers[0]), int(numbers[-1] - numbers[0]) + 1)[numbers - numbers[0]]
         else:
             mask = self._selects(first + (lost or 0), count)
         low, high = np.searchsorted(self.excluded, [first, first + count])
         mask[self.excluded[low:high] - first] = False
+        if self.chosen is not None:
+            mask &= np.unpackbits(self.chosen[first // 8 :], count=first % 8 + count)[first % 8 :].view(bool)
         return mask
+
+    def is_chosen(self, record: int) -> bool:
+        return self.chosen is None or bool(self.chosen[record // 8] << record % 8 & 128)
 
     def _selects(self, first: int, count: int) -> np.ndarray:
         """Which records `split` and `rows` choose. Here `first` and `count` include lost ones."""
@@ -83,7 +90,7 @@ class Shard:
             mask[: max(self.rows.start - first, 0)] = mask[max(self.rows.stop - first, 0) :] = False
         return mask
 
-    def _numbers_in_file(self, sound_numbers: np.ndarray) -> np.ndarray:
+    def numbers_in_file(self, sound_numbers: np.ndarray) -> np.ndarray:
         sound_before, lost_before = self._gaps
         return sound_numbers + lost_before[np.searchsorted(sound_before, sound_numbers, "right")]
 
@@ -114,6 +121,11 @@ class Shard:
     def content_mark(self) -> int:
         """The checksum of its sound bytes, or with no index, only its size."""
         return int(self.index.marks["crc"][-1]) if self.index else self.size
+
+    @functools.cached_property
+    def num_records(self) -> int:
+        """Of a shard that is wholly surveyed."""
+        return self.kept_of(self.survey.records + self.survey.foreign)
 
     def kept_of(self, count: int) -> int:
         mask = self.keeps(0, count)
@@ -181,10 +193,14 @@ def content_facts(shards: Sequence[Shard]) -> dict[str, Any]:
         **({"lost_records": digest(lost)} if lost else {}),
         "files": len(shards),
         "file_contents": digest(contents),
-        "validation_split": split and split.fraction,
+        "validation_split": split and split.amount,
         "subset": split and split.subset,
+        "chosen_records": None if shards[0].chosen is None else digest([shard.chosen for shard in shards]),
     }
 
 
 def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=dict).encode()).hexdigest()[:16]
+    def plain(part: Any) -> Any:
+        return hashlib.sha256(part.data).hexdigest() if isinstance(part, np.ndarray) else dict(part)
+
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=plain).encode()).hexdigest()[:16]

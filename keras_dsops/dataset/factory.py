@@ -9,7 +9,7 @@ from keras_dsops import storage
 from keras_dsops.batches.roles import Selector
 from keras_dsops.catalog.shards import open_shards
 from keras_dsops.dataset.request import Request
-from keras_dsops.options import Service, Skip, Tuning
+from keras_dsops.options import Service, Skip, Split, Tuning
 from keras_dsops.records import naming
 
 
@@ -24,8 +24,10 @@ def parsed_tfrecords(
     remainder: str = "keep",
     shuffle: bool = True,
     seed: int | None = None,
-    validation_split: float | None = None,
+    where: Callable[..., Any] | None = None,
+    validation_split: float | Split | None = None,
     subset: str | None = None,
+    sample: Callable[..., Any] | str | None = None,
     transform: Callable[..., Any] | None = None,
     training: bool | None = None,
     cache: bool | storage.Path = False,
@@ -36,7 +38,7 @@ def parsed_tfrecords(
 ) -> Any:
     """Batches from TFRecord files, ready for `model.fit`.
 
-    Every record arrives exactly once an epoch, or there is an error that says why not.
+    Every record arrives exactly once an epoch, or as often as asked, or there is an error that says why not.
 
     >>> train = parsed_tfrecords("data/train-*", label="species", batch_size=256)
     >>> model.fit(train, epochs=5)
@@ -53,16 +55,22 @@ def parsed_tfrecords(
         remainder: The short last batch: `"keep"`, `"drop"`, or `"pad"` it with rows of zero weight.
         shuffle: A new order each epoch. `False`: file order, then record order.
         seed: Fixes the orders. `None` follows `keras.utils.set_random_seed`.
-        validation_split: The fraction of records set aside. The parts do not depend on `seed`.
+        where: A function from features to a boolean for each record, as in `lambda f: f["day"] < 20`. It gets NumPy
+            arrays of any stored features, a part of the data at a time. Text is `str`. A missing value is its default
+            in `features`, or else 0 or `""`; `f.has("day")` tests for one.
+        validation_split: The fraction of records set aside, or a `Split`. The parts do not depend on `seed`.
         subset: `"training"`, `"validation"`, or `"both"` for a pair whose second part is not shuffled.
+        sample: How often each training record comes in an epoch: a function like `where` that gives rates, or
+            `"balanced"` for an equal share of each class. A rate of 0.1 is a new tenth each epoch.
         transform: A function or Keras layer that is run on each batch of `x`. It gets `training`, if it takes that.
-        training: Whether this data is trained on, which switches `Image`'s randomness and `transform`'s. `None` is
-            true for shuffled data and false for a validation subset; on other data `transform` keeps its own default.
+        training: Whether this data is trained on, which switches `sample` and the randomness of `Image` and
+            `transform`. `None` is true for shuffled data and false for a validation subset; on other data
+            `transform` keeps its own default.
         cache: `True` keeps the parsed, decoded features in memory; a local directory keeps them on disk, for later
             runs too. The batches are the same as without it.
         on_error: `"raise"`, or `Skip(max_records=...)`.
         index: `"auto"` uses an index that exists, builds one for up to 8 GiB of local data, and else streams.
-            `True` and `False` force it. `cache` and `service` always build one.
+            `True` and `False` force it. `where`, `sample`, `Split(by=)`, `cache` and `service` always build one.
         service: The address of a tf.data service, or a `Service`, whose workers then read, decode and transform.
         tuning: A `Tuning`.
 

@@ -1,18 +1,20 @@
 """`RecordDataset`."""
 
 import dataclasses
+import functools
 from typing import Any, TypeVar
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from keras_dsops import internals
 from keras_dsops.batches.chunking import bulk_rows
 from keras_dsops.batches.roles import Roles, Selector, names_in
+from keras_dsops.catalog.choosing import whole_column
 from keras_dsops.dataset.derived import DerivedDataset
 from keras_dsops.decode.parser import Parser
 from keras_dsops.keras_support import preprocessing, undistributed
-from keras_dsops.messages import listing
 from keras_dsops.passes.cursor import Cursor
 from keras_dsops.passes.graph import passes
 from keras_dsops.passes.iterator import BatchIterator
@@ -25,7 +27,7 @@ _Layer = TypeVar("_Layer")
 
 
 class RecordDataset(DerivedDataset):
-    """The `tf.data.Dataset` that `parsed_tfrecords` returns. Each pass over it is the next epoch."""
+    """The `tf.data.Dataset` that `parsed_tfrecords` and `mix` return. Each pass over it is the next epoch."""
 
     class_names: list[str] | None = None
 
@@ -33,6 +35,7 @@ class RecordDataset(DerivedDataset):
         self._recipe, self._cursor = recipe, cursor
         self._positions = Positions(recipe, cursor)
         self._unpadded: RecordDataset | None = None
+        self._indexed_twin: RecordDataset | None = None
         needs_agreement = undistributed.is_sharded_by_keras() and recipe.plan.batching.shuffle and not cursor.is_seeded
         check = _refuse_unagreed_order if needs_agreement else None
         super().__init__(passes(cursor, recipe.one_pass, recipe.plan.steps, check))
@@ -45,7 +48,7 @@ class RecordDataset(DerivedDataset):
 
     @property
     def num_records(self) -> int | None:
-        """The number of records, with any that `remainder="drop"` leaves out; `None` if it is unknown."""
+        """The records in an epoch, with any that `remainder="drop"` leaves out; `None` if it is unknown."""
         return self._traits.num_records
 
     def __iter__(self) -> Any:
@@ -104,26 +107,58 @@ class RecordDataset(DerivedDataset):
         return preprocessing.feature_space(self._only(None))
 
     def _only(self, inputs: Selector | None) -> tf.data.Dataset:
-        recipe = self._recipe
-        inputs = inputs or recipe.roles.inputs
-        parser = Parser(self.schema.select(names_in(inputs, "inputs")), never_empty=recipe.parser.never_empty)
-        only = dataclasses.replace(
-            recipe, source=recipe.source.direct(), parser=parser, roles=Roles(inputs), transform=None, feeds_model=False
-        ).rebatched(batch_size=bulk_rows(recipe.row_bytes), remainder="keep", shuffle=False)
-        return RecordDataset(only, Cursor(0, True))
+        """Each record once, whatever `sample` and a mix's weights say, so that a vocabulary misses none."""
+        each = [RecordDataset(_inputs_in_bulk(recipe, inputs), Cursor(0, True)) for recipe in self._recipe.ingredients]
+        return functools.reduce(tf.data.Dataset.concatenate, each)
+
+    def column(self, name: str) -> np.ndarray:
+        """Any stored feature of the dataset's records, in file order, which is that of `predict` with `shuffle=False`.
+
+        >>> table = pandas.DataFrame({"id": test.column("id"), "score": model.predict(test)[:, 0]})
+
+        Each record is there once, whatever `sample` says. Text is `str`, and lists of varying length are an array of
+        arrays. The first call for a feature reads the files, and builds their index if they have none.
+        """
+        if self._traits.is_mixed:
+            raise ValueError("A mix has no file order. Call `column` on each of its datasets.")
+        if not isinstance(name, str):
+            raise TypeError(f"`name` must be that of one feature. Received: {name!r}")
+        recipe = self._indexed("`column`")._recipe
+        return whole_column(recipe.catalog, name, recipe.source.shards)
+
+    def _indexed(self, user: str) -> "RecordDataset":
+        """Itself, or if its files are streamed, the same call's result once they have an index."""
+        if self._traits.can_seek:
+            return self
+        if self._recipe.twin is None:
+            raise ValueError(f"{user} needs an index of the files. Build the dataset without `index=False`.")
+        self._indexed_twin = self._indexed_twin or RecordDataset(self._recipe.twin(), Cursor(0, True))
+        return self._indexed_twin
 
     def describe(self) -> str:
         """What is read and how, for people. The wording may change."""
         recipe, batching = self._recipe, self._traits.batching
         lines = {
-            **recipe.source.describe(),
+            **recipe.describe(),
             "records": "unknown" if self.num_records is None else f"{self.num_records:,}, in {len(self):,} batches",
             "batch_size": f"{batching.batch_size}, remainder={batching.remainder!r}",
             "order": f"shuffled each epoch, seed {self._cursor.seed}" if batching.shuffle else "as in the files",
-            **{role: _brief(selector) for role, selector in vars(recipe.roles).items() if selector is not None},
         }
         skipped = [f"skipped: {fault}" for fault in recipe.skipped]
         return "\n".join([*(f"{name}: {text}" for name, text in lines.items()), *skipped, "", str(self.schema)])
+
+
+def _inputs_in_bulk(recipe: Recipe, inputs: Selector | None) -> Recipe:
+    inputs = inputs or recipe.roles.inputs
+    return dataclasses.replace(
+        recipe,
+        source=recipe.source.direct(),
+        sample=None,
+        parser=Parser(recipe.parser.schema.select(names_in(inputs, "inputs")), never_empty=recipe.parser.never_empty),
+        roles=Roles(inputs),
+        transform=None,
+        feeds_model=False,
+    ).rebatched(batch_size=bulk_rows(recipe.row_bytes), remainder="keep", shuffle=False)
 
 
 def _refuse_unagreed_order(cursor: Cursor) -> None:
@@ -134,8 +169,3 @@ def _refuse_unagreed_order(cursor: Cursor) -> None:
             "Each process shuffles by a seed of its own, so records would be lost. Give `parsed_tfrecords` a `seed`, "
             "or pass `keras_dsops.distribute(dataset, distribution)`."
         )
-
-
-def _brief(selector: Selector) -> str:
-    is_plain_dict = isinstance(selector, dict) and all(key == name for key, name in selector.items())
-    return f"a dict of {listing(selector)}" if is_plain_dict else repr(selector)

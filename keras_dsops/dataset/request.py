@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import numbers
 import random
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,6 +10,9 @@ from keras_dsops import storage
 from keras_dsops.batches.roles import Roles, Selector, names_in
 from keras_dsops.batches.transform import TAKE_TRAINING, Transform
 from keras_dsops.catalog import faults
+from keras_dsops.catalog.choosing import Chooser
+from keras_dsops.catalog.classes import warn_of_unmixed_classes
+from keras_dsops.catalog.columns import Catalog
 from keras_dsops.catalog.evidence import gather_evidence
 from keras_dsops.catalog.shards import Shard, describe_files
 from keras_dsops.dataset.record_dataset import RecordDataset
@@ -18,10 +20,10 @@ from keras_dsops.decode.parser import Parser
 from keras_dsops.features.kinds import feature_of
 from keras_dsops.internals.keras_requests import requests_are_visible
 from keras_dsops.messages import DataError, check_choice, check_int, listing, warn
-from keras_dsops.options import Service, Skip, Tuning
+from keras_dsops.options import Service, Skip, Split, Tuning
 from keras_dsops.passes.cursor import Cursor
-from keras_dsops.passes.recipe import Recipe
-from keras_dsops.plan.split import Split
+from keras_dsops.passes.recipe import Recipe, plan_for
+from keras_dsops.plan.epoch import EpochPlan
 from keras_dsops.plan.window import Batching
 from keras_dsops.schema.assumptions import Assumptions
 from keras_dsops.schema.inference import Evidence
@@ -44,8 +46,10 @@ class Request:
     remainder: str
     shuffle: bool
     seed: int | None
-    validation_split: float | None
+    where: Callable[..., Any] | None
+    validation_split: float | Split | None
     subset: str | None
+    sample: Callable[..., Any] | str | None
     transform: Callable[..., Any] | None
     training: bool | None
     cache: bool | storage.Path
@@ -78,36 +82,62 @@ class Request:
             raise ValueError(f'`on_error` must be "raise" or `Skip(max_records=...)`. Received: {self.on_error!r}')
         if not isinstance(self.tuning, Tuning | None):
             raise TypeError(f"`tuning` must be a `Tuning`. Received: {self.tuning!r}")
-        _ = self.source_options  # They check themselves.
-        if self.validation_split is not None or self.subset is not None:
-            fraction = self.validation_split
-            if not (isinstance(fraction, numbers.Real) and 1e-6 <= float(fraction) <= 1 - 1e-6):
-                raise ValueError(f"`subset` needs a `validation_split` between 0 and 1. Received: {fraction!r}")
+        if not (self.where is None or callable(self.where)):
+            raise TypeError(f"`where` must be a function, as in `lambda f: f['day'] < 20`. Received: {self.where!r}")
+        if not (
+            self.sample is None or callable(self.sample) or (isinstance(self.sample, str) and self.sample == "balanced")
+        ):
+            raise ValueError(
+                '`sample` must be "balanced" or a function that gives rates, as in `lambda f: 0.1` for a new tenth '
+                f"each epoch. Received: {self.sample!r}"
+            )
+        if self.split:
             check_choice("subset", self.subset, ("training", "validation", "both"))
+        elif self.subset is not None:
+            raise ValueError("`subset` needs a `validation_split` between 0 and 1, or a `Split`. Received: None")
+        _ = self.source_options  # They check themselves.
+
+    @functools.cached_property
+    def split(self) -> Split | None:
+        return (
+            self.validation_split if isinstance(self.validation_split, Split | None) else Split(self.validation_split)
+        )
+
+    @property
+    def _sample(self) -> Callable[..., Any] | str | None:
+        """`sample`, unless no subset is trained on."""
+        return self.sample if self._is_training(self.subset) else None
 
     @functools.cached_property
     def source_options(self) -> SourceOptions:
         service = self.service if isinstance(self.service, Service | None) else Service(self.service)
         skip = self.on_error if isinstance(self.on_error, Skip) else None
-        return SourceOptions(self.index, self.cache, service, self.tuning or Tuning(), skip)
+        reads_columns = any(given is not None for given in (self.where, self._sample, self.split and self.split.by))
+        return SourceOptions(self.index, self.cache, service, self.tuning or Tuning(), skip, reads_columns)
 
     def datasets(self, open_shards: Callable[[SourceOptions], Sequence[Shard]], stored: Schema | None = None) -> Any:
         recipe_of = self._recipes(open_shards(self.source_options), stored)
         seed = random.randrange(2**31) if self.seed is None else int(self.seed)
 
-        def streamed_twin(subset: str | None, shuffle: bool) -> Recipe:
+        def twin(subset: str | None, shuffle: bool, index: bool) -> Recipe:
             tuning = dataclasses.replace(self.source_options.tuning, reader="fast")
-            twin = dataclasses.replace(self, index=False, cache=False, service=None, tuning=tuning)
-            return twin._recipes(open_shards(twin.source_options), stored)(subset, shuffle)
+            other = dataclasses.replace(self, index=index, cache=False, service=None, tuning=tuning)
+            with storage.listing_once():
+                return other._recipes(open_shards(other.source_options), stored)(subset, shuffle)
 
         def dataset(subset: str | None, shuffle: bool) -> RecordDataset:
-            twin = functools.partial(streamed_twin, subset, shuffle)
-            recipe = dataclasses.replace(recipe_of(subset, shuffle), streamed_twin=twin)
+            recipe = recipe_of(subset, shuffle)
+            if not (self.source_options.reads_columns or self.index is False):
+                recipe = dataclasses.replace(
+                    recipe, twin=functools.partial(twin, subset, shuffle, not recipe.source.can_seek)
+                )
             built = RecordDataset(recipe, Cursor(seed, self.seed is not None))
             if recipe.transform and recipe.transform.is_random:
                 _warn_of_unwanted_randomness(recipe.training)
             return built
 
+        if self.sample is not None and self._is_training(self.subset) is None:
+            warn("`sample` is only for training, so it is off on unshuffled data. Pass `training=True` or `False`.")
         if self.remainder == "pad" and not requests_are_visible():
             warn(
                 "This version of Keras does not show what it reads a dataset for, so `evaluate` and `predict` will "
@@ -124,21 +154,30 @@ class Request:
         evidence = gather_evidence(shards, stored)
         if not evidence.survey.records:
             raise DataError(f"There are no records in {describe_files(shards)}.")
-        roles, schema, assumptions = self._choose_features(evidence)
+        roles, schema, assumptions, gaps = self._choose_features(evidence)
         never_empty = evidence.survey.never_empty()
-        shards, skipped = faults.exclude_misfits(shards, record_needs(schema), options.skip)
-        skipped.report()
+        catalog, skipped = Catalog(shards, evidence, self.features or {}), faults.log_damage(shards, options.skip)
+        chooser = Chooser(catalog, skipped, self.where, self.split, self._sample, self.label)
+        shards = chooser.kept(shards)
+        _warn_of_gaps(gaps - chooser.without_gaps(gaps, shards))
+        shards = chooser.fitting(shards, record_needs(schema))
 
         def recipe(subset: str | None, shuffle: bool) -> Recipe:
-            split = Split(float(self.validation_split), subset) if subset and self.validation_split else None
-            part = [dataclasses.replace(shard, split=split) for shard in shards]
-            batching, training = Batching(int(self.batch_size), self.remainder, shuffle), self._is_training(subset)
-            _refuse_empty(part, batching, subset)
+            part, sample, training = chooser.side(shards, subset), None, self._is_training(subset)
+            _refuse_empty(part, subset)
+            if training:
+                part, sample = chooser.sampled(part)
+            skipped.report()
+            batching = Batching(int(self.batch_size), self.remainder, shuffle)
+            _refuse_no_batch(sample.rows if sample else _records_up_to(batching.batch_size, part), batching)
             parser = Parser(schema, bool(training), never_empty)
             source = options.source(part, parser, assumptions)
+            plan = plan_for(source, batching, sample)
+            if training and isinstance(self.label, str) and isinstance(plan, EpochPlan):
+                warn_of_unmixed_classes(catalog, self.label, part, plan)
             transform = None if self.transform is None else Transform(self.transform, training)
             return Recipe(
-                source, source.plan(batching), skipped.faults, parser, roles, training, transform, options.tuning
+                source, plan, sample, catalog, skipped.faults, parser, roles, training, transform, options.tuning
             )
 
         return recipe
@@ -149,7 +188,8 @@ class Request:
             return False
         return (self.shuffle or None) if self.training is None else self.training
 
-    def _choose_features(self, evidence: Evidence) -> tuple[Roles, Schema, Assumptions]:
+    def _choose_features(self, evidence: Evidence) -> tuple[Roles, Schema, Assumptions, set[str]]:
+        """Last come the features whose gaps are filled unasked."""
         given = self.features or {}
         targets = names_in(self.label, "label") + names_in(self.sample_weight, "sample_weight")
         inputs = self.inputs or {name: name for name in given or evidence.available() if name not in targets}
@@ -160,15 +200,19 @@ class Request:
         optional = set(schema) - required_by(schema)
         filled = {name for name in optional if name not in given and feature_of(name, schema[name]).has_default}
         survey = evidence.survey
-        if missing := sorted(name for name in filled if survey.missing(name)):
-            warn(
-                f"Missing from some records, and filled with 0, 0.0 or b'': {listing(missing, 50)}. "
-                "For another value, pass `features={**infer_schema(files), name: spec_with_default}`."
-            )
+        gaps = {name for name in filled if survey.missing(name)}
         known = None if self.features or self.inputs or evidence.is_described else {*survey.names, *schema}
         filled |= {name for name in targets if name in optional and may_fill_unasked(schema[name])}
         assumed_present = {name for name in filled if not survey.missing(name)}
-        return Roles(inputs, self.label, self.sample_weight), schema, Assumptions(assumed_present, known)
+        return Roles(inputs, self.label, self.sample_weight), schema, Assumptions(assumed_present, known), gaps
+
+
+def _warn_of_gaps(names: set[str]) -> None:
+    if names:
+        warn(
+            f"Missing from some records, and filled with 0, 0.0 or b'': {listing(sorted(names), 50)}. "
+            "For another value, pass `features={**infer_schema(files), name: spec_with_default}`."
+        )
 
 
 def _warn_of_unwanted_randomness(training: bool | None) -> None:
@@ -181,13 +225,21 @@ def _warn_of_unwanted_randomness(training: bool | None) -> None:
         warn(f"`transform` is random even on data that is not for training. {TAKE_TRAINING}")
 
 
-def _refuse_empty(shards: Sequence[Shard], batching: Batching, subset: str | None) -> None:
+def _records_up_to(limit: int, shards: Sequence[Shard]) -> int:
+    """`limit` if they have more, or if that is not known."""
     records = 0
     for shard in shards:
         stored = shard.survey.records + shard.survey.foreign if shard.is_surveyed else shard.declared_records
-        if stored is None or (records := records + shard.kept_of(stored)) >= batching.batch_size:
-            return
-    if not records:
+        if stored is None or (records := records + shard.kept_of(stored)) >= limit:
+            return limit
+    return records
+
+
+def _refuse_empty(shards: Sequence[Shard], subset: str | None) -> None:
+    if not _records_up_to(1, shards):
         raise DataError(f"No records of {describe_files(shards)} are left for {subset or 'the dataset'}.")
+
+
+def _refuse_no_batch(records: int, batching: Batching) -> None:
     if not batching.steps_for(records):
         raise DataError(f'`remainder="drop"` leaves nothing of {records} records at batch_size={batching.batch_size}.')

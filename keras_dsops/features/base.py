@@ -5,10 +5,12 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Protocol
 
+import numpy as np
 import tensorflow as tf
 
 from keras_dsops.features.needs import Need
 from keras_dsops.records.survey import Survey
+from keras_dsops.records.values import Values
 
 
 class Samples(Protocol):
@@ -62,6 +64,15 @@ class Feature(abc.ABC):
 
     def finish(self, column: Any) -> Any:
         return column.to_tensor() if isinstance(column, tf.RaggedTensor) else column
+
+    def as_array(self, values: Values) -> np.ndarray:
+        """An entry for each record, for `where`, `sample` and `column`. By default, a list of the stored values."""
+        return values.lists()
+
+    @property
+    def padding(self) -> Any:
+        """What `finish` pads with; `None` for 0 or an empty string."""
+        return None
 
     def normalised(self) -> Any:
         """The spec, checked and in one comparable form."""

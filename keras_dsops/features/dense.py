@@ -4,12 +4,14 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from keras_dsops.features.base import Feature
 from keras_dsops.features.needs import Need, dense_need, filled_key
 from keras_dsops.features.shaping import in_steps, shaped
 from keras_dsops.ops import specs
+from keras_dsops.records.values import Values
 
 
 class Fixed(Feature):
@@ -24,6 +26,9 @@ class Fixed(Feature):
 
     def column(self, parsed: Mapping[str, Any], epoch_seed: tf.Tensor | None = None) -> Any:
         return shaped(parsed[filled_key(self.name) if self.has_default else self.name], self.spec.shape)
+
+    def as_array(self, values: Values) -> np.ndarray:
+        return values.rows(self.spec.shape, self.needs()[0].default)
 
     def describe(self) -> tuple[str, str]:
         return str(self.spec.shape), f"default {self.spec.default_value!r}" if self.has_default else ""
@@ -55,6 +60,13 @@ class PaddedSteps(Feature):
 
     def finish(self, column: Any) -> Any:
         return column.to_tensor(specs.padding_value(self.spec))
+
+    def as_array(self, values: Values) -> np.ndarray:
+        return values.lists(self.spec.shape)
+
+    @property
+    def padding(self) -> Any:
+        return self.spec.default_value
 
     def describe(self) -> tuple[str, str]:
         return str([None, *self.spec.shape]), "padded"

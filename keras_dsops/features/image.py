@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from keras_dsops.features.base import Encoded, Samples, item_of
@@ -12,6 +13,7 @@ from keras_dsops.features.needs import Need
 from keras_dsops.features.pixels import decode_images
 from keras_dsops.kernels.layouts import BYTES
 from keras_dsops.messages import DataError, check_choice, check_int
+from keras_dsops.records.values import Values
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,6 +77,9 @@ class ImageFeature(Encoded):
 
     def decode(self, encoded: tf.Tensor, epoch_seed: tf.Tensor | None) -> Any:
         return decode_images(self.name, self.spec, encoded, epoch_seed, isinstance(self.spec, UnconvertedImage))
+
+    def as_array(self, values: Values) -> np.ndarray:
+        return values.rows([], None)
 
     def describe(self) -> tuple[str, str]:
         return str([*(self.spec.size or (None, None)), self.spec.channels]), "image"

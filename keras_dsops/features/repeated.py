@@ -40,6 +40,10 @@ class RepeatedFeature(Feature):
     def finish(self, column: Any) -> Any:
         return self.item.finish(column)
 
+    @property
+    def padding(self) -> Any:
+        return self.item.padding
+
     def describe(self) -> tuple[str, str]:
         shape, remark = self.item.describe()
         return f"{self.spec.length or 'any number'} of {shape}", remark

@@ -17,6 +17,7 @@ from keras_dsops.kernels.layouts import BYTES
 from keras_dsops.messages import DataError, check_choice, check_int
 from keras_dsops.ops.common import require, scope_for
 from keras_dsops.ops.specs import MAX_VALUES
+from keras_dsops.records.values import Values
 
 LIST_ENCODINGS = {"int64_list": tf.int64, "float_list": tf.float32, "bytes_list": tf.string}
 LIST_ENCODING_OF = {dtype: encoding for encoding, dtype in LIST_ENCODINGS.items()}
@@ -119,6 +120,19 @@ class TensorFeature(Encoded):
         dense = column.to_tensor(self._filled([]), shape=tf.concat([shape[:1], tf.maximum(shape[1:], 1)], 0))
         return tf.ensure_shape(dense, column.shape)
 
+    def as_array(self, values: Values) -> np.ndarray:
+        spec = self.spec
+        if self._list_dtype is None:
+            values = _decoded_values(self.name, spec, values)
+        elif spec.dtype != "string":
+            values = Values(values.counts, values.items.astype(self.dtype.as_numpy_dtype))
+        default = None if spec.default_value is None else [spec.default_value]
+        return values.lists(spec.step_shape) if spec.varies else values.rows(spec.shape, default)
+
+    @property
+    def padding(self) -> Any:
+        return self.spec.default_value
+
     def describe(self) -> tuple[str, str]:
         return str(list(self.spec.shape)), "padded" if self.spec.varies else ""
 
@@ -188,6 +202,25 @@ def _from_raw_bytes(name: str, spec: Tensor, encoded: tf.Tensor) -> Any:
     data = tf.reshape(data, [-1, *spec.step_shape, *[dtype.size] * (dtype.size > 1)])
     values = tf.cast(data, dtype) if dtype.is_bool else tf.bitcast(data, dtype)
     return tf.RaggedTensor.from_row_lengths(values, lengths // size, validate=False) if spec.varies else values
+
+
+def _decoded_values(name: str, spec: Tensor, encoded: Values) -> Values:
+    """Each record has one string, or none."""
+    strings, dtype = encoded.as_bytes().tolist(), tf.as_dtype(spec.dtype)
+    if spec.encoding == "serialized":
+        arrays = [tf.io.parse_tensor(string, dtype).numpy() for string in strings]
+        sizes, items = np.array([np.size(array) for array in arrays], np.int64), np.zeros(0, dtype.as_numpy_dtype)
+        items = np.concatenate([items, *(np.array(array, items.dtype).ravel() for array in arrays)])
+        fits = sizes % spec.step_size == 0 if spec.varies else sizes == spec.step_size
+    else:
+        lengths, step_bytes = np.fromiter(map(len, strings), np.int64), spec.step_size * dtype.size
+        fits = lengths % step_bytes == 0 if spec.varies else lengths == step_bytes
+        sizes, items = lengths // dtype.size, np.frombuffer(b"".join(strings * bool(fits.all())), dtype.as_numpy_dtype)
+    if not fits.all():
+        raise DataError(f"A record's {name!r} is not {spec.dtype} of shape {spec.shape}. Correct it, or `features`.")
+    counts = encoded.counts.astype(np.int64)
+    counts[counts > 0] = sizes
+    return Values(counts, items)
 
 
 def _cast(name: str, values: tf.Tensor, dtype: tf.DType) -> tf.Tensor:

@@ -118,7 +118,9 @@ def _needs_full_batches(model: keras.Model, offer: Offer) -> str | None:
 
 
 def _check_order(request: KerasRequest, traits: Traits) -> None:
-    if request.purpose == "predict" and (traits.batching.shuffle or not traits.is_deterministic):
+    if request.purpose == "predict" and traits.is_mixed:
+        warn("`predict` was given a mix, which has other records on every pass. Predict on each of its datasets.")
+    elif request.purpose == "predict" and (traits.batching.shuffle or not traits.is_deterministic):
         fix = "`shuffle=False`" if traits.is_deterministic else "`shuffle=False` and `Tuning(deterministic=True)`"
         warn(
             "`predict` was given data in a new order on every pass, so its rows match neither the files nor any "
@@ -128,6 +130,11 @@ def _check_order(request: KerasRequest, traits: Traits) -> None:
         warn(
             f"Random augmentation is on in the data given to `{request.purpose}`, since that counts as training data. "
             "Build the dataset with `training=False`."
+        )
+    elif request.purpose != "fit" and traits.is_sampled:
+        warn(
+            f"`sample` repeats or leaves out records in the data given to `{request.purpose}`, since that counts as "
+            "training data. Build the dataset with `training=False`."
         )
 
 

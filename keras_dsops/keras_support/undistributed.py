@@ -10,7 +10,7 @@ from keras_dsops.passes.positions import Positions
 
 DISTRIBUTE = "Pass `keras_dsops.distribute(dataset, distribution)` in its place."
 
-_FACTS_OF_RECORDS = ("file_contents", "subset", "validation_split")
+_FACTS_OF_RECORDS = ("file_contents", "subset", "validation_split", "chosen_records")
 
 
 def is_sharded_by_keras() -> bool:

@@ -11,9 +11,8 @@ import threading
 import weakref
 from collections.abc import Iterator
 
-import numpy as np
-
 from keras_dsops.plan import hashing
+from keras_dsops.plan.window import Epoch
 
 
 @dataclasses.dataclass(eq=False)
@@ -90,8 +89,8 @@ class Cursor:
             # Other passes began inside the current one. Those that are still open keep their epochs.
             return 1 + max(each.epoch for each in [current, *self._counted] if each is current or each.is_open), 0
 
-    def begin_pass(self) -> tuple[np.int64, np.int64]:
-        """The seed from which the epoch's order follows, and the first step."""
+    def begin_pass(self) -> tuple[Epoch, int]:
+        """The epoch and the first step."""
         with self._lock:
             epoch, step = self.next_start()
             if self._free_passes:
@@ -100,7 +99,7 @@ class Cursor:
                 self._newest = self._last_read = Pass(epoch, step)
                 self.epoch, self.step = self._following_epoch or epoch + 1, 0
                 self._following_epoch, self._is_aimed = None, False
-            return np.int64(hashing.derive(self.seed, epoch)), np.int64(step)
+            return Epoch(hashing.derive(self.seed, epoch), epoch, hashing.derive(self.seed, "run")), step
 
     @contextlib.contextmanager
     def free_pass(self) -> Iterator[None]:

@@ -25,16 +25,16 @@ def passes(
     owner = FunctionOwner()
     weak_owner = weakref.proxy(owner)
 
-    def begin_pass() -> tuple[np.ndarray, np.int64]:
+    def begin_pass() -> list[np.ndarray | np.int64]:
         if check:
             check(cursor)
-        epoch_seed, first_step = cursor.begin_pass()
+        epoch, first_step = cursor.begin_pass()
         # The pass's stages hold its seed, so their threads keep the functions even if the dataset goes first.
-        return weak_owner.kept_alive_by(int(epoch_seed)), first_step
+        return [weak_owner.kept_alive_by(epoch.seed), *map(np.int64, (first_step, epoch.number, epoch.run_seed))]
 
     def begin(_: tf.Tensor) -> tf.data.Dataset:
-        epoch_seed, first_step = call_python(begin_pass, [], [tf.int64, tf.int64])
-        return build(PassStart(tf.reshape(epoch_seed, []), tf.reshape(first_step, [])))
+        fields = call_python(begin_pass, [], [tf.int64] * len(PassStart._fields))
+        return build(PassStart(*(tf.reshape(field, []) for field in fields)))
 
     with internals.tracing(own_code=True), owner.collecting():
         dataset = stages.flat_map(

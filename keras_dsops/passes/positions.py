@@ -1,15 +1,14 @@
 """A place in a dataset's epochs, as a small JSON value."""
 
-import dataclasses
 from typing import Any
 
-from keras_dsops.catalog.shards import digest
 from keras_dsops.messages import check_int, differences, warn
 from keras_dsops.passes.cursor import Cursor
 from keras_dsops.passes.recipe import Recipe
-from keras_dsops.schema.schema import canonical
 
 VERSION = 1
+
+_OPTIONAL_FACTS = dict.fromkeys(("chosen_records", "sample"))  # A position leaves them out if they are `None`.
 
 
 class Positions:
@@ -25,16 +24,7 @@ class Positions:
     @property
     def facts(self) -> dict[str, Any]:
         """All but the seed that decides which values each batch holds."""
-        return self._facts_of(self._ordering)
-
-    @staticmethod
-    def _facts_of(recipe: Recipe) -> dict[str, Any]:
-        return {
-            **recipe.source.facts(),
-            "features": digest([canonical(recipe.parser.schema), vars(recipe.roles)]),
-            **dataclasses.asdict(recipe.plan.batching),
-            "memory_budget": int(recipe.tuning.memory_budget),
-        }
+        return self._ordering.facts()
 
     @property
     def known_steps(self) -> int | None:
@@ -53,9 +43,7 @@ class Positions:
 
     @property
     def cause_of_unfixed_order(self) -> str | None:
-        if not self._recipe.tuning.deterministic:
-            return "`Tuning(deterministic=False)`"
-        return self._recipe.source.cause_of_unfixed_order(self._recipe.plan.batching)
+        return self._recipe.cause_of_unfixed_order
 
     def refuse_unfixed_order(self) -> None:
         if cause := self.cause_of_unfixed_order:
@@ -65,7 +53,8 @@ class Positions:
             )
 
     def describe(self, epoch: int, step: int) -> dict[str, Any]:
-        return {"version": VERSION, "seed": self.cursor.seed, "epoch": epoch, "step": step, "data": self.facts}
+        facts = {name: value for name, value in self.facts.items() if value or name not in _OPTIONAL_FACTS}
+        return {"version": VERSION, "seed": self.cursor.seed, "epoch": epoch, "step": step, "data": facts}
 
     def current(self, steps: int | None) -> dict[str, Any]:
         self.refuse_unfixed_order()
@@ -91,8 +80,8 @@ class Positions:
             raise ValueError(f"The position has version {position['version']!r}, not {VERSION}. Upgrade keras_dsops.")
         seed, steps = check_int("seed", position["seed"], -(2**63), 2**64 - 1), self._recipe.plan.steps
         ordering = self._recipe if position["data"].get("indexed", True) else self._streamed_twin()
-        current = self._facts_of(ordering) | {"seed": self.cursor.seed if self.cursor.is_seeded else seed}
-        saved, step = position["data"] | {"seed": seed}, position["step"]
+        current = ordering.facts() | {"seed": self.cursor.seed if self.cursor.is_seeded else seed}
+        saved, step = _OPTIONAL_FACTS | position["data"] | {"seed": seed}, position["step"]
         if "lost_records" in current and "lost_records" not in saved:
             warn(
                 "This position is from release 0.1.0, in which a damaged record moved others in or out of a split. "
@@ -114,9 +103,9 @@ class Positions:
 
     def _streamed_twin(self) -> Recipe:
         recipe = self._recipe
-        if not (recipe.source.can_seek and recipe.streamed_twin):
+        if not (recipe.source.can_seek and recipe.twin):
             return recipe
-        twin = recipe.streamed_twin()
+        twin = recipe.twin()
         if twin.parser.column_specs != recipe.parser.column_specs:
             raise ValueError(
                 "The position was saved while the files were streamed, and their index shows other features than the "

@@ -1,6 +1,7 @@
 """Everything that was decided about a dataset, from which the graph of a pass is built."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,12 +9,18 @@ import tensorflow as tf
 
 from keras_dsops.batches.assembly import Assembly, PassStart
 from keras_dsops.batches.chunking import Chunking
-from keras_dsops.batches.roles import Roles
+from keras_dsops.batches.roles import Roles, Selector
 from keras_dsops.batches.transform import Transform
+from keras_dsops.catalog.columns import Catalog
+from keras_dsops.catalog.shards import digest
 from keras_dsops.decode.parser import Parser
+from keras_dsops.messages import listing
 from keras_dsops.options import Tuning
-from keras_dsops.plan.window import WHOLE, Plan, Share
+from keras_dsops.plan.mixing import PortionPlan
+from keras_dsops.plan.sampling import Sample
+from keras_dsops.plan.window import WHOLE, Batching, Plan, Share
 from keras_dsops.records.framing import Damage
+from keras_dsops.schema.schema import canonical
 from keras_dsops.sources.base import Reading, Source
 
 
@@ -24,28 +31,68 @@ class Recipe:
     Attributes:
         source: Where records come from.
         plan: Which of them make each batch.
+        sample: How often each comes, if not once.
+        catalog: Their columns.
         skipped: The faults that `Skip` allowed.
         training: Whether the data is trained on; `None` if nothing says.
-        streamed_twin: Makes the recipe that the same call gives when the files have no index.
+        twin: Makes the recipe of the same call with the files streamed if they are indexed, and indexed if they are
+            streamed. `None` if the call allows only one of the two.
         share: The rows of each batch that this process reads.
         feeds_model, drops_fillers: As in `Assembly`.
     """
 
     source: Source[Any]
     plan: Plan
+    sample: Sample | None
+    catalog: Catalog
     skipped: Sequence[Damage]
     parser: Parser
     roles: Roles
     training: bool | None
     transform: Transform | None
     tuning: Tuning
-    streamed_twin: Callable[[], "Recipe"] | None = None
+    twin: Callable[[], "Recipe"] | None = None
     share: Share = WHOLE
     feeds_model: bool = True
     drops_fillers: bool = False
 
     def one_pass(self, start: PassStart) -> tf.data.Dataset:
         return self.source.batches(self.reading, self.assembly, start)
+
+    @property
+    def ingredients(self) -> Sequence["Recipe"]:
+        """The recipes that read files for it."""
+        return [self]
+
+    @property
+    def num_records(self) -> int | None:
+        return self.sample.rows if self.sample else self.source.num_records
+
+    @property
+    def cause_of_unfixed_order(self) -> str | None:
+        if not self.tuning.deterministic:
+            return "`Tuning(deterministic=False)`"
+        return self.source.cause_of_unfixed_order(self.plan.batching)
+
+    def facts(self) -> dict[str, Any]:
+        """All but the seed that decides which values each batch holds."""
+        return {
+            **self.source.facts(),
+            "sample": self.sample and digest([self.sample.strata, self.sample.means.round(6)]),
+            "features": digest([canonical(self.parser.schema), vars(self.roles)]),
+            **dataclasses.asdict(self.plan.batching),
+            "memory_budget": int(self.tuning.memory_budget),
+        }
+
+    def describe(self) -> dict[str, str]:
+        lines, shards = self.source.describe(), self.source.shards
+        if shards[0].chosen is not None:
+            lines["chosen"] = (
+                f"{self.source.num_records:,} of {sum(shard.survey.records for shard in shards):,} records"
+            )
+        if self.sample:
+            lines["sample"] = f"{self.sample.rows:,} rows an epoch from {self.source.num_records:,} records"
+        return lines | {role: _brief(selector) for role, selector in vars(self.roles).items() if selector is not None}
 
     @property
     def reading(self) -> Reading[Any]:
@@ -62,7 +109,12 @@ class Recipe:
             self.tuning,
             self.feeds_model,
             self.drops_fillers,
+            self._draws_by_step,
         )
+
+    @property
+    def _draws_by_step(self) -> bool:
+        return bool(self.parser.augments and (self.sample or isinstance(self.plan, PortionPlan)))
 
     @property
     def row_bytes(self) -> int:
@@ -70,16 +122,31 @@ class Recipe:
 
     @property
     def chunking(self) -> Chunking:
-        rows = len(self.share.rows(self.plan.batching.batch_size))
-        # Batches can be cut from a chunk only if they are equal, and no row is padded to fit the others.
-        if not (self.plan.has_full_batches and self.parser.is_dense):
-            return Chunking(rows, self.row_bytes)
-        return Chunking.within_budget(rows, self.row_bytes, self.tuning, self.source.holds_windows)
+        plan, rows = self.plan, len(self.share.rows(self.plan.batching.batch_size))
+        # A chunk has several batches only if they are equal, and no row is padded to fit the others.
+        has_several = plan.has_full_batches
+        if isinstance(plan, PortionPlan):  # The mix cuts its chunks anew, but a transform must get one step's rows.
+            rows, has_several = math.ceil(rows * plan.mean_rows / plan.batching.batch_size), not self.transform
+        chunking = Chunking(rows, self.row_bytes)
+        if has_several and self.parser.is_dense and not self._draws_by_step:
+            chunking = Chunking.within_budget(rows, self.row_bytes, self.tuning, self.source.holds_windows)
+        return dataclasses.replace(chunking, is_cut=not isinstance(plan, PortionPlan))
 
     def rebatched(self, **changes: Any) -> "Recipe":
         """With other fields of `Batching`."""
-        return dataclasses.replace(self, plan=self.source.plan(dataclasses.replace(self.plan.batching, **changes)))
+        batching = dataclasses.replace(self.plan.batching, **changes)
+        return dataclasses.replace(self, plan=plan_for(self.source, batching, self.sample))
 
     def for_share(self, share: Share) -> "Recipe":
         """All workers must be at the same step, so no batch may overtake."""
         return dataclasses.replace(self, share=share, tuning=dataclasses.replace(self.tuning, deterministic=True))
+
+
+def plan_for(source: Source[Any], batching: Batching, sample: Sample | None) -> Plan:
+    plan = source.plan(batching)
+    return dataclasses.replace(plan, sample=sample) if sample else plan
+
+
+def _brief(selector: Selector) -> str:
+    is_plain_dict = isinstance(selector, dict) and all(key == name for key, name in selector.items())
+    return f"a dict of {listing(selector)}" if is_plain_dict else repr(selector)

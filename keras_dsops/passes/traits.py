@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from keras_dsops.passes.mixture import Mixture
 from keras_dsops.passes.recipe import Recipe
 from keras_dsops.plan.window import Batching
 
@@ -17,6 +18,7 @@ class Traits:
         training: Whether it is trained on; `None` if nothing says.
         is_augmented: Whether an image or the `transform` is random.
         has_stateful_transform: Whether the `transform` may depend on the batches before.
+        is_sampled, is_mixed: Whether `sample` is at work in it, and whether `mix` made it.
         is_deterministic: As in `Tuning`.
         can_seek, may_block: As in `Source`.
         ways_to_speed_up: Advice, as phrases that follow "Try".
@@ -30,6 +32,8 @@ class Traits:
     training: bool | None
     is_augmented: bool
     has_stateful_transform: bool
+    is_sampled: bool
+    is_mixed: bool
     is_deterministic: bool
     can_seek: bool
     may_block: bool
@@ -37,25 +41,28 @@ class Traits:
 
     @classmethod
     def of(cls, recipe: Recipe) -> "Traits":
-        source, batching, transform = recipe.source, recipe.plan.batching, recipe.transform
-        ways = source.ways_to_speed_up(recipe.parser, recipe.tuning)
-        if transform:
+        batching, each = recipe.plan.batching, recipe.ingredients
+        transforms = [one.transform for one in each if one.transform]
+        ways = [way for one in each for way in one.source.ways_to_speed_up(one.parser, one.tuning)]
+        if transforms:
             ways.append("moving `transform` into the model")
-        if batching.batch_size < 256 and not recipe.parser.decodes_one_by_one:
+        if batching.batch_size < 256 and not any(one.parser.decodes_one_by_one for one in each):
             ways.append("a larger `batch_size`")
         return cls(
             batching=batching,
-            num_records=source.num_records,
+            num_records=recipe.num_records,
             steps=recipe.plan.steps,
             is_padded=batching.remainder == "pad" and not recipe.drops_fillers,
-            has_weights=recipe.roles.sample_weight is not None,
-            training=recipe.training,
-            is_augmented=bool(recipe.parser.augments or (transform and transform.is_random)),
-            has_stateful_transform=bool(transform and transform.has_state),
+            has_weights=any(one.roles.sample_weight is not None for one in each),
+            training=any(one.training for one in each) or recipe.training,
+            is_augmented=any(one.parser.augments for one in each) or any(one.is_random for one in transforms),
+            has_stateful_transform=any(transform.has_state for transform in transforms),
+            is_sampled=any(one.sample for one in each),
+            is_mixed=isinstance(recipe, Mixture),
             is_deterministic=recipe.tuning.deterministic,
-            can_seek=source.can_seek,
-            may_block=source.may_block,
-            ways_to_speed_up=tuple(ways),
+            can_seek=recipe.source.can_seek,
+            may_block=any(one.source.may_block for one in each),
+            ways_to_speed_up=tuple(dict.fromkeys(ways)),
         )
 
     @property

@@ -41,6 +41,11 @@ def starts_of(lengths: np.ndarray) -> np.ndarray:
     return np.cumsum(lengths) - lengths
 
 
+def ranges_of(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """`lengths[i]` consecutive numbers from each `starts[i]`, end to end."""
+    return np.repeat(starts - starts_of(lengths), lengths) + np.arange(lengths.sum())
+
+
 def block_bytes(window_bytes: int, total_bytes: int) -> int:
     return min(max(min(window_bytes, total_bytes) // BLOCKS_PER_WINDOW, 1), 2**20)
 
@@ -64,8 +69,8 @@ def queue_files(sizes: np.ndarray, count: int, seed: int) -> list[list[int]]:
     return queues
 
 
-def shuffle_blocks(blocks: Blocks, seed: int, open_files: int = OPEN_FILES) -> np.ndarray:
-    """A random order that keeps each sequential file front to back, with few of them open at a time.
+def visiting_times(blocks: Blocks, seed: int, open_files: int = OPEN_FILES) -> np.ndarray:
+    """Keys for a random order that keeps each sequential file front to back, with few of them open at a time.
 
     Each block draws a time between 0 and 1. A sequential one draws it within its own stretch of its queue.
     """
@@ -77,4 +82,4 @@ def shuffle_blocks(blocks: Blocks, seed: int, open_files: int = OPEN_FILES) -> n
             ids = np.concatenate([by_file[file] for file in queue])
             ends = np.cumsum(blocks.size[ids])
             times[ids] = (ends - times[ids] * blocks.size[ids]) / ends[-1]
-    return np.argsort(times, kind="stable")
+    return times

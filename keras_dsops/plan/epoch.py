@@ -1,4 +1,4 @@
-"""The plan that delivers every record once.
+"""The plan that delivers every record once, or as often as a `Sample` says.
 
 An epoch shuffles all blocks, and cuts them into windows of a whole number of batches. A window is split into lanes.
 Each lane has its own blocks, is shuffled by record, and fills a fixed range of rows in every batch. So the batches do
@@ -10,17 +10,16 @@ Saved positions rely on these orders, so they never change.
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
 from keras_dsops import threads
 from keras_dsops.plan import hashing
-from keras_dsops.plan.blocks import OPEN_FILES, Blocks, shuffle_blocks, starts_of
-from keras_dsops.plan.window import Batching, Share, Window
-
-MAX_LANES = 32
-_MIN_BYTES_FOR_LANES = 2**20
+from keras_dsops.plan.blocks import OPEN_FILES, Blocks, visiting_times
+from keras_dsops.plan.sampling import Sample
+from keras_dsops.plan.tour import Renumber, Tour
+from keras_dsops.plan.window import Batching, Epoch, Share, Window
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -31,59 +30,48 @@ class EpochPlan:
     batching: Batching
     window_bytes: int
     open_files: int = OPEN_FILES
+    sample: Sample | None = None
 
     has_full_batches = True
 
     @functools.cached_property
-    def steps(self) -> int:
-        return self.batching.steps_for(int(self.blocks.records.sum()))
+    def rows(self) -> int:
+        return self.sample.rows if self.sample else int(self.blocks.records.sum())
 
-    def windows(self, epoch_seed: int, first_step: int) -> Iterator[Window]:
-        blocks, batch_size, shuffle = self.blocks, self.batching.batch_size, self.batching.shuffle
-        visits = shuffle_blocks(blocks, epoch_seed, self.open_files) if shuffle else np.arange(len(blocks.file))
-        # From here on, a record is known by its position in the visited blocks, laid end to end.
-        ends = np.cumsum(blocks.records[visits])
-        bounds = self._window_bounds(visits, ends)
-        is_small = len(bounds) == 2 and blocks.size.sum() < _MIN_BYTES_FOR_LANES
-        lanes = 1 if is_small else self._lane_count(len(visits) // (len(bounds) - 1))
+    @property
+    def steps(self) -> int:
+        return self.batching.steps_for(self.rows)
+
+    def tour(self, epoch: Epoch) -> Tour:
+        blocks, shuffle = self.blocks, self.batching.shuffle
+        if self.sample:
+            return self.sample.tour(blocks, epoch, self.window_bytes, self.open_files if shuffle else None)
+        ids = np.arange(len(blocks.file))
+        if shuffle:
+            ids = np.argsort(visiting_times(blocks, epoch.seed, self.open_files), kind="stable")
+        return Tour(ids, blocks.records[ids], blocks.size[ids])
+
+    def windows(self, epoch: Epoch, first_step: int) -> Iterator[Window]:
+        tour, batch_size = self.tour(epoch), self.batching.batch_size
+        cuts = tour.cuts(self.window_bytes, batch_size) // batch_size * batch_size
+        bounds = sorted({0, *cuts.tolist(), self.rows})
+        lanes = tour.lane_count(len(bounds) - 1, batch_size)
         for number, (begin, end) in enumerate(itertools.pairwise(bounds)):
             step, steps = begin // batch_size, self.batching.steps_for(end - begin)
             if not steps or step + steps <= first_step:
                 continue
-            near = slice(np.searchsorted(ends, begin, "right"), np.searchsorted(ends, end) + 1)
-            ids, records = visits[near], blocks.records[visits[near]]
-            # The first and the last block may be shared with a neighbouring window.
-            before, after = np.maximum(begin - (ends[near] - records), 0), np.maximum(ends[near] - end, 0)
-            if shuffle:
-                seed = hashing.derive(epoch_seed, "window", number)
-                mixed = hashing.permutation(hashing.derive(seed), len(ids))
-                ids, records, before, after = ids[mixed], records[mixed], before[mixed], after[mixed]
-                order = shuffle_in_lanes(seed, end - begin, batch_size, lanes, _stepping_over(records, before, after))
+            seed = hashing.derive(epoch.seed, "window", number) if self.batching.shuffle else None
+            blocks, records, renumber = tour.stretch(begin, end, seed)
+            if seed is None:
+                order = renumber(np.arange(end - begin))
             else:
-                order = _stepping_over(records, before, after)(np.arange(end - begin))
+                order = shuffle_in_lanes(seed, end - begin, batch_size, lanes, renumber)
             order = order[: steps * batch_size]
             batch_starts = np.minimum(np.arange(steps + 1) * batch_size, len(order))
-            yield Window(ids, records, order, batch_starts, step)
-
-    def _window_bounds(self, visits: np.ndarray, ends: np.ndarray) -> list[int]:
-        """Windows of about equal bytes. None has more records than a shuffle can number, or less than a batch."""
-        sizes, total, batch_size = np.cumsum(self.blocks.size[visits]), int(ends[-1]), self.batching.batch_size
-        count = int(max(-(-sizes[-1] // self.window_bytes), (total >> (hashing.POSITION_BITS - 1)) + 1))
-        count = min(count, -(-total // batch_size))
-        cuts = np.interp(np.arange(1, count) * (sizes[-1] / count), np.append(0, sizes), np.append(0, ends))
-        cuts = cuts.astype(np.int64) // batch_size * batch_size
-        return sorted({0, *cuts.tolist(), total})
-
-    def _lane_count(self, blocks_per_window: int) -> int:
-        """A power of two, like most numbers of workers. If it can, a lane has two blocks and two rows of a batch."""
-        batch_size = self.batching.batch_size
-        most = min(MAX_LANES, max(batch_size // 2, min(batch_size, 4)), max(blocks_per_window // 2, 1))
-        return 1 << (most.bit_length() - 1)
+            yield Window(blocks, records, order, batch_starts, step)
 
 
-def shuffle_in_lanes(
-    seed: int, count: int, batch_size: int, lanes: int, renumber: Callable[[np.ndarray], np.ndarray]
-) -> np.ndarray:
+def shuffle_in_lanes(seed: int, count: int, batch_size: int, lanes: int, renumber: Renumber) -> np.ndarray:
     """Shuffles `renumber(range(count))`. Lane `i` is its `i`th stretch, and fills the `i`th stretch of each batch."""
     full_steps, remainder = divmod(count, batch_size)
     order = np.empty(count, np.int64)
@@ -98,20 +86,3 @@ def shuffle_in_lanes(
 
     threads.in_parallel(fill, range(lanes), hashing.threads_for(count))
     return order
-
-
-def _stepping_over(records: np.ndarray, before: np.ndarray, after: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-    """From positions among the window's own records to positions in its whole blocks.
-
-    The first `before[i]` and the last `after[i]` of a block's `records[i]` belong to other windows.
-    """
-    starts = np.stack([starts_of(records), np.cumsum(records) - after], 1).ravel()
-    sizes = np.stack([before, after], 1).ravel()
-    gaps = list(zip(starts[sizes > 0].tolist(), sizes[sizes > 0].tolist(), strict=True))
-
-    def renumber(positions: np.ndarray) -> np.ndarray:
-        for start, size in gaps:
-            positions += (positions >= start) * size
-        return positions
-
-    return renumber

@@ -1,4 +1,4 @@
-"""The validation split, as a function of a file's name and a record's number."""
+"""The sides of a validation split. Users compare runs by them, so they never change."""
 
 import dataclasses
 
@@ -8,7 +8,7 @@ from keras_dsops.plan import hashing
 
 
 @dataclasses.dataclass(frozen=True)
-class Split:
+class FractionSide:
     """Each stretch of about `1 / fraction` records gives one, at random, to validation.
 
     So the parts are even over sorted data, do not lock on to periodic labels, and need no record count.
@@ -16,6 +16,13 @@ class Split:
 
     fraction: float
     subset: str
+
+    @property
+    def amount(self) -> float:
+        return self.fraction
+
+    def keeps_groups(self, keys: np.ndarray) -> np.ndarray:
+        return (_lots(keys) < self.fraction) == (self.subset == "validation")
 
     def keeps(self, file_name: str, first: int, count: int) -> np.ndarray:
         seed = hashing.derive("split", file_name)
@@ -28,3 +35,32 @@ class Split:
         mask = np.zeros(count, bool)
         mask[drawn[(drawn >= 0) & (drawn < count)]] = True
         return mask if (self.subset == "validation") == (self.fraction <= 0.5) else ~mask
+
+
+@dataclasses.dataclass(frozen=True)
+class FoldSide:
+    """Each stretch of `folds` records gives one to each fold, starting from a random one."""
+
+    fold: int
+    folds: int
+    subset: str
+
+    @property
+    def amount(self) -> list[int]:
+        return [self.fold, self.folds]
+
+    def keeps_groups(self, keys: np.ndarray) -> np.ndarray:
+        return ((_lots(keys) * self.folds).astype(np.int64) == self.fold) == (self.subset == "validation")
+
+    def keeps(self, file_name: str, first: int, count: int) -> np.ndarray:
+        numbers = np.arange(first, first + count)
+        turns = hashing.uniform(hashing.derive("folds", file_name), numbers // self.folds) * self.folds
+        return ((numbers + turns.astype(np.int64)) % self.folds == self.fold) == (self.subset == "validation")
+
+
+# `keeps` goes by a file's name and the numbers of its records, and `keeps_groups` by a 64-bit key for each record.
+Side = FractionSide | FoldSide
+
+
+def _lots(keys: np.ndarray) -> np.ndarray:
+    return hashing.uniform(hashing.derive("groups"), keys)

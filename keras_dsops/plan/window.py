@@ -2,11 +2,19 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from keras_dsops.plan.blocks import starts_of
+from keras_dsops.plan.blocks import ranges_of, starts_of
+
+
+class Epoch(NamedTuple):
+    """Its order follows from `seed`. What goes on from one epoch to the next follows from `number` and `run_seed`."""
+
+    seed: int
+    number: int = 0
+    run_seed: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,17 +94,20 @@ class Window:
         return self._reduced_to(self.order[starts[0] :], starts - starts[0], step)
 
     def for_share(self, share: Share) -> "Window":
-        """One worker's rows of each batch. If it has none, it must still take the step, so it gets a filler."""
+        """One worker's rows of each batch."""
         if share.is_whole:
             return self
         sizes = np.diff(self.batch_starts)
         begins, ends = (self.batch_starts[:-1] + share.first_row(edge, sizes) for edge in (share.first, share.stop))
+        return self.rows_between(begins, ends)
+
+    def rows_between(self, begins: np.ndarray, ends: np.ndarray) -> "Window":
+        """Batches of these stretches of `order`. An empty one must still take its step, so it gets a filler."""
         has_rows = begins < ends
         # A row that this worker has anyway needs no other block.
         begins[~has_rows] = begins[has_rows][0] if has_rows.any() else 0
         counts = np.where(has_rows, ends - begins, 1)
-        rows = np.repeat(begins - starts_of(counts), counts) + np.arange(counts.sum())
-        return self._reduced_to(self.order[rows], np.append(0, np.cumsum(counts)), self.first_step)
+        return self._reduced_to(self.order[ranges_of(begins, counts)], np.append(0, np.cumsum(counts)), self.first_step)
 
     def _reduced_to(self, order: np.ndarray, batch_starts: np.ndarray, first_step: int) -> "Window":
         """Leaves out the blocks that `order` does not use."""
@@ -123,13 +134,13 @@ class Plan(Protocol):
 class WindowPlan(Plan, Protocol):
     """A plan for a source that can seek."""
 
-    def windows(self, epoch_seed: int, first_step: int) -> Iterator[Window]:
+    def windows(self, epoch: Epoch, first_step: int) -> Iterator[Window]:
         """The epoch's windows in order. Those that end before `first_step` may be left out."""
 
 
-def windows_for(plan: WindowPlan, epoch_seed: int, first_step: int, share: Share = WHOLE) -> Iterator[Window]:
+def windows_for(plan: WindowPlan, epoch: Epoch, first_step: int, share: Share = WHOLE) -> Iterator[Window]:
     """What one worker has to read, from `first_step` on."""
-    for window in plan.windows(epoch_seed, first_step):
+    for window in plan.windows(epoch, first_step):
         if window.steps.stop > first_step:
             # In this order, so that a resumed pass gets the same fillers.
             yield window.for_share(share).from_step(first_step)

@@ -95,7 +95,7 @@ class LocalSource(Source[PlanType]):
 
     def batches(self, reading: Reading[PlanType], assembly: Assembly, start: PassStart) -> tf.data.Dataset:
         batches = assembly.transformed(assembly.batches(self.chunks(reading, start), start))
-        return assembly.finished(batches).prefetch(2 * reading.chunking.batches)
+        return assembly.finished(batches).prefetch(2 * reading.chunking.elements)
 
 
 class RecordSource(LocalSource[PlanType]):

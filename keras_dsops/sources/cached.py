@@ -22,7 +22,7 @@ from keras_dsops.messages import progress
 from keras_dsops.ops import stages
 from keras_dsops.ops.python_calls import FunctionOwner, call_python
 from keras_dsops.options import Tuning
-from keras_dsops.plan.window import WHOLE, Batching, WindowPlan, windows_for
+from keras_dsops.plan.window import WHOLE, Batching, Epoch, WindowPlan, windows_for
 from keras_dsops.schema.schema import canonical
 from keras_dsops.sources.base import LocalSource, Reading
 from keras_dsops.sources.seekable import SeekableSource
@@ -62,8 +62,8 @@ class CachedSource(LocalSource[WindowPlan]):
         return self._files.describe() | {"cache": decimal(sum(array.nbytes for array in self._arrays.values()))}
 
     def chunks(self, reading: Reading[WindowPlan], start: PassStart) -> Chunks:
-        def rows_of_windows(epoch_seed: int, first_step: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-            for window in windows_for(reading.plan, epoch_seed, first_step, reading.share):
+        def rows_of_windows(epoch: Epoch, first_step: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+            for window in windows_for(reading.plan, epoch, first_step, reading.share):
                 rows = window.renumbered(self._files.layout.blocks.first_records[window.blocks])
                 yield rows, window.chunk_starts(reading.chunking.batches)
 
@@ -71,7 +71,7 @@ class CachedSource(LocalSource[WindowPlan]):
             bounds = tf.data.Dataset.from_tensor_slices((starts[:-1], starts[1:]))
             return stages.apply(bounds, lambda begin, end: rows[begin:end])
 
-        windows = stages.from_python(rows_of_windows, start, (tf.TensorSpec([None], tf.int64),) * 2).prefetch(1)
+        windows = start.from_python(rows_of_windows, (tf.TensorSpec([None], tf.int64),) * 2).prefetch(1)
         return Chunks(stages.flat_map(windows, rows_of_chunks), self._gather)
 
     def _gather(self, rows: tf.Tensor) -> Columns:
@@ -111,6 +111,7 @@ class CachedSource(LocalSource[WindowPlan]):
         """Which dataset this is, and what it now holds."""
         facts = self.facts()
         identity = [[(shard.path, str(shard.rows)) for shard in self.shards], sorted(parser.schema), facts["subset"]]
+        identity += [facts["chosen_records"]] if facts["chosen_records"] else []
         # The facts cover the sound records. Where others were lost decides which of them a split or a slice takes.
         losses = [shard.losses for shard in self.shards]
         contents = [[facts[name] for name in _FACTS_OF_CONTENT], losses, canonical(parser.schema), parser.augments]

@@ -29,13 +29,14 @@ _MULTIPLIED_TRAFFIC = (
 
 @dataclasses.dataclass(frozen=True)
 class SourceOptions:
-    """The arguments of `parsed_tfrecords` that choose it."""
+    """The arguments of `parsed_tfrecords` that choose it. `reads_columns` is whether any looks values up."""
 
     index: bool | str
     cache: bool | storage.Path
     service: Service | None
     tuning: Tuning
     skip: Skip | None
+    reads_columns: bool
 
     def __post_init__(self) -> None:
         check_choice("index", self.index, ("auto", True, False))
@@ -52,12 +53,13 @@ class SourceOptions:
             )
         if self.index is False and self._needs_index:
             raise ValueError(
-                '`cache`, `service` and `Tuning(reader="portable")` need an index. Leave out `index=False`.'
+                '`where`, `sample`, `Split(by=)`, `cache`, `service` and `Tuning(reader="portable")` need an index. '
+                "Leave out `index=False`."
             )
 
     @property
     def _needs_index(self) -> bool:
-        return self.service is not None or self.cache is not False or self.tuning.reader == "portable"
+        return self.reads_columns or self.cache is not False or self._reads_with_tensorflow
 
     @property
     def _reads_with_tensorflow(self) -> bool:

@@ -13,7 +13,7 @@ from keras_dsops.catalog.changes import explain_change
 from keras_dsops.catalog.layout import Layout, StoredBlock
 from keras_dsops.decode.raw import RecordBuffers
 from keras_dsops.plan.blocks import OPEN_FILES
-from keras_dsops.plan.window import WHOLE, Window, WindowPlan, windows_for
+from keras_dsops.plan.window import WHOLE, Epoch, Window, WindowPlan, windows_for
 from keras_dsops.records import checksums, framing
 from keras_dsops.records.index import FileIndex
 from keras_dsops.sources.base import Reading, Source
@@ -33,26 +33,26 @@ class IndexedSource(SeekableSource, WindowSource[WindowPlan]):
         self._followed = streamed if isinstance(streamed, StreamedSource) else None
         return True
 
-    def loaders(self, reading: Reading[WindowPlan]) -> Callable[[int, int], Iterator[WindowLoader]]:
+    def loaders(self, reading: Reading[WindowPlan]) -> Callable[[Epoch, int], Iterator[WindowLoader]]:
         buffers = RecordBuffers()
 
-        def own(epoch_seed: int, first_step: int) -> Iterator[WindowLoader]:
+        def own(epoch: Epoch, first_step: int) -> Iterator[WindowLoader]:
             with contextlib.closing(_CompressedFiles(self.window_bytes // OPEN_FILES)) as compressed:
-                for window in windows_for(reading.plan, epoch_seed, first_step, reading.share):
+                for window in windows_for(reading.plan, epoch, first_step, reading.share):
                     loader = _Loader(self.layout, window, reading.chunking.batches, compressed, buffers)
                     with contextlib.closing(loader):
                         yield loader
 
-        def own_or_followed(epoch_seed: int, first_step: int) -> Iterator[WindowLoader]:
+        def own_or_followed(epoch: Epoch, first_step: int) -> Iterator[WindowLoader]:
             if (streamed := self._followed) is None:
-                return own(epoch_seed, first_step)
+                return own(epoch, first_step)
             if reading.share != WHOLE:
                 raise ValueError(
                     "This run began on streamed files, which workers cannot share. Finish it on one machine."
                 )
             plan = streamed.plan(reading.plan.batching)
             return streamed.loaders(Reading(plan, WHOLE, reading.parser, reading.chunking, reading.tuning))(
-                epoch_seed, first_step
+                epoch, first_step
             )
 
         return own_or_followed

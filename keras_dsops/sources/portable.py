@@ -12,7 +12,7 @@ from keras_dsops.catalog.layout import Layout, StoredBlock
 from keras_dsops.catalog.shards import Shard
 from keras_dsops.ops import stages
 from keras_dsops.ops.common import require
-from keras_dsops.plan.window import Window, WindowPlan, windows_for
+from keras_dsops.plan.window import Epoch, Window, WindowPlan, windows_for
 from keras_dsops.sources.base import Reading
 from keras_dsops.sources.fingerprints import Fingerprints, of_spans
 from keras_dsops.sources.seekable import SeekableSource
@@ -40,11 +40,11 @@ class PortableSource(SeekableSource):
         self._fingerprints = Fingerprints(self.layout.indexes)
 
     def records(self, reading: Reading[WindowPlan], start: PassStart) -> tf.data.Dataset:
-        def encoded_windows(epoch_seed: int, first_step: int) -> Iterator[dict[str, np.ndarray]]:
+        def encoded_windows(epoch: Epoch, first_step: int) -> Iterator[dict[str, np.ndarray]]:
             encoder = WindowEncoder(self.layout, self._fingerprints, reading.chunking.batches)
-            return map(encoder.encode, windows_for(reading.plan, epoch_seed, first_step, reading.share))
+            return map(encoder.encode, windows_for(reading.plan, epoch, first_step, reading.share))
 
-        windows = stages.from_python(encoded_windows, start, WINDOW_SPEC)
+        windows = start.from_python(encoded_windows, WINDOW_SPEC)
         loaded = stages.flat_map(windows, lambda window: load_window(window, reading.tuning.cycle_length))
         return cut_into_chunks(loaded.prefetch(1))
 

@@ -25,7 +25,7 @@ from keras_dsops.ops.service import refuse_python
 from keras_dsops.options import Service, Tuning, parallel_calls
 from keras_dsops.plan.blocks import OPEN_FILES
 from keras_dsops.plan.epoch import EpochPlan
-from keras_dsops.plan.window import Batching, Window, WindowPlan, windows_for
+from keras_dsops.plan.window import Batching, Epoch, Window, WindowPlan, windows_for
 from keras_dsops.sources.base import Reading, Source
 from keras_dsops.sources.fingerprints import Fingerprints
 from keras_dsops.sources.portable import WINDOW_SPEC, WindowEncoder, cut_into_chunks, load_window
@@ -74,18 +74,17 @@ class ServiceSource(Source[WindowPlan]):
     def batches(self, reading: Reading[WindowPlan], assembly: Assembly, start: PassStart) -> tf.data.Dataset:
         # Batches are matched to their step numbers by position.
         in_order = dataclasses.replace(reading.tuning, deterministic=True)
-        reading, assembly = (
-            dataclasses.replace(reading, tuning=in_order),
-            dataclasses.replace(assembly, tuning=in_order),
-        )
+        one_step_each = dataclasses.replace(reading.chunking, batches=reading.chunking.elements)
+        reading = dataclasses.replace(reading, tuning=in_order, chunking=one_step_each)
+        assembly = dataclasses.replace(assembly, tuning=in_order, chunking=one_step_each)
         work = _Work(reading, assembly)
         trainer = _Trainer(self._service, work, {shard.path for shard in self.shards})
 
-        def one_pass(epoch_seed: int, first_step: int) -> Iterator[Batch]:
+        def one_pass(epoch: Epoch, first_step: int) -> Iterator[Batch]:
             encoder = WindowEncoder(self._files.layout, self._fingerprints, reading.chunking.batches)
-            return trainer.receive(reading, encoder, epoch_seed, first_step)
+            return trainer.receive(reading, encoder, epoch, first_step)
 
-        batches = stages.from_python(one_pass, start, work.batch_spec, eager=True)
+        batches = start.from_python(one_pass, work.batch_spec, eager=True)
         return assembly.finished(batches if work.is_transformed else assembly.transformed(batches)).prefetch(2)
 
 
@@ -142,20 +141,20 @@ class _Trainer:
         self._is_gone = False
 
     def receive(
-        self, reading: Reading[WindowPlan], encoder: WindowEncoder, epoch_seed: int, first_step: int
+        self, reading: Reading[WindowPlan], encoder: WindowEncoder, epoch: Epoch, first_step: int
     ) -> Iterator[Batch]:
-        windows = windows_for(reading.plan, epoch_seed, first_step, reading.share)
+        windows = windows_for(reading.plan, epoch, first_step, reading.share)
         capacity = max(reading.tuning.memory_budget // reading.chunking.batch_bytes, 1)
         has_warned, workers = False, set[str]()
         while group := _next_job(windows, len(workers)):
-            ledger = Ledger(group, not reading.plan.batching.shuffle, capacity)
+            ledger = Ledger(group, not (reading.plan.batching.shuffle and reading.chunking.is_cut), capacity)
             fruitless, was_lost = 0, False
             while (missing := ledger.open_windows()) and not is_exiting():
                 workers = self._find_workers(fruitless)
                 if workers and was_lost and not has_warned:
                     warn(f"The tf.data service at {self._address!r} lost a worker's batches, which are being redone.")
                     has_warned = True
-                work, received = self._work.dataset(epoch_seed, list(map(encoder.encode, missing))), ledger.received
+                work, received = self._work.dataset(epoch.seed, list(map(encoder.encode, missing))), ledger.received
                 with contextlib.closing(
                     read_job(work, self._service, workers, self._paths) if workers else _read_here(work)
                 ) as batches:

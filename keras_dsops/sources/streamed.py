@@ -19,7 +19,7 @@ from keras_dsops.decode.raw import RawRecords, RecordBuffers, copy_records
 from keras_dsops.options import Skip, Tuning
 from keras_dsops.plan.blocks import OPEN_FILES
 from keras_dsops.plan.streaming import FileQueue, StreamPlan
-from keras_dsops.plan.window import Batching
+from keras_dsops.plan.window import Batching, Epoch
 from keras_dsops.records import framing
 from keras_dsops.schema.assumptions import Assumptions
 from keras_dsops.sources.base import Reading
@@ -63,12 +63,12 @@ class StreamedSource(WindowSource[StreamPlan]):
         """Opening a remote file takes a round trip, so all queues wait for theirs together."""
         return max(tuning.cycle_length, OPEN_FILES) if self.may_block else tuning.cycle_length
 
-    def loaders(self, reading: Reading[StreamPlan]) -> Callable[[int, int], Iterator[WindowLoader]]:
+    def loaders(self, reading: Reading[StreamPlan]) -> Callable[[Epoch, int], Iterator[WindowLoader]]:
         return functools.partial(self._loaders, reading)
 
-    def _loaders(self, reading: Reading[StreamPlan], epoch_seed: int, first_step: int) -> Iterator["_Loader"]:
+    def _loaders(self, reading: Reading[StreamPlan], epoch: Epoch, first_step: int) -> Iterator["_Loader"]:
         plan, log = reading.plan, faults.FaultLog(self._skip)
-        queues = plan.queues(epoch_seed)
+        queues = plan.queues(epoch.seed)
         # The buffers go with the pass: Keras keeps a dataset of unknown length in a reference cycle.
         room, run_buffers = _Room(), Buffers(spares=2 * threads.cores())
         with contextlib.ExitStack() as stack:
@@ -83,7 +83,7 @@ class StreamedSource(WindowSource[StreamPlan]):
                     )
 
             opened = [_OpenQueue(stack.enter_context(contextlib.closing(runs_of(q))), q.quota) for q in queues]
-            stream, seeds = _Stream(opened, room, first_step * plan.batching.batch_size), plan.window_seeds(epoch_seed)
+            stream, seeds = _Stream(opened, room, first_step * plan.batching.batch_size), plan.window_seeds(epoch.seed)
             while stream.queues:
                 yield _Loader(stream, plan, next(seeds), reading.chunking.rows)
         self.counted_records = stream.delivered

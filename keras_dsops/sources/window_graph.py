@@ -21,6 +21,7 @@ from keras_dsops.decode.raw import PACKED_DTYPES, RawRecords, pack, unpack
 from keras_dsops.ops import stages
 from keras_dsops.ops.python_calls import call_python
 from keras_dsops.options import Tuning, parallel_calls
+from keras_dsops.plan.window import Epoch
 from keras_dsops.sources.base import PlanType, Reading, RecordSource
 from keras_dsops.storage.buffers import reuse_temporaries, watched_integer
 
@@ -78,7 +79,7 @@ class RawChunks(NamedTuple):
 
 
 def read_chunks(
-    loaders: Callable[[int, int], Iterator[WindowLoader]], start: PassStart, cycle_length: int
+    loaders: Callable[[Epoch, int], Iterator[WindowLoader]], start: PassStart, cycle_length: int
 ) -> RawChunks:
     """Several passes can be open at once, so the graph knows each by a number."""
     chunks: dict[int, tuple[LoadedWindow, slice]] = {}
@@ -86,8 +87,8 @@ def read_chunks(
     passes: dict[int, _Pass] = {}
     pass_ids = itertools.count()
 
-    def open_pass(epoch_seed: int, first_step: int) -> Iterator[int]:
-        passes[pass_id := next(pass_ids)] = _Pass(loaders(epoch_seed, first_step))
+    def open_pass(epoch: Epoch, first_step: int) -> Iterator[int]:
+        passes[pass_id := next(pass_ids)] = _Pass(loaders(epoch, first_step))
         try:
             yield pass_id
         finally:
@@ -135,15 +136,15 @@ def read_chunks(
         loaded = stages.flat_map(stages.from_python(parts_of_each_window, [pass_id], _NUMBER), load).prefetch(1)
         return stages.flat_map(loaded, lambda pass_id: stages.from_python(serve, [pass_id], _NUMBER))
 
-    return RawChunks(stages.flat_map(stages.from_python(open_pass, start, _NUMBER), chunks_of_pass), take)
+    return RawChunks(stages.flat_map(start.from_python(open_pass, _NUMBER), chunks_of_pass), take)
 
 
 class WindowSource(RecordSource[PlanType]):
     """One that reads windows into NumPy memory."""
 
     @abc.abstractmethod
-    def loaders(self, reading: Reading[PlanType]) -> Callable[[int, int], Iterator[WindowLoader]]:
-        """A function from an epoch's seed and a first step to the loaders of that pass."""
+    def loaders(self, reading: Reading[PlanType]) -> Callable[[Epoch, int], Iterator[WindowLoader]]:
+        """A function from an epoch and a first step to the loaders of that pass."""
 
     def reads_at_once(self, tuning: Tuning) -> int:
         return tuning.cycle_length

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_dsops.batches.roles import Roles, names_in
-from keras_dsops.dataset.access import one_at_a_time, roles_of, transform_of
+from keras_dsops.dataset.access import one_at_a_time, roles_of, traits_of, transform_of
 from keras_dsops.dataset.record_dataset import RecordDataset
 from keras_dsops.features.kinds import feature_of
 from keras_dsops.features.tensor import Tensor
@@ -22,6 +22,8 @@ _ADVICE = (
 
 def records_of(data: RecordDataset) -> Iterator[dict[str, Any]]:
     """One pass, in batches of one record, which need no padding and no filler rows."""
+    if traits_of(data).is_mixed:
+        raise ValueError(f"`data` is a mix, whose datasets may store a feature in different ways. {_ADVICE}")
     if transform_of(data) is not None:
         raise ValueError(f"`data` has a `transform`, so its batches cannot be taken apart into features. {_ADVICE}")
     names, schema = _names(roles_of(data)), data.schema

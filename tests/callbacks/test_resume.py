@@ -243,16 +243,16 @@ def test_accepts_the_distributed_dataset_too(files, tmp_path):
         Resume(tmp_path, dataset.repeat())
 
 
-@pytest.mark.parametrize("mode", ["one", "mirrored"])
+@pytest.mark.parametrize("mode", ["one", "mirrored", "mix"])
 def test_killed_twice_ends_with_identical_weights(files, tmp_path, mode):
     uninterrupted = start_python(*PROGRAM, files, tmp_path / "whole", mode)
     # Saves fall after steps 4, 6 (an epoch's end), 10 and 12. The second kill comes in the save after step 12.
     for fate in [(5, "SIGKILL"), (7, "SAVING")]:
         finish(start_python(*PROGRAM, files, tmp_path / "broken", mode, *fate), status=-signal.SIGKILL)
-    resumed = last_json(run_python(*PROGRAM, files, tmp_path / "broken", mode, fresh=True))
+    resumed = last_json(run_python(*PROGRAM, files, tmp_path / "broken", mode, fresh=mode != "mirrored"))
     whole = last_json(finish(uninterrupted))
     assert resumed["weights"] == whole["weights"] and resumed["logs"] == whole["logs"]
-    assert sorted(resumed["seen"]) == sorted(whole["seen"][43 + 32 :])
+    assert sorted(resumed["seen"]) == sorted(whole["seen"][(48 if mode == "mix" else 43) + 32 :])
 
 
 def test_two_workers_to_one_and_back(files, tmp_path):

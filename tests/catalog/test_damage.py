@@ -20,7 +20,7 @@ from keras_dsops import DataError, Skip, Tuning, build_index, parsed_tfrecords, 
 from keras_dsops.catalog import indexing
 from keras_dsops.catalog.shards import open_shards
 from keras_dsops.dataset.factory import request_with_defaults
-from keras_dsops.plan.split import Split
+from keras_dsops.plan.split import FractionSide
 from keras_dsops.records import checksums, framing
 from tests.support.datasets import ids
 from tests.support.models import Recorder
@@ -182,7 +182,7 @@ def test_lost_records_move_no_other_across_a_split_or_slice(tmp_path, monkeypatc
     )  # The last two losses lie beyond the sample.
     lost, options = [0, 150, 151, 700, 999], {"on_error": Skip(5), "batch_size": 500, **WAYS_TO_SELECT[way]}
     path = str(with_losses(tmp_path / "a", 1000, lost))
-    is_validation = Split(0.2, "validation").keeps("a", 0, 1000)
+    is_validation = FractionSide(0.2, "validation").keeps("a", 0, 1000)
     training, validation = parsed_tfrecords(path, validation_split=0.2, subset="both", **options)
     assert ids(validation) == [n for n in range(1000) if is_validation[n] and n not in lost]
     assert sorted(ids(training)) == [n for n in range(1000) if not is_validation[n] and n not in lost]
@@ -197,11 +197,11 @@ def test_lost_records_move_no_other_across_a_split_or_slice(tmp_path, monkeypatc
 @pytest.mark.parametrize(
     ("lost", "selection", "expected"),
     [
-        ([3], {"split": Split(0.2, "training")}, True),
+        ([3], {"split": FractionSide(0.2, "training")}, True),
         ([3], {"rows": range(50)}, True),
         ([3], {}, False),
-        ([], {"split": Split(0.2, "training")}, False),
-        ([99], {"split": Split(0.2, "training")}, False),
+        ([], {"split": FractionSide(0.2, "training")}, False),
+        ([99], {"split": FractionSide(0.2, "training")}, False),
         ([70], {"rows": range(50)}, False),
     ],
 )

@@ -5,35 +5,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from keras_dsops.plan import hashing
-from keras_dsops.plan.blocks import Blocks, shuffle_blocks
-from keras_dsops.plan.epoch import EpochPlan
-from keras_dsops.plan.split import Split
-from keras_dsops.plan.window import WHOLE, Batching, Share, windows_for
+from keras_dsops.plan.blocks import visiting_times
+from keras_dsops.plan.split import FractionSide
+from keras_dsops.plan.window import WHOLE, Epoch, Share, windows_for
+from tests.support.plans import files, make_blocks, make_plan, planned_batches, windows
 from tests.support.quick import examples
 
 
-def make_blocks(files, record_bytes=5000):
-    records = np.array([count for counts, _ in files for count in counts])
-    file = np.repeat(np.arange(len(files)), [len(counts) for counts, _ in files])
-    return Blocks(file, records, records * record_bytes, np.array([sequential for _, sequential in files])[file])
-
-
-def make_plan(blocks, batch_size, window_bytes, seed=0, drop=False):
-    return EpochPlan(blocks, Batching(batch_size, "drop" if drop else "keep", seed is not None), window_bytes)
-
-
 def batches(plan, seed, start=0, share=WHOLE):
-    found = []
-    for window in windows_for(plan, seed or 0, start, share):
-        order = window.renumbered(plan.blocks.first_records[window.blocks]).tolist()
-        assert window.steps.start == start + len(found)
-        found += [order[begin:end] for begin, end in itertools.pairwise(window.batch_starts)]
-    return found
+    return planned_batches(plan, plan.blocks, Epoch(seed or 0), start, share)
 
 
-files = st.lists(st.tuples(st.lists(st.integers(1, 9), min_size=1, max_size=30), st.booleans()), min_size=1, max_size=6)
 seeds = st.none() | st.integers(0, 2**62)
-windows = st.sampled_from([1, 100_000, 600_000, 10**9])
 
 
 @settings(max_examples=examples(200))
@@ -65,13 +48,13 @@ def test_a_worker_reads_only_its_share():
     blocks = make_blocks([([50] * 500, False), ([50] * 13, False)])
     for worker, batch_size in itertools.product(range(2), (4, 32, 100)):
         plan = make_plan(blocks, batch_size, 30_000_000)
-        own = windows_for(plan, 7, 0, Share(worker, worker + 1, 2))
+        own = windows_for(plan, Epoch(7), 0, Share(worker, worker + 1, 2))
         assert sum(blocks.size[window.blocks].sum() for window in own) < 0.53 * blocks.size.sum()
 
 
 def test_compressed_files_are_visited_forwards_and_few_at_a_time():
     blocks = make_blocks([([3] * 20, True)] * 50)
-    order = shuffle_blocks(blocks, 1, open_files=4)
+    order = np.argsort(visiting_times(blocks, 1, open_files=4))
     visits = [np.flatnonzero(blocks.file[order] == file) for file in range(50)]
     assert all((np.diff(order[times]) == 1).all() for times in visits)
     assert max(sum(times[0] <= now <= times[-1] for times in visits) for now in range(1000)) == 4
@@ -92,12 +75,14 @@ def test_orders_are_pinned_because_checkpoints_rely_on_them():
 
 @given(st.floats(0.01, 0.99), st.integers(0, 3000), st.integers(0, 3000))
 def test_split_is_disjoint_even_and_the_same_in_any_range(fraction, count, cut):
-    training, validation = (Split(fraction, subset).keeps("a", 0, count) for subset in ("training", "validation"))
+    training, validation = (
+        FractionSide(fraction, subset).keeps("a", 0, count) for subset in ("training", "validation")
+    )
     assert (training != validation).all()
     assert abs(validation.sum() - fraction * count) < 2
-    assert (Split(fraction, "validation").keeps("a", cut, max(count - cut, 0)) == validation[cut:]).all()
+    assert (FractionSide(fraction, "validation").keeps("a", cut, max(count - cut, 0)) == validation[cut:]).all()
 
 
 def test_split_does_not_lock_on_to_periodic_labels():
-    chosen = np.flatnonzero(Split(0.1, "validation").keeps("a", 0, 10_000))
+    chosen = np.flatnonzero(FractionSide(0.1, "validation").keeps("a", 0, 10_000))
     assert np.bincount(chosen % 10).min() > 60

@@ -14,13 +14,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_dsops import distribute, parsed_tfrecords
+from keras_dsops import distribute, mix, parsed_tfrecords
 from keras_dsops.callbacks import Resume
 from tests.support.devices import use_logical_cpus
 
 files, directory, mode, *fate = sys.argv[1:]
 strategy = {
     "one": tf.distribute.get_strategy,
+    "mix": tf.distribute.get_strategy,
     "mirrored": lambda: tf.distribute.MirroredStrategy(use_logical_cpus(2)),
     "workers": tf.distribute.MultiWorkerMirroredStrategy,
 }[mode]()
@@ -54,6 +55,9 @@ with strategy.scope():
     model = Net()
     model.compile(keras.optimizers.Adam(0.01), "mse", jit_compile=False)
 train = parsed_tfrecords(files, label="y", batch_size=8)
+if mode == "mix":
+    sides = [lambda f: f["id"] < 30, lambda f: f["id"] >= 30]
+    train = mix([parsed_tfrecords(files, label="y", batch_size=8, where=side) for side in sides], [0.7, 0.3])
 validation = parsed_tfrecords(files, label="y", batch_size=8)
 callbacks = [
     keras.callbacks.LambdaCallback(on_train_batch_end=after_step),
@@ -61,7 +65,7 @@ callbacks = [
     keras.callbacks.ReduceLROnPlateau(patience=1, min_delta=1000),
     keras.callbacks.EarlyStopping(patience=9, restore_best_weights=True),
 ]
-if mode != "one":
+if mode not in ("one", "mix"):
     train, validation = distribute(train, strategy), distribute(validation, strategy)
 history = model.fit(train, validation_data=validation, validation_steps=1, epochs=3, callbacks=callbacks, verbose=0)
 digest = hashlib.sha256(b"".join(weight.tobytes() for weight in model.get_weights())).hexdigest()

@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 from tensorflow.python.eager import context
 
-from keras_dsops import distribute, parsed_tfrecords, prepare_model
+from keras_dsops import Split, distribute, mix, parsed_tfrecords, prepare_model
 from keras_dsops.keras_support.workers import StrategyWorkers
 from tests.support.models import Regressor, Seen, assert_same_outcome, compiled, outcome
 
@@ -46,6 +46,22 @@ for name, options in [("one", {}), ("uneven", {"batch_size": 14}), ("compressed"
             next(iter(unseeded))  # A peek on one worker must not put it out of step.
         fitted.fit(train, verbose=0)
         report[name].append(seen.take())
+
+
+def chosen():
+    options = {"label": "y", "batch_size": 14, "seed": 0}
+    sampled = parsed_tfrecords(directory / "uneven", sample=lambda f: f["id"] % 3 * 0.75, **options)
+    split = Split(0.3, by="id")
+    kept = parsed_tfrecords(
+        directory / "compressed", where=lambda f: f["id"] > 9, validation_split=split, subset="training", **options
+    )
+    return mix([sampled, kept], [0.7, 0.3], steps=9)
+
+
+alone, together = compiled(Regressor()), model()
+for fitted, dataset in [(alone, chosen()), (together, distribute(chosen(), strategy))]:
+    fitted.fit(dataset, epochs=2, verbose=0)
+assert_same_outcome(together.get_weights(), alone.get_weights())
 
 # Clipping, with the gradients summed over the workers first.
 weights = []

@@ -33,7 +33,7 @@ class HandMadePlan:
     def steps(self):
         return sum(map(len, self.records))
 
-    def windows(self, epoch_seed, first_step):
+    def windows(self, epoch, first_step):
         step = 0
         for batches in self.records:
             records = np.concatenate(batches)

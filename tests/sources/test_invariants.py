@@ -1,16 +1,22 @@
 """One table of invariants, run against every way of reading."""
 
+import itertools
+
 import numpy as np
 import pytest
+import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from keras_dsops import parsed_tfrecords
+from keras_dsops import RecordDataset, Skip, mix, parsed_tfrecords
+from keras_dsops.passes.cursor import Cursor
+from keras_dsops.plan.window import Share
+from tests.support import choices
 from tests.support.datasets import id_batches, ids
 from tests.support.models import Recorder
-from tests.support.modes import MODES, every_mode, open_in
+from tests.support.modes import MODES, every_mode, every_seeking_mode, open_in
 from tests.support.quick import examples
-from tests.support.records import numbered_row, write_shards
+from tests.support.records import flipped, numbered_row, write_shards
 
 
 @every_mode
@@ -81,3 +87,72 @@ def test_fit_sees_each_record_once_an_epoch(tmp_path, mode, keywords):
     epochs = Recorder().record(dataset, epochs=3, **keywords)
     assert [sorted(epoch) for epoch in epochs] == [list(range(101))] * 3
     assert len(set(map(tuple, epochs))) == 3
+
+
+DAMAGED, MISFIT = 0, 63
+SOUND = [id for id in range(120) if id not in (DAMAGED, MISFIT)]
+CHOICES = {
+    "where": {"where": choices.where},
+    "sample": {"sample": choices.sample},
+    "balanced": {"sample": "balanced"},
+    "groups": {"validation_split": choices.BY_USER, "subset": "training"},
+    "mix": {},
+}
+
+
+@pytest.fixture(scope="module")
+def faulty_clicks(tmp_path_factory):
+    def click(number):
+        return choices.click(number) | ({"x": [1.0]} if number == MISFIT else {})
+
+    first = min((files := write_shards(tmp_path_factory.mktemp("data"), [50, 40, 30], ["", "GZIP"], click)).iterdir())
+    first.write_bytes(flipped(first.read_bytes(), 20))
+    return files
+
+
+def assert_chosen(choice, epochs):
+    rows = [list(itertools.chain(*epoch)) for epoch in epochs]
+    if choice == "mix":
+        sides = [{id for id in SOUND if choices.is_wanted(id) == side} for side in (True, False)]
+        return choices.assert_mixed(itertools.chain(*epochs), sides, [0.7, 0.3])
+    users = {choices.click(id)["user"] for id in rows[0]}
+    rates = {
+        "where": {id: 1 for id in SOUND if choices.is_wanted(id)},
+        "sample": {id: choices.rate_of(id) for id in SOUND},
+        "balanced": choices.balanced_rates({id: choices.click(id)["y"] for id in SOUND}),
+        "groups": {id: 1 for id in SOUND if choices.click(id)["user"] in users},
+    }[choice]
+    assert choice != "groups" or len(rates) < 0.9 * len(SOUND)
+    return choices.assert_at_rates(rows, rates)
+
+
+@every_seeking_mode
+@pytest.mark.parametrize("choice", CHOICES)
+@pytest.mark.filterwarnings("ignore:Skipped")
+def test_chosen_records_with_skip_from_any_step_and_among_workers(faulty_clicks, mode, choice):
+    def opened(**keywords):
+        features = {"id": tf.io.FixedLenFeature([], tf.int64), "x": tf.io.FixedLenFeature([2], tf.float32)}
+        options = {"label": "y", "batch_size": 24, "seed": 1, "on_error": Skip(2), "tuning": {"memory_budget": 24_000}}
+        return open_in(mode, faulty_clicks, features=features, **options | keywords)
+
+    if choice == "mix":
+        dataset = mix([opened(where=choices.where), opened(where=lambda f: ~choices.where(f))], [0.7, 0.3], steps=4)
+    else:
+        dataset = opened(**CHOICES[choice])
+    batches = [[x for x, _ in dataset.as_numpy_iterator()] for _ in range(2)]
+    assert all(x["x"].tolist() == [choices.click(id)["x"] for id in x["id"]] for epoch in batches for x in epoch)
+    assert_chosen(choice, epochs := [[x["id"].tolist() for x in epoch] for epoch in batches])
+    assert len(dataset) == len(epochs[0]) == len(epochs[1])
+
+    if mode == "service" and choice != "mix":  # Its shuffled batches overtake each other, so it cannot resume.
+        dataset = opened(**CHOICES[choice], shuffle=False, training=True)
+        assert_chosen(choice, epochs := [id_batches(dataset) for _ in range(2)])
+    position = dataset.get_position(steps=0) | {"epoch": 1}
+    for step in range(len(dataset) + 1):
+        dataset.set_position(position | {"step": step})
+        assert id_batches(dataset) == epochs[1][step:]
+    for share in (Share(0, 1, 2), Share(1, 2, 2)):
+        own = RecordDataset(dataset._recipe.for_share(share), cursor := Cursor(position["seed"], True))
+        cursor.aim(1)
+        for mine, batch in zip(id_batches(own), epochs[1], strict=True):
+            assert mine == [batch[row] for row in share.rows(len(batch))] or len(batch) == 1

@@ -1,0 +1,201 @@
+"""`where`, the validation split and `sample`, in that order: from columns to the records that a dataset has."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from keras_dsops.catalog import faults, questions
+from keras_dsops.catalog.classes import NotClassesError, class_numbers
+from keras_dsops.catalog.columns import Catalog, Column, Part
+from keras_dsops.catalog.questions import Question
+from keras_dsops.catalog.shards import Shard, describe_files
+from keras_dsops.features.needs import Need
+from keras_dsops.messages import DataError, warn
+from keras_dsops.options import Split
+from keras_dsops.plan.sampling import Sample
+from keras_dsops.plan.split import FoldSide, FractionSide, Side
+from keras_dsops.records import checksums
+
+_LOPSIDED = 2
+_Result = TypeVar("_Result")
+
+
+class Chooser:
+    """Reads all columns that the arguments need in one go. `sample` is `None` unless some subset is to be sampled."""
+
+    def __init__(
+        self,
+        catalog: Catalog,
+        log: faults.FaultLog,
+        where: Callable[..., Any] | None,
+        split: Split | None,
+        sample: Callable[..., Any] | str | None,
+        label: object,
+    ) -> None:
+        self._catalog, self._log, self._split = catalog, log, split
+        self._where = Question("where", where, catalog) if where else None
+        self._rates = Question("sample", sample, catalog) if callable(sample) else None
+        self._groups = _group_column(catalog, split.by) if split and split.by is not None else None
+        self._classes = _class_column(catalog, label) if sample == "balanced" else None
+        asked = [question for question in (self._where, self._rates) if question]
+        keys = [column.key for column in (self._groups, self._classes) if column]
+        catalog.prepare([*keys, *(questions.try_out(asked, catalog) if asked else ())])
+
+    def kept(self, shards: Sequence[Shard]) -> Sequence[Shard]:
+        """The records that `where` keeps."""
+        if (where := self._where) is None:
+            return shards
+        _, kept = self._settled(where, shards, lambda shards: [_with_chosen(s, where.answers(s)) for s in shards])
+        if not any(shard.num_records for shard in kept):
+            seen = "; ".join(_examples(self._catalog, column, shards) for column in where.columns.values())
+            raise DataError(f"`where` keeps no record of {describe_files(shards)}. Check it. {seen}".rstrip())
+        return kept
+
+    def without_gaps(self, names: Iterable[str], kept: Sequence[Shard]) -> set[str]:
+        """Those that `where` tests for, and that all records which it keeps have."""
+        tested = self._where.tested if self._where else set()
+        return {name for name in names if name in tested and self._catalog.is_in_all(name, kept)}
+
+    def fitting(self, kept: Sequence[Shard], needs: Sequence[Need]) -> Sequence[Shard]:
+        """Without the records that fall short of `needs`, or of what the split and `sample` need."""
+        needs = [*needs, *(self._rates.needs if self._rates else ())]
+        if self._groups:
+            needs.append(dataclasses.replace(self._groups.need, optional=self._groups.has_users_default))
+        if self._where:  # If it has dropped all that lack a feature, the records need not be read to find them.
+            survey = self._catalog.evidence.survey
+            lacking = [need for need in needs if not need.optional and survey.missing(need.key)]
+            self._catalog.prepare([self._catalog.counts_key(need.key) for need in lacking])
+            met = [need for need in lacking if self._catalog.is_in_all(need.key, kept)]
+            needs = [dataclasses.replace(need, optional=True) if need in met else need for need in needs]
+        return faults.exclude_misfits(kept, needs, self._log)
+
+    def side(self, shards: Sequence[Shard], subset: str | None) -> Sequence[Shard]:
+        if not (subset and (split := self._split)):
+            return shards
+        side: Side = FoldSide(*split.fold, subset) if split.fold else FractionSide(float(split.fraction or 0), subset)
+        if (groups := self._groups) is None:
+            return [dataclasses.replace(shard, split=side) for shard in shards]
+
+        def on_this_side(shard: Shard) -> Shard:
+            parts = self._catalog.parts(shard, [groups.key])
+            return _with_chosen(shard, ((part, side.keeps_groups(_group_keys(part, groups))) for part in parts))
+
+        own = [on_this_side(shard) for shard in shards]
+        _check_groups(split, subset, *(sum(shard.num_records for shard in each) for each in (own, shards)))
+        return own
+
+    def sampled(self, shards: Sequence[Shard]) -> tuple[Sequence[Shard], Sample | None]:
+        if self._classes:
+            try:
+                return shards, Sample.balanced(class_numbers(self._catalog, self._classes, shards))
+            except NotClassesError as error:
+                raise _not_one_class(f"{self._classes.key.name!r} {error}") from None
+        if (question := self._rates) is None:
+            return shards, None
+
+        def sample_of(shards: Sequence[Shard]) -> Sample:
+            rates = (rates for shard in shards for _, rates in question.answers(shard))
+            return Sample.at_rates(rates, sum(shard.num_records for shard in shards))
+
+        shards, sample = self._settled(question, shards, sample_of)
+        if not sample.rows:
+            raise DataError(f"`sample` gives every record of {describe_files(shards)} the rate 0. Raise some.")
+        return shards, sample
+
+    def _settled(
+        self, question: Question, shards: Sequence[Shard], ask: Callable[[Sequence[Shard]], _Result]
+    ) -> tuple[Sequence[Shard], _Result]:
+        """A function may look up more on a later part. It is then asked again, once that has been checked."""
+        while True:
+            needs = question.needs
+            shards = faults.exclude_misfits(shards, needs, self._log)
+            question.gaps.clear()
+            try:
+                result = ask(shards)
+            except ValueError:
+                if question.needs == needs:
+                    raise
+            if question.needs == needs:
+                question.warn_of_gaps()
+                return shards, result
+
+
+def whole_column(catalog: Catalog, name: str, shards: Sequence[Shard]) -> np.ndarray:
+    """Text is an array of `str` objects, which pandas and scikit-learn take."""
+    column = catalog.column(name)
+    faults.refuse_misfits(shards, [column.need])
+    arrays, missing = [], 0
+    for part in (part for shard in shards for part in catalog.parts(shard, [column.key])):
+        values = part.values(column.key)
+        missing += int(np.sum(values.counts == 0))
+        array = column.feature.as_array(values)
+        arrays.append(array.astype(object) if array.dtype.kind == "T" else array)
+    if missing and column.fills_unasked:
+        warn(
+            f"{name!r} is 0 or '' for the {missing:,} records that lack it. For another value, give it a "
+            "default in `features`."
+        )
+    return np.concatenate(arrays)
+
+
+def _with_chosen(shard: Shard, answers: Iterable[tuple[Part, np.ndarray]]) -> Shard:
+    is_chosen = np.zeros(shard.survey.records + shard.survey.foreign, bool)
+    for part, answer in answers:
+        is_chosen[part.stored.start : part.stored.stop][part.is_kept] = answer
+    return dataclasses.replace(shard, chosen=np.packbits(is_chosen))
+
+
+def _examples(catalog: Catalog, column: Column, shards: Sequence[Shard]) -> str:
+    part = next((part for shard in shards for part in catalog.parts(shard, [column.key])), None)
+    texts = dict.fromkeys(map(repr, part.array(column)[:100].tolist() if part else []))
+    return f"{column.key.name!r} has values such as {', '.join(text[:40] for text in list(texts)[:4])}"
+
+
+def _group_column(catalog: Catalog, name: str) -> Column:
+    column = catalog.column(name)
+    if column.need.size != 1 or column.key.is_list:
+        raise _not_one_group(name)
+    return column
+
+
+def _not_one_group(name: str) -> ValueError:
+    return ValueError(f"`Split(by=)` needs a feature with one value a record, but {name!r} is a list. Name another.")
+
+
+def _group_keys(part: Part, column: Column) -> np.ndarray:
+    groups = part.array(column).reshape(-1)
+    if len(groups) != part.size or isinstance(groups[0], np.ndarray):
+        raise _not_one_group(column.key.name)
+    if groups.dtype.kind in "TO":
+        strings = (group if isinstance(group, bytes) else group.encode() for group in groups.tolist())
+        return np.fromiter(map(checksums.crc, strings), np.uint64)
+    # Adding 0 turns -0.0 into 0.0.
+    return (groups.astype(np.float64) + 0).view(np.uint64) if groups.dtype.kind == "f" else groups.astype(np.uint64)
+
+
+def _check_groups(split: Split, subset: str, own: int, records: int) -> None:
+    aside = 1 / split.fold[1] if split.fold else float(split.fraction or 0)
+    wanted = records * (aside if subset == "validation" else 1 - aside)
+    if not wanted / _LOPSIDED <= own <= wanted * _LOPSIDED:
+        message = (
+            f"The split by {split.by!r} gives {subset} {own:,} of {records:,} records, not about {wanted:,.0f}, since "
+            f"the groups are few or uneven. Split by a finer feature, or name the groups with `where`."
+        )
+        if not own:
+            raise DataError(message)
+        warn(message)
+
+
+def _class_column(catalog: Catalog, label: object) -> Column:
+    if not isinstance(label, str):
+        raise _not_one_class(f"`label` is {label!r}")
+    return catalog.column(label)
+
+
+def _not_one_class(problem: str) -> ValueError:
+    return ValueError(
+        f'`sample="balanced"` needs a label that is one class a record: a string or a whole number. But {problem}. '
+        "Name such a `label`, or give `sample` a function that works out the rates."
+    )

@@ -1,0 +1,114 @@
+"""The classes of a label: their numbers, and whether the order of an epoch mixes them."""
+
+import contextlib
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from google.protobuf.message import DecodeError
+from rich.filesize import decimal
+
+from keras_dsops import storage
+from keras_dsops.catalog.columns import Catalog, Column
+from keras_dsops.catalog.indexing import AUTO_INDEX_BYTES
+from keras_dsops.catalog.shards import Shard
+from keras_dsops.messages import warn
+from keras_dsops.plan.epoch import EpochPlan
+from keras_dsops.plan.sampling import MAX_STRATA
+from keras_dsops.plan.window import Epoch, windows_for
+from keras_dsops.records import framing
+
+_FILES_PROBED = 4
+_RECORDS_PROBED = 256
+_PROBE_BYTES = 2**16
+_SHORTEST_SORTED_RUN = 4
+_STEPS_TRIED = 7
+_FAR_FEWER = 0.65
+
+
+class NotClassesError(ValueError):
+    """Its text follows the name of the label."""
+
+
+def class_numbers(catalog: Catalog, column: Column, shards: Sequence[Shard]) -> np.ndarray:
+    """Each record's class, numbered from 0 as they are met."""
+    if column.need.size != 1 or column.key.is_list:
+        raise NotClassesError("is a list")
+    numbers: dict[Any, int] = {}
+    classes, done = np.empty(sum(shard.num_records for shard in shards), np.uint16), 0
+    for part in (part for shard in shards for part in catalog.parts(shard, [column.key])):
+        labels = part.array(column).reshape(-1)
+        if len(labels) != part.size or (labels.dtype == object and not isinstance(labels[0], bytes)):
+            raise NotClassesError("is a list")
+        if labels.dtype.kind == "f" and len(wrong := np.flatnonzero(labels != np.rint(labels))):
+            raise NotClassesError(f"is {labels[wrong[0]]!s} in {part.place_of(wrong[0])}")
+        distinct, positions = np.unique(labels, return_inverse=True)
+        own = np.array([numbers.setdefault(label, len(numbers)) for label in distinct.tolist()])
+        if len(numbers) > MAX_STRATA:
+            raise NotClassesError(f"has over {MAX_STRATA:,} values")
+        classes[done : done + part.size] = own.take(positions)
+        done += part.size
+    return classes
+
+
+def warn_of_unmixed_classes(catalog: Catalog, label: str, shards: Sequence[Shard], plan: EpochPlan) -> None:
+    """Compressed files are read front to back, so if they are large and sorted, a window holds few classes."""
+    is_at_risk = plan.batching.shuffle and plan.blocks.sequential.any() and plan.blocks.size.sum() > plan.window_bytes
+    is_cheap = all(storage.is_local(shard.path) for shard in shards) and sum(s.size for s in shards) <= AUTO_INDEX_BYTES
+    if not (is_at_risk and is_cheap and catalog.evidence.survey.has(label) and _look_sorted(shards, label)):
+        return
+    try:
+        classes = class_numbers(catalog, catalog.column(label), shards)
+    except ValueError:  # It is no class, so there is nothing to say.
+        return
+    found, uniform = _classes_a_batch(classes, plan), _classes_if_uniform(classes, plan)
+    if found < _FAR_FEWER * uniform:
+        warn(
+            f"A batch will hold about {found:.2g} classes of {label!r}, where a full shuffle would give {uniform:.2g}: "
+            "the files are sorted, and compressed files are read front to back. Write them again shuffled or "
+            f"uncompressed, or mix all {decimal(size := int(plan.blocks.size.sum()))} at once with "
+            f"`tuning=Tuning(memory_budget={4 * size:_})`."
+        )
+
+
+def _look_sorted(shards: Sequence[Shard], label: str) -> bool:
+    """Whether some files begin with long runs of one label, which then does not come back."""
+    compressed = [shard for shard in shards if shard.index and shard.index.compression]
+    for shard in compressed[:: -(-len(compressed) // _FILES_PROBED)]:
+        labels = _first_labels(shard.path, label)
+        runs = [value for value, _ in itertools.groupby(labels)]
+        if len(runs) > len(set(runs)) or (len(runs) - 1) * _SHORTEST_SORTED_RUN > len(labels):
+            return False
+    return True
+
+
+def _first_labels(path: str, label: str) -> list[bytes]:
+    """By protobuf, since a warm start does not wait for the kernels."""
+    labels = []
+    with contextlib.closing(framing.scan(path, _PROBE_BYTES)) as items:
+        payloads = (payload for run in items if isinstance(run, framing.Run) for payload in run.payloads())
+        for payload in itertools.islice(payloads, _RECORDS_PROBED):
+            with contextlib.suppress(DecodeError):
+                labels.append(tf.train.Example.FromString(payload).features.feature[label].SerializeToString())
+    return labels
+
+
+def _classes_a_batch(classes: np.ndarray, plan: EpochPlan) -> float:
+    counts = []
+    for step in range(0, plan.steps, -(-plan.steps // _STEPS_TRIED)):
+        window = next(windows_for(plan, Epoch(0), step))
+        records = window.renumbered(plan.blocks.first_records[window.blocks])[: window.batch_starts[1]]
+        counts.append(len(np.unique(classes[records])))
+    return float(np.mean(counts))
+
+
+def _classes_if_uniform(classes: np.ndarray, plan: EpochPlan) -> float:
+    """A class with the share `p` of the rows is missing from a batch of `n` with the chance `(1 - p) ** n`."""
+    counts = plan.sample.counts(Epoch(0)) if plan.sample else None
+    rows = np.zeros(MAX_STRATA)
+    for first in range(0, len(classes), step := 2**20):
+        part = slice(first, first + step)
+        rows += np.bincount(classes[part], counts(part) if counts else None, MAX_STRATA)
+    return float(np.sum(1 - (1 - rows / rows.sum()) ** plan.batching.batch_size))

@@ -1,0 +1,216 @@
+"""The columns of some indexed shards: read from the records once, and from the cache directory after that."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+import tempfile
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_dsops.catalog import changes, indexing
+from keras_dsops.catalog.shards import Shard
+from keras_dsops.features.base import Feature
+from keras_dsops.features.needs import DTYPES, KINDS, Need
+from keras_dsops.kernels.layouts import INT64, UNSET
+from keras_dsops.messages import DataError, listing, progress, warn
+from keras_dsops.records import column_files
+from keras_dsops.records.extraction import ColumnKey, extract
+from keras_dsops.records.index import FileIndex
+from keras_dsops.records.values import Values
+from keras_dsops.schema.inference import Evidence
+from keras_dsops.schema.origins import Origin, origin_of
+from keras_dsops.schema.schema import features_of
+
+_PART_BYTES = 2**23  # Of records. Another size needs a new version of the column files.
+
+
+@dataclasses.dataclass(frozen=True)
+class Column:
+    """How a feature is stored and shown. A record may lack it, but otherwise must meet `need`."""
+
+    feature: Feature
+    key: ColumnKey
+    need: Need
+
+    @property
+    def has_users_default(self) -> bool:
+        return self.feature.has_default and origin_of(self.feature.spec) is Origin.USER
+
+    @property
+    def fills_unasked(self) -> bool:
+        """Whether a record that lacks it looks like one that holds 0."""
+        return bool(self.need.size) and not (self.key.is_list or self.has_users_default)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Part:
+    """Some records of one shard that belong to the dataset.
+
+    Attributes:
+        stored: Consecutive records of its file.
+        is_kept: Which of those are in the part.
+        read: Gives the values of all of `stored`.
+    """
+
+    shard: Shard
+    stored: range
+    is_kept: np.ndarray
+    read: Callable[[ColumnKey], Values]
+
+    @functools.cached_property
+    def size(self) -> int:
+        return int(np.count_nonzero(self.is_kept))
+
+    def values(self, key: ColumnKey) -> Values:
+        return self.read(key) if self.size == len(self.stored) else self.read(key).only(self.is_kept)
+
+    def array(self, column: Column) -> np.ndarray:
+        return column.feature.as_array(self.values(column.key))
+
+    def place_of(self, row: int) -> str:
+        record = self.shard.numbers_in_file(self.stored.start + np.flatnonzero(self.is_kept)[[row]])[0]
+        return f"{self.shard.path!r}, record {record}"
+
+    def halves(self) -> list["Part"]:
+        is_early = np.cumsum(self.is_kept) <= self.size // 2
+        return [dataclasses.replace(self, is_kept=self.is_kept & side) for side in (is_early, ~is_early)]
+
+
+class Catalog:
+    """`given` is the user's `features`. A name that it lacks is inferred."""
+
+    def __init__(self, shards: Sequence[Shard], evidence: Evidence, given: Mapping[str, Any]) -> None:
+        self.evidence, self._given = evidence, given
+        self._shards = {shard.path: shard for shard in shards}
+        self._columns: dict[str, Column] = {}
+        self._is_text: dict[ColumnKey, bool] = {}  # For each key that is ready.
+        self._directory = column_files.default_directory()
+        self._spare_directory: tempfile.TemporaryDirectory[str] | None = None
+
+    def column(self, name: str) -> Column:
+        if name not in self._columns:
+            [feature] = features_of(self.evidence.choose(self._given, [name]))
+            if feature.stored_keys != [name]:
+                raise DataError(f"Feature {name!r} is put together from {listing(feature.stored_keys)}. Look those up.")
+            stored_kind, _ = self.evidence.survey.main_usage(name)
+            any_list = Need(name, DTYPES[INT64 if stored_kind == UNSET else stored_kind], feature.is_list)
+            need = dataclasses.replace([*feature.needs(), any_list][0], optional=True)
+            self._columns[name] = Column(feature, ColumnKey(name, feature.is_list, KINDS[need.dtype]), need)
+        return self._columns[name]
+
+    def counts_key(self, name: str) -> ColumnKey:
+        survey = self.evidence.survey
+        return ColumnKey(name, survey.is_list(name) if survey.has(name) else self.column(name).key.is_list, None)
+
+    def is_in_all(self, name: str, shards: Sequence[Shard]) -> bool:
+        key = self.counts_key(name)
+        return all(part.values(key).counts.all() for shard in shards for part in self.parts(shard, [key]))
+
+    def parts(self, shard: Shard, keys: Collection[ColumnKey]) -> Iterator[Part]:
+        """Those that have records. A key that is not among `keys` costs a reading of the files of its own."""
+        self.prepare(keys)
+        index, mapped = _index_of(shard), functools.cache(functools.partial(self._mapped, shard))
+
+        def read(stored: range, key: ColumnKey) -> Values:
+            self.prepare([key])
+            values = mapped(key)[stored]
+            # One string that is not UTF-8 makes the whole column bytes.
+            return dataclasses.replace(
+                values, strings=values.strings and values.strings._replace(is_text=self._is_text[key])
+            )
+
+        for stored in changes.block_ranges(index, _PART_BYTES):
+            if (part := _part(shard, stored, functools.partial(read, stored))).size:
+                yield part
+
+    def trial_part(self) -> Part:
+        """One for finding out what a function looks up, so that all of that can be read in one go."""
+        shard = next(shard for shard in self._shards.values() if shard.survey.records)
+        index = _index_of(shard)
+
+        @functools.cache
+        def first_frames() -> bytes:
+            with contextlib.closing(changes.checked_blocks(index, _PART_BYTES)) as blocks:
+                return next(blocks)[1]
+
+        def read(key: ColumnKey) -> Values:
+            if parts := column_files.load(self._directory, index, key):
+                return parts[stored]
+            return extract(key, first_frames(), index.lengths[stored.start : stored.stop], shard.survey)
+
+        stored = changes.block_ranges(index, _PART_BYTES)[0]
+        return Part(shard, stored, np.ones(len(stored), bool), read)
+
+    def prepare(self, keys: Collection[ColumnKey]) -> None:
+        """Reads each file once for all of the columns that it has not stored yet."""
+        if not (keys := [key for key in dict.fromkeys(keys) if key not in self._is_text]):
+            return
+        self._check_directory()
+        with progress("Reading columns", sum(shard.surveyed_bytes for shard in self._shards.values())) as advance:
+            found = indexing.for_each_file(
+                lambda path: self._prepare_file(self._shards[path], keys, advance),
+                list(self._shards),
+                max(indexing.scanning_threads() // len(keys), min(indexing.scanning_threads(), 4)),
+            )
+        self._is_text |= {key: all(is_text[key] for is_text in found) for key in keys}
+
+    def _prepare_file(
+        self, shard: Shard, keys: list[ColumnKey], advance: Callable[[float], None]
+    ) -> dict[ColumnKey, bool]:
+        stored = {key: _is_text(column_files.load(self._directory, _index_of(shard), key)) for key in keys}
+        if missing := [key for key in keys if stored[key] is None]:
+            self._write(shard, missing, advance)
+            stored |= {key: _is_text(self._mapped(shard, key)) for key in missing}
+        else:
+            advance(shard.surveyed_bytes)
+        return {key: bool(is_text) for key, is_text in stored.items()}
+
+    def _write(self, shard: Shard, keys: list[ColumnKey], advance: Callable[[float], None]) -> None:
+        index = _index_of(shard)
+        with contextlib.ExitStack() as stack:
+            adders = [stack.enter_context(column_files.writing(self._directory, index, key)) for key in keys]
+            for stored, frames in stack.enter_context(contextlib.closing(changes.checked_blocks(index, _PART_BYTES))):
+                for key, add in zip(keys, adders, strict=True):
+                    add(stored, extract(key, frames, index.lengths[stored.start : stored.stop], shard.survey))
+                advance(len(frames))
+
+    def _mapped(self, shard: Shard, key: ColumnKey) -> column_files.Parts:
+        """Users may empty the cache directory at any time."""
+        if (parts := column_files.load(self._directory, _index_of(shard), key)) is None:
+            self._write(shard, [key], lambda _: None)
+            parts = column_files.load(self._directory, _index_of(shard), key)
+        if parts is None:
+            raise OSError(
+                f"A column in {self._directory!r} does not read back. Set KERAS_DSOPS_CACHE to another place."
+            )
+        return parts
+
+    def _check_directory(self) -> None:
+        try:
+            os.makedirs(self._directory, exist_ok=True)
+            tempfile.TemporaryFile(dir=self._directory).close()
+        except OSError as error:
+            warn(
+                f"Cannot save columns in {self._directory!r} ({error}), so the next run will read them again. "
+                "Set KERAS_DSOPS_CACHE to a writable directory."
+            )
+            self._spare_directory = tempfile.TemporaryDirectory(prefix="keras_dsops-")
+            self._directory = self._spare_directory.name
+
+
+def _index_of(shard: Shard) -> FileIndex:
+    if shard.index is None:
+        raise ValueError(f"Columns need an index, and {shard.path!r} has none.")
+    return shard.index
+
+
+def _part(shard: Shard, stored: range, read: Callable[[ColumnKey], Values]) -> Part:
+    is_kept = shard.keeps(stored.start, len(stored))
+    return Part(shard, stored, np.ones(len(stored), bool) if is_kept is None else is_kept, read)
+
+
+def _is_text(parts: column_files.Parts | None) -> bool | None:
+    return None if parts is None else all(values.strings and values.strings.is_text for values in parts.values())

@@ -1,0 +1,100 @@
+"""The recipe of a mix."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from keras_dsops.batches.assembly import PassStart
+from keras_dsops.batches.chunking import Chunking
+from keras_dsops.batches.joining import Portions, mixed_batches
+from keras_dsops.batches.roles import Selector
+from keras_dsops.catalog.shards import digest
+from keras_dsops.options import parallel_calls
+from keras_dsops.passes.recipe import Recipe
+from keras_dsops.plan.epoch import EpochPlan
+from keras_dsops.plan.mixing import MixPlan, PortionPlan
+from keras_dsops.schema.schema import features_of
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Mixture(Recipe):
+    """Its parser, roles and transform are the first dataset's, which `export` uses.
+
+    Attributes:
+        members: The recipes that it draws from, as they are alone.
+    """
+
+    plan: MixPlan
+    members: Sequence[Recipe] = dataclasses.field(kw_only=True)
+
+    @property
+    def ingredients(self) -> Sequence[Recipe]:
+        return self.members
+
+    @property
+    def num_records(self) -> int:
+        return self.plan.steps * self.plan.batching.batch_size
+
+    @property
+    def cause_of_unfixed_order(self) -> None:
+        """Each source delivers its steps in order, a service too."""
+
+    def one_pass(self, start: PassStart) -> tf.data.Dataset:
+        sources = [self._portions(number, start) for number in range(len(self.members))]
+        rows, row_bytes = len(self.share.rows(self.plan.batching.batch_size)), max(m.row_bytes for m in self.members)
+        chunking = Chunking.within_budget(rows, row_bytes, self.tuning, holds_windows=True)
+        return mixed_batches(sources, self.plan, self.share, chunking, parallel_calls(self.tuning), start)
+
+    def _portions(self, number: int, start: PassStart) -> Portions:
+        member = self.members[number]
+        if not isinstance(member.plan, EpochPlan):
+            raise TypeError("A mix needs sources that can seek.")
+        portion = dataclasses.replace(member, plan=PortionPlan(self.plan, number, member.plan))
+        # So that no two sources draw alike.
+        own_start = start._replace(epoch_seed=tf.bitwise.bitwise_xor(start.epoch_seed, number << 40))
+        dataset = portion.for_share(self.share).one_pass(own_start)
+        return Portions(dataset, _paddings(member, dataset.element_spec))
+
+    def facts(self) -> dict[str, Any]:
+        each = [member.facts() for member in self.members]
+        joint = {
+            name: digest([facts[name] for facts in each]) for name in ("file_contents", "validation_split", "subset")
+        }
+        return {
+            **joint,
+            **dict.fromkeys(("chosen_records", "sample")),
+            "records": self.num_records,
+            "weights": self.plan.weights.round(12).tolist(),
+            "steps": self.plan.steps,
+            **{f"{name} of source {n}": value for n, facts in enumerate(each) for name, value in facts.items()},
+        }
+
+    def describe(self) -> dict[str, str]:
+        lines = {}
+        for number, member in enumerate(self.members):
+            passes = self.plan.mean_rows[number] * self.plan.steps / (member.num_records or math.inf)
+            details = "".join(f"\n  {name}: {text}" for name, text in member.describe().items())
+            lines[f"source {number}"] = (
+                f"{self.plan.weights[number]:.4g} of the rows; {passes:,.2f} passes an epoch over its "
+                f"{member.num_records:,} records{details}"
+            )
+        return lines
+
+
+def _paddings(member: Recipe, element_spec: Any) -> list[Any]:
+    by_name = {feature.name: feature.padding for feature in features_of(member.parser.schema)}
+
+    def of_selector(selector: Selector) -> Any:
+        if isinstance(selector, Mapping):
+            return {key: of_selector(part) for key, part in selector.items()}
+        return by_name[selector] if isinstance(selector, str) else None
+
+    roles, paddings = member.roles, list[Any]()
+    specs = (element_spec,) if roles.label is None else element_spec
+    selectors = (None if member.transform else roles.inputs, roles.label, roles.sample_weight)
+    for spec, selector in zip(specs, selectors, strict=False):
+        paddings += [None] * len(tf.nest.flatten(spec)) if selector is None else tf.nest.flatten(of_selector(selector))
+    return paddings

@@ -1,0 +1,211 @@
+"""`mix`: which rows of each batch come from which source, and the plan by which one source gives its portions.
+
+A source is an endless row of passes, each in a new order. Steps are counted from the start of the run, so an epoch is
+only a range of them, and the batches do not depend on how long it is.
+
+Saved positions rely on these orders, so they never change.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_dsops.plan import hashing
+from keras_dsops.plan.blocks import ranges_of, starts_of
+from keras_dsops.plan.epoch import EpochPlan
+from keras_dsops.plan.quotas import PERIOD, Quotas
+from keras_dsops.plan.tour import Stretch
+from keras_dsops.plan.window import Batching, Epoch, Share, Window
+
+_PHASES = 16  # Divides the period.
+_PATTERNS_KEPT = 256
+# Passes over a small source share a window, which costs as much as a few thousand rows do.
+_ENOUGH_ROWS = 2**15
+_ENOUGH_SEGMENTS = 64
+_MOST_STEPS = 2**16  # In a window. A source with a tiny weight could stretch one over billions.
+
+
+class Pattern(NamedTuple):
+    """One worker's rows of a batch.
+
+    Attributes:
+        sources: The source of each row.
+        numbers: Each row's number among the worker's rows from that source.
+        firsts, sizes: For each source, where the worker's rows start in its portion, and how many they are.
+    """
+
+    sources: np.ndarray
+    numbers: np.ndarray
+    firsts: np.ndarray
+    sizes: np.ndarray
+
+
+class MixPlan:
+    """A portion is the rows that one source gives one batch. The portions repeat after `PERIOD` steps."""
+
+    has_full_batches = True
+
+    def __init__(self, weights: Sequence[float], batching: Batching, steps: int) -> None:
+        self.weights, self.batching, self.steps = np.array(weights) / sum(weights), batching, steps
+        self._sizes = Quotas(self.weights * batching.batch_size).at(np.arange(PERIOD))
+        self._ends = np.cumsum([np.zeros_like(self._sizes[0]), *self._sizes], 0).T.copy()
+        self._pattern = functools.lru_cache(_PATTERNS_KEPT)(_pattern)
+
+    @property
+    def mean_rows(self) -> np.ndarray:
+        """Of each source's portions."""
+        return self._ends[:, -1] / PERIOD
+
+    def steps_of(self, epoch: Epoch, first_step: int) -> range:
+        return range(epoch.number * self.steps + first_step, (epoch.number + 1) * self.steps)
+
+    def rows_before(self, source: int, steps: Any) -> Any:
+        return steps // PERIOD * self._ends[source, -1] + self._ends[source, steps % PERIOD]
+
+    def first_step_from(self, source: int, rows: Any) -> Any:
+        """The first step before which the source has given this many rows."""
+        periods, last = np.divmod(rows - 1, self._ends[source, -1])
+        return np.maximum(periods * PERIOD + np.searchsorted(self._ends[source], last, "right"), 0)
+
+    def patterns(self, steps: range, share: Share) -> list[Pattern]:
+        sizes = self._sizes[np.arange(steps.start, steps.stop) % PERIOD].tolist()
+        return [self._pattern(tuple(own), step % _PHASES, share) for step, own in zip(steps, sizes, strict=True)]
+
+    def delivered_rows(self, steps: range, share: Share) -> np.ndarray:
+        """By step and source. A source that has no row for a worker gives it a filler."""
+        sizes = [pattern.sizes for pattern in self.patterns(steps, share)]
+        return np.maximum(np.array(sizes, np.int64).reshape(len(steps), len(self.weights)), 1)
+
+    def order(self, steps: range, share: Share) -> np.ndarray:
+        """The rows of these batches, among all that the first source delivers for them, then the second, and so on."""
+        sources, numbers, _, sizes = map(np.array, zip(*self.patterns(steps, share), strict=True))
+        starts = starts_of(np.maximum(sizes, 1).T.ravel()).astype(np.int32)
+        return (starts.take(sources * len(steps) + np.arange(len(steps))[:, None]) + numbers).ravel()
+
+
+def _pattern(sizes: tuple[int, ...], phase: int, share: Share) -> Pattern:
+    """Each source's rows are evenly spaced, so every replica gets its part of them. A lone row moves about."""
+    counts = np.array(sizes)
+    sources, numbers = np.repeat(np.arange(len(counts)), counts), ranges_of(counts * 0, counts)
+    offsets = (phase * 0.618 + np.arange(len(counts)) * 0.414) % 1
+    order, own = np.argsort((numbers + offsets[sources]) / counts[sources], kind="stable"), share.rows(len(sources))
+    earlier, rows = order[: own.start], order[own.start : own.stop]
+    firsts, own_sizes = (np.bincount(sources[part], minlength=len(counts)) for part in (earlier, rows))
+    own_numbers = numbers[rows] - firsts[sources[rows]]
+    return Pattern(sources[rows].astype(np.int32), own_numbers.astype(np.int32), firsts, own_sizes)
+
+
+class _Segment(NamedTuple):
+    """Rows `begin` to `end - 1` of a source. They belong to one pass, and are shuffled together."""
+
+    begin: int
+    end: int
+    stretch: Stretch
+    order: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _PortionWindow(Window):
+    """`order` may go on before and after the batches, and a batch may be empty, until `for_share` has cut it."""
+
+    own_rows: Callable[[Share], np.ndarray]
+
+    def for_share(self, share: Share) -> Window:
+        firsts, sizes = self.own_rows(share)
+        return self.rows_between(self.batch_starts[:-1] + firsts, self.batch_starts[:-1] + firsts + sizes)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class PortionPlan:
+    """The portions of source number `source` in `mix`. `passes` is the plan that it has alone."""
+
+    mix: MixPlan
+    source: int
+    passes: EpochPlan
+
+    has_full_batches = False
+
+    @property
+    def batching(self) -> Batching:
+        return self.passes.batching
+
+    @property
+    def steps(self) -> int:
+        return self.mix.steps
+
+    @property
+    def mean_rows(self) -> float:
+        return float(self.mix.mean_rows[self.source])
+
+    def windows(self, epoch: Epoch, first_step: int) -> Iterator[Window]:
+        steps, origin = self.mix.steps_of(epoch, first_step), epoch.number * self.steps
+        is_small = self.passes.blocks.size.sum() <= self.passes.window_bytes
+        segments, held = self._segments(epoch.run_seed, self._rows_before(steps.start)), list[_Segment]()
+        while steps:
+            held.append(next(segments))
+            end = held[-1].end
+            stop = steps.stop if end >= self._rows_before(steps.stop) else self._first_step_from(end)
+            is_enough = not is_small or end - held[0].begin >= _ENOUGH_ROWS or len(held) >= _ENOUGH_SEGMENTS
+            if self._rows_before(stop) <= end and (is_enough or stop == steps.stop):
+                for first in range(steps.start, stop, _MOST_STEPS):
+                    yield self._window(held, range(first, min(first + _MOST_STEPS, stop)), origin)
+                steps, held = range(stop, steps.stop), []
+
+    def _rows_before(self, step: int) -> int:
+        return int(self.mix.rows_before(self.source, step))
+
+    def _first_step_from(self, rows: int) -> int:
+        return int(self.mix.first_step_from(self.source, rows))
+
+    def _segments(self, run_seed: int, first_row: int) -> Iterator[_Segment]:
+        """From the one that holds `first_row` on, without end. Within a pass, they end where a portion does.
+
+        So the portion that one pass begins is finished by a short segment of the next, which needs few blocks.
+        """
+        passes, run_seed = self.passes, hashing.derive(run_seed, "source", self.source)
+        portion_rows = max(round(self.mean_rows), 1)
+        for number in itertools.count(first_row // passes.rows):
+            epoch = Epoch(hashing.derive(run_seed, number), number, run_seed)
+            tour, origin, last = passes.tour(epoch), number * passes.rows, (number + 1) * passes.rows
+            cuts = origin + np.append(0, tour.cuts(passes.window_bytes, portion_rows))
+            lanes = tour.lane_count(len(cuts), portion_rows)
+            cuts = self.mix.rows_before(self.source, self.mix.first_step_from(self.source, cuts))
+            for begin, end in itertools.pairwise(sorted({origin, *cuts[cuts < last].tolist(), last})):
+                if end > first_row:
+                    seed = hashing.derive(epoch.seed, "window", begin) if self.batching.shuffle else None
+                    stretch = tour.stretch(begin - origin, end - origin, seed)
+                    order = np.arange(end - begin) if seed is None else self._shuffled(seed, begin, end, lanes)
+                    yield _Segment(begin, end, stretch, stretch.renumber(order))
+
+    def _shuffled(self, seed: int, begin: int, end: int, lanes: int) -> np.ndarray:
+        """As `shuffle_in_lanes`, for portions, whose sizes differ."""
+        if lanes == 1:
+            return hashing.permutation(seed, end - begin)
+        steps = np.arange(self._first_step_from(begin + 1) - 1, self._first_step_from(end) + 1)
+        starts = np.clip(self.mix.rows_before(self.source, steps), begin, end) - begin
+        edges = [starts[:-1] + Share(replicas=lanes).first_row(lane, np.diff(starts)) for lane in range(lanes + 1)]
+        order, done = np.empty(end - begin, np.int64), 0
+        for firsts, stops in itertools.pairwise(edges):
+            rows = ranges_of(firsts, stops - firsts)
+            order[rows] = done + hashing.permutation(seed, len(rows), done)
+            done += len(rows)
+        return order
+
+    def _window(self, segments: list[_Segment], steps: range, origin: int) -> Window:
+        def own_rows(share: Share) -> np.ndarray:
+            patterns = self.mix.patterns(steps, share)
+            return np.array([(pattern.firsts[self.source], pattern.sizes[self.source]) for pattern in patterns]).T
+
+        # A block can be in several passes, and is read once.
+        blocks = np.concatenate([segment.stretch.blocks for segment in segments])
+        records = np.concatenate([segment.stretch.block_records for segment in segments])
+        offsets = starts_of(np.array([segment.stretch.block_records.sum() for segment in segments]))
+        order = np.concatenate([segment.order + offset for segment, offset in zip(segments, offsets, strict=True)])
+        starts = self.mix.rows_before(self.source, np.arange(steps.start, steps.stop + 1)) - segments[0].begin
+        ids, first, block = np.unique(blocks, return_index=True, return_inverse=True)
+        order = Window(blocks, records, order, starts, 0).renumbered(starts_of(records[first])[block])
+        return _PortionWindow(ids, records[first], order, starts, steps.start - origin, own_rows)

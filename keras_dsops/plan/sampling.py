@@ -1,0 +1,190 @@
+"""`sample`: passes that give each record as often as its rate says.
+
+Records of one rate, or one class, are a stratum. Its records stand in a ring, and each epoch takes its quota from where
+the last one stopped. So the length is fixed, and no record comes again before all others of its stratum have come.
+
+Saved positions rely on these orders, so they never change.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from keras_dsops.plan import hashing
+from keras_dsops.plan.blocks import RECORD_OVERHEAD, Blocks, ranges_of, starts_of, visiting_times
+from keras_dsops.plan.quotas import Quotas
+from keras_dsops.plan.tour import Renumber, Stretch, Tour
+from keras_dsops.plan.window import Epoch
+
+MAX_RATE = 100_000
+MAX_STRATA = 2**16
+
+_RECORDS_AT_ONCE = 2**18
+_LOWEST_RATE = np.float32(2**-40)
+_DROPPED_BITS = 15  # Of a float32's 23, so that the rates of a stratum are within 0.4%.
+# To spread the repeats of a few of its records, a block is read this many times at most.
+_MOST_REREADS = 8
+_MOST_VISITS_A_WINDOW = 32
+
+_Counts = Callable[[np.ndarray | slice], np.ndarray]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Sample:
+    """`strata` has an entry for each record of the dataset, and `means` the rows that each stratum gives an epoch."""
+
+    strata: np.ndarray
+    means: np.ndarray
+
+    @classmethod
+    def at_rates(cls, rates: Iterable[np.ndarray], records: int) -> "Sample":
+        """`rates` comes in parts, so that it is never in memory whole."""
+        strata, means, done = np.empty(records, np.uint16), np.zeros(MAX_STRATA), 0
+        for part in rates:
+            strata[done : done + len(part)] = own = _strata_of(part)
+            sums = np.bincount(own, part)
+            means[: len(sums)] += sums
+            done += len(part)
+        means = means[: strata.max() + 1]
+        # A thousand records at the float32 nearest to 0.1 give a hundred rows.
+        return cls(strata, np.where(np.isclose(means, np.rint(means), 2e-7, 0), np.rint(means), means))
+
+    @classmethod
+    def balanced(cls, classes: np.ndarray) -> "Sample":
+        count = int(classes.max()) + 1
+        return cls(classes, np.full(count, len(classes) / count))
+
+    @property
+    def rows(self) -> int:
+        return self._quotas.total
+
+    @functools.cached_property
+    def _quotas(self) -> Quotas:
+        return Quotas(self.means)
+
+    @functools.cached_property
+    def _ranks_and_sizes(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each record's number in its stratum, and the records in each stratum."""
+        ranks, sizes = np.empty(len(self.strata), np.uint32), np.zeros(len(self.means), np.int64)
+        for first in range(0, len(ranks), _RECORDS_AT_ONCE):
+            strata = self.strata[first : first + _RECORDS_AT_ONCE]
+            counts = np.bincount(strata, minlength=len(sizes))
+            ranks[first + np.argsort(strata, kind="stable")] = ranges_of(sizes, counts)
+            sizes += counts
+        if sizes.max() > 2**32:
+            raise ValueError("`sample` takes up to 2**32 records of one rate. Divide the files, and `mix` the parts.")
+        return ranks, sizes
+
+    def counts(self, epoch: Epoch) -> _Counts:
+        """A function from records to how often each comes in this epoch."""
+        ranks, sizes = self._ranks_and_sizes
+        sizes = np.maximum(sizes, 1)
+        laps, rest = np.divmod(self._quotas.at(epoch.number), sizes)
+        phases = hashing.uniform(hashing.derive(epoch.run_seed, "rings"), np.arange(len(sizes)))
+        shifts = ((phases * sizes).astype(np.int64) - self._quotas.before(epoch.number)) % sizes
+        strides, shifts, sizes, rest = np.array([_strides(sizes, epoch.run_seed), shifts, sizes, rest], np.uint64)
+
+        def counts(records: np.ndarray | slice) -> np.ndarray:
+            strata = self.strata[records].astype(np.intp)
+            # Where each stands in its ring, counted from where this epoch starts.
+            places = (ranks[records] * strides.take(strata) + shifts.take(strata)) % sizes.take(strata)
+            return laps.take(strata) + (places < rest.take(strata))
+
+        return counts
+
+    def tour(self, blocks: Blocks, epoch: Epoch, window_bytes: int, open_files: int | None) -> Tour:
+        """With no `open_files`, the blocks keep their order."""
+        counts = self.counts(epoch)
+        rows, most = _rows_and_most(blocks, counts)
+        used, stored_bytes = np.flatnonzero(rows), blocks.size - blocks.records * RECORD_OVERHEAD
+        windows = -(-int((stored_bytes + rows * RECORD_OVERHEAD)[used].sum()) // window_bytes)
+        is_spread = open_files is not None and windows > 1
+        turns = (_visits_of_each(blocks, rows, most, windows) if is_spread else np.ones_like(rows))[used]
+
+        # Visit `i` of `n` takes the block's rows `i`, `i + n` and so on. So a record's repeats go to different visits.
+        ids, strides, firsts = np.repeat(used, turns), np.repeat(turns, turns), ranges_of(turns * 0, turns)
+        visits = np.flatnonzero(firsts < rows[ids])
+        if open_files is not None:
+            # The epoch has `n` rounds, and neighbouring visits go to rounds that lie far apart.
+            first_rounds = (hashing.uniform(hashing.derive(epoch.seed, "rounds"), ids) * strides).astype(np.int64)
+            rounds = (first_rounds + firsts * ((strides * 0.618).astype(np.int64) | 1)) % strides
+            times = (rounds + np.repeat(self._times(blocks, used, epoch.seed, open_files), turns)) / strides
+            visits = visits[np.argsort(times[visits], kind="stable")]
+        ids, strides, firsts = ids[visits], strides[visits], firsts[visits]
+        rows = -((firsts - rows[ids]) // strides)
+        return _SampledTour(ids, rows, stored_bytes[ids] + rows * RECORD_OVERHEAD, firsts, strides, blocks, counts)
+
+    def _times(self, blocks: Blocks, used: np.ndarray, seed: int, open_files: int) -> np.ndarray:
+        """Spaces the blocks of each stratum evenly, so that windows are alike even if the files are sorted."""
+        times = visiting_times(blocks, seed, open_files)[used]
+        free = np.flatnonzero(~blocks.sequential[used])
+        strata = self.strata[(blocks.first_records + blocks.records // 2)[used[free]]]
+        free, counts = free[np.lexsort((times[free], strata))], np.bincount(strata)
+        jitter = hashing.uniform(hashing.derive(seed, "jitter"), free)
+        times[free] = (ranges_of(counts * 0, counts) + jitter) / np.repeat(counts, counts)
+        return times
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _SampledTour(Tour):
+    """A block's rows are its records, each as often as `counts` says. A visit takes every `stride`th from `first`."""
+
+    firsts: np.ndarray
+    strides: np.ndarray
+    stored: Blocks
+    counts: _Counts
+
+    def _stretch_of(self, visits: np.ndarray, renumber: Renumber) -> Stretch:
+        ids, block = np.unique(self.blocks[visits], return_inverse=True)
+        records, rows = self.stored.records[ids], self.rows[visits]
+        ends = np.cumsum(self.counts(ranges_of(self.stored.first_records[ids], records)))
+        firsts = np.append(0, ends)[starts_of(records)][block] + self.firsts[visits]
+        taken = np.repeat(firsts, rows) + ranges_of(rows * 0, rows) * np.repeat(self.strides[visits], rows)
+        positions = np.searchsorted(ends, taken, "right")
+        return Stretch(ids, records, lambda numbers: positions.take(renumber(numbers)))
+
+
+def _strata_of(rates: np.ndarray) -> np.ndarray:
+    """The leading bits of each rate. One that needs no more bits, such as 1 or 2.5, has a stratum to itself."""
+    bits = np.maximum(rates.astype(np.float32), _LOWEST_RATE).view(np.int32) - _LOWEST_RATE.view(np.int32)
+    return np.where(rates > 0, 1 + 2 * (bits >> _DROPPED_BITS) + (bits % 2**_DROPPED_BITS > 0), 0)
+
+
+def _strides(sizes: np.ndarray, seed: int) -> np.ndarray:
+    """For each ring, a step that reaches all of its places, and puts neighbouring records far apart.
+
+    Multiples of a number spread evenly, and lock on to no period, if its continued fraction has only small terms.
+    """
+    ratio = 0.0
+    for term in hashing.uniform(hashing.derive(seed, "strides"), np.arange(32)):
+        ratio = 1 / (1 + int(3 * term) + ratio)
+    strides = (sizes * ratio).astype(np.int64)
+    while (shares_a_factor := np.gcd(strides, sizes) != 1).any():
+        strides += shares_a_factor
+    return strides
+
+
+def _rows_and_most(blocks: Blocks, counts: _Counts) -> tuple[np.ndarray, np.ndarray]:
+    """For each block, its rows and how often its commonest record comes."""
+    bounds, rows, most = np.append(blocks.first_records, blocks.records.sum()), [], []
+    groups = np.flatnonzero(np.diff(blocks.first_records // _RECORDS_AT_ONCE, prepend=-1))
+    for first, stop in itertools.pairwise([*groups.tolist(), len(blocks.records)]):
+        own, starts = counts(slice(bounds[first], bounds[stop])), bounds[first:stop] - bounds[first]
+        rows.append(np.add.reduceat(own, starts))
+        most.append(np.maximum.reduceat(own, starts))
+    return np.concatenate(rows), np.concatenate(most)
+
+
+def _visits_of_each(blocks: Blocks, rows: np.ndarray, most: np.ndarray, windows: int) -> np.ndarray:
+    """A power of two. Reading a block again is no waste while each visit gives as many rows as it has records."""
+    # A compressed file is read front to back, so all of its blocks have the same rounds.
+    is_first = (np.diff(blocks.file, prepend=-1) > 0) | ~blocks.sequential
+    starts = np.flatnonzero(is_first)
+    without_waste = np.add.reduceat(rows, starts) / np.add.reduceat(blocks.records, starts)
+    affordable = np.clip(without_waste, min(_MOST_REREADS, windows), _MOST_VISITS_A_WINDOW * windows)
+    wanted = np.clip(np.maximum.reduceat(most, starts), 1, np.ceil(affordable))
+    _, exponents = np.frexp(wanted - 1)
+    return (1 << exponents.astype(np.int64))[np.cumsum(is_first) - 1]

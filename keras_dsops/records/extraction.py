@@ -1,0 +1,78 @@
+"""Takes single features out of records that need not fit any schema."""
+
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from keras_dsops.kernels import layouts
+from keras_dsops.records import framing, wire
+from keras_dsops.records.columns import ColumnReader, Lists, Wanted
+from keras_dsops.records.survey import Survey
+from keras_dsops.records.values import Strings, Values
+
+_DTYPES = {layouts.BYTES: tf.string, layouts.FLOAT: tf.float32, layouts.INT64: tf.int64}
+
+
+class ColumnKey(NamedTuple):
+    """A feature's values of one kind; with no `kind`, only their number, which for a feature list is its steps."""
+
+    name: str
+    is_list: bool
+    kind: int | None
+
+
+class _Records(NamedTuple):
+    data: np.ndarray
+    starts: np.ndarray
+    lengths: np.ndarray
+
+
+def extract(key: ColumnKey, frames: bytes, lengths: np.ndarray, survey: Survey) -> Values:
+    """`survey` is of their file. A record that has another kind under the name, or is foreign, counts as lacking it."""
+    records = _Records(np.frombuffer(frames, np.uint8), framing.payload_starts(lengths), lengths.astype(np.int64))
+    counts, readable = np.zeros(len(lengths), np.int64), np.arange(len(lengths))
+    kinds = survey.features.get((key.name, key.is_list), {}).keys()
+    if key.kind is None or key.is_list or survey.foreign or not kinds <= {key.kind, layouts.UNSET}:
+        table = wire.tabulate(records)
+        rows = np.flatnonzero(table.column == table.columns.get((key.name, key.is_list), -1))
+        if key.kind is None:
+            counts[table.record[rows]] = table.length[rows]
+            return Values(_narrowed(counts), np.zeros(0, np.uint8))
+        readable = table.record[rows[table.kind[rows] == key.kind]]
+        readable = readable[table.verdicts[readable] == layouts.SOUND] if key.is_list else readable
+    records = _Records(records.data, records.starts[readable], records.lengths[readable])
+    counts[readable], items = (_of_feature_list if key.is_list else _of_context)(key.name, key.kind, records, frames)
+    return _with_strings(counts, items) if isinstance(items, list) else Values(_narrowed(counts), items)
+
+
+def _of_context(name: str, kind: int, records: _Records, frames: bytes) -> tuple[np.ndarray, np.ndarray | list[bytes]]:
+    [lists] = ColumnReader([Wanted([name], kind)]).read(records)
+    values, splits = Lists(*lists)
+    return np.diff(splits), [frames[begin:end] for begin, end in values.tolist()] if kind == layouts.BYTES else values
+
+
+def _of_feature_list(
+    name: str, kind: int, records: _Records, frames: bytes
+) -> tuple[np.ndarray, np.ndarray | list[bytes]]:
+    bounds = zip(records.starts.tolist(), (records.starts + records.lengths).tolist(), strict=True)
+    with tf.init_scope(), tf.device("CPU"):
+        strings = tf.constant([frames[begin:end] for begin, end in bounds], tf.string)
+        spec = tf.io.RaggedFeature(_DTYPES[kind], row_splits_dtype=tf.int64)
+        lists = tf.io.parse_sequence_example(strings, {}, {name: spec})[1][name].merge_dims(1, 2)
+        values = lists.values.numpy()
+        return lists.row_lengths().numpy(), values.tolist() if kind == layouts.BYTES else values
+
+
+def _with_strings(counts: np.ndarray, strings: list[bytes]) -> Values:
+    positions: dict[bytes, int] = {}
+    items = np.array([positions.setdefault(string, len(positions)) for string in strings], np.int64)
+    data, ends = np.frombuffer(b"".join(positions), np.uint8), np.cumsum(np.fromiter(map(len, positions), np.int64))
+    apart = b"\n".join(positions)
+    return Values(
+        _narrowed(counts), _narrowed(items), Strings(data, ends, apart.decode(errors="ignore").encode() == apart)
+    )
+
+
+def _narrowed(numbers: np.ndarray) -> np.ndarray:
+    return numbers.astype(np.min_scalar_type(numbers.max(initial=0)))
