@@ -17,6 +17,7 @@ def run_confined(module):
 SECTIONS = {name: functools.partial(throughput.workload_section, name) for name in WORKLOADS} | {
     "first-epoch": first_epoch.first_epoch_section,
     "choosing": choosing.choosing_section,
+    "choosing-growth": choosing.choosing_growth_section,
     "features": breadth.features_section,
     "writer": breadth.writer_section,
     "serial": serial.serial_section,

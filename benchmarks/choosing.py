@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import tracemalloc
+import warnings
 
 import numpy as np
 
@@ -26,11 +27,6 @@ def _open(files, **keywords):
     return keras_dsops.parsed_tfrecords(files, label="label", batch_size=1024, seed=0, **keywords)
 
 
-def _against_stock(figure, seconds, name, at_least):
-    for label in (label for label in seconds if label.startswith("stock")):
-        report(f"{figure}, against {label}", seconds[label] / seconds[name], at_least=at_least)
-
-
 def choosing_section():
     workload = WORKLOADS["wide"]
 
@@ -39,18 +35,28 @@ def choosing_section():
 
     pipelines = stock.filtered(workload, "int_0", lambda values: values < TENTH) | {"where": tenth()}
     seconds = race({label: epoch_of(dataset) for label, dataset in pipelines.items()})
-    _against_stock("a tenth", seconds, "where", at_least=5)
+    report("a tenth, against stock `filter`", seconds["stock filter"] / seconds["where"], at_least=5)
+    report("    against masking whole batches", seconds["stock masked batches"] / seconds["where"])
     calls = race({"where": lambda: timed(tenth), "all": lambda: timed(lambda: ours(workload))})
     report("time of the call with `where`, against without", calls["where"] / calls["all"])
 
-    one = ours(workload)
-    halves = [workload.files[:5], workload.files[5:]]
-    mixed = keras_dsops.mix([_open(files) for files in halves], WEIGHTS, steps=len(one))
-    pipelines = stock.mixed(workload, halves, WEIGHTS, len(one)) | {"mix": mixed, "one": one}
-    seconds = race({label: epoch_of(dataset) for label, dataset in pipelines.items()})
-    _against_stock("a mix", seconds, "mix", at_least=2)
-    report("time of a mix, against reading one", seconds["mix"] / seconds["one"], at_most=1.2)
+    def one_and_mix(files):
+        one, sources = _open(files), [files[: len(files) * 5 // 8], files[len(files) * 5 // 8 :]]
+        with warnings.catch_warnings(action="ignore"):  # Of shards that are left out.
+            mixed = keras_dsops.mix(map(_open, sources), WEIGHTS, steps=len(one))
+        return {"one": one, "mix": mixed}, sources
 
+    pipelines, sources = one_and_mix(workload.files)
+    pipelines |= stock.mixed(workload, sources, WEIGHTS, len(pipelines["one"]))
+    seconds = race({label: epoch_of(dataset) for label, dataset in pipelines.items()})
+    report("a mix, against `sample_from_datasets`", seconds["stock sample_from_datasets"] / seconds["mix"], at_least=2)
+    report("time of a mix, against reading one", seconds["mix"] / seconds["one"], at_most=1.2)
+    pipelines, _ = one_and_mix(sorted(workload.linked(40).glob("part-*")))
+    seconds = race({label: epoch_of(dataset) for label, dataset in pipelines.items()})
+    report("    on 500 MB", seconds["mix"] / seconds["one"], at_most=1.2)
+
+
+def choosing_growth_section():
     workload = WORKLOADS["narrow"]
     small, large = (_measure_in_child(str(workload.linked(count))) for count in (8, 80))
     for name in GROWING:

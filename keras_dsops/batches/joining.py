@@ -91,7 +91,9 @@ def _joined(order: tf.Tensor, tensors: Sequence[Any], paddings: Sequence[Any]) -
     if isinstance(tensors[0], tf.Tensor) and not all(tensor.shape[1:].is_fully_defined() for tensor in tensors):
         widest = _widest(order, tensors)
         tensors = [_resized(tensor, widest, padding) for tensor, padding in zip(tensors, paddings, strict=True)]
-    return tf.gather(tf.concat(tensors, 0), order)
+    joined = tf.concat(tensors, 0)
+    # For rows of one number, this takes two thirds of the time of `gather`.
+    return tf.gather_nd(joined, tf.expand_dims(order, 1)) if joined.shape.rank == 1 else tf.gather(joined, order)
 
 
 def _widest(order: tf.Tensor, tensors: Sequence[Any]) -> tf.Tensor:

@@ -21,10 +21,10 @@ class RawRecords(NamedTuple):
 
 
 class RecordBuffers(Buffers):
-    """One window is served while the next is read."""
+    """One window is served while the next is read, and the last chunks of the one before may still be in use."""
 
     def __init__(self) -> None:
-        super().__init__(spares=2, is_mapped=True)
+        super().__init__(spares=3, is_mapped=True)
 
     def lend(self, size: int) -> np.ndarray:
         """A tile may reach past the last record."""
