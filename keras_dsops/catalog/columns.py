@@ -105,6 +105,12 @@ class Catalog:
         survey = self.evidence.survey
         return ColumnKey(name, survey.is_list(name) if survey.has(name) else self.column(name).key.is_list, None)
 
+    def is_one_float(self, name: str) -> bool:
+        if self.evidence.survey.main_usage(name)[1].most != 1 or self.evidence.survey.is_list(name):
+            return False
+        feature = self.column(name).feature
+        return feature.dtype.is_floating and feature.describe()[0] == "[]"
+
     def is_in_all(self, name: str, shards: Sequence[Shard]) -> bool:
         key = self.counts_key(name)
         return all(part.values(key).counts.all() for shard in shards for part in self.parts(shard, [key]))

@@ -37,6 +37,8 @@ class Guarded(np.ndarray):
             if any(isinstance(argument, Set | Mapping) for argument in arguments):
                 raise TypeError("`np.isin` finds nothing in a set or a dict. Pass `list(...)` of it.")
             self._check(arguments[:2], is_comparison=True)
+            if len(arguments) == 2 and _sort_of(self) in ("text", "bytes"):
+                return _is_among(*_plain(arguments)) != keywords.get("invert", False)
         return super().__array_function__(function, types, _plain(arguments), keywords)
 
     def _check(self, operands: Sequence[Any], is_comparison: bool) -> None:
@@ -47,6 +49,12 @@ class Guarded(np.ndarray):
                     f"To test for a missing value, use `f.has({self._feature!r})`." if other == "None" else _FIXES[own]
                 )
                 raise TypeError(f"Feature {self._feature!r} holds {own}, and is compared with {other}. {fix}")
+
+
+def _is_among(strings: Any, others: Any) -> np.ndarray:
+    """NumPy would compare each string with all of the others."""
+    wanted, items = set(np.asarray(others, object).ravel().tolist()), np.asarray(strings, object)
+    return np.fromiter(map(wanted.__contains__, items.ravel().tolist()), bool).reshape(items.shape)
 
 
 def _plain(value: Any) -> Any:

@@ -32,7 +32,7 @@ class Features(Mapping[str, np.ndarray]):
         return Guarded.of(self._question.look_up(self._checked(name), self._part), name)
 
     def has(self, name: str) -> np.ndarray:
-        """Which records have a value for it."""
+        """Which records have a value for it. A lone NaN, which is how pandas marks a gap, is none."""
         return self._question.test_for(self._checked(name), self._part)
 
     def __contains__(self, name: object) -> bool:
@@ -86,7 +86,10 @@ class Question:
     def test_for(self, name: str, part: Part) -> np.ndarray:
         key = self.catalog.counts_key(name)
         self.tested.add(name)
-        return part.values(key).counts > 0
+        has_values = part.values(key).counts > 0
+        if self.catalog.is_one_float(name):
+            has_values &= ~np.isnan(self.look_up(name, part))
+        return has_values
 
     def try_out(self, part: Part) -> None:
         """Notes what the function looks up. The part may hold records that it is not meant for, and will never see."""

@@ -108,6 +108,8 @@ def test_what_a_function_sees_of_each_kind_of_feature(tmp_path):
         lambda f: f["price"] == 0.1,
         lambda f: f["sold"] == 1,
         lambda f: np.isin(f["name"], ["é", "e"]),
+        lambda f: np.isin(f["name"], np.array(["", "e"], object), invert=True),
+        lambda f: np.isin(f["blob"], [b"\xff"]),
         lambda f: np.strings.startswith(f["name"], "é"),
         lambda f: f["blob"] == b"\xff",
         lambda f: (f["pair"] == 2).any(axis=1),
@@ -153,6 +155,11 @@ class TestMissingValues:
         monkeypatch.delattr("keras_dsops.records.framing.scan")  # Nor are they read to find that out.
         dataset = parsed_tfrecords(files, inputs="age", label="y", where=lambda f: f.has("age"), shuffle=False)
         assert [part.tolist() for part in next(dataset.as_numpy_iterator())] == [[30, 0], [1, 1]]
+
+    @pytest.mark.parametrize("dtype", ["float32", "float64"])
+    def test_a_gap_in_a_data_frame_is_one(self, tmp_path, dtype):
+        files = write_tfrecords(tmp_path / "b", pd.DataFrame({"id": range(3), "y": np.array([1, np.nan, 0], dtype)}))
+        assert kept(files, lambda f: f.has("y")) == [0, 2]
 
     def test_a_missing_group_is_a_fault(self, files):
         with pytest.raises(DataError, match=r"record 1 .*'city'.*missing"):

@@ -83,3 +83,13 @@ def test_pose_jpeg_trains_a_small_cnn():
     variance = np.concatenate([y for _, y in train]).var(0).mean()
     print(f"pose-jpeg: loss {loss:.4f}, variance of the label {variance:.4f}")
     assert loss < 0.9 * variance  # Better than any constant.
+
+
+@pytest.mark.parametrize("name", ["detection-datumaro", "ml4ir-ranking", "torchdata-sequence", "ydf-toy-gzip"])
+def test_columns_hold_what_tensorflow_parses(name):
+    dataset = parsed_tfrecords(CORPUS / name, shuffle=False, batch_size=1)
+    rows = list(dataset.take(50).as_numpy_iterator())
+    for feature in dataset.schema:
+        for found, row in zip(dataset.column(feature), rows, strict=False):
+            values = [each.encode() if isinstance(each, str) else each for each in np.asarray(found, object).flat]
+            np.testing.assert_equal(values, row[feature].ravel().tolist())

@@ -97,3 +97,12 @@ def test_an_uploaded_index_is_checked_once(tmp_path, s3):
     assert parsed_tfrecords(bucket).num_records == 40
     s3.reset()
     assert parsed_tfrecords(bucket).num_records == 40 and len(s3.requests) < 10
+
+
+def test_columns_are_downloaded_once_and_then_only_chosen_blocks(tmp_path, s3):
+    bucket, size = noisy_bucket(tmp_path, "")
+    build_index(bucket)
+    for most in (1.75, 0.12):  # The first call also reads the start of one file, to see what is looked up.
+        s3.reset()
+        assert sorted(ids(parsed_tfrecords(bucket, where=lambda f: f["id"] < 600))) == list(range(600))
+        assert s3.bytes <= most * size
