@@ -1,5 +1,6 @@
 """Spreads work that holds no GIL over the cores."""
 
+import contextlib
 import contextvars
 import os
 import threading
@@ -31,10 +32,21 @@ def in_parallel(
     pool, context, is_abandoned = ThreadPoolExecutor(threads), contextvars.copy_context(), threading.Event()
     context.run(_reasons_to_stop.set, (*_reasons_to_stop.get(), is_abandoned))
     try:
-        return list(pool.map(lambda item: context.copy().run(function, item), items))
+        return list(map(result_of, [pool.submit(context.copy().run, function, item) for item in items]))
     finally:
         pool.shutdown(wait=not may_abandon, cancel_futures=True)
         is_abandoned.set()
+
+
+def result_of(future: Future[_Result]) -> _Result:
+    """Wakes now and then, since Ctrl-C does not end a wait if the system hands the signal to another thread."""
+    while not future.done():
+        with contextlib.suppress(TimeoutError):
+            future.exception(_LOOK_UP_SECONDS)
+    try:
+        return future.result()
+    finally:
+        del future  # An exception in it refers to this frame.
 
 
 def wait_for(future: Future[_Result]) -> _Result:

@@ -38,7 +38,8 @@ def run(arguments: argparse.Namespace) -> NoReturn:
         try:
             server.start()
             print(f"{arguments.command} listening on port {port}", flush=True)
-            stop.wait()
+            while not stop.wait(0.2):  # A signal that another thread gets ends no wait.
+                pass
             server.stop()
         except Exception as error:
             failures.append(error)

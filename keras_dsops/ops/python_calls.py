@@ -55,7 +55,7 @@ def interruptibly(function: Callable[[], _Result]) -> _Result:
 
     threading.Thread(target=run, args=(result,), daemon=True).start()
     try:
-        return result.result()
+        return threads.result_of(result)
     finally:
         del result  # An exception in it refers to this frame, and would keep the iterator alive.
 
