@@ -4,8 +4,6 @@ BIN := $(VENV)/bin
 OLDEST := $(VENV)-oldest
 # Compiling only the modules that get imported saves minutes.
 QUICKLY := --quiet --no-compile
-# Tests of servers mostly wait, so it takes three processes to fill two cores.
-WHOLE_SUITE := --quiet --numprocesses 3 --dist worksteal
 unexport PYTHONDONTWRITEBYTECODE
 export NO_GCE_CHECK := true
 export TF_CPP_MIN_LOG_LEVEL ?= 3
@@ -21,7 +19,7 @@ demo: $(VENV)/.dev
 	$(BIN)/python examples/digits.py
 
 test: $(VENV)/.dev
-	$(BIN)/pytest $(WHOLE_SUITE)
+	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
 
 # One case of each test that needs no second process.
 quick: $(VENV)/.dev
@@ -38,7 +36,7 @@ $(OLDEST)/.dev: pyproject.toml
 	touch $@
 
 test-oldest: $(OLDEST)/.dev
-	$(OLDEST)/bin/pytest $(WHOLE_SUITE)
+	$(OLDEST)/bin/pytest --quiet --numprocesses 2 --dist worksteal
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -24,6 +24,8 @@ from keras_dsops.records.watch import Watch
 from keras_dsops.records.wire import Surveyor
 
 EXACT_SURVEY_BYTES = 64 * 2**20
+# Those of `content_facts` that say which records a dataset has.
+FACTS_OF_RECORDS = ("file_contents", "subset", "validation_split", "chosen_records")
 
 _MIN_SAMPLE_BYTES = 2**15
 

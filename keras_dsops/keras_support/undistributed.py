@@ -4,13 +4,11 @@ from collections.abc import Sequence
 
 import keras
 
-from keras_dsops.catalog.shards import digest
+from keras_dsops.catalog.shards import FACTS_OF_RECORDS, digest
 from keras_dsops.keras_support.workers import Workers, processes_under
 from keras_dsops.passes.positions import Positions
 
 DISTRIBUTE = "Pass `keras_dsops.distribute(dataset, distribution)` in its place."
-
-_FACTS_OF_RECORDS = ("file_contents", "subset", "validation_split", "chosen_records")
 
 
 def is_sharded_by_keras() -> bool:
@@ -36,7 +34,7 @@ def check_processes(purpose: str, positions: Positions, calls: Sequence[str], le
     workers = processes_under(distribution)
     if workers.is_alone or not (purpose == "fit" or is_sharded_by_keras()):
         return
-    records = digest([positions.facts[name] for name in _FACTS_OF_RECORDS])
+    records = digest([positions.facts[name] for name in FACTS_OF_RECORDS])
     rows = workers.number if distribution is None else distribution.data_shard_id
     all_records, all_rows, lengths = map(set, zip(*workers.exchange([records, rows, length]), strict=True))
     if is_sharded_by_keras() or len(all_rows) == 1 or ("shard" in calls and len(all_records) == 1):

@@ -11,7 +11,7 @@ from keras_dsops.batches.assembly import PassStart
 from keras_dsops.batches.chunking import Chunking
 from keras_dsops.batches.joining import Portions, mixed_batches
 from keras_dsops.batches.roles import Selector
-from keras_dsops.catalog.shards import digest
+from keras_dsops.catalog.shards import FACTS_OF_RECORDS, digest
 from keras_dsops.options import parallel_calls
 from keras_dsops.passes.recipe import Recipe
 from keras_dsops.plan.epoch import EpochPlan
@@ -60,12 +60,9 @@ class Mixture(Recipe):
 
     def facts(self) -> dict[str, Any]:
         each = [member.facts() for member in self.members]
-        joint = {
-            name: digest([facts[name] for facts in each]) for name in ("file_contents", "validation_split", "subset")
-        }
         return {
-            **joint,
-            **dict.fromkeys(("chosen_records", "sample")),
+            **{name: digest([facts[name] for facts in each]) for name in FACTS_OF_RECORDS},
+            "sample": None,
             "records": self.num_records,
             "weights": self.plan.weights.round(12).tolist(),
             "steps": self.plan.steps,

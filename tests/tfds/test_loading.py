@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 import tensorflow_datasets as tfds
 
-from keras_dsops import Image, Schema, from_tfds
+from keras_dsops import Image, Schema, from_tfds, mix
 from keras_dsops.records import framing
 from tests.support.datasets import ids
 from tests.support.paths import CORPUS, needs_corpus
@@ -134,6 +134,16 @@ def test_every_slice_form(builder, split, index):
     )
     assert ids(ordered) == expected and sorted(ids(shuffled)) == sorted(expected)
     assert len(ordered) == -(-len(expected) // 7)
+
+
+def test_choosing_and_mixing_slices(builder):
+    options = {"inputs": "id", "batch_size": 4, "shuffle": False}
+    test, early = (from_tfds(builder, split, **options) for split in ("test", "train[3:20]"))
+    flagged = from_tfds(builder, "train[3:20]+test", where=lambda f: f["flag"] & (f["text"] != ""), **options)
+    first, second = ids(early), ids(test)
+    assert ids(flagged) == [id for id in first + second if id % 2 == 0 and id]
+    assert early.column("huge").tolist() == [2**63 + id for id in first]
+    assert sorted(ids(mix([early, test], [3, 1], steps=5))) == sorted(first[:15] + second[:5])
 
 
 @needs_corpus
