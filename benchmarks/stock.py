@@ -15,7 +15,7 @@ def to_element(workload, features):
     return x, features["label"]
 
 
-def _shuffled_records(workload, interleaved):
+def shuffled_records(workload, interleaved):
     files = tf.data.Dataset.from_tensor_slices(workload.files).shuffle(len(workload.files))
 
     def read(paths):
@@ -34,7 +34,7 @@ def _table_pipelines(workload):
         return to_element(workload, tf.io.parse_example(records, workload.spec))
 
     def batches(interleaved):
-        return _shuffled_records(workload, interleaved).batch(workload.batch_size)
+        return shuffled_records(workload, interleaved).batch(workload.batch_size)
 
     helper = tf.data.experimental.make_batched_features_dataset(
         workload.files,
@@ -60,7 +60,7 @@ def _table_pipelines(workload):
 
 def filtered(workload, name, keeps):
     """`Dataset.filter` takes one record at a time, and parses only what it tests. The other way masks whole batches."""
-    records, spec = _shuffled_records(workload, False), workload.spec
+    records, spec = shuffled_records(workload, False), workload.spec
 
     def parse(batch):
         return to_element(workload, tf.io.parse_example(batch, spec))
@@ -91,7 +91,7 @@ def decode_image(workload, record, dtype):
 
 def _image_pipelines(workload):
     def pipeline(dtype):
-        decoded = _shuffled_records(workload, False).map(lambda record: decode_image(workload, record, dtype), AUTO)
+        decoded = shuffled_records(workload, False).map(lambda record: decode_image(workload, record, dtype), AUTO)
         return decoded.batch(workload.batch_size).prefetch(AUTO)
 
     return {"stock float32": pipeline(tf.float32), "stock uint8": pipeline(tf.uint8)}
@@ -99,14 +99,14 @@ def _image_pipelines(workload):
 
 def parse_only(workload):
     """The limit for anything that parses: one batch, already in memory, over and over."""
-    batch = next(iter(_shuffled_records(workload, False).batch(workload.batch_size)))
+    batch = next(iter(shuffled_records(workload, False).batch(workload.batch_size)))
     batches = tf.data.Dataset.from_tensors(batch).repeat(workload.records // workload.batch_size)
     return batches.apply(tf.data.experimental.parse_example_dataset(workload.spec, num_parallel_calls=AUTO)).prefetch(2)
 
 
 def decode_only(workload):
     """The limit for anything that uses TensorFlow's decoder: no reading, resizing or batches of pixels."""
-    records = next(iter(_shuffled_records(workload, False).batch(workload.batch_size)))
+    records = next(iter(shuffled_records(workload, False).batch(workload.batch_size)))
     images = tf.data.Dataset.from_tensor_slices(tf.io.parse_example(records, workload.spec)["image"])
     pixels = images.repeat(workload.records // workload.batch_size).map(
         lambda image: tf.reduce_max(tf.io.decode_jpeg(image, 3)[0, 0]), AUTO

@@ -12,6 +12,7 @@ import tensorflow as tf
 ROOT = pathlib.Path(os.environ.get("BENCH_DATA", "build/bench")).resolve()
 SHARDS = 8
 IMAGE_SIZE = (224, 224)
+LONGEST_TEXT = 1024
 
 
 def ints(*values):
@@ -34,6 +35,12 @@ def wide(rng, number):
 
 def tokens(rng, number):
     return {"id": ints(number), "tokens": ints(*rng.integers(0, 30_000, 128).tolist()), "label": ints(number % 2)}
+
+
+def text(rng, number):
+    """Lengths as they are in text: most are short, and a few are very long."""
+    length = min(max(int(rng.lognormal(5, 0.8)), 1), LONGEST_TEXT)
+    return {"tokens": ints(*rng.integers(1, 30_000, length).tolist()), "label": ints(number % 2)}
 
 
 def jpeg(rng, number):

@@ -5,9 +5,12 @@ import sys as _sys
 
 __version__ = "0.1.0"
 __all__ = [
+    "Bucket",
     "Damage",
     "DataError",
     "Image",
+    "Pack",
+    "Padded",
     "RecordDataset",
     "Schema",
     "Service",
@@ -52,9 +55,10 @@ if not _is_command_line():
     from keras_dsops.distribution.distribute import distribute
     from keras_dsops.distribution.model import prepare_model
     from keras_dsops.features.image import Image
+    from keras_dsops.features.padded import Padded
     from keras_dsops.features.tensor import Tensor
     from keras_dsops.messages import DataError
-    from keras_dsops.options import Service, Skip, Split, Tuning
+    from keras_dsops.options import Bucket, Pack, Service, Skip, Split, Tuning
     from keras_dsops.records.framing import Damage
     from keras_dsops.schema.schema import Schema
     from keras_dsops.serving import export

@@ -8,11 +8,10 @@ import keras
 import tensorflow as tf
 
 from keras_dsops import internals, storage
-from keras_dsops.batches.roles import names_in, select
+from keras_dsops.batches.roles import select
 from keras_dsops.batches.transform import TAKE_TRAINING, Transform, is_random
-from keras_dsops.dataset.access import roles_of, transform_of
+from keras_dsops.dataset.access import request_parser, roles_of, transform_of
 from keras_dsops.dataset.record_dataset import RecordDataset
-from keras_dsops.decode.parser import Parser
 from keras_dsops.messages import warn
 from keras_dsops.ops.python_calls import calls_python
 
@@ -21,7 +20,8 @@ def export(model: keras.Model, path: storage.Path, dataset: RecordDataset) -> No
     """Writes a SavedModel that answers raw records as `model.predict(dataset)` would.
 
     Its `serving_default` takes `examples`, a vector of serialized records, which need no label. It holds the
-    dataset's parsing, `inputs` and `transform`, and loads without this package.
+    dataset's parsing, `inputs` and `transform`, and loads without this package. After `Pack`, each record has a row
+    to itself.
 
     >>> export(model, "serving/1", train)
     >>> tf.saved_model.load("serving/1").signatures["serving_default"](examples=records)
@@ -32,11 +32,11 @@ def export(model: keras.Model, path: storage.Path, dataset: RecordDataset) -> No
     if keras.backend.backend() not in ("tensorflow", "jax"):
         raise ValueError("Export needs the TensorFlow or JAX backend. Save the model as `.keras`, and load it on one.")
     transform = None if function is None else Transform(function, training=False)
-    parser = Parser(dataset.schema.select(names_in(inputs, "inputs")))
+    parse = request_parser(dataset)
 
     @tf.function
     def prepare(examples: tf.Tensor) -> Any:
-        x = select(inputs, parser.function(examples))
+        x = select(inputs, parse(examples))
         return x if transform is None else transform(x)
 
     examples = tf.TensorSpec([None], tf.string, "examples")

@@ -1,12 +1,14 @@
 """The stages of a pass that come after reading: decode, pad, pick roles, cut into batches, transform."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from keras_dsops import ops
+from keras_dsops.batches.arranged import ArrangedChunk, arranged_chunks
 from keras_dsops.batches.chunking import Chunking
 from keras_dsops.batches.elements import check_integers, wraps_integers
 from keras_dsops.batches.roles import Roles
@@ -16,6 +18,8 @@ from keras_dsops.decode.parser import Columns, Parser
 from keras_dsops.ops import stages
 from keras_dsops.ops.rows import row_count, rows_of
 from keras_dsops.options import Tuning, parallel_calls
+from keras_dsops.plan.arranging import Arranger
+from keras_dsops.plan.packing import Packing
 from keras_dsops.plan.window import Epoch, Share
 
 
@@ -54,6 +58,9 @@ class Chunks(NamedTuple):
         pairs = tf.data.Dataset.zip({"chunk": self.dataset, "value": values})
         return Chunks(pairs, lambda pair: (self.to_columns(pair["chunk"]), pair["value"]), self.has_control_flow)
 
+    def then(self, function: Callable[[Any], Any]) -> "Chunks":
+        return self._replace(to_columns=lambda chunk: function(self.to_columns(chunk)))
+
     def map(self, function: Callable[[Any], Any], parser: Parser, tuning: Tuning) -> tf.data.Dataset:
         return stages.apply(
             self.dataset,
@@ -73,6 +80,7 @@ class Assembly:
         feeds_model: Whether the batches must suit Keras's backend.
         drops_fillers: Whether the rows that `remainder="pad"` adds are taken out again at the end.
         draws_by_step: Whether images draw anew for each step, as they must if an epoch repeats them.
+        arranger: The plan's, if it has one.
     """
 
     parser: Parser
@@ -84,16 +92,18 @@ class Assembly:
     feeds_model: bool
     drops_fillers: bool
     draws_by_step: bool
+    arranger: Arranger | None
 
-    def batches(self, chunks: Chunks, start: PassStart) -> tf.data.Dataset:
-        if self.draws_by_step:  # A chunk is then one batch.
-            numbered = chunks.beside(start.steps())
-            elements = numbered.map(
-                lambda pair: self._element(pair[0], start.epoch_seed + pair[1]), self.parser, self.tuning
-            )
+    def batches(self, chunks: Chunks, start: PassStart, arrangements: tf.data.Dataset | None = None) -> tf.data.Dataset:
+        """With an `arranger`, `arrangements` has that of each window."""
+        chunks = self._drawn(chunks, start)
+        if arrangements is not None:
+            arranged = chunks.beside(arranged_chunks(arrangements, self.chunking.batches))
+            batches = stages.flat_map(arranged.map(lambda pair: pair, self.parser, self.tuning), self._arranged_batches)
+        elif self.chunking.is_finished_whole:
+            batches = self.chunking.cut(chunks.map(self._element, self.parser, self.tuning))
         else:
-            elements = chunks.map(lambda columns: self._element(columns, start.epoch_seed), self.parser, self.tuning)
-        batches = self.chunking.cut(elements)
+            batches = stages.flat_map(chunks.map(lambda columns: columns, self.parser, self.tuning), self._batches_of)
         size = None if self.remainder == "keep" or not self.chunking.is_cut else self.chunking.batch_rows
         return stages.with_spec(batches, _with_batch_size(batches.element_spec, size))
 
@@ -113,15 +123,36 @@ class Assembly:
         threads = self.tuning.intra_op_parallelism
         return batches if threads is None else ops.max_intra_op_parallelism(batches, threads)
 
-    def _element(self, columns: Columns, epoch_seed: tf.Tensor) -> Any:
+    def _drawn(self, chunks: Chunks, start: PassStart) -> Chunks:
+        if not self.draws_by_step:
+            return chunks.then(lambda columns: self.parser.drawn(columns, start.epoch_seed))
+        numbered = chunks.beside(start.steps())  # A chunk is then one batch.
+        return numbered.then(lambda pair: self.parser.drawn(pair[0], start.epoch_seed + pair[1]))
+
+    def _batches_of(self, columns: Columns) -> tf.data.Dataset:
+        size = self.chunking.batch_rows
+        firsts = tf.data.Dataset.range(0, row_count(columns), size)
+        return stages.apply(firsts, lambda first: self._element(rows_of(columns, first, first + size)))
+
+    def _arranged_batches(self, columns: Columns, chunk: ArrangedChunk) -> tf.data.Dataset:
+        def element(batch: tf.Tensor) -> Any:
+            if isinstance(self.arranger, Packing):
+                return self._element(chunk.packed(columns, batch, self.arranger, self.parser), lambda rows: rows)
+            own, widths = chunk.bucket(columns, batch, self.arranger)
+            return self._element(own, functools.partial(self.parser.finish, widths=widths))
+
+        return stages.apply(tf.data.Dataset.range(chunk.first, chunk.stop), element)
+
+    def _element(self, columns: Columns, finish: Callable[[Columns], dict[str, Any]] | None = None) -> Any:
+        finish = finish or self.parser.finish
         if self.remainder != "pad":
-            parts = self.roles.assemble(self.parser.finish(columns, epoch_seed))
+            parts = self.roles.assemble(finish(columns))
             return parts if len(parts) > 1 else parts[0]
-        # Copies of real rows are valid for any lookup or decoder downstream, which zeros might not be.
+        # Copies of real rows are valid for any lookup downstream, which zeros might not be.
         count = row_count(columns)
         rows = tf.range(count + -count % (self.chunking.batch_rows if self.chunking.is_cut else 1))
         padded = tf.nest.map_structure(lambda column: tf.gather(column, rows % count), columns)
-        x, y, *weight = self.roles.assemble(self.parser.finish(padded, epoch_seed))
+        x, y, *weight = self.roles.assemble(finish(padded))
         element = x, y, zero_weights(y, weight[0] if weight else None, rows < count)
         return (*element, rows < count) if self.drops_fillers else element
 

@@ -18,12 +18,14 @@ class Chunking:
     """A chunk is `batches` batches of `batch_rows` rows, each of which takes about `row_bytes` of memory.
 
     A source of a mix has `is_cut` false. Its `batch_rows` is a mean, and its chunks are passed on whole, and in order.
+    A chunk that is not `is_finished_whole` stays in columns until it is cut, since each batch has a width of its own.
     """
 
     batch_rows: int
     row_bytes: int
     batches: int = 1
     is_cut: bool = True
+    is_finished_whole: bool = True
 
     @classmethod
     def within_budget(cls, batch_rows: int, row_bytes: int, tuning: Tuning, holds_windows: bool) -> "Chunking":
@@ -43,8 +45,13 @@ class Chunking:
 
     @property
     def elements(self) -> int:
-        """How many `cut` makes of a chunk."""
-        return self.batches if self.is_cut else 1
+        """How many are made of a chunk."""
+        return 1 if self.is_finished_whole and not self.is_cut else self.batches
+
+    @property
+    def elements_ahead(self) -> int:
+        """How many to keep ready: those of two chunks, unless a chunk is a whole window."""
+        return min(2 * self.elements, max(4 * _MOST_BYTES // self.batch_bytes, 2))
 
     def cut(self, chunks: tf.data.Dataset) -> tf.data.Dataset:
         """From chunks to batches. `rebatch` copies, but costs less for each tensor than slices do."""

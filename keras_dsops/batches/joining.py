@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from keras_dsops.batches.assembly import PassStart
 from keras_dsops.batches.chunking import Chunking
+from keras_dsops.features.shaping import filler
 from keras_dsops.ops import stages
 from keras_dsops.ops.rows import row_count
 from keras_dsops.plan.mixing import MixPlan
@@ -19,11 +20,13 @@ from keras_dsops.plan.window import Epoch, Share
 class Portions(NamedTuple):
     """One source's rows. Unless they all have one shape, each element is one step's.
 
-    `paddings` has a value for each tensor of an element, or `None` for 0 or an empty string.
+    `paddings` has a value for each tensor of an element, or `None` for 0 or an empty string. With
+    `has_planned_widths`, a portion is as wide for a worker that has only a filler of it as for the others.
     """
 
     dataset: tf.data.Dataset
     paddings: Sequence[Any]
+    has_planned_widths: bool
 
 
 def has_one_shape(element_spec: Any) -> bool:
@@ -69,12 +72,13 @@ def mixed_batches(
     def joined(order: tf.Tensor, *chunks: Any) -> Any:
         paddings = zip(*(source.paddings for source in sources), strict=True)
         tensors = zip(*map(tf.nest.flatten, chunks), strict=True)
-        return tf.nest.pack_sequence_as(spec, list(map(functools.partial(_joined, order), tensors, paddings)))
+        planned = [number for number, source in enumerate(sources) if source.has_planned_widths]
+        return tf.nest.pack_sequence_as(spec, list(map(functools.partial(_joined, order, planned), tensors, paddings)))
 
     def chunks(sizes: tf.Tensor) -> tf.data.Dataset:
         aligned = [
             each.rebatch(sizes[:, number]).prefetch(1) if has_one_shape(each.element_spec) else each
-            for number, (each, _) in enumerate(sources)
+            for number, (each, *_) in enumerate(sources)
         ]
         zipped = tf.data.Dataset.zip(start.from_python(orders, tf.TensorSpec([None], tf.int32)).prefetch(2), *aligned)
         return stages.with_spec(stages.apply(zipped, joined, calls, one_thread=has_one_shape(spec)), spec)
@@ -84,29 +88,29 @@ def mixed_batches(
     return stages.with_spec(chunking.cut(mixed), common_spec([spec], rows)).prefetch(2 * batches)
 
 
-def _joined(order: tf.Tensor, tensors: Sequence[Any], paddings: Sequence[Any]) -> Any:
+def _joined(order: tf.Tensor, planned: list[int], tensors: Sequence[Any], paddings: Sequence[Any]) -> Any:
     if isinstance(tensors[0], tf.SparseTensor):
         joined = tf.sparse.concat(0, list(tensors), expand_nonconcat_dims=True)
-        return _sparse_rows(joined, order, _widest(order, tensors))
+        return _sparse_rows(joined, order, _widest(order, [], tensors))
     if isinstance(tensors[0], tf.Tensor) and not all(tensor.shape[1:].is_fully_defined() for tensor in tensors):
-        widest = _widest(order, tensors)
+        widest = _widest(order, planned, tensors)
         tensors = [_resized(tensor, widest, padding) for tensor, padding in zip(tensors, paddings, strict=True)]
     joined = tf.concat(tensors, 0)
     # For rows of one number, this takes two thirds of the time of `gather`.
     return tf.gather_nd(joined, tf.expand_dims(order, 1)) if joined.shape.rank == 1 else tf.gather(joined, order)
 
 
-def _widest(order: tf.Tensor, tensors: Sequence[Any]) -> tf.Tensor:
-    """The shape of a row. A source that gave only a filler does not count."""
+def _widest(order: tf.Tensor, planned: list[int], tensors: Sequence[Any]) -> tf.Tensor:
+    """The shape of a row. A source that gave only a filler does not count, unless it is among `planned`."""
     shapes = tf.stack([tf.shape(tensor) for tensor in tensors])
     sources = tf.searchsorted(tf.cumsum(shapes[:, 0]), order, "right")
+    sources = tf.concat([sources, tf.constant(planned, tf.int32)], 0)
     return tf.reduce_max(tf.gather(shapes[:, 1:], sources), 0)
 
 
 def _resized(tensor: tf.Tensor, shape: tf.Tensor, padding: Any) -> tf.Tensor:
     extra = tf.concat([[0], shape - tf.shape(tensor)[1:]], 0)
-    zeros, dtype = tf.zeros_like(extra), tensor.dtype
-    value = tf.zeros([], dtype) if padding is None else tf.constant(np.array(padding, dtype.as_numpy_dtype))
+    zeros, value = tf.zeros_like(extra), filler(padding, tensor.dtype)
     padded = tf.pad(tensor, tf.stack([zeros, tf.maximum(extra, 0)], 1), constant_values=value)
     return tf.slice(padded, zeros, tf.shape(tensor) + extra)
 

@@ -18,7 +18,6 @@ from keras_dsops.kernels.layouts import INT64, UNSET
 from keras_dsops.messages import DataError, listing, progress, warn
 from keras_dsops.records import column_files
 from keras_dsops.records.extraction import ColumnKey, extract
-from keras_dsops.records.index import FileIndex
 from keras_dsops.records.values import Values
 from keras_dsops.schema.inference import Evidence
 from keras_dsops.schema.origins import Origin, origin_of
@@ -91,6 +90,8 @@ class Catalog:
         self._spare_directory: tempfile.TemporaryDirectory[str] | None = None
 
     def column(self, name: str) -> Column:
+        if name not in self._columns and self.evidence.derived(name, self._given):
+            self._columns[name] = self._length_column(name)
         if name not in self._columns:
             [feature] = features_of(self.evidence.choose(self._given, [name]))
             if feature.stored_keys != [name]:
@@ -100,6 +101,15 @@ class Catalog:
             need = dataclasses.replace([*feature.needs(), any_list][0], optional=True)
             self._columns[name] = Column(feature, ColumnKey(name, feature.is_list, KINDS[need.dtype]), need)
         return self._columns[name]
+
+    def _length_column(self, name: str) -> Column:
+        source, derived = features_of(self.evidence.choose(self._given, [name]))
+        if derived.spec.kind != "length":
+            raise ValueError(
+                f"{name!r} exists only in batches. Look up {source.name!r} itself, or {source.name + ':length'!r}."
+            )
+        key = length_key(source)
+        return Column(derived, key, Need(key.name, None, key.is_list))
 
     def counts_key(self, name: str) -> ColumnKey:
         survey = self.evidence.survey
@@ -118,7 +128,7 @@ class Catalog:
     def parts(self, shard: Shard, keys: Collection[ColumnKey]) -> Iterator[Part]:
         """Those that have records. A key that is not among `keys` costs a reading of the files of its own."""
         self.prepare(keys)
-        index, mapped = _index_of(shard), functools.cache(functools.partial(self._mapped, shard))
+        index, mapped = shard.indexed, functools.cache(functools.partial(self._mapped, shard))
 
         def read(stored: range, key: ColumnKey) -> Values:
             self.prepare([key])
@@ -135,7 +145,7 @@ class Catalog:
     def trial_part(self) -> Part:
         """One for finding out what a function looks up, so that all of that can be read in one go."""
         shard = next(shard for shard in self._shards.values() if shard.survey.records)
-        index = _index_of(shard)
+        index = shard.indexed
 
         @functools.cache
         def first_frames() -> bytes:
@@ -166,7 +176,7 @@ class Catalog:
     def _prepare_file(
         self, shard: Shard, keys: list[ColumnKey], advance: Callable[[float], None]
     ) -> dict[ColumnKey, bool]:
-        stored = {key: _is_text(column_files.load(self._directory, _index_of(shard), key)) for key in keys}
+        stored = {key: _is_text(column_files.load(self._directory, shard.indexed, key)) for key in keys}
         if missing := [key for key in keys if stored[key] is None]:
             self._write(shard, missing, advance)
             stored |= {key: _is_text(self._mapped(shard, key)) for key in missing}
@@ -175,7 +185,7 @@ class Catalog:
         return {key: bool(is_text) for key, is_text in stored.items()}
 
     def _write(self, shard: Shard, keys: list[ColumnKey], advance: Callable[[float], None]) -> None:
-        index = _index_of(shard)
+        index = shard.indexed
         with contextlib.ExitStack() as stack:
             adders = [stack.enter_context(column_files.writing(self._directory, index, key)) for key in keys]
             for stored, frames in stack.enter_context(contextlib.closing(changes.checked_blocks(index, _PART_BYTES))):
@@ -185,9 +195,9 @@ class Catalog:
 
     def _mapped(self, shard: Shard, key: ColumnKey) -> column_files.Parts:
         """Users may empty the cache directory at any time."""
-        if (parts := column_files.load(self._directory, _index_of(shard), key)) is None:
+        if (parts := column_files.load(self._directory, shard.indexed, key)) is None:
             self._write(shard, [key], lambda _: None)
-            parts = column_files.load(self._directory, _index_of(shard), key)
+            parts = column_files.load(self._directory, shard.indexed, key)
         if parts is None:
             raise OSError(
                 f"A column in {self._directory!r} does not read back. Set KERAS_DSOPS_CACHE to another place."
@@ -207,10 +217,13 @@ class Catalog:
             self._directory = self._spare_directory.name
 
 
-def _index_of(shard: Shard) -> FileIndex:
-    if shard.index is None:
-        raise ValueError(f"Columns need an index, and {shard.path!r} has none.")
-    return shard.index
+def length_key(feature: Feature) -> ColumnKey:
+    if (rule := feature.list_length) is None or rule.key is None:
+        raise ValueError(
+            f"The length of feature {feature.name!r} is known only once TFDS has decoded it, so nothing can be planned "
+            "by it. Write the dataset again with `write_tfrecords`, and read that copy."
+        )
+    return ColumnKey(rule.key, feature.is_list, None, rule.measure)
 
 
 def _part(shard: Shard, stored: range, read: Callable[[ColumnKey], Values]) -> Part:

@@ -82,6 +82,12 @@ class Shard:
             mask &= np.unpackbits(self.chosen[first // 8 :], count=first % 8 + count)[first % 8 :].view(bool)
         return mask
 
+    @property
+    def indexed(self) -> FileIndex:
+        if self.index is None:
+            raise ValueError(f"Columns need an index, and {self.path!r} has none.")
+        return self.index
+
     def is_chosen(self, record: int) -> bool:
         return self.chosen is None or bool(self.chosen[record // 8] << record % 8 & 128)
 

@@ -8,8 +8,9 @@ from typing import Any
 import tensorflow as tf
 
 from keras_dsops import internals
+from keras_dsops.batches.arranged import one_record_a_row
 from keras_dsops.batches.assembly import PassStart
-from keras_dsops.batches.roles import Roles
+from keras_dsops.batches.roles import Roles, names_in
 from keras_dsops.dataset.record_dataset import RecordDataset
 from keras_dsops.decode.parser import Parser
 from keras_dsops.passes.graph import passes
@@ -40,6 +41,23 @@ def roles_of(dataset: RecordDataset) -> Roles:
 def transform_of(dataset: RecordDataset) -> Callable[..., Any] | None:
     transform = _checked(dataset)._recipe.transform
     return transform.function if transform else None
+
+
+def request_parser(dataset: RecordDataset) -> Callable[[tf.Tensor], dict[str, Any]]:
+    """From serialized records, which need no label, to the features that `x` is made of, with a row for each."""
+    recipe = _checked(dataset)._recipe.ingredients[0]
+    names, arranger = names_in(recipe.roles.inputs, "inputs"), recipe.plan.arranger
+    parser = Parser(dataset.schema.select(names))
+    if arranger is None:
+        return parser.function
+    if parser.schema.keys().isdisjoint(arranger.limits):
+        parser = Parser(dataset.schema.select([*names, next(iter(arranger.limits))]))
+
+    def features(records: tf.Tensor) -> dict[str, Any]:
+        with internals.tracing(own_code=True):
+            return one_record_a_row(parser, arranger, parser.columns(parser.parse(records)))
+
+    return tf.function(features, autograph=False)
 
 
 def share_of(dataset: RecordDataset, share: Share) -> Callable[[PassStart], tf.data.Dataset]:

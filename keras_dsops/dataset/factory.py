@@ -9,7 +9,7 @@ from keras_dsops import storage
 from keras_dsops.batches.roles import Selector
 from keras_dsops.catalog.shards import open_shards
 from keras_dsops.dataset.request import Request
-from keras_dsops.options import Service, Skip, Split, Tuning
+from keras_dsops.options import Bucket, Pack, Service, Skip, Split, Tuning
 from keras_dsops.records import naming
 
 
@@ -21,6 +21,7 @@ def parsed_tfrecords(
     label: Selector | None = None,
     sample_weight: Selector | None = None,
     batch_size: int = 32,
+    batching: Bucket | Pack | None = None,
     remainder: str = "keep",
     shuffle: bool = True,
     seed: int | None = None,
@@ -45,13 +46,15 @@ def parsed_tfrecords(
 
     Args:
         files: A path, directory, glob or `name@N`, or a list of these.
-        features: `None` to infer them, a `Schema`, or a dict from name to a `tf.io` spec, `Image` or `Tensor`.
-            A name that `inputs`, `label` or `sample_weight` uses and that is not in it is inferred.
+        features: `None` to infer them, a `Schema`, or a dict from name to a `tf.io` spec, `Image`, `Tensor` or
+            `Padded`. A name that `inputs`, `label` or `sample_weight` uses and that is not in it is inferred.
         inputs: The shape of `x`. `None`: a dict of all features but label and weight. A name: that tensor.
             A list: those columns side by side. A dict of names and lists: a dict of those.
+            A list's name may end in `:mask`, `:length`, `:segments`, `:positions`, `:next` or `:has_next`.
         label: `y`, in the same grammar.
         sample_weight: The weights, in the same grammar.
-        batch_size: Records in a batch; under a strategy, in the global batch.
+        batch_size: Rows in a batch; under a strategy, in the global batch.
+        batching: For lists of varying length, a `Bucket` or a `Pack`. `None`: each batch is as wide as its longest.
         remainder: The short last batch: `"keep"`, `"drop"`, or `"pad"` it with rows of zero weight.
         shuffle: A new order each epoch. `False`: file order, then record order.
         seed: Fixes the orders. `None` follows `keras.utils.set_random_seed`.
@@ -70,7 +73,8 @@ def parsed_tfrecords(
             runs too. The batches are the same as without it.
         on_error: `"raise"`, or `Skip(max_records=...)`.
         index: `"auto"` uses an index that exists, builds one for up to 8 GiB of local data, and else streams.
-            `True` and `False` force it. `where`, `sample`, `Split(by=)`, `cache` and `service` always build one.
+            `True` and `False` force it. `where`, `sample`, `Split(by=)`, `batching`, `cache` and `service` always
+            build one.
         service: The address of a tf.data service, or a `Service`, whose workers then read, decode and transform.
         tuning: A `Tuning`.
 

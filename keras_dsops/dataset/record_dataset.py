@@ -14,6 +14,8 @@ from keras_dsops.batches.roles import Roles, Selector, names_in
 from keras_dsops.catalog.choosing import whole_column
 from keras_dsops.dataset.derived import DerivedDataset
 from keras_dsops.decode.parser import Parser
+from keras_dsops.features.kinds import feature_of
+from keras_dsops.features.padded import Padded
 from keras_dsops.keras_support import preprocessing, undistributed
 from keras_dsops.passes.cursor import Cursor
 from keras_dsops.passes.graph import passes
@@ -90,14 +92,30 @@ class RecordDataset(DerivedDataset):
     def adapt(self, layer: _Layer, inputs: Selector | None = None) -> _Layer:
         """Adapts a preprocessing layer on `x` as it is before `transform`, and returns it. This uses up no epoch.
 
+        The padding of a list does not count.
+
         >>> cities = dataset.adapt(keras.layers.StringLookup(), "city")
 
         Args:
             layer: Such as `Normalization`, `StringLookup`, `TextVectorization` or `FeatureSpace`.
             inputs: Features of the schema, as for `parsed_tfrecords`, in place of `x`.
         """
-        preprocessing.adapt(layer, self._only(inputs))
+        if name := self._padded_list(inputs):
+            preprocessing.adapt_on_real_values(layer, self._only({"values": name, "mask": f"{name}:mask"}))
+        else:
+            preprocessing.adapt(layer, self._only(inputs))
         return layer
+
+    def _padded_list(self, inputs: Selector | None) -> str | None:
+        """The name of the one feature that `inputs`, or else `x`, stands for, if that is a list with padding."""
+        name = inputs or self._recipe.roles.inputs
+        for recipe in self._recipe.ingredients:
+            if not isinstance(name, str) or name != (inputs or recipe.roles.inputs):
+                return None
+            feature = feature_of(name, recipe.parser.schema.select(name)[name])
+            if not feature.list_length or (feature.is_dense and not isinstance(feature.spec, Padded)):
+                return None
+        return str(name)
 
     def feature_space(self) -> keras.utils.FeatureSpace:
         """An adapted `FeatureSpace` that turns a table's `x` into one float vector. Pass it as `transform`.

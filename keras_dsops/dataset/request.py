@@ -14,19 +14,23 @@ from keras_dsops.catalog.choosing import Chooser
 from keras_dsops.catalog.classes import warn_of_unmixed_classes
 from keras_dsops.catalog.columns import Catalog
 from keras_dsops.catalog.evidence import gather_evidence
+from keras_dsops.catalog.lengths import Lengths
+from keras_dsops.catalog.lists import Lists
 from keras_dsops.catalog.shards import Shard, describe_files
 from keras_dsops.dataset.record_dataset import RecordDataset
 from keras_dsops.decode.parser import Parser
 from keras_dsops.features.kinds import feature_of
+from keras_dsops.features.padded import Padded
 from keras_dsops.internals.keras_requests import requests_are_visible
 from keras_dsops.messages import DataError, check_choice, check_int, listing, warn
-from keras_dsops.options import Service, Skip, Split, Tuning
+from keras_dsops.options import Bucket, Pack, Service, Skip, Split, Tuning, names_of_lists, window_bytes
 from keras_dsops.passes.cursor import Cursor
 from keras_dsops.passes.recipe import Recipe, plan_for
 from keras_dsops.plan.epoch import EpochPlan
 from keras_dsops.plan.window import Batching
 from keras_dsops.schema.assumptions import Assumptions
 from keras_dsops.schema.inference import Evidence
+from keras_dsops.schema.list_targets import check_targets
 from keras_dsops.schema.schema import Schema, record_needs, required_by
 from keras_dsops.schema.targets import may_fill_unasked
 from keras_dsops.sources.choice import SourceOptions
@@ -43,6 +47,7 @@ class Request:
     label: Selector | None
     sample_weight: Selector | None
     batch_size: int
+    batching: Bucket | Pack | None
     remainder: str
     shuffle: bool
     seed: int | None
@@ -91,6 +96,15 @@ class Request:
                 '`sample` must be "balanced" or a function that gives rates, as in `lambda f: 0.1` for a new tenth '
                 f"each epoch. Received: {self.sample!r}"
             )
+        if not isinstance(self.batching, Bucket | Pack | None):
+            raise TypeError(
+                f"`batching` must be a `Bucket` or a `Pack`, as in `Bucket('tokens')`. Received: {self.batching!r}"
+            )
+        if isinstance(self.batching, Pack) and self._sample is not None:
+            raise ValueError(
+                "`sample` takes other records each epoch, which `Pack` would put into another number of rows. Choose "
+                "the records of each rate with `where`, pack them apart, and `mix` those datasets."
+            )
         if self.split:
             check_choice("subset", self.subset, ("training", "validation", "both"))
         elif self.subset is not None:
@@ -112,7 +126,10 @@ class Request:
     def source_options(self) -> SourceOptions:
         service = self.service if isinstance(self.service, Service | None) else Service(self.service)
         skip = self.on_error if isinstance(self.on_error, Skip) else None
-        reads_columns = any(given is not None for given in (self.where, self._sample, self.split and self.split.by))
+        users = (self.where, self._sample, self.split and self.split.by, self.batching)
+        specs = (self.features or {}).values()
+        limits_lengths = any(isinstance(spec, Padded) and spec.length and not spec.truncate for spec in specs)
+        reads_columns = any(user is not None for user in users) or (limits_lengths and self.index is not False)
         return SourceOptions(self.index, self.cache, service, self.tuning or Tuning(), skip, reads_columns)
 
     def datasets(self, open_shards: Callable[[SourceOptions], Sequence[Shard]], stored: Schema | None = None) -> Any:
@@ -161,6 +178,8 @@ class Request:
         shards = chooser.kept(shards)
         _warn_of_gaps(gaps - chooser.without_gaps(gaps, shards))
         shards = chooser.fitting(shards, record_needs(schema))
+        lists = Lists(Lengths(catalog, skipped), schema, self.batching, window_bytes(options.tuning))
+        shards = lists.fitting(shards) if options.reads_columns else shards
 
         def recipe(subset: str | None, shuffle: bool) -> Recipe:
             part, sample, training = chooser.side(shards, subset), None, self._is_training(subset)
@@ -175,6 +194,9 @@ class Request:
             plan = plan_for(source, batching, sample)
             if training and isinstance(self.label, str) and isinstance(plan, EpochPlan):
                 warn_of_unmixed_classes(catalog, self.label, part, plan)
+            if isinstance(plan, EpochPlan) and (arranger := lists.arranger(part, plan)):
+                plan = arranger.applied_to(plan)
+                _refuse_no_batch(plan.rows, batching)
             transform = None if self.transform is None else Transform(self.transform, training)
             return Recipe(
                 source, plan, sample, catalog, skipped.faults, parser, roles, training, transform, options.tuning
@@ -191,10 +213,15 @@ class Request:
     def _choose_features(self, evidence: Evidence) -> tuple[Roles, Schema, Assumptions, set[str]]:
         """Last come the features whose gaps are filled unasked."""
         given = self.features or {}
-        targets = names_in(self.label, "label") + names_in(self.sample_weight, "sample_weight")
+        labels, weights = names_in(self.label, "label"), names_in(self.sample_weight, "sample_weight")
+        targets = labels + weights
         inputs = self.inputs or {name: name for name in given or evidence.available() if name not in targets}
-        names = list(dict.fromkeys([*(names_in(inputs, "inputs") if inputs else ()), *targets]))
-        schema = evidence.choose(given, names, targets)
+        lists = names_of_lists(self.batching)
+        if derived := [name for name in lists if evidence.derived(name, given)]:
+            raise ValueError(f"`by` must name a stored list, but {derived[0]!r} is derived from one. Name that.")
+        names = list(dict.fromkeys([*(names_in(inputs, "inputs") if inputs else ()), *targets, *lists]))
+        schema = evidence.choose(given, names, targets, lists)
+        check_targets(schema, labels, weights, self.batching, evidence)
         if not inputs:
             raise DataError(f"No feature of {evidence.where} is left for `x`. Name some in `inputs`.")
         optional = set(schema) - required_by(schema)
@@ -240,6 +267,6 @@ def _refuse_empty(shards: Sequence[Shard], subset: str | None) -> None:
         raise DataError(f"No records of {describe_files(shards)} are left for {subset or 'the dataset'}.")
 
 
-def _refuse_no_batch(records: int, batching: Batching) -> None:
-    if not batching.steps_for(records):
-        raise DataError(f'`remainder="drop"` leaves nothing of {records} records at batch_size={batching.batch_size}.')
+def _refuse_no_batch(rows: int, batching: Batching) -> None:
+    if not batching.steps_for(rows):
+        raise DataError(f'`remainder="drop"` leaves nothing of {rows} rows at batch_size={batching.batch_size}.')

@@ -1,15 +1,16 @@
 """From serialized records to features: the same code behind the pipeline, the layer and serving."""
 
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import tensorflow as tf
 
 from keras_dsops import internals, ops
 from keras_dsops.decode.stored import StoredSpecs
-from keras_dsops.features.base import Feature
 from keras_dsops.features.delegated import WHOLE_RECORD
+from keras_dsops.features.derived import DerivedFeature, PaddedRows
+from keras_dsops.features.shaping import as_ragged, padded_to
 from keras_dsops.ops import stages
 from keras_dsops.schema.schema import Schema, features_of, record_needs
 
@@ -25,14 +26,15 @@ class Parser:
     """
 
     def __init__(self, schema: Schema, augment: bool = False, never_empty: frozenset[str] = frozenset()) -> None:
-        self.schema, self._features, self.never_empty = schema, features_of(schema), never_empty
+        self.schema, self.features, self.never_empty = schema, features_of(schema), never_empty
+        self._stored_features = [feature for feature in self.features if not isinstance(feature, DerivedFeature)]
         # These stay encoded in their columns, since each epoch decodes another part of them.
-        self.augments = [feature.name for feature in self._features if augment and feature.is_random]
+        self.augments = [feature.name for feature in self.features if augment and feature.is_random]
         self.needs = record_needs(schema)
-        self.is_dense = all(feature.is_dense for feature in self._features)
-        self.decodes_one_by_one = any(feature.decodes_one_by_one for feature in self._features)
-        self.needs_whole_record = any(feature.needs_whole_record for feature in self._features)
-        self.stored = StoredSpecs([need for feature in self._features for need in feature.needs()], never_empty)
+        self.is_dense = all(feature.is_dense for feature in self.features)
+        self.decodes_one_by_one = any(feature.decodes_one_by_one for feature in self.features)
+        self.needs_whole_record = any(feature.needs_whole_record for feature in self.features)
+        self.stored = StoredSpecs([need for feature in self.features for need in feature.needs()], never_empty)
 
     def parse(self, records: tf.Tensor, but: Collection[str] = ()) -> dict[str, Any]:
         """TensorFlow's two parsers judge odd records differently, so each key always goes through the same one."""
@@ -53,15 +55,28 @@ class Parser:
         parsed = self.stored.with_defaults(parsed)
         return {
             feature.name: parsed[feature.name] if feature.name in self.augments else feature.column(parsed)
-            for feature in self._features
+            for feature in self._stored_features
         }
 
-    def finish(self, columns: Columns, epoch_seed: tf.Tensor | None = None) -> dict[str, Any]:
-        def finished(feature: Feature) -> Any:
-            is_encoded = feature.name in self.augments
-            return feature.finish(feature.column(columns, epoch_seed) if is_encoded else columns[feature.name])
+    def drawn(self, columns: Columns, epoch_seed: tf.Tensor) -> Columns:
+        """With the features that are random decoded too."""
+        random = (feature for feature in self._stored_features if feature.name in self.augments)
+        return columns | {feature.name: feature.column(columns, epoch_seed) for feature in random}
 
-        return {feature.name: finished(feature) for feature in self._features}
+    def finish(self, columns: Columns, widths: Mapping[str, tf.Tensor] | None = None) -> dict[str, Any]:
+        """`widths` has those of lists that are not to choose their own."""
+        finished, rows = {}, {}
+        for feature in self._stored_features:
+            name, column = feature.name, columns[feature.name]
+            if widths and name in widths:
+                finished[name] = padded_to(as_ragged(column), widths[name], feature.padding)
+            else:
+                finished[name] = feature.finish(column)
+            rows[name] = PaddedRows(finished[name], column, feature.padding)
+        return {
+            each.name: each.of_rows(rows[each.spec.source]) if isinstance(each, DerivedFeature) else finished[each.name]
+            for each in self.features
+        }
 
     @functools.cached_property
     def function(self) -> Any:
@@ -76,7 +91,7 @@ class Parser:
     @property
     def column_specs(self) -> dict[str, tuple[tf.DType, str]]:
         """The dtype and shape of each feature."""
-        return {feature.name: (feature.dtype, feature.describe()[0]) for feature in self._features}
+        return {feature.name: (feature.dtype, feature.describe()[0]) for feature in self.features}
 
     @property
     def decoded_bytes(self) -> int:
@@ -84,4 +99,4 @@ class Parser:
         numbers = sum(
             (need.size or 1) * need.dtype.size for need in self.needs if need.dtype and need.dtype != tf.string
         )
-        return numbers + sum(feature.decoded_bytes for feature in self._features)
+        return numbers + sum(feature.decoded_bytes for feature in self.features)

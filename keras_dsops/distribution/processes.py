@@ -45,8 +45,8 @@ class ProcessDataset(SizedDataset, SharedInput):
     def of(cls, dataset: RecordDataset, shares: ProcessShares, cursor: Cursor) -> "ProcessDataset":
         specs = [spec for _, spec in named_parts(dataset.element_spec)]
         has_one_shape = all(isinstance(spec, tf.TensorSpec) and spec.shape[1:].is_fully_defined() for spec in specs)
-        # A batch is as wide as its longest row, which a process would not know from its own rows.
-        read = shares.own if has_one_shape else WHOLE
+        # Else a batch is as wide as its longest row, which a process would not know from its own rows.
+        read = shares.own if has_one_shape or traits_of(dataset).has_planned_widths else WHOLE
         is_read_twice = shares.overlap or read.is_whole
         if is_read_twice and (cause := positions_of(dataset).cause_of_unfixed_order):
             raise ValueError(

@@ -2,13 +2,15 @@
 
 import abc
 import dataclasses
+import math
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 import tensorflow as tf
 
 from keras_dsops.features.needs import Need
+from keras_dsops.records.extraction import Measure
 from keras_dsops.records.survey import Survey
 from keras_dsops.records.values import Values
 
@@ -24,6 +26,19 @@ class Samples(Protocol):
     def first_bytes(self) -> Callable[[str], tuple[bytes, str]]: ...
     @property
     def where(self) -> str: ...
+    def complete_list(self, name: str, spec: Any) -> Any: ...
+
+
+class ListLength(NamedTuple):
+    """How many steps a record's list has, without decoding it: the `measure` of the stored `key`, over `unit`.
+
+    With no `key`, only decoding tells. `step_shape` is the shape of one step.
+    """
+
+    step_shape: tuple[int | None, ...]
+    key: str | None
+    unit: int = 1
+    measure: Measure = "count"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,8 +62,6 @@ class Feature(abc.ABC):
     # The classes of spec that it reads, and any others that they contain. JSON holds a class's name and its fields.
     spec_types: ClassVar[tuple[type, ...]]
     part_types: ClassVar[tuple[type, ...]] = ()
-    can_be_saved: ClassVar[bool] = True
-    needs_whole_record: ClassVar[bool] = False
 
     @abc.abstractmethod
     def needs(self) -> list[Need]:
@@ -74,6 +87,25 @@ class Feature(abc.ABC):
         """What `finish` pads with; `None` for 0 or an empty string."""
         return None
 
+    @property
+    def list_length(self) -> ListLength | None:
+        """`None` unless it is a list: a dense tensor whose first axis in a record is its steps."""
+        return None
+
+    def list_spec(self) -> Any:
+        """The spec that reads the same values as a list of any length; `None` if there is none."""
+        return self.spec if self.list_length else None
+
+    def lengths_in(self, measures: Values) -> np.ndarray:
+        """From what `list_length` measures to each record's number of steps."""
+        return measures.counts.astype(np.int64) // (self.list_length.unit if self.list_length else 1)
+
+    @property
+    def step_bytes(self) -> int:
+        """Of a list, once it is decoded. A size that varies counts as 1."""
+        sizes = self.list_length.step_shape if self.list_length else ()
+        return math.prod(size or 1 for size in sizes) * self.dtype.size
+
     def normalised(self) -> Any:
         """The spec, checked and in one comparable form."""
         return self.spec
@@ -89,6 +121,14 @@ class Feature(abc.ABC):
     @property
     def dtype(self) -> tf.DType:
         return tf.as_dtype(self.spec.dtype)
+
+    @property
+    def can_be_saved(self) -> bool:
+        return True
+
+    @property
+    def needs_whole_record(self) -> bool:
+        return False
 
     @property
     def has_default(self) -> bool:
@@ -128,6 +168,11 @@ class Encoded(Feature):
     @abc.abstractmethod
     def completed_item(self, samples: Samples) -> Any:
         """Like `completed`, for one of the strings."""
+
+    @property
+    @abc.abstractmethod
+    def item_shape(self) -> tuple[int | None, ...]:
+        """What one of the strings decodes to."""
 
     @property
     def stored_default(self) -> Any:

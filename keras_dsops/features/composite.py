@@ -27,6 +27,11 @@ class _Composite(Feature):
     def column(self, parsed: Mapping[str, Any], epoch_seed: tf.Tensor | None = None) -> Any:
         return {key: parsed[key] for key in self.stored_keys}
 
+    def list_spec(self) -> Any:
+        is_nested = self.is_list or len(getattr(self.spec, "partitions", ())) > 0
+        is_plain = self.stored_keys == [self.name] and not is_nested
+        return tf.io.FixedLenSequenceFeature([], self.dtype, allow_missing=True) if is_plain else None
+
     def _composed(self, parts: Mapping[str, Any]) -> Any:
         return internals.compose_features({self.name: self.spec}, parts)[self.name]
 

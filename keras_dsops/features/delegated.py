@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_dsops.features.base import Feature
+from keras_dsops.features.base import Feature, ListLength
 from keras_dsops.features.needs import Need
 
 WHOLE_RECORD = "\0record"  # The parsed key under which the record itself is kept.
@@ -14,11 +14,15 @@ WHOLE_RECORD = "\0record"  # The parsed key under which the record itself is kep
 
 @dataclasses.dataclass(frozen=True)
 class Delegated:
-    """A value that another library's function decodes from the whole record. `origin` says what it is."""
+    """A value that another library's function decodes from the whole record. `origin` says what it is.
+
+    If its first size is a number of steps, `counted_by` is a stored key and how many values that has for each step.
+    """
 
     spec: Any
     origin: str
     decode: Callable[[tf.Tensor], Any] = dataclasses.field(compare=False, repr=False)
+    counted_by: tuple[str, int] | None = dataclasses.field(default=None, compare=False, repr=False)
 
     @property
     def dtype(self) -> tf.DType:
@@ -27,8 +31,6 @@ class Delegated:
 
 class DelegatedFeature(Feature):
     spec_types = (Delegated,)
-    can_be_saved = False
-    needs_whole_record = True
 
     def needs(self) -> list[Need]:
         return []
@@ -38,6 +40,19 @@ class DelegatedFeature(Feature):
 
     def describe(self) -> tuple[str, str]:
         return str(list(self.spec.spec.shape)), "decoded by TFDS"
+
+    @property
+    def list_length(self) -> ListLength | None:
+        shape = tuple(self.spec.spec.shape)
+        return ListLength(shape[1:], *(self.spec.counted_by or (None,))) if shape else None
+
+    @property
+    def can_be_saved(self) -> bool:
+        return False
+
+    @property
+    def needs_whole_record(self) -> bool:
+        return True
 
     @property
     def decodes_one_by_one(self) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_dsops.features.base import Feature
+from keras_dsops.features.base import Feature, ListLength
 from keras_dsops.features.needs import Need, dense_need, filled_key
 from keras_dsops.features.shaping import in_steps, shaped
 from keras_dsops.ops import specs
@@ -29,6 +29,14 @@ class Fixed(Feature):
 
     def as_array(self, values: Values) -> np.ndarray:
         return values.rows(self.spec.shape, self.needs()[0].default)
+
+    @property
+    def list_length(self) -> ListLength | None:
+        step_shape = tuple(self.spec.shape[1:])
+        return ListLength(step_shape, self.name, math.prod(step_shape)) if self.spec.shape else None
+
+    def list_spec(self) -> Any:
+        return tf.io.FixedLenSequenceFeature(self.spec.shape[1:], self.dtype, allow_missing=True)
 
     def describe(self) -> tuple[str, str]:
         return str(self.spec.shape), f"default {self.spec.default_value!r}" if self.has_default else ""
@@ -67,6 +75,10 @@ class PaddedSteps(Feature):
     @property
     def padding(self) -> Any:
         return self.spec.default_value
+
+    @property
+    def list_length(self) -> ListLength:
+        return ListLength(tuple(self.spec.shape), self.name, 1 if self.is_list else math.prod(self.spec.shape))
 
     def describe(self) -> tuple[str, str]:
         return str([None, *self.spec.shape]), "padded"

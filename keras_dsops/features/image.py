@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_dsops.features.base import Encoded, Samples, item_of
+from keras_dsops.features.base import Encoded, Repeated, Samples, item_of
 from keras_dsops.features.needs import Need
 from keras_dsops.features.pixels import decode_images
 from keras_dsops.kernels.layouts import BYTES
@@ -82,7 +82,14 @@ class ImageFeature(Encoded):
         return values.rows([], None)
 
     def describe(self) -> tuple[str, str]:
-        return str([*(self.spec.size or (None, None)), self.spec.channels]), "image"
+        return str(list(self.item_shape)), "image"
+
+    @property
+    def item_shape(self) -> tuple[int | None, ...]:
+        return (*(self.spec.size or (None, None)), self.spec.channels)
+
+    def list_spec(self) -> Any:
+        return Repeated(self.spec, None)
 
     def completed_item(self, samples: Samples) -> Image:
         image, (kind, usage) = self.spec, samples.survey.main_usage(self.name)

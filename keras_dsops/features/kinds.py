@@ -6,17 +6,21 @@ from keras_dsops.features.base import Encoded, Feature, Repeated
 from keras_dsops.features.composite import Ragged, Sparse
 from keras_dsops.features.delegated import DelegatedFeature
 from keras_dsops.features.dense import Fixed, PaddedSteps
+from keras_dsops.features.derived import DerivedFeature
 from keras_dsops.features.image import ImageFeature
+from keras_dsops.features.padded import Padded, PaddedFeature
 from keras_dsops.features.repeated import RepeatedFeature
 from keras_dsops.features.tensor import TensorFeature
 
-_KINDS: list[type[Feature]] = [Fixed, PaddedSteps, Ragged, Sparse, ImageFeature, TensorFeature, DelegatedFeature]
+_KINDS: list[type[Feature]] = [
+    Fixed, PaddedSteps, Ragged, Sparse, ImageFeature, TensorFeature, DelegatedFeature, DerivedFeature,
+]  # fmt: skip
 
 # The classes that schema JSON can name.
 JSON_TYPES = {
     spec_type.__name__: spec_type
-    for kind in list[type[Feature]]([*_KINDS, RepeatedFeature])
-    if kind.can_be_saved
+    for kind in list[type[Feature]]([*_KINDS, RepeatedFeature, PaddedFeature])
+    if kind is not DelegatedFeature
     for spec_type in (*kind.spec_types, *kind.part_types)
 }
 
@@ -26,6 +30,8 @@ def feature_of(name: str, spec: Any, is_list: bool = False) -> Feature:
         raise TypeError(f"Feature names must be strings. Received: {name!r}")
     if isinstance(spec, Repeated) and isinstance(item := feature_of(name, spec.feature, is_list), Encoded):
         return RepeatedFeature(name, spec, is_list, item=item)
+    if isinstance(spec, Padded):
+        return PaddedFeature(name, spec, is_list, stored=feature_of(name, spec.stored_as, is_list))
     for kind in _KINDS:
         if isinstance(spec, kind.spec_types):
             return kind(name, spec, is_list)

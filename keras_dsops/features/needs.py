@@ -114,6 +114,8 @@ def misfits(needs: Sequence[Need], table: wire.Table) -> Iterator[tuple[int, str
         else:
             count = " to ".join(map(str, sorted({int(table.fewest[row]), int(table.most[row])})))
             found = f"{_values(count, table.kind[row], need.is_list)}; correct the record or `features`"
+            if need.size and not need.is_list and table.kind[row] == KINDS[need.dtype]:
+                found += f". For lists of varying length, give it `Padded()`, or `Padded({need.size}, truncate=True)`"
         yield record, f"feature {need.key!r}: expected {need}, but found {found}"
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_dsops.features.base import Encoded, Feature, Repeated, Samples
+from keras_dsops.features.base import Encoded, Feature, ListLength, Repeated, Samples
 from keras_dsops.features.needs import Need, filled_key
 from keras_dsops.features.shaping import in_steps, shaped
 
@@ -43,6 +43,13 @@ class RepeatedFeature(Feature):
     @property
     def padding(self) -> Any:
         return self.item.padding
+
+    @property
+    def list_length(self) -> ListLength:
+        return ListLength(self.item.item_shape, self.name)
+
+    def list_spec(self) -> Any:
+        return Repeated(self.spec.feature, None)
 
     def describe(self) -> tuple[str, str]:
         shape, remark = self.item.describe()

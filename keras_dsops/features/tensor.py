@@ -10,7 +10,7 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 from tensorflow.core.framework import tensor_pb2
 
-from keras_dsops.features.base import Encoded, Samples
+from keras_dsops.features.base import Encoded, ListLength, Samples
 from keras_dsops.features.needs import DTYPES, Need, dense_need, filled_key
 from keras_dsops.features.shaping import in_steps, shaped
 from keras_dsops.kernels.layouts import BYTES
@@ -132,6 +132,27 @@ class TensorFeature(Encoded):
     @property
     def padding(self) -> Any:
         return self.spec.default_value
+
+    @property
+    def item_shape(self) -> tuple[int | None, ...]:
+        return self.spec.shape
+
+    @property
+    def list_length(self) -> ListLength | None:
+        name, shape = self.name, self.spec.shape
+        if not shape:
+            return None
+        step_size = math.prod(size or 1 for size in shape[1:])
+        if self.spec.encoding == "raw":
+            return ListLength(shape[1:], name, step_size * self.dtype.size, "bytes")
+        if self.spec.encoding == "serialized":
+            return ListLength(shape[1:], name, 1, "first size")
+        return ListLength(shape[1:], name, 1 if self.is_list else step_size)
+
+    def list_spec(self) -> Any:
+        if not (self.spec.shape or self._list_dtype):
+            return None
+        return self.spec if self.spec.varies else dataclasses.replace(self.spec, shape=(None, *self.spec.shape[1:]))
 
     def describe(self) -> tuple[str, str]:
         return str(list(self.spec.shape)), "padded" if self.spec.varies else ""

@@ -11,6 +11,7 @@ from keras_dsops.batches.elements import named_parts
 from keras_dsops.batches.weights import with_class_weights
 from keras_dsops.internals.keras_layouts import devices_needing_even_batches
 from keras_dsops.internals.keras_requests import KerasRequest, applies_class_weights
+from keras_dsops.keras_support import widths
 from keras_dsops.messages import listing, warn
 from keras_dsops.passes.traits import Traits
 
@@ -51,13 +52,14 @@ def fit_to_request(request: KerasRequest, offer: Offer) -> Any:
     _check_types(request, offer.element_spec)
     _check_weights(request, offer.traits, offer.element_spec)
     _check_order(request, offer.traits)
+    widths.warn_of_compiling_often(request.model, offer.traits, offer.element_spec)
     dataset = offer.dataset
     if request.purpose == "fit":
         _warn_of_fillers_in_logs(offer.traits)
         dataset = _with_even_epochs(request, offer)
     elif offer.traits.batching.remainder == "pad" and _filler_count(offer.traits) != 0:
         dataset = _unpadded(request, offer)
-    request.read_instead(dataset)
+    request.read_instead(widths.for_several_steps_a_call(request.model, dataset))
     return dataset
 
 
@@ -82,14 +84,14 @@ def _with_even_epochs(request: KerasRequest, offer: Offer) -> Any:
 
 
 def _filler_count(traits: Traits) -> int | None:
-    return None if traits.num_records is None else -traits.num_records % traits.batching.batch_size
+    return None if traits.num_rows is None else -traits.num_rows % traits.batching.batch_size
 
 
 def _warn_of_fillers_in_logs(traits: Traits) -> None:
     fillers = _filler_count(traits) if traits.batching.remainder == "pad" else None
-    if fillers and fillers > _NOTABLE_FILLER_SHARE * (traits.num_records or 0):
+    if fillers and fillers > _NOTABLE_FILLER_SHARE * (traits.num_rows or 0):
         warn(
-            f'`remainder="pad"` adds {fillers:,} rows to {traits.num_records:,}. They are not trained on, but `fit` '
+            f'`remainder="pad"` adds {fillers:,} rows to {traits.num_rows:,}. They are not trained on, but `fit` '
             "counts them in the loss that it logs, and in `metrics`. `evaluate` and `weighted_metrics` leave them out."
         )
 
@@ -120,6 +122,11 @@ def _needs_full_batches(model: keras.Model, offer: Offer) -> str | None:
 def _check_order(request: KerasRequest, traits: Traits) -> None:
     if request.purpose == "predict" and traits.is_mixed:
         warn("`predict` was given a mix, which has other records on every pass. Predict on each of its datasets.")
+    elif request.purpose == "predict" and traits.is_packed:
+        warn(
+            "`predict` was given packed data, so its rows are not the records, nor in their order. For a row a "
+            "record, leave out `batching`, and give the list the spec `Padded(length)`."
+        )
     elif request.purpose == "predict" and (traits.batching.shuffle or not traits.is_deterministic):
         fix = "`shuffle=False`" if traits.is_deterministic else "`shuffle=False` and `Tuning(deterministic=True)`"
         warn(
@@ -239,5 +246,5 @@ def _replica_count(model: keras.Model) -> int:
 
 
 def _is_even(traits: Traits, replicas: int) -> bool:
-    records = 0 if traits.batching.remainder != "keep" else traits.num_records
+    records = 0 if traits.batching.remainder != "keep" else traits.num_rows
     return replicas == 1 or (records is not None and traits.batching.batch_size % replicas == records % replicas == 0)

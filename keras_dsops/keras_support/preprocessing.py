@@ -43,6 +43,14 @@ def adapt(layer: Any, x: tf.data.Dataset) -> None:
         layer.adapt(x)
 
 
+def adapt_on_real_values(layer: Any, lists: tf.data.Dataset) -> None:
+    """`lists` has padded `values` and their `mask`."""
+    if getattr(layer, "output_mode", None) == "tf_idf":  # It counts the rows that a token is in.
+        adapt(layer, lists.map(lambda batch: tf.ragged.boolean_mask(batch["values"], batch["mask"])))
+    else:
+        adapt(layer, lists.map(lambda batch: tf.boolean_mask(batch["values"], batch["mask"])[:, None]))
+
+
 def feature_space(x: tf.data.Dataset) -> keras.utils.FeatureSpace:
     specs, space = x.element_spec, keras.utils.FeatureSpace
     if not isinstance(specs, dict):

@@ -16,6 +16,8 @@ def rows_of(batch: Any, start: Any, stop: Any) -> Any:
     """Rows `start` to `stop - 1` of every part."""
 
     def sliced(value: Any) -> Any:
+        if isinstance(value, tf.RaggedTensor) and value.uniform_row_length is None:
+            return _ragged_rows(value, start, stop)
         if not isinstance(value, tf.SparseTensor):
             return None if value is None else value[start:stop]
         corner = tf.one_hot(0, value.shape.rank, dtype=tf.int64) * tf.cast(start, tf.int64)
@@ -24,6 +26,13 @@ def rows_of(batch: Any, start: Any, stop: Any) -> Any:
         return part
 
     return tf.nest.map_structure(sliced, batch)
+
+
+def _ragged_rows(value: tf.RaggedTensor, start: Any, stop: Any) -> tf.RaggedTensor:
+    """Slicing it takes several times as many ops, to allow for negative bounds."""
+    splits = value.row_splits[start : stop + 1]
+    first = splits[0]
+    return tf.RaggedTensor.from_row_splits(rows_of(value.values, first, splits[-1]), splits - first, validate=False)
 
 
 def in_slices(batch: Any, size: int) -> tf.data.Dataset:

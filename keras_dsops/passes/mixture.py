@@ -39,6 +39,10 @@ class Mixture(Recipe):
         return self.plan.steps * self.plan.batching.batch_size
 
     @property
+    def num_rows(self) -> int:
+        return self.num_records
+
+    @property
     def cause_of_unfixed_order(self) -> None:
         """Each source delivers its steps in order, a service too."""
 
@@ -56,7 +60,7 @@ class Mixture(Recipe):
         # So that no two sources draw alike.
         own_start = start._replace(epoch_seed=tf.bitwise.bitwise_xor(start.epoch_seed, number << 40))
         dataset = portion.for_share(self.share).one_pass(own_start)
-        return Portions(dataset, _paddings(member, dataset.element_spec))
+        return Portions(dataset, _paddings(member, dataset.element_spec), member.plan.arranger is not None)
 
     def facts(self) -> dict[str, Any]:
         each = [member.facts() for member in self.members]
@@ -72,7 +76,7 @@ class Mixture(Recipe):
     def describe(self) -> dict[str, str]:
         lines = {}
         for number, member in enumerate(self.members):
-            passes = self.plan.mean_rows[number] * self.plan.steps / (member.num_records or math.inf)
+            passes = self.plan.mean_rows[number] * self.plan.steps / (member.num_rows or math.inf)
             details = "".join(f"\n  {name}: {text}" for name, text in member.describe().items())
             lines[f"source {number}"] = (
                 f"{self.plan.weights[number]:.4g} of the rows; {passes:,.2f} passes an epoch over its "

@@ -8,7 +8,8 @@ from keras_dsops.passes.recipe import Recipe
 
 VERSION = 1
 
-_OPTIONAL_FACTS = dict.fromkeys(("chosen_records", "sample"))  # A position leaves them out if they are `None`.
+# A position leaves them out if they are `None`.
+_OPTIONAL_FACTS = dict.fromkeys(("chosen_records", "sample", "batching"))
 
 
 class Positions:

@@ -17,11 +17,15 @@ from keras_dsops.decode.parser import Parser
 from keras_dsops.messages import listing
 from keras_dsops.options import Tuning
 from keras_dsops.plan.mixing import PortionPlan
+from keras_dsops.plan.packing import Packing
 from keras_dsops.plan.sampling import Sample
 from keras_dsops.plan.window import WHOLE, Batching, Plan, Share
 from keras_dsops.records.framing import Damage
 from keras_dsops.schema.schema import canonical
 from keras_dsops.sources.base import Reading, Source
+
+_GROWTH_OF_LISTS = 4  # A token takes about two bytes in a record, and eight once it is parsed.
+_SMALL_BATCH_BYTES = 2**20
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -69,6 +73,14 @@ class Recipe:
         return self.sample.rows if self.sample else self.source.num_records
 
     @property
+    def num_rows(self) -> int | None:
+        return self._packing.rows if self._packing else self.num_records
+
+    @property
+    def _packing(self) -> Packing | None:
+        return self.plan.arranger if isinstance(self.plan.arranger, Packing) else None
+
+    @property
     def cause_of_unfixed_order(self) -> str | None:
         if not self.tuning.deterministic:
             return "`Tuning(deterministic=False)`"
@@ -79,6 +91,7 @@ class Recipe:
         return {
             **self.source.facts(),
             "sample": self.sample and digest([self.sample.strata, self.sample.means.round(6)]),
+            "batching": self.plan.arranger and self.plan.arranger.facts(),
             "features": digest([canonical(self.parser.schema), vars(self.roles)]),
             **dataclasses.asdict(self.plan.batching),
             "memory_budget": int(self.tuning.memory_budget),
@@ -92,11 +105,13 @@ class Recipe:
             )
         if self.sample:
             lines["sample"] = f"{self.sample.rows:,} rows an epoch from {self.source.num_records:,} records"
+        if self.plan.arranger:
+            lines["batching"] = self.plan.arranger.describe()
         return lines | {role: _brief(selector) for role, selector in vars(self.roles).items() if selector is not None}
 
     @property
     def reading(self) -> Reading[Any]:
-        return Reading(self.plan, self.share, self.parser, self.chunking, self.tuning)
+        return Reading(self.plan, self.share, self.parser, self.chunking, self._tuning_in_use)
 
     @property
     def assembly(self) -> Assembly:
@@ -106,15 +121,25 @@ class Recipe:
             self.transform,
             self.plan.batching.remainder,
             self.chunking,
-            self.tuning,
+            self._tuning_in_use,
             self.feeds_model,
             self.drops_fillers,
             self._draws_by_step,
+            self.plan.arranger,
         )
 
     @property
+    def _tuning_in_use(self) -> Tuning:
+        """Chunks meet their arrangements by position, and there is room for few that are whole windows."""
+        if self.plan.arranger is None:
+            return self.tuning
+        calls = 1 if self._packing and self._packing.has_long_records else self.tuning.num_parallel_calls
+        return dataclasses.replace(self.tuning, deterministic=True, num_parallel_calls=calls)
+
+    @property
     def _draws_by_step(self) -> bool:
-        return bool(self.parser.augments and (self.sample or isinstance(self.plan, PortionPlan)))
+        repeats_records = self.sample or isinstance(self.plan, PortionPlan)
+        return bool(self.parser.augments and repeats_records and not self._packing)
 
     @property
     def row_bytes(self) -> int:
@@ -122,18 +147,32 @@ class Recipe:
 
     @property
     def chunking(self) -> Chunking:
-        plan, rows = self.plan, len(self.share.rows(self.plan.batching.batch_size))
-        # A chunk has several batches only if they are equal, and no row is padded to fit the others.
+        plan, parser, rows = self.plan, self.parser, len(self.share.rows(self.plan.batching.batch_size))
+        # A chunk has several batches only if it is known where they start.
         has_several = plan.has_full_batches
         if isinstance(plan, PortionPlan):  # The mix cuts its chunks anew, but a transform must get one step's rows.
-            rows, has_several = math.ceil(rows * plan.mean_rows / plan.batching.batch_size), not self.transform
-        chunking = Chunking(rows, self.row_bytes)
-        if has_several and self.parser.is_dense and not self._draws_by_step:
-            chunking = Chunking.within_budget(rows, self.row_bytes, self.tuning, self.source.holds_windows)
-        return dataclasses.replace(chunking, is_cut=not isinstance(plan, PortionPlan))
+            rows = math.ceil(rows * plan.mean_rows / plan.batching.batch_size)
+            has_several = plan.arranger is not None or (parser.is_dense and not self.transform)
+        is_dense = parser.is_dense and not plan.arranger
+        row_bytes = self.row_bytes if is_dense else self._bytes_of_a_row_with_lists
+        chunking = Chunking(rows, row_bytes)
+        if self._packing and self._packing.has_long_records:
+            chunking = Chunking(rows, row_bytes, plan.steps or 1)
+        elif has_several and not self._draws_by_step and (is_dense or self._are_small_with_lists(chunking)):
+            chunking = Chunking.within_budget(rows, row_bytes, self.tuning, self.source.holds_windows)
+        is_whole = is_dense or (chunking.batches == 1 and not plan.arranger)
+        return dataclasses.replace(chunking, is_cut=not isinstance(plan, PortionPlan), is_finished_whole=is_whole)
+
+    @property
+    def _bytes_of_a_row_with_lists(self) -> int:
+        return self._packing.row_bytes if self._packing else self.row_bytes * _GROWTH_OF_LISTS
+
+    def _are_small_with_lists(self, batches: Chunking) -> bool:
+        """One thread pads all batches that share a chunk, and nothing says how large decoded frames will be."""
+        return batches.batch_bytes <= _SMALL_BATCH_BYTES and not self.parser.decodes_one_by_one
 
     def rebatched(self, **changes: Any) -> "Recipe":
-        """With other fields of `Batching`."""
+        """With other fields of `Batching`, and a row for each record."""
         batching = dataclasses.replace(self.plan.batching, **changes)
         return dataclasses.replace(self, plan=plan_for(self.source, batching, self.sample))
 

@@ -2,8 +2,12 @@
 
 import dataclasses
 
+from keras_dsops.features.base import Feature
+from keras_dsops.features.derived import DerivedFeature
 from keras_dsops.passes.mixture import Mixture
 from keras_dsops.passes.recipe import Recipe
+from keras_dsops.plan.bucketing import Bucketing
+from keras_dsops.plan.packing import Packing
 from keras_dsops.plan.window import Batching
 
 
@@ -12,13 +16,17 @@ class Traits:
     """Nothing here says which source is in use, only what it can do.
 
     Attributes:
-        num_records, steps: Of an epoch; `None` if they are unknown.
+        num_records, num_rows, steps: Of an epoch; `None` if they are unknown.
         is_padded: Whether the short last batch arrives filled up with rows of zero weight.
         has_weights: Whether the user named a `sample_weight`.
         training: Whether it is trained on; `None` if nothing says.
         is_augmented: Whether an image or the `transform` is random.
         has_stateful_transform: Whether the `transform` may depend on the batches before.
         is_sampled, is_mixed: Whether `sample` is at work in it, and whether `mix` made it.
+        is_packed: Whether some rows hold several records.
+        lists_of_any_width: The lists that are padded to their batch's longest.
+        has_few_widths: Whether the width of some lists varies, but only among a few.
+        has_planned_widths: Whether a worker's own rows of a batch are as wide as the whole batch.
         is_deterministic: As in `Tuning`.
         can_seek, may_block: As in `Source`.
         ways_to_speed_up: Advice, as phrases that follow "Try".
@@ -26,6 +34,7 @@ class Traits:
 
     batching: Batching
     num_records: int | None
+    num_rows: int | None
     steps: int | None
     is_padded: bool
     has_weights: bool
@@ -34,6 +43,10 @@ class Traits:
     has_stateful_transform: bool
     is_sampled: bool
     is_mixed: bool
+    is_packed: bool
+    lists_of_any_width: tuple[str, ...]
+    has_few_widths: bool
+    has_planned_widths: bool
     is_deterministic: bool
     can_seek: bool
     may_block: bool
@@ -48,9 +61,13 @@ class Traits:
             ways.append("moving `transform` into the model")
         if batching.batch_size < 256 and not any(one.parser.decodes_one_by_one for one in each):
             ways.append("a larger `batch_size`")
+        unplanned = [feature for one in each for feature in _of_unplanned_width(one)]
+        any_width = [f.name for f in unplanned if f.list_length and not getattr(f.spec, "multiple", None)]
+        is_bucketed = any(isinstance(one.plan.arranger, Bucketing) for one in each)
         return cls(
             batching=batching,
             num_records=recipe.num_records,
+            num_rows=recipe.num_rows,
             steps=recipe.plan.steps,
             is_padded=batching.remainder == "pad" and not recipe.drops_fillers,
             has_weights=any(one.roles.sample_weight is not None for one in each),
@@ -59,6 +76,10 @@ class Traits:
             has_stateful_transform=any(transform.has_state for transform in transforms),
             is_sampled=any(one.sample for one in each),
             is_mixed=isinstance(recipe, Mixture),
+            is_packed=any(isinstance(one.plan.arranger, Packing) for one in each),
+            lists_of_any_width=tuple(dict.fromkeys(any_width)),
+            has_few_widths=not any_width and (is_bucketed or any(feature.list_length for feature in unplanned)),
+            has_planned_widths=not (unplanned or transforms),
             is_deterministic=recipe.tuning.deterministic,
             can_seek=recipe.source.can_seek,
             may_block=any(one.source.may_block for one in each),
@@ -67,11 +88,23 @@ class Traits:
 
     @property
     def short_rows(self) -> int | None:
-        """The records that are left after the last full batch."""
-        return None if self.num_records is None else self.num_records % self.batching.batch_size
+        """The rows that are left after the last full batch."""
+        return None if self.num_rows is None else self.num_rows % self.batching.batch_size
 
     @property
     def last_batch_size(self) -> int | None:
         if self.is_padded or self.batching.remainder == "drop":
             return self.batching.batch_size
         return None if self.short_rows is None else self.short_rows or self.batching.batch_size
+
+
+def _of_unplanned_width(recipe: Recipe) -> list[Feature]:
+    """The features whose shape in a batch depends on which records it has."""
+    arranged = recipe.plan.arranger.limits if recipe.plan.arranger else ()
+
+    def is_planned(feature: Feature) -> bool:
+        return (
+            feature.name in arranged and feature.list_length is not None and None not in feature.list_length.step_shape
+        )
+
+    return [f for f in recipe.parser.features if not (f.is_dense or isinstance(f, DerivedFeature) or is_planned(f))]

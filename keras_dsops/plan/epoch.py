@@ -16,6 +16,7 @@ import numpy as np
 
 from keras_dsops import threads
 from keras_dsops.plan import hashing
+from keras_dsops.plan.arranging import Arranger
 from keras_dsops.plan.blocks import OPEN_FILES, Blocks, visiting_times
 from keras_dsops.plan.sampling import Sample
 from keras_dsops.plan.tour import Renumber, Tour
@@ -31,6 +32,7 @@ class EpochPlan:
     window_bytes: int
     open_files: int = OPEN_FILES
     sample: Sample | None = None
+    arranger: Arranger | None = None
 
     has_full_batches = True
 
@@ -68,7 +70,10 @@ class EpochPlan:
                 order = shuffle_in_lanes(seed, end - begin, batch_size, lanes, renumber)
             order = order[: steps * batch_size]
             batch_starts = np.minimum(np.arange(steps + 1) * batch_size, len(order))
-            yield Window(blocks, records, order, batch_starts, step)
+            window = Window(blocks, records, order, batch_starts, step)
+            if self.arranger and seed is not None:
+                window = dataclasses.replace(window, order=self.arranger.reordered(window, epoch.seed))
+            yield window
 
 
 def shuffle_in_lanes(seed: int, count: int, batch_size: int, lanes: int, renumber: Renumber) -> np.ndarray:

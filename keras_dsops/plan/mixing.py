@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_dsops.plan import hashing
+from keras_dsops.plan.arranging import Arranger
 from keras_dsops.plan.blocks import ranges_of, starts_of
 from keras_dsops.plan.epoch import EpochPlan
 from keras_dsops.plan.quotas import PERIOD, Quotas
@@ -48,6 +49,7 @@ class MixPlan:
     """A portion is the rows that one source gives one batch. The portions repeat after `PERIOD` steps."""
 
     has_full_batches = True
+    arranger = None
 
     def __init__(self, weights: Sequence[float], batching: Batching, steps: int) -> None:
         self.weights, self.batching, self.steps = np.array(weights) / sum(weights), batching, steps
@@ -138,6 +140,10 @@ class PortionPlan:
         return self.mix.steps
 
     @property
+    def arranger(self) -> Arranger | None:
+        return self.passes.arranger
+
+    @property
     def mean_rows(self) -> float:
         return float(self.mix.mean_rows[self.source])
 
@@ -161,12 +167,12 @@ class PortionPlan:
     def _first_step_from(self, rows: int) -> int:
         return int(self.mix.first_step_from(self.source, rows))
 
-    def _segments(self, run_seed: int, first_row: int) -> Iterator[_Segment]:
+    def _segments(self, mix_seed: int, first_row: int) -> Iterator[_Segment]:
         """From the one that holds `first_row` on, without end. Within a pass, they end where a portion does.
 
         So the portion that one pass begins is finished by a short segment of the next, which needs few blocks.
         """
-        passes, run_seed = self.passes, hashing.derive(run_seed, "source", self.source)
+        passes, run_seed = self.passes, hashing.derive(mix_seed, "source", self.source)
         portion_rows = max(round(self.mean_rows), 1)
         for number in itertools.count(first_row // passes.rows):
             epoch = Epoch(hashing.derive(run_seed, number), number, run_seed)
@@ -179,14 +185,26 @@ class PortionPlan:
                     seed = hashing.derive(epoch.seed, "window", begin) if self.batching.shuffle else None
                     stretch = tour.stretch(begin - origin, end - origin, seed)
                     order = np.arange(end - begin) if seed is None else self._shuffled(seed, begin, end, lanes)
-                    yield _Segment(begin, end, stretch, stretch.renumber(order))
+                    segment = _Segment(begin, end, stretch, stretch.renumber(order))
+                    yield segment if seed is None else self._reordered(segment, mix_seed)
+
+    def _portions_between(self, begin: int, end: int) -> tuple[int, np.ndarray]:
+        """The first step that has any of these rows, and where among them each portion starts and the last ends."""
+        steps = np.arange(self._first_step_from(begin + 1) - 1, self._first_step_from(end) + 1)
+        return int(steps[0]), np.clip(self.mix.rows_before(self.source, steps), begin, end) - begin
+
+    def _reordered(self, segment: _Segment, mix_seed: int) -> _Segment:
+        if self.arranger is None:
+            return segment
+        first_step, starts = self._portions_between(segment.begin, segment.end)
+        window = Window(segment.stretch.blocks, segment.stretch.block_records, segment.order, starts, first_step)
+        return segment._replace(order=self.arranger.reordered(window, hashing.derive(mix_seed)))
 
     def _shuffled(self, seed: int, begin: int, end: int, lanes: int) -> np.ndarray:
         """As `shuffle_in_lanes`, for portions, whose sizes differ."""
         if lanes == 1:
             return hashing.permutation(seed, end - begin)
-        steps = np.arange(self._first_step_from(begin + 1) - 1, self._first_step_from(end) + 1)
-        starts = np.clip(self.mix.rows_before(self.source, steps), begin, end) - begin
+        _, starts = self._portions_between(begin, end)
         edges = [starts[:-1] + Share(replicas=lanes).first_row(lane, np.diff(starts)) for lane in range(lanes + 1)]
         order, done = np.empty(end - begin, np.int64), 0
         for firsts, stops in itertools.pairwise(edges):

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from keras_dsops.plan.blocks import ranges_of, starts_of
+from keras_dsops.plan.arranging import NO_ARRANGEMENT, Arrangement, Arranger
+from keras_dsops.plan.blocks import Blocks, ranges_of, starts_of
 
 
 class Epoch(NamedTuple):
@@ -66,6 +67,7 @@ class Window:
         order: The records to deliver, by their position in those blocks laid end to end. It may repeat and omit some.
         batch_starts: Where in `order` each batch starts, and then where the last one ends.
         first_step: The number of the first batch in its epoch.
+        arrangement: How `Bucket` or `Pack` lays the records into rows. `windows_for` adds it last.
     """
 
     blocks: np.ndarray
@@ -73,6 +75,14 @@ class Window:
     order: np.ndarray
     batch_starts: np.ndarray
     first_step: int
+    arrangement: Arrangement = dataclasses.field(default=NO_ARRANGEMENT, kw_only=True)
+
+    @classmethod
+    def of_records(cls, blocks: Blocks, records: np.ndarray, batch_starts: np.ndarray, first_step: int) -> "Window":
+        """`records` are numbers in the whole dataset."""
+        used, block = np.unique(np.searchsorted(blocks.first_records, records, "right") - 1, return_inverse=True)
+        shifts = starts_of(blocks.records[used]) - blocks.first_records[used]
+        return cls(used, blocks.records[used], records + shifts[block], batch_starts, first_step)
 
     @property
     def steps(self) -> range:
@@ -127,6 +137,9 @@ class Plan(Protocol):
     def steps(self) -> int | None: ...
 
     @property
+    def arranger(self) -> Arranger | None: ...
+
+    @property
     def has_full_batches(self) -> bool:
         """Whether all but an epoch's last have `batch_size` rows."""
 
@@ -143,4 +156,5 @@ def windows_for(plan: WindowPlan, epoch: Epoch, first_step: int, share: Share = 
     for window in plan.windows(epoch, first_step):
         if window.steps.stop > first_step:
             # In this order, so that a resumed pass gets the same fillers.
-            yield window.for_share(share).from_step(first_step)
+            own = window.for_share(share).from_step(first_step)
+            yield plan.arranger.arranged(own, window) if plan.arranger else own

@@ -1,9 +1,11 @@
 """Takes single features out of records that need not fit any schema."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import tensorflow as tf
+from google.protobuf.message import DecodeError
+from tensorflow.core.framework import tensor_pb2
 
 from keras_dsops.kernels import layouts
 from keras_dsops.records import framing, wire
@@ -13,13 +15,17 @@ from keras_dsops.records.values import Strings, Values
 
 _DTYPES = {layouts.BYTES: tf.string, layouts.FLOAT: tf.float32, layouts.INT64: tf.int64}
 
+# The number of values (in a feature list, of steps), or the size of a string, or of a serialized tensor's first axis.
+Measure = Literal["count", "bytes", "first size"]
+
 
 class ColumnKey(NamedTuple):
-    """A feature's values of one kind; with no `kind`, only their number, which for a feature list is its steps."""
+    """A feature's values of one kind; with no `kind`, only their `measure`, which `Values` has as its `counts`."""
 
     name: str
     is_list: bool
     kind: int | None
+    measure: Measure = "count"
 
 
 class _Records(NamedTuple):
@@ -33,16 +39,22 @@ def extract(key: ColumnKey, frames: bytes, lengths: np.ndarray, survey: Survey) 
     records = _Records(np.frombuffer(frames, np.uint8), framing.payload_starts(lengths), lengths.astype(np.int64))
     counts, readable = np.zeros(len(lengths), np.int64), np.arange(len(lengths))
     kinds = survey.features.get((key.name, key.is_list), {}).keys()
-    if key.kind is None or key.is_list or survey.foreign or not kinds <= {key.kind, layouts.UNSET}:
+    kind = key.kind if key.measure == "count" else layouts.BYTES
+    if kind is None or key.is_list or survey.foreign or not kinds <= {kind, layouts.UNSET}:
         table = wire.tabulate(records)
         rows = np.flatnonzero(table.column == table.columns.get((key.name, key.is_list), -1))
-        if key.kind is None:
+        if kind is None:
             counts[table.record[rows]] = table.length[rows]
             return Values(_narrowed(counts), np.zeros(0, np.uint8))
-        readable = table.record[rows[table.kind[rows] == key.kind]]
+        readable = table.record[rows[table.kind[rows] == kind]]
         readable = readable[table.verdicts[readable] == layouts.SOUND] if key.is_list else readable
     records = _Records(records.data, records.starts[readable], records.lengths[readable])
-    counts[readable], items = (_of_feature_list if key.is_list else _of_context)(key.name, key.kind, records, frames)
+    counts[readable], items = (_of_feature_list if key.is_list else _of_context)(key.name, kind, records, frames)
+    if key.measure != "count":
+        sizes = np.fromiter(map(len if key.measure == "bytes" else _first_size, items), np.int64)
+        has_one = counts == 1
+        counts[has_one], counts[~has_one] = sizes[np.cumsum(counts)[has_one] - 1], 0
+        return Values(_narrowed(counts), np.zeros(0, np.uint8))
     return _with_strings(counts, items) if isinstance(items, list) else Values(_narrowed(counts), items)
 
 
@@ -62,6 +74,15 @@ def _of_feature_list(
         lists = tf.io.parse_sequence_example(strings, {}, {name: spec})[1][name].merge_dims(1, 2)
         values = lists.values.numpy()
         return lists.row_lengths().numpy(), values.tolist() if kind == layouts.BYTES else values
+
+
+def _first_size(serialized: bytes) -> int:
+    """Decoding reports a string that is no tensor."""
+    try:
+        sizes = tensor_pb2.TensorProto.FromString(serialized).tensor_shape.dim
+    except DecodeError:
+        return 0
+    return max(sizes[0].size, 0) if sizes else 0
 
 
 def _with_strings(counts: np.ndarray, strings: list[bytes]) -> Values:

@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_dsops.features.base import Feature
+from keras_dsops.features.derived import SUFFIXES, Derived
 from keras_dsops.features.kinds import feature_of
 from keras_dsops.features.needs import DTYPES
 from keras_dsops.features.tensor import LIST_ENCODING_OF, LIST_ENCODINGS, Tensor
@@ -15,7 +16,7 @@ from keras_dsops.messages import DataError, close_matches, listing, suggest, war
 from keras_dsops.records.survey import Survey
 from keras_dsops.schema.origins import Origin, origin_of, with_origin
 from keras_dsops.schema.schema import Schema, normalise, requiring
-from keras_dsops.schema.targets import is_plain_zero, is_required, warn_of_zeros
+from keras_dsops.schema.targets import is_plain_zero, is_required
 
 _FILL = {tf.int64: 0, tf.float32: 0.0, tf.string: b""}
 
@@ -117,32 +118,69 @@ class Evidence:
     def _unknown(self, name: str) -> DataError:
         scope = "record" if self.is_exact else "sampled record"
         hint = suggest(name, self.survey.names or list(self.stored))
+        if self.survey.has(name.rpartition(":")[0]):
+            hint = f"The names that are derived from a list end in {listing(SUFFIXES)}."
         return DataError(f"Feature {name!r} is in no {scope} of {self.where}. {hint}")
 
-    def choose(self, given: Mapping[str, Any], names: Iterable[str], targets: Collection[str] = ()) -> Schema:
+    def complete_list(self, name: str, spec: Any) -> Any:
+        """The completed spec, or with `None` the inferred one, as a list of any length."""
+        found = self.infer(name) if spec is None else self.complete(name, spec)
+        feature = feature_of(name, found, self.survey.is_list(name))
+        if spec is None and feature.list_length is None and not self.survey.missing(name):
+            self._warn_of_single_values(name)
+        if (as_list := feature.list_spec()) is None:
+            raise DataError(
+                f"Feature {name!r} is needed as a list, but is read as {feature.describe()[0]}. Give it a spec whose "
+                "first size varies, such as `Padded()` or `Tensor(dtype, (None,))`."
+            )
+        return found if as_list is found else with_origin(normalise(name, as_list), origin_of(found))
+
+    def _warn_of_single_values(self, name: str) -> None:
+        is_bytes = DTYPES.get(self.survey.main_usage(name)[0]) == tf.string
+        fix = (
+            "If it is text, store its tokens as a list. If it holds a tensor's bytes, say which, as in "
+            "`Padded(of=Tensor('int16', (None,)))`."
+            if is_bytes
+            else "Name the list itself, not its length."
+        )
+        warn(f"Feature {name!r} is read as a list, but has just one value in each record. {fix}")
+
+    def derived(self, name: str, given: Mapping[str, Any]) -> Derived | None:
+        """Its spec, if it is a name such as `"tokens:mask"`. A stored feature of that name wins."""
+        if name in given:
+            return given[name] if isinstance(given[name], Derived) else None
+        return None if self.survey.has(name) or name in self.stored else Derived.named(name)
+
+    def choose(
+        self, given: Mapping[str, Any], names: Iterable[str], targets: Collection[str] = (), lists: Collection[str] = ()
+    ) -> Schema:
         """The schema for `names`: the `given` spec where there is one, else an inferred one.
 
-        Labels and weights (`targets`) are never filled or padded in silence with a 0 that the user did not write.
+        Labels and weights (`targets`) get no default that the user did not write. `lists` may be of any length.
         """
-        features, lists = {}, set()
-        for name in names:
-            keys = [name]
-            if name in given:
-                feature = normalise(name, given[name])
-                keys = feature_of(name, feature).stored_keys
-                self._check_present(feature_of(name, feature), given, name in targets)
-                features[name] = with_origin(self.complete(name, feature), origin_of(feature))
-            else:
-                features[name] = self.infer(name, name in targets)
+        features, feature_lists = dict[str, Any](), set()
+        derived = {name: self.derived(name, given) for name in names}
+        sources = {spec.source for spec in derived.values() if spec}
+        for name in dict.fromkeys(spec.source if spec else name for name, spec in derived.items()):
+            features[name] = spec = self._chosen(name, given, name in targets)
+            if name in lists or (name in sources and feature_of(name, spec).list_length is None):
+                features[name] = with_origin(self.complete_list(name, given.get(name)), origin_of(spec))
             is_known_list = any(name in getattr(known, "feature_lists", ()) for known in (given, self.stored))
-            if self.survey.is_list(keys[-1]) or (is_known_list and (name, False) not in self.survey.features):
-                lists.add(name)
-        required = {name for name in targets if is_required(name, features[name], self.survey)}
-        for name in dict.fromkeys(targets):
-            warn_of_zeros(
-                name, features[name], self.survey, is_exact=self.is_exact, required=name in required, where=self.where
-            )
-        return requiring(Schema(features, feature_lists=lists), required)
+            last_key = feature_of(name, spec).stored_keys[-1]
+            if self.survey.is_list(last_key) or (is_known_list and (name, False) not in self.survey.features):
+                feature_lists.add(name)
+        required = {
+            name for name in {*targets} - {*lists} & {*features} if is_required(name, features[name], self.survey)
+        }
+        features |= {name: spec for name, spec in derived.items() if spec}
+        return requiring(Schema(features, feature_lists=feature_lists), required)
+
+    def _chosen(self, name: str, given: Mapping[str, Any], is_target: bool) -> Any:
+        if name not in given:
+            return self.infer(name, is_target)
+        spec = normalise(name, given[name])
+        self._check_present(feature_of(name, spec), given, is_target)
+        return with_origin(self.complete(name, spec), origin_of(spec))
 
     def _check_present(self, feature: Feature, given: Mapping[str, Any], is_target: bool) -> None:
         required = feature.must_be_stored or (is_target and origin_of(feature.spec) is Origin.INFERRED)

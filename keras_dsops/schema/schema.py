@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from keras_dsops import storage
 from keras_dsops.features.base import Feature, item_of
+from keras_dsops.features.derived import Derived, DerivedFeature
 from keras_dsops.features.kinds import JSON_TYPES, feature_of
 from keras_dsops.features.needs import Need
 from keras_dsops.features.tensor import Tensor
@@ -23,7 +24,7 @@ _FORMAT = "keras_dsops.Schema"
 
 
 class Schema(Mapping[str, Any]):
-    """A read-only dict from feature name to a `tf.io` spec, `Image` or `Tensor`.
+    """A read-only dict from feature name to a `tf.io` spec, `Image`, `Tensor` or `Padded`.
 
     >>> schema = Schema({"age": tf.io.FixedLenFeature([], tf.int64), "photo": Image(size=64)})
     >>> Schema.from_json(schema.to_json()) == schema
@@ -66,9 +67,13 @@ class Schema(Mapping[str, Any]):
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
     def select(self, names: Iterable[str]) -> "Schema":
-        """The schema of these features alone."""
-        names = [names] if isinstance(names, str) else names
-        return Schema({name: self[name] for name in names}, feature_lists=self.feature_lists)
+        """The schema of these features alone. A name such as `"tokens:mask"` brings its list with it."""
+        features: dict[str, Any] = {}
+        for name in [names] if isinstance(names, str) else names:
+            derived = Derived.named(name)
+            spec = derived if name not in self and derived and derived.source in self else self[name]
+            features |= {spec.source: self[spec.source], name: spec} if isinstance(spec, Derived) else {name: spec}
+        return Schema(features, feature_lists=self.feature_lists)
 
     def to_json(self) -> str:
         if foreign := [feature.name for feature in features_of(self) if not feature.can_be_saved]:
@@ -132,7 +137,11 @@ def required_by(schema: Schema) -> frozenset[str]:
 
 
 def features_of(schema: Schema) -> list[Feature]:
-    return [feature_of(name, spec, name in schema.feature_lists) for name, spec in schema.items()]
+    features = {name: feature_of(name, spec, name in schema.feature_lists) for name, spec in schema.items()}
+    return [
+        dataclasses.replace(each, source=features.get(each.spec.source)) if isinstance(each, DerivedFeature) else each
+        for each in features.values()
+    ]
 
 
 def record_needs(schema: Schema) -> list[Need]:

@@ -53,8 +53,8 @@ def warn_of_zeros(name: str, feature: Any, survey: Survey, *, is_exact: bool, re
         warn(
             f"The label or weight {name!r} is a list that is padded with 0 where lengths differ, and a loss takes "
             f"that for class 0. {f'{gaps}. ' if missing else ''}Pass `features={{**dataset.schema, {name!r}: {spec}}}` "
-            f"and give the loss `ignore_class={no_class}`. To keep the zeros, as when a weight masks them, write "
-            "`default_value=0` in that spec."
+            f"and give the loss `ignore_class={no_class}`, or pass `sample_weight={name + ':mask'!r}`. To keep the "
+            "zeros, write `default_value=0` in that spec."
         )
     elif missing:
         warn(

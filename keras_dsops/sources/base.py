@@ -2,19 +2,21 @@
 
 import abc
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 import tensorflow as tf
 from rich.filesize import decimal
 
 from keras_dsops import storage
+from keras_dsops.batches.arranged import ARRANGEMENT_SPEC
 from keras_dsops.batches.assembly import Assembly, Chunks, PassStart
 from keras_dsops.batches.chunking import Chunking
 from keras_dsops.catalog.shards import Shard, content_facts, describe_files, record_bytes
 from keras_dsops.decode.parser import Parser
 from keras_dsops.options import Tuning, parallel_calls
-from keras_dsops.plan.window import Batching, Plan, Share
+from keras_dsops.plan.arranging import Arrangement
+from keras_dsops.plan.window import Batching, Epoch, Plan, Share, windows_for
 
 PlanType = TypeVar("PlanType", bound=Plan)
 
@@ -94,8 +96,17 @@ class LocalSource(Source[PlanType]):
         """Each is a whole number of batches."""
 
     def batches(self, reading: Reading[PlanType], assembly: Assembly, start: PassStart) -> tf.data.Dataset:
-        batches = assembly.transformed(assembly.batches(self.chunks(reading, start), start))
-        return assembly.finished(batches).prefetch(2 * reading.chunking.elements)
+        batches = assembly.batches(self.chunks(reading, start), start, _arrangements(reading, start))
+        return assembly.finished(assembly.transformed(batches)).prefetch(reading.chunking.elements_ahead)
+
+
+def _arrangements(reading: Reading[Any], start: PassStart) -> tf.data.Dataset | None:
+    """A plan gives the same windows each time, so a source need not pass these on with its chunks."""
+
+    def of_windows(epoch: Epoch, first_step: int) -> Iterator[Arrangement]:
+        return (window.arrangement for window in windows_for(reading.plan, epoch, first_step, reading.share))
+
+    return start.from_python(of_windows, ARRANGEMENT_SPEC).prefetch(1) if reading.plan.arranger else None
 
 
 class RecordSource(LocalSource[PlanType]):

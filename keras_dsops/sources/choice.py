@@ -53,8 +53,8 @@ class SourceOptions:
             )
         if self.index is False and self._needs_index:
             raise ValueError(
-                '`where`, `sample`, `Split(by=)`, `cache`, `service` and `Tuning(reader="portable")` need an index. '
-                "Leave out `index=False`."
+                '`where`, `sample`, `Split(by=)`, `batching`, `cache`, `service` and `Tuning(reader="portable")` need '
+                "an index. Leave out `index=False`."
             )
 
     @property

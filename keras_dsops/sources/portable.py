@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_dsops import ops, storage
+from keras_dsops.batches.arranged import ARRANGEMENT_SPEC
 from keras_dsops.batches.assembly import PassStart
 from keras_dsops.catalog.layout import Layout, StoredBlock
 from keras_dsops.catalog.shards import Shard
@@ -31,6 +32,7 @@ WINDOW_SPEC = {
     "order": tf.TensorSpec([None], tf.int32),
     "chunk_starts": _INTS,
     "first_step": tf.TensorSpec([], tf.int64),
+    **ARRANGEMENT_SPEC._asdict(),
 }
 
 
@@ -82,6 +84,7 @@ class WindowEncoder:
             "order": np.concatenate([positions[number] for number in range(len(blocks))])[window.order],
             "chunk_starts": window.chunk_starts(self._batches_per_chunk),
             "first_step": window.first_step,
+            **window.arrangement._asdict(),
         }
         return {name: np.array(fields[name], spec.dtype.as_numpy_dtype) for name, spec in WINDOW_SPEC.items()}
 

@@ -23,6 +23,7 @@ from keras_dsops.ops.common import variant_of
 from keras_dsops.ops.python_calls import is_exiting
 from keras_dsops.ops.service import refuse_python
 from keras_dsops.options import Service, Tuning, parallel_calls
+from keras_dsops.plan.arranging import Arrangement
 from keras_dsops.plan.blocks import OPEN_FILES
 from keras_dsops.plan.epoch import EpochPlan
 from keras_dsops.plan.window import Batching, Epoch, Window, WindowPlan, windows_for
@@ -101,7 +102,8 @@ class _Work:
             }
             start, transform = PassStart(epoch_seed, window["first_step"]), assembly.transform
             records = cut_into_chunks(load_window(window, reading.tuning.cycle_length))
-            batches = assembly.batches(reading.parsed(records), start)
+            arrangements = tf.data.Dataset.from_tensors(Arrangement(*(window[name] for name in Arrangement._fields)))
+            batches = assembly.batches(reading.parsed(records), start, arrangements if assembly.arranger else None)
             if transform and transform.can_run_on_workers(batches.element_spec):
                 batches = transform.over_seeded(
                     batches, start.step_seeds(reading.share), parallel_calls(reading.tuning)
@@ -187,7 +189,7 @@ def _next_job(windows: Iterator[Window], workers: int) -> list[Window]:
     group, records = [], 0
     for window in itertools.islice(windows, _MOST_WINDOWS_PER_JOB):
         group.append(window)
-        records += len(window.order)
+        records += len(window.order) + window.arrangement.pieces.size
         if records >= _RECORDS_PER_JOB and len(group) >= 2 * workers:
             break
     return group

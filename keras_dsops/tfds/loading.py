@@ -11,7 +11,10 @@ from keras_dsops import storage
 from keras_dsops.batches.roles import Selector
 from keras_dsops.catalog.shards import open_shards
 from keras_dsops.dataset.factory import request_with_defaults
+from keras_dsops.dataset.request import Request
+from keras_dsops.features.derived import Derived
 from keras_dsops.messages import DataError, suggest
+from keras_dsops.options import names_of_lists
 from keras_dsops.schema.schema import Schema
 from keras_dsops.sources.choice import SourceOptions
 
@@ -59,7 +62,7 @@ def from_tfds(
         raise ValueError(
             f"{info.name!r} is stored as {info.file_format.value}. Prepare it with `file_format='tfrecord'`."
         )
-    schema = schema_of(info.features)
+    schema = schema_of(info.features, _wanted(request, info.supervised_keys if as_supervised else None))
     if as_supervised:
         if not info.supervised_keys or request.inputs or request.label:
             raise ValueError(
@@ -79,6 +82,15 @@ def from_tfds(
         return datasets
 
     return tf.nest.map_structure(load, {name: name for name in info.splits} if split is None else split)
+
+
+def _wanted(request: Request, supervised_keys: Any) -> set[str] | None:
+    """The names that the call reads; `None` for all."""
+    if not (request.inputs or request.features or supervised_keys):
+        return None
+    given = [request.inputs, request.label, request.sample_weight, list(request.features or ()), supervised_keys]
+    names = {name for name in tf.nest.flatten([given, names_of_lists(request.batching)]) if isinstance(name, str)}
+    return names | {derived.source for name in names if (derived := Derived.named(name))}
 
 
 def _prepared_builder(tfds: Any, source: Any, data_dir: storage.Path | None, download: bool) -> Any:

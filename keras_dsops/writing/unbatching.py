@@ -9,7 +9,9 @@ import tensorflow as tf
 from keras_dsops.batches.roles import Roles, names_in
 from keras_dsops.dataset.access import one_at_a_time, roles_of, traits_of, transform_of
 from keras_dsops.dataset.record_dataset import RecordDataset
+from keras_dsops.features.derived import Derived
 from keras_dsops.features.kinds import feature_of
+from keras_dsops.features.padded import Padded
 from keras_dsops.features.tensor import Tensor
 from keras_dsops.schema.origins import Origin, origin_of
 from keras_dsops.schema.schema import Schema
@@ -26,7 +28,8 @@ def records_of(data: RecordDataset) -> Iterator[dict[str, Any]]:
         raise ValueError(f"`data` is a mix, whose datasets may store a feature in different ways. {_ADVICE}")
     if transform_of(data) is not None:
         raise ValueError(f"`data` has a `transform`, so its batches cannot be taken apart into features. {_ADVICE}")
-    names, schema = _names(roles_of(data)), data.schema
+    names, schema = _names(roles_of(data), data.schema), _unpadded(data.schema)
+    limits = {name: spec.length for name, spec in data.schema.items() if isinstance(spec, Padded) and spec.truncate}
     # A 0 that stands for a gap would be read from the copy as a real value. Read as a list, a gap is an empty one.
     gaps = {name: spec for name, feature in schema.items() if (spec := _as_list_of_one_or_none(feature))}
     singles = one_at_a_time(data, Roles(names), Schema({**schema, **gaps}, feature_lists=schema.feature_lists))
@@ -38,21 +41,30 @@ def records_of(data: RecordDataset) -> Iterator[dict[str, Any]]:
         value = (tf.sparse.to_dense(batch) if isinstance(batch, tf.SparseTensor) else batch).numpy()[0]
         if names[key] in gaps:
             return value[0] if len(value) else None
-        return value
+        return value[: limits[names[key]]] if names[key] in limits else value
 
     return ({key: value_of(key, batch) for key, batch in single.items()} for single in singles)
 
 
-def _names(roles: Roles) -> dict[str, str]:
+def _unpadded(schema: Schema) -> Schema:
+    specs = {name: spec.stored_as if isinstance(spec, Padded) else spec for name, spec in schema.items()}
+    stored = {name: spec for name, spec in specs.items() if not isinstance(spec, Derived)}
+    return Schema(stored, feature_lists=schema.feature_lists)
+
+
+def _names(roles: Roles, schema: Schema) -> dict[str, str]:
     """From the name to write to the feature: a dict's key where it stands for one feature, else the feature's name."""
-    names: dict[str, str] = {}
+    names, sources = dict[str, str](), list[str]()
     for selector in (roles.inputs, roles.label, roles.sample_weight):
         for key, part in selector.items() if isinstance(selector, Mapping) else [(None, selector)]:
             for feature in names_in(part, "inputs"):
+                if isinstance(schema[feature], Derived):  # The copy can derive it again from its list.
+                    sources.append(schema[feature].source)
+                    continue
                 name = key if key is not None and isinstance(part, str) else feature
                 if names.setdefault(name, feature) != feature:
                     raise ValueError(f"Two features of `data` would both be named {name!r}. Rename that key.")
-    return names
+    return {source: source for source in sources if source not in names.values()} | names
 
 
 def _as_list_of_one_or_none(feature: Any) -> Any:

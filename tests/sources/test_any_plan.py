@@ -8,7 +8,7 @@ import pytest
 
 from keras_dsops import RecordDataset, parsed_tfrecords
 from keras_dsops.passes.cursor import Cursor
-from keras_dsops.plan.blocks import Blocks, starts_of
+from keras_dsops.plan.blocks import Blocks
 from keras_dsops.plan.window import WHOLE, Batching, Share, Window
 from tests.support.datasets import id_batches, ids
 from tests.support.modes import every_seeking_mode, open_in
@@ -28,6 +28,7 @@ class HandMadePlan:
     records: list
     has_full_batches: bool
     batching = Batching(4, shuffle=False)
+    arranger = None
 
     @property
     def steps(self):
@@ -36,12 +37,7 @@ class HandMadePlan:
     def windows(self, epoch, first_step):
         step = 0
         for batches in self.records:
-            records = np.concatenate(batches)
-            block = np.searchsorted(self.blocks.first_records, records, "right") - 1
-            used, number = np.unique(block, return_inverse=True)
-            counts = self.blocks.records[used]
-            order = starts_of(counts)[number] + records - self.blocks.first_records[block]
-            yield Window(used, counts, order, np.cumsum([0, *map(len, batches)]), step)
+            yield Window.of_records(self.blocks, np.concatenate(batches), np.cumsum([0, *map(len, batches)]), step)
             step += len(batches)
 
 

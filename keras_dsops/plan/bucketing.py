@@ -1,0 +1,118 @@
+"""`Bucket`: a window's rows are sorted by width, and dealt out to its batches.
+
+The step of lowest rank gets the shortest records, and ranks are spread evenly over the steps. All sources of a mix use
+the same ranks, so their long records meet. Records of one width stay in the random order that they had.
+
+Saved positions rely on these orders, so they never change.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from keras_dsops.plan import hashing
+from keras_dsops.plan.arranging import NO_ARRANGEMENT, Arranger
+from keras_dsops.plan.blocks import Blocks, ranges_of, starts_of
+from keras_dsops.plan.tour import MAX_LANES
+from keras_dsops.plan.window import Share, Window
+
+# Lanes keep each worker to its own blocks, but a batch is as wide as its widest lane. They may add this much.
+_COST_OF_LANES = 1.015
+_MOST_CANDIDATES = 1024
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Bucketing(Arranger):
+    """`buckets` has an entry for each record of `blocks`: the number of the least of `widths` that holds it."""
+
+    limits: Mapping[str, int | None]
+    blocks: Blocks
+    widths: np.ndarray
+    buckets: np.ndarray
+
+    @classmethod
+    def of(
+        cls, limits: Mapping[str, int | None], blocks: Blocks, lengths: np.ndarray, widths: np.ndarray
+    ) -> "Bucketing":
+        buckets = np.zeros(len(lengths), np.uint8)
+        for width in widths[:-1].tolist():
+            buckets += lengths > width
+        return cls(limits, blocks, widths, buckets)
+
+    def reordered(self, window: Window, seed: int) -> np.ndarray:
+        order, starts, buckets = window.order, window.batch_starts, self._buckets_in(window)
+        steps = np.argsort(_ranks(seed, window.steps), kind="stable")
+        firsts, sizes = starts[steps], np.diff(starts)[steps]
+
+        def sorted_in(lanes: int) -> tuple[np.ndarray, int]:
+            """Where each row comes from, and the room that the batches then take."""
+            sources = np.empty(len(order), np.int64)
+            edges = (firsts + Share(replicas=lanes).first_row(lane, sizes) for lane in range(lanes + 1))
+            for begins, ends in itertools.pairwise(edges):
+                rows = ranges_of(begins, ends - begins)
+                sources[rows] = rows.take(np.argsort(buckets.take(rows), kind="stable"))
+            return sources, int(self._widths_of(buckets.take(sources), starts) @ np.diff(starts))
+
+        best, least_room = sorted_in(1)
+        lanes = min(MAX_LANES, 1 << int(sizes.max()).bit_length() - 1)
+        while lanes > 1:
+            sources, room = sorted_in(lanes)
+            if room <= least_room * _COST_OF_LANES:
+                return order.take(sources)
+            lanes //= 2
+        return order.take(best)
+
+    def arranged(self, own: Window, whole: Window) -> Window:
+        """The widths are those of the whole batches, so that all workers agree."""
+        widths = self._widths_of(self._buckets_in(whole), whole.batch_starts)[own.first_step - whole.first_step :]
+        batches = np.stack([own.batch_starts, own.batch_starts, np.append(widths, 0)], 1).astype(np.int32)
+        return dataclasses.replace(own, arrangement=NO_ARRANGEMENT._replace(batches=batches))
+
+    def _buckets_in(self, window: Window) -> np.ndarray:
+        return self.buckets.take(window.renumbered(self.blocks.first_records[window.blocks]))
+
+    def _widths_of(self, buckets: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        """A batch with no rows, as a source of a mix may have, gets the least."""
+        has_rows, widest = np.diff(starts) > 0, np.zeros(len(starts) - 1, np.uint8)
+        widest[has_rows] = np.maximum.reduceat(buckets[: starts[-1]], starts[:-1][has_rows])
+        return self.widths.take(widest)
+
+    def facts(self) -> dict[str, Any]:
+        return {"bucket": list(self.limits), "widths": self.widths.tolist()}
+
+    def describe(self) -> str:
+        return f"{', '.join(map(repr, self.limits))} in buckets of the widths {self.widths.tolist()}"
+
+
+def _ranks(seed: int, steps: range) -> np.ndarray:
+    """The fractional parts of multiples of the golden ratio, of which any stretch covers the whole range evenly."""
+    return np.arange(steps.start, steps.stop, dtype=np.uint64) * np.uint64(hashing.STEP) + np.uint64(2 * seed)
+
+
+def best_widths(lengths: np.ndarray, count: int, multiple: int) -> np.ndarray:
+    """Up to `count` widths that hold these lengths with the least padding."""
+    candidates, records = np.unique(lengths, return_counts=True)
+    candidates = -(-np.maximum(candidates.astype(np.int64), 1) // multiple) * multiple
+    if len(candidates) > _MOST_CANDIDATES:  # Rounds each up to one of fewer, which lie a fixed ratio apart.
+        marks = np.searchsorted(candidates, np.geomspace(candidates[0], candidates[-1], _MOST_CANDIDATES))
+        marks = np.minimum(marks, len(candidates) - 1)
+        candidates = candidates[marks[np.searchsorted(marks, np.arange(len(candidates)))]]
+    candidates, firsts = np.unique(candidates, return_index=True)
+    before = np.append(starts_of(records)[firsts], records.sum()).astype(np.float64)
+
+    # `room[last, first]` is what the records of candidates `first` to `last` take, at the width of `last`.
+    room = (before[1:, None] - before[None, :-1]) * candidates[:, None]
+    room[np.triu_indices(len(candidates), 1)] = np.inf
+    least, choices = room[:, 0], []
+    for _ in range(min(count, len(candidates)) - 1):
+        totals = room + np.append(0, least[:-1])
+        choices.append(totals.argmin(1))
+        least = totals.min(1)
+    chosen = [len(candidates) - 1]
+    for firsts in reversed(choices):
+        if firsts[chosen[-1]]:
+            chosen.append(int(firsts[chosen[-1]]) - 1)
+    return candidates[chosen[::-1]]

@@ -1,0 +1,174 @@
+"""`Pack`: which records share a row.
+
+Neighbouring blocks form a group, whose records are packed in the same way in every epoch. So the number of rows is
+known. The other plans then treat a group as a block and its rows as records, and shuffle, share and mix them as usual.
+Only when a window is about to be read are its rows turned back into records.
+
+Saved positions rely on these rows, so they never change.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_dsops.plan.arranging import Arrangement, Arranger
+from keras_dsops.plan.blocks import Blocks, ranges_of, starts_of
+from keras_dsops.plan.epoch import EpochPlan
+from keras_dsops.plan.window import Window
+
+# A group's last row is half empty on average. That is 0.4% of this many.
+_ENOUGH_ROWS = 128
+# With `split`, only that row has padding. A group ends where this share of its room, or less, would be padding.
+_LITTLE_PADDING = 0.0005
+# If each value would be parsed more often than this, once for each piece of its record, the records count as long.
+_MOST_PARSES = 3
+
+
+class _Pieces(NamedTuple):
+    """`row_sizes` has an entry for each row, and the others one for each piece, row after row."""
+
+    row_sizes: np.ndarray
+    records: np.ndarray
+    skipped: np.ndarray
+    taken: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Packing(Arranger):
+    """The rows of one dataset.
+
+    Attributes:
+        lengths: Of each record of `blocks`, after any truncation.
+        width: Of a row.
+        value_bytes: What one value of each list takes, all together, once they are decoded.
+        most_group_bytes: A group that has this many ends, even if it packs badly.
+    """
+
+    limits: Mapping[str, int | None]
+    blocks: Blocks
+    lengths: np.ndarray
+    width: int
+    split: bool
+    value_bytes: int
+    most_group_bytes: int
+
+    @functools.cached_property
+    def values(self) -> int:
+        return int(self.lengths.sum(dtype=np.int64))
+
+    @functools.cached_property
+    def parses(self) -> float:
+        """How many pieces the record of an average value is cut into."""
+        squares = float(np.einsum("i,i", self.lengths, self.lengths, dtype=np.float64))
+        return 1 + squares / (self.values * self.width) if self.split else 1
+
+    @property
+    def has_long_records(self) -> bool:
+        """If so, a window is parsed all at once, with each of its records once."""
+        return self.parses > _MOST_PARSES
+
+    @property
+    def rows(self) -> int:
+        return int(self.groups.records.sum())
+
+    @property
+    def row_bytes(self) -> int:
+        """The memory that it takes to read and decode the records of a row."""
+        of_a_value = self.blocks.size.sum() / self.values + self.value_bytes
+        return int(self.width * of_a_value * min(self.parses, _MOST_PARSES))
+
+    def applied_to(self, plan: EpochPlan) -> EpochPlan:
+        window_bytes = plan.window_bytes
+        if self.has_long_records:
+            stored = int(self.blocks.size.sum())
+            window_bytes = max(window_bytes * stored // (stored + self.values * self.value_bytes), 1)
+        return dataclasses.replace(plan, blocks=self.groups, window_bytes=window_bytes, arranger=self)
+
+    @functools.cached_property
+    def groups(self) -> Blocks:
+        """Their `records` are rows."""
+        blocks, firsts = self.blocks, self._group_bounds[:-1]
+        rows = np.array([len(self._pieces_of(group).row_sizes) for group in range(len(firsts))])
+        sizes, sequential = np.add.reduceat(blocks.size, firsts), np.logical_or.reduceat(blocks.sequential, firsts)
+        return Blocks(blocks.file[firsts], rows, sizes, sequential)
+
+    @functools.cached_property
+    def _group_bounds(self) -> np.ndarray:
+        """The first block of each group, and then the number of blocks. Every group has some values."""
+        blocks, bounds, values, size = self.blocks, [0], 0, 0
+        block_values = np.add.reduceat(self.lengths, blocks.first_records, dtype=np.int64)
+        # A group that spanned two large compressed files would have one of them unpacked from its start again.
+        is_large = blocks.sequential & (np.bincount(blocks.file, blocks.size) > self.most_group_bytes)[blocks.file]
+        must_end = np.append((np.diff(blocks.file) > 0) & (is_large[:-1] | is_large[1:]), True)
+        each = zip(block_values.tolist(), blocks.size.tolist(), must_end.tolist(), strict=True)
+        for stop, (own_values, own_size, is_last) in enumerate(each, 1):
+            values, size = values + own_values, size + own_size
+            if values and (is_last or size >= self.most_group_bytes or self._packs_well(values)):
+                bounds.append(stop)
+                values = size = 0
+        return np.array([*bounds[:-1], len(block_values)])
+
+    def _packs_well(self, values: int) -> bool:
+        return -values % self.width <= _LITTLE_PADDING * values if self.split else values >= _ENOUGH_ROWS * self.width
+
+    def _pieces_of(self, group: int) -> _Pieces:
+        first_block, last_block = self._group_bounds[group], self._group_bounds[group + 1] - 1
+        first, last = self.blocks.first_records[[first_block, last_block]]
+        lengths = self.lengths[first : last + self.blocks.records[last_block]].astype(np.int64)
+        rows, records, skipped, taken = (_cut if self.split else _fitted)(lengths, self.width)
+        # An empty list takes no room, but has a number in its row. It comes first, where the gap in them shows.
+        order = np.argsort(2 * rows + (taken > 0), kind="stable")
+        return _Pieces(np.bincount(rows), first + records[order], skipped[order], taken[order])
+
+    def arranged(self, own: Window, whole: Window) -> Window:
+        each = zip(*map(self._pieces_of, own.blocks.tolist()), strict=True)
+        row_sizes, records, skipped, taken = map(np.concatenate, each)
+        chosen = ranges_of(starts_of(row_sizes)[own.order], row_sizes[own.order])
+        records, skipped, taken = records[chosen], skipped[chosen], taken[chosen]
+        row_starts = np.append(0, np.cumsum(row_sizes[own.order]))
+        continues = skipped + taken < self.lengths[records]
+
+        if self.has_long_records:  # The first batch brings them all.
+            records, entries = np.unique(records, return_inverse=True)
+            starts = np.where(own.batch_starts > 0, len(records), 0)
+        else:
+            entries, starts = np.arange(len(records)), row_starts[own.batch_starts]
+        batches = np.stack([starts, own.batch_starts, np.full(len(starts), self.width)], 1)
+        tables = (batches, row_starts, np.stack([entries, skipped, taken, continues], 1))
+        arrangement = Arrangement(*(table.astype(np.int32) for table in tables))
+        return dataclasses.replace(
+            Window.of_records(self.blocks, records, starts, own.first_step), arrangement=arrangement
+        )
+
+    def facts(self) -> dict[str, Any]:
+        return {"pack": list(self.limits), "length": self.width, "split": self.split}
+
+    def describe(self) -> str:
+        names, real = ", ".join(map(repr, self.limits)), self.values / (self.rows * self.width)
+        return f"{names} packed into {self.rows:,} rows of {self.width:,}, with {1 - real:.2%} padding"
+
+
+def _fitted(lengths: np.ndarray, width: int) -> tuple[np.ndarray, ...]:
+    """Each piece's row and record, and the values that it skips and takes. The longest lists are placed first."""
+    from keras_dsops.kernels import packer
+
+    longest_first, placed, rows = np.argsort(-lengths, kind="stable"), np.empty_like(lengths), np.empty_like(lengths)
+    # At most one row is half empty, or else two would have been one.
+    most_rows = min(2 * int(lengths.sum()) // width + 1, len(lengths))
+    packer.first_fit(lengths[longest_first], np.full(2 << (most_rows - 1).bit_length(), width), placed)
+    rows[longest_first], empty = placed, np.flatnonzero(lengths == 0)
+    rows[empty] = np.arange(len(empty)) % (placed.max() + 1)
+    return rows, np.arange(len(lengths)), np.zeros_like(lengths), lengths
+
+
+def _cut(lengths: np.ndarray, width: int) -> tuple[np.ndarray, ...]:
+    """The same, for lists that are laid end to end and cut wherever a row ends."""
+    begins, last_row = starts_of(lengths), (lengths.sum() - 1) // width
+    first_rows = np.minimum(begins // width, last_row)
+    counts = np.maximum((begins + lengths - 1) // width - first_rows, 0) + 1
+    rows, records = ranges_of(first_rows, counts), np.repeat(np.arange(len(lengths)), counts)
+    skipped = np.maximum(rows * width - begins[records], 0)
+    return rows, records, skipped, np.minimum((rows + 1) * width - begins[records], lengths[records]) - skipped
