@@ -138,7 +138,14 @@ def _bucket_figures():
     report("`Bucket`, against `bucket_by_sequence_length`", seconds["stock"] / seconds["ours"], at_least=2)
     report("    the call and first epoch, with no index", seconds["stock"] / seconds["first"])
     report(f"    real tokens, in {len(widths)} shapes", 100 * share, at_least=85, unit="%")
-    report("    the same for stock, given those widths", 100 * _fill(theirs)[1], at_most=100 * share, unit="%")
+    # A user of the stock method has to choose the widths.
+    by_hand = {
+        "evenly spaced": np.linspace(0, LONGEST_TEXT, 13)[1:],
+        "in one ratio": np.geomspace(32, LONGEST_TEXT, 12),
+    }
+    for name, chosen in (by_hand | {"as ours are": widths}).items():
+        theirs = 100 * _fill(_stock_bucketed(np.rint(chosen).astype(int).tolist()))[1]
+        report(f"    the same for stock, with 12 widths {name}", theirs, at_most=round(100 * share, 2), unit="%")
 
 
 def _pack_figures(tokens):

@@ -83,8 +83,9 @@ class Packing(Arranger):
     def applied_to(self, plan: EpochPlan) -> EpochPlan:
         window_bytes = plan.window_bytes
         if self.has_long_records:
+            # Twice as many are in memory decoded, on their way through the graph, as there are undecoded.
             stored = int(self.blocks.size.sum())
-            window_bytes = max(window_bytes * stored // (stored + self.values * self.value_bytes), 1)
+            window_bytes = max(window_bytes * stored // (stored + 2 * self.values * self.value_bytes), 1)
         return dataclasses.replace(plan, blocks=self.groups, window_bytes=window_bytes, arranger=self)
 
     @functools.cached_property

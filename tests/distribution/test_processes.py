@@ -21,6 +21,7 @@ EXACT = [
     "several_steps_at_once",
     "validation",
     "varying_widths",
+    "bucketed",
     "split_model",
     "split_model_and_batch",
 ]

@@ -8,12 +8,15 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from keras_dsops import distribute, export, parsed_tfrecords
+from examples import packed_transformer
+from keras_dsops import Bucket, Padded, distribute, export, parsed_tfrecords
 from keras_dsops.callbacks import InputMonitor, Resume
 from keras_dsops.layers import ParseExample
 from tests.support.models import Regressor, assert_same_outcome, compiled, outcome
 from tests.support.records import numbered_row, shards
 from tests.support.resuming import CALLBACKS, VALIDATIONS, Job, assert_resumes_exactly
+from tests.support.sequences import write_lists
+from tests.support.transformer import assert_learnt, assert_packed_loss_equals_padded
 
 
 def test_the_backend_is_the_one_that_was_asked_for():
@@ -107,3 +110,32 @@ def test_strings_through_a_transform_and_the_parsing_layer(tmp_path):
         export(model, tmp_path, dataset)
         served = tf.saved_model.load(tmp_path)
         np.testing.assert_allclose(served.serve(next(iter(records))), model.predict(dataset, verbose=0), atol=1e-5)
+
+
+def test_a_packed_loss_equals_the_padded_one():
+    assert_packed_loss_equals_padded()
+
+
+@pytest.mark.skipif(keras.backend.backend() != "jax", reason="one other backend will do")
+def test_the_packed_transformer_learns(capsys):
+    packed_transformer.main()
+    assert_learnt(capsys.readouterr().out)
+
+
+@pytest.mark.skipif(keras.backend.backend() != "jax", reason="only JAX stacks the batches of a call")
+@pytest.mark.parametrize("keywords", [{}, {"batching": Bucket("tokens")}, {"features": {"tokens": Padded(3)}}])
+def test_several_steps_a_call_on_varying_widths(tmp_path, recwarn, keywords):
+    files, weights = write_lists(tmp_path, [2, 2, 3, 3] * 3), []
+    for steps in (1, 4):
+        dataset = parsed_tfrecords(
+            files, inputs="tokens:mask", label="y", batch_size=2, remainder="drop", seed=0, **keywords
+        )
+        layers = [
+            keras.layers.Lambda(lambda x: keras.ops.mean(x, 1, True)),
+            keras.layers.Dense(1, kernel_initializer="ones"),
+        ]
+        model = compiled(keras.Sequential(layers), jit_compile="auto", steps_per_execution=steps)
+        model.fit(dataset, verbose=0)
+        weights.append(model.get_weights())
+    assert_same_outcome(*weights)
+    assert any("XLA compiles the model again" in str(each.message) for each in recwarn) == (not keywords)

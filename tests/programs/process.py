@@ -14,7 +14,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_dsops import distribute, parsed_tfrecords
+from keras_dsops import Bucket, distribute, parsed_tfrecords
 from keras_dsops.callbacks import InputMonitor, Resume
 from keras_dsops.internals import keras_processes
 from tests.support import models
@@ -97,13 +97,17 @@ def validation():
     return list(history.history.values())
 
 
-def varying_widths():
+def varying_widths(**keywords):
     class Mean(Regressor):
         def call(self, x):
             return self.dense(keras.ops.mean(x["list"], 1, keepdims=True))
 
     features = {"list": tf.io.FixedLenSequenceFeature([], tf.float32, allow_missing=True)}
-    return trained(data_parallel(), lambda: compiled(Mean()), name="lists", features=features)
+    return trained(data_parallel(), lambda: compiled(Mean()), name="lists", features=features, **keywords)
+
+
+def bucketed():
+    return varying_widths(batching=Bucket("list", widths=2))
 
 
 def split_model():

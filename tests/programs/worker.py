@@ -5,11 +5,12 @@ import pathlib
 import sys
 
 import keras
+import numpy as np
 import pytest
 import tensorflow as tf
 from tensorflow.python.eager import context
 
-from keras_dsops import Split, distribute, mix, parsed_tfrecords, prepare_model
+from keras_dsops import Bucket, Pack, Split, distribute, mix, parsed_tfrecords, prepare_model
 from keras_dsops.keras_support.workers import StrategyWorkers
 from tests.support.models import Regressor, Seen, assert_same_outcome, compiled, outcome
 
@@ -62,6 +63,13 @@ alone, together = compiled(Regressor()), model()
 for fitted, dataset in [(alone, chosen()), (together, distribute(chosen(), strategy))]:
     fitted.fit(dataset, epochs=2, verbose=0)
 assert_same_outcome(together.get_weights(), alone.get_weights())
+
+for batching in (Bucket("tokens", widths=3), Pack("tokens", 30)):
+    options = {"inputs": "tokens", "batching": batching, "batch_size": 6, "seed": 0}
+    whole, own = (parsed_tfrecords(directory / "lists", **options) for _ in range(2))
+    for batch, mine in zip(whole.as_numpy_iterator(), distribute(own, strategy), strict=True):
+        half = np.array_split(batch, 2)[number]
+        assert mine.numpy().tolist() == half.tolist() or not len(half)
 
 # Clipping, with the gradients summed over the workers first.
 weights = []

@@ -167,7 +167,7 @@ BATCHINGS = {
 }
 
 
-@every_seeking_mode
+@every_mode
 @settings(max_examples=examples(5 if MODES == ["service"] else 10))
 @given(
     shards=st.lists(st.lists(st.integers(0, 40), max_size=60), min_size=1, max_size=4).filter(
@@ -184,12 +184,13 @@ def test_rows_give_back_every_list(tmp_path_factory, mode, shards, compressions,
     lengths = list(itertools.chain(*shards))
     files = sequences.write_lists(tmp_path_factory.mktemp("data"), lengths, list(map(len, shards)), compressions)
     options = {"batch_size": batch_size, "shuffle": shuffle, "seed": 1, "tuning": {"memory_budget": budget}}
+    batching = None if mode == "streamed" else batching
     dataset = open_in(mode, files, inputs=sequences.EVERYTHING, batching=batching, **options)
     for _ in range(2):
         batches = list(dataset.as_numpy_iterator())
         assert sequences.rebuilt(batches, lengths) == sequences.once_each(lengths)
-        assert len(dataset) == len(batches) and all(len(batch["tokens"]) == batch_size for batch in batches[:-1])
-    assert dataset.num_records == len(lengths)
+        assert all(len(batch["tokens"]) == batch_size for batch in batches[:-1])
+        assert mode == "streamed" or (len(dataset), dataset.num_records) == (len(batches), len(lengths))
 
 
 LENGTHS = (np.arange(90) ** 2 * 7 % 41).tolist()

@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 import tensorflow_datasets as tfds
 
-from keras_dsops import Image, Schema, from_tfds, mix
+from keras_dsops import Bucket, Image, Pack, Schema, from_tfds, mix
 from keras_dsops.records import framing
 from tests.support.datasets import ids
 from tests.support.paths import CORPUS, needs_corpus
@@ -228,3 +228,59 @@ def test_images_with_unknown_channels_keep_theirs(tmp_path):
         from_tfds(built, "grey_alpha")
     converted = from_tfds(built, "mixed+grey_alpha", features={"photo": Image(channels=4)})
     assert next(iter(converted))["photo"].shape == (3, 2, 3, 4)
+
+
+class Episodes(tfds.core.GeneratorBasedBuilder):
+    VERSION = tfds.core.Version("1.0.0")
+
+    def _info(self):
+        step = {
+            "reward": np.float32,
+            "image": F.Image(shape=(2, 2, 3)),
+            "cameras": F.Sequence(F.Image(shape=(2, 2, 3)), length=2),
+            "seen": F.Sequence(F.Image(shape=(2, 2, 3))),
+            "joints": F.Sequence(np.int32, length=3),
+            "state": F.Tensor(shape=(2,), dtype=np.float64, encoding="zlib"),
+        }
+        return tfds.core.DatasetInfo(builder=self, features=F.FeaturesDict({"id": np.int64, "steps": F.Dataset(step)}))
+
+    def _split_generators(self, _):
+        return {"train": self._generate_examples()}
+
+    def _generate_examples(self):
+        for n in range(1, 6):
+            yield n, {"id": n, "steps": [step_of(10 * n + place) for place in range(n)]}
+
+
+def step_of(number):
+    image = np.full((2, 2, 3), number, np.uint8)
+    lists = {"cameras": [image, image + 100], "seen": [image] * 3, "joints": [number, 0, -number]}
+    return {"reward": number, "image": image, "state": [number, 0.1], **lists}
+
+
+@pytest.fixture(scope="module")
+def episodes(tmp_path_factory):
+    built = Episodes(data_dir=tmp_path_factory.mktemp("tfds"))
+    built.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
+    return built
+
+
+@pytest.mark.parametrize("batching", [None, Bucket("steps/state", widths=2), Pack("steps/cameras", 2, split=True)])
+def test_episodes_whose_steps_hold_sequences(episodes, batching):
+    inputs = {name: f"steps/{name}" for name in step_of(0)} | {"mask": "steps/seen:mask"}
+    found = []
+    for batch in from_tfds(episodes, "train", inputs=inputs, batch_size=2, batching=batching).as_numpy_iterator():
+        for place in zip(*np.nonzero(batch.pop("mask")), strict=True):
+            found.append(number := int(batch["reward"][place]))
+            assert all(np.array_equal(batch[name][place], value) for name, value in step_of(number).items())
+    assert sorted(found) == [10 * n + place for n in range(1, 6) for place in range(n)]
+
+
+def test_a_feature_that_is_not_asked_for_is_not_touched(episodes, monkeypatch):
+    def broken(*_):
+        raise NotImplementedError
+
+    monkeypatch.setattr(F.Tensor, "decode_batch_example", broken)
+    assert sorted(ids(from_tfds(episodes, "train", inputs={"id": "id", "image": "steps/image"}))) == [1, 2, 3, 4, 5]
+    with pytest.raises(NotImplementedError):
+        from_tfds(episodes, "train", inputs="steps/state")
