@@ -5,10 +5,13 @@ import sys as _sys
 
 __version__ = "0.1.0"
 __all__ = [
+    "Boxes",
     "Bucket",
+    "ClassLabel",
     "Damage",
     "DataError",
     "Image",
+    "Mask",
     "Pack",
     "Padded",
     "RecordDataset",
@@ -54,7 +57,10 @@ if not _is_command_line():
     from keras_dsops.dataset.record_dataset import RecordDataset
     from keras_dsops.distribution.distribute import distribute
     from keras_dsops.distribution.model import prepare_model
+    from keras_dsops.features.boxes import Boxes
+    from keras_dsops.features.class_label import ClassLabel
     from keras_dsops.features.image import Image
+    from keras_dsops.features.mask import Mask
     from keras_dsops.features.padded import Padded
     from keras_dsops.features.tensor import Tensor
     from keras_dsops.messages import DataError

@@ -42,18 +42,17 @@ class ParseExample(keras.layers.Layer):
     def call(self, records: Any) -> dict[str, Any]:
         records = tf.reshape(tf.convert_to_tensor(records, tf.string), [-1])
         features = self._parser.function(records)
-        for value in features.values():
+        for value in tf.nest.flatten(features):
             if isinstance(value, tf.Tensor):
                 value.set_shape([records.shape[0], *value.shape[1:]])
         return features
 
     def compute_output_spec(self, records: keras.KerasTensor) -> dict[str, keras.KerasTensor]:
         outputs = self._parser.function.get_concrete_function().structured_outputs
-        specs = {name: tf.type_spec_from_value(value) for name, value in outputs.items()}
-        return {
-            name: keras.KerasTensor((None, *spec.shape[1:]), **keras_tensor_arguments(spec))
-            for name, spec in specs.items()
-        }
+        return tf.nest.map_structure(
+            lambda spec: keras.KerasTensor((None, *spec.shape[1:]), **keras_tensor_arguments(spec)),
+            tf.nest.map_structure(tf.type_spec_from_value, outputs),
+        )
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "schema": self.schema.to_json()}

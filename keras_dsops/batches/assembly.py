@@ -2,14 +2,16 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import tensorflow as tf
 
 from keras_dsops import ops
 from keras_dsops.batches.arranged import ArrangedChunk, arranged_chunks
+from keras_dsops.batches.augment import Augment
 from keras_dsops.batches.chunking import Chunking
+from keras_dsops.batches.chunks import Chunks, PassStart
 from keras_dsops.batches.elements import check_integers, wraps_integers
 from keras_dsops.batches.roles import Roles
 from keras_dsops.batches.transform import Transform
@@ -20,60 +22,12 @@ from keras_dsops.ops.rows import row_count, rows_of
 from keras_dsops.options import Tuning, parallel_calls
 from keras_dsops.plan.arranging import Arranger
 from keras_dsops.plan.packing import Packing
-from keras_dsops.plan.window import Epoch, Share
-
-
-class PassStart(NamedTuple):
-    """Where a pass starts, in the graph: the fields of an `Epoch`, and a step."""
-
-    epoch_seed: tf.Tensor
-    first_step: tf.Tensor
-    epoch_number: tf.Tensor | int = 0
-    run_seed: tf.Tensor | int = 0
-
-    def from_python(
-        self, generate: Callable[[Epoch, int], Iterator[Any]], spec: Any, eager: bool = False
-    ) -> tf.data.Dataset:
-        """What `generate` yields for the epoch and the first step. See `stages.from_python`."""
-        return stages.from_python(lambda seed, step, *rest: generate(Epoch(seed, *rest), step), self, spec, eager)
-
-    def steps(self) -> tf.data.Dataset:
-        """The number of each batch, to zip with batches that come in order."""
-        return tf.data.Dataset.range(self.first_step, 2**62)
-
-    def step_seeds(self, share: Share) -> tf.data.Dataset:
-        """A seed for each batch, which no other step, epoch or worker has."""
-        return stages.apply(self.steps(), lambda step: tf.stack([self.epoch_seed, step * share.replicas + share.first]))
-
-
-class Chunks(NamedTuple):
-    """What a source gives. `to_columns` is kept apart so that it runs in one map with the stages after it."""
-
-    dataset: tf.data.Dataset
-    to_columns: Callable[[Any], Any]
-    has_control_flow: bool = False
-
-    def beside(self, values: tf.data.Dataset) -> "Chunks":
-        """Each chunk's columns in a pair with one of the values."""
-        pairs = tf.data.Dataset.zip({"chunk": self.dataset, "value": values})
-        return Chunks(pairs, lambda pair: (self.to_columns(pair["chunk"]), pair["value"]), self.has_control_flow)
-
-    def then(self, function: Callable[[Any], Any]) -> "Chunks":
-        return self._replace(to_columns=lambda chunk: function(self.to_columns(chunk)))
-
-    def map(self, function: Callable[[Any], Any], parser: Parser, tuning: Tuning) -> tf.data.Dataset:
-        return stages.apply(
-            self.dataset,
-            lambda chunk: function(self.to_columns(chunk)),
-            parallel_calls(tuning),
-            tuning.deterministic,
-            one_thread=not (self.has_control_flow or parser.decodes_one_by_one),
-        )
+from keras_dsops.plan.window import Share
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Assembly:
-    """A pass is `finished(transformed(batches(chunks)))`. A service runs the inner ones on its workers.
+    """A pass is `finished(transformed(augmented(batches(chunks))))`. A service runs the inner ones on its workers.
 
     Attributes:
         remainder: What becomes of the short last batch.
@@ -85,6 +39,7 @@ class Assembly:
 
     parser: Parser
     roles: Roles
+    augment: Augment | None
     transform: Transform | None
     remainder: str
     chunking: Chunking
@@ -106,6 +61,13 @@ class Assembly:
             batches = stages.flat_map(chunks.map(lambda columns: columns, self.parser, self.tuning), self._batches_of)
         size = None if self.remainder == "keep" or not self.chunking.is_cut else self.chunking.batch_rows
         return stages.with_spec(batches, _with_batch_size(batches.element_spec, size))
+
+    def augmented(self, batches: tf.data.Dataset, start: PassStart, share: Share) -> tf.data.Dataset:
+        if self.augment is None:
+            return batches
+        return self.augment.over(
+            batches, start.step_seeds(share), parallel_calls(self.tuning), self.tuning.deterministic
+        )
 
     def transformed(self, batches: tf.data.Dataset) -> tf.data.Dataset:
         if self.transform is None:

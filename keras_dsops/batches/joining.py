@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_dsops.batches.assembly import PassStart
 from keras_dsops.batches.chunking import Chunking
+from keras_dsops.batches.chunks import PassStart
 from keras_dsops.features.shaping import filler
 from keras_dsops.ops import stages
 from keras_dsops.ops.rows import row_count

@@ -1,4 +1,4 @@
-"""The user's `transform`: what it is told, and where it can run."""
+"""The user's `transform` and `label_transform`: what they are told, and where they can run."""
 
 import contextlib
 import functools
@@ -20,24 +20,31 @@ _CHANGES_VARIABLE = re.compile(r"Assign.*VariableOp|ResourceScatter.*|Rng.*|Stat
 _DRAWS = re.compile(r"Random.*|(Parameterized)?TruncatedNormal|Multinomial|SampleDistortedBoundingBox.*")
 _CALLS_STATEFUL_PYTHON = re.compile(r"PyFunc|EagerPyFunc")
 TAKE_TRAINING = "Give it an argument `training`, and let it draw only when that is true."
+Function = Callable[..., Any]
 _SEED = tf.TensorSpec([2], tf.int64)
 
 
 class Transform:
-    """`training` is what the function is told. With `None` it is left to its own default."""
+    """`function` is for `x`, and `label_function` for `y`. They are told `training`, unless that is `None`."""
 
-    def __init__(self, function: Callable[..., Any], training: bool | None) -> None:
-        self.function, self.training = function, training
-        self._keywords = _training_keyword(function, training)
+    def __init__(
+        self, function: Function | None, training: bool | None, label_function: Function | None = None
+    ) -> None:
+        self.function, self.training, self.label_function = function, training, label_function
         self.is_random = self.has_state = False  # Known once it has been traced.
 
     def __call__(self, x: Any) -> Any:
+        return self._apply(self.function, x)
+
+    def _apply(self, function: Function | None, part: Any) -> Any:
+        if function is None:
+            return part
         # A function that cannot be told may still call random layers, which are on unless they are told otherwise.
         with layers_in_inference_mode() if self.training is False else contextlib.nullcontext():
-            return self.function(x, **self._keywords)
+            return function(part, **_training_keyword(function, self.training))
 
-    def _of_element(self, x: Any, *rest: Any) -> Any:
-        return (self(x), *rest) if rest else self(x)
+    def of_element(self, x: Any, *rest: Any) -> Any:
+        return (self(x), self._apply(self.label_function, rest[0]), *rest[1:]) if rest else self(x)
 
     def over(self, batches: tf.data.Dataset, calls: int, deterministic: bool) -> tf.data.Dataset:
         traced, spec = self._trace(batches.element_spec)
@@ -52,13 +59,11 @@ class Transform:
         """Not if it has variables that it changes, or that lie on a device, from where they cannot be sent."""
         self._trace(element_spec)  # A layer makes its variables in its first call, which has to be an ordinary one.
         traced, _, changes_variables = self._trace_seeded(element_spec)
-        resources = (tensor for tensor in traced.captured_inputs if tensor.dtype == tf.resource)
-        is_on_host = all(resource.device.endswith("CPU:0") for resource in resources)
-        return is_on_host and not changes_variables and not _uses(traced, _CHANGES_VARIABLE)
+        return can_be_sent(traced) and not changes_variables
 
     def _trace(self, element_spec: Any) -> tuple[Any, Any]:
         with internals.tracing(own_code=False):
-            traced, spec = internals.trace(self._of_element, element_spec)
+            traced, spec = internals.trace(self.of_element, element_spec)
         self.is_random, self.has_state = is_random(traced), has_state(traced)
         return traced, spec
 
@@ -68,11 +73,16 @@ class Transform:
         def seeded(element: Any, seed: tf.Tensor) -> Any:
             scopes.append(SeededLayers(seed))
             with scopes[-1]:
-                return self._of_element(*element) if type(element) is tuple else self._of_element(element)
+                return self.of_element(*element) if type(element) is tuple else self.of_element(element)
 
         with internals.tracing(own_code=False):
             traced, spec = internals.trace(seeded, (element_spec, _SEED))
         return traced, spec, scopes[-1].changes_other_variables
+
+
+def can_be_sent(traced: Any) -> bool:
+    resources = (tensor for tensor in traced.captured_inputs if tensor.dtype == tf.resource)
+    return all(resource.device.endswith("CPU:0") for resource in resources) and not _uses(traced, _CHANGES_VARIABLE)
 
 
 def is_random(traced: Any) -> bool:

@@ -22,7 +22,7 @@ import numpy as np
 from keras_dsops import storage
 from keras_dsops.records import checksums
 
-VERSION = 2
+VERSION = 3
 MOST_BYTES_CHECKED = 2**30
 
 _MANIFEST = "manifest.json"

@@ -11,12 +11,14 @@ from keras_dsops.catalog.classes import NotClassesError, class_numbers
 from keras_dsops.catalog.columns import Catalog, Column, Part
 from keras_dsops.catalog.questions import Question
 from keras_dsops.catalog.shards import Shard, describe_files
+from keras_dsops.features.class_label import ClassLabelFeature
 from keras_dsops.features.needs import Need
 from keras_dsops.messages import DataError, warn
 from keras_dsops.options import Split
 from keras_dsops.plan.sampling import Sample
 from keras_dsops.plan.split import FoldSide, FractionSide, Side
 from keras_dsops.records import checksums
+from keras_dsops.records.values import Values
 
 _LOPSIDED = 2
 _Result = TypeVar("_Result")
@@ -122,15 +124,19 @@ class Chooser:
                 return shards, result
 
 
-def whole_column(catalog: Catalog, name: str, shards: Sequence[Shard]) -> np.ndarray:
-    """Text is an array of `str` objects, which pandas and scikit-learn take."""
+def whole_column(catalog: Catalog, name: str, shards: Sequence[Shard], label: ClassLabelFeature | None) -> np.ndarray:
+    """Text is an array of `str` objects, which pandas and scikit-learn take. With a `label`, it gives class numbers."""
     column = catalog.column(name)
     faults.refuse_misfits(shards, [column.need])
     arrays, missing = [], 0
     for part in (part for shard in shards for part in catalog.parts(shard, [column.key])):
         values = part.values(column.key)
         missing += int(np.sum(values.counts == 0))
-        array = column.feature.as_array(values)
+        if label:
+            numbers = Values(values.counts, label.numbers_of(values))
+            array = numbers.lists() if label.stored.list_length else numbers.rows([], None)
+        else:
+            array = column.feature.as_array(values)
         arrays.append(array.astype(object) if array.dtype.kind == "T" else array)
     if missing and column.fills_unasked:
         warn(

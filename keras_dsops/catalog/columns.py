@@ -17,7 +17,7 @@ from keras_dsops.features.needs import DTYPES, KINDS, Need
 from keras_dsops.kernels.layouts import INT64, UNSET
 from keras_dsops.messages import DataError, listing, progress, warn
 from keras_dsops.records import column_files
-from keras_dsops.records.extraction import ColumnKey, extract
+from keras_dsops.records.extraction import ColumnKey, Judge, extract
 from keras_dsops.records.values import Values
 from keras_dsops.schema.inference import Evidence
 from keras_dsops.schema.origins import Origin, origin_of
@@ -79,11 +79,12 @@ class Part:
 
 
 class Catalog:
-    """`given` is the user's `features`. A name that it lacks is inferred."""
+    """`given` is the user's `features`. A name that it lacks is inferred. `judges` has one for each key of faults."""
 
     def __init__(self, shards: Sequence[Shard], evidence: Evidence, given: Mapping[str, Any]) -> None:
         self.evidence, self._given = evidence, given
         self._shards = {shard.path: shard for shard in shards}
+        self.judges: dict[ColumnKey, Judge] = {}
         self._columns: dict[str, Column] = {}
         self._is_text: dict[ColumnKey, bool] = {}  # For each key that is ready.
         self._directory = column_files.default_directory()
@@ -93,7 +94,7 @@ class Catalog:
         if name not in self._columns and self.evidence.derived(name, self._given):
             self._columns[name] = self._length_column(name)
         if name not in self._columns:
-            [feature] = features_of(self.evidence.choose(self._given, [name]))
+            feature = self._feature(name)
             if feature.stored_keys != [name]:
                 raise DataError(f"Feature {name!r} is put together from {listing(feature.stored_keys)}. Look those up.")
             stored_kind, _ = self.evidence.survey.main_usage(name)
@@ -102,8 +103,16 @@ class Catalog:
             self._columns[name] = Column(feature, ColumnKey(name, feature.is_list, KINDS[need.dtype]), need)
         return self._columns[name]
 
+    def _feature(self, name: str) -> Feature:
+        return next(each for each in features_of(self.evidence.choose(self._given, [name])) if each.name == name)
+
+    @staticmethod
+    def values_key(feature: Feature) -> ColumnKey:
+        return ColumnKey(feature.name, feature.is_list, KINDS[feature.needs()[0].dtype])
+
     def _length_column(self, name: str) -> Column:
-        source, derived = features_of(self.evidence.choose(self._given, [name]))
+        derived = self._feature(name)
+        source = self._feature(derived.spec.source)
         if derived.spec.kind != "length":
             raise ValueError(
                 f"{name!r} exists only in batches. Look up {source.name!r} itself, or {source.name + ':length'!r}."
@@ -165,7 +174,8 @@ class Catalog:
         if not (keys := [key for key in dict.fromkeys(keys) if key not in self._is_text]):
             return
         self._check_directory()
-        with progress("Reading columns", sum(shard.surveyed_bytes for shard in self._shards.values())) as advance:
+        task = "Decoding, to find bad records" if self.judges.keys() & keys else "Reading columns"
+        with progress(task, sum(shard.surveyed_bytes for shard in self._shards.values())) as advance:
             found = indexing.for_each_file(
                 lambda path: self._prepare_file(self._shards[path], keys, advance),
                 list(self._shards),
@@ -190,7 +200,8 @@ class Catalog:
             adders = [stack.enter_context(column_files.writing(self._directory, index, key)) for key in keys]
             for stored, frames in stack.enter_context(contextlib.closing(changes.checked_blocks(index, _PART_BYTES))):
                 for key, add in zip(keys, adders, strict=True):
-                    add(stored, extract(key, frames, index.lengths[stored.start : stored.stop], shard.survey))
+                    lengths = index.lengths[stored.start : stored.stop]
+                    add(stored, extract(key, frames, lengths, shard.survey, self.judges.get(key)))
                 advance(len(frames))
 
     def _mapped(self, shard: Shard, key: ColumnKey) -> column_files.Parts:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -29,31 +29,30 @@ def schema_path(path: str) -> str:
 
 
 def gather_evidence(shards: Sequence[Shard], stored: Schema | None = None) -> Evidence:
-    def first_bytes(key: str) -> tuple[bytes, str]:
+    def stored_bytes(key: str) -> Iterator[tuple[bytes, str]]:
         for shard in shards:
-            if shard.survey.main_usage(key)[1].filled and (found := _first_bytes(shard.path, key)):
-                return found
-        raise DataError(f"Feature {key!r} has no bytes in {describe_files(shards)}.")
+            if shard.survey.main_usage(key)[1].filled:
+                yield from _stored_bytes(shard.path, key)
 
     return Evidence(
         Survey.total(shard.survey for shard in shards),
         all(shard.is_surveyed for shard in shards),
         _stored_schema(shards) if stored is None else stored,
         stored is not None,
-        first_bytes,
+        stored_bytes,
         describe_files(shards),
     )
 
 
-def _first_bytes(path: str, key: str) -> tuple[bytes, str] | None:
+def _stored_bytes(path: str, key: str) -> Iterator[tuple[bytes, str]]:
     for run in framing.scan(path, _LOOK_BYTES):
         for number, payload in enumerate(run.payloads(), run.first + run.lost) if isinstance(run, Run) else ():
             with contextlib.suppress(DecodeError):
                 example = tf.train.SequenceExample.FromString(payload)
                 for feature in (*example.feature_lists.feature_list[key].feature, example.context.feature[key]):
                     if feature.bytes_list.value:
-                        return feature.bytes_list.value[0], f"{path!r}, record {number}"
-    return None
+                        yield feature.bytes_list.value[0], f"{path!r}, record {number}"
+                        break
 
 
 def _stored_schema(shards: Sequence[Shard]) -> Schema:

@@ -1,18 +1,14 @@
 """How long each record's lists are, and the records whose lists do not fit."""
 
-import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from keras_dsops.catalog.columns import Catalog, Part, length_key
+from keras_dsops.catalog.exclusion import Faults, without_faults
 from keras_dsops.catalog.faults import FaultLog
 from keras_dsops.catalog.shards import Shard
 from keras_dsops.features.base import Feature
-from keras_dsops.records.checksums import FRAME_OVERHEAD
-from keras_dsops.records.framing import Damage
-
-_Faults = Callable[[Part], Iterable[tuple[int, str]]]
 
 
 class Lengths:
@@ -49,16 +45,14 @@ class Lengths:
 
         return self._without(faults, [feature], shards)
 
-    def without_disagreement(self, one: Feature, other: Feature, shards: Sequence[Shard]) -> Sequence[Shard]:
+    def without_disagreement(
+        self, one: Feature, other: Feature, advice: str, shards: Sequence[Shard]
+    ) -> Sequence[Shard]:
         def faults(part: Part) -> Iterable[tuple[int, str]]:
             own, theirs = _lengths(one, part), _lengths(other, part)
             for row in np.flatnonzero(own != theirs).tolist():
-                cause = (
-                    f"feature {one.name!r} has length {own[row]:,} and {other.name!r} {theirs[row]:,}, but "
-                    f"`Pack` needs the lists of a record to agree; if {other.name!r} does not belong beside it, leave "
-                    "that out of `inputs`"
-                )
-                yield row, cause
+                found = f"feature {one.name!r} has length {own[row]:,} and {other.name!r} {theirs[row]:,}"
+                yield row, f"{found}, but {advice}"
 
         return self._without(faults, [one, other], shards)
 
@@ -73,25 +67,9 @@ class Lengths:
         keys = [length_key(feature) for feature in features]
         return (part for shard in shards for part in self._catalog.parts(shard, keys))
 
-    def _without(self, faults: _Faults, features: Sequence[Feature], shards: Sequence[Shard]) -> Sequence[Shard]:
-        checked = []
-        for shard in shards:
-            excluded = shard.excluded.tolist()
-            for part in self._parts(features, [shard]):
-                records = part.stored.start + np.flatnonzero(part.is_kept)
-                for row, cause in faults(part):
-                    self._log.add(_fault(shard, int(records[row]), cause))
-                    excluded.append(int(records[row]))
-            checked.append(dataclasses.replace(shard, excluded=np.array(sorted(excluded), np.int64)))
-        return checked
+    def _without(self, faults: Faults, features: Sequence[Feature], shards: Sequence[Shard]) -> Sequence[Shard]:
+        return without_faults(self._catalog, self._log, list(map(length_key, features)), faults, shards)
 
 
 def _lengths(feature: Feature, part: Part) -> np.ndarray:
     return feature.lengths_in(part.values(length_key(feature)))
-
-
-def _fault(shard: Shard, record: int, cause: str) -> Damage:
-    index = shard.indexed
-    first, offset, _ = index.marks[np.searchsorted(index.marks["record"], record, "right") - 1].tolist()
-    offset += int(index.lengths[first:record].sum(dtype=np.int64)) + (record - first) * FRAME_OVERHEAD
-    return Damage(shard.path, int(shard.numbers_in_file(np.array([record]))[0]), offset, cause)

@@ -52,7 +52,8 @@ class Lists:
                 shards = check(feature, spec.length, f"but may have {spec.length:,}; {fix}", shards)
         if isinstance(batching, Pack):
             for other in lists[1:]:
-                shards = self._lengths.without_disagreement(lists[0], other, shards)
+                advice = f"`Pack` needs them to agree; if {other.name!r} does not belong, leave it out of `inputs`"
+                shards = self._lengths.without_disagreement(lists[0], other, advice, shards)
             if not batching.split and (_least_limit(lists) or math.inf) > batching.length:
                 advice = (
                     f"but a row has room for {batching.length:,}; go on in another row with `Pack(..., split=True)`, "

@@ -1,14 +1,28 @@
 """`verify`."""
 
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
 from keras_dsops import storage
 from keras_dsops.catalog import faults, indexing, shards
+from keras_dsops.catalog.evidence import gather_evidence
+from keras_dsops.catalog.undecodable import judges_of, undecodable_in
+from keras_dsops.features.headers import image_format
+from keras_dsops.features.image import Image
 from keras_dsops.features.needs import needs_of_any_reader
+from keras_dsops.kernels.layouts import BYTES
+from keras_dsops.messages import progress
 from keras_dsops.records import index_store, naming
 from keras_dsops.records.framing import Damage
+from keras_dsops.schema.inference import Evidence
+from keras_dsops.schema.schema import features_of
+
+_VALUES_LOOKED_AT = 16
 
 
 @storage.listing_once()
-def verify(files: naming.Files) -> list[Damage]:
+def verify(files: naming.Files, *, decode: bool | Mapping[str, Any] = False) -> list[Damage]:
     """Reads every byte of the files, and lists all damage and all records that TensorFlow cannot parse.
 
     A plain file that was cut exactly between two records is noticed only if it has an index from before.
@@ -16,12 +30,21 @@ def verify(files: naming.Files) -> list[Damage]:
     >>> for fault in verify("data/train-*"):
     ...     print(fault.path, fault.record, fault.offset, fault.cause)
 
+    Args:
+        files: As for `parsed_tfrecords`.
+        decode: `True` also decodes every feature that holds images, or that a stored schema calls a `Tensor`. A dict
+            of specs, such as `train.schema`, decodes those.
+
     Returns:
         The faults in file order; an empty list if the files are sound.
     """
+    if not isinstance(decode, bool | Mapping):
+        raise TypeError(f"`decode` must be True, False or a dict of specs. Received: {decode!r}")
     found: list[Damage] = []
-    for index in indexing.scan_files(naming.resolve(files), "Verifying"):
-        [shard] = shards.open_shards([index.path], [index])
+    indexes = list(indexing.scan_files(naming.resolve(files), "Verifying"))
+    opened = shards.open_shards([index.path for index in indexes], indexes)
+    undecodable = _undecodable(opened, decode) if decode else [[]] * len(opened)
+    for index, shard, values in zip(indexes, opened, undecodable, strict=True):
         foreign = faults.foreign_file(shard)
         non_examples = (
             [foreign]
@@ -30,5 +53,24 @@ def verify(files: naming.Files) -> list[Damage]:
         )
         cuts = (index_store.find_cut(index_store.load(index.path, beside=beside), index) for beside in (True, False))
         damage = [*filter(None, cuts)][:1] or index.damage
-        found += sorted([*damage, *non_examples], key=lambda fault: fault.offset)
+        found += sorted([*damage, *non_examples, *values], key=lambda fault: fault.offset)
     return found
+
+
+def _undecodable(opened: Sequence[shards.Shard], decode: bool | Mapping[str, Any]) -> list[list[Damage]]:
+    evidence = gather_evidence(opened)
+    given = decode if isinstance(decode, Mapping) else _encoded_features(evidence)
+    judges = judges_of(features_of(evidence.choose(given, given)))
+    with progress("Decoding", sum(shard.surveyed_bytes for shard in opened)) as advance:
+        paths = [shard.path for shard in opened]
+        return indexing.for_each_file(lambda path: list(undecodable_in(path, judges, advance)), paths)
+
+
+def _encoded_features(evidence: Evidence) -> dict[str, Any]:
+    """An image may have any size and depth."""
+    specs = {feature.name: feature.spec for feature in features_of(evidence.stored) if feature.decoder}
+    for name in evidence.survey.names:
+        if name not in specs and evidence.survey.main_usage(name)[0] == BYTES:
+            values = itertools.islice(evidence.stored_bytes(name), _VALUES_LOOKED_AT)
+            specs |= {name: Image(1, dtype="uint16")} if any(image_format(value) for value, _ in values) else {}
+    return specs

@@ -8,9 +8,10 @@ import tensorflow as tf
 from rich.console import Console
 
 from keras_dsops import internals
-from keras_dsops.cli.output import image_format, line, table
+from keras_dsops.cli.output import line, table
 from keras_dsops.dataset.access import stages_of
 from keras_dsops.dataset.factory import parsed_tfrecords
+from keras_dsops.features.headers import image_format
 from keras_dsops.features.image import Image
 from keras_dsops.ops import stages
 from keras_dsops.ops.rows import row_count

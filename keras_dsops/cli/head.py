@@ -13,7 +13,8 @@ from google.protobuf.message import DecodeError
 from rich.console import Console
 
 from keras_dsops.catalog.faults import misfits_in_run
-from keras_dsops.cli.output import counted, image_format, line, table
+from keras_dsops.cli.output import counted, line, table
+from keras_dsops.features.headers import image_format
 from keras_dsops.messages import DataError
 from keras_dsops.records import framing, naming, wire
 

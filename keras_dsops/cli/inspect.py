@@ -11,7 +11,8 @@ from rich.filesize import decimal
 from keras_dsops import storage
 from keras_dsops.catalog import faults, indexing, shards
 from keras_dsops.catalog.evidence import gather_evidence
-from keras_dsops.cli.output import counted, image_format, line, show_damage, table
+from keras_dsops.cli.output import counted, line, show_damage, table
+from keras_dsops.features.headers import image_format
 from keras_dsops.features.image import Image
 from keras_dsops.features.kinds import feature_of
 from keras_dsops.kernels.layouts import UNSET

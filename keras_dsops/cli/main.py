@@ -40,7 +40,8 @@ def _parser() -> argparse.ArgumentParser:
     head.add_argument("-n", "--records", type=_count, default=5, help="how many (default: 5)")
     index = on_files("index", "build the index, which gives exact lengths and better shuffling")
     index.add_argument("--beside", action="store_true", help="keep it next to the data, for other machines")
-    on_files("verify", "read every byte and list all damage; exit with status 1 if there is any")
+    verify = on_files("verify", "read every byte and list all damage; exit with status 1 if there is any")
+    verify.add_argument("--decode", action="store_true", help="also decode every image and stored tensor")
     bench = on_files("bench", "measure each stage of reading these files, and name the slowest")
     bench.add_argument("--batch-size", type=_count, default=256, metavar="N", help="default: 256")
     bench.add_argument(

@@ -11,8 +11,6 @@ from rich.text import Text
 from keras_dsops.messages import printable
 from keras_dsops.records.framing import Damage
 
-_IMAGE_MAGIC = {b"\xff\xd8\xff": "JPEG", b"\x89PNG\r\n": "PNG", b"GIF8": "GIF"}
-
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]], numeric: Sequence[str] = ()) -> Table:
     """Cells are plain text, folded rather than cut."""
@@ -34,9 +32,3 @@ def show_damage(console: Console, damage: list[dict[str, Any]]) -> None:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def image_format(value: bytes) -> str | None:
-    if value.startswith(b"BM") and int.from_bytes(value[2:6], "little") == len(value):
-        return "BMP"
-    return next((name for magic, name in _IMAGE_MAGIC.items() if value.startswith(magic)), None)

@@ -12,7 +12,7 @@ from keras_dsops.records import naming
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     files = naming.resolve(arguments.files)
-    return {"files": files, "damage": [vars(fault) for fault in verify(files)]}
+    return {"files": files, "damage": [vars(fault) for fault in verify(files, decode=arguments.decode)]}
 
 
 def show(result: dict[str, Any], console: Console) -> None:

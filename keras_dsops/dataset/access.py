@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from keras_dsops import internals
 from keras_dsops.batches.arranged import one_record_a_row
-from keras_dsops.batches.assembly import PassStart
+from keras_dsops.batches.chunks import PassStart
 from keras_dsops.batches.roles import Roles, names_in
 from keras_dsops.dataset.record_dataset import RecordDataset
 from keras_dsops.decode.parser import Parser
@@ -43,6 +43,10 @@ def transform_of(dataset: RecordDataset) -> Callable[..., Any] | None:
     return transform.function if transform else None
 
 
+def changes_batches(dataset: RecordDataset) -> bool:
+    return bool(dataset._recipe.transform or dataset._recipe.augment)
+
+
 def request_parser(dataset: RecordDataset) -> Callable[[tf.Tensor], dict[str, Any]]:
     """From serialized records, which need no label, to the features that `x` is made of, with a row for each."""
     recipe = _checked(dataset)._recipe.ingredients[0]
@@ -55,7 +59,7 @@ def request_parser(dataset: RecordDataset) -> Callable[[tf.Tensor], dict[str, An
 
     def features(records: tf.Tensor) -> dict[str, Any]:
         with internals.tracing(own_code=True):
-            return one_record_a_row(parser, arranger, parser.columns(parser.parse(records)))
+            return one_record_a_row(parser, arranger, parser.drawn(parser.columns(parser.parse(records))))
 
     return tf.function(features, autograph=False)
 

@@ -29,7 +29,9 @@ def parsed_tfrecords(
     validation_split: float | Split | None = None,
     subset: str | None = None,
     sample: Callable[..., Any] | str | None = None,
+    augment: Any = None,
     transform: Callable[..., Any] | None = None,
+    label_transform: Callable[..., Any] | None = None,
     training: bool | None = None,
     cache: bool | storage.Path = False,
     on_error: str | Skip = "raise",
@@ -46,8 +48,9 @@ def parsed_tfrecords(
 
     Args:
         files: A path, directory, glob or `name@N`, or a list of these.
-        features: `None` to infer them, a `Schema`, or a dict from name to a `tf.io` spec, `Image`, `Tensor` or
-            `Padded`. A name that `inputs`, `label` or `sample_weight` uses and that is not in it is inferred.
+        features: `None` to infer them, a `Schema`, or a dict from name to a `tf.io` spec, or to an `Image`, `Mask`,
+            `Boxes`, `ClassLabel`, `Tensor` or `Padded`.
+            A name that `inputs`, `label` or `sample_weight` uses and that is not in it is inferred.
         inputs: The shape of `x`. `None`: a dict of all features but label and weight. A name: that tensor.
             A list: those columns side by side. A dict of names and lists: a dict of those.
             A list's name may end in `:mask`, `:length`, `:segments`, `:positions`, `:next` or `:has_next`.
@@ -65,9 +68,12 @@ def parsed_tfrecords(
         subset: `"training"`, `"validation"`, or `"both"` for a pair whose second part is not shuffled.
         sample: How often each training record comes in an epoch: a function like `where` that gives rates, or
             `"balanced"` for an equal share of each class. A rate of 0.1 is a new tenth each epoch.
+        augment: Keras image layers, which get images with their labels, masks and boxes; or a function from a batch
+            and a seed to a batch. It runs only in training, before `transform`, and follows seed, epoch and step.
         transform: A function or Keras layer that is run on each batch of `x`. It gets `training`, if it takes that.
-        training: Whether this data is trained on, which switches `sample` and the randomness of `Image` and
-            `transform`. `None` is true for shuffled data and false for a validation subset; on other data
+        label_transform: The same for `y`. It runs before `augment`, unless `y` holds pictures or boxes.
+        training: Whether this data is trained on, which switches `sample`, `augment`, and the randomness of `Image`
+            and `transform`. `None` is true for shuffled data and false for a validation subset; on other data
             `transform` keeps its own default.
         cache: `True` keeps the parsed, decoded features in memory; a local directory keeps them on disk, for later
             runs too. The batches are the same as without it.

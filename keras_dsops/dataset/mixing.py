@@ -132,7 +132,12 @@ def _check_padding(dataset: RecordDataset, number: int) -> None:
     recipe, spec = dataset._recipe, dataset.element_spec
     inputs = features_of(dataset.schema.select(names_in(recipe.roles.inputs, "inputs")))
     padded = [feature.name for feature in inputs if feature.padding and not feature.is_dense]
-    if recipe.transform and padded and not has_one_shape(spec if recipe.roles.label is None else spec[0]):
+    if (
+        recipe.transform
+        and recipe.transform.function
+        and padded
+        and not has_one_shape(spec if recipe.roles.label is None else spec[0])
+    ):
         raise ValueError(
             f"A mix pads what a `transform` returns with 0, but `datasets[{number}]` pads {listing(padded)} with "
             "another value. Let the transform return one width, or call `map` on the mix in its place."

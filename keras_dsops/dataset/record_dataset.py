@@ -14,6 +14,7 @@ from keras_dsops.batches.roles import Roles, Selector, names_in
 from keras_dsops.catalog.choosing import whole_column
 from keras_dsops.dataset.derived import DerivedDataset
 from keras_dsops.decode.parser import Parser
+from keras_dsops.features.class_label import ClassLabelFeature
 from keras_dsops.features.kinds import feature_of
 from keras_dsops.features.padded import Padded
 from keras_dsops.keras_support import preprocessing, undistributed
@@ -31,8 +32,6 @@ _Layer = TypeVar("_Layer")
 class RecordDataset(DerivedDataset):
     """The `tf.data.Dataset` that `parsed_tfrecords` and `mix` return. Each pass over it is the next epoch."""
 
-    class_names: list[str] | None = None
-
     def __init__(self, recipe: Recipe, cursor: Cursor) -> None:
         self._recipe, self._cursor = recipe, cursor
         self._positions = Positions(recipe, cursor)
@@ -42,6 +41,7 @@ class RecordDataset(DerivedDataset):
         check = _refuse_unagreed_order if needs_agreement else None
         super().__init__(passes(cursor, recipe.one_pass, recipe.plan.steps, check))
         self._traits = Traits.of(recipe)  # Tracing has shown whether `transform` is random.
+        self.class_names = list(self._traits.class_names or ()) or None
 
     @property
     def schema(self) -> Schema:
@@ -135,14 +135,17 @@ class RecordDataset(DerivedDataset):
         >>> table = pandas.DataFrame({"id": test.column("id"), "score": model.predict(test)[:, 0]})
 
         Each record is there once, whatever `sample` says. Text is `str`, and lists of varying length are an array of
-        arrays. The first call for a feature reads the files, and builds their index if they have none.
+        arrays. A `ClassLabel` gives class numbers. The first call for a feature reads the files, and builds their
+        index if they have none.
         """
         if self._traits.is_mixed:
             raise ValueError("A mix has no file order. Call `column` on each of its datasets.")
         if not isinstance(name, str):
             raise TypeError(f"`name` must be that of one feature. Received: {name!r}")
         recipe = self._indexed("`column`")._recipe
-        return whole_column(recipe.catalog, name, recipe.source.shards)
+        labels = (each for each in self._recipe.parser.features if isinstance(each, ClassLabelFeature))
+        label = next((each for each in labels if each.name == name), None)
+        return whole_column(recipe.catalog, name, recipe.source.shards, label)
 
     def _indexed(self, user: str) -> "RecordDataset":
         """Itself, or if its files are streamed, the same call's result once they have an index."""
@@ -174,6 +177,7 @@ def _inputs_in_bulk(recipe: Recipe, inputs: Selector | None) -> Recipe:
         sample=None,
         parser=Parser(recipe.parser.schema.select(names_in(inputs, "inputs")), never_empty=recipe.parser.never_empty),
         roles=Roles(inputs),
+        augment=None,
         transform=None,
         feeds_model=False,
     ).rebatched(batch_size=bulk_rows(recipe.row_bytes), remainder="keep", shuffle=False)

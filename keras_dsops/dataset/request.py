@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from keras_dsops import storage
+from keras_dsops.batches.augment import Augment, check_augment, warn_of_augmenting_in_transform
 from keras_dsops.batches.roles import Roles, Selector, names_in
 from keras_dsops.batches.transform import TAKE_TRAINING, Transform
 from keras_dsops.catalog import faults
@@ -14,11 +15,15 @@ from keras_dsops.catalog.choosing import Chooser
 from keras_dsops.catalog.classes import warn_of_unmixed_classes
 from keras_dsops.catalog.columns import Catalog
 from keras_dsops.catalog.evidence import gather_evidence
+from keras_dsops.catalog.labels import with_class_names, without_wrong_labels
 from keras_dsops.catalog.lengths import Lengths
 from keras_dsops.catalog.lists import Lists
 from keras_dsops.catalog.shards import Shard, describe_files
+from keras_dsops.catalog.undecodable import without_undecodable
 from keras_dsops.dataset.record_dataset import RecordDataset
 from keras_dsops.decode.parser import Parser
+from keras_dsops.features.boxes import Boxes
+from keras_dsops.features.class_label import ClassLabel
 from keras_dsops.features.kinds import feature_of
 from keras_dsops.features.padded import Padded
 from keras_dsops.internals.keras_requests import requests_are_visible
@@ -28,10 +33,11 @@ from keras_dsops.passes.cursor import Cursor
 from keras_dsops.passes.recipe import Recipe, plan_for
 from keras_dsops.plan.epoch import EpochPlan
 from keras_dsops.plan.window import Batching
+from keras_dsops.schema.alignment import check_pictures
 from keras_dsops.schema.assumptions import Assumptions
 from keras_dsops.schema.inference import Evidence
 from keras_dsops.schema.list_targets import check_targets
-from keras_dsops.schema.schema import Schema, record_needs, required_by
+from keras_dsops.schema.schema import Schema, features_of, record_needs, required_by
 from keras_dsops.schema.targets import may_fill_unasked
 from keras_dsops.sources.choice import SourceOptions
 
@@ -55,7 +61,9 @@ class Request:
     validation_split: float | Split | None
     subset: str | None
     sample: Callable[..., Any] | str | None
+    augment: Any
     transform: Callable[..., Any] | None
+    label_transform: Callable[..., Any] | None
     training: bool | None
     cache: bool | storage.Path
     on_error: str | Skip
@@ -81,8 +89,12 @@ class Request:
             raise ValueError('`sample_weight` and `remainder="pad"` give `(x, y, w)`, so they need a `label`.')
         if self.seed is not None:
             check_int("seed", self.seed, -(2**63), 2**64 - 1)
-        if not (self.transform is None or callable(self.transform)):
-            raise TypeError(f"`transform` must be a function or a Keras layer. Received: {self.transform!r}")
+        for name in ("transform", "label_transform"):
+            if not ((function := getattr(self, name)) is None or callable(function)):
+                raise TypeError(f"`{name}` must be a function or a Keras layer. Received: {function!r}")
+        if self.label is None and self.label_transform is not None:
+            raise ValueError("`label_transform` needs a `label`.")
+        check_augment(self.augment)
         if self.on_error != "raise" and not isinstance(self.on_error, Skip):
             raise ValueError(f'`on_error` must be "raise" or `Skip(max_records=...)`. Received: {self.on_error!r}')
         if not isinstance(self.tuning, Tuning | None):
@@ -127,10 +139,9 @@ class Request:
         service = self.service if isinstance(self.service, Service | None) else Service(self.service)
         skip = self.on_error if isinstance(self.on_error, Skip) else None
         users = (self.where, self._sample, self.split and self.split.by, self.batching)
-        specs = (self.features or {}).values()
-        limits_lengths = any(isinstance(spec, Padded) and spec.length and not spec.truncate for spec in specs)
-        reads_columns = any(user is not None for user in users) or (limits_lengths and self.index is not False)
-        return SourceOptions(self.index, self.cache, service, self.tuning or Tuning(), skip, reads_columns)
+        reads_columns = any(user is not None for user in users)
+        index = True if self.index == "auto" and checks_values(self.features or {}, skip) else self.index
+        return SourceOptions(index, self.cache, service, self.tuning or Tuning(), skip, reads_columns)
 
     def datasets(self, open_shards: Callable[[SourceOptions], Sequence[Shard]], stored: Schema | None = None) -> Any:
         recipe_of = self._recipes(open_shards(self.source_options), stored)
@@ -153,8 +164,11 @@ class Request:
                 _warn_of_unwanted_randomness(recipe.training)
             return built
 
-        if self.sample is not None and self._is_training(self.subset) is None:
-            warn("`sample` is only for training, so it is off on unshuffled data. Pass `training=True` or `False`.")
+        for name in ("sample", "augment"):
+            if getattr(self, name) is not None and self._is_training(self.subset) is None:
+                warn(
+                    f"`{name}` is only for training, so it is off on unshuffled data. Pass `training=True` or `False`."
+                )
         if self.remainder == "pad" and not requests_are_visible():
             warn(
                 "This version of Keras does not show what it reads a dataset for, so `evaluate` and `predict` will "
@@ -168,7 +182,7 @@ class Request:
         """Checks the shards, and gives a function from a subset and whether to shuffle it to a recipe."""
         options = self.source_options
         faults.refuse_unreadable(shards, options.skip)
-        evidence = gather_evidence(shards, stored)
+        evidence = dataclasses.replace(gather_evidence(shards, stored), has_one_record_a_batch=self.batch_size == 1)
         if not evidence.survey.records:
             raise DataError(f"There are no records in {describe_files(shards)}.")
         roles, schema, assumptions, gaps = self._choose_features(evidence)
@@ -179,7 +193,11 @@ class Request:
         _warn_of_gaps(gaps - chooser.without_gaps(gaps, shards))
         shards = chooser.fitting(shards, record_needs(schema))
         lists = Lists(Lengths(catalog, skipped), schema, self.batching, window_bytes(options.tuning))
-        shards = lists.fitting(shards) if options.reads_columns else shards
+        if all(shard.index for shard in shards):
+            shards = lists.fitting(shards)
+            schema = with_class_names(catalog, schema, shards)
+            shards = without_wrong_labels(catalog, skipped, schema, shards)
+            shards = without_undecodable(catalog, skipped, features_of(schema), shards) if options.skip else shards
 
         def recipe(subset: str | None, shuffle: bool) -> Recipe:
             part, sample, training = chooser.side(shards, subset), None, self._is_training(subset)
@@ -189,7 +207,8 @@ class Request:
             skipped.report()
             batching = Batching(int(self.batch_size), self.remainder, shuffle)
             _refuse_no_batch(sample.rows if sample else _records_up_to(batching.batch_size, part), batching)
-            parser = Parser(schema, bool(training), never_empty)
+            check_pictures(schema, bool(training), self.cache is not False)
+            parser = Parser(schema, bool(training), never_empty, self.cache is not False)
             source = options.source(part, parser, assumptions)
             plan = plan_for(source, batching, sample)
             if training and isinstance(self.label, str) and isinstance(plan, EpochPlan):
@@ -197,12 +216,26 @@ class Request:
             if isinstance(plan, EpochPlan) and (arranger := lists.arranger(part, plan)):
                 plan = arranger.applied_to(plan)
                 _refuse_no_batch(plan.rows, batching)
-            transform = None if self.transform is None else Transform(self.transform, training)
+            stages = self._augment_and_transform(parser, roles, training)
             return Recipe(
-                source, plan, sample, catalog, skipped.faults, parser, roles, training, transform, options.tuning
+                source, plan, sample, catalog, skipped.faults, parser, roles, training, *stages, options.tuning
             )
 
         return recipe
+
+    def _augment_and_transform(
+        self, parser: Parser, roles: Roles, training: bool | None
+    ) -> tuple[Augment | None, Transform | None]:
+        """Classes are made one-hot before they are blended, but masks and boxes are moved before they are encoded."""
+        augment, later = None, self.label_transform
+        if training and self.augment is not None:
+            in_scenes = {name for scene in parser.scenes for name in scene.names}
+            is_first = later is not None and in_scenes.isdisjoint(names_in(self.label, "label"))
+            first, later = (Transform(None, training, later), None) if is_first else (None, later)
+            augment = Augment(self.augment, roles, parser.features, first)
+        if training:
+            warn_of_augmenting_in_transform(self.transform, roles, parser.scenes)
+        return augment, None if self.transform is None and later is None else Transform(self.transform, training, later)
 
     def _is_training(self, subset: str | None) -> bool | None:
         """`None` if nothing says."""
@@ -215,7 +248,8 @@ class Request:
         given = self.features or {}
         labels, weights = names_in(self.label, "label"), names_in(self.sample_weight, "sample_weight")
         targets = labels + weights
-        inputs = self.inputs or {name: name for name in given or evidence.available() if name not in targets}
+        taken = [*targets, *(spec.labels for spec in given.values() if isinstance(spec, Boxes))]
+        inputs = self.inputs or {name: name for name in given or evidence.available() if name not in taken}
         lists = names_of_lists(self.batching)
         if derived := [name for name in lists if evidence.derived(name, given)]:
             raise ValueError(f"`by` must name a stored list, but {derived[0]!r} is derived from one. Name that.")
@@ -232,6 +266,16 @@ class Request:
         filled |= {name for name in targets if name in optional and may_fill_unasked(schema[name])}
         assumed_present = {name for name in filled if not survey.missing(name)}
         return Roles(inputs, self.label, self.sample_weight), schema, Assumptions(assumed_present, known), gaps
+
+
+def checks_values(specs: Mapping[str, Any], skip: Skip | None) -> bool:
+    """Whether these specs want the records checked when the dataset is built, which needs an index."""
+
+    def is_checked(name: str, spec: Any) -> bool:
+        is_limited = isinstance(spec, Padded) and spec.length and not spec.truncate
+        return bool(is_limited or isinstance(spec, ClassLabel | Boxes) or (skip and feature_of(name, spec).decoder))
+
+    return any(is_checked(name, spec) for name, spec in specs.items())
 
 
 def _warn_of_gaps(names: set[str]) -> None:

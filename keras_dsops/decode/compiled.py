@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_dsops.decode.parser import Columns, Parser
+from keras_dsops.decode.parser import Parser
 from keras_dsops.decode.raw import PACKED_DTYPES, RawRecords, pack, unpack
 from keras_dsops.features.needs import DTYPES, KINDS
 from keras_dsops.ops.python_calls import call_python
@@ -23,13 +23,13 @@ class CompiledParser:
     def __init__(self, parser: Parser) -> None:
         self._keys = numeric_keys(parser)
         # The kernel's defaults cover empty lists too.
-        self._parser = Parser(parser.schema, bool(parser.augments), parser.never_empty | self._keys)
-        stored = self._parser.stored
+        self.parser = Parser(parser.schema, bool(parser.augments), parser.never_empty | self._keys, parser.is_cached)
+        stored = self.parser.stored
         self.has_others = bool(len(stored.context) > len(self._keys) or stored.lists or parser.needs_whole_record)
         self._wanted = _grouped({key: spec for key, spec in stored.context.items() if key in self._keys})
         self._reader = ColumnReader(self._wanted)
 
-    def columns(self, take: Callable[[int], RawRecords], chunk_id: tf.Tensor) -> Columns:
+    def parse(self, take: Callable[[int], RawRecords], chunk_id: tf.Tensor) -> dict[str, Any]:
         def read(chunk_id: np.ndarray) -> list[Any]:
             records = take(int(chunk_id))
             columns = tf.nest.flatten(self._reader.read(records))
@@ -50,8 +50,8 @@ class CompiledParser:
                 values, splits = (tf.reshape(next(tensors), [-1]) for _ in range(2))
                 parsed[each.names[0]] = tf.RaggedTensor.from_row_splits(values, splits, validate=False)
         if self.has_others:
-            parsed |= self._parser.parse(unpack(*tensors), but=self._keys)
-        return self._parser.columns(parsed)
+            parsed |= self.parser.parse(unpack(*tensors), but=self._keys)
+        return parsed
 
 
 def _grouped(specs: dict[str, Any]) -> list[Wanted]:

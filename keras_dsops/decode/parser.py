@@ -1,20 +1,21 @@
 """From serialized records to features: the same code behind the pipeline, the layer and serving."""
 
 import functools
+import operator
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import tensorflow as tf
 
 from keras_dsops import internals, ops
+from keras_dsops.decode.scenes import Columns, Scene
 from keras_dsops.decode.stored import StoredSpecs
+from keras_dsops.features.base import Feature
 from keras_dsops.features.delegated import WHOLE_RECORD
 from keras_dsops.features.derived import DerivedFeature, PaddedRows
 from keras_dsops.features.shaping import as_ragged, padded_to
 from keras_dsops.ops import stages
 from keras_dsops.schema.schema import Schema, features_of, record_needs
-
-Columns = dict[str, Any]
 
 
 class Parser:
@@ -23,13 +24,21 @@ class Parser:
     Args:
         augment: Lets features be random.
         never_empty: As in `Survey`. It only makes parsing faster.
+        is_cached: Whether columns are kept, so that they should hold as much as is the same in each epoch.
     """
 
-    def __init__(self, schema: Schema, augment: bool = False, never_empty: frozenset[str] = frozenset()) -> None:
-        self.schema, self.features, self.never_empty = schema, features_of(schema), never_empty
+    def __init__(
+        self, schema: Schema, augment: bool = False, never_empty: frozenset[str] = frozenset(), is_cached: bool = False
+    ) -> None:
+        self.schema, self.features, self.never_empty, self.is_cached = (
+            schema,
+            features_of(schema),
+            never_empty,
+            is_cached,
+        )
         self._stored_features = [feature for feature in self.features if not isinstance(feature, DerivedFeature)]
-        # These stay encoded in their columns, since each epoch decodes another part of them.
-        self.augments = [feature.name for feature in self.features if augment and feature.is_random]
+        self.scenes = Scene.all_of(self.features, augment, is_cached)
+        self.augments = [scene.leader.name for scene in self.scenes if scene.is_random]
         self.needs = record_needs(schema)
         self.is_dense = all(feature.is_dense for feature in self.features)
         self.decodes_one_by_one = any(feature.decodes_one_by_one for feature in self.features)
@@ -52,16 +61,19 @@ class Parser:
         )
 
     def columns(self, parsed: dict[str, Any]) -> Columns:
-        parsed = self.stored.with_defaults(parsed)
-        return {
-            feature.name: parsed[feature.name] if feature.name in self.augments else feature.column(parsed)
-            for feature in self._stored_features
-        }
+        parsed, in_scenes = self.stored.with_defaults(parsed), {name for scene in self.scenes for name in scene.names}
+        columns = {each.name: each.column(parsed) for each in self._stored_features if each.name not in in_scenes}
+        return functools.reduce(operator.or_, (scene.columns(parsed) for scene in self.scenes), columns)
 
-    def drawn(self, columns: Columns, epoch_seed: tf.Tensor) -> Columns:
-        """With the features that are random decoded too."""
-        random = (feature for feature in self._stored_features if feature.name in self.augments)
-        return columns | {feature.name: feature.column(columns, epoch_seed) for feature in random}
+    def drawn(self, columns: Columns, epoch_seed: tf.Tensor | None = None) -> Columns:
+        """A column for each feature, with the pictures cropped and flipped as this epoch has them."""
+        columns = functools.reduce(operator.or_, (scene.drawn(columns, epoch_seed) for scene in self.scenes), columns)
+        return {feature.name: columns[feature.name] for feature in self._stored_features}
+
+    @property
+    def encoded_features(self) -> list[Feature]:
+        """Those that a record can hold in a form that does not decode."""
+        return [feature for feature in self.features if feature.decoder]
 
     def finish(self, columns: Columns, widths: Mapping[str, tf.Tensor] | None = None) -> dict[str, Any]:
         """`widths` has those of lists that are not to choose their own."""
@@ -84,7 +96,7 @@ class Parser:
 
         def features(records: tf.Tensor) -> dict[str, Any]:
             with internals.tracing(own_code=True):
-                return self.finish(self.columns(self.parse(records)))
+                return self.finish(self.drawn(self.columns(self.parse(records))))
 
         return tf.function(features, [tf.TensorSpec([None], tf.string)], autograph=False)
 

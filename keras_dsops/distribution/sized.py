@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_dsops import internals
-from keras_dsops.batches.assembly import PassStart
+from keras_dsops.batches.chunks import PassStart
 from keras_dsops.batches.weights import zero_weights
 from keras_dsops.dataset.access import share_of, traits_of
 from keras_dsops.dataset.derived import DerivedDataset, MethodCall, after_calls, offer_of

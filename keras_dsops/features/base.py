@@ -3,14 +3,13 @@
 import abc
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 import tensorflow as tf
 
 from keras_dsops.features.needs import Need
-from keras_dsops.records.extraction import Measure
 from keras_dsops.records.survey import Survey
 from keras_dsops.records.values import Values
 
@@ -23,9 +22,13 @@ class Samples(Protocol):
     @property
     def stored(self) -> Mapping[str, Any]: ...
     @property
-    def first_bytes(self) -> Callable[[str], tuple[bytes, str]]: ...
+    def stored_bytes(self) -> Callable[[str], Iterator[tuple[bytes, str]]]: ...
+    @property
+    def has_one_record_a_batch(self) -> bool: ...
     @property
     def where(self) -> str: ...
+    def first_bytes(self, name: str) -> tuple[bytes, str]: ...
+    def infer(self, name: str, is_target: bool) -> Any: ...
     def complete_list(self, name: str, spec: Any) -> Any: ...
 
 
@@ -38,7 +41,7 @@ class ListLength(NamedTuple):
     step_shape: tuple[int | None, ...]
     key: str | None
     unit: int = 1
-    measure: Measure = "count"
+    measure: str = "count"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,8 +71,8 @@ class Feature(abc.ABC):
         """What each of its stored keys must hold. That also decides how they are parsed."""
 
     @abc.abstractmethod
-    def column(self, parsed: Mapping[str, Any], epoch_seed: tf.Tensor | None = None) -> Any:
-        """With `epoch_seed`, a feature that `is_random` draws."""
+    def column(self, parsed: Mapping[str, Any]) -> Any:
+        """From what the parse op gave, by stored key."""
 
     @abc.abstractmethod
     def describe(self) -> tuple[str, str]:
@@ -105,6 +108,28 @@ class Feature(abc.ABC):
         """Of a list, once it is decoded. A size that varies counts as 1."""
         sizes = self.list_length.step_shape if self.list_length else ()
         return math.prod(size or 1 for size in sizes) * self.dtype.size
+
+    @property
+    def sources(self) -> list[str]:
+        """The other features that it needs. A schema that has it has those too."""
+        return []
+
+    def linked(self, features: Mapping[str, "Feature"]) -> "Feature":
+        """Itself, knowing its `sources`."""
+        return self
+
+    @property
+    def decoder(self) -> "Encoded | None":
+        """If it is stored as strings that have to be decoded, the feature that decodes one."""
+        return None
+
+    def encoded(self, parsed: Mapping[str, Any]) -> Any:
+        """Those strings: one for each record, or a ragged tensor of them."""
+        return parsed[self.name]
+
+    def from_decoded(self, decoded: Any) -> Any:
+        """The column, from what the strings of `encoded` decode to."""
+        return decoded
 
     def normalised(self) -> Any:
         """The spec, checked and in one comparable form."""
@@ -162,8 +187,16 @@ class Encoded(Feature):
     """A feature that can be stored as one string of bytes, of which a record may also hold several."""
 
     @abc.abstractmethod
-    def decode(self, encoded: tf.Tensor, epoch_seed: tf.Tensor | None) -> Any:
+    def decode(self, encoded: tf.Tensor) -> Any:
         """From a vector of strings to a column."""
+
+    @abc.abstractmethod
+    def fault_in(self, value: bytes) -> str | None:
+        """Why it cannot be decoded, as the cause of a `Damage`."""
+
+    @property
+    def decoder(self) -> "Encoded | None":
+        return self
 
     @abc.abstractmethod
     def completed_item(self, samples: Samples) -> Any:

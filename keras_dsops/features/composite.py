@@ -24,7 +24,7 @@ class _Composite(Feature):
     def needs(self) -> list[Need]:
         return [Need(key, part.dtype, self.is_list) for key, part in specs.stored_parts(self.name, self.spec).items()]
 
-    def column(self, parsed: Mapping[str, Any], epoch_seed: tf.Tensor | None = None) -> Any:
+    def column(self, parsed: Mapping[str, Any]) -> Any:
         return {key: parsed[key] for key in self.stored_keys}
 
     def list_spec(self) -> Any:

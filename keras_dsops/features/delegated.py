@@ -35,7 +35,7 @@ class DelegatedFeature(Feature):
     def needs(self) -> list[Need]:
         return []
 
-    def column(self, parsed: Mapping[str, Any], epoch_seed: tf.Tensor | None = None) -> Any:
+    def column(self, parsed: Mapping[str, Any]) -> Any:
         return _delegate(self.spec, parsed[WHOLE_RECORD])
 
     def describe(self) -> tuple[str, str]:

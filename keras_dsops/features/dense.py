@@ -24,7 +24,7 @@ class Fixed(Feature):
         need = dense_need(self.name, self.dtype, math.prod(self.spec.shape), False, self.is_list)
         return [need.with_default(self.spec.default_value)]
 
-    def column(self, parsed: Mapping[str, Any], epoch_seed: tf.Tensor | None = None) -> Any:
+    def column(self, parsed: Mapping[str, Any]) -> Any:
         return shaped(parsed[filled_key(self.name) if self.has_default else self.name], self.spec.shape)
 
     def as_array(self, values: Values) -> np.ndarray:
@@ -63,7 +63,7 @@ class PaddedSteps(Feature):
     def needs(self) -> list[Need]:
         return [dense_need(self.name, self.dtype, math.prod(self.spec.shape), True, self.is_list)]
 
-    def column(self, parsed: Mapping[str, Any], epoch_seed: tf.Tensor | None = None) -> Any:
+    def column(self, parsed: Mapping[str, Any]) -> Any:
         return in_steps(self.name, parsed[self.name], self.spec.shape, specs.padding_value(self.spec))
 
     def finish(self, column: Any) -> Any:

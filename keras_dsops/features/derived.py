@@ -58,10 +58,18 @@ class DerivedFeature(Feature):
             )
         return self.source
 
+    @property
+    def sources(self) -> list[str]:
+        return [self.spec.source]
+
+    def linked(self, features: Mapping[str, Feature]) -> Feature:
+        source = features.get(self.spec.source)
+        return dataclasses.replace(self, source=source and source.linked(features))
+
     def needs(self) -> list[Need]:
         return []
 
-    def column(self, parsed: Mapping[str, Any], epoch_seed: tf.Tensor | None = None) -> Any:
+    def column(self, parsed: Mapping[str, Any]) -> Any:
         raise TypeError(f"{self.name!r} is made from the rows of a batch, not from records.")
 
     def of_rows(self, rows: Any) -> tf.Tensor:

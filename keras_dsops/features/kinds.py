@@ -3,23 +3,35 @@
 from typing import Any
 
 from keras_dsops.features.base import Encoded, Feature, Repeated
+from keras_dsops.features.boxes import BoxesFeature
+from keras_dsops.features.class_label import ClassLabel, ClassLabelFeature
 from keras_dsops.features.composite import Ragged, Sparse
 from keras_dsops.features.delegated import DelegatedFeature
 from keras_dsops.features.dense import Fixed, PaddedSteps
 from keras_dsops.features.derived import DerivedFeature
 from keras_dsops.features.image import ImageFeature
+from keras_dsops.features.mask import MaskFeature
 from keras_dsops.features.padded import Padded, PaddedFeature
 from keras_dsops.features.repeated import RepeatedFeature
 from keras_dsops.features.tensor import TensorFeature
 
 _KINDS: list[type[Feature]] = [
-    Fixed, PaddedSteps, Ragged, Sparse, ImageFeature, TensorFeature, DelegatedFeature, DerivedFeature,
-]  # fmt: skip
+    Fixed,
+    PaddedSteps,
+    Ragged,
+    Sparse,
+    ImageFeature,
+    MaskFeature,
+    BoxesFeature,
+    TensorFeature,
+    DelegatedFeature,
+    DerivedFeature,
+]
 
 # The classes that schema JSON can name.
 JSON_TYPES = {
     spec_type.__name__: spec_type
-    for kind in list[type[Feature]]([*_KINDS, RepeatedFeature, PaddedFeature])
+    for kind in list[type[Feature]]([*_KINDS, RepeatedFeature, PaddedFeature, ClassLabelFeature])
     if kind is not DelegatedFeature
     for spec_type in (*kind.spec_types, *kind.part_types)
 }
@@ -32,6 +44,8 @@ def feature_of(name: str, spec: Any, is_list: bool = False) -> Feature:
         return RepeatedFeature(name, spec, is_list, item=item)
     if isinstance(spec, Padded):
         return PaddedFeature(name, spec, is_list, stored=feature_of(name, spec.stored_as, is_list))
+    if isinstance(spec, ClassLabel):
+        return ClassLabelFeature(name, spec, is_list, stored=feature_of(name, spec.stored_as, is_list))
     for kind in _KINDS:
         if isinstance(spec, kind.spec_types):
             return kind(name, spec, is_list)

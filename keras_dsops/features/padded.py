@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_dsops.features.base import Feature, ListLength, Samples
+from keras_dsops.features.base import Encoded, Feature, ListLength, Samples
 from keras_dsops.features.needs import Need
 from keras_dsops.features.shaping import as_ragged, padded_to
 from keras_dsops.messages import check_choice, check_int
@@ -75,8 +75,8 @@ class PaddedFeature(Feature):
         _check_value(self.name, self.spec.value, self.dtype)
         return self.stored.needs()
 
-    def column(self, parsed: Mapping[str, Any], epoch_seed: tf.Tensor | None = None) -> Any:
-        return self.stored.column(parsed, epoch_seed)
+    def column(self, parsed: Mapping[str, Any]) -> Any:
+        return self.stored.column(parsed)
 
     def finish(self, column: Any) -> Any:
         lists, length, multiple = as_ragged(column), self.spec.length, self.spec.multiple or 1
@@ -103,6 +103,23 @@ class PaddedFeature(Feature):
 
     def completed(self, samples: Samples) -> Any:
         return dataclasses.replace(self.spec, of=samples.complete_list(self.name, self.spec.of))
+
+    @property
+    def sources(self) -> list[str]:
+        return self.stored.sources
+
+    def linked(self, features: Mapping[str, Feature]) -> Feature:
+        return dataclasses.replace(self, stored=self.stored.linked(features))
+
+    @property
+    def decoder(self) -> Encoded | None:
+        return self.stored.decoder
+
+    def encoded(self, parsed: Mapping[str, Any]) -> Any:
+        return self.stored.encoded(parsed)
+
+    def from_decoded(self, decoded: Any) -> Any:
+        return self.stored.from_decoded(decoded)
 
     def list_spec(self) -> Any:
         return self.spec

@@ -26,16 +26,35 @@ class RepeatedFeature(Feature):
         need = dataclasses.replace(need, size=length, optional=length is None, default=None)
         return [need if length is None else need.with_default(self.item.stored_default)]
 
-    def column(self, parsed: Mapping[str, Any], epoch_seed: tf.Tensor | None = None) -> Any:
-        length, fill = self.spec.length, self.item.stored_default
+    def column(self, parsed: Mapping[str, Any]) -> Any:
+        encoded = self.encoded(parsed)
+        return self.from_decoded(encoded.with_values(self.item.decode(encoded.values)))
+
+    def encoded(self, parsed: Mapping[str, Any]) -> tf.RaggedTensor:
+        length = self.spec.length
         stored = parsed[filled_key(self.name) if length and self.has_default else self.name]
         if length is None:
-            encoded = in_steps(self.name, stored, [], fill)
-            return encoded.with_values(self.item.decode(encoded.values, epoch_seed))
-        items = self.item.decode(tf.reshape(stored, [-1]), epoch_seed)
-        if isinstance(items, tf.RaggedTensor):
-            return tf.RaggedTensor.from_row_lengths(items, tf.fill(tf.shape(stored)[:1], tf.cast(length, tf.int64)))
+            return in_steps(self.name, stored, [], self.item.stored_default)
+        flat = tf.reshape(stored, [-1])
+        return tf.RaggedTensor.from_row_splits(flat, tf.range(0, tf.size(flat, tf.int64) + 1, length), validate=False)
+
+    def from_decoded(self, decoded: Any) -> Any:
+        length, items = self.spec.length, decoded.values
+        if length is None or not (isinstance(items, tf.Tensor) and items.shape[1:].is_fully_defined()):
+            return decoded
         return shaped(items, [length, *items.shape[1:]])
+
+    @property
+    def decoder(self) -> Encoded | None:
+        return self.item.decoder
+
+    @property
+    def sources(self) -> list[str]:
+        return self.item.sources
+
+    def linked(self, features: Mapping[str, Feature]) -> Feature:
+        item: Any = self.item.linked(features)
+        return dataclasses.replace(self, item=item)
 
     def finish(self, column: Any) -> Any:
         return self.item.finish(column)

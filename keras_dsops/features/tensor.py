@@ -99,17 +99,38 @@ class TensorFeature(Encoded):
         need = dense_need(name, self._list_dtype, spec.step_size, spec.varies, self.is_list)
         return [need if spec.varies else need.with_default(self.stored_default)]
 
-    def column(self, parsed: Mapping[str, Any], epoch_seed: tf.Tensor | None = None) -> Any:
+    def column(self, parsed: Mapping[str, Any]) -> Any:
         name, spec, fill = self.name, self.spec, self.stored_default
         stored = parsed[filled_key(name) if self.has_default and not (self._list_dtype and spec.varies) else name]
         if self._list_dtype is None:
-            return self.decode(stored, None)
+            return self.decode(stored)
         if spec.shape != (None, None):
             stored = in_steps(name, stored, spec.step_shape, fill) if spec.varies else shaped(stored, spec.step_shape)
         return tf.ragged.map_flat_values(lambda values: _cast(name, values, self.dtype), stored)
 
-    def decode(self, encoded: tf.Tensor, epoch_seed: tf.Tensor | None) -> Any:
+    def decode(self, encoded: tf.Tensor) -> Any:
         return (_from_protos if self.spec.encoding == "serialized" else _from_raw_bytes)(self.name, self.spec, encoded)
+
+    @property
+    def decoder(self) -> Encoded | None:
+        return None if self._list_dtype else self
+
+    def encoded(self, parsed: Mapping[str, Any]) -> Any:
+        return parsed[filled_key(self.name) if self.has_default else self.name]
+
+    def fault_in(self, value: bytes) -> str | None:
+        spec, size = self.spec, self.spec.step_size * self.dtype.size
+        expected = f"feature {self.name!r} must be {spec.dtype} of shape {spec.shape}"
+        if spec.encoding == "raw":
+            fits = len(value) % size == 0 if spec.varies else len(value) == size
+            return (
+                None if fits else f"{expected}, in {'a multiple of ' * spec.varies}{size} bytes, but has {len(value)}"
+            )
+        try:
+            shape = tf.io.parse_tensor(value, self.dtype).shape
+        except tf.errors.InvalidArgumentError:
+            return f"{expected}, but is no serialized tensor of that dtype"
+        return None if shape.is_compatible_with(spec.shape) else f"{expected}, but has the shape {shape}"
 
     def finish(self, column: Any) -> Any:
         """The default also pads, so a record that lacks the tensor is all default, like one of a fixed shape."""

@@ -46,3 +46,8 @@ class SeededLayers(keras.StatelessScope):
 
 def _is_random_state(variable: Any) -> bool:
     return variable.name == "seed_generator_state"
+
+
+def layers_within(layer: keras.Layer) -> list[keras.Layer]:
+    """Itself, and the layers that it is made of."""
+    return layer._flatten_layers()

@@ -1,6 +1,7 @@
 """What `fit`, `evaluate` and `predict` would reject obscurely, or get wrong in silence."""
 
 import dataclasses
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -49,6 +50,7 @@ class Offer:
 def fit_to_request(request: KerasRequest, offer: Offer) -> Any:
     """Checks the dataset against the model, and gives Keras another form of it where that makes a result right."""
     _check_label(request, offer.element_spec)
+    _check_classes(request, offer.traits)
     _check_types(request, offer.element_spec)
     _check_weights(request, offer.traits, offer.element_spec)
     _check_order(request, offer.traits)
@@ -163,10 +165,20 @@ def _check_label(request: KerasRequest, element_spec: Any) -> None:
         raise ValueError(f"A loss cannot take a label that is a string. {_NUMBER_THE_LABELS}")
 
 
-_NUMBER_THE_LABELS = (
-    "Turn it into class numbers: `classes = dataset.adapt(keras.layers.StringLookup(num_oov_indices=0), label_name)`, "
-    "and then pass `dataset.map(lambda x, y, *rest: (x, classes(y), *rest))`."
-)
+_NUMBER_THE_LABELS = "Turn it into class numbers, with `features={label_name: keras_dsops.ClassLabel(), ...}`."
+_trained_classes = weakref.WeakKeyDictionary[keras.Model, tuple[Any, ...]]()
+
+
+def _check_classes(request: KerasRequest, traits: Traits) -> None:
+    """Each dataset that tells its classes from its own records may number them in its own way."""
+    if request.purpose == "fit":
+        _trained_classes[request.model] = traits.class_names or ()
+    trained, own = _trained_classes.get(request.model), traits.class_names
+    if request.purpose == "evaluate" and trained and own and own != trained[: len(own)]:
+        warn(
+            f"The model was trained on the classes {listing(trained, 5)}, but this data numbers {listing(own, 5)}, so "
+            "its labels mean other classes. Build it with `features=train.schema`."
+        )
 
 
 def _check_types(request: KerasRequest, element_spec: Any) -> None:

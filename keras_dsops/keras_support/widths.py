@@ -26,7 +26,7 @@ def warn_of_compiling_often(model: keras.Model, traits: Traits, element_spec: An
             f"`features={{{name!r}: keras_dsops.Padded(length)}}`."
         )
     else:
-        fix = "Let what makes them give one width, as `TextVectorization(output_sequence_length=...)` does."
+        fix = "Give them one width, as `Boxes(max_boxes=)` and `TextVectorization(output_sequence_length=)` do."
     warn(
         f"The width of {listing(varying)} varies from batch to batch, and XLA compiles the model again for each new "
         f"width, which can take far longer than the steps do. {fix}"

@@ -60,14 +60,18 @@ def flat_map(dataset: tf.data.Dataset, function: Callable[..., tf.data.Dataset])
     return _stage(tf.raw_ops.FlatMapDataset, dataset, traced, result.element_spec)
 
 
-def map_rows(function: Callable[[tf.Tensor], tf.Tensor], rows: tf.Tensor) -> tf.Tensor:
-    """Like `tf.map_fn`, for results of one static shape, each of which is written straight into the output.
+def map_rows(function: Callable[..., tf.Tensor], *rows: Any) -> tf.Tensor:
+    """Like `tf.map_fn`, for results of one shape, each of which is written straight into the output.
 
     `tf.map_fn` holds them all until it stacks them, which scatters the heap and costs page faults.
     """
-    traced, spec = internals.trace(function, tf.TensorSpec(rows.shape[1:], rows.dtype))
+    row_spec = tf.nest.map_structure(lambda each: tf.TensorSpec(each.shape[1:], each.dtype), rows)
+    traced, spec = internals.trace(function, row_spec)
     return tf.raw_ops.MapDefun(
-        arguments=[rows], captured_inputs=traced.captured_inputs, f=traced, **internals.output_signature(spec)
+        arguments=tf.nest.flatten(rows),
+        captured_inputs=traced.captured_inputs,
+        f=traced,
+        **internals.output_signature(spec),
     )[0]
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_dsops import internals
-from keras_dsops.batches.assembly import PassStart
+from keras_dsops.batches.chunks import PassStart
 from keras_dsops.ops import stages
 from keras_dsops.ops.common import variant_of
 from keras_dsops.ops.python_calls import FunctionOwner, call_python

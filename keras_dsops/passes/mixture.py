@@ -7,8 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_dsops.batches.assembly import PassStart
 from keras_dsops.batches.chunking import Chunking
+from keras_dsops.batches.chunks import PassStart
 from keras_dsops.batches.joining import Portions, mixed_batches
 from keras_dsops.batches.roles import Selector
 from keras_dsops.catalog.shards import FACTS_OF_RECORDS, digest
@@ -95,7 +95,8 @@ def _paddings(member: Recipe, element_spec: Any) -> list[Any]:
 
     roles, paddings = member.roles, list[Any]()
     specs = (element_spec,) if roles.label is None else element_spec
-    selectors = (None if member.transform else roles.inputs, roles.label, roles.sample_weight)
-    for spec, selector in zip(specs, selectors, strict=False):
-        paddings += [None] * len(tf.nest.flatten(spec)) if selector is None else tf.nest.flatten(of_selector(selector))
+    changes = (member.transform.function, member.transform.label_function, None) if member.transform else [None] * 3
+    for spec, selector, change in zip(specs, vars(roles).values(), changes, strict=False):
+        own, count = tf.nest.flatten(of_selector(selector)), len(tf.nest.flatten(spec))
+        paddings += own if selector is not None and not change and len(own) == count else [None] * count
     return paddings

@@ -7,8 +7,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_dsops.batches.assembly import Assembly, PassStart
+from keras_dsops.batches.assembly import Assembly
+from keras_dsops.batches.augment import Augment
 from keras_dsops.batches.chunking import Chunking
+from keras_dsops.batches.chunks import PassStart
 from keras_dsops.batches.roles import Roles, Selector
 from keras_dsops.batches.transform import Transform
 from keras_dsops.catalog.columns import Catalog
@@ -53,6 +55,7 @@ class Recipe:
     parser: Parser
     roles: Roles
     training: bool | None
+    augment: Augment | None
     transform: Transform | None
     tuning: Tuning
     twin: Callable[[], "Recipe"] | None = None
@@ -118,6 +121,7 @@ class Recipe:
         return Assembly(
             self.parser,
             self.roles,
+            self.augment,
             self.transform,
             self.plan.batching.remainder,
             self.chunking,
@@ -152,7 +156,7 @@ class Recipe:
         has_several = plan.has_full_batches
         if isinstance(plan, PortionPlan):  # The mix cuts its chunks anew, but a transform must get one step's rows.
             rows = math.ceil(rows * plan.mean_rows / plan.batching.batch_size)
-            has_several = plan.arranger is not None or (parser.is_dense and not self.transform)
+            has_several = plan.arranger is not None or (parser.is_dense and not (self.transform or self.augment))
         is_dense = parser.is_dense and not plan.arranger
         row_bytes = self.row_bytes if is_dense else self._bytes_of_a_row_with_lists
         chunking = Chunking(rows, row_bytes)

@@ -1,8 +1,11 @@
 """What other packages may know about a dataset."""
 
 import dataclasses
+from typing import Any
 
+from keras_dsops.batches.roles import names_in
 from keras_dsops.features.base import Feature
+from keras_dsops.features.class_label import ClassLabel
 from keras_dsops.features.derived import DerivedFeature
 from keras_dsops.passes.mixture import Mixture
 from keras_dsops.passes.recipe import Recipe
@@ -20,13 +23,14 @@ class Traits:
         is_padded: Whether the short last batch arrives filled up with rows of zero weight.
         has_weights: Whether the user named a `sample_weight`.
         training: Whether it is trained on; `None` if nothing says.
-        is_augmented: Whether an image or the `transform` is random.
+        is_augmented: Whether `augment` is at work, or an image or the `transform` is random.
         has_stateful_transform: Whether the `transform` may depend on the batches before.
         is_sampled, is_mixed: Whether `sample` is at work in it, and whether `mix` made it.
         is_packed: Whether some rows hold several records.
         lists_of_any_width: The lists that are padded to their batch's longest.
         has_few_widths: Whether the width of some lists varies, but only among a few.
         has_planned_widths: Whether a worker's own rows of a batch are as wide as the whole batch.
+        class_names: Of the label's `ClassLabel`, or else of the only one.
         is_deterministic: As in `Tuning`.
         can_seek, may_block: As in `Source`.
         ways_to_speed_up: Advice, as phrases that follow "Try".
@@ -47,6 +51,7 @@ class Traits:
     lists_of_any_width: tuple[str, ...]
     has_few_widths: bool
     has_planned_widths: bool
+    class_names: tuple[Any, ...] | None
     is_deterministic: bool
     can_seek: bool
     may_block: bool
@@ -56,8 +61,9 @@ class Traits:
     def of(cls, recipe: Recipe) -> "Traits":
         batching, each = recipe.plan.batching, recipe.ingredients
         transforms = [one.transform for one in each if one.transform]
+        augments = [one.augment for one in each if one.augment]
         ways = [way for one in each for way in one.source.ways_to_speed_up(one.parser, one.tuning)]
-        if transforms:
+        if any(transform.function for transform in transforms):
             ways.append("moving `transform` into the model")
         if batching.batch_size < 256 and not any(one.parser.decodes_one_by_one for one in each):
             ways.append("a larger `batch_size`")
@@ -72,14 +78,18 @@ class Traits:
             is_padded=batching.remainder == "pad" and not recipe.drops_fillers,
             has_weights=any(one.roles.sample_weight is not None for one in each),
             training=any(one.training for one in each) or recipe.training,
-            is_augmented=any(one.parser.augments for one in each) or any(one.is_random for one in transforms),
-            has_stateful_transform=any(transform.has_state for transform in transforms),
+            is_augmented=any(one.parser.augments for one in each)
+            or any(one.is_random for one in transforms)
+            or bool(augments),
+            has_stateful_transform=any(stage.has_state for stage in transforms)
+            or any(stage.has_state for stage in augments),
             is_sampled=any(one.sample for one in each),
             is_mixed=isinstance(recipe, Mixture),
             is_packed=any(isinstance(one.plan.arranger, Packing) for one in each),
             lists_of_any_width=tuple(dict.fromkeys(any_width)),
             has_few_widths=not any_width and (is_bucketed or any(feature.list_length for feature in unplanned)),
-            has_planned_widths=not (unplanned or transforms),
+            has_planned_widths=not (unplanned or transforms or augments),
+            class_names=_class_names(recipe),
             is_deterministic=recipe.tuning.deterministic,
             can_seek=recipe.source.can_seek,
             may_block=any(one.source.may_block for one in each),
@@ -107,4 +117,15 @@ def _of_unplanned_width(recipe: Recipe) -> list[Feature]:
             feature.name in arranged and feature.list_length is not None and None not in feature.list_length.step_shape
         )
 
-    return [f for f in recipe.parser.features if not (f.is_dense or isinstance(f, DerivedFeature) or is_planned(f))]
+    delivered = {name for role, selector in vars(recipe.roles).items() for name in names_in(selector, role)}
+    delivered |= {f.spec.source for f in recipe.parser.features if isinstance(f, DerivedFeature)}
+    features = (feature for feature in recipe.parser.features if feature.name in delivered)
+    return [f for f in features if not (f.is_dense or isinstance(f, DerivedFeature) or is_planned(f))]
+
+
+def _class_names(recipe: Recipe) -> tuple[Any, ...] | None:
+    schema = recipe.parser.schema
+    for part in (schema.select(names_in(recipe.roles.label, "label")), schema):
+        if len(labels := [spec for spec in part.values() if isinstance(spec, ClassLabel)]) == 1:
+            return labels[0].names
+    return None

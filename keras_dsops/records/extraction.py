@@ -1,6 +1,7 @@
 """Takes single features out of records that need not fit any schema."""
 
-from typing import Literal, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -15,17 +16,21 @@ from keras_dsops.records.values import Strings, Values
 
 _DTYPES = {layouts.BYTES: tf.string, layouts.FLOAT: tf.float32, layouts.INT64: tf.int64}
 
-# The number of values (in a feature list, of steps), or the size of a string, or of a serialized tensor's first axis.
-Measure = Literal["count", "bytes", "first size"]
+# Says what is wrong with a string, if anything.
+Judge = Callable[[bytes], str | None]
 
 
 class ColumnKey(NamedTuple):
-    """A feature's values of one kind; with no `kind`, only their `measure`, which `Values` has as its `counts`."""
+    """A feature's values of one kind; with no `kind`, only their `measure`, which `Values` has as its `counts`.
+
+    That is `"count"` (of values, or in a feature list, of steps), the `"bytes"` of a string, the `"first size"` of a
+    serialized tensor, or a name for what a `Judge` says.
+    """
 
     name: str
     is_list: bool
     kind: int | None
-    measure: Measure = "count"
+    measure: str = "count"
 
 
 class _Records(NamedTuple):
@@ -34,7 +39,7 @@ class _Records(NamedTuple):
     lengths: np.ndarray
 
 
-def extract(key: ColumnKey, frames: bytes, lengths: np.ndarray, survey: Survey) -> Values:
+def extract(key: ColumnKey, frames: bytes, lengths: np.ndarray, survey: Survey, judge: Judge | None = None) -> Values:
     """`survey` is of their file. A record that has another kind under the name, or is foreign, counts as lacking it."""
     records = _Records(np.frombuffer(frames, np.uint8), framing.payload_starts(lengths), lengths.astype(np.int64))
     counts, readable = np.zeros(len(lengths), np.int64), np.arange(len(lengths))
@@ -50,6 +55,12 @@ def extract(key: ColumnKey, frames: bytes, lengths: np.ndarray, survey: Survey) 
         readable = readable[table.verdicts[readable] == layouts.SOUND] if key.is_list else readable
     records = _Records(records.data, records.starts[readable], records.lengths[readable])
     counts[readable], items = (_of_feature_list if key.is_list else _of_context)(key.name, kind, records, frames)
+    if judge:
+        causes = [judge(item) for item in items]
+        at_fault = np.repeat(np.arange(len(counts)), counts)[np.array([bool(cause) for cause in causes], bool)]
+        return _with_strings(
+            np.bincount(at_fault, minlength=len(counts)), [cause.encode() for cause in causes if cause]
+        )
     if key.measure != "count":
         sizes = np.fromiter(map(len if key.measure == "bytes" else _first_size, items), np.int64)
         has_one = counts == 1

@@ -14,8 +14,8 @@ from keras_dsops.messages import warn
 from keras_dsops.resuming.feeds import Feed, feeds_of
 
 _MAKE_IT_STATELESS = (
-    "Move random or stateful steps into the model, as layers. If it only calls Python that has no state, say so "
-    "with `tf.numpy_function(..., stateful=False)`."
+    "Move random steps into `augment`, where they must draw from its seed, or into the model, as layers. If it only "
+    "calls Python that has no state, say so with `tf.numpy_function(..., stateful=False)`."
 )
 
 
@@ -33,7 +33,7 @@ def warn_of_caveats(training: Feed, loop: internals.EpochLoop, callbacks: Sequen
 
 def _of_functions(role: str, given: Any) -> Iterator[str]:
     if any(feed.traits.has_stateful_transform for feed in feeds_of(given)):
-        yield f"the {role} data has a random or stateful `transform`, whose state is not saved. {_MAKE_IT_STATELESS}"
+        yield f"the {role} data has a `transform` or `augment` with state that is not saved. {_MAKE_IT_STATELESS}"
     maps = [stage for stage in _users_stages(given) if internals.stage_name(stage) in ("map", "parallelmap")]
     if any(has_state(function) for stage in maps for function in internals.functions_of(stage)):
         yield f"the {role} data has a random or stateful `map`, whose state is not saved. {_MAKE_IT_STATELESS}"

@@ -1,12 +1,14 @@
 """Chooses a spec for each feature from a survey, and fills in what a user's spec leaves open."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
 
 from keras_dsops.features.base import Feature
+from keras_dsops.features.boxes import Boxes
+from keras_dsops.features.class_label import ClassLabel
 from keras_dsops.features.derived import SUFFIXES, Derived
 from keras_dsops.features.kinds import feature_of
 from keras_dsops.features.needs import DTYPES
@@ -29,16 +31,23 @@ class Evidence:
         survey: Of all records if `is_exact`, else of a sample.
         stored: The schema that was written with the data, if any.
         is_described: Whether `stored` is complete and to be believed, as TFDS's metadata is.
-        first_bytes: From a key to its first value, and where that was found.
+        stored_bytes: From a key to its first value in each record, and where that was found.
         where: The files, for messages.
+        has_one_record_a_batch: Whether records need not have one shape.
     """
 
     survey: Survey
     is_exact: bool
     stored: Schema
     is_described: bool
-    first_bytes: Callable[[str], tuple[bytes, str]]
+    stored_bytes: Callable[[str], Iterator[tuple[bytes, str]]]
     where: str
+    has_one_record_a_batch: bool = False
+
+    def first_bytes(self, name: str) -> tuple[bytes, str]:
+        if found := next(self.stored_bytes(name), None):
+            return found
+        raise DataError(f"Feature {name!r} has no bytes in {self.where}.")
 
     def available(self) -> list[str]:
         """The features that can be inferred. Warns of the others."""
@@ -161,8 +170,13 @@ class Evidence:
         features, feature_lists = dict[str, Any](), set()
         derived = {name: self.derived(name, given) for name in names}
         sources = {spec.source for spec in derived.values() if spec}
-        for name in dict.fromkeys(spec.source if spec else name for name, spec in derived.items()):
+        stored = list(dict.fromkeys(spec.source if spec else name for name, spec in derived.items()))
+        box_labels = {spec.labels for spec in given.values() if isinstance(spec, Boxes)}
+        for name in stored:  # It grows by the features that those in it need.
             features[name] = spec = self._chosen(name, given, name in targets)
+            stored += [source for source in feature_of(name, spec).sources if source not in stored]
+            if name in box_labels:
+                features[name] = self._box_labels(name, spec)
             if name in lists or (name in sources and feature_of(name, spec).list_length is None):
                 features[name] = with_origin(self.complete_list(name, given.get(name)), origin_of(spec))
             is_known_list = any(name in getattr(known, "feature_lists", ()) for known in (given, self.stored))
@@ -174,6 +188,13 @@ class Evidence:
         }
         features |= {name: spec for name, spec in derived.items() if spec}
         return requiring(Schema(features, feature_lists=feature_lists), required)
+
+    def _box_labels(self, name: str, spec: Any) -> Any:
+        """A list, even if each of these records has one box."""
+        feature = feature_of(name, spec)
+        if feature.dtype == tf.string:
+            feature = feature_of(name, ClassLabel(of=feature.list_spec()))
+        return feature.list_spec() or spec
 
     def _chosen(self, name: str, given: Mapping[str, Any], is_target: bool) -> Any:
         if name not in given:

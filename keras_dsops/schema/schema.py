@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from keras_dsops import storage
 from keras_dsops.features.base import Feature, item_of
-from keras_dsops.features.derived import Derived, DerivedFeature
+from keras_dsops.features.derived import Derived
 from keras_dsops.features.kinds import JSON_TYPES, feature_of
 from keras_dsops.features.needs import Need
 from keras_dsops.features.tensor import Tensor
@@ -24,7 +24,7 @@ _FORMAT = "keras_dsops.Schema"
 
 
 class Schema(Mapping[str, Any]):
-    """A read-only dict from feature name to a `tf.io` spec, `Image`, `Tensor` or `Padded`.
+    """A read-only dict from feature name to a `tf.io` spec, or to one of this package's, such as `Image`.
 
     >>> schema = Schema({"age": tf.io.FixedLenFeature([], tf.int64), "photo": Image(size=64)})
     >>> Schema.from_json(schema.to_json()) == schema
@@ -67,12 +67,12 @@ class Schema(Mapping[str, Any]):
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
     def select(self, names: Iterable[str]) -> "Schema":
-        """The schema of these features alone. A name such as `"tokens:mask"` brings its list with it."""
+        """The schema of these features alone. One that needs others, such as `"tokens:mask"`, brings them along."""
         features: dict[str, Any] = {}
         for name in [names] if isinstance(names, str) else names:
             derived = Derived.named(name)
             spec = derived if name not in self and derived and derived.source in self else self[name]
-            features |= {spec.source: self[spec.source], name: spec} if isinstance(spec, Derived) else {name: spec}
+            features |= {**self.select(feature_of(name, spec).sources), name: spec}
         return Schema(features, feature_lists=self.feature_lists)
 
     def to_json(self) -> str:
@@ -138,10 +138,7 @@ def required_by(schema: Schema) -> frozenset[str]:
 
 def features_of(schema: Schema) -> list[Feature]:
     features = {name: feature_of(name, spec, name in schema.feature_lists) for name, spec in schema.items()}
-    return [
-        dataclasses.replace(each, source=features.get(each.spec.source)) if isinstance(each, DerivedFeature) else each
-        for each in features.values()
-    ]
+    return [feature.linked(features) for feature in features.values()]
 
 
 def record_needs(schema: Schema) -> list[Need]:
@@ -169,7 +166,11 @@ def canonical(schema: Schema) -> str:
 def _encode(value: Any) -> Any:
     for name, kind in JSON_TYPES.items():
         if isinstance(value, kind):
-            fields = getattr(kind, "_fields", None) or [field.name for field in dataclasses.fields(kind)]
+            fields = getattr(kind, "_fields", None) or [
+                field.name
+                for field in dataclasses.fields(kind)
+                if not field.metadata.get("optional") or getattr(value, field.name) is not None
+            ]
             return {"type": name, **{field: _encode(getattr(value, field)) for field in fields}}
     if isinstance(value, list | tuple):
         return [_encode(item) for item in value]

@@ -10,8 +10,9 @@ from rich.filesize import decimal
 
 from keras_dsops import storage
 from keras_dsops.batches.arranged import ARRANGEMENT_SPEC
-from keras_dsops.batches.assembly import Assembly, Chunks, PassStart
+from keras_dsops.batches.assembly import Assembly
 from keras_dsops.batches.chunking import Chunking
+from keras_dsops.batches.chunks import Chunks, PassStart, Suspects
 from keras_dsops.catalog.shards import Shard, content_facts, describe_files, record_bytes
 from keras_dsops.decode.parser import Parser
 from keras_dsops.options import Tuning, parallel_calls
@@ -33,7 +34,15 @@ class Reading(Generic[PlanType]):
 
     def parsed(self, records: tf.data.Dataset) -> Chunks:
         calls, deterministic = parallel_calls(self.tuning), self.tuning.deterministic
-        return Chunks(self.parser.parse_dataset(records.prefetch(1), calls, deterministic), self.parser.columns)
+        return parsed_chunks(self.parser.parse_dataset(records.prefetch(1), calls, deterministic), self.parser)
+
+
+def parsed_chunks(parsed: tf.data.Dataset, parser: Parser) -> Chunks:
+    def strings(chunk: dict[str, Any]) -> list[Any]:
+        filled = parser.stored.with_defaults(chunk)
+        return [feature.encoded(filled) for feature in parser.encoded_features]
+
+    return Chunks(parsed, parser.columns, suspects=Suspects(parser.encoded_features, strings))
 
 
 class Source(abc.ABC, Generic[PlanType]):
@@ -96,7 +105,10 @@ class LocalSource(Source[PlanType]):
         """Each is a whole number of batches."""
 
     def batches(self, reading: Reading[PlanType], assembly: Assembly, start: PassStart) -> tf.data.Dataset:
-        batches = assembly.batches(self.chunks(reading, start), start, _arrangements(reading, start))
+        chunks = self.chunks(reading, start).naming_records_of(self.shards)
+        batches = assembly.augmented(
+            assembly.batches(chunks, start, _arrangements(reading, start)), start, reading.share
+        )
         return assembly.finished(assembly.transformed(batches)).prefetch(reading.chunking.elements_ahead)
 
 

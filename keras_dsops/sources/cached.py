@@ -5,6 +5,7 @@ import functools
 import pathlib
 import shutil
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import psutil
@@ -12,8 +13,8 @@ import tensorflow as tf
 from rich.filesize import decimal
 
 from keras_dsops import internals, storage
-from keras_dsops.batches.assembly import Chunks, PassStart
 from keras_dsops.batches.chunking import Chunking, bulk_rows
+from keras_dsops.batches.chunks import Chunks, PassStart, Suspects
 from keras_dsops.cache import store
 from keras_dsops.cache.columns import ColumnFormat
 from keras_dsops.catalog.shards import digest
@@ -72,7 +73,14 @@ class CachedSource(LocalSource[WindowPlan]):
             return stages.apply(bounds, lambda begin, end: rows[begin:end])
 
         windows = start.from_python(rows_of_windows, (tf.TensorSpec([None], tf.int64),) * 2).prefetch(1)
-        return Chunks(stages.flat_map(windows, rows_of_chunks), self._gather)
+        undecoded = [name for scene in reading.parser.scenes if scene.stays_encoded for name in scene.pictures]
+        features = [feature for feature in reading.parser.features if feature.name in undecoded]
+
+        def strings(rows: tf.Tensor) -> list[Any]:
+            columns = self._gather(rows)
+            return [columns[feature.name] for feature in features]
+
+        return Chunks(stages.flat_map(windows, rows_of_chunks), self._gather, suspects=Suspects(features, strings))
 
     def _gather(self, rows: tf.Tensor) -> Columns:
         gather = functools.partial(self._format.gather, self._arrays)
@@ -88,7 +96,7 @@ class CachedSource(LocalSource[WindowPlan]):
         chunks = self._files.chunks(
             Reading(plan, WHOLE, parser, Chunking(rows, row_bytes), tuning), PassStart(zero, zero)
         )
-        return stages.untuned(chunks.map(lambda columns: columns, parser, tuning))
+        return stages.untuned(chunks.naming_records_of(self.shards).map(lambda columns: columns, parser, tuning))
 
     def _parts(self, columns: tf.data.Dataset, root: str | None) -> store.Parts:
         split, rows, size, total = self._format.splitter(), 0, 0, self.num_records or 0

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from keras_dsops import ops, storage
 from keras_dsops.batches.arranged import ARRANGEMENT_SPEC
-from keras_dsops.batches.assembly import PassStart
+from keras_dsops.batches.chunks import PassStart
 from keras_dsops.catalog.layout import Layout, StoredBlock
 from keras_dsops.catalog.shards import Shard
 from keras_dsops.ops import stages

@@ -14,8 +14,10 @@ import numpy as np
 import tensorflow as tf
 
 from keras_dsops import internals
-from keras_dsops.batches.assembly import Assembly, PassStart
+from keras_dsops.batches.assembly import Assembly
+from keras_dsops.batches.chunks import PassStart
 from keras_dsops.catalog.shards import Shard
+from keras_dsops.catalog.undecodable import first_undecodable, judges_of
 from keras_dsops.decode.parser import Parser
 from keras_dsops.messages import warn
 from keras_dsops.ops import service_probe, stages
@@ -83,9 +85,15 @@ class ServiceSource(Source[WindowPlan]):
 
         def one_pass(epoch: Epoch, first_step: int) -> Iterator[Batch]:
             encoder = WindowEncoder(self._files.layout, self._fingerprints, reading.chunking.batches)
-            return trainer.receive(reading, encoder, epoch, first_step)
+            try:
+                yield from trainer.receive(reading, encoder, epoch, first_step)
+            except tf.errors.InvalidArgumentError:  # A worker cannot say which record it failed to decode.
+                if (judges := judges_of(reading.parser.features)) and (fault := first_undecodable(self.shards, judges)):
+                    raise fault.error() from None
+                raise
 
         batches = start.from_python(one_pass, work.batch_spec, eager=True)
+        batches = batches if work.is_augmented else assembly.augmented(batches, start, reading.share)
         return assembly.finished(batches if work.is_transformed else assembly.transformed(batches)).prefetch(2)
 
 
@@ -93,7 +101,7 @@ class _Work:
     """The graph that workers run, traced once. It gives each batch with its step."""
 
     def __init__(self, reading: Reading[WindowPlan], assembly: Assembly) -> None:
-        self.is_transformed = False
+        self.is_augmented = self.is_transformed = False
 
         def run_window(epoch_seed: tf.Tensor, fields: tf.Tensor) -> tf.data.Dataset:
             window = {
@@ -104,7 +112,9 @@ class _Work:
             records = cut_into_chunks(load_window(window, reading.tuning.cycle_length))
             arrangements = tf.data.Dataset.from_tensors(Arrangement(*(window[name] for name in Arrangement._fields)))
             batches = assembly.batches(reading.parsed(records), start, arrangements if assembly.arranger else None)
-            if transform and transform.can_run_on_workers(batches.element_spec):
+            if assembly.augment is None or assembly.augment.can_run_on_workers(batches.element_spec):
+                batches, self.is_augmented = assembly.augmented(batches, start, reading.share), True
+            if self.is_augmented and transform and transform.can_run_on_workers(batches.element_spec):
                 batches = transform.over_seeded(
                     batches, start.step_seeds(reading.share), parallel_calls(reading.tuning)
                 )

@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_dsops import ops
-from keras_dsops.batches.assembly import Chunks, PassStart
+from keras_dsops.batches.chunks import Chunks, PassStart
 from keras_dsops.decode.compiled import CompiledParser, numeric_keys
 from keras_dsops.decode.parser import Parser
 from keras_dsops.decode.raw import PACKED_DTYPES, RawRecords, pack, unpack
@@ -22,7 +22,7 @@ from keras_dsops.ops import stages
 from keras_dsops.ops.python_calls import call_python
 from keras_dsops.options import Tuning, parallel_calls
 from keras_dsops.plan.window import Epoch
-from keras_dsops.sources.base import PlanType, Reading, RecordSource
+from keras_dsops.sources.base import PlanType, Reading, RecordSource, parsed_chunks
 from keras_dsops.storage.buffers import reuse_temporaries, watched_integer
 
 _COPIES_OF_A_CHUNK = 3
@@ -73,8 +73,12 @@ class RawChunks(NamedTuple):
 
     def parsed(self, reading: Reading[Any]) -> Chunks:
         if reading.tuning.parser == "compiled" and numeric_keys(reading.parser):
-            parser = CompiledParser(reading.parser)
-            return Chunks(self.ids, functools.partial(parser.columns, self.take), has_control_flow=parser.has_others)
+            compiled, tuning = CompiledParser(reading.parser), reading.tuning
+            parse = functools.partial(compiled.parse, self.take)
+            if reading.parser.encoded_features:  # A chunk can be taken once, but is decoded twice if that fails.
+                parsed = stages.apply(self.ids, parse, parallel_calls(tuning), tuning.deterministic, one_thread=False)
+                return parsed_chunks(parsed, compiled.parser)
+            return Chunks(self.ids, parse, has_control_flow=compiled.has_others).then(compiled.parser.columns)
         return reading.parsed(self.as_strings(reading))
 
 

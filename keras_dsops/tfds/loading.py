@@ -11,7 +11,8 @@ from keras_dsops import storage
 from keras_dsops.batches.roles import Selector
 from keras_dsops.catalog.shards import open_shards
 from keras_dsops.dataset.factory import request_with_defaults
-from keras_dsops.dataset.request import Request
+from keras_dsops.dataset.request import Request, checks_values
+from keras_dsops.features.class_label import ClassLabel
 from keras_dsops.features.derived import Derived
 from keras_dsops.messages import DataError, suggest
 from keras_dsops.options import names_of_lists
@@ -73,15 +74,25 @@ def from_tfds(
     classes = {
         name: leaf.names for name, leaf, _ in leaves(info.features) if isinstance(leaf, tfds.features.ClassLabel)
     }
+    request = _with_specs_completed(request, schema, classes)
     label = request.label or (next(iter(classes)) if len(classes) == 1 else None)
 
     def load(name: Any) -> Any:
         datasets = request.datasets(lambda options: _shards(options, info, name), schema)
         for dataset in datasets if isinstance(datasets, tuple) else [datasets]:
-            dataset.class_names = classes.get(label) if isinstance(label, str) else None
+            dataset.class_names = dataset.class_names or (classes.get(label) if isinstance(label, str) else None)
         return datasets
 
     return tf.nest.map_structure(load, {name: name for name in info.splits} if split is None else split)
+
+
+def _with_specs_completed(request: Request, schema: Schema, classes: Mapping[str, Any]) -> Request:
+    """Each `ClassLabel` gets TFDS's names. With `Skip`, TFDS's images need an index as the user's own do."""
+    given = request.features or {}
+    unnamed = (name for name, spec in given.items() if isinstance(spec, ClassLabel) and not spec.names)
+    named = {name: dataclasses.replace(given[name], names=classes[name]) for name in unnamed if classes.get(name)}
+    index = True if request.index == "auto" and checks_values(schema, request.source_options.skip) else request.index
+    return dataclasses.replace(request, features={**given, **named} if named else request.features, index=index)
 
 
 def _wanted(request: Request, supervised_keys: Any) -> set[str] | None:

@@ -7,8 +7,10 @@ from typing import Any
 import tensorflow as tf
 
 from keras_dsops.batches.roles import Roles, names_in
-from keras_dsops.dataset.access import one_at_a_time, roles_of, traits_of, transform_of
+from keras_dsops.dataset.access import changes_batches, one_at_a_time, roles_of, traits_of
 from keras_dsops.dataset.record_dataset import RecordDataset
+from keras_dsops.features.boxes import Boxes
+from keras_dsops.features.class_label import ClassLabel
 from keras_dsops.features.derived import Derived
 from keras_dsops.features.kinds import feature_of
 from keras_dsops.features.padded import Padded
@@ -26,8 +28,8 @@ def records_of(data: RecordDataset) -> Iterator[dict[str, Any]]:
     """One pass, in batches of one record, which need no padding and no filler rows."""
     if traits_of(data).is_mixed:
         raise ValueError(f"`data` is a mix, whose datasets may store a feature in different ways. {_ADVICE}")
-    if transform_of(data) is not None:
-        raise ValueError(f"`data` has a `transform`, so its batches cannot be taken apart into features. {_ADVICE}")
+    if changes_batches(data) or any(isinstance(spec, Boxes) for spec in data.schema.values()):
+        raise ValueError(f"`data` has a `transform`, `augment` or `Boxes`, so it cannot be taken apart. {_ADVICE}")
     names, schema = _names(roles_of(data), data.schema), _unpadded(data.schema)
     limits = {name: spec.length for name, spec in data.schema.items() if isinstance(spec, Padded) and spec.truncate}
     # A 0 that stands for a gap would be read from the copy as a real value. Read as a list, a gap is an empty one.
@@ -47,7 +49,7 @@ def records_of(data: RecordDataset) -> Iterator[dict[str, Any]]:
 
 
 def _unpadded(schema: Schema) -> Schema:
-    specs = {name: spec.stored_as if isinstance(spec, Padded) else spec for name, spec in schema.items()}
+    specs = {name: spec.stored_as if isinstance(spec, Padded | ClassLabel) else spec for name, spec in schema.items()}
     stored = {name: spec for name, spec in specs.items() if not isinstance(spec, Derived)}
     return Schema(stored, feature_lists=schema.feature_lists)
 

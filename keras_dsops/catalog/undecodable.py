@@ -1,0 +1,88 @@
+"""Finds the records whose images or tensors cannot be decoded: all of them, or the one that a pass has met."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from keras_dsops.catalog.columns import Catalog, Part
+from keras_dsops.catalog.exclusion import without_faults
+from keras_dsops.catalog.faults import FaultLog
+from keras_dsops.catalog.shards import Shard, digest
+from keras_dsops.features.base import Feature
+from keras_dsops.messages import progress
+from keras_dsops.records import framing, wire
+from keras_dsops.records.checksums import HEADER_BYTES
+from keras_dsops.records.extraction import ColumnKey, Judge, extract
+from keras_dsops.records.framing import Damage, Run
+from keras_dsops.records.values import Values
+
+
+def judges_of(features: Iterable[Feature]) -> dict[ColumnKey, Judge]:
+    """What is wrong with a value depends on its spec, so each spec has a column of its own."""
+    return {
+        ColumnKey(feature.name, feature.is_list, None, f"faults {digest(repr(decoder))}"): decoder.fault_in
+        for feature in features
+        if (decoder := feature.decoder)
+    }
+
+
+def without_undecodable(
+    catalog: Catalog, log: FaultLog, features: Iterable[Feature], shards: Sequence[Shard]
+) -> Sequence[Shard]:
+    """Decodes every record, unless an earlier run has stored the verdicts."""
+    judges = judges_of(features)
+    catalog.judges.update(judges)
+
+    def faults(part: Part) -> Iterable[tuple[int, str]]:
+        return _first_causes(map(part.values, judges))
+
+    return without_faults(catalog, log, judges, faults, shards) if judges else shards
+
+
+def _first_causes(verdicts: Iterable[Values]) -> list[tuple[int, str]]:
+    causes: dict[int, str] = {}
+    for values in verdicts:
+        rows = np.repeat(np.arange(len(values.counts)), values.counts)
+        for row, cause in zip(rows.tolist(), values.as_bytes(), strict=True):
+            causes.setdefault(row, cause.decode())
+    return sorted(causes.items())
+
+
+def undecodable_in(
+    path: str, judges: Mapping[ColumnKey, Judge], advance: Callable[[float], None], containing: bytes = b""
+) -> Iterator[Damage]:
+    """Needs no index. It looks only at runs of records `containing` these bytes."""
+    for run in (item for item in framing.scan(path) if isinstance(item, Run)):
+        if containing in (frames := run.data.tobytes()):
+            survey = wire.tabulate(run).survey
+            for row, cause in _first_causes(extract(key, frames, run.lengths, survey, judges[key]) for key in judges):
+                offset = run.offset + int(run.starts[row]) - HEADER_BYTES
+                yield Damage(path, run.first + run.lost + row, offset, cause)
+        advance(len(frames))
+
+
+def explain(shards: Sequence[Shard], features: Sequence[Feature], *values: np.ndarray) -> str:
+    """`values` has a chunk's strings for each feature. The error for one that is at fault, or "" if none is."""
+    for (key, judge), own in zip(judges_of(features).items(), values, strict=True):
+        for value in own.tolist():
+            if cause := judge(value):
+                found = first_undecodable(shards, {key: functools.partial(_cause_of, value, cause)}, value)
+                return str(found.error()) if found else f"In a record, {cause}."
+    return ""
+
+
+def _cause_of(culprit: bytes, cause: str, value: bytes) -> str | None:
+    return cause if value == culprit else None
+
+
+def first_undecodable(
+    shards: Sequence[Shard], judges: Mapping[ColumnKey, Judge], containing: bytes = b""
+) -> Damage | None:
+    with progress("Finding the record that cannot be decoded", sum(shard.size for shard in shards)) as advance:
+        for shard in shards:
+            for fault in undecodable_in(shard.path, judges, advance, containing):
+                lost = sum(each.lost or 0 for each in shard.damage if each.record < fault.record)
+                if (is_kept := shard.keeps(fault.record - lost, 1)) is None or is_kept[0]:
+                    return fault
+    return None

@@ -1,0 +1,125 @@
+"""`ClassLabel` and `label_transform`."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from keras_dsops import ClassLabel, DataError, Schema, Skip, export, mix, parsed_tfrecords, write_tfrecords
+from keras_dsops.catalog.evidence import schema_path
+from keras_dsops.layers import ParseExample
+from tests.support.datasets import first
+from tests.support.modes import every_mode, open_in
+from tests.support.records import example, write
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:`shuffle=True` was passed")
+KINDS = ["pear", "apple", "été", "apple", "fig", "pear"]
+TAGS = [[b"b", b"a"], [], [b"c"], [b"a", b"a", b"c"], [b"b"], []]
+
+
+@pytest.fixture
+def file(tmp_path):
+    rows = [
+        {"x": float(n), "kind": kind.encode(), "year": 2000 - 7 * (n % 3), "tags": TAGS[n] or None}
+        for n, kind in enumerate(KINDS)
+    ]
+    return write(tmp_path / "a", rows)
+
+
+def labels(file, name, spec, **keywords):
+    return first(file, {name: spec}, inputs="x", label=name, **keywords)[1]
+
+
+def test_strings_integers_and_lists(file):
+    assert labels(file, "kind", ClassLabel()) == [2, 0, 3, 0, 1, 2]
+    assert labels(file, "kind", ClassLabel(["été", "pear", "unseen", b"fig", "apple"])) == [1, 4, 0, 4, 3, 1]
+    assert labels(file, "year", ClassLabel()) == [2, 1, 0] * 2
+    assert labels(file, "year", ClassLabel([1993, 2000, 1986], one_hot=True)) == [[0, 1, 0], [1, 0, 0], [0, 0, 1]] * 2
+    assert labels(file, "tags", ClassLabel())[:4] == [[1, 0, -1], [-1] * 3, [2, -1, -1], [0, 0, 2]]
+    assert labels(file, "tags", ClassLabel(one_hot=True))[:4] == [[1, 1, 0], [0] * 3, [0, 0, 1], [1, 0, 1]]
+    assert labels(file, "tags", ClassLabel(one_hot=True), where=lambda f: f["x"] < 2) == [[1, 1], [0, 0]]
+    assert labels(file, "tags", ClassLabel(["a"], one_hot=True), where=lambda f: f["x"] == 1) == [[0]]
+    assert labels(file, "year", ClassLabel(of=tf.io.VarLenFeature(tf.int64))) == [[2], [1], [0]] * 2
+
+
+@every_mode
+def test_every_source(file, mode):
+    features = {"kind": ClassLabel(sorted(set(KINDS)), one_hot=True)}
+    dataset = open_in(
+        mode, file, features=features, inputs="x", label="kind", label_transform=lambda y: y * 2, shuffle=False
+    )
+    assert [y.tolist() for _, y in dataset.as_numpy_iterator()] == [(np.eye(4)[[2, 0, 3, 0, 1, 2]] * 2).tolist()]
+
+
+def test_names_reach_every_subset_the_schema_and_column(file, tmp_path):
+    options = {"inputs": "x", "label": "kind", "where": lambda f: f["kind"] != "fig"}
+    train, validation = parsed_tfrecords(
+        file, {"kind": ClassLabel()}, validation_split=0.3, subset="both", sample="balanced", **options
+    )
+    assert train.class_names == validation.class_names == ["apple", "pear", "été"] == mix([train], [1]).class_names
+    assert train.schema["kind"].names == ("apple", "pear", "été") and "3 classes: 'apple'" in train.describe()
+    test = parsed_tfrecords(
+        write(tmp_path / "b", [{"x": 0.0, "kind": b"pear"}]), Schema.from_json(train.schema.to_json())
+    )
+    assert next(iter(test))["kind"].numpy().tolist() == test.column("kind").tolist() == [1]
+    assert ParseExample({"kind": ClassLabel(["a", "b"])})([example({"kind": b"b"})])["kind"].numpy().tolist() == [1]
+    write_tfrecords(tmp_path / "copy", test)
+    assert first(tmp_path / "copy")["kind"] == [b"pear"]
+
+
+def test_names_come_from_a_stored_schema(tmp_path):
+    [path] = write_tfrecords(tmp_path, [{"x": 0.5, "kind": n} for n in (2, 0)])
+    Schema({"kind": ClassLabel(["z", "y", "x"], of=tf.io.FixedLenFeature([], tf.int64))}).save(schema_path(path))
+    assert parsed_tfrecords(path, label="kind").class_names == ["z", "y", "x"]
+    assert labels(path, "kind", ClassLabel(one_hot=True)) == [[0, 0, 1], [1, 0, 0]]
+
+
+def test_small_integers_that_are_stored_as_such(tmp_path):
+    files = write_tfrecords(tmp_path, {"x": np.zeros(3, np.float32), "kind": np.array([9, 4, 9], np.uint8)})
+    assert labels(files, "kind", ClassLabel()) == [1, 0, 1]
+
+
+def test_an_unknown_or_missing_class(file, tmp_path):
+    known = ClassLabel(["apple", "pear", "fig"])
+    with pytest.raises(DataError, match=r"record 2 at byte \d+: .*unknown class 'été', not one of 'apple'"):
+        labels(file, "kind", known)
+    with pytest.raises(DataError, match=r"record 2 .*unknown class 'c'"):
+        labels(file, "tags", ClassLabel(["a", "b"]))
+    with pytest.raises(DataError, match=r"record 0 .*unknown class 2000, not a number below 3"):
+        labels(file, "year", known)
+    with pytest.warns(UserWarning, match="Skipped 1"):
+        assert labels(file, "kind", known, on_error=Skip(1)) == [1, 0, 0, 2, 1]
+    with pytest.raises(tf.errors.InvalidArgumentError, match="unknown class été"):
+        labels(file, "kind", known, index=False)
+    with pytest.raises(DataError, match=r"record 1 .*missing"):
+        labels(write(tmp_path / "b", [{"x": 0.0, "kind": b"fig"}, {"x": 0.0}]), "kind", ClassLabel())
+
+
+@pytest.mark.parametrize(
+    ("name", "make", "keywords", "message"),
+    [
+        ("kind", lambda: ClassLabel(10), {}, r"such as `range\(10\)`"),
+        ("kind", lambda: ClassLabel({"a", "b"}), {}, "must be a list"),
+        ("kind", lambda: ClassLabel(["a", "a"]), {}, "more than once"),
+        ("kind", ClassLabel, {"index": False}, "needs `names`"),
+        ("x", ClassLabel, {}, "takes strings or integers"),
+        ("kind", ClassLabel, {"label_transform": "one_hot"}, "must be a function"),
+    ],
+)
+def test_mistakes(file, name, make, keywords, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        labels(file, name, make(), **keywords)
+
+
+def test_fit_evaluate_and_export(file, tmp_path):
+    roles = {"inputs": ["x"], "label": "kind", "label_transform": keras.layers.CategoryEncoding(4, "one_hot")}
+    train = parsed_tfrecords(file, {"kind": ClassLabel()}, **roles)
+    model = keras.Sequential([train.keras_inputs(), keras.layers.Dense(len(train.class_names), "softmax")])
+    model.compile("adam", "categorical_crossentropy")
+    test = write(tmp_path / "b", [{"x": 0.0, "kind": b"pear"}])
+    model.fit(train, validation_data=parsed_tfrecords(test, train.schema, **roles), verbose=0)
+    with pytest.warns(UserWarning, match="features=train.schema"):
+        model.evaluate(parsed_tfrecords(test, {"kind": ClassLabel()}, **roles), verbose=0)
+    export(model, tmp_path / "served", train)
+    served = tf.saved_model.load(tmp_path / "served")
+    assert served.serve([example({"x": 1.0})]).shape == (1, 4)
