@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 
-from benchmarks import breadth, choosing, first_epoch, scale, sequences, serial, throughput
+from benchmarks import breadth, choosing, first_epoch, pictures, scale, sequences, serial, throughput
 from benchmarks.confined import confinement
 from benchmarks.workloads import ROOT, WORKLOADS
 
@@ -19,6 +19,7 @@ SECTIONS = {name: functools.partial(throughput.workload_section, name) for name 
     "choosing": choosing.choosing_section,
     "choosing-growth": choosing.choosing_growth_section,
     "sequences": sequences.sequences_section,
+    "pictures": pictures.pictures_section,
     "features": breadth.features_section,
     "writer": breadth.writer_section,
     "serial": serial.serial_section,

@@ -4,12 +4,14 @@ import importlib.util
 import io
 import os
 import pathlib
+import random
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import tensorflow as tf
 
 from benchmarks import stock
-from benchmarks.workloads import IMAGE_SIZE, SHARDS
+from benchmarks.workloads import IMAGE_SIZE, LEAST_AREA, SHARDS
 
 
 def tfds_builder(workload):
@@ -54,7 +56,7 @@ def _dali_index(path):
     return str(index)
 
 
-def with_dali(workload):
+def with_dali(workload, is_random=False):
     """`fn.readers.tfrecord` with its index files, on the CPU, with a thread for each core."""
     if workload.compression or not (importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.dali")):
         return None
@@ -73,7 +75,10 @@ def with_dali(workload):
             initial_fill=1_000 if workload.has_images else stock.SHUFFLE_BUFFER,
         )
         x = [read[name] for name in workload.inputs]
-        if workload.has_images:
+        if is_random:
+            crop = fn.decoders.image_random_crop(x[0], random_area=[LEAST_AREA, 1], random_aspect_ratio=[4 / 3] * 2)
+            x = [fn.flip(fn.resize(crop, size=IMAGE_SIZE, antialias=False), horizontal=fn.random.coin_flip())]
+        elif workload.has_images:
             x = [fn.resize(fn.decoders.image(x[0], device="cpu"), size=IMAGE_SIZE, antialias=False)]
         if workload.stacked:
             x = [fn.stack(*(fn.cast(column, dtype=types.FLOAT) for column in x))]
@@ -86,7 +91,7 @@ def with_dali(workload):
     )
 
 
-def with_grain(workload):
+def with_grain(workload, is_random=False):
     """`TFRecordIterDataset`s, interleaved and window-shuffled. Grain has no Example parser, so TensorFlow's is used."""
     if workload.compression or not importlib.util.find_spec("grain"):
         return None
@@ -97,12 +102,18 @@ def with_grain(workload):
     def parse(records):
         return stock.to_element(workload, tf.io.parse_example(records, workload.spec))
 
+    def decode_one(data):
+        image = PIL.Image.open(io.BytesIO(data))
+        if not is_random:
+            return np.asarray(image.resize(IMAGE_SIZE, PIL.Image.BILINEAR))
+        part = np.multiply(image.size, random.uniform(LEAST_AREA, 1) ** 0.5)
+        corner = (image.size - part) * [random.random(), random.random()]
+        pixels = np.asarray(image.resize(IMAGE_SIZE, PIL.Image.BILINEAR, (*corner, *corner + part)))
+        return pixels[:, :: random.choice([1, -1])]
+
     def decode(batch):
-        images = (
-            PIL.Image.open(io.BytesIO(data)).resize(IMAGE_SIZE, PIL.Image.BILINEAR)
-            for data in batch[0]["image"].numpy()
-        )
-        return np.stack(list(images)), batch[1]
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            return np.stack(list(pool.map(decode_one, batch[0]["image"].numpy()))), batch[1]
 
     readers = [grain.experimental.TFRecordIterDataset(path) for path in workload.files]
     records = grain.experimental.InterleaveIterDataset(readers, cycle_length=SHARDS, iter_buffer_size=256)

@@ -12,6 +12,7 @@ import tensorflow as tf
 ROOT = pathlib.Path(os.environ.get("BENCH_DATA", "build/bench")).resolve()
 SHARDS = 8
 IMAGE_SIZE = (224, 224)
+LEAST_AREA = 0.3  # Of a random crop.
 LONGEST_TEXT = 1024
 
 

@@ -42,7 +42,7 @@ OWN_PROCESS = {
     "storage/test_buckets.py": {"": {}},
     "storage/test_web.py": {"": {}},
 }
-ALSO_ON_A_SERVICE = {"sources/test_invariants.py", "sources/test_any_plan.py"}
+ALSO_ON_A_SERVICE = {"sources/test_invariants.py", "sources/test_any_plan.py", "sources/test_pictures.py"}
 
 
 def _name(path):
@@ -87,7 +87,7 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_collection_finish():
     if not os.environ.get(IS_RELAYED):  # So that no test sees the notice that they are being compiled.
-        for name in ("scanner", "parser", "writer"):
+        for name in ("scanner", "parser", "writer", "packer", "resizer"):
             importlib.import_module(f"keras_dsops.kernels.{name}")
     spare_the_collector()
 

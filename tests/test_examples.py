@@ -18,4 +18,4 @@ def test_example_learns(name):
     if name == "packed_transformer.py":
         assert_learnt(output)
     else:
-        assert float(re.findall(r"accuracy: ([\d.]+)", output)[-1]) > 0.9
+        assert float(re.findall(r"(?:accuracy|classes): ([\d.]+)", output)[-1]) > 0.9

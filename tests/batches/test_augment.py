@@ -1,7 +1,5 @@
 """`augment`."""
 
-import functools
-
 import keras
 import numpy as np
 import pytest
@@ -9,18 +7,18 @@ import tensorflow as tf
 
 from keras_dsops import ClassLabel, Image, Mask, Tensor, export, mix, parsed_tfrecords
 from keras_dsops.callbacks import Resume
-from tests.support.augmenting import SHADES, assert_labels_are_blended, assert_scenes_are_moved, shades
-from tests.support.modes import every_mode, open_in
+from tests.support.augmenting import (
+    SHADES,
+    assert_labels_are_blended,
+    assert_rand_augment_keeps_boxes_on_masks,
+    assert_scenes_are_moved,
+    shades,
+)
 from tests.support.records import example, shards
-from tests.support.shapes import IDS, drawing, scene
+from tests.support.shapes import drawing, scene
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:`shuffle=True` was passed")
 layers = keras.layers
-
-
-@every_mode
-def test_mix_up_blends_labels_with_images_anew_each_epoch(mode):
-    assert_labels_are_blended(layers.MixUp(alpha=2), functools.partial(open_in, mode))
 
 
 def test_cut_mix():
@@ -43,20 +41,8 @@ def test_layers_move_masks_and_boxes_with_images(make, keywords):
     assert_scenes_are_moved(make(), slack=2, **keywords)
 
 
-def test_rand_augment_keeps_boxes_on_their_masks():
-    files = shards([40], make=lambda number: drawing(number * 4, (64, 64)))
-    layer = layers.RandAugment(num_ops=6, factor=0.1)
-    for inner in (layer.random_shear, layer.random_translation, layer.random_rotation):
-        inner.fill_mode = "constant"
-    dataset = parsed_tfrecords(
-        files, scene(Image()), inputs="image", label={"m": "mask", "b": "boxes"}, augment=layer, batch_size=2, seed=0
-    )
-    for _, y in dataset.as_numpy_iterator():
-        for mask, boxes, labels in zip(y["m"][..., 0], y["b"]["boxes"] * 64, y["b"]["labels"], strict=True):
-            assert set(np.unique(mask)) <= {0, *IDS}
-            for box, label in zip(boxes[labels >= 0], labels[labels >= 0], strict=True):
-                places = np.argwhere(mask == IDS[["red", "green", "blue"].index(dataset.class_names[label])])
-                assert np.all(places >= box[:2] - 3) and np.all(places <= box[2:] + 3)
+def test_rand_augment():
+    assert_rand_augment_keeps_boxes_on_masks()
 
 
 def test_cut_mix_moves_masks():

@@ -16,6 +16,7 @@ from tests.support.paths import FIXTURES
 from tests.support.processes import finish, last_json, run_python, start_python, start_workers
 from tests.support.records import write_shards
 from tests.support.resuming import CALLBACKS, VALIDATIONS, Crash, Job, assert_resumes_exactly, train
+from tests.support.shapes import drawing
 
 PROGRAM = ("-m", "tests.programs.train")
 pytestmark = pytest.mark.filterwarnings("ignore:Your input ran out")
@@ -243,13 +244,15 @@ def test_accepts_the_distributed_dataset_too(files, tmp_path):
         Resume(tmp_path, dataset.repeat())
 
 
-@pytest.mark.parametrize("mode", ["one", "mirrored", "mix"])
+@pytest.mark.parametrize("mode", ["one", "mirrored", "mix", "pictures"])
 def test_killed_twice_ends_with_identical_weights(files, tmp_path, mode):
+    if mode == "pictures":
+        files = write_shards(tmp_path / "p", [30, 13], make=lambda n: {"id": n, "x": drawing(n)["image"], "y": n % 2})
     uninterrupted = start_python(*PROGRAM, files, tmp_path / "whole", mode)
     # Saves fall after steps 4, 6 (an epoch's end), 10 and 12. The second kill comes in the save after step 12.
     for fate in [(5, "SIGKILL"), (7, "SAVING")]:
         finish(start_python(*PROGRAM, files, tmp_path / "broken", mode, *fate), status=-signal.SIGKILL)
-    resumed = last_json(run_python(*PROGRAM, files, tmp_path / "broken", mode, fresh=mode != "mirrored"))
+    resumed = last_json(run_python(*PROGRAM, files, tmp_path / "broken", mode, fresh=mode in ("one", "mix")))
     whole = last_json(finish(uninterrupted))
     assert resumed["weights"] == whole["weights"] and resumed["logs"] == whole["logs"]
     assert sorted(resumed["seen"]) == sorted(whole["seen"][(48 if mode == "mix" else 43) + 32 :])

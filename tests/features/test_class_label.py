@@ -9,7 +9,6 @@ from keras_dsops import ClassLabel, DataError, Schema, Skip, export, mix, parsed
 from keras_dsops.catalog.evidence import schema_path
 from keras_dsops.layers import ParseExample
 from tests.support.datasets import first
-from tests.support.modes import every_mode, open_in
 from tests.support.records import example, write
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:`shuffle=True` was passed")
@@ -40,15 +39,6 @@ def test_strings_integers_and_lists(file):
     assert labels(file, "tags", ClassLabel(one_hot=True), where=lambda f: f["x"] < 2) == [[1, 1], [0, 0]]
     assert labels(file, "tags", ClassLabel(["a"], one_hot=True), where=lambda f: f["x"] == 1) == [[0]]
     assert labels(file, "year", ClassLabel(of=tf.io.VarLenFeature(tf.int64))) == [[2], [1], [0]] * 2
-
-
-@every_mode
-def test_every_source(file, mode):
-    features = {"kind": ClassLabel(sorted(set(KINDS)), one_hot=True)}
-    dataset = open_in(
-        mode, file, features=features, inputs="x", label="kind", label_transform=lambda y: y * 2, shuffle=False
-    )
-    assert [y.tolist() for _, y in dataset.as_numpy_iterator()] == [(np.eye(4)[[2, 0, 3, 0, 1, 2]] * 2).tolist()]
 
 
 def test_names_reach_every_subset_the_schema_and_column(file, tmp_path):

@@ -9,10 +9,9 @@ import PIL.Image
 import pytest
 import tensorflow as tf
 
-from keras_dsops import DataError, Image, Mask, Skip, Tensor, parsed_tfrecords, verify, write_tfrecords
+from keras_dsops import Image, Mask, Skip, Tensor, parsed_tfrecords, verify, write_tfrecords
 from keras_dsops.features.headers import DECODES_WEBP, declared_sizes
 from tests.support.datasets import first, ids
-from tests.support.modes import every_mode, open_in
 from tests.support.records import sequence_example, write, write_shards
 from tests.support.samples import encoded, picture
 from tests.support.shapes import png
@@ -132,15 +131,6 @@ def test_a_value_that_does_not_decode_is_named_skipped_and_verified(tmp_path, fa
             dataset = parsed_tfrecords(files, {"value": spec}, on_error=Skip(1), **options)
     assert len(dataset) == 7 and sorted(ids(dataset)) == [*range(12), *range(13, 20)]
     assert not verify(files) and verify(files, decode={"value": spec}) == list(dataset._recipe.skipped)
-
-
-@every_mode
-@pytest.mark.parametrize("image", [Image(4), Image(4, random_crop=0.5)], ids=["plain", "cropped"])
-@pytest.mark.filterwarnings("ignore:.*so the cache keeps it encoded")
-def test_every_source_names_the_record(tmp_path, mode, image):
-    files = with_a_fault(tmp_path, GOOD, GOOD[:200])
-    with pytest.raises((DataError, tf.errors.OpError), match=r"00001-of-00002., record 5 at byte .*cannot be decoded"):
-        list(open_in(mode, files, features={"value": image}, label="id"))
 
 
 def test_the_error_is_short_inside_fit(tmp_path):

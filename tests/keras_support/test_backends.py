@@ -12,6 +12,11 @@ from examples import packed_transformer
 from keras_dsops import Bucket, Padded, distribute, export, parsed_tfrecords
 from keras_dsops.callbacks import InputMonitor, Resume
 from keras_dsops.layers import ParseExample
+from tests.support.augmenting import (
+    assert_labels_are_blended,
+    assert_rand_augment_keeps_boxes_on_masks,
+    assert_scenes_are_moved,
+)
 from tests.support.models import Regressor, assert_same_outcome, compiled, outcome
 from tests.support.records import numbered_row, shards
 from tests.support.resuming import CALLBACKS, VALIDATIONS, Job, assert_resumes_exactly
@@ -139,3 +144,9 @@ def test_several_steps_a_call_on_varying_widths(tmp_path, recwarn, keywords):
         weights.append(model.get_weights())
     assert_same_outcome(*weights)
     assert any("XLA compiles the model again" in str(each.message) for each in recwarn) == (not keywords)
+
+
+def test_augment():
+    assert_labels_are_blended(keras.layers.MixUp(alpha=2))
+    assert_scenes_are_moved([keras.layers.RandomFlip(), keras.layers.RandomTranslation(0.3, 0.3, "constant")], slack=2)
+    assert_rand_augment_keeps_boxes_on_masks()

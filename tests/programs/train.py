@@ -14,7 +14,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_dsops import distribute, mix, parsed_tfrecords
+from keras_dsops import ClassLabel, Image, distribute, mix, parsed_tfrecords
 from keras_dsops.callbacks import Resume
 from tests.support.devices import use_logical_cpus
 
@@ -22,6 +22,7 @@ files, directory, mode, *fate = sys.argv[1:]
 strategy = {
     "one": tf.distribute.get_strategy,
     "mix": tf.distribute.get_strategy,
+    "pictures": tf.distribute.get_strategy,
     "mirrored": lambda: tf.distribute.MirroredStrategy(use_logical_cpus(2)),
     "workers": tf.distribute.MultiWorkerMirroredStrategy,
 }[mode]()
@@ -39,7 +40,8 @@ class Net(keras.Model):
     def call(self, x, training=False):
         if training:
             tf.numpy_function(lambda ids: seen.extend(ids.tolist()), [x["id"]], [])
-        return self.body(x["x"], training=training)
+        values = keras.ops.reshape(keras.ops.cast(x["x"], "float32"), (-1, 192)) if mode == "pictures" else x["x"]
+        return self.body(values, training=training)
 
 
 def after_step(batch, logs):
@@ -54,18 +56,23 @@ def after_step(batch, logs):
 with strategy.scope():
     model = Net()
     model.compile(keras.optimizers.Adam(0.01), "mse", jit_compile=False)
-train = parsed_tfrecords(files, label="y", batch_size=8)
+options = {"label": "y", "batch_size": 8}
+if mode == "pictures":
+    options["features"] = {"x": Image(8, random_crop=0.5, random_flip=True), "y": ClassLabel(one_hot=True)}
+    options["inputs"] = {"id": "id", "x": "x"}
+augment = [keras.layers.RandAugment(), keras.layers.MixUp()] if mode == "pictures" else None
+train = parsed_tfrecords(files, augment=augment, **options)
 if mode == "mix":
     sides = [lambda f: f["id"] < 30, lambda f: f["id"] >= 30]
-    train = mix([parsed_tfrecords(files, label="y", batch_size=8, where=side) for side in sides], [0.7, 0.3])
-validation = parsed_tfrecords(files, label="y", batch_size=8)
+    train = mix([parsed_tfrecords(files, where=side, **options) for side in sides], [0.7, 0.3])
+validation = parsed_tfrecords(files, training=False, **options)
 callbacks = [
     keras.callbacks.LambdaCallback(on_train_batch_end=after_step),
     Resume(directory, train, save_freq=4),
     keras.callbacks.ReduceLROnPlateau(patience=1, min_delta=1000),
     keras.callbacks.EarlyStopping(patience=9, restore_best_weights=True),
 ]
-if mode not in ("one", "mix"):
+if mode in ("mirrored", "workers"):
     train, validation = distribute(train, strategy), distribute(validation, strategy)
 history = model.fit(train, validation_data=validation, validation_steps=1, epochs=3, callbacks=callbacks, verbose=0)
 digest = hashlib.sha256(b"".join(weight.tobytes() for weight in model.get_weights())).hexdigest()

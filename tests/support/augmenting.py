@@ -5,7 +5,7 @@ import numpy as np
 
 from keras_dsops import ClassLabel, Image, parsed_tfrecords
 from tests.support.records import shards
-from tests.support.shapes import assert_aligned, drawing, png, scene
+from tests.support.shapes import IDS, assert_aligned, drawing, png, scene
 
 layers = keras.layers
 SHADES = np.array([0, 100, 200])
@@ -38,3 +38,19 @@ def assert_scenes_are_moved(augment, **keywords):
     batches = list(dataset.as_numpy_iterator())
     assert sum(assert_aligned(batch, dataset.class_names, **keywords) for batch in batches) > 5
     assert any(not np.array_equal(one["mask"], other["mask"]) for one, other in zip(batches, plain, strict=True))
+
+
+def assert_rand_augment_keeps_boxes_on_masks():
+    files = shards([40], make=lambda number: drawing(number * 4, (64, 64)))
+    layer = layers.RandAugment(num_ops=6, factor=0.1)
+    for inner in (layer.random_shear, layer.random_translation, layer.random_rotation):
+        inner.fill_mode = "constant"
+    dataset = parsed_tfrecords(
+        files, scene(Image()), inputs="image", label={"m": "mask", "b": "boxes"}, augment=layer, batch_size=2, seed=0
+    )
+    for _, y in dataset.as_numpy_iterator():
+        for mask, boxes, labels in zip(y["m"][..., 0], y["b"]["boxes"] * 64, y["b"]["labels"], strict=True):
+            assert set(np.unique(mask)) <= {0, *IDS}
+            for box, label in zip(boxes[labels >= 0], labels[labels >= 0], strict=True):
+                places = np.argwhere(mask == IDS[["red", "green", "blue"].index(dataset.class_names[label])])
+                assert np.all(places >= box[:2] - 3) and np.all(places <= box[2:] + 3)

@@ -1,0 +1,47 @@
+"""Pictures and their labels, from every source."""
+
+import functools
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from keras_dsops import ClassLabel, DataError, Image, parsed_tfrecords
+from tests.support.augmenting import assert_labels_are_blended
+from tests.support.modes import every_mode, open_in
+from tests.support.records import shards, write_shards
+from tests.support.samples import encoded, picture
+from tests.support.shapes import NAMES, assert_aligned, drawing, scene
+
+
+@every_mode
+def test_scenes_are_those_of_the_default_source(mode):
+    files = shards([7, 5], make=drawing)
+    features = scene(Image(48, resize="pad", random_crop=0.4, random_flip=True, prescale=64))
+    features |= {"kinds": ClassLabel(NAMES)}
+    options = {"features": features, "shuffle": False, "training": True, "seed": 0}
+    [found], [expected] = (
+        each.as_numpy_iterator() for each in (open_in(mode, files, **options), parsed_tfrecords(files, **options))
+    )
+    assert assert_aligned(found, features["kinds"].names, slack=2.5) > 5
+    for name in ("image", "twice"):
+        np.testing.assert_allclose(found.pop(name).astype(int), expected.pop(name), atol=2 * (mode == "cached"))
+    tf.nest.map_structure(np.testing.assert_array_equal, found, expected)
+
+
+@every_mode
+def test_mix_up_blends_labels_with_images_anew_each_epoch(mode):
+    assert_labels_are_blended(keras.layers.MixUp(alpha=2), functools.partial(open_in, mode))
+
+
+@every_mode
+@pytest.mark.parametrize("image", [Image(4), Image(4, random_crop=0.5)], ids=["plain", "cropped"])
+@pytest.mark.filterwarnings("ignore:.*so the cache keeps it encoded")
+def test_every_source_names_the_record(tmp_path, mode, image):
+    good = encoded(picture(4, 4), "JPEG")
+    files = write_shards(
+        tmp_path, [7, 13], ["", "GZIP"], lambda n: {"id": n, "value": good[: 200 if n == 12 else None]}
+    )
+    with pytest.raises((DataError, tf.errors.OpError), match=r"00001-of-00002., record 5 at byte .*cannot be decoded"):
+        list(open_in(mode, files, features={"value": image}, label="id"))
