@@ -11,7 +11,8 @@ from keras_dsops.features.base import Feature
 from keras_dsops.features.boxes import BoxesFeature, from_format, in_format
 from keras_dsops.features.mask import MaskFeature
 from keras_dsops.features.picture import Picture
-from keras_dsops.internals.keras_layers import SeededLayers, layers_within
+from keras_dsops.internals.keras_boxes import boxes_following_pixels
+from keras_dsops.internals.keras_layers import SeededLayers
 from keras_dsops.messages import listing
 
 _USE_A_FUNCTION = "Pass a function of `(batch, seed)` as `augment`."
@@ -57,10 +58,10 @@ class ImageLayers:
             _at(batch, path[:-1])[path[-1]] = value
         return tuple(batch) if type(element) is tuple else batch[0]
 
-    def _run(self, data: dict[str, Any], seed: tf.Tensor, layers: Sequence[Any] | None = None) -> dict[str, Any]:
+    def _run(self, data: dict[str, Any], seed: tf.Tensor) -> dict[str, Any]:
         data = keras.tree.map_structure(lambda part: tf.cast(part, tf.float32), data)
         with SeededLayers(seed):
-            for layer in layers or self._layers:
+            for layer in self._layers:
                 data = layer(dict(data), training=True)
                 if "bounding_boxes" in data:
                     data["bounding_boxes"] = dict(data["bounding_boxes"])
@@ -99,17 +100,8 @@ class ImageLayers:
         self._refuse(keras.layers.MixUp | keras.layers.CutMix | keras.layers.AugMix, "boxes")
         corners = from_format(given["boxes"], feature.spec.format, _size_of(images))
         boxes = {"boxes": in_format(corners, "xyxy", _size_of(images)), "labels": given["labels"]}
-        every = [
-            inner for layer in self._layers for inner in layers_within(layer) if hasattr(inner, "bounding_box_format")
-        ]
-        formats = [layer.bounding_box_format for layer in every]
-        try:
-            for layer in every:  # Several of them are right only in this format.
-                layer.bounding_box_format = "xyxy"
+        with boxes_following_pixels(self._layers):
             moved = self._run({"images": images, "bounding_boxes": boxes}, seed)
-        finally:
-            for layer, format in zip(every, formats, strict=True):
-                layer.bounding_box_format = format
         size, boxes = _size_of(moved["images"]), moved["bounding_boxes"]
         corners = tf.clip_by_value(from_format(tf.cast(boxes["boxes"], tf.float32), "xyxy", size), 0, 1)
         is_seen = (

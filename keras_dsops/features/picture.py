@@ -184,7 +184,7 @@ class Picture(Encoded):
 
     @functools.cached_property
     def _decode_one(self) -> Any:
-        decode = tf.function(lambda encoded: tf.size(self.decode(encoded)), autograph=False)
+        decode = tf.function(lambda encoded: self.decode(encoded), autograph=False)
         with tf.init_scope(), tf.device("CPU"):
             return decode.get_concrete_function(tf.TensorSpec([1], tf.string))
 

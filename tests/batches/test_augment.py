@@ -34,8 +34,9 @@ def test_cut_mix():
         (lambda: layers.RandomZoom((-0.4, 0.4), fill_mode="constant"), {}),
         (lambda: layers.RandomRotation(0.2, "constant"), {"has_tight_boxes": False}),
         (lambda: layers.RandomShear(0.3, 0.3, fill_mode="constant"), {"has_tight_boxes": False}),
+        (lambda: layers.RandomPerspective(scale=0.3), {"has_tight_boxes": False}),
     ],
-    ids=["flip", "translation", "crop", "zoom", "rotation", "shear"],
+    ids=["flip", "translation", "crop", "zoom", "rotation", "shear", "perspective"],
 )
 def test_layers_move_masks_and_boxes_with_images(make, keywords):
     assert_scenes_are_moved(make(), slack=2, **keywords)
@@ -133,7 +134,7 @@ def test_beside_evaluate_export_and_resume(tmp_path):
         model.evaluate(train, verbose=0)
     export(model, tmp_path / "served", train)
     served = tf.saved_model.load(tmp_path / "served")
-    black = tf.io.encode_png(np.zeros((8, 8, 3), np.uint8)).numpy()
+    black = tf.io.encode_png(np.zeros((32, 32, 3), np.uint8)).numpy()
     assert not served.serve([example({"image": black})]).numpy().any()
     unseeded = opened(lambda batch, seed: (tf.image.random_flip_left_right(batch[0]), batch[1]))
     with pytest.warns(UserWarning, match="must draw from its seed"):

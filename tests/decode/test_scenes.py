@@ -76,7 +76,7 @@ def test_a_single_image_keeps_the_draws_of_the_first_release(tmp_path):
     assert found == RELEASED_DRAWS
 
 
-RELEASED_DRAWS = []
+RELEASED_DRAWS = ["34dd3c484cbb77a4", "56ddfb59242863ec", "0b0ff8f70acbe7ad"]
 
 
 @pytest.mark.parametrize("options", [{}, {"cache": True}, {"cache": True, "prescale": 40}])

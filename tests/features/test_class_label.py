@@ -44,7 +44,7 @@ def test_strings_integers_and_lists(file):
 def test_names_reach_every_subset_the_schema_and_column(file, tmp_path):
     options = {"inputs": "x", "label": "kind", "where": lambda f: f["kind"] != "fig"}
     train, validation = parsed_tfrecords(
-        file, {"kind": ClassLabel()}, validation_split=0.3, subset="both", sample="balanced", **options
+        file, {"kind": ClassLabel()}, validation_split=0.5, subset="both", sample="balanced", **options
     )
     assert train.class_names == validation.class_names == ["apple", "pear", "été"] == mix([train], [1]).class_names
     assert train.schema["kind"].names == ("apple", "pear", "été") and "3 classes: 'apple'" in train.describe()

@@ -14,7 +14,7 @@ SHADES = np.array([0, 100, 200])
 def shades(count=12):
     """Each image has one shade, which is its class."""
     return shards(
-        [count], make=lambda n: {"id": n, "image": png(np.full((8, 8, 3), SHADES[n % 3], np.uint8)), "y": n % 3}
+        [count], make=lambda n: {"id": n, "image": png(np.full((32, 32, 3), SHADES[n % 3], np.uint8)), "y": n % 3}
     )
 
 
@@ -25,13 +25,13 @@ def assert_labels_are_blended(layer, opened=parsed_tfrecords):
     for images, labels in epochs:
         assert images.dtype == np.uint8 and labels.max(1).min() < 0.95
         np.testing.assert_allclose(
-            images.mean((1, 2, 3)), labels @ SHADES, atol=0.51 if isinstance(layer, layers.MixUp) else 40
+            images.mean((1, 2, 3)), labels @ SHADES, atol=0.51 if isinstance(layer, layers.MixUp) else 13
         )
     assert sorted(epochs[0][1].max(1)) != sorted(epochs[1][1].max(1))
 
 
 def assert_scenes_are_moved(augment, **keywords):
-    files = shards([12], make=lambda number: drawing(number, (64, 64)))
+    files = shards([12], make=lambda number: drawing(number, (56, 80)))
     dataset, plain = (
         parsed_tfrecords(files, scene(Image()), augment=each, seed=0, batch_size=2) for each in (augment, None)
     )
@@ -41,15 +41,15 @@ def assert_scenes_are_moved(augment, **keywords):
 
 
 def assert_rand_augment_keeps_boxes_on_masks():
-    files = shards([40], make=lambda number: drawing(number * 4, (64, 64)))
-    layer = layers.RandAugment(num_ops=6, factor=0.1)
+    files = shards([40], make=lambda number: drawing(number * 4, (56, 80)))
+    layer = layers.RandAugment(num_ops=4, factor=0.2)
     for inner in (layer.random_shear, layer.random_translation, layer.random_rotation):
         inner.fill_mode = "constant"
     dataset = parsed_tfrecords(
         files, scene(Image()), inputs="image", label={"m": "mask", "b": "boxes"}, augment=layer, batch_size=2, seed=0
     )
     for _, y in dataset.as_numpy_iterator():
-        for mask, boxes, labels in zip(y["m"][..., 0], y["b"]["boxes"] * 64, y["b"]["labels"], strict=True):
+        for mask, boxes, labels in zip(y["m"][..., 0], y["b"]["boxes"] * [56, 80, 56, 80], y["b"]["labels"], strict=True):
             assert set(np.unique(mask)) <= {0, *IDS}
             for box, label in zip(boxes[labels >= 0], labels[labels >= 0], strict=True):
                 places = np.argwhere(mask == IDS[["red", "green", "blue"].index(dataset.class_names[label])])

@@ -1,0 +1,53 @@
+"""Mends how Keras's image layers move boxes, where that is not how they move pixels."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_dsops.internals.keras_layers import layers_within
+
+
+@contextlib.contextmanager
+def boxes_following_pixels(layers: Sequence[keras.Layer]) -> Iterator[None]:
+    """In this scope the layers take boxes as `"xyxy"`. Several are right only in that format."""
+    every = [inner for layer in layers for inner in layers_within(layer) if hasattr(inner, "bounding_box_format")]
+    formats = [layer.bounding_box_format for layer in every]
+    try:
+        for layer in every:
+            layer.bounding_box_format = "xyxy"
+            if isinstance(layer, keras.layers.RandomShear):
+                vars(layer)["transform_bounding_boxes"] = _sheared
+            elif isinstance(layer, keras.layers.RandAugment):
+                vars(layer)["transform_bounding_boxes"] = functools.partial(_in_drawn_order, layer)
+        yield
+    finally:
+        for layer, format in zip(every, formats, strict=True):
+            layer.bounding_box_format = format
+            vars(layer).pop("transform_bounding_boxes", None)
+
+
+def _sheared(boxes: dict[str, Any], transformation: dict[str, Any], training: bool = True) -> dict[str, Any]:
+    """Pixel `(x, y)` comes from `(x + a * y, y + b * x)`. Keras's own inverse holds only for a slight shear of a square."""
+    a, b = (tf.cast(transformation["shear_factor"][:, axis, None, None], tf.float32) for axis in (0, 1))
+    centres = tf.cast(boxes["boxes"], tf.float32) - 0.5
+    x, y = tf.gather(centres, [0, 0, 2, 2], axis=-1), tf.gather(centres, [1, 3, 1, 3], axis=-1)
+    corners = tf.math.divide_no_nan(tf.stack([x - a * y, y - b * x], -1), (1 - a * b)[..., None]) + 0.5
+    height, width = (tf.cast(side, tf.float32) for side in transformation["input_shape"][1:3])
+    moved = tf.concat([tf.reduce_min(corners, -2), tf.reduce_max(corners, -2)], -1)
+    return {**boxes, "boxes": tf.cast(tf.clip_by_value(moved, 0, [width, height] * 2), boxes["boxes"].dtype)}
+
+
+def _in_drawn_order(
+    layer: keras.layers.RandAugment, boxes: dict[str, Any], transformation: dict[str, Any], training: bool = True
+) -> dict[str, Any]:
+    """Keras moves boxes by each drawn operation once, in a fixed order, but pixels as often and as they were drawn."""
+    for step in range(layer.num_ops):
+        for number, (name, own) in enumerate(transformation["transforms"].items()):
+            moved = getattr(layer, name).transform_bounding_boxes(dict(boxes), own)
+            is_drawn = transformation["layer_idxes"][step] == number
+            boxes = {key: tf.where(is_drawn, tf.cast(moved[key], old.dtype), old) for key, old in boxes.items()}
+    return boxes
