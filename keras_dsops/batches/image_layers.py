@@ -1,7 +1,8 @@
 """Gives Keras's image layers the dict that they expect, and puts what they return back into the element."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
@@ -11,12 +12,22 @@ from keras_dsops.features.base import Feature
 from keras_dsops.features.boxes import BoxesFeature, from_format, in_format
 from keras_dsops.features.mask import MaskFeature
 from keras_dsops.features.picture import Picture
-from keras_dsops.internals.keras_boxes import boxes_following_pixels
+from keras_dsops.internals.keras_images import mended
 from keras_dsops.internals.keras_layers import SeededLayers
 from keras_dsops.messages import listing
 
+MIXING: tuple[type, ...] = (keras.layers.MixUp, keras.layers.CutMix)
 _USE_A_FUNCTION = "Pass a function of `(batch, seed)` as `augment`."
 Path = tuple[Any, ...]
+
+
+class _Part(NamedTuple):
+    """What lies at `path` in the element, as the layers take it under `key`. `restore` gets the dict that they give."""
+
+    path: Path
+    key: str
+    value: Any
+    restore: Callable[[dict[str, Any]], Any]
 
 
 class ImageLayers:
@@ -47,20 +58,24 @@ class ImageLayers:
     def __call__(self, element: Any, seed: tf.Tensor) -> Any:
         batch = keras.tree.map_structure(lambda part: part, list(element) if type(element) is tuple else [element])
         images, placed = _at(batch, self._image), [self._image, *self._followers, *self._boxes]
-        labels = [path for path, _ in keras.tree.flatten_with_path(batch[:2]) if path[0] == 1]
-        # The seed is the same in each call, so each part is moved in the same way.
-        changes = {path: self._picture(images, path, _at(batch, path), seed) for path in self._followers}
-        changes |= {path: self._moved_boxes(images, self._boxes[path], _at(batch, path), seed) for path in self._boxes}
-        for path in (path for path in labels if not any(path[: len(own)] == own for own in placed)):
-            changes[path] = self._label(images, _at(batch, path), seed)
-        changes[self._image] = _as_type_of(images, self._run({"images": images}, seed)["images"])
-        for path, value in changes.items():
-            _at(batch, path[:-1])[path[-1]] = value
+        parts = [self._picture(images, path, _at(batch, path)) for path in (self._image, *self._followers)]
+        parts += [self._box_part(images, path, _at(batch, path)) for path in self._boxes]
+        if any(isinstance(layer, MIXING) for layer in self._layers):  # No other layer changes a label.
+            labels = [path for path, _ in keras.tree.flatten_with_path(batch[:2]) if path[0] == 1]
+            unplaced = [path for path in labels if not any(path[: len(own)] == own for own in placed)]
+            parts += [_label_part(path, _at(batch, path)) for path in unplaced]
+        # A call takes one part of each kind. The seed is the same in all calls, so all parts are moved alike.
+        by_key = {key: [part for part in parts if part.key == key] for key in dict.fromkeys(part.key for part in parts)}
+        for together in itertools.zip_longest(*by_key.values()):
+            given = [part for part in together if part]
+            result = self._run({"images": images} | {part.key: part.value for part in given}, seed)
+            for part in given:
+                _at(batch, part.path[:-1])[part.path[-1]] = part.restore(result)
         return tuple(batch) if type(element) is tuple else batch[0]
 
     def _run(self, data: dict[str, Any], seed: tf.Tensor) -> dict[str, Any]:
         data = keras.tree.map_structure(lambda part: tf.cast(part, tf.float32), data)
-        with SeededLayers(seed):
+        with SeededLayers(seed), mended(self._layers):
             for layer in self._layers:
                 data = layer(dict(data), training=True)
                 if "bounding_boxes" in data:
@@ -71,48 +86,50 @@ class ImageLayers:
 
     def _refuse(self, kinds: Any, part: str) -> None:
         if found := [layer for layer in self._layers if isinstance(layer, kinds)]:
-            raise ValueError(f"`{type(found[0]).__name__}` blends images, which it cannot do to {part}. Leave it out.")
-
-    def _picture(self, images: tf.Tensor, path: Path, picture: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
-        if picture.shape[1:3] != images.shape[1:3]:
-            raise ValueError(f"Layers move pixels, so {self._pictures[path].name!r} needs the `size` of its image.")
-        if not isinstance(self._pictures[path], MaskFeature):
-            return _as_type_of(picture, self._run({"images": picture}, seed)["images"])
-        self._refuse(keras.layers.MixUp | keras.layers.AugMix, "a mask")
-        return _as_type_of(
-            picture, self._run({"images": images, "segmentation_masks": picture}, seed)["segmentation_masks"]
-        )
-
-    def _label(self, images: tf.Tensor, label: Any, seed: tf.Tensor) -> Any:
-        """Only layers that mix images change it."""
-        if not any(isinstance(layer, keras.layers.MixUp | keras.layers.CutMix) for layer in self._layers):
-            return label
-        if not (isinstance(label, tf.Tensor) and label.dtype.is_floating and label.shape[1:].is_fully_defined()):
             raise ValueError(
-                "`MixUp` and `CutMix` blend labels, so those must be floats of one shape, not class numbers. Give the "
-                "label the spec `ClassLabel(one_hot=True)`, and use a loss that is not sparse."
+                f"`{type(found[0]).__name__}` changes images in a way that {part} cannot follow. Leave it out."
             )
-        vectors = tf.reshape(label, [-1, label.shape[1:].num_elements()])
-        mixed = self._run({"images": images, "labels": vectors}, seed)["labels"]
-        return tf.ensure_shape(tf.reshape(tf.cast(mixed, label.dtype), tf.shape(label)), label.shape)
 
-    def _moved_boxes(self, images: tf.Tensor, feature: BoxesFeature, given: Any, seed: tf.Tensor) -> Any:
-        self._refuse(keras.layers.MixUp | keras.layers.CutMix | keras.layers.AugMix, "boxes")
-        corners = from_format(given["boxes"], feature.spec.format, _size_of(images))
-        boxes = {"boxes": in_format(corners, "xyxy", _size_of(images)), "labels": given["labels"]}
-        with boxes_following_pixels(self._layers):
-            moved = self._run({"images": images, "bounding_boxes": boxes}, seed)
-        size, boxes = _size_of(moved["images"]), moved["bounding_boxes"]
-        corners = tf.clip_by_value(from_format(tf.cast(boxes["boxes"], tf.float32), "xyxy", size), 0, 1)
-        is_seen = (
-            (given["labels"] >= 0) & (boxes["labels"] >= 0) & tf.reduce_all(corners[..., 2:] > corners[..., :2], -1)
+    def _picture(self, images: tf.Tensor, path: Path, picture: tf.Tensor) -> _Part:
+        if path != self._image and picture.shape[1:3] != images.shape[1:3]:
+            raise ValueError(f"Layers move pixels, so {self._pictures[path].name!r} needs the `size` of its image.")
+        is_mask = path != self._image and isinstance(self._pictures[path], MaskFeature)
+        if is_mask:
+            self._refuse(keras.layers.MixUp | keras.layers.AugMix, "a mask")
+        key = "segmentation_masks" if is_mask else "images"
+        return _Part(path, key, picture, lambda result: _as_type_of(picture, result[key]))
+
+    def _box_part(self, images: tf.Tensor, path: Path, given: Any) -> _Part:
+        self._refuse((*MIXING, keras.layers.AugMix, keras.layers.RandomElasticTransform), "boxes")
+        format = self._boxes[path].spec.format
+
+        def restore(result: dict[str, Any]) -> dict[str, tf.Tensor]:
+            size, moved = _size_of(result["images"]), result["bounding_boxes"]
+            corners = tf.clip_by_value(from_format(tf.cast(moved["boxes"], tf.float32), "xyxy", size), 0, 1)
+            has_area = tf.reduce_all(corners[..., 2:] > corners[..., :2], -1)
+            is_seen = (given["labels"] >= 0) & (moved["labels"] >= 0) & has_area
+            kept = {
+                "boxes": tf.where(is_seen[..., None], in_format(corners, format, size), -1.0),
+                "labels": tf.where(is_seen, given["labels"], -1),
+            }
+            order = tf.argsort(tf.cast(~is_seen, tf.int32), stable=True)
+            return {key: tf.ensure_shape(tf.gather(kept[key], order, batch_dims=1), given[key].shape) for key in kept}
+
+        in_pixels = in_format(from_format(given["boxes"], format, _size_of(images)), "xyxy", _size_of(images))
+        return _Part(path, "bounding_boxes", {"boxes": in_pixels, "labels": given["labels"]}, restore)
+
+
+def _label_part(path: Path, label: Any) -> _Part:
+    if not (isinstance(label, tf.Tensor) and label.dtype.is_floating and label.shape[1:].is_fully_defined()):
+        raise ValueError(
+            "`MixUp` and `CutMix` blend labels, so those must be floats of one shape, not class numbers. Give the "
+            "label the spec `ClassLabel(one_hot=True)`, and use a loss that is not sparse."
         )
-        kept = {
-            "boxes": tf.where(is_seen[..., None], in_format(corners, feature.spec.format, size), -1.0),
-            "labels": tf.where(is_seen, given["labels"], -1),
-        }
-        order = tf.argsort(tf.cast(~is_seen, tf.int32), stable=True)
-        return {name: tf.ensure_shape(tf.gather(kept[name], order, batch_dims=1), given[name].shape) for name in kept}
+
+    def restore(result: dict[str, Any]) -> tf.Tensor:
+        return tf.ensure_shape(tf.reshape(tf.cast(result["labels"], label.dtype), tf.shape(label)), label.shape)
+
+    return _Part(path, "labels", tf.reshape(label, [-1, label.shape[1:].num_elements()]), restore)
 
 
 def _steps_of(layer: Any) -> list[Any]:

@@ -87,8 +87,10 @@ class ServiceSource(Source[WindowPlan]):
             encoder = WindowEncoder(self._files.layout, self._fingerprints, reading.chunking.batches)
             try:
                 yield from trainer.receive(reading, encoder, epoch, first_step)
-            except tf.errors.InvalidArgumentError:  # A worker cannot say which record it failed to decode.
-                if (judges := judges_of(reading.parser.features)) and (fault := first_undecodable(self.shards, judges)):
+            except (ValueError, tf.errors.OpError) as error:  # A worker cannot say which record it failed to decode.
+                judges = judges_of(reading.parser.features)
+                is_about_values = isinstance(error.__cause__ or error, tf.errors.InvalidArgumentError)
+                if judges and is_about_values and (fault := first_undecodable(self.shards, judges)):
                     raise fault.error() from None
                 raise
 

@@ -65,7 +65,7 @@ def _raise_unless_fault(error: Exception, address: str, paths: set[str]) -> None
             f"under the same paths as this process. {error}"
         )
     if not isinstance(error, (tf.errors.OutOfRangeError, *_FAULTS)):
-        raise ValueError(f"A worker of the tf.data service at {address!r} failed: {error}")
+        raise ValueError(f"A worker of the tf.data service at {address!r} failed: {error}") from error
 
 
 class _Receiver:

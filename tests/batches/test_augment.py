@@ -105,8 +105,8 @@ def test_labels_may_be_encoded_first_and_images_be_raw():
     ("features", "keywords", "message"),
     [
         ({"image": Image(8)}, {"label": "id", "augment": layers.MixUp()}, r"ClassLabel\(one_hot=True\)"),
-        (scene(Image(8)), {"inputs": "image", "label": "mask", "augment": layers.MixUp()}, "cannot do to a mask"),
-        (scene(Image(8)), {"inputs": "image", "label": "boxes", "augment": layers.CutMix()}, "cannot do to boxes"),
+        (scene(Image(8)), {"inputs": "image", "label": "mask", "augment": layers.MixUp()}, "a mask cannot follow"),
+        (scene(Image(8)), {"inputs": "image", "label": "boxes", "augment": layers.CutMix()}, "boxes cannot follow"),
         ({"image": Image(8), "twice": Image(8)}, {"augment": layers.RandomFlip()}, "found 'image', 'twice'"),
         (None, {"inputs": "id", "augment": layers.RandomFlip()}, "found none"),
         ({"image": Image(8)}, {"augment": layers.Rescaling(1)}, "belongs in `transform`"),

@@ -12,6 +12,7 @@ from keras.src.trainers import data_adapters
 
 import keras_dsops
 from keras_dsops import internals
+from keras_dsops.internals.keras_images import mended
 from keras_dsops.keras_support import checks
 from keras_dsops.ops import stages
 from tests.support.datasets import graph_nodes
@@ -219,3 +220,11 @@ def test_the_stages_of_a_stock_dataset_can_be_inspected():
     assert list(map(internals.shuffles_anew, steps)) == [False, True, False, False]
     [function] = internals.functions_of(dataset)
     assert "Abs" in [node.op for node in function.graph.as_graph_def().node]
+
+
+def test_equalization_is_mended_with_the_same_result_and_then_restored():
+    images, layer = np.random.default_rng(0).uniform(-3, 200, (2, 9, 9, 1)), keras.layers.Equalization(bins=64)
+    with mended([layer]):
+        traced = tf.function(layer.call).get_concrete_function(tf.TensorSpec(images.shape))
+    assert len(traced.graph.get_operations()) < 2 * 64 and "_custom_histogram_fixed_width" not in vars(layer)
+    assert np.array_equal(traced(tf.constant(images, tf.float32)), layer(images))

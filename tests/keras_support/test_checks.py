@@ -134,7 +134,7 @@ def test_a_forgotten_label_and_a_string_label(tmp_path):
     with pytest.raises(ValueError, match=r"only inputs.*label="):
         model.fit(parsed_tfrecords(file, inputs="x"))
     dataset = parsed_tfrecords(file, inputs="x", label="kind", shuffle=False)
-    with pytest.raises(ValueError, match=r"label that is a string.*StringLookup"):
+    with pytest.raises(ValueError, match=r"label that is a string.*ClassLabel"):
         model.fit(dataset)
     classes = dataset.adapt(layers.StringLookup(num_oov_indices=0), "kind")
     numbered = dataset.map(lambda x, y, *rest: (x, classes(y), *rest))

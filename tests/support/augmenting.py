@@ -19,7 +19,7 @@ def shades(count=12):
 
 
 def assert_labels_are_blended(layer, opened=parsed_tfrecords):
-    features = {"image": Image(), "y": ClassLabel(one_hot=True)}
+    features = {"image": Image(), "y": ClassLabel(range(3), one_hot=True)}
     dataset = opened(shades(), features=features, inputs="image", label="y", augment=layer, seed=0)
     epochs = [next(dataset.as_numpy_iterator()) for _ in range(2)]
     for images, labels in epochs:
@@ -42,14 +42,16 @@ def assert_scenes_are_moved(augment, **keywords):
 
 def assert_rand_augment_keeps_boxes_on_masks():
     files = shards([40], make=lambda number: drawing(number * 4, (56, 80)))
-    layer = layers.RandAugment(num_ops=4, factor=0.2)
+    layer = layers.RandAugment(num_ops=2, factor=0.25)
     for inner in (layer.random_shear, layer.random_translation, layer.random_rotation):
         inner.fill_mode = "constant"
     dataset = parsed_tfrecords(
         files, scene(Image()), inputs="image", label={"m": "mask", "b": "boxes"}, augment=layer, batch_size=2, seed=0
     )
     for _, y in dataset.as_numpy_iterator():
-        for mask, boxes, labels in zip(y["m"][..., 0], y["b"]["boxes"] * [56, 80, 56, 80], y["b"]["labels"], strict=True):
+        for mask, boxes, labels in zip(
+            y["m"][..., 0], y["b"]["boxes"] * [56, 80, 56, 80], y["b"]["labels"], strict=True
+        ):
             assert set(np.unique(mask)) <= {0, *IDS}
             for box, label in zip(boxes[labels >= 0], labels[labels >= 0], strict=True):
                 places = np.argwhere(mask == IDS[["red", "green", "blue"].index(dataset.class_names[label])])

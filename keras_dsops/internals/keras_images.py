@@ -1,4 +1,4 @@
-"""Mends how Keras's image layers move boxes, where that is not how they move pixels."""
+"""Mends Keras's image layers while they are traced: boxes that would not follow the pixels, and a slow histogram."""
 
 import contextlib
 import functools
@@ -12,26 +12,40 @@ from keras_dsops.internals.keras_layers import layers_within
 
 
 @contextlib.contextmanager
-def boxes_following_pixels(layers: Sequence[keras.Layer]) -> Iterator[None]:
+def mended(layers: Sequence[keras.Layer]) -> Iterator[None]:
     """In this scope the layers take boxes as `"xyxy"`. Several are right only in that format."""
     every = [inner for layer in layers for inner in layers_within(layer) if hasattr(inner, "bounding_box_format")]
     formats = [layer.bounding_box_format for layer in every]
     try:
         for layer in every:
-            layer.bounding_box_format = "xyxy"
-            if isinstance(layer, keras.layers.RandomShear):
-                vars(layer)["transform_bounding_boxes"] = _sheared
-            elif isinstance(layer, keras.layers.RandAugment):
-                vars(layer)["transform_bounding_boxes"] = functools.partial(_in_drawn_order, layer)
+            vars(layer).update(_mends_for(layer), bounding_box_format="xyxy")
         yield
     finally:
         for layer, format in zip(every, formats, strict=True):
             layer.bounding_box_format = format
-            vars(layer).pop("transform_bounding_boxes", None)
+            for method in _mends_for(layer):
+                vars(layer).pop(method, None)
+
+
+def _mends_for(layer: keras.Layer) -> dict[str, Any]:
+    """A subclass keeps its own methods."""
+    mends: dict[type, dict[str, Any]] = {
+        keras.layers.RandomShear: {"transform_bounding_boxes": _sheared},
+        keras.layers.RandAugment: {"transform_bounding_boxes": functools.partial(_in_drawn_order, layer)},
+        keras.layers.Equalization: {"_custom_histogram_fixed_width": _histogram},
+    }
+    return mends.get(type(layer), {})
+
+
+def _histogram(values: tf.Tensor, value_range: tuple[float, float], nbins: int) -> tf.Tensor:
+    """The same counts as Keras's, which has a pass over the batch for each bin, and takes seconds to trace."""
+    low, high = value_range
+    bins = tf.cast((tf.cast(values, tf.float32) - low) * (nbins - 1) / (high - low), tf.int32)
+    return tf.ensure_shape(tf.math.bincount(tf.clip_by_value(bins, 0, nbins - 1), None, nbins, nbins), [nbins])
 
 
 def _sheared(boxes: dict[str, Any], transformation: dict[str, Any], training: bool = True) -> dict[str, Any]:
-    """Pixel `(x, y)` comes from `(x + a * y, y + b * x)`. Keras's own inverse holds only for a slight shear of a square."""
+    """Pixel `(x, y)` comes from `(x + a * y, y + b * x)`. Keras's inverse fits only slight shears of squares."""
     a, b = (tf.cast(transformation["shear_factor"][:, axis, None, None], tf.float32) for axis in (0, 1))
     centres = tf.cast(boxes["boxes"], tf.float32) - 0.5
     x, y = tf.gather(centres, [0, 0, 2, 2], axis=-1), tf.gather(centres, [1, 3, 1, 3], axis=-1)
