@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 import tensorflow_datasets as tfds
 
-from keras_dsops import Bucket, Image, Pack, Schema, from_tfds, mix
+from keras_dsops import Bucket, ClassLabel, Image, Pack, Schema, from_tfds, mix
 from keras_dsops.records import framing
 from tests.support.datasets import ids
 from tests.support.paths import CORPUS, needs_corpus
@@ -160,6 +160,8 @@ def test_names_lists_and_supervised_keys(builder):
     train, test = from_tfds("everything", ["train", "test"], features={"photo": Image(4)}, **options)
     assert (len(train), test.num_records, train.class_names) == (2, 7, ["cat", "dog"])
     assert [part.shape for part in next(iter(test))] == [(7, 4, 4, 3), (7,)]
+    label = from_tfds("everything", "test", features={"photo": Image(4), "label": ClassLabel(one_hot=True)}, **options)
+    assert label.schema["label"].names == ("cat", "dog") and label.element_spec[1].shape == [None, 2]
     assert from_tfds("everything", **options).keys() == {"train", "test"}
 
 
