@@ -1,14 +1,18 @@
 """What users read: errors, warnings and progress."""
 
+import base64
 import contextlib
 import difflib
 import inspect
 import itertools
+import math
 import numbers
 import time
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any
 
+import numpy as np
 from rich.console import Console
 from rich.progress import Progress
 
@@ -32,6 +36,27 @@ def listing(names: Collection[object], limit: int = 12) -> str:
 
 def printable(text: str) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{('es' if noun.endswith('x') else 's') * (count != 1)}"
+
+
+def text_of(data: bytes) -> str:
+    return data.decode(errors="backslashreplace")
+
+
+def json_value(value: Any, dtype: str) -> Any:
+    """JSON has no bytes, NaN or infinity. A float32 gets no more digits than it has."""
+    if isinstance(value, float):
+        exact = value if dtype == "float64" else float(str(np.float32(value)))
+        return exact if math.isfinite(value) else {"float": str(value)}
+    if not isinstance(value, bytes):
+        return value
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        return {"base64": base64.b64encode(value).decode()}
 
 
 def close_matches(name: str, known: Iterable[str], cutoff: float = 0.6) -> list[str]:

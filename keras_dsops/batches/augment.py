@@ -49,9 +49,9 @@ class Augment:
 
     def __init__(self, given: Any, roles: Roles, features: Sequence[Feature], first: Transform | None) -> None:
         layers = [given] if isinstance(given, keras.Layer) else given
-        self._are_layers, self._first = isinstance(layers, list | tuple), first
+        self.given, self.first = given, first
         self._function: Callable[[Any, tf.Tensor], Any] = (
-            ImageLayers(layers, roles, {feature.name: feature for feature in features}) if self._are_layers else given
+            ImageLayers(layers, roles, {feature.name: feature for feature in features}) if isinstance(layers, list | tuple) else given
         )
         self.has_state = False  # Known once it has been traced.
 
@@ -60,7 +60,7 @@ class Augment:
         # After `(x, y, w)` there may be the marks of real rows.
         batch, marks = (element[:3], element[3:]) if type(element) is tuple else (element, ())
         with SeededLayers(tf.random.fold_in(seed, 2, alg="philox")):
-            batch = self._first.of_element(*batch) if self._first else batch
+            batch = self.first.of_element(*batch) if self.first else batch
             changed = self._function(batch, seed)
         if type(batch) is not tuple:
             return changed

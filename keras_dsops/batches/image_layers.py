@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from keras_dsops.batches.roles import Roles, Selector
+from keras_dsops.batches.roles import Path, Roles
 from keras_dsops.features.base import Feature
 from keras_dsops.features.boxes import BoxesFeature, from_format, in_format
 from keras_dsops.features.mask import MaskFeature
@@ -18,7 +18,6 @@ from keras_dsops.messages import listing
 
 MIXING: tuple[type, ...] = (keras.layers.MixUp, keras.layers.CutMix)
 _USE_A_FUNCTION = "Pass a function of `(batch, seed)` as `augment`."
-Path = tuple[Any, ...]
 
 
 class _Part(NamedTuple):
@@ -35,7 +34,7 @@ class ImageLayers:
 
     def __init__(self, layers: Sequence[keras.Layer], roles: Roles, features: Mapping[str, Feature]) -> None:
         self._layers = [inner for layer in layers for inner in _steps_of(layer)]
-        parts = {path: features[name] for path, name in _paths_of(roles).items()}
+        parts = {path: features[name] for path, name in roles.paths().items()}
         self._pictures = {path: each.decoder for path, each in parts.items() if isinstance(each.decoder, Picture)}
         self._boxes = {path: each for path, each in parts.items() if isinstance(each, BoxesFeature)}
         if clips := [parts[path].name for path in self._pictures if parts[path].list_length]:
@@ -141,17 +140,6 @@ def _steps_of(layer: Any) -> list[Any]:
             f"that all data needs belongs in `transform`. Or else: {_USE_A_FUNCTION}"
         )
     return [layer]
-
-
-def _paths_of(roles: Roles) -> dict[Path, str]:
-    """Where in `[x, y]` each feature lies that stands alone."""
-
-    def within(selector: Selector | None, path: Path) -> dict[Path, str]:
-        if isinstance(selector, Mapping):
-            return {(*path, key): name for key, name in selector.items() if isinstance(name, str)}
-        return {path: selector} if isinstance(selector, str) else {}
-
-    return within(roles.inputs, (0,)) | within(roles.label, (1,)) | within(roles.sample_weight, (2,))
 
 
 def _has_two_sides(feature: Feature) -> bool:

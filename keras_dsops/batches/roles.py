@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 Selector = str | Sequence[str] | Mapping[str, str | Sequence[str]]
+Path = tuple[Any, ...]  # The keys that lead to a part of `[x, y, w]`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,6 +20,20 @@ class Roles:
         """`(x,)`, `(x, y)` or `(x, y, w)`."""
         selectors = (self.inputs, self.label, self.sample_weight)
         return tuple(select(selector, features) for selector in selectors if selector is not None)
+
+    def parts(self) -> dict[Path, str | Sequence[str]]:
+        """The name, or the names side by side, that each part is made of."""
+        parts: dict[Path, Any] = {}
+        for role, selector in enumerate((self.inputs, self.label, self.sample_weight)):
+            if isinstance(selector, Mapping):
+                parts |= {(role, key): part for key, part in selector.items()}
+            elif selector is not None:
+                parts[role,] = selector
+        return parts
+
+    def paths(self) -> dict[Path, str]:
+        """Where each feature lies that stands alone."""
+        return {path: part for path, part in self.parts().items() if isinstance(part, str)}
 
 
 def names_in(selector: object, argument: str, nested: bool = False) -> list[str]:

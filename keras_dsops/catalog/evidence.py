@@ -37,7 +37,7 @@ def gather_evidence(shards: Sequence[Shard], stored: Schema | None = None) -> Ev
     return Evidence(
         Survey.total(shard.survey for shard in shards),
         all(shard.is_surveyed for shard in shards),
-        _stored_schema(shards) if stored is None else stored,
+        stored_schema([shard.path for shard in shards]) if stored is None else stored,
         stored is not None,
         stored_bytes,
         describe_files(shards),
@@ -55,10 +55,10 @@ def _stored_bytes(path: str, key: str) -> Iterator[tuple[bytes, str]]:
                         break
 
 
-def _stored_schema(shards: Sequence[Shard]) -> Schema:
+def stored_schema(files: Sequence[str]) -> Schema:
     """Joins the schemas that `write_tfrecords` left beside the files."""
     versions: dict[str, list[Any]] = {}
-    paths = list(dict.fromkeys(schema_path(shard.path) for shard in shards))
+    paths = list(dict.fromkeys(map(schema_path, files)))
     storage.look_up(paths)
     for schema in for_each_file(_schema_at, paths):
         for name, feature in schema.items():

@@ -1,9 +1,7 @@
 """`keras-dsops head`."""
 
 import argparse
-import base64
 import itertools
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,14 +10,14 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 from rich.console import Console
 
+from keras_dsops.catalog.evidence import stored_schema
 from keras_dsops.catalog.faults import misfits_in_run
-from keras_dsops.cli.output import counted, line, table
-from keras_dsops.features.headers import image_format
-from keras_dsops.messages import DataError
+from keras_dsops.cli.output import brief, line, table
+from keras_dsops.decode.written import as_written
+from keras_dsops.features.tensor import LIST_ENCODINGS
+from keras_dsops.messages import DataError, json_value
 from keras_dsops.records import framing, naming, wire
-
-_VALUES_SHOWN = 8
-_CHARACTERS_SHOWN = 60
+from keras_dsops.schema.schema import describe, features_of
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -28,6 +26,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _records(path: str) -> Iterator[dict[str, Any]]:
+    stored = stored_schema([path])
+    types = {feature.name: " ".join(describe(feature)[:2]) for feature in features_of(stored)}
     for run in framing.scan(path, 2**16):
         if isinstance(run, framing.Damage):
             raise DataError(str(run))
@@ -46,44 +46,25 @@ def _records(path: str) -> Iterator[dict[str, Any]]:
             yield {
                 "path": path,
                 "record": run.first + row,
-                "features": {name: _values(feature) for name, feature in sorted(proto.context.feature.items())},
+                "features": {n: _values(each, stored.get(n)) for n, each in sorted(proto.context.feature.items())},
                 "feature_lists": {name: [_values(step) for step in steps.feature] for name, steps in lists},
+                "written_as": types,
             }
 
 
-def _values(feature: tf.train.Feature) -> list[Any]:
-    kind = feature.WhichOneof("kind")
-    return [_json_value(value) for value in getattr(feature, kind).value] if kind else []
-
-
-def _json_value(value: bytes | float) -> Any:
-    if isinstance(value, float):
-        return float(str(np.float32(value))) if math.isfinite(value) else {"float": str(value)}
-    if not isinstance(value, bytes):
-        return value
-    try:
-        return value.decode()
-    except UnicodeDecodeError:
-        return {"base64": base64.b64encode(value).decode()}
+def _values(feature: tf.train.Feature, written: Any = None) -> list[Any]:
+    if not (kind := feature.WhichOneof("kind")):
+        return []
+    dtype, values = LIST_ENCODINGS[kind].name, list(getattr(feature, kind).value)
+    if decoded := as_written(written, dtype, np.array([len(values)]), values if dtype == "string" else np.array(values, dtype)):
+        dtype, values = decoded[0], decoded[2].tolist()
+    return [json_value(value, dtype) for value in values]
 
 
 def show(result: dict[str, Any], console: Console) -> None:
     for record in result["records"]:
         line(console, f"{record['path']}, record {record['record']}", "bold")
-        values = record["features"] | record["feature_lists"]
-        console.print(
-            table(["feature", "values"], [(name, _brief(items) or "(none)") for name, items in values.items()])
-        )
+        values, types = record["features"] | record["feature_lists"], record["written_as"]
+        rows = [(name, *[types.get(name, "")] * bool(types), brief(items) or "(none)") for name, items in values.items()]
+        console.print(table(["feature", *["written as"] * bool(types), "values"], rows))
         line(console)
-
-
-def _brief(value: Any) -> str:
-    if isinstance(value, list):
-        shown = [f"[{_brief(item)}]" if isinstance(item, list) else _brief(item) for item in value[:_VALUES_SHOWN]]
-        return ", ".join(shown) + (f", ... ({len(value):,} in all)" if len(value) > _VALUES_SHOWN else "")
-    if isinstance(value, dict) and "base64" in value:
-        data = base64.b64decode(value["base64"])
-        return f"<{image_format(data) or 'binary'}, {counted(len(data), 'byte')}>"
-    if isinstance(value, str):
-        return repr(value[:_CHARACTERS_SHOWN]) + "..." * (len(value) > _CHARACTERS_SHOWN)
-    return value["float"] if isinstance(value, dict) else str(value)

@@ -7,7 +7,8 @@ from rich.console import Console
 
 from keras_dsops import storage
 from keras_dsops.catalog.indexing import build_index
-from keras_dsops.cli.output import counted, line
+from keras_dsops.cli.output import line
+from keras_dsops.messages import counted
 from keras_dsops.records import index_store, naming
 
 

@@ -2,7 +2,7 @@
 
 import argparse
 import os
-import re
+from collections.abc import Sequence
 from typing import Any
 
 from rich.console import Console
@@ -11,50 +11,96 @@ from rich.filesize import decimal
 from keras_dsops import storage
 from keras_dsops.catalog import faults, indexing, shards
 from keras_dsops.catalog.evidence import gather_evidence
-from keras_dsops.cli.output import counted, line, show_damage, table
-from keras_dsops.features.headers import image_format
-from keras_dsops.features.image import Image
+from keras_dsops.cli.output import line, show_call, show_damage, table
+from keras_dsops.features.class_label import ClassLabel
+from keras_dsops.features.headers import image_format, sizes_or_none
 from keras_dsops.features.kinds import feature_of
+from keras_dsops.features.tensor import is_tensor_proto
 from keras_dsops.kernels.layouts import UNSET
-from keras_dsops.messages import DataError
+from keras_dsops.messages import counted, listing
 from keras_dsops.records import framing, naming, wire
+from keras_dsops.records.splits import is_training_split, splits_in
 from keras_dsops.schema.inference import Evidence
 from keras_dsops.schema.schema import describe
+from keras_dsops.suggesting.call import Call, Code
+from keras_dsops.suggesting.inputs import suggested_call
 
 _FILES_SHOWN = 10
-_LABEL_NAME = re.compile(r"(.*[/_])?(labels?|target|class|y)", re.IGNORECASE)
+_SPLITS_SHOWN = 12
+
+
+def run(arguments: argparse.Namespace) -> dict[str, Any]:
+    return inspect(arguments.files, arguments.label)
 
 
 @storage.listing_once()
-def run(arguments: argparse.Namespace) -> dict[str, Any]:
-    files = naming.resolve(arguments.files)
-    opened = shards.open_shards(files, indexing.find_indexes(files, "auto"))
-    for foreign in filter(None, map(faults.foreign_file, opened)):
-        raise foreign.error()
-    evidence = gather_evidence(opened)
-    features = {name: _feature(evidence, name) for name in evidence.survey.names}
-    non_examples = [fault for shard in opened for _, fault in faults.misfits_in_file(shard, [])]
+def inspect(entries: Sequence[str], label: str | None = None, as_one_set: bool = False) -> dict[str, Any]:
+    """Of several splits, `features`, `call` and `notes` are the first's, which is for training if one is."""
+    entries = [name if storage.is_local(name) else storage.normalise(name) for name in entries]
+    is_directory = len(entries) == 1 and storage.is_directory(storage.normalise(entries[0]))
+    splits = splits_in(storage.normalise(entries[0])) if is_directory and not as_one_set else {}
+    if not splits.keys() - {""}:
+        return _split(entries[0] if len(entries) == 1 else entries, naming.resolve(entries), label)[0] | {"splits": {}}
+    reports, first = dict[str, dict[str, Any]](), None
+    for name in sorted(splits, key=lambda name: not is_training_split(name)):
+        files, paths = splits[name]
+        reports[name], call = _split(files, naming.resolve(paths), label, first)
+        first = first or call
+    own = list(reports.values())
+    counts = {key: [each[key] for each in own] for key in ("records", "records_surveyed", "other_records")}
     return {
-        "files": [
-            {
-                "path": shard.path,
-                "bytes": shard.size,
-                "compression": (shard.index.compression if shard.index else framing.detect_compression(shard.path))
-                or None,
-                "records": shard.survey.records if shard.is_surveyed else None,
-            }
-            for shard in opened
-        ],
-        "records": evidence.survey.records if evidence.is_exact else None,
-        "records_surveyed": evidence.survey.records,
-        "features": features,
-        "damage": [vars(fault) for fault in [*(fault for shard in opened for fault in shard.damage), *non_examples]],
-        "call": _call(
-            [name if storage.is_local(name) else storage.normalise(name) for name in arguments.files], features
-        )
-        if features
-        else None,
+        **own[0],
+        **{key: None if None in each else sum(each) for key, each in counts.items()},
+        **{key: [item for each in own for item in each[key]] for key in ("files", "damage")},
+        "splits": reports,
     }
+
+
+def _split(
+    files: str | list[str], paths: list[str], label: str | None, first: Call | None = None
+) -> tuple[dict[str, Any], Call | None]:
+    """A later split is read as the `first` is, so that one model fits both."""
+    opened = shards.open_shards(paths, indexing.find_indexes(paths, "auto"))
+    foreign = [faults.foreign_file(shard) for shard in opened]
+    readable = [shard for shard, fault in zip(opened, foreign, strict=True) if not fault]
+    evidence, is_exact = gather_evidence(readable), all(shard.is_surveyed for shard in opened)
+    features = {name: _feature(evidence, name) for name in evidence.survey.names}
+    call = None
+    if first is None and any(feature["dtype"] for feature in features.values()):
+        call = suggested_call(files, [shard.path for shard in readable], evidence, label)
+    damage = [fault for shard in opened for fault in shard.damage]
+    damage += [*filter(None, foreign), *(fault for shard in readable for _, fault in faults.misfits_in_file(shard, []))]
+    surveyed = sum(shard.survey.records + shard.survey.foreign for shard in opened)
+    notes = call.notes if call else []
+    if call and storage.is_file(storage.join(storage.parent(paths[0]), "dataset_info.json")):
+        notes.append("This is a TFDS directory, whose shapes and class names `keras_dsops.from_tfds` also restores.")
+    report = {
+        "files": list(map(_file, opened)),
+        "records": surveyed if is_exact else None,
+        "records_surveyed": surveyed,
+        "other_records": surveyed - evidence.survey.records,
+        "features": features,
+        "damage": [vars(fault) for fault in damage],
+        "call": call.source() if call else _call_like(first, files, evidence) if first and features else None,
+        "notes": notes,
+    }
+    return report, call
+
+
+def _call_like(first: Call, files: str | list[str], evidence: Evidence) -> str:
+    """Classes that are numbered from the data, and a vocabulary, must be those of the first split."""
+    has_classes = any(spec.startswith(("keras_dsops.ClassLabel", "keras_dsops.Boxes")) for spec in first.features.values())
+    has_classes |= any(isinstance(spec, ClassLabel) for spec in first.evidence.stored.values())
+    label = first.keywords.get("label")
+    lacks_label = isinstance(label, str) and first.evidence.survey.has(label) and not evidence.survey.has(label)
+    without = dict.fromkeys(["label", "sample_weight", "where"] * lacks_label)
+    return first.source(files, Code("train.schema") if has_classes else None, **without)
+
+
+def _file(shard: shards.Shard) -> dict[str, Any]:
+    compression = shard.index.compression if shard.index else framing.detect_compression(shard.path)
+    records = shard.survey.records + shard.survey.foreign if shard.is_surveyed else None
+    return {"path": shard.path, "bytes": shard.size, "compression": compression or None, "records": records}
 
 
 def _feature(evidence: Evidence, name: str) -> dict[str, Any]:
@@ -68,56 +114,62 @@ def _feature(evidence: Evidence, name: str) -> dict[str, Any]:
     notes = [note, f"{usage.fewest} to {usage.most} values" * (usage.fewest < usage.most)]
     if len(kinds) > 1:
         notes.append("mixed types: " + ", ".join(f"{count:,} {stored}" for stored, count in kinds.items()))
-    if about["dtype"] == "string" and usage.filled and (found := image_format(evidence.first_bytes(name)[0])):
-        try:
-            image: Any = evidence.complete(name, Image())
-            about["image"] = {"format": found, "size": getattr(image, "feature", image).size}
-            notes.append(f"looks like {found} images")
-        except DataError:
-            notes.append(f"looks like {found} images, but the first cannot be decoded")
+    value = evidence.first_bytes(name)[0] if about["dtype"] == "string" and usage.filled else b""
+    if found := image_format(value):
+        [size] = sizes_or_none([value])
+        about["image"] = size and {"format": found, "size": size}
+        notes.append(f"looks like {found} images" + ", but the first cannot be decoded" * (size is None))
+    notes.append("serialized tensors" * is_tensor_proto(value))
     return about | {"note": ", ".join(filter(None, notes))}
 
 
-def _call(files: list[str], features: dict[str, Any]) -> str:
-    arguments = [repr(files[0] if len(files) == 1 else files)]
-    images = [f"{name!r}: keras_dsops.Image(size={f['image']['size']})" for name, f in features.items() if f["image"]]
-    if images:
-        arguments.append("features={" + ", ".join(images) + "}")
-    labels = [name for name, f in features.items() if _LABEL_NAME.fullmatch(name) and not (f["missing"] or f["image"])]
-    # `features` also selects, so the others have to be named.
-    inputs = {name: name for name, f in features.items() if f["dtype"] and name not in labels[:1]}
-    if 0 < len(images) < len(inputs):
-        arguments.append(f"inputs={inputs!r}")
-    if labels and len(features) > 1:
-        arguments.append(f"label={labels[0]!r}")
-    return f"keras_dsops.parsed_tfrecords({', '.join(arguments)})"
-
-
 def show(result: dict[str, Any], console: Console) -> None:
-    files, features = result["files"], result["features"]
-    root = os.path.dirname(files[0]["path"])
-    count = "an unknown number of records" if result["records"] is None else counted(result["records"], "record")
+    (first_name, first), *others = (result["splits"] or {"": result}).items()
+    _show_files(console, first_name, first)
+    _show_features(console, first)
+    show_call(console, first["call"], first["notes"], "train")
+    for name, split in others[:_SPLITS_SHOWN]:
+        line(console)
+        _show_count(console, name, split)
+        types = [{n: (f["dtype"], f["shape"]) for n, f in each["features"].items()} for each in (first, split)]
+        if other := sorted(n for n in {*types[0], *types[1]} if types[0].get(n) != types[1].get(n)):
+            line(console, f"Unlike in the first: {listing(other)}.")
+        show_call(console, split["call"], [])
+    if len(others) > _SPLITS_SHOWN:
+        line(console, f"And {counted(len(others) - _SPLITS_SHOWN, 'more split')}, which `--json` lists.")
+    show_damage(console, result["damage"])
+
+
+def _show_count(console: Console, name: str, split: dict[str, Any]) -> None:
+    files, others = split["files"], split["other_records"]
+    count = "an unknown number of records" if split["records"] is None else counted(split["records"], "record")
     size = decimal(sum(file["bytes"] for file in files))
-    line(console, f"{root}: {count} in {counted(len(files), 'file')}, {size}", "bold")
+    title = name or os.path.dirname(files[0]["path"])
+    line(console, f"{title}: {count} in {counted(len(files), 'file')}, {size}", "bold")
+    if others:
+        share = "They" if others == split["records"] else f"{others:,} of them"
+        line(console, f"{share} are sound, but hold something other than a tf.train.Example or SequenceExample.")
+
+
+def _show_files(console: Console, name: str, split: dict[str, Any]) -> None:
+    files = split["files"]
+    root = os.path.join(os.path.dirname(files[0]["path"]), "")
+    _show_count(console, name, split)
     line(console)
     rows = [
-        (
-            f["path"].removeprefix(os.path.join(root, "")),
-            f["compression"] or "none",
-            "?" if f["records"] is None else f["records"],
-            decimal(f["bytes"]),
-        )
+        (f["path"].removeprefix(root), f["compression"] or "none", "?" if f["records"] is None else f["records"], decimal(f["bytes"]))
         for f in files[:_FILES_SHOWN]
     ]
     console.print(table(["file", "compression", "records", "size"], rows, ["records", "size"]))
     if len(files) > _FILES_SHOWN:
         line(console, f"and {len(files) - _FILES_SHOWN:,} more")
     line(console)
-    if features:
+
+
+def _show_features(console: Console, split: dict[str, Any]) -> None:
+    if features := split["features"]:
         about = [(name, f["dtype"] or "?", f["shape"] or "?", f["missing"], f["note"]) for name, f in features.items()]
         console.print(table(["feature", "dtype", "shape", "missing", "note"], about, ["missing"]))
-        if result["records"] is None:
-            line(console, f"From a sample of {result['records_surveyed']:,}; run `keras-dsops index` for all.")
+        if split["records"] is None:
+            line(console, f"From a sample of {split['records_surveyed']:,}; run `keras-dsops index` for all.")
         line(console)
-        line(console, result["call"])
-    show_damage(console, result["damage"])

@@ -1,21 +1,34 @@
 """Parses the command line. TensorFlow is imported only once a command runs."""
 
 import argparse
+import contextlib
 import importlib
 import json
 import os
+import re
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from rich.console import Console
 
 from keras_dsops.messages import SERVER_EXPOSURE, printable
 
 
+_PIPE_WIDTH = 2**16
+_OPTIONS = re.compile(r'`(overwrite)=True`|`(float_dtype|num_shards)="?(\w+)"?`')
+
+
 def _count(text: str) -> int:
     if not text.isdecimal() or not 0 < int(text) < 2**31:
         raise argparse.ArgumentTypeError(f"expected a positive whole number, got {text!r}")
+    return int(text)
+
+
+def _number(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a whole number, got {text!r}")
     return int(text)
 
 
@@ -26,7 +39,7 @@ def _port(text: str) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("keras-dsops", description="Look at, index, check and serve TFRecord files.")
+    parser = argparse.ArgumentParser("keras-dsops", description="Make, look at, check and serve TFRecord files.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def on_files(name: str, summary: str) -> argparse.ArgumentParser:
@@ -35,7 +48,11 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--json", action="store_true", help="print JSON, for programs")
         return command
 
-    on_files("inspect", "show the files, their features, and a call that reads them")
+    _add_convert(commands)
+    inspect = on_files("inspect", "show the files, their features, and a call that trains on them")
+    inspect.add_argument("--label", metavar="NAME", help="the feature to predict (default: a guess)")
+    stats = on_files("stats", "sum up each feature's values")
+    stats.add_argument("--against", nargs="+", metavar="FILES", help="list what differs from these files")
     head = on_files("head", "show the first records")
     head.add_argument("-n", "--records", type=_count, default=5, help="how many (default: 5)")
     index = on_files("index", "build the index, which gives exact lengths and better shuffling")
@@ -68,6 +85,25 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _add_convert(commands: Any) -> None:
+    summary = "write TFRecords from a folder of images, Parquet files or other TFRecords"
+    convert = commands.add_parser("convert", help=summary, description=summary)
+    convert.add_argument("source", nargs="+", metavar="SOURCE", help="a folder of class folders, or files")
+    convert.add_argument("dest", metavar="DEST", help="a directory, ending in /, or the start of the shards' names")
+    convert.add_argument("--from", dest="kind", choices=["images", "parquet", "tfrecords"], help="default: as found")
+    convert.add_argument("--shuffle", action=argparse.BooleanOptionalAction, help="default: only a folder of images")
+    convert.add_argument("--seed", type=_number, default=0, metavar="N", help="of the shuffle (default: 0)")
+    sharding = convert.add_mutually_exclusive_group()
+    sharding.add_argument("--num-shards", type=_count, metavar="N", help="with equal numbers of records")
+    sharding.add_argument("--records-per-shard", type=_count, metavar="N", help="at most")
+    sharding.add_argument("--shard-bytes", type=_number, metavar="N", help="at most (default: 256 MiB)")
+    convert.add_argument("--compression", type=str.lower, choices=["gzip", "zlib"], help="default: none")
+    convert.add_argument("--float-dtype", choices=["float32", "float64"], help="how to store Parquet's doubles")
+    convert.add_argument("--skip", type=_number, default=0, metavar="N", help="leave out up to N damaged TFRecords")
+    convert.add_argument("--overwrite", action="store_true", help="replace the shards that DEST names")
+    convert.add_argument("--json", action="store_true", help="print JSON, for programs")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     if not getattr(arguments, "allow_unauthenticated_access", True):
@@ -86,10 +122,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(arguments: argparse.Namespace) -> int:
     """A command's module has `run(arguments)`, which gives the JSON, and `show(result, console)`."""
-    import tensorflow as tf
-
     is_server = arguments.command in ("dispatcher", "worker")
-    command = importlib.import_module(f"keras_dsops.cli.{'servers' if is_server else arguments.command}")
+    with _without_start_up_lines():
+        import tensorflow as tf
+
+        command = importlib.import_module(f"keras_dsops.cli.{'servers' if is_server else arguments.command}")
+        tf.config.list_physical_devices()
     try:
         result = command.run(arguments)
     except (ValueError, OSError, ImportError, tf.errors.OpError) as error:
@@ -100,9 +138,27 @@ def _run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json.dumps(result, indent=2, allow_nan=False))
     else:
-        command.show(result, Console(markup=False, emoji=False, highlight=False))
+        # A pipe has no width, and folding would break the names that the next program looks for.
+        width = None if sys.stdout.isatty() else _PIPE_WIDTH
+        command.show(result, Console(width=width, markup=False, emoji=False, highlight=False))
     return 1 if result.get("damage") else 0
 
 
+@contextlib.contextmanager
+def _without_start_up_lines() -> Iterator[None]:
+    """TensorFlow's libraries write them before they read `TF_CPP_MIN_LOG_LEVEL`. With that set to 0, they show."""
+    stderr = os.dup(2)
+    try:
+        if os.environ["TF_CPP_MIN_LOG_LEVEL"] != "0":
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
+
+
 def _complain(level: str, message: object) -> None:
-    print(f"keras-dsops: {level}: " + "\n".join(map(printable, str(message).split("\n"))), file=sys.stderr)
+    """Advice that names a keyword of `write_tfrecords` gets the command's flag."""
+    text = _OPTIONS.sub(lambda m: f"`--{m[1]}`" if m[1] else f"`--{m[2].replace('_', '-')} {m[3]}`", str(message))
+    print(f"keras-dsops: {level}: " + "\n".join(map(printable, text.split("\n"))), file=sys.stderr)

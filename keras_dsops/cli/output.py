@@ -1,5 +1,6 @@
 """What the commands' output has in common."""
 
+import base64
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -8,8 +9,12 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from keras_dsops.messages import printable
+from keras_dsops.features.headers import image_format
+from keras_dsops.messages import counted, printable
 from keras_dsops.records.framing import Damage
+
+_VALUES_SHOWN = 8
+_CHARACTERS_SHOWN = 60
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]], numeric: Sequence[str] = ()) -> Table:
@@ -30,5 +35,22 @@ def show_damage(console: Console, damage: list[dict[str, Any]]) -> None:
         line(console, str(Damage(**fault)), "red")
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+def show_call(console: Console, call: str | None, notes: Sequence[str], variable: str = "") -> None:
+    """As Python, so that all of it can be pasted."""
+    for note in notes:
+        line(console, f"# {note}", "dim")
+    if call:
+        line(console, f"{variable} = {call}" if variable else call)
+
+
+def brief(value: Any) -> str:
+    """A value or a list of them, from a command's JSON."""
+    if isinstance(value, list):
+        shown = [f"[{brief(item)}]" if isinstance(item, list) else brief(item) for item in value[:_VALUES_SHOWN]]
+        return ", ".join(shown) + (f", ... ({len(value):,} in all)" if len(value) > _VALUES_SHOWN else "")
+    if isinstance(value, dict) and "base64" in value:
+        data = base64.b64decode(value["base64"])
+        return f"<{image_format(data) or 'binary'}, {counted(len(data), 'byte')}>"
+    if isinstance(value, str):
+        return repr(value[:_CHARACTERS_SHOWN]) + "..." * (len(value) > _CHARACTERS_SHOWN)
+    return value["float"] if isinstance(value, dict) else str(value)

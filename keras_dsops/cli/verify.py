@@ -6,7 +6,8 @@ from typing import Any
 from rich.console import Console
 
 from keras_dsops.catalog.verify import verify
-from keras_dsops.cli.output import counted, line, show_damage
+from keras_dsops.cli.output import line, show_damage
+from keras_dsops.messages import counted
 from keras_dsops.records import naming
 
 

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_dsops import internals
+from keras_dsops import internals, storage
 from keras_dsops.batches.chunking import bulk_rows
 from keras_dsops.batches.roles import Roles, Selector, names_in
 from keras_dsops.catalog.choosing import whole_column
@@ -18,6 +18,7 @@ from keras_dsops.features.class_label import ClassLabelFeature
 from keras_dsops.features.kinds import feature_of
 from keras_dsops.features.padded import Padded
 from keras_dsops.keras_support import preprocessing, undistributed
+from keras_dsops.messages import check_int
 from keras_dsops.passes.cursor import Cursor
 from keras_dsops.passes.graph import passes
 from keras_dsops.passes.iterator import BatchIterator
@@ -25,7 +26,11 @@ from keras_dsops.passes.positions import Positions
 from keras_dsops.passes.recipe import Recipe
 from keras_dsops.passes.traits import Traits
 from keras_dsops.schema.schema import Schema
+from keras_dsops.showing.batch import show_batch
+from keras_dsops.showing.parts import parts_of
+from keras_dsops.tables import TextTable
 
+_MOST_ROWS_SHOWN = 1000
 _Layer = TypeVar("_Layer")
 
 
@@ -156,8 +161,29 @@ class RecordDataset(DerivedDataset):
         self._indexed_twin = self._indexed_twin or RecordDataset(self._recipe.twin(), Cursor(0, True))
         return self._indexed_twin
 
+    def show(self, rows: int = 12, *, path: storage.Path | None = None) -> None:
+        """Shows the first batch as the model gets it, after `augment` and `transform`. This uses up no epoch.
+
+        Images are drawn with their labels, masks and boxes, which needs the `show` extra. Other data is a table.
+
+        Args:
+            rows: The most rows of the batch to show.
+            path: A file to save the picture in, such as `"batch.png"`. `None` shows it in a window or a notebook.
+        """
+        rows, recipe = check_int("rows", rows, 1, _MOST_ROWS_SHOWN), self._recipe
+        element = next(iter(RecordDataset(recipe, Cursor(self._cursor.seed, True))))
+        is_x_changed = bool(recipe.transform and recipe.transform.function)
+        show_batch(parts_of(element, recipe.roles, self.schema, is_x_changed, self.class_names), rows, path)
+
     def describe(self) -> str:
         """What is read and how, for people. The wording may change."""
+        return "\n".join([*(f"{name}: {text}" for name, text in self._description()), "", str(self.schema)])
+
+    def _repr_html_(self) -> str:
+        rows = [(name, line.strip()) for name, text in self._description() for line in text.split("\n")]
+        return TextTable((), rows)._repr_html_() + self.schema._repr_html_()
+
+    def _description(self) -> list[tuple[str, str]]:
         recipe, batching = self._recipe, self._traits.batching
         lines = {
             **recipe.describe(),
@@ -165,8 +191,7 @@ class RecordDataset(DerivedDataset):
             "batch_size": f"{batching.batch_size}, remainder={batching.remainder!r}",
             "order": f"shuffled each epoch, seed {self._cursor.seed}" if batching.shuffle else "as in the files",
         }
-        skipped = [f"skipped: {fault}" for fault in recipe.skipped]
-        return "\n".join([*(f"{name}: {text}" for name, text in lines.items()), *skipped, "", str(self.schema)])
+        return [*lines.items(), *(("skipped", str(fault)) for fault in recipe.skipped)]
 
 
 def _inputs_in_bulk(recipe: Recipe, inputs: Selector | None) -> Recipe:

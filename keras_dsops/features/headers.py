@@ -1,5 +1,8 @@
 """What the first bytes of encoded images say, for a whole batch at once and in graph ops alone."""
 
+import functools
+from typing import Any
+
 import numpy as np
 import tensorflow as tf
 
@@ -36,6 +39,10 @@ def head_of(encoded: tf.Tensor) -> tf.Tensor:
     return tf.cast(tf.ensure_shape(head, [*encoded.shape, _HEAD_BYTES]), tf.int64)
 
 
+def has_16_bits(encoded: tf.Tensor) -> tf.Tensor:
+    return (magic_of(encoded) == PNG) & (head_of(encoded)[..., PNG_DEPTH_AT] == 16)
+
+
 def declared_sizes(name: str, encoded: tf.Tensor) -> tf.Tensor:
     """`[n, 2]`: the height and width of each. It fails if one is no image, or is too large to decode."""
     magic, known = magic_of(encoded), [JPEG, PNG, GIF, BMP, *[WEBP] * DECODES_WEBP]
@@ -50,6 +57,21 @@ def declared_sizes(name: str, encoded: tf.Tensor) -> tf.Tensor:
     most = tf.as_string(tf.reduce_max(pixels), precision=0)
     with require(pixels <= MAX_PIXELS, f"Feature {name!r} declares ", most, f" pixels; the limit is {MAX_PIXELS:,}."):
         return tf.cast(tf.maximum(sizes, 1), tf.int32)
+
+
+def sizes_or_none(images: list[bytes]) -> list[tuple[int, int] | None]:
+    """Outside a graph: the height and width of each whose header can be read."""
+    try:
+        return [(height, width) for height, width in _traced_sizes()(np.array(images, object)).numpy().tolist()]
+    except tf.errors.InvalidArgumentError:
+        return [None] if len(images) == 1 else [size for image in images for size in sizes_or_none([image])]
+
+
+@functools.cache
+def _traced_sizes() -> Any:
+    sizes = tf.function(lambda encoded: declared_sizes("", encoded), autograph=False)
+    with tf.init_scope(), tf.device("CPU"):
+        return sizes.get_concrete_function(tf.TensorSpec([None], tf.string))
 
 
 def _jpeg_size(encoded: tf.Tensor) -> tf.Tensor:

@@ -10,7 +10,7 @@ import tensorflow as tf
 from keras_dsops.features import pixels
 from keras_dsops.features.base import Samples, item_of
 from keras_dsops.features.geometry import Placement
-from keras_dsops.features.headers import FORMATS, JPEG, PNG, PNG_DEPTH_AT, declared_sizes, head_of, magic_of
+from keras_dsops.features.headers import FORMATS, JPEG, declared_sizes, has_16_bits, magic_of
 from keras_dsops.features.picture import MAX_SIDE, Picture, check_name, checked_size
 from keras_dsops.kernels.layouts import BYTES
 from keras_dsops.messages import DataError, check_choice, check_int
@@ -119,7 +119,7 @@ class ImageFeature(Picture):
         if self._has_room_for_16_bits:
             return encoded
         fix = '`dtype="uint16"`' if self.geometry.prescale else '`dtype="uint16"`, or a float type for 0 to 255'
-        with require(~_has_16_bits(encoded), f"Feature {self.name!r} is a PNG of 16 bits, not 8. Give it {fix}."):
+        with require(~has_16_bits(encoded), f"Feature {self.name!r} is a PNG of 16 bits, not 8. Give it {fix}."):
             return tf.identity(encoded)
 
     def resized_part(self, encoded: tf.Tensor, place: Placement, is_whole: bool) -> tf.Tensor:
@@ -139,7 +139,7 @@ class ImageFeature(Picture):
                 (lambda: tf.cast(part(tf.uint16), tf.float32) / 257),
                 (lambda: tf.cast(part(tf.uint8), tf.float32)),
             )
-            return tf.cond(_has_16_bits(encoded), deep, usual)
+            return tf.cond(has_16_bits(encoded), deep, usual)
 
         def jpeg() -> tf.Tensor:
             is_own_frame = not (self.leader or self.spec.prescale)
@@ -155,6 +155,12 @@ class ImageFeature(Picture):
     def describe(self) -> tuple[str, str]:
         return str(list(self.item_shape)), f"image like {self.spec.like!r}" if self.spec.like else "image"
 
+    def describe_draws(self) -> str:
+        spec = self.spec
+        draws = [f"cropped to {spec.random_crop:.0%} or more" if spec.random_crop else "", "flipped" * spec.random_flip]
+        draws.insert(1, f"stretched up to {spec.random_aspect:.3g} times" if spec.random_aspect else "")
+        return f"{self.name!r} is {', '.join(filter(None, draws))}" if any(draws) else ""
+
     def completed_item(self, samples: Samples) -> Image:
         image = self.spec
         if isinstance(image, UnconvertedImage) and image == item_of(samples.stored.get(self.name)):
@@ -165,10 +171,6 @@ class ImageFeature(Picture):
         if samples.has_one_record_a_batch and len(set(sizes)) > 1:
             return dataclasses.replace(image, resize="keep")
         return dataclasses.replace(image, size=sizes[0], resize="none")
-
-
-def _has_16_bits(encoded: tf.Tensor) -> tf.Tensor:
-    return (magic_of(encoded) == PNG) & (head_of(encoded)[..., PNG_DEPTH_AT] == 16)
 
 
 def _first_values(name: str, samples: Samples) -> list[tuple[bytes, str]]:

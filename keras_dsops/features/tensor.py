@@ -192,7 +192,7 @@ class TensorFeature(Encoded):
         if spec.encoding:
             return spec
         kind, usage = samples.survey.main_usage(name)
-        if kind == BYTES and usage.filled and _is_tensor_proto(samples.first_bytes(name)[0]):
+        if kind == BYTES and usage.filled and is_tensor_proto(samples.first_bytes(name)[0]):
             return dataclasses.replace(spec, encoding="serialized")
         if spec.dtype == "string":
             return dataclasses.replace(spec, encoding="bytes_list")
@@ -274,7 +274,7 @@ def _cast(name: str, values: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
         return tf.identity(converted)
 
 
-def _is_tensor_proto(value: bytes) -> bool:
+def is_tensor_proto(value: bytes) -> bool:
     """Random bytes hardly ever come back unchanged from a round trip that drops unknown fields."""
     try:
         proto = tensor_pb2.TensorProto.FromString(value)

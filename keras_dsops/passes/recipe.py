@@ -16,7 +16,8 @@ from keras_dsops.batches.transform import Transform
 from keras_dsops.catalog.columns import Catalog
 from keras_dsops.catalog.shards import digest
 from keras_dsops.decode.parser import Parser
-from keras_dsops.messages import listing
+from keras_dsops.features.image import ImageFeature
+from keras_dsops.messages import listing, printable
 from keras_dsops.options import Tuning
 from keras_dsops.plan.mixing import PortionPlan
 from keras_dsops.plan.packing import Packing
@@ -110,7 +111,22 @@ class Recipe:
             lines["sample"] = f"{self.sample.rows:,} rows an epoch from {self.source.num_records:,} records"
         if self.plan.arranger:
             lines["batching"] = self.plan.arranger.describe()
-        return lines | {role: _brief(selector) for role, selector in vars(self.roles).items() if selector is not None}
+        lines |= {role: _brief(selector) for role, selector in vars(self.roles).items() if selector is not None}
+        return lines | self._describe_changes()
+
+    def _describe_changes(self) -> dict[str, str]:
+        """In the order that they are made."""
+        images = [feature.decoder for feature in self.parser.features if self.parser.augments]
+        draws = [each.describe_draws() for each in images if isinstance(each, ImageFeature) and each.can_lead]
+        first, transform = self.augment and self.augment.first, self.transform
+        steps = [
+            ("label_transform", first and first.label_function),
+            ("augment", self.augment and self.augment.given),
+            ("transform", transform and transform.function),
+            ("label_transform", transform and transform.label_function),
+        ]
+        changes = {"at random": "; ".join(filter(None, draws))} if any(draws) else {}
+        return changes | {name: _name_of(step) for name, step in steps if step is not None}
 
     @property
     def reading(self) -> Reading[Any]:
@@ -193,3 +209,10 @@ def plan_for(source: Source[Any], batching: Batching, sample: Sample | None) -> 
 def _brief(selector: Selector) -> str:
     is_plain_dict = isinstance(selector, dict) and all(key == name for key, name in selector.items())
     return f"a dict of {listing(selector)}" if is_plain_dict else repr(selector)
+
+
+def _name_of(step: Any) -> str:
+    if isinstance(inner := getattr(step, "layers", step), list | tuple):
+        return ", then ".join(map(_name_of, inner))
+    step = getattr(step, "func", step)
+    return printable(getattr(step, "__name__", type(step).__name__)).replace("<lambda>", "a lambda")

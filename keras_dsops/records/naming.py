@@ -85,7 +85,7 @@ def numbered_shards(stem: str) -> list[str]:
     directory, name = storage.parent(stem), os.path.basename(stem)
     matches = (_SHARD.fullmatch(entry) for entry in storage.names_in(directory or "."))
     found = [storage.join(directory, match[0]) for match in matches if match and match["stem"] == name]
-    return [path for path in found if not _is_sidecar(path)]
+    return [path for path in found if not is_sidecar(path)]
 
 
 def _expand(entry: str) -> list[str]:
@@ -138,19 +138,19 @@ def _of_record_formats(shards: list[re.Match[str]]) -> list[str]:
     suffixes = {
         suffix
         for suffix, files in by_suffix.items()
-        if not suffix or RECORD_SUFFIX.fullmatch(suffix) or any(map(_starts_with_record, files[:_SHARDS_PROBED]))
+        if not suffix or RECORD_SUFFIX.fullmatch(suffix) or any(map(starts_with_record, files[:_SHARDS_PROBED]))
     }
     return [shard[0] for shard in shards if shard["suffix"] in suffixes]
 
 
-def _starts_with_record(path: str) -> bool:
+def starts_with_record(path: str) -> bool:
     return storage.is_file(path) and checksums.is_header(framing.first_header(path) or b"")
 
 
 def _shards_among(candidates: list[str], entry: str) -> list[str]:
     storage.look_up(candidates)
     directories = [path for path in candidates if storage.is_directory(path)]
-    shards = [path for path in candidates if path not in directories and not _is_sidecar(path)]
+    shards = [path for path in candidates if path not in directories and not is_sidecar(path)]
     if not shards:
         raise FileNotFoundError(f"No TFRecord files match {entry!r}. {_describe_nearby(entry)}")
     unread = [
@@ -181,7 +181,7 @@ def _refuse_unfinished(shards: list[str]) -> None:
                 )
 
 
-def _is_sidecar(path: str) -> bool:
+def is_sidecar(path: str) -> bool:
     """Goes by name, so that a damaged shard is never taken for one."""
     directory, name = os.path.split(path)
     if name.startswith(".") or os.path.basename(directory) == SIDECAR_DIRECTORY:

@@ -14,9 +14,10 @@ from keras_dsops.features.derived import Derived
 from keras_dsops.features.kinds import JSON_TYPES, feature_of
 from keras_dsops.features.needs import Need
 from keras_dsops.features.tensor import Tensor
-from keras_dsops.messages import listing, printable, suggest
+from keras_dsops.messages import listing, suggest
 from keras_dsops.schema import metadata, targets
 from keras_dsops.schema.origins import Origin, origin_of, with_origin
+from keras_dsops.tables import TextTable
 
 VERSION = 1
 
@@ -61,10 +62,14 @@ class Schema(Mapping[str, Any]):
         return canonical(self) == canonical(other)
 
     def __repr__(self) -> str:
-        rows = [(printable(feature.name), *describe(feature)) for feature in features_of(self)]
-        rows.insert(0, ("feature", "dtype", "shape", ""))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        return repr(self._table())
+
+    def _repr_html_(self) -> str:
+        return self._table()._repr_html_()
+
+    def _table(self) -> TextTable:
+        rows = [(feature.name, *describe(feature)) for feature in features_of(self)]
+        return TextTable(("feature", "dtype", "shape", ""), rows)
 
     def select(self, names: Iterable[str]) -> "Schema":
         """The schema of these features alone. One that needs others, such as `"tokens:mask"`, brings them along."""

@@ -1,5 +1,6 @@
 """The values of one feature, as they are written."""
 
+import decimal
 import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ import tensorflow as tf
 
 from keras_dsops.features.tensor import LIST_ENCODINGS, Tensor
 from keras_dsops.kernels.layouts import BYTES, FLOAT, INT64
+from keras_dsops.writing.times import TIME_TYPES, as_numpy_time, microseconds
 
 _INT64, _FLOAT32, _OBJECT = map(np.dtype, (np.int64, np.float32, object))
 _LONGEST_VARINT = 10
@@ -47,6 +49,10 @@ def _as_array(value: Any) -> tuple[np.ndarray, bool]:
     items = np.array(value.numpy() if isinstance(value, tf.Tensor) else value, object)
     if items.size and all(isinstance(item, str | bytes) for item in items.flat):
         return items, True
+    if items.size and all(isinstance(item, TIME_TYPES) for item in items.flat):
+        return np.reshape([as_numpy_time(item) for item in items.flat], items.shape), True
+    if items.size and all(isinstance(item, decimal.Decimal) for item in items.flat):
+        return items.astype(np.float64), True
     if not all(isinstance(item, int | float | complex | np.number | np.bool_) for item in items.flat):
         raise ValueError(f"expected numbers or strings in a rectangular array, but found {value!r:.80}.")
     if all(type(item) is int for item in items.flat):
@@ -57,18 +63,22 @@ def _as_array(value: Any) -> tuple[np.ndarray, bool]:
 class Column:
     """Encodes the values of one feature, and works out the spec that restores them."""
 
-    def __init__(self) -> None:
+    def __init__(self, float_dtype: str | None) -> None:
         self.dtype: np.dtype | None = None
         self.shape: tuple[int | None, ...] | None = None
         self.count = 0
-        self.is_rounded = False
-        self._has_negatives = False
+        self.is_rounded = self.has_lost_nanoseconds = False
+        self._float_dtype, self._has_negatives = float_dtype, False
 
     def write(self, value: Any, feature: tf.train.Feature) -> None:
         if self._write_like_earlier(value, feature):
             self.count += 1
             return
         array, has_dtype = _as_array(value)
+        if value is np.ma.masked or (array.dtype.kind in "mM" and not array.ndim and np.isnat(array)):
+            return
+        has_dtype |= self._float_dtype is not None and array.dtype.kind == "f"
+        array = self._converted(array)
         self._note_shape(array.shape)
         if not array.size and not has_dtype:
             return
@@ -88,6 +98,17 @@ class Column:
                 self.is_rounded |= array.dtype.kind in "iu" and array.astype(dtype).tolist() != array.tolist()
                 feature.bytes_list.value.append(array.astype(dtype.newbyteorder("<")).tobytes())
 
+    def _converted(self, array: np.ndarray) -> np.ndarray:
+        if array.dtype.kind in "mM":
+            array, is_rounded = microseconds(array)
+            self.has_lost_nanoseconds |= is_rounded
+        elif self._float_dtype == "float32" and array.dtype.name == "float64":
+            with np.errstate(over="ignore"):
+                array, exact = array.astype(np.float32), array
+            if (too_large := exact[np.isinf(array) & np.isfinite(exact)]).size:
+                raise ValueError(f"float32 cannot hold {too_large[0]}. Keep float64, or scale the values.")
+        return array
+
     def _write_like_earlier(self, value: Any, feature: tf.train.Feature) -> bool:
         """The commonest values need no NumPy, if they change nothing of the dtype and shape so far."""
         kind, dtype = type(value), self.dtype
@@ -102,7 +123,7 @@ class Column:
             self._has_negatives |= low < 0
             feature.int64_list.value.extend(values)
         elif kind in (float, np.float32) and dtype is _FLOAT32 and all(abs(v) < 1e38 for v in values):
-            if kind is float and not self.is_rounded and _as_float32(values) != values:
+            if kind is float and not (self.is_rounded or self._float_dtype == "float32") and _as_float32(values) != values:
                 return False
             feature.float_list.value.extend(values)
         elif kind in (bytes, str) and dtype is _OBJECT:
@@ -112,9 +133,17 @@ class Column:
         return True
 
     def encode_numbers(self, rows: np.ndarray) -> EncodedValues:
-        """Many records' values at once. There is at least one number in each."""
+        """Many records' values at once. There is at least one number in each that is not missing."""
         from keras_dsops.kernels import writer
 
+        if rows.ndim == 1 and (is_missing := np.isnat(rows) if rows.dtype.kind in "mM" else np.ma.getmask(rows)).any():
+            sizes = np.full(len(rows), -1)
+            if is_missing.all():
+                return EncodedValues(BYTES, np.zeros(0, np.uint8), sizes)
+            present = self.encode_numbers(np.asarray(rows)[~is_missing])
+            sizes[~is_missing] = present.sizes
+            return present._replace(sizes=sizes)
+        rows = self._converted(np.asarray(rows))
         self._note_shape(rows.shape[1:])
         dtype, flat = self._note_dtype(rows, True), rows.reshape(len(rows), -1)
         self.count += len(rows)

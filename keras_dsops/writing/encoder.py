@@ -1,7 +1,8 @@
 """Turns dicts and columns into framed Examples, and notes the schema that restores them."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -13,39 +14,25 @@ from keras_dsops.records import checksums
 from keras_dsops.records.framing import MAX_RECORD_BYTES
 from keras_dsops.schema.schema import Schema
 from keras_dsops.writing.column import Column, EncodedValues
+from keras_dsops.writing.frames import BYTES_AT_A_TIME, Frames, in_frames
 from keras_dsops.writing.rows import Table, flattened
 
-_BYTES_AT_A_TIME = 2**21
-_ROWS_AT_A_TIME = 1024
 _MOST_OVERHEAD = 32  # The tags and lengths around one feature, or around one record.
 _STRING_TYPES = {str, bytes, np.str_, type(None)}
 
 
-class Frames(NamedTuple):
-    """Whole frames, and where each ends."""
-
-    data: np.ndarray
-    ends: np.ndarray
-
-
 class Encoder:
-    def __init__(self) -> None:
+    def __init__(self, float_dtype: str | None = None) -> None:
         self._columns: dict[str, Column] = {}
+        self._float_dtype = float_dtype
         self.records = 0
 
-    def encode(self, data: Table | Iterable[object]) -> Iterator[Frames]:
-        return self._encode_table(data) if isinstance(data, Table) else self._encode_rows(data)
-
-    def _encode_rows(self, rows: Iterable[object]) -> Iterator[Frames]:
-        """Each row is encoded as it comes, since a generator may reuse its arrays."""
-        frames, size = [], 0
-        for row in rows:
-            frames.append(checksums.frame(self._encode_row(row)))
-            if (size := size + len(frames[-1])) >= _BYTES_AT_A_TIME or len(frames) == _ROWS_AT_A_TIME:
-                yield _joined(frames)
-                frames, size = [], 0
-        if frames:
-            yield _joined(frames)
+    def encode(self, data: Iterable[Any]) -> Iterator[Frames]:
+        for are_tables, items in itertools.groupby(data, lambda item: type(item) is Table):
+            if are_tables:
+                yield from itertools.chain.from_iterable(map(self._encode_table, items))
+            else:
+                yield from in_frames(map(self._encode_row, items))
 
     def _encode_table(self, table: Table) -> Iterator[Frames]:
         from keras_dsops.kernels import writer
@@ -53,11 +40,9 @@ class Encoder:
         names = sorted(table.columns)
         keys = [name.encode() for name in names]
         key_bytes, key_sizes = np.frombuffer(b"".join(keys), np.uint8), np.array(list(map(len, keys)), np.int64)
-        count = 1  # Until the size of a record is known.
-        while count := min(count, table.length - self.records):
-            columns = [
-                self._encode_column(name, table.columns[name][self.records : self.records + count]) for name in names
-            ]
+        done, count = 0, 1  # Until the size of a record is known.
+        while count := min(count, table.length - done):
+            columns = [self._encode_column(name, table.columns[name][done : done + count]) for name in names]
             lengths = np.array([len(column.values) for column in columns])
             room = lengths.sum() + count * (key_sizes.sum() + _MOST_OVERHEAD * (len(columns) + 1))
             out, ends = np.empty(room, np.uint8), np.empty(count, np.int64)
@@ -68,12 +53,12 @@ class Encoder:
             )
             sizes = np.diff(ends, prepend=0) - checksums.FRAME_OVERHEAD
             _check_size(self.records + int(sizes.argmax()), int(sizes.max()))
-            self.records += count
+            self.records, done = self.records + count, done + count
             yield Frames(out[: ends[-1]], ends)
-            count = min(max(_BYTES_AT_A_TIME * count // int(ends[-1]), 1), 16 * count)
+            count = min(max(BYTES_AT_A_TIME * count // int(ends[-1]), 1), 16 * count)
 
     def _encode_column(self, name: str, values: Any) -> EncodedValues:
-        column, record = self._columns.get(name) or Column(), self.records
+        column, record = self._columns.get(name) or Column(self._float_dtype), self.records
         try:
             if isinstance(values, np.ndarray) and values.dtype.kind not in "OSUT" and values.size:
                 encoded = column.encode_numbers(values)
@@ -92,10 +77,17 @@ class Encoder:
         self._columns[name] = column
         return encoded
 
-    def _encode_row(self, row: object) -> bytes:
+    def _encode_row(self, row: Any) -> bytes:
+        is_example = isinstance(row, tf.train.Example | tf.train.SequenceExample)
+        example = row if is_example else self._example_of(row)
+        _check_size(self.records, example.ByteSize())
+        self.records += 1
+        return example.SerializeToString(deterministic=True)
+
+    def _example_of(self, row: object) -> tf.train.Example:
         if not isinstance(row, Mapping):
             raise TypeError(
-                f"Record {self.records} must be a dict from name to value. Received: {type(row).__name__}. "
+                f"Record {self.records} must be a dict from name to value, or an Example. Received: {type(row).__name__}. "
                 "For pairs, use `dataset.map(lambda x, y: {'x': x, 'y': y})`."
             )
         example = tf.train.Example()
@@ -103,22 +95,25 @@ class Encoder:
         for name, value in flattened(row):
             try:
                 if value is not None:
-                    (columns.get(name) or columns.setdefault(name, Column())).write(value, features[name])
+                    column = columns.get(name) or columns.setdefault(name, Column(self._float_dtype))
+                    column.write(value, features[name])
             except (ValueError, OverflowError) as error:
                 raise ValueError(f"Record {self.records}, feature {name!r}: {error}") from error
-        _check_size(self.records, example.ByteSize())
-        self.records += 1
-        return example.SerializeToString(deterministic=True)
+        return example
 
     def finish(self) -> Schema:
-        if rounded := [name for name, column in self._columns.items() if column.is_rounded]:
-            warn(f"Values of {listing(rounded)} were rounded to float32. Pass NumPy float64 to keep them exactly.")
+        columns = self._columns.items()
+        if rounded := [name for name, column in columns if column.is_rounded and self._float_dtype != "float32"]:
+            warn(f'Values of {listing(rounded)} were rounded to float32. Pass `float_dtype="float64"` to keep them.')
+        if self._float_dtype is None and (raw := [name for name, column in columns if str(column.dtype) == "float64"]):
+            warn(
+                f"float64 is stored as raw bytes, which other readers and ordinary serving requests do not understand: "
+                f'{listing(raw)}. Pass `float_dtype="float32"` for ordinary floats, or "float64" to keep it so.'
+            )
+        if cut := [name for name, column in columns if column.has_lost_nanoseconds]:
+            warn(f"Times are stored in microseconds, so {listing(cut)} lost nanoseconds. To keep them, write integers.")
         typed = {name: column for name, column in sorted(self._columns.items()) if column.dtype is not None}
         return Schema({name: column.feature(column.count < self.records) for name, column in typed.items()})
-
-
-def _joined(frames: list[bytes]) -> Frames:
-    return Frames(np.frombuffer(b"".join(frames), np.uint8), np.cumsum(list(map(len, frames))))
 
 
 def _check_size(record: int, size: int) -> None:

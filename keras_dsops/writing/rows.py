@@ -1,8 +1,9 @@
-"""The forms of data that the writer takes, as a table or as one dict for each record."""
+"""The forms of data that the writer takes, as tables, Examples, or one dict for each record."""
 
 import dataclasses
+import itertools
 import sys
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -17,14 +18,14 @@ _PLAIN_TYPES = {int, float, bool, str, bytes, list, type(None), np.ndarray, np.i
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """Columns of one length, each an array or a list."""
+    """Columns of one length, each an array or a list. A value that is masked, NaT or `None` is missing."""
 
     columns: dict[str, Any]
     length: int
 
 
-def records_in(data: Any) -> tuple[Table | Iterable[Any], int | None]:
-    """The records, and how many there are if that is known."""
+def records_in(data: Any) -> tuple[Iterable[Any], int | None]:
+    """Records, or `Table`s of them; and how many records there are, if that is known."""
     if isinstance(data, RecordDataset):
         return records_of(data), data.num_records
     if isinstance(data, tf.data.Dataset):
@@ -39,12 +40,33 @@ def records_in(data: Any) -> tuple[Table | Iterable[Any], int | None]:
         data = dict(data.items())
     if isinstance(data, Mapping):
         return _table_of({name: _as_column(name, column) for name, column in flattened(data)})
+    if _is_frame(data):
+        from keras_dsops.writing import arrow
+
+        return (Table(columns, len(next(iter(columns.values()), ()))) for columns in arrow.batches_of(data)), None
     if isinstance(data, str | bytes | np.ndarray) or not isinstance(data, Iterable):
         raise TypeError(
-            "`data` must be an iterable of dicts, a dict of arrays, a DataFrame or a `tf.data.Dataset`. "
-            f"Received: {type(data).__name__}"
+            "`data` must be a dict of arrays, a DataFrame, an Arrow stream, a `tf.data.Dataset`, or an iterable of "
+            f"dicts, DataFrames or Examples. Received: {type(data).__name__}"
+            + ". Pass its `collect_batches()`." * hasattr(data, "collect_batches")
         )
-    return data, len(data) if isinstance(data, Sized) else None
+    items = iter(data)
+    first = list(itertools.islice(items, 1))
+    if first and _is_frame(first[0]):
+        return _records_in_frames(itertools.chain(first, items)), None
+    return itertools.chain(first, items), len(data) if isinstance(data, Sized) else None
+
+
+def _is_frame(data: Any) -> bool:
+    pandas = sys.modules.get("pandas")
+    if pandas and isinstance(data, pandas.DataFrame | pandas.Series):
+        return isinstance(data, pandas.DataFrame)
+    return hasattr(data, "__arrow_c_stream__")
+
+
+def _records_in_frames(frames: Iterator[Any]) -> Iterator[Any]:
+    for frame in frames:
+        yield from records_in(frame)[0] if _is_frame(frame) else [frame]
 
 
 def flattened(row: Mapping[Any, Any]) -> list[tuple[str, Any]]:
@@ -65,6 +87,8 @@ def flattened(row: Mapping[Any, Any]) -> list[tuple[str, Any]]:
 
 def _as_column(name: str, column: Any) -> Any:
     if hasattr(column, "isna"):
+        if getattr(column.dtype, "tz", None):
+            return column.to_numpy(f"M8[{column.dtype.unit}]")  # In UTC.
         is_plain = isinstance(column.dtype, np.dtype) and column.dtype != object
         scalar = getattr(column.dtype, "numpy_dtype", np.dtype(object)).type
         if is_plain:
@@ -80,19 +104,20 @@ def _as_column(name: str, column: Any) -> Any:
     return column
 
 
-def _table_of(columns: dict[str, Any]) -> tuple[Table | Iterable[Any], int]:
+def _table_of(columns: dict[str, Any]) -> tuple[Iterable[Any], int]:
     lengths = {name: len(column) for name, column in columns.items()}
     if len(set(lengths.values())) > 1:
         raise ValueError(f"The columns of `data` must have the same length. Received: {lengths}")
     length = max(lengths.values(), default=0)
     if all(map(_suits_a_table, columns.values())):
-        return Table(columns, length), length
+        return [Table(columns, length)], length
     return (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)), length
 
 
 def _suits_a_table(column: Any) -> bool:
     """It must slice as a list does, and hold no dicts, whose keys would become further features."""
-    if type(column) in (np.ndarray, np.memmap) and column.dtype != object:
+    is_masked_vector = type(column) is np.ma.MaskedArray and column.ndim == 1 and column.dtype.kind in "biuf"
+    if is_masked_vector or (type(column) in (np.ndarray, np.memmap) and column.dtype != object):
         return True
     is_sliceable = type(column) in (np.ndarray, list, tuple, range)
     return is_sliceable and not any(issubclass(kind, Mapping) for kind in set(map(type, column)))

@@ -1,0 +1,93 @@
+"""`keras-dsops convert`."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+from rich.filesize import decimal
+
+from keras_dsops import storage
+from keras_dsops.cli.inspect import inspect
+from keras_dsops.cli.output import line, show_call
+from keras_dsops.converting.folders import folder_source, has_images
+from keras_dsops.converting.parquet import parquet_files, parquet_source
+from keras_dsops.converting.source import Source
+from keras_dsops.converting.tfrecords import tfrecord_source
+from keras_dsops.messages import counted
+from keras_dsops.records import naming
+from keras_dsops.writing.destination import Destination, target_of
+from keras_dsops.writing.shuffling import shuffled
+
+_FAULTS_SHOWN = 10
+
+
+def run(arguments: argparse.Namespace) -> dict[str, Any]:
+    entries, random = list(map(storage.normalise, arguments.source)), np.random.default_rng(arguments.seed)
+    kind = arguments.kind or _kind_of(entries)
+    if kind == "images":
+        if len(entries) > 1:
+            raise ValueError("Images are converted from one folder, which holds a folder for each class. Name that.")
+        source = folder_source(entries[0], None if arguments.shuffle is False else random)
+    elif kind == "parquet":
+        source = parquet_source(entries, arguments.float_dtype)
+    else:
+        source = tfrecord_source(entries, arguments.skip)
+    _refuse_overlap(entries, source, target_of(arguments.dest))
+    limits = (arguments.num_shards, arguments.records_per_shard, arguments.shard_bytes)
+    destination = Destination(arguments.dest, *limits, arguments.compression, arguments.overwrite)
+    needs_shuffle = arguments.shuffle and kind != "images"
+    records = shuffled(source.records, random, destination.target) if needs_shuffle else source.records
+    paths = destination.write(records, source.length, source.schema, source.estimate)
+    is_alone = naming.resolve(arguments.dest) == paths
+    written = inspect([arguments.dest] if is_alone else paths, as_one_set=True)
+    return {
+        **{key: written[key] for key in ("files", "records", "call", "notes")},
+        "left_out": [{"path": path, "cause": cause} for path, cause in sorted(source.left_out)],
+    }
+
+
+def _kind_of(entries: Sequence[str]) -> str:
+    folders = [entry for entry in entries if os.path.isdir(entry)]
+    kinds = {
+        "images": any(map(has_images, folders)),
+        "parquet": any(next(parquet_files(entry), None) for entry in entries[:1]),
+        "tfrecords": any(naming.starts_with_record(os.path.join(f, name)) for f in folders for name in os.listdir(f)),
+    }
+    if len(found := [kind for kind, is_there in kinds.items() if is_there]) > 1:
+        raise ValueError(f"{entries[0]!r} holds {' and '.join(found)}. Say which to convert, as in `--from {found[0]}`.")
+    if not found and entries[0].lower().endswith((".csv", ".tsv", ".jsonl", ".csv.gz")):
+        raise ValueError(
+            f"{entries[0]!r} is a table in text. Let pandas or DuckDB read it: "
+            "`keras_dsops.write_tfrecords(DEST, pandas.read_csv(SOURCE))`."
+        )
+    return found[0] if found else "tfrecords"
+
+
+def _refuse_overlap(entries: Sequence[str], source: Source, target: str) -> None:
+    """New files in a source's directory, or under its name, would change what reading the source gives."""
+
+    def real(path: str) -> str:
+        return os.path.realpath(path) if storage.is_local(path) else path.rstrip("/")
+
+    def set_names(path: str) -> set[str]:
+        return {naming.set_name(real(path)), naming.set_name(os.path.join(real(storage.parent(path)), os.path.basename(path)))}
+
+    inside = [entry for entry in entries if real(target).startswith(real(entry) + "/")]
+    records = [path for path in source.files if set_names(path) & set_names(target)]
+    if inside or records:
+        raise ValueError(f"Writing {target!r} would change the source {[*inside, *records][0]!r}. Write elsewhere.")
+
+
+def show(result: dict[str, Any], console: Console) -> None:
+    files, left_out = result["files"], result["left_out"]
+    for each in left_out[:_FAULTS_SHOWN]:
+        line(console, f"Left out {each['path']}: {each['cause']}.", "yellow")
+    if len(left_out) > _FAULTS_SHOWN:
+        line(console, f"Left out {len(left_out) - _FAULTS_SHOWN:,} more, which `--json` lists.", "yellow")
+    size = decimal(sum(file["bytes"] for file in files))
+    names = files[0]["path"] + f" and {len(files) - 1:,} more" * (len(files) > 1)
+    line(console, f"Wrote {counted(result['records'], 'record')}, {size}, to {names}.", "bold")
+    show_call(console, result["call"], result["notes"], "train")

@@ -1,0 +1,33 @@
+"""TFRecord files. Their records are copied as they are, whatever they hold."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from keras_dsops.catalog import indexing
+from keras_dsops.catalog.evidence import stored_schema
+from keras_dsops.converting.source import Source
+from keras_dsops.messages import DataError
+from keras_dsops.records import framing, naming
+from keras_dsops.records.checksums import FRAME_OVERHEAD
+from keras_dsops.writing.frames import Frames
+
+
+def tfrecord_source(entries: Sequence[str], most_skipped: int) -> Source:
+    files, left_out = naming.resolve(entries), list[tuple[str, str]]()
+    schema, indexes = stored_schema(files), indexing.find_indexes(files, False)
+
+    def records() -> Iterator[Frames]:
+        lost = 0
+        for item in (item for path in files for item in framing.scan(path)):
+            if isinstance(item, framing.Run):
+                yield Frames(item.data.copy(), np.cumsum(item.lengths + FRAME_OVERHEAD))
+            elif item.lost is None:
+                raise DataError(str(item))
+            elif (lost := lost + item.lost) > most_skipped:
+                raise DataError(f"{item} To leave out up to N damaged records, pass `--skip N`.")
+            else:
+                left_out.append((item.path, f"record {item.record}: {item.cause}"))
+
+    estimate = sum(len(index.lengths) for index in indexes if index) if all(indexes) else None
+    return Source(files, records(), None, lambda: schema, left_out, estimate)

@@ -1,0 +1,28 @@
+"""Stored values as the writer was given them, for showing them without a parse."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_dsops.features.tensor import Tensor
+
+
+def as_written(
+    spec: Any, stored_dtype: str, counts: np.ndarray, values: Any
+) -> tuple[str, np.ndarray, np.ndarray] | None:
+    """The dtype, each record's count and all values; `None` if the stored schema adds nothing, or does not fit them."""
+    if not isinstance(spec, Tensor) or spec.dtype == "string" or tf.as_dtype(spec.dtype).is_complex:
+        return None
+    dtype = np.dtype(tf.as_dtype(spec.dtype).as_numpy_dtype)
+    if (spec.encoding, stored_dtype) in (("int64_list", "int64"), ("float_list", "float32")):
+        return spec.dtype, counts, values.view(dtype) if dtype == np.uint64 else values
+    if (spec.encoding, stored_dtype) != ("raw", "string") or counts.max(initial=0) > 1:
+        return None
+    sizes = np.fromiter(map(len, values), np.int64)
+    if np.any(sizes % (dtype.itemsize * spec.step_size)):
+        return None
+    own_counts = counts.copy()
+    own_counts[counts > 0] = sizes // dtype.itemsize
+    numbers = np.frombuffer(b"".join(values), dtype)
+    return spec.dtype, own_counts, numbers.astype(dtype if dtype == np.uint64 else np.int64 if dtype.kind in "biu" else float)

@@ -1,0 +1,1 @@
+"""`RecordDataset.show`."""

@@ -1,0 +1,1 @@
+"""What the values of some files are like, from one pass in bounded memory."""

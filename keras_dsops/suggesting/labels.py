@@ -1,0 +1,117 @@
+"""Guesses the label of a data set from its names and values."""
+
+import numpy as np
+
+from keras_dsops.features.class_label import ClassLabel
+from keras_dsops.messages import listing, suggest
+from keras_dsops.suggesting.call import Call, Code, code, words_in
+from keras_dsops.suggesting.specs import image_spec, padded_spec, serialized_tensor
+
+_LABEL_WORDS = ("label", "labels", "target", "targets", "class", "response", "outcome", "clicked", "species")
+_MASK_WORDS = {"mask", "segmentation", "trimap"}
+_SIDES = ("xmin", "ymin", "xmax", "ymax")
+_MOST_CLASSES = 100
+
+
+def is_mask(call: Call, name: str) -> bool:
+    return set(call.sample[name].formats) == {"PNG"} and not _MASK_WORDS.isdisjoint(words_in(name))
+
+
+def choose_label(call: Call, image: str | None, given: str | None) -> None:
+    """`image` is the input that masks and boxes would be `like`."""
+    if given is not None and given not in call.sample:
+        raise ValueError(f"No record has a value of the label {given!r}. {suggest(given, call.sample)}")
+    stored = [name for name in call.sample if isinstance(call.evidence.stored.get(name), ClassLabel)]
+    if name := given or next(iter(stored), None):
+        _use(call, name, image)
+    elif image and _use_boxes(call, image):
+        return
+    elif names := _likely_labels(call, image):
+        filled = sum(call.evidence.survey.records - call.evidence.survey.missing(name) for name in names)
+        are_flags = all(call.sample[name].tally.values.tolist() == [1] for name in names)
+        if len(names) > 1 and are_flags and filled == call.evidence.survey.records:
+            call.features |= {name: code("Tensor", call.sample.pop(name).dtype, default_value=0) for name in names}
+            call.keywords["label"] = names
+        else:
+            _use(call, names[0], image)
+            for other in names[1:]:  # Such as the class's name beside its number, which would give it away.
+                del call.sample[other]
+        call.notes.append(f"The label {call.keywords['label']!r} is a guess. For another, pass `--label NAME`.")
+    else:
+        call.notes.append(f"No feature looks like a label. Pass `--label NAME`, with one of {listing(call.sample, 5)}.")
+
+
+def _likely_labels(call: Call, image: str | None) -> list[str]:
+    """The likeliest first."""
+    sample = {name: summary for name, summary in call.sample.items() if name != image}
+    if not sample or len(call.sample) < 2:
+        return []
+    for word in _LABEL_WORDS:
+        named = [name for name in sample if word in words_in(name) and not sample[name].is_image]
+        if named:
+            return sorted(named, key=lambda n: (sample[n].dtype == "string", call.varies(n), words_in(n) != [word]))
+    masks = [name for name in sample if image and is_mask(call, name)]
+    plain = [name for name in sample if name.lower() == "y" and not _is_coordinate(call, name)]
+    classes = [name for name, each in sample.items() if each.is_scalar and each.is_categorical(_MOST_CLASSES)]
+    classes = [name for name in classes if sample[name].tally.distinct != 1 and not is_about_storage(name)]
+    return masks[:1] or plain or classes * (len(classes) == 1)
+
+
+def is_about_storage(name: str) -> bool:
+    last = words_in(name)[-1:]
+    return bool({*last} & {"height", "width", "depth", "channels", "format", "colorspace", "shape", "split"})
+
+
+def _is_coordinate(call: Call, name: str) -> bool:
+    """Beside further features, and an `x` of the same form."""
+    x, y = call.sample.get("x" if name == "y" else "X"), call.sample[name]
+    return bool(x and len(call.sample) > 2 and (x.dtype, x.lengths.counts.keys()) == (y.dtype, y.lengths.counts.keys()))
+
+
+def _use(call: Call, name: str, image: str | None) -> None:
+    summary, varies = call.sample[name], call.varies(name)
+    call.keywords["label"] = name
+    if summary.is_image:
+        like = code("Mask" if is_mask(call, name) else "Image", like=image)
+        call.features[name] = like if image else image_spec(call, name)
+    elif tensor := serialized_tensor(call, name):
+        call.features[name] = code("Tensor", *tensor)
+    elif isinstance(call.evidence.stored.get(name), ClassLabel):
+        pass
+    elif summary.dtype == "string" or (not varies and _are_other_integers(call, name)):
+        is_list = varies or not summary.is_scalar
+        call.features[name] = code("ClassLabel", one_hot=is_list or None)
+        varies = False
+    elif varies:
+        call.features[name] = padded_spec(call, name)
+        call.keywords["sample_weight"] = f"{name}:mask" if call.features[name] != code("Padded") else None
+    if call.has_gaps(name) and not varies:
+        call.keywords["where"] = Code(f"lambda f: f.has({name!r})")
+        call.notes.append(f"Records with no {name!r} are left out.")
+    elif summary.numbers.nan and summary.is_scalar:
+        call.keywords["where"] = Code(f"lambda f: f.has({name!r})")
+        call.notes.append(f"Records whose {name!r} is NaN are left out.")
+    del call.sample[name]
+
+
+def _are_other_integers(call: Call, name: str) -> bool:
+    """Classes such as -1 and 1, which a loss would not take."""
+    summary = call.sample[name]
+    is_class = summary.is_scalar and "int" in summary.dtype and summary.is_categorical(_MOST_CLASSES)
+    return is_class and not np.array_equal(summary.tally.values, np.arange(len(summary.tally.values)))
+
+
+def _use_boxes(call: Call, image: str) -> bool:
+    prefixes = [name.removesuffix("xmin") for name in call.sample if name.rpartition("/")[2] == "xmin"]
+    for prefix in (prefix for prefix in prefixes if all(prefix + side in call.sample for side in _SIDES)):
+        sides = [call.sample[prefix + side] for side in _SIDES]
+        if any(side.dtype != "float32" or side.numbers.high > 2 for side in sides):
+            call.notes.append(f"The boxes under {prefix!r} are in pixels, and `Boxes` needs fractions of the image.")
+            continue
+        beside = [name for name, each in call.sample.items() if each.lengths.counts == sides[0].lengths.counts]
+        classes = [name for name in beside if {*words_in(name)} & {"label", "labels", "class", "category"}]
+        labels = min(classes, key=lambda name: call.sample[name].dtype != "string", default=None)
+        call.features["boxes"] = code("Boxes", prefix.rstrip("/"), like=image, labels=labels)
+        call.keywords["label"] = "boxes"
+        return True
+    return False

@@ -1,0 +1,87 @@
+"""Arrow streams, as the columns that the encoder takes. Import it only when there is one: pyarrow is optional."""
+
+import collections
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from keras_dsops.messages import listing
+
+try:
+    import pyarrow as pa
+except ImportError as error:
+    raise ImportError("Arrow and Parquet data need pyarrow. Install keras_dsops with the `arrow` extra.") from error
+
+_BYTES_AT_A_TIME = 2**22
+_ROWS_AT_A_TIME = 2**16
+_STRINGS = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary(), pa.binary_view())
+_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
+PANDAS_INDEX = "__index_level_"
+
+
+def batches_of(stream: Any) -> Iterator[dict[str, Any]]:
+    """Each column is an array, which may be masked, or a list with `None` for null."""
+    for whole in pa.RecordBatchReader.from_stream(stream):
+        rows = min(_BYTES_AT_A_TIME * whole.num_rows // max(whole.nbytes, 1) + 1, _ROWS_AT_A_TIME)
+        for first in range(0, whole.num_rows, rows):
+            named = zip(whole.schema.names, whole.slice(first, rows).columns, strict=True)
+            columns = [part for name, array in named if not name.startswith(PANDAS_INDEX) for part in _columns(name, array)]
+            if twice := [name for name, count in collections.Counter(name for name, _ in columns).items() if count > 1]:
+                raise ValueError(f"`data` has several columns named {listing(twice)}.")
+            yield dict(columns)
+
+
+def _columns(name: str, array: Any) -> Iterator[tuple[str, Any]]:
+    """A struct gives a column for each field, also within a list."""
+    kind = array.type
+    if isinstance(kind, pa.FixedShapeTensorType) and not array.null_count:
+        yield name, array.to_numpy_ndarray()
+    elif isinstance(kind, pa.BaseExtensionType):
+        yield from _columns(name, array.storage)
+    elif getattr(kind, "value_type", None) in _STRINGS and pa.types.is_dictionary(kind):
+        yield name, array.to_pylist()
+    elif pa.types.is_dictionary(kind):
+        yield from _columns(name, array.dictionary_decode())
+    elif pa.types.is_struct(kind):
+        for field, child in zip(kind, array.flatten(), strict=True):
+            yield from _columns(f"{name}/{field.name}", child)
+    elif pa.types.is_map(kind):
+        yield from _columns(name, array.cast(pa.list_(pa.struct([kind.key_field, kind.item_field]))))
+    elif isinstance(kind, _LISTS):
+        lengths = array.value_lengths().fill_null(-1).to_numpy()
+        for key, items in _columns(name, array.flatten()):
+            yield key, _lists(key, items, lengths)
+    else:
+        yield name, _scalars(array)
+
+
+def _scalars(array: Any) -> Any:
+    kind, types = array.type, pa.types
+    if types.is_time(kind):
+        array = array.cast(pa.time64("ns")).view(pa.duration("ns"))
+    if types.is_date(kind) or types.is_timestamp(kind) or types.is_duration(array.type):
+        return array.to_numpy(zero_copy_only=False)  # In UTC, with NaT for null.
+    if types.is_decimal(kind):
+        array = array.cast(pa.string()).cast(pa.float64())  # A direct cast may miss the nearest float.
+    elif not (types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind)):
+        return array.to_pylist()
+    present = array.drop_null().to_numpy(zero_copy_only=False)
+    if not array.null_count:
+        return present
+    column = np.ma.masked_all(len(array), present.dtype)
+    column[array.is_valid().to_numpy(zero_copy_only=False)] = present
+    return column
+
+
+def _lists(name: str, items: Any, lengths: np.ndarray) -> Any:
+    """A length of -1 stands for null."""
+    if np.ma.is_masked(items) and items.dtype.kind == "f":
+        items = items.filled(np.nan)
+    if np.ma.is_masked(items) or (isinstance(items, list) and any(item is None for item in items)):
+        raise ValueError(f"Column {name!r} has a null inside a list, which a record cannot hold. Drop or fill those.")
+    if isinstance(items, np.ndarray) and len(items) and lengths.min() == lengths.max():
+        return items.reshape(len(lengths), -1, *items.shape[1:])
+    bounds = itertools.pairwise([0, *np.cumsum(lengths.clip(0)).tolist()])
+    return [None if length < 0 else items[begin:end] for length, (begin, end) in zip(lengths, bounds, strict=True)]

@@ -1,0 +1,27 @@
+"""Dates, times and durations as int64 microseconds: one unit, whichever library or type they come in."""
+
+import datetime
+from typing import Any
+
+import numpy as np
+
+TIME_TYPES = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)
+
+
+def as_numpy_time(value: Any) -> np.datetime64 | np.timedelta64:
+    """A time of day is the duration since midnight. A datetime with a zone is converted to UTC."""
+    if hasattr(value, "to_numpy"):  # One of pandas's, which may be NaT or have nanoseconds.
+        return value.to_numpy()
+    if isinstance(value, datetime.time):
+        return np.timedelta64(((value.hour * 60 + value.minute) * 60 + value.second) * 10**6 + value.microsecond, "us")
+    if isinstance(value, datetime.datetime) and value.utcoffset() is not None:
+        value = value.astimezone(datetime.UTC).replace(tzinfo=None)
+    return np.timedelta64(value) if isinstance(value, datetime.timedelta | np.timedelta64) else np.datetime64(value)
+
+
+def microseconds(times: np.ndarray) -> tuple[np.ndarray, bool]:
+    """Since 1970, or of a duration. Also tells whether any had a finer part."""
+    if np.isnat(times).any():
+        raise ValueError("a list of times cannot hold NaT. Leave that entry out.")
+    converted = times.astype(f"{times.dtype.kind}8[us]")
+    return converted.view(np.int64), bool((converted != times).any())
