@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 
-from benchmarks import breadth, choosing, first_epoch, pictures, scale, sequences, serial, throughput
+from benchmarks import breadth, choosing, commands, first_epoch, pictures, scale, sequences, serial, throughput
 from benchmarks.confined import confinement
 from benchmarks.workloads import ROOT, WORKLOADS
 
@@ -22,6 +22,7 @@ SECTIONS = {name: functools.partial(throughput.workload_section, name) for name 
     "pictures": pictures.pictures_section,
     "features": breadth.features_section,
     "writer": breadth.writer_section,
+    "commands": commands.commands_section,
     "serial": serial.serial_section,
     "fit": throughput.fit_section,
     "tfds": throughput.tfds_section,

@@ -59,7 +59,7 @@ def growth_section():
     seconds = race({files: epoch_of(_open(files, tuning=tuning)) for files in (once, tenfold)})
     report("time of an epoch at ten times the data", seconds[tenfold] / seconds[once], at_most=10)
     peaks = measure_in_child(tenfold, 20, BUDGET)["peaks"]
-    report("peak memory at ten times the data, in budgets", max(peaks) / BUDGET, at_most=3)
+    report("peak memory at ten times the data, against `memory_budget`", max(peaks) / BUDGET, at_most=3)
     report("peak of epochs 16-20, against that of epochs 1-5", max(peaks[15:]) / max(peaks[:5]), at_most=1.1)
 
 
@@ -69,7 +69,7 @@ def startup_section():
     report("call to first batch, 8 shards", few["first_batch"], at_most=1, unit=" s")
     many = measure_in_child(_copies(Workload(narrow, 80_000), 2000), 1, budget)
     report("call to first batch, 2,000 shards, 20 million records", many["first_batch"], at_most=3, unit=" s")
-    report("peak memory of that epoch, in budgets", max(many["peaks"]) / budget, at_most=3)
+    report("peak memory of that epoch, against `memory_budget`", max(many["peaks"]) / budget, at_most=3)
 
 
 def resume_section():

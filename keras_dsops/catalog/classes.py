@@ -67,8 +67,8 @@ def warn_of_unmixed_classes(catalog: Catalog, label: str, shards: Sequence[Shard
     if found < _FAR_FEWER * uniform:
         warn(
             f"A batch will hold about {found:.2g} classes of {label!r}, where a full shuffle would give {uniform:.2g}: "
-            "the files are sorted, and compressed files are read front to back. Write them again shuffled or "
-            f"uncompressed, or mix all {decimal(size := int(plan.blocks.size.sum()))} at once with "
+            "the files are sorted, and compressed files are read front to back. Run `keras-dsops convert --shuffle` on "
+            f"them, or mix all {decimal(size := int(plan.blocks.size.sum()))} at once with "
             f"`tuning=Tuning(memory_budget={4 * size:_})`."
         )
 

@@ -14,7 +14,7 @@ from keras_dsops import storage
 from keras_dsops.features.boxes import Boxes, from_format
 from keras_dsops.features.image import Image
 from keras_dsops.features.mask import Mask
-from keras_dsops.messages import printable
+from keras_dsops.messages import printable, warn
 from keras_dsops.showing.parts import Part
 
 _COLUMNS = 6
@@ -62,6 +62,8 @@ def draw(parts: Sequence[Part], rows: int, path: storage.Path | None) -> None:
         for part in (part for part in parts if isinstance(part.spec, Boxes)):
             _draw_boxes(axes, part, row, size, colours)
     if path is None:
+        if pyplot.get_backend().lower() == "agg":
+            warn('There is no screen or notebook to show the batch in. Save it, with `show(path="batch.png")`.')
         pyplot.show()
         return
     try:

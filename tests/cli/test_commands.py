@@ -2,6 +2,7 @@ import pathlib
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import keras_dsops
@@ -29,8 +30,7 @@ def test_inspect_gives_a_call_that_runs(tmp_path, command):
         1,
     )
     [(x, y)] = eval(report["call"], {"keras_dsops": keras_dsops})
-    assert x["photo"].shape == (2, 4, 6, 3) and sorted(y.numpy()) == [0, 1]
-    assert x.keys() == {"photo", "rare"}
+    assert x.shape == (2, 4, 6, 3) and sorted(y.numpy()) == [0, 1]
     text = command("inspect", tmp_path / "it's")
     assert "looks like PNG images" in text and report["call"] in text
 
@@ -41,6 +41,14 @@ def test_head(tmp_path, command):
     assert (one["features"], one["feature_lists"]["any"]) == ({"gap": [], "id": [0]}, [["a"], ["b", "c"], []])
     assert two["features"] == {"odd": [{"base64": "/w=="}], "nan": [{"float": "nan"}]}
     assert "['a'], ['b', 'c'], []" in command("head", tmp_path)
+
+
+def test_head_and_inspect_use_the_stored_schema(tmp_path, command):
+    columns = {"exact": np.array([[0.1, 2]]), "large": np.array([2**63], "uint64")}
+    keras_dsops.write_tfrecords(tmp_path, columns, float_dtype="float64")
+    assert command("head", tmp_path, "--json")["records"][0]["features"] == {"exact": [0.1, 2], "large": [2**63]}
+    assert "float64 [2]" in command("head", tmp_path)
+    assert command("inspect", tmp_path, "--json")["features"]["exact"]["dtype"] == "float64"
 
 
 def test_index_and_verify(tmp_path, command):
@@ -56,7 +64,7 @@ def test_index_and_verify(tmp_path, command):
     assert "No TFRecord files match" in command("verify", tmp_path / "absent", "--json", status=1)["error"]
 
 
-@pytest.mark.parametrize("name", ["inspect", "head"])
+@pytest.mark.parametrize("name", ["inspect", "head", "stats"])
 def test_markup_and_escape_codes_stay_text(tmp_path, command, name):
     nasty = "[red]:smile:[/x]\x1b[2J\x9b"
     write(tmp_path / nasty.replace("/", "") / "a", [{nasty: nasty.encode()}])

@@ -1,5 +1,7 @@
 """Small models, and what they saw and learnt."""
 
+import math
+
 import keras
 import numpy as np
 import tensorflow as tf
@@ -89,3 +91,30 @@ class Recorder(keras.Model):
         begin = keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_: self.epochs.append([]))
         self.fit(dataset, callbacks=[begin, *callbacks], verbose=0, **keywords)
         return self.epochs
+
+
+def assert_trains(dataset, validation=None):
+    """A small model that fits the dataset's shapes and types gets a finite loss, and its weights move."""
+    inputs, y = dataset.keras_inputs(), dataset.element_spec[1]
+
+    def vector(x):
+        x = keras.ops.cast(x, "float32")
+        if None in x.shape[1:]:
+            x = keras.ops.mean(x, list(range(1, len(x.shape))))
+        return keras.layers.Flatten()(x)
+
+    hidden = keras.ops.concatenate([vector(x) for x in keras.tree.flatten(inputs)], 1)
+    if isinstance(y, dict):
+        output = {"boxes": keras.layers.Dense(4)(hidden)[:, None], "labels": keras.layers.Dense(1)(hidden)}
+        loss = dict.fromkeys(output, "mae")
+    elif y.dtype.is_integer and y.shape.rank == 1:
+        output = keras.layers.Dense(len(dataset.class_names or range(10)))(hidden)
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    else:
+        shape = [size or 1 for size in y.shape[1:]] or [1]
+        output, loss = keras.layers.Reshape(shape)(keras.layers.Dense(math.prod(shape))(hidden)), "mae"
+    model = keras.Model(inputs, output)
+    model.compile("sgd", loss)
+    before = model.get_weights()
+    history = model.fit(dataset, validation_data=validation, verbose=0, shuffle=False).history
+    assert np.isfinite(list(history.values())).all() and any(map(np.any, map(np.subtract, before, model.get_weights())))

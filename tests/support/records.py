@@ -63,6 +63,18 @@ def values_of(proto):
     return list(getattr(proto, kind).value) if kind else []
 
 
+def stored_records(source):
+    """The values of each Example in a file, or in the bytes of a plain one. Features with none are left out."""
+    payloads = []
+    while isinstance(source, bytes) and source:
+        end = 12 + int.from_bytes(source[:8], "little")
+        payloads, source = [*payloads, source[12:end]], source[end + 4 :]
+    if not isinstance(source, bytes):
+        payloads = tf.data.TFRecordDataset(str(source), "GZIP" * str(source).endswith(".gz")).as_numpy_iterator()
+    each = (tf.train.Example.FromString(payload).features.feature for payload in payloads)
+    return [{name: values for name in features if (values := values_of(features[name]))} for features in each]
+
+
 def shards(sizes, compressions=("",), **keywords):
     return write_shards(pathlib.Path(tempfile.mkdtemp()), sizes, compressions, **keywords)
 

@@ -158,7 +158,8 @@ keras_dsops.write_tfrecords(sys.argv[1], rows, records_per_shard=205)
         ([{"a": 2**64}], "Record 0, feature 'a'"),
         ([{"a": [[1], [2, 3]]}], "rectangular"),
         ([{"a": np.zeros((1, 2))}, {"a": np.zeros((1, 3))}], "first size"),
-        ({"a": np.array(["2020-01-01"], "datetime64[D]")}, "cannot store datetime"),
+        ({"a": np.zeros(1, "i4,i4")}, "cannot store"),
+        ([{"a": np.array(["NaT"], "datetime64[D]")}], "cannot hold NaT"),
         (tf.data.Dataset.range(1).repeat(), "for ever"),
     ],
 )
