@@ -78,7 +78,9 @@ def commands_section():
             dest = [f"{directory}/out/", "--overwrite"] * (arguments[0] == "convert")
             warm_up, *commands = ([*arguments, str(make(directory, scale)), *dest] for scale in (0.05, 1, 10))
             children = ([sys.executable, "-m", __name__, json.dumps([warm_up, command])] for command in commands)
-            once, tenfold = (json.loads(subprocess.run(each, stdout=subprocess.PIPE, check=True).stdout) for each in children)
+            once, tenfold = (
+                json.loads(subprocess.run(each, stdout=subprocess.PIPE, check=True).stdout) for each in children
+            )
         report(f"{name}: time", once["seconds"], unit=" s")
         report("    time at ten times the data", tenfold["seconds"] / once["seconds"], at_most=11)
         report("    peak memory of the process there", tenfold["peak"] / once["peak"], at_most=1.1)

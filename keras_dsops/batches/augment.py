@@ -51,7 +51,9 @@ class Augment:
         layers = [given] if isinstance(given, keras.Layer) else given
         self.given, self.first = given, first
         self._function: Callable[[Any, tf.Tensor], Any] = (
-            ImageLayers(layers, roles, {feature.name: feature for feature in features}) if isinstance(layers, list | tuple) else given
+            ImageLayers(layers, roles, {feature.name: feature for feature in features})
+            if isinstance(layers, list | tuple)
+            else given
         )
         self.has_state = False  # Known once it has been traced.
 

@@ -57,7 +57,9 @@ def _kind_of(entries: Sequence[str]) -> str:
         "tfrecords": any(naming.starts_with_record(os.path.join(f, name)) for f in folders for name in os.listdir(f)),
     }
     if len(found := [kind for kind, is_there in kinds.items() if is_there]) > 1:
-        raise ValueError(f"{entries[0]!r} holds {' and '.join(found)}. Say which to convert, as in `--from {found[0]}`.")
+        raise ValueError(
+            f"{entries[0]!r} holds {' and '.join(found)}. Say which to convert, as in `--from {found[0]}`."
+        )
     if not found and entries[0].lower().endswith((".csv", ".tsv", ".jsonl", ".csv.gz")):
         raise ValueError(
             f"{entries[0]!r} is a table in text. Let pandas or DuckDB read it: "
@@ -73,7 +75,10 @@ def _refuse_overlap(entries: Sequence[str], source: Source, target: str) -> None
         return os.path.realpath(path) if storage.is_local(path) else path.rstrip("/")
 
     def set_names(path: str) -> set[str]:
-        return {naming.set_name(real(path)), naming.set_name(os.path.join(real(storage.parent(path)), os.path.basename(path)))}
+        return {
+            naming.set_name(real(path)),
+            naming.set_name(os.path.join(real(storage.parent(path)), os.path.basename(path))),
+        }
 
     inside = [entry for entry in entries if real(target).startswith(real(entry) + "/")]
     records = [path for path in source.files if set_names(path) & set_names(target)]

@@ -56,7 +56,9 @@ def _values(feature: tf.train.Feature, written: Any = None) -> list[Any]:
     if not (kind := feature.WhichOneof("kind")):
         return []
     dtype, values = LIST_ENCODINGS[kind].name, list(getattr(feature, kind).value)
-    if decoded := as_written(written, dtype, np.array([len(values)]), values if dtype == "string" else np.array(values, dtype)):
+    if decoded := as_written(
+        written, dtype, np.array([len(values)]), values if dtype == "string" else np.array(values, dtype)
+    ):
         dtype, values = decoded[0], decoded[2].tolist()
     return [json_value(value, dtype) for value in values]
 
@@ -65,6 +67,8 @@ def show(result: dict[str, Any], console: Console) -> None:
     for record in result["records"]:
         line(console, f"{record['path']}, record {record['record']}", "bold")
         values, types = record["features"] | record["feature_lists"], record["written_as"]
-        rows = [(name, *[types.get(name, "")] * bool(types), brief(items) or "(none)") for name, items in values.items()]
+        rows = [
+            (name, *[types.get(name, "")] * bool(types), brief(items) or "(none)") for name, items in values.items()
+        ]
         console.print(table(["feature", *["written as"] * bool(types), "values"], rows))
         line(console)

@@ -12,7 +12,6 @@ from keras_dsops import storage
 from keras_dsops.catalog import faults, indexing, shards
 from keras_dsops.catalog.evidence import gather_evidence
 from keras_dsops.cli.output import line, show_call, show_damage, table
-from keras_dsops.features.class_label import ClassLabel
 from keras_dsops.features.headers import image_format, sizes_or_none
 from keras_dsops.features.kinds import feature_of
 from keras_dsops.features.tensor import is_tensor_proto
@@ -89,12 +88,10 @@ def _split(
 
 def _call_like(first: Call, files: str | list[str], evidence: Evidence) -> str:
     """Classes that are numbered from the data, and a vocabulary, must be those of the first split."""
-    has_classes = any(spec.startswith(("keras_dsops.ClassLabel", "keras_dsops.Boxes")) for spec in first.features.values())
-    has_classes |= any(isinstance(spec, ClassLabel) for spec in first.evidence.stored.values())
     label = first.keywords.get("label")
     lacks_label = isinstance(label, str) and first.evidence.survey.has(label) and not evidence.survey.has(label)
     without = dict.fromkeys(["label", "sample_weight", "where"] * lacks_label)
-    return first.source(files, Code("train.schema") if has_classes else None, **without)
+    return first.source(files, Code("train.schema") if first.numbers_classes else None, **without)
 
 
 def _file(shard: shards.Shard) -> dict[str, Any]:
@@ -131,9 +128,9 @@ def show(result: dict[str, Any], console: Console) -> None:
     for name, split in others[:_SPLITS_SHOWN]:
         line(console)
         _show_count(console, name, split)
-        types = [{n: (f["dtype"], f["shape"]) for n, f in each["features"].items()} for each in (first, split)]
+        types = [{n: f["dtype"] for n, f in each["features"].items()} for each in (first, split)]
         if other := sorted(n for n in {*types[0], *types[1]} if types[0].get(n) != types[1].get(n)):
-            line(console, f"Unlike in the first: {listing(other)}.")
+            line(console, f"In only one of this and the first, or of another type: {listing(other, 6)}.")
         show_call(console, split["call"], [])
     if len(others) > _SPLITS_SHOWN:
         line(console, f"And {counted(len(others) - _SPLITS_SHOWN, 'more split')}, which `--json` lists.")
@@ -157,7 +154,12 @@ def _show_files(console: Console, name: str, split: dict[str, Any]) -> None:
     _show_count(console, name, split)
     line(console)
     rows = [
-        (f["path"].removeprefix(root), f["compression"] or "none", "?" if f["records"] is None else f["records"], decimal(f["bytes"]))
+        (
+            f["path"].removeprefix(root),
+            f["compression"] or "none",
+            "?" if f["records"] is None else f["records"],
+            decimal(f["bytes"]),
+        )
         for f in files[:_FILES_SHOWN]
     ]
     console.print(table(["file", "compression", "records", "size"], rows, ["records", "size"]))

@@ -15,7 +15,6 @@ from rich.console import Console
 
 from keras_dsops.messages import SERVER_EXPOSURE, printable
 
-
 _PIPE_WIDTH = 2**16
 _OPTIONS = re.compile(r'`(overwrite)=True`|`(float_dtype|num_shards)="?(\w+)"?`')
 

@@ -61,10 +61,17 @@ def _tables(features: dict[str, Any], bars: str) -> list[tuple[list[str], list[A
             numbers.append((name, feature["missing"], found["nan"], *moments, _histogram(found["histogram"], bars)))
         distinct = feature["distinct"]
         if images:
-            values.append((name, feature["missing"], "", ", ".join(f"{f} ({n:,})" for f, n in images["formats"].items())))
+            values.append(
+                (name, feature["missing"], "", ", ".join(f"{f} ({n:,})" for f, n in images["formats"].items()))
+            )
         elif not found or _has_common_values(feature):
-            common = [f"{brief(each['value'])} ({each['count']:,}{'+' * (distinct is None)})" for each in feature["commonest"][:_VALUES_SHOWN]]
-            values.append((name, feature["missing"], f">{MOST_DISTINCT:,}" if distinct is None else distinct, ", ".join(common)))
+            common = [
+                f"{brief(each['value'])} ({each['count']:,}{'+' * (distinct is None)})"
+                for each in feature["commonest"][:_VALUES_SHOWN]
+            ]
+            values.append(
+                (name, feature["missing"], f">{MOST_DISTINCT:,}" if distinct is None else distinct, ", ".join(common))
+            )
         measures = {
             "values": lengths if lengths and lengths["100"] > 1 else None,
             **({"height": images["heights"], "width": images["widths"]} if images else {}),
@@ -99,7 +106,9 @@ def _histogram(histogram: dict[str, Any] | None, bars: str) -> str:
 
 def _show_differences(result: dict[str, Any], console: Console) -> None:
     found, there = result["differences"], result["against"]["records"]
-    summary = f"{counted(result['records'], 'record')} here, against {there:,} there: {counted(len(found), 'difference')}"
+    summary = (
+        f"{counted(result['records'], 'record')} here, against {there:,} there: {counted(len(found), 'difference')}"
+    )
     line(console, summary, "bold")
     if found:
         line(console)

@@ -25,4 +25,8 @@ def as_written(
     own_counts = counts.copy()
     own_counts[counts > 0] = sizes // dtype.itemsize
     numbers = np.frombuffer(b"".join(values), dtype)
-    return spec.dtype, own_counts, numbers.astype(dtype if dtype == np.uint64 else np.int64 if dtype.kind in "biu" else float)
+    return (
+        spec.dtype,
+        own_counts,
+        numbers.astype(dtype if dtype == np.uint64 else np.int64 if dtype.kind in "biu" else float),
+    )

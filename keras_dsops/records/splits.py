@@ -45,6 +45,8 @@ def _by_name(directory: str, files: list[str]) -> dict[str, tuple[str | list[str
 
 
 def _shortest_name(own: list[str], every: list[str]) -> str | list[str]:
-    start = os.path.commonprefix(own).rstrip("0123456789")
-    is_exact = own == [path for path in every if path.startswith(start)] and not re.search(r"[*?[]", os.path.basename(start))
+    start = naming.set_name(own[0])
+    is_exact = own == [path for path in every if path.startswith(start)] and not re.search(
+        r"[*?[]", os.path.basename(start)
+    )
     return own[0] if len(own) == 1 else f"{start}*" if is_exact else own

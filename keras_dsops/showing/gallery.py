@@ -47,7 +47,9 @@ def draw(parts: Sequence[Part], rows: int, path: storage.Path | None) -> None:
     images = [_as_rgb(each[:rows]) for each in images_in(parts)]
     size, colours = images[0].shape[1:3], pyplot.get_cmap("tab10").colors
     panels = [_resized(each, size) for each in images]
-    panels += [_with_mask(panels[0], part, colours) for part in parts if isinstance(part.spec, Mask) and part.values.ndim > 2]
+    panels += [
+        _with_mask(panels[0], part, colours) for part in parts if isinstance(part.spec, Mask) and part.values.ndim > 2
+    ]
     tiles = np.stack(panels, 1).reshape(-1, *size, 3)
     columns = min(max(_COLUMNS // len(panels), 1) * len(panels), len(tiles))
     blanks = np.full((-len(tiles) % columns, *size, 3), 255, np.uint8)
@@ -95,7 +97,9 @@ def _with_mask(images: np.ndarray, mask: Part, colours: Sequence[Any]) -> np.nda
     ids = _resized(ids.astype(np.int32), images.shape[1:3])
     mapping = {number: [255 * level for level in colour] for number, colour in enumerate(colours)}
     numbers = np.where(ids == 0, -1, (ids - 1) % len(colours)).astype(np.int32)
-    return keras.visualization.draw_segmentation_masks(images, numbers, len(colours), mapping, 0.7, data_format="channels_last")
+    return keras.visualization.draw_segmentation_masks(
+        images, numbers, len(colours), mapping, 0.7, data_format="channels_last"
+    )
 
 
 def _draw_boxes(axes: Any, part: Part, row: int, size: Sequence[int], colours: Sequence[Any]) -> None:
@@ -103,11 +107,16 @@ def _draw_boxes(axes: Any, part: Part, row: int, size: Sequence[int], colours: S
     from matplotlib.patches import Rectangle
 
     sides = tf.constant(size, tf.float32)
-    corners = from_format(tf.cast(part.values["boxes"][row], tf.float32), part.spec.format, sides).numpy() * np.tile(size, 2) - 0.5
+    corners = (
+        from_format(tf.cast(part.values["boxes"][row], tf.float32), part.spec.format, sides).numpy() * np.tile(size, 2)
+        - 0.5
+    )
     for (top, left, bottom, right), label in zip(corners, part.values["labels"][row].astype(int), strict=True):
         if label >= 0:
             colour = colours[label % len(colours)]
-            axes.add_patch(Rectangle((left, top), right - left, bottom - top, fill=False, edgecolor=colour, linewidth=2))
+            axes.add_patch(
+                Rectangle((left, top), right - left, bottom - top, fill=False, edgecolor=colour, linewidth=2)
+            )
             tag = {"facecolor": colour, "pad": 1, "linewidth": 0}
             style = {"color": "white", "fontsize": 7, "va": "top", "bbox": tag, "parse_math": False, "clip_on": True}
             axes.text(left, top, printable(part.name_of(label))[:_TITLE_WIDTH], **style)

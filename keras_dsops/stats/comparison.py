@@ -42,7 +42,10 @@ def _of_values(own: Summary, theirs: Summary) -> Iterator[tuple[str, str]]:
         if unseen := {value: count for value, count in own.tally.commonest() if value not in known}:
             values = listing([text_of(value) if isinstance(value, bytes) else value for value in unseen], 5)
             share = sum(unseen.values()) / (own.string_sizes.counts.total() or own.numbers.count or 1)
-            yield "unseen values", f"{values}, in {'at least ' * (not own.tally.is_exact)}{100 * share:.3g}% of all here"
+            yield (
+                "unseen values",
+                f"{values}, in {'at least ' * (not own.tally.is_exact)}{100 * share:.3g}% of all here",
+            )
         elif not own.tally.is_exact:
             yield "unseen values", f"over {MOST_DISTINCT:,} values here, {len(known):,} there"
     here, there = own.numbers, theirs.numbers

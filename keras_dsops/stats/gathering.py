@@ -10,7 +10,6 @@ import numpy as np
 from keras_dsops import storage
 from keras_dsops.catalog.evidence import stored_schema
 from keras_dsops.decode.written import as_written
-from keras_dsops.features.needs import DTYPES
 from keras_dsops.kernels.layouts import MALFORMED, SOUND, UNSET
 from keras_dsops.messages import progress
 from keras_dsops.records import framing, wire
@@ -39,7 +38,7 @@ class Stats:
         table = wire.tabulate(run)
         self.survey.add(table.survey)
         for key, counts, values in _columns(run, table):
-            dtype = DTYPES[key.kind].name
+            dtype = "string" if isinstance(values, list) else values.dtype.name
             if written := as_written(self.stored.get(key.name), dtype, counts, values):
                 dtype, counts, values = written
             own = self._summaries.setdefault((key.name, key.is_list), {})
@@ -65,7 +64,12 @@ class Stats:
                 "other_dtypes": {other.dtype: other.records for other in others},
             }
         damage = [vars(fault) for fault in self.damage]
-        return {"records": self.survey.records, "other_records": self.survey.foreign, "features": features, "damage": damage}
+        return {
+            "records": self.survey.records,
+            "other_records": self.survey.foreign,
+            "features": features,
+            "damage": damage,
+        }
 
 
 def gather_stats(files: Sequence[str], sample_bytes: int | None = None) -> Stats:

@@ -6,7 +6,7 @@ from typing import Any
 from keras_dsops.messages import listing
 from keras_dsops.schema.inference import Evidence
 from keras_dsops.stats.gathering import gather_stats
-from keras_dsops.suggesting.call import Call, Code, code, words_in
+from keras_dsops.suggesting.call import Call, Code, code, is_id
 from keras_dsops.suggesting.labels import choose_label, is_mask
 from keras_dsops.suggesting.specs import image_spec, padded_spec, serialized_tensor
 
@@ -14,7 +14,6 @@ _SAMPLE_BYTES = 2**24
 _FILES_SAMPLED = 32
 _MOST_NAMES_SPELLED = 16
 _MOST_CATEGORIES = 1000
-_ID_WORDS = {"id", "uid", "uuid", "guid", "key", "index", "idx", "path", "filename", "url"}
 _STRINGS = "strings, which `dataset.feature_space()` or a `transform` can encode"
 
 
@@ -48,7 +47,7 @@ def _choose_columns(call: Call) -> None:
             call.features[name] = code("Tensor", *tensor)
             apart.append(name)
         elif call.varies(name):
-            call.features[name] = padded_spec(call, name)
+            call.features |= {} if call.varies_twice(name) else {name: padded_spec(call, name)}
             apart.append(name)
         else:
             numbers.append(name)
@@ -70,7 +69,7 @@ def _choose_columns(call: Call) -> None:
 def _reason_to_leave_out(call: Call, name: str) -> str | None:
     summary, survey = call.sample[name], call.evidence.survey
     numbers, is_single = summary.numbers, summary.is_scalar and not call.varies(name)
-    if is_single and {*words_in(name)[-1:]} & _ID_WORDS and "float" not in summary.dtype:
+    if is_single and is_id(name) and "float" not in summary.dtype:
         return "ids"
     if sum(bool(kind) for kind in survey.features[name, survey.is_list(name)]) > 1:
         return "they have mixed types"
@@ -96,10 +95,16 @@ def _side_by_side(call: Call, names: list[str]) -> Any:
 
 def _use_text(call: Call, name: str) -> None:
     summary, call.keywords["inputs"] = call.sample[name], name
-    if summary.is_categorical(_MOST_CATEGORIES) and not call.has_gaps(name) and summary.string_sizes.percentile(90) < 40:
-        call.features[name] = code("ClassLabel", one_hot=True)
+    if (
+        summary.is_categorical(_MOST_CATEGORIES)
+        and not call.has_gaps(name)
+        and summary.string_sizes.percentile(90) < 40
+    ):
+        call.features[name], call.numbers_classes = code("ClassLabel", one_hot=True), True
         return
     is_one_text = summary.is_scalar and not call.varies(name)
     layer = "TextVectorization(20000, output_sequence_length=128)" if is_one_text else "StringLookup(20000)"
-    call.keywords["transform"] = Code(f"{code('parsed_tfrecords', call.files, inputs=name)}.adapt(keras.layers.{layer})")
+    call.keywords["transform"] = Code(
+        f"{code('parsed_tfrecords', call.files, inputs=name)}.adapt(keras.layers.{layer})"
+    )
     call.notes.append(f"{name!r} is taken for text, and becomes the numbers of its {'first 128 ' * is_one_text}words.")

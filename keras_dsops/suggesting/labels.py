@@ -4,11 +4,12 @@ import numpy as np
 
 from keras_dsops.features.class_label import ClassLabel
 from keras_dsops.messages import listing, suggest
-from keras_dsops.suggesting.call import Call, Code, code, words_in
+from keras_dsops.suggesting.call import Call, Code, code, is_id, words_in
 from keras_dsops.suggesting.specs import image_spec, padded_spec, serialized_tensor
 
 _LABEL_WORDS = ("label", "labels", "target", "targets", "class", "response", "outcome", "clicked", "species")
 _MASK_WORDS = {"mask", "segmentation", "trimap"}
+_STORAGE_WORDS = {"height", "width", "depth", "channels", "format", "colorspace", "shape", "split"}
 _SIDES = ("xmin", "ymin", "xmax", "ymax")
 _MOST_CLASSES = 100
 
@@ -36,7 +37,7 @@ def choose_label(call: Call, image: str | None, given: str | None) -> None:
             _use(call, names[0], image)
             for other in names[1:]:  # Such as the class's name beside its number, which would give it away.
                 del call.sample[other]
-        call.notes.append(f"The label {call.keywords['label']!r} is a guess. For another, pass `--label NAME`.")
+        call.notes.append("The label is a guess. For another, pass `--label NAME`.")
     else:
         call.notes.append(f"No feature looks like a label. Pass `--label NAME`, with one of {listing(call.sample, 5)}.")
 
@@ -53,13 +54,12 @@ def _likely_labels(call: Call, image: str | None) -> list[str]:
     masks = [name for name in sample if image and is_mask(call, name)]
     plain = [name for name in sample if name.lower() == "y" and not _is_coordinate(call, name)]
     classes = [name for name, each in sample.items() if each.is_scalar and each.is_categorical(_MOST_CLASSES)]
-    classes = [name for name in classes if sample[name].tally.distinct != 1 and not is_about_storage(name)]
+    classes = [name for name in classes if sample[name].tally.distinct != 1 and not _is_bookkeeping(name)]
     return masks[:1] or plain or classes * (len(classes) == 1)
 
 
-def is_about_storage(name: str) -> bool:
-    last = words_in(name)[-1:]
-    return bool({*last} & {"height", "width", "depth", "channels", "format", "colorspace", "shape", "split"})
+def _is_bookkeeping(name: str) -> bool:
+    return is_id(name) or not _STORAGE_WORDS.isdisjoint(words_in(name)[-1:])
 
 
 def _is_coordinate(call: Call, name: str) -> bool:
@@ -77,20 +77,18 @@ def _use(call: Call, name: str, image: str | None) -> None:
     elif tensor := serialized_tensor(call, name):
         call.features[name] = code("Tensor", *tensor)
     elif isinstance(call.evidence.stored.get(name), ClassLabel):
-        pass
+        call.numbers_classes = True
     elif summary.dtype == "string" or (not varies and _are_other_integers(call, name)):
-        is_list = varies or not summary.is_scalar
-        call.features[name] = code("ClassLabel", one_hot=is_list or None)
-        varies = False
+        call.features[name] = code("ClassLabel", one_hot=varies or not summary.is_scalar or None)
+        call.numbers_classes = True
+    elif call.varies_twice(name):
+        call.features[name] = code("Padded", value=-1)
+        call.notes.append(f"{name!r} is padded with -1, which the loss must leave out.")
     elif varies:
-        call.features[name] = padded_spec(call, name)
-        call.keywords["sample_weight"] = f"{name}:mask" if call.features[name] != code("Padded") else None
-    if call.has_gaps(name) and not varies:
+        call.features[name], call.keywords["sample_weight"] = padded_spec(call, name), f"{name}:mask"
+    if not varies and (call.has_gaps(name) or (summary.numbers.nan and summary.is_scalar)):
         call.keywords["where"] = Code(f"lambda f: f.has({name!r})")
-        call.notes.append(f"Records with no {name!r} are left out.")
-    elif summary.numbers.nan and summary.is_scalar:
-        call.keywords["where"] = Code(f"lambda f: f.has({name!r})")
-        call.notes.append(f"Records whose {name!r} is NaN are left out.")
+        call.notes.append(f"Records with no value of {name!r} are left out.")
     del call.sample[name]
 
 
@@ -110,7 +108,8 @@ def _use_boxes(call: Call, image: str) -> bool:
             continue
         beside = [name for name, each in call.sample.items() if each.lengths.counts == sides[0].lengths.counts]
         classes = [name for name in beside if {*words_in(name)} & {"label", "labels", "class", "category"}]
-        labels = min(classes, key=lambda name: call.sample[name].dtype != "string", default=None)
+        labels = min(classes, key=lambda name: call.sample[name].dtype == "string", default=None)
+        call.numbers_classes = labels is not None and call.sample[labels].dtype == "string"
         call.features["boxes"] = code("Boxes", prefix.rstrip("/"), like=image, labels=labels)
         call.keywords["label"] = "boxes"
         return True

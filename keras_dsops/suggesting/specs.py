@@ -51,8 +51,6 @@ def padded_spec(call: Call, name: str, of: Code | None = None) -> Code:
     """A static width, so that XLA compiles once."""
     (_, usage), lengths = call.evidence.survey.main_usage(name), call.sample[name].lengths
     is_feature_list, stored = call.evidence.survey.is_list(name), call.evidence.stored.get(name)
-    if is_feature_list and usage.fewest < usage.most:  # Two sizes vary, and only the first can be fixed.
-        return code("Padded")
     step = usage.most if is_feature_list else math.prod(getattr(stored, "step_shape", getattr(stored, "shape", ())))
     is_counted = call.evidence.is_exact and not is_feature_list and usage.most > 1
     longest = (usage.most if is_counted else lengths.percentile(100)) // step

@@ -27,7 +27,9 @@ def batches_of(stream: Any) -> Iterator[dict[str, Any]]:
         rows = min(_BYTES_AT_A_TIME * whole.num_rows // max(whole.nbytes, 1) + 1, _ROWS_AT_A_TIME)
         for first in range(0, whole.num_rows, rows):
             named = zip(whole.schema.names, whole.slice(first, rows).columns, strict=True)
-            columns = [part for name, array in named if not name.startswith(PANDAS_INDEX) for part in _columns(name, array)]
+            columns = [
+                part for name, array in named if not name.startswith(PANDAS_INDEX) for part in _columns(name, array)
+            ]
             if twice := [name for name, count in collections.Counter(name for name, _ in columns).items() if count > 1]:
                 raise ValueError(f"`data` has several columns named {listing(twice)}.")
             yield dict(columns)

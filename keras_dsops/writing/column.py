@@ -123,7 +123,11 @@ class Column:
             self._has_negatives |= low < 0
             feature.int64_list.value.extend(values)
         elif kind in (float, np.float32) and dtype is _FLOAT32 and all(abs(v) < 1e38 for v in values):
-            if kind is float and not (self.is_rounded or self._float_dtype == "float32") and _as_float32(values) != values:
+            if (
+                kind is float
+                and not (self.is_rounded or self._float_dtype == "float32")
+                and _as_float32(values) != values
+            ):
                 return False
             feature.float_list.value.extend(values)
         elif kind in (bytes, str) and dtype is _OBJECT:

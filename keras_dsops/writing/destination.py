@@ -61,7 +61,9 @@ class Destination:
         if self._is_one_file:
             ownership.check_names_are_free([target], self._old)
 
-    def write(self, records: Iterable[Frames], length: int | None, schema: Callable[[], Schema], estimate: int | None = None) -> list[str]:
+    def write(
+        self, records: Iterable[Frames], length: int | None, schema: Callable[[], Schema], estimate: int | None = None
+    ) -> list[str]:
         """`length` is their number, if that is known. `schema` is called once they are written."""
         storage.make_directories(storage.parent(self.target))
         if self._num_shards and length is None:  # Equal shards need the count, so the records wait on disk.

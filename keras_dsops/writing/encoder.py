@@ -107,8 +107,8 @@ class Encoder:
             warn(f'Values of {listing(rounded)} were rounded to float32. Pass `float_dtype="float64"` to keep them.')
         if self._float_dtype is None and (raw := [name for name, column in columns if str(column.dtype) == "float64"]):
             warn(
-                f"float64 is stored as raw bytes, which other readers and ordinary serving requests do not understand: "
-                f'{listing(raw)}. Pass `float_dtype="float32"` for ordinary floats, or "float64" to keep it so.'
+                f"{listing(raw)}: float64 is stored as raw bytes, which other readers and ordinary serving requests do "
+                'not understand. Pass `float_dtype="float32"` for ordinary floats, or `float_dtype="float64"`.'
             )
         if cut := [name for name, column in columns if column.has_lost_nanoseconds]:
             warn(f"Times are stored in microseconds, so {listing(cut)} lost nanoseconds. To keep them, write integers.")

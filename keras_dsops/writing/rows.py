@@ -48,7 +48,8 @@ def records_in(data: Any) -> tuple[Iterable[Any], int | None]:
         raise TypeError(
             "`data` must be a dict of arrays, a DataFrame, an Arrow stream, a `tf.data.Dataset`, or an iterable of "
             f"dicts, DataFrames or Examples. Received: {type(data).__name__}"
-            + ". Pass its `collect_batches()`." * hasattr(data, "collect_batches")
+            + ". Pass its `collect_batches()`."
+            * hasattr(data, "collect_batches")
         )
     items = iter(data)
     first = list(itertools.islice(items, 1))

@@ -31,7 +31,9 @@ JPEG, PNG = encoded(picture(20, 30), "JPEG"), encoded(picture(9, 9, (0, 0, 200))
 def test_an_untidy_folder(tmp_path, command):
     good = {f"cats/{n}.JPG": JPEG for n in range(12)} | {"cats/more/a b.jpeg": JPEG, "_other_/no suffix": PNG}
     good |= {unicodedata.normalize("NFD", "crème brûlée/é.jpg"): PNG, os.fsdecode(b"cats/\xff.png"): PNG}
-    clutter = {name: JPEG for name in ("cats/._0.JPG", "cats/Thumbs.db", ".ipynb_checkpoints/a.jpg", "__MACOSX/cats/a.jpg")}
+    clutter = {
+        name: JPEG for name in ("cats/._0.JPG", "cats/Thumbs.db", ".ipynb_checkpoints/a.jpg", "__MACOSX/cats/a.jpg")
+    }
     bad = {"cats/cut.jpg": JPEG[:300], "cats/empty.png": b"", "cats/notes.txt": b"BMW", "cover.jpg": JPEG}
     source = folder(tmp_path / "my [photos]", good | clutter | bad)
     (source / "empty").mkdir()
@@ -60,13 +62,16 @@ def test_images_with_no_classes(tmp_path, command):
 
 def test_parquet_in_partitions(tmp_path, command):
     table = pandas.DataFrame({"id": range(40), "size": np.arange(40) / 4, "label": ["a", "b"] * 20}, range(100, 60, -1))
-    table.assign(day=table.id // 20, city=["a b", None] * 20).to_parquet(tmp_path / "in", partition_cols=["day", "city"])
+    table.assign(day=table.id // 20, city=["a b", None] * 20).to_parquet(
+        tmp_path / "in", partition_cols=["day", "city"]
+    )
     folder(tmp_path / "in", {"_SUCCESS": b"", "day=0/.part.crc": b"x"})
     assert "`--float-dtype float32`" in command("convert", tmp_path / "in", tmp_path / "exact")
     report = command("convert", tmp_path / "in", tmp_path / "out", "--float-dtype", "float32", "--shuffle", "--json")
     records = stored_records(report["files"][0]["path"])
     expected = [
-        {"id": [n], "size": [n / 4], "label": [b"ab"[n % 2 :][:1]], "day": [n // 20]} | ({} if n % 2 else {"city": [b"a b"]})
+        {"id": [n], "size": [n / 4], "label": [b"ab"[n % 2 :][:1]], "day": [n // 20]}
+        | ({} if n % 2 else {"city": [b"a b"]})
         for n in range(40)
     ]
     assert sorted(records, key=lambda record: record["id"]) == expected != records

@@ -34,7 +34,12 @@ def built(call, **names):
         ("detection-datumaro", [], "'boxes'", ["train", "test", "val"]),
         ("gdmix-sparse", [], "'response'", []),
         ("ml4ir-ranking", [], "'label'", []),
-        ("tfds-bridge", ["--label", "steps/action"], "'steps/action'", ["bridge_dataset/1.0.0/train", "bridge_dataset/1.0.0/val"]),
+        (
+            "tfds-bridge",
+            ["--label", "steps/action"],
+            "'steps/action'",
+            ["bridge_dataset/1.0.0/train", "bridge_dataset/1.0.0/val"],
+        ),
     ],
 )
 def test_the_call_trains_on_the_corpus(command, name, flags, label, splits):
@@ -54,7 +59,10 @@ CASES = {
         lambda n: {"user_id": n, "name": b"n%d" % n, "time": 2**40 + n, "odd": np.nan, "size": n / 2, "label": n % 2},
         "inputs=['size'], label='label')",
     ),
-    "other integers": (lambda n: {"x": [1.0, n], "y": n % 2 * 2 - 1}, "{'y': keras_dsops.ClassLabel()}, inputs='x', label='y')"),
+    "other integers": (
+        lambda n: {"x": [1.0, n], "y": n % 2 * 2 - 1},
+        "{'y': keras_dsops.ClassLabel()}, inputs='x', label='y')",
+    ),
     "tokens": (lambda n: {"tokens": [1] * (n + 1), "kind": b"ab"[n % 2 :]}, "'tokens': keras_dsops.Padded(20)}"),
     "tags": (lambda n: {"tokens": [1] * (n + 1), "labels": [1] * (n + 1)}, "sample_weight='labels:mask'"),
     "text": (lambda n: {"text": b"word %d" % n, "label": n % 2}, "TextVectorization"),
@@ -87,7 +95,7 @@ def test_splits_share_their_classes(tmp_path, command):
     report = command("inspect", tmp_path, "--json")
     assert [split["records"] for split in report["splits"].values()] == [2, 1] and report["records"] == 3
     assert built(report["splits"]["day=2"]["call"], train=built(report["call"])).column("label").tolist() == [1]
-    assert "day=2: 1 record in 1 file" in (text := command("inspect", tmp_path)) and "first: 'new'" in text
+    assert "day=2: 1 record in 1 file" in (text := command("inspect", tmp_path)) and "type: 'new'" in text
 
 
 def test_records_of_another_proto_are_counted(tmp_path, command):

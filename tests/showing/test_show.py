@@ -41,7 +41,9 @@ def test_images_are_those_of_the_first_batch_with_their_classes(tmp_path):
 
 def test_masks_and_boxes_lie_on_their_images():
     roles = {"inputs": "image", "label": {"mask": "mask", "boxes": "boxes"}, "transform": lambda x: x / 255}
-    dataset = parsed_tfrecords(shards([3], make=drawing), scene(Image((40, 60), random_flip=True), format="xywh"), **roles)
+    dataset = parsed_tfrecords(
+        shards([3], make=drawing), scene(Image((40, 60), random_flip=True), format="xywh"), **roles
+    )
     axes, (images, y) = drawn(dataset), next(dataset.as_numpy_iterator())
     for row, (plain, masked) in enumerate(zip(axes[::2], axes[1::2], strict=True)):
         is_real, shown = y["boxes"]["labels"][row] >= 0, plain.images[0].get_array()
@@ -49,7 +51,9 @@ def test_masks_and_boxes_lie_on_their_images():
         assert np.array_equal((masked.images[0].get_array() != shown).any(-1), y["mask"][row, ..., 0] > 0)
         found = [[box.get_x() + 0.5, box.get_y() + 0.5, box.get_width(), box.get_height()] for box in plain.patches]
         np.testing.assert_allclose(np.reshape(found, (-1, 4)), y["boxes"]["boxes"][row][is_real], atol=1e-3)
-        assert [text.get_text() for text in plain.texts] == [dataset.class_names[n] for n in y["boxes"]["labels"][row][is_real]]
+        assert [text.get_text() for text in plain.texts] == [
+            dataset.class_names[n] for n in y["boxes"]["labels"][row][is_real]
+        ]
 
 
 def test_raw_pixels_of_one_record(tmp_path):
@@ -82,7 +86,10 @@ def test_describe_lists_what_changes_batches():
     def scaled(x):
         return x / 255
 
-    features, augment = {"image": Image(8, random_crop=0.3, random_flip=True)}, [keras.layers.RandomInvert(), keras.layers.MixUp()]
+    features, augment = (
+        {"image": Image(8, random_crop=0.3, random_flip=True)},
+        [keras.layers.RandomInvert(), keras.layers.MixUp()],
+    )
     options = {"inputs": "image", "label": "y", "transform": scaled, "label_transform": lambda y: tf.one_hot(y, 3)}
     train, test = parsed_tfrecords(shades(), features, augment=augment, validation_split=0.3, subset="both", **options)
     steps = "at random: 'image' is cropped to 30% or more, flipped\nlabel_transform: a lambda\n"

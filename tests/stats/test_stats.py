@@ -20,7 +20,11 @@ from tests.support.samples import encoded, picture
 
 def assert_numbers_agree(found, values):
     finite = values[np.isfinite(values)]
-    assert (found["nan"], found["infinite"], found["count"]) == (np.isnan(values).sum(), np.isinf(values).sum(), len(finite))
+    assert (found["nan"], found["infinite"], found["count"]) == (
+        np.isnan(values).sum(),
+        np.isinf(values).sum(),
+        len(finite),
+    )
     if len(finite):
         exact, scale = finite.astype(float), np.abs(finite.astype(float)).max()
         assert (found["min"], found["max"]) == (finite.min().item(), finite.max().item())
@@ -63,21 +67,32 @@ def test_a_table(tmp_path, command, monkeypatch):
     assert_numbers_agree(price["numbers"], prices)
     assert_numbers_agree(lists["numbers"], np.concatenate(tokens))
     counts = collections.Counter(cities)
-    assert city["missing"] == counts.pop(None) and [tuple(e.values()) for e in city["commonest"]] == counts.most_common()
+    assert (
+        city["missing"] == counts.pop(None) and [tuple(e.values()) for e in city["commonest"]] == counts.most_common()
+    )
     percents = list(map(int, lists["lengths"]))
-    assert list(lists["lengths"].values()) == np.percentile(lengths[lengths > 0], percents, method="inverted_cdf").tolist()
+    assert (
+        list(lists["lengths"].values()) == np.percentile(lengths[lengths > 0], percents, method="inverted_cdf").tolist()
+    )
     assert f"'Bern' ({counts['Bern']})" in (text := command("stats", tmp_path)) and "infinite values: 1" in text
 
 
 def test_images_feature_lists_mixed_types_and_damage(tmp_path, command):
     photos = [encoded(picture(4, 6), "PNG"), encoded(picture(8, 5), "JPEG"), b"\xff\xd8\xff"]
-    rows = [sequence_example({"photo": photo, "mixed": [1, 2, b"a"][n], "none": None}, {"steps": [[1.0, 2.0]] * n}) for n, photo in enumerate(photos)]
+    rows = [
+        sequence_example({"photo": photo, "mixed": [1, 2, b"a"][n], "none": None}, {"steps": [[1.0, 2.0]] * n})
+        for n, photo in enumerate(photos)
+    ]
     features = command("stats", write(tmp_path / "a", [*rows, b"\xff"]), "--json")["features"]
     images = features["photo"]["images"]
     assert (images["formats"], images["unreadable"]) == ({"PNG": 1, "JPEG": 2}, 1)
     assert [images[side][percent] for side in ("heights", "widths") for percent in ("0", "100")] == [4, 8, 5, 6]
     assert (features["mixed"]["numbers"]["max"], features["mixed"]["other_dtypes"]) == (2, {"string": 1})
-    assert (features["steps"]["missing"], features["steps"]["numbers"]["count"], features["none"]["dtype"]) == (1, 6, None)
+    assert (features["steps"]["missing"], features["steps"]["numbers"]["count"], features["none"]["dtype"]) == (
+        1,
+        6,
+        None,
+    )
     assert "not Examples: 1 record" in command("stats", tmp_path / "a")
     (tmp_path / "b").write_bytes(flipped(b"".join(frames(3)), 20))
     assert "2 records" in (text := command("stats", tmp_path / "b", status=1)) and "record 0 at byte 0" in text
@@ -90,7 +105,13 @@ def test_against(tmp_path, command, is_changed):
         random = np.random.default_rng(seed)
         for number in range(count):
             normal = {name: random.normal() for name in ("age", "size", "price", "gaps", "nan")}
-            yield normal | {"id": b"%d-%d" % (seed, number), "city": b"ab"[number % 2 :], "list": [1, 2], "old": 1, "kind": 1}
+            yield normal | {
+                "id": b"%d-%d" % (seed, number),
+                "city": b"ab"[number % 2 :],
+                "list": [1, 2],
+                "old": 1,
+                "kind": 1,
+            }
 
     def changed(row, number):
         row |= {"age": row["age"] + 1, "size": 99.0 if number == 0 else row["size"], "kind": 1.0, "new": row.pop("old")}
@@ -99,6 +120,9 @@ def test_against(tmp_path, command, is_changed):
     train = write(tmp_path / "train", rows(0, 900))
     test = write(tmp_path / "test", (changed(row, n) if is_changed else row for n, row in enumerate(rows(1, 300))))
     found = command("stats", test, "--against", train, "--json")["differences"]
-    expected = "age mean, city unseen values, gaps missing, kind type, list length, nan NaN, new feature, old feature, size range"
+    expected = (
+        "age mean, city unseen values, gaps missing, kind type, list length, nan NaN, "
+        "new feature, old feature, size range"
+    )
     assert ", ".join(f"{each['feature']} {each['kind']}" for each in found) == expected * is_changed
     assert ("'c', in 1% of all here" if is_changed else "0 differences") in command("stats", test, "--against", train)

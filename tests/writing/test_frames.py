@@ -98,7 +98,12 @@ def test_nested_arrow_columns(tmp_path):
 
 
 @settings(max_examples=examples(50))
-@given(st.lists(st.fixed_dictionaries({"n": st.none() | st.integers(-9, 9), "l": st.none() | st.lists(st.integers(0, 9))})), st.integers(1, 5))
+@given(
+    st.lists(
+        st.fixed_dictionaries({"n": st.none() | st.integers(-9, 9), "l": st.none() | st.lists(st.integers(0, 9))})
+    ),
+    st.integers(1, 5),
+)
 def test_arrow_equals_dicts_however_it_is_sliced(rows, step):
     def encoded(data):
         frames = [each.data.tobytes() for each in Encoder().encode(records_in(data)[0])]
@@ -112,7 +117,7 @@ def test_arrow_equals_dicts_however_it_is_sliced(rows, step):
 
 def test_float64(tmp_path):
     frame = pandas.DataFrame({"a": [0.1, np.nan]})
-    with pytest.warns(UserWarning, match="raw bytes.*'a'.*float32") as caught:
+    with pytest.warns(UserWarning, match="'a'.*raw bytes.*float32") as caught:
         write_tfrecords(tmp_path / "default", [frame, frame])
     write_tfrecords(tmp_path / "exact", [{"a": 0.1}], float_dtype="float64")
     [plain] = write_tfrecords(tmp_path / "plain", frame[:1], float_dtype="float32")
