@@ -22,6 +22,7 @@ from keras_dsops.writing.destination import Destination, target_of
 from keras_dsops.writing.shuffling import shuffled
 
 _FAULTS_SHOWN = 10
+_FILES_PROBED = 1000
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -51,10 +52,14 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def _kind_of(entries: Sequence[str]) -> str:
     folders = [entry for entry in entries if os.path.isdir(entry)]
+    are_images = any(map(has_images, folders))
+    # Among images, only the top is searched for tables and records, so that a million files are not opened for that.
+    top = [os.path.join(f, name) for f in folders for name in os.listdir(f) if name.isprintable()]
+    candidates = list(filter(os.path.isfile, top))[:_FILES_PROBED] if are_images else entries[:1]
     kinds = {
-        "images": any(map(has_images, folders)),
-        "parquet": any(next(parquet_files(entry), None) for entry in entries[:1]),
-        "tfrecords": any(naming.starts_with_record(os.path.join(f, name)) for f in folders for name in os.listdir(f)),
+        "images": are_images,
+        "parquet": any(next(parquet_files(path), None) for path in candidates),
+        "tfrecords": any(map(naming.starts_with_record, top[:_FILES_PROBED])),
     }
     if len(found := [kind for kind, is_there in kinds.items() if is_there]) > 1:
         raise ValueError(

@@ -87,11 +87,12 @@ def _split(
 
 
 def _call_like(first: Call, files: str | list[str], evidence: Evidence) -> str:
-    """Classes that are numbered from the data, and a vocabulary, must be those of the first split."""
+    """The first split's schema has its numbers of classes, and the types of features that this one lacks."""
     label = first.keywords.get("label")
     lacks_label = isinstance(label, str) and first.evidence.survey.has(label) and not evidence.survey.has(label)
     without = dict.fromkeys(["label", "sample_weight", "where"] * lacks_label)
-    return first.source(files, Code("train.schema") if first.numbers_classes else None, **without)
+    needs_schema = first.numbers_classes or not all(map(evidence.survey.has, first.evidence.survey.names))
+    return first.source(files, Code("train.schema") if needs_schema else None, **without)
 
 
 def _file(shard: shards.Shard) -> dict[str, Any]:

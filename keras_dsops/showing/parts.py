@@ -84,7 +84,9 @@ def parts_of(
             parts.append(Part(path[0], name, _array(value), spec, None if is_changed else names))
 
     for role, value in enumerate([element] if roles.label is None else element):
-        add((role,), value)
+        is_as_named = isinstance(value, dict) and value.keys() == {path[-1] for path in sources if path[0] == role}
+        # tf.data sorts a dict, and the user's own order reads better.
+        add((role,), {path[1]: value[path[1]] for path in sources if path[0] == role} if is_as_named else value)
     return parts
 
 

@@ -18,7 +18,7 @@ _BYTES_AT_A_TIME = 2**22
 _ROWS_AT_A_TIME = 2**16
 _STRINGS = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary(), pa.binary_view())
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
-PANDAS_INDEX = "__index_level_"
+_PANDAS_INDEX = "__index_level_"
 
 
 def batches_of(stream: Any) -> Iterator[dict[str, Any]]:
@@ -28,7 +28,7 @@ def batches_of(stream: Any) -> Iterator[dict[str, Any]]:
         for first in range(0, whole.num_rows, rows):
             named = zip(whole.schema.names, whole.slice(first, rows).columns, strict=True)
             columns = [
-                part for name, array in named if not name.startswith(PANDAS_INDEX) for part in _columns(name, array)
+                part for name, array in named if not name.startswith(_PANDAS_INDEX) for part in _columns(name, array)
             ]
             if twice := [name for name, count in collections.Counter(name for name, _ in columns).items() if count > 1]:
                 raise ValueError(f"`data` has several columns named {listing(twice)}.")
@@ -55,6 +55,8 @@ def _columns(name: str, array: Any) -> Iterator[tuple[str, Any]]:
         lengths = array.value_lengths().fill_null(-1).to_numpy()
         for key, items in _columns(name, array.flatten()):
             yield key, _lists(key, items, lengths)
+    elif pa.types.is_interval(kind):
+        yield name, _durations(name, array.to_pylist())
     else:
         yield name, _scalars(array)
 
@@ -75,6 +77,14 @@ def _scalars(array: Any) -> Any:
     column = np.ma.masked_all(len(array), present.dtype)
     column[array.is_valid().to_numpy(zero_copy_only=False)] = present
     return column
+
+
+def _durations(name: str, intervals: list[Any]) -> np.ndarray:
+    """From DuckDB's months, days and nanoseconds."""
+    if any(each and each.months for each in intervals):
+        raise ValueError(f"Column {name!r} has an interval of months, which has no fixed length. Convert it to days.")
+    day = 86_400 * 10**6
+    return np.array([each and each.days * day + each.nanoseconds // 1000 for each in intervals], "m8[us]")
 
 
 def _lists(name: str, items: Any, lengths: np.ndarray) -> Any:

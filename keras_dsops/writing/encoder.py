@@ -87,8 +87,8 @@ class Encoder:
     def _example_of(self, row: object) -> tf.train.Example:
         if not isinstance(row, Mapping):
             raise TypeError(
-                f"Record {self.records} must be a dict from name to value, or an Example. Received: {type(row).__name__}. "
-                "For pairs, use `dataset.map(lambda x, y: {'x': x, 'y': y})`."
+                f"Record {self.records} must be a dict from name to value, or an Example. "
+                f"Received: {type(row).__name__}. For pairs, use `dataset.map(lambda x, y: {{'x': x, 'y': y}})`."
             )
         example = tf.train.Example()
         features, columns = example.features.feature, self._columns

@@ -104,6 +104,7 @@ def assert_trains(dataset, validation=None):
         return keras.layers.Flatten()(x)
 
     hidden = keras.ops.concatenate([vector(x) for x in keras.tree.flatten(inputs)], 1)
+    hidden = keras.layers.Dense(2)(hidden)
     if isinstance(y, dict):
         output = {"boxes": keras.layers.Dense(4)(hidden)[:, None], "labels": keras.layers.Dense(1)(hidden)}
         loss = dict.fromkeys(output, "mae")
@@ -114,7 +115,7 @@ def assert_trains(dataset, validation=None):
         shape = [size or 1 for size in y.shape[1:]] or [1]
         output, loss = keras.layers.Reshape(shape)(keras.layers.Dense(math.prod(shape))(hidden)), "mae"
     model = keras.Model(inputs, output)
-    model.compile("sgd", loss)
+    model.compile("adam", loss)
     before = model.get_weights()
     history = model.fit(dataset, validation_data=validation, verbose=0, shuffle=False).history
     assert np.isfinite(list(history.values())).all() and any(map(np.any, map(np.subtract, before, model.get_weights())))

@@ -80,7 +80,7 @@ def test_nested_arrow_columns(tmp_path):
         {
             "point": [{"x": 1, "more": {"y": "a"}}, None],
             "objects": [[{"id": 1, "box": [1, 2]}, {"id": 2, "box": [3, 4]}], [{"id": 3, "box": [5, 6]}]],
-            "pairs": pyarrow.array([[("k", 1)], None], pyarrow.map_(pyarrow.string(), pyarrow.int8())),
+            "pairs": pyarrow.array([[("k", 1)], [("l", 2), ("m", 3)]], pyarrow.map_(pyarrow.string(), pyarrow.int8())),
             "grid": pyarrow.FixedShapeTensorArray.from_numpy_ndarray(np.arange(8, dtype="uint8").reshape(2, 2, 2)),
             "holes": pyarrow.array([[1, None], None], pyarrow.list_(pyarrow.float32())),
             "level": pyarrow.array([7, None]).dictionary_encode(),
@@ -91,7 +91,12 @@ def test_nested_arrow_columns(tmp_path):
     found = first(tmp_path)
     np.testing.assert_equal(found.pop("holes"), [[1, np.nan], [0, 0]])
     assert found == {
-        **{"point/x": [1, 0], "point/more/y": [b"a", b""], "pairs/key": [[b"k"], [b""]], "pairs/value": [[1], [0]]},
+        **{
+            "point/x": [1, 0],
+            "point/more/y": [b"a", b""],
+            "pairs/key": [[b"k", b""], [b"l", b"m"]],
+            "pairs/value": [[1, 0], [2, 3]],
+        },
         **{"objects/id": [[1, 2], [3, 0]], "objects/box": [[[1, 2], [3, 4]], [[5, 6], [0, 0]]], "level": [7, 0]},
         "grid": np.arange(8).reshape(2, 2, 2).tolist(),
     }
