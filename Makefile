@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 export NO_GCE_CHECK := true
 export TF_CPP_MIN_LOG_LEVEL ?= 3
 
-.PHONY: demo quick test test-gpu test-oldest lint bench backends peers
+.PHONY: demo quick test test-all test-gpu test-oldest lint bench backends peers
 
 $(VENV)/.dev: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -20,6 +20,9 @@ demo: $(VENV)/.dev
 
 test: $(VENV)/.dev
 	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
+
+test-all: $(VENV)/.dev
+	TEST_ALL=1 $(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
 
 # One case of each test that needs no second process.
 quick: $(VENV)/.dev

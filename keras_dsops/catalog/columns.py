@@ -111,8 +111,10 @@ class Catalog:
         return ColumnKey(feature.name, feature.is_list, KINDS[feature.needs()[0].dtype])
 
     def _length_column(self, name: str) -> Column:
-        derived = self._feature(name)
-        source = self._feature(derived.spec.source)
+        # Chosen together, so that the source is read as a list even if its own spec is sparse or ragged.
+        features = {each.name: each for each in features_of(self.evidence.choose(self._given, [name]))}
+        derived = features[name]
+        source = features[derived.spec.source]
         if derived.spec.kind != "length":
             raise ValueError(
                 f"{name!r} exists only in batches. Look up {source.name!r} itself, or {source.name + ':length'!r}."

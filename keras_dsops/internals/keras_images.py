@@ -19,10 +19,15 @@ def mended(layers: Sequence[keras.Layer]) -> Iterator[None]:
     try:
         for layer in every:
             vars(layer).update(_mends_for(layer), bounding_box_format="xyxy")
+            # On JAX and torch, a layer goes back to that backend once it has moved the boxes, and then fails on masks.
+            layer.backend.set_backend("tensorflow")
+            layer.backend.reset = lambda: None
         yield
     finally:
         for layer, format in zip(every, formats, strict=True):
             layer.bounding_box_format = format
+            vars(layer.backend).pop("reset", None)
+            layer.backend.reset()
             for method in _mends_for(layer):
                 vars(layer).pop(method, None)
 

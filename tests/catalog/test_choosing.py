@@ -212,7 +212,7 @@ def test_a_value_of_another_kind_is_a_fault_even_if_only_a_later_part_is_asked_f
         ({"sample": lambda f: f["y"] == 1}, TypeError, "use `where`"),
         ({"sample": lambda f: 0}, DataError, "the rate 0"),
         ({"sample": 0.1}, ValueError, "lambda f: 0.1"),
-        ({"sample": lambda f: 0.1, "remainder": "drop"}, DataError, "leaves nothing of 20 records"),
+        ({"sample": lambda f: 0.1, "remainder": "drop"}, DataError, "leaves nothing of 20 rows"),
         ({"sample": "balanced"}, ValueError, "one class a record.*`label` is None"),
         ({"sample": "balanced", "label": "x"}, ValueError, "one class a record.*'x' is a list"),
         ({"validation_split": Split(0.2, by="usr"), "subset": "both"}, DataError, "Did you mean 'user'"),

@@ -100,9 +100,9 @@ def on_one_device(dataset):
 PART = {"validation_steps": 1}
 # Each row makes the arguments of `fit`. `read` opens the files, and what it first gives is the dataset of `Resume`.
 CAVEATS = [
-    ("training data has a random or stateful `transform`", lambda read: {"x": read(transform=add_noise)}),
+    ("training data has a `transform` or `augment` with state", lambda read: {"x": read(transform=add_noise)}),
     (
-        "stateful `transform`",
+        "with state that is not saved",
         lambda read: {"x": read(transform=functools.partial(keras.layers.Dropout(0.1), training=True))},
     ),
     ("stateful=False", lambda read: {"x": read(transform=in_python(stateful=True))}),
@@ -111,7 +111,7 @@ CAVEATS = [
     ("training data has a random or stateful `map`", lambda read: {"x": read().map(add_noise)}),
     ("stateful `map`", lambda read: {"x": on_one_device(read()).map(add_noise).prefetch(1)}),
     (None, lambda read: {"x": on_one_device(read()), "class_weight": {0: 1, 1: 2}}),
-    ("validation data has a random", lambda read: {"x": read(), "validation_data": read(transform=add_noise)}),
+    ("validation data has a `transform`", lambda read: {"x": read(), "validation_data": read(transform=add_noise)}),
     ("`tf.data` shuffles", lambda read: {"x": read(), "validation_data": stock().shuffle(8), **PART}),
     ("`tf.data` shuffles", lambda read: {"x": read(), "validation_data": stock().shuffle(8, 1).take(2)}),
     (None, lambda read: {"x": read(), "validation_data": stock().take(2).shuffle(8)}),

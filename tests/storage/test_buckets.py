@@ -4,6 +4,7 @@ import itertools
 import re
 
 import numpy as np
+import pandas
 import pytest
 import tensorflow as tf
 
@@ -24,6 +25,7 @@ from tests.support.datasets import ids
 from tests.support.models import Regressor, compiled
 from tests.support.modes import open_in
 from tests.support.processes import finish, start_python
+from tests.support.quick import takes_minutes
 from tests.support.records import example, flipped, numbered_row, write, write_shards
 from tests.support.stores import client, contents, new_bucket, running_azure, running_gcs, running_s3, upload
 
@@ -150,6 +152,14 @@ def test_writing_schemas_and_commands(bucket, command):
     assert command("index", f"{bucket}/d", "--beside", "--json")["records"] == 3
 
 
+def test_convert_and_stats(bucket, command):
+    with client(bucket).open(f"{bucket}/in/day=3/a.parquet", "wb") as file:
+        pandas.DataFrame({"id": range(50)}).to_parquet(file)
+    command("convert", f"{bucket}/in", f"{bucket}/out/", "--shuffle", "--num-shards", 2)
+    assert sorted(order := read(f"{bucket}/out", inputs="id")) == list(range(50)) != order
+    assert command("stats", f"{bucket}/out", "--json")["features"]["day"]["commonest"] == [{"value": 3, "count": 50}]
+
+
 def test_no_bucket_is_created(bucket):
     with pytest.raises(FileNotFoundError, match="s3://mistyped/"):
         write_tfrecords("s3://mistyped/a", {"id": np.arange(3)})
@@ -157,6 +167,7 @@ def test_no_bucket_is_created(bucket):
 
 
 @pytest.mark.filterwarnings("ignore:An earlier write", "ignore:The new shards are in place", "ignore:.*directories")
+@takes_minutes
 def test_a_write_that_is_cut_off_at_any_request_shows_one_whole_set_or_an_error(s3, bucket):
     """From the cut on the store refuses every change, which leaves what a kill would."""
     old, new, seen = [0, 1, 2, 3], [10, 11, 12, 13], set()
