@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from keras_dsops import internals
-from keras_dsops.batches.image_layers import MIXING, ImageLayers
+from keras_dsops.batches.image_layers import MIXING, MOVING, ImageLayers
 from keras_dsops.batches.roles import Roles, names_in
 from keras_dsops.batches.transform import Transform, can_be_sent, has_state
 from keras_dsops.decode.scenes import Scene
@@ -17,10 +17,6 @@ from keras_dsops.messages import warn
 from keras_dsops.ops import stages
 from keras_dsops.ops.python_calls import calls_python
 
-_MOVING = tuple(
-    getattr(keras.layers, f"Random{name}")
-    for name in ("Flip", "Crop", "Rotation", "Translation", "Zoom", "Shear", "Perspective", "ElasticTransform")
-)
 _SEED = tf.TensorSpec([2], tf.int64)
 
 
@@ -38,7 +34,7 @@ def warn_of_augmenting_in_transform(transform: object, roles: Roles, scenes: Seq
     """`transform` gets only `x`, so a layer there leaves labels, masks and boxes behind."""
     labels = names_in(roles.label, "label")
     has_pictures = any(name in scene.names and len(scene.names) > 1 for name in labels for scene in scenes)
-    kinds = MIXING + _MOVING if has_pictures else MIXING if labels else ()
+    kinds = MIXING + MOVING if has_pictures else MIXING if labels else ()
     layers = layers_within(transform) if isinstance(transform, keras.Layer) else []
     if found := [layer for layer in layers if isinstance(layer, kinds)]:
         warn(f"In `transform`, `{type(found[0]).__name__}` changes images but not their labels. Pass it as `augment`.")

@@ -14,9 +14,14 @@ from keras_dsops.features.mask import MaskFeature
 from keras_dsops.features.picture import Picture
 from keras_dsops.internals.keras_images import mended
 from keras_dsops.internals.keras_layers import SeededLayers
-from keras_dsops.messages import listing
+from keras_dsops.messages import listing, warn
 
-MIXING: tuple[type, ...] = (keras.layers.MixUp, keras.layers.CutMix)
+MIXING: tuple[type, ...] = (keras.layers.MixUp, keras.layers.CutMix, keras.layers.Mosaic)
+MOVING: tuple[type, ...] = tuple(
+    getattr(keras.layers, f"Random{name}")
+    for name in ("Flip", "Crop", "Rotation", "Translation", "Zoom", "Shear", "Perspective", "ElasticTransform")
+)
+_RESIZING = (keras.layers.Resizing, keras.layers.CenterCrop)
 _USE_A_FUNCTION = "Pass a function of `(batch, seed)` as `augment`."
 
 
@@ -53,6 +58,13 @@ class ImageLayers:
             )
         self._image = leaders[0]
         self._followers = [path for path in followers if path in self._pictures]
+        targets = [path for path in self._followers if path[0] and not isinstance(self._pictures[path], MaskFeature)]
+        recolouring = [layer for layer in self._layers if not isinstance(layer, (*MIXING, *MOVING, *_RESIZING))]
+        if targets and recolouring:
+            warn(
+                f"`{type(recolouring[0]).__name__}` also changes the values of the label {parts[targets[0]].name!r}. "
+                "To change only the input, pass that layer as `transform`."
+            )
 
     def __call__(self, element: Any, seed: tf.Tensor) -> Any:
         batch = keras.tree.map_structure(lambda part: part, list(element) if type(element) is tuple else [element])
@@ -99,20 +111,25 @@ class ImageLayers:
         return _Part(path, key, picture, lambda result: _as_type_of(picture, result[key]))
 
     def _box_part(self, images: tf.Tensor, path: Path, given: Any) -> _Part:
-        self._refuse((*MIXING, keras.layers.AugMix, keras.layers.RandomElasticTransform), "boxes")
-        format = self._boxes[path].spec.format
+        self._refuse(
+            (keras.layers.MixUp, keras.layers.CutMix, keras.layers.AugMix, keras.layers.RandomElasticTransform), "boxes"
+        )
+        format, count = self._boxes[path].spec.format, given["labels"].shape[1]
+        mosaics = sum(isinstance(layer, keras.layers.Mosaic) for layer in self._layers)  # Each joins four images.
+        shape = [given["labels"].shape[0], count and count * 4**mosaics]
 
         def restore(result: dict[str, Any]) -> dict[str, tf.Tensor]:
             size, moved = _size_of(result["images"]), result["bounding_boxes"]
             corners = tf.clip_by_value(from_format(tf.cast(moved["boxes"], tf.float32), "xyxy", size), 0, 1)
             has_area = tf.reduce_all(corners[..., 2:] > corners[..., :2], -1)
-            is_seen = (given["labels"] >= 0) & (moved["labels"] >= 0) & has_area
-            kept = {
-                "boxes": tf.where(is_seen[..., None], in_format(corners, format, size), -1.0),
-                "labels": tf.where(is_seen, given["labels"], -1),
-            }
+            labels = tf.cast(moved["labels"], tf.int32) if mosaics else given["labels"]
+            is_seen = (labels >= 0) & (moved["labels"] >= 0) & has_area
             order = tf.argsort(tf.cast(~is_seen, tf.int32), stable=True)
-            return {key: tf.ensure_shape(tf.gather(kept[key], order, batch_dims=1), given[key].shape) for key in kept}
+            boxes = tf.where(is_seen[..., None], in_format(corners, format, size), -1.0)
+            return {
+                "boxes": tf.ensure_shape(tf.gather(boxes, order, batch_dims=1), [*shape, 4]),
+                "labels": tf.ensure_shape(tf.gather(tf.where(is_seen, labels, -1), order, batch_dims=1), shape),
+            }
 
         in_pixels = in_format(from_format(given["boxes"], format, _size_of(images)), "xyxy", _size_of(images))
         return _Part(path, "bounding_boxes", {"boxes": in_pixels, "labels": given["labels"]}, restore)
@@ -121,8 +138,8 @@ class ImageLayers:
 def _label_part(path: Path, label: Any) -> _Part:
     if not (isinstance(label, tf.Tensor) and label.dtype.is_floating and label.shape[1:].is_fully_defined()):
         raise ValueError(
-            "`MixUp` and `CutMix` blend labels, so those must be floats of one shape, not class numbers. Give the "
-            "label the spec `ClassLabel(one_hot=True)`, and use a loss that is not sparse."
+            "`MixUp`, `CutMix` and `Mosaic` blend labels, which must be floats of one shape, not class numbers. Give "
+            "the label the spec `ClassLabel(one_hot=True)`, and use a loss that is not sparse."
         )
 
     def restore(result: dict[str, Any]) -> tf.Tensor:

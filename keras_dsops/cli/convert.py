@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import pathlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,10 +13,10 @@ from rich.filesize import decimal
 from keras_dsops import storage
 from keras_dsops.cli.inspect import inspect
 from keras_dsops.cli.output import line, show_call
-from keras_dsops.converting.folders import folder_source, has_images
-from keras_dsops.converting.parquet import parquet_files, parquet_source
-from keras_dsops.converting.source import Source
-from keras_dsops.converting.tfrecords import tfrecord_source
+from keras_dsops.converting.base import Input
+from keras_dsops.converting.folders import folder_input, has_images
+from keras_dsops.converting.parquet import has_parquet, parquet_input
+from keras_dsops.converting.tfrecords import tfrecord_input
 from keras_dsops.messages import counted
 from keras_dsops.records import naming
 from keras_dsops.writing.destination import Destination, target_of
@@ -28,26 +29,38 @@ _FILES_PROBED = 1000
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     entries, random = list(map(storage.normalise, arguments.source)), np.random.default_rng(arguments.seed)
     kind = arguments.kind or _kind_of(entries)
+    for flag, given, fitting in (
+        ("--skip", arguments.skip, "tfrecords"),
+        ("--float-dtype", arguments.float_dtype, "parquet"),
+    ):
+        if given and kind != fitting:
+            raise ValueError(f"`{flag}` is only for converting {fitting}, and these are {kind}. Leave it out.")
     if kind == "images":
         if len(entries) > 1:
             raise ValueError("Images are converted from one folder, which holds a folder for each class. Name that.")
-        source = folder_source(entries[0], None if arguments.shuffle is False else random)
+        source = folder_input(entries[0], None if arguments.shuffle is False else random)
     elif kind == "parquet":
-        source = parquet_source(entries, arguments.float_dtype)
+        source = parquet_input(entries, arguments.float_dtype)
     else:
-        source = tfrecord_source(entries, arguments.skip)
+        source = tfrecord_input(entries, arguments.skip)
     _refuse_overlap(entries, source, target_of(arguments.dest))
     limits = (arguments.num_shards, arguments.records_per_shard, arguments.shard_bytes)
     destination = Destination(arguments.dest, *limits, arguments.compression, arguments.overwrite)
     needs_shuffle = arguments.shuffle and kind != "images"
     records = shuffled(source.records, random, destination.target) if needs_shuffle else source.records
     paths = destination.write(records, source.length, source.schema, source.estimate)
-    is_alone = naming.resolve(arguments.dest) == paths
-    written = inspect([arguments.dest] if is_alone else paths, as_one_set=True)
+    written = inspect([arguments.dest] if _names_only(arguments.dest, paths) else paths, as_one_set=True)
     return {
         **{key: written[key] for key in ("files", "records", "call", "notes")},
         "left_out": [{"path": path, "cause": cause} for path, cause in sorted(source.left_out)],
     }
+
+
+def _names_only(dest: str, paths: list[str]) -> bool:
+    try:
+        return naming.resolve(dest) == paths
+    except FileNotFoundError:  # Other files make the name ambiguous.
+        return False
 
 
 def _kind_of(entries: Sequence[str]) -> str:
@@ -58,7 +71,7 @@ def _kind_of(entries: Sequence[str]) -> str:
     candidates = list(filter(os.path.isfile, top))[:_FILES_PROBED] if are_images else entries[:1]
     kinds = {
         "images": are_images,
-        "parquet": any(next(parquet_files(path), None) for path in candidates),
+        "parquet": any(map(has_parquet, candidates)),
         "tfrecords": any(map(naming.starts_with_record, top[:_FILES_PROBED])),
     }
     if len(found := [kind for kind, is_there in kinds.items() if is_there]) > 1:
@@ -73,8 +86,8 @@ def _kind_of(entries: Sequence[str]) -> str:
     return found[0] if found else "tfrecords"
 
 
-def _refuse_overlap(entries: Sequence[str], source: Source, target: str) -> None:
-    """New files in a source's directory, or under its name, would change what reading the source gives."""
+def _refuse_overlap(entries: Sequence[str], source: Input, target: str) -> None:
+    """New files in a source's directory, or that its name or glob matches, would change what reading the source gives."""
 
     def real(path: str) -> str:
         return os.path.realpath(path) if storage.is_local(path) else path.rstrip("/")
@@ -86,6 +99,9 @@ def _refuse_overlap(entries: Sequence[str], source: Source, target: str) -> None
         }
 
     inside = [entry for entry in entries if real(target).startswith(real(entry) + "/")]
+    future = [target, *(naming.shard_name(target + suffix, 0, 1) for suffix in ("", ".tfrecord", ".tfrecord.gz"))]
+    globs = [storage.absolute(entry) for entry in entries if not storage.exists(entry)]
+    inside += [glob for glob in globs for name in future if pathlib.PurePath(name).match(glob)]
     records = [path for path in source.files if set_names(path) & set_names(target)]
     if inside or records:
         raise ValueError(f"Writing {target!r} would change the source {[*inside, *records][0]!r}. Write elsewhere.")

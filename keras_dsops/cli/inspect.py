@@ -18,7 +18,7 @@ from keras_dsops.features.tensor import is_tensor_proto
 from keras_dsops.kernels.layouts import UNSET
 from keras_dsops.messages import counted, listing
 from keras_dsops.records import framing, naming, wire
-from keras_dsops.records.splits import is_training_split, splits_in
+from keras_dsops.records.splits import is_held_out, is_training_split, splits_in
 from keras_dsops.schema.inference import Evidence
 from keras_dsops.schema.schema import describe
 from keras_dsops.suggesting.call import Call, Code
@@ -41,9 +41,11 @@ def inspect(entries: Sequence[str], label: str | None = None, as_one_set: bool =
     if not splits.keys() - {""}:
         return _split(entries[0] if len(entries) == 1 else entries, naming.resolve(entries), label)[0] | {"splits": {}}
     reports, first = dict[str, dict[str, Any]](), None
-    for name in sorted(splits, key=lambda name: not is_training_split(name)):
+    for name in sorted(splits, key=lambda name: (not is_training_split(name), is_held_out(name))):
         files, paths = splits[name]
-        reports[name], call = _split(files, naming.resolve(paths), label, first)
+        reports[name], call = _split(
+            files, naming.resolve(paths), label, first, not is_held_out(name), len(splits) == 1
+        )
         first = first or call
     own = list(reports.values())
     counts = {key: [each[key] for each in own] for key in ("records", "records_surveyed", "other_records")}
@@ -56,7 +58,12 @@ def inspect(entries: Sequence[str], label: str | None = None, as_one_set: bool =
 
 
 def _split(
-    files: str | list[str], paths: list[str], label: str | None, first: Call | None = None
+    files: str | list[str],
+    paths: list[str],
+    label: str | None,
+    first: Call | None = None,
+    shuffle: bool = True,
+    is_alone: bool = True,
 ) -> tuple[dict[str, Any], Call | None]:
     """A later split is read as the `first` is, so that one model fits both."""
     opened = shards.open_shards(paths, indexing.find_indexes(paths, "auto"))
@@ -66,7 +73,7 @@ def _split(
     features = {name: _feature(evidence, name) for name in evidence.survey.names}
     call = None
     if first is None and any(feature["dtype"] for feature in features.values()):
-        call = suggested_call(files, [shard.path for shard in readable], evidence, label)
+        call = suggested_call(files, [shard.path for shard in readable], evidence, label, is_alone)
     damage = [fault for shard in opened for fault in shard.damage]
     damage += [*filter(None, foreign), *(fault for shard in readable for _, fault in faults.misfits_in_file(shard, []))]
     surveyed = sum(shard.survey.records + shard.survey.foreign for shard in opened)
@@ -80,19 +87,21 @@ def _split(
         "other_records": surveyed - evidence.survey.records,
         "features": features,
         "damage": [vars(fault) for fault in damage],
-        "call": call.source() if call else _call_like(first, files, evidence) if first and features else None,
+        "call": call.text() if call else _call_like(first, files, evidence, shuffle) if first and features else None,
         "notes": notes,
     }
     return report, call
 
 
-def _call_like(first: Call, files: str | list[str], evidence: Evidence) -> str:
+def _call_like(first: Call, files: str | list[str], evidence: Evidence, shuffle: bool) -> str:
     """The first split's schema has its numbers of classes, and the types of features that this one lacks."""
     label = first.keywords.get("label")
     lacks_label = isinstance(label, str) and first.evidence.survey.has(label) and not evidence.survey.has(label)
     without = dict.fromkeys(["label", "sample_weight", "where"] * lacks_label)
     needs_schema = first.numbers_classes or not all(map(evidence.survey.has, first.evidence.survey.names))
-    return first.source(files, Code("train.schema") if needs_schema else None, **without)
+    return first.text(
+        files, Code("train.schema") if needs_schema else None, shuffle=None if shuffle else False, **without
+    )
 
 
 def _file(shard: shards.Shard) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""The sources of `keras-dsops convert`: image folders, Parquet files and TFRecords."""
+"""The inputs of `keras-dsops convert`: image folders, Parquet files and TFRecords."""

@@ -1,5 +1,6 @@
 """A local folder with a folder of images for each class, or with images alone."""
 
+import collections
 import os
 import pathlib
 import unicodedata
@@ -8,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from keras_dsops import threads
-from keras_dsops.converting.source import Source, is_clutter
+from keras_dsops import storage, threads
+from keras_dsops.converting.base import Input, is_clutter
 from keras_dsops.features.class_label import ClassLabel
 from keras_dsops.features.headers import FORMATS, image_format
 from keras_dsops.features.image import Image, ImageFeature
@@ -25,29 +26,53 @@ _FILES_PER_CORE = 8
 
 
 def has_images(folder: str) -> bool:
-    return any(pathlib.PurePath(path).suffix.lower() in _SUFFIXES for path in _files_in(folder))
+    return any(map(_looks_like_image, _files_in(folder)))
 
 
-def folder_source(folder: str, random: np.random.Generator | None) -> Source:
+def _looks_like_image(path: str) -> bool:
+    if suffix := pathlib.PurePath(path).suffix.lower():
+        return suffix in _SUFFIXES
+    return os.path.isfile(path) and image_format(storage.read_file(path, size=_HEAD_BYTES)) is not None
+
+
+def _classes_in(folder: str, paths: list[str]) -> list[str]:
+    """The folders that are empty or hold images; none if all images lie at the top."""
+    homes = collections.Counter(
+        path.partition(os.sep)[0] * (os.sep in path) for path in paths if _looks_like_image(os.path.join(folder, path))
+    )
+    at_top = homes.pop("", 0)
+    if (splits := list(filter(is_split_name, homes))) and len(splits) >= min(len(homes), 2):
+        raise ValueError(
+            f"{folder!r} holds the splits {listing(splits)}, not classes. Convert each, as in "
+            f"{os.path.join(folder, splits[-1])!r}, and read the others with the training set's `schema`."
+        )
+    if homes and at_top > homes.total():
+        raise ValueError(
+            f"Most images of {folder!r} lie at its top, but some are in {listing(list(homes), 3)}. Put each into its "
+            "class's folder, or move those folders away."
+        )
+    with os.scandir(folder) as entries:
+        folders = {entry.name for entry in entries if entry.is_dir() and not is_clutter(entry.name)}
+    empty = folders - {path.partition(os.sep)[0] for path in paths}
+    return sorted(set(map(_as_text, {*homes, *empty}))) if homes else []
+
+
+def folder_input(folder: str, random: np.random.Generator | None) -> Input:
     """It is shuffled by `random` as a list of names, which needs no temporary file."""
     if not os.path.isdir(folder):
         raise ValueError(f"Images must be in one local folder, and {folder!r} is none.")
-    with os.scandir(folder) as entries:
-        folders = sorted(entry.name for entry in entries if entry.is_dir() and not is_clutter(entry.name))
-    if folders and all(map(is_split_name, folders)):
-        raise ValueError(
-            f"{folder!r} holds the splits {listing(folders)}, not classes. Convert each, as in "
-            f"{os.path.join(folder, folders[0])!r}."
-        )
     paths = [os.path.relpath(path, folder) for path in _files_in(folder)]
-    classes = sorted(set(map(_as_text, folders))) if any(os.sep in path for path in paths) else []
+    classes = _classes_in(folder, paths)
+    known = set(classes)
     if random is not None:
         random.shuffle(paths)
     encoder, left_out, filled = Encoder(), list[tuple[str, str]](), set[str]()
     judge = ImageFeature("image", Image(1, dtype="float32"))  # Floats have room for any depth.
 
     def read(path: str) -> bytes | str:
-        return "it is in no class's folder" if classes and os.sep not in path else _image_or_fault(folder, path, judge)
+        if classes and not (os.sep in path and _as_text(path.partition(os.sep)[0]) in known):
+            return "it is in no class's folder"
+        return _image_or_fault(folder, path, judge)
 
     def records() -> Iterator[dict[str, Any]]:
         step = _FILES_PER_CORE * threads.cores()
@@ -68,7 +93,7 @@ def folder_source(folder: str, random: np.random.Generator | None) -> Source:
         written = encoder.finish()
         return Schema({**written, "label": ClassLabel(classes, of=written["label"])}) if classes else written
 
-    return Source([], encoder.encode(records()), None, schema, left_out, len(paths))
+    return Input([], encoder.encode(records()), None, schema, left_out, len(paths))
 
 
 def _files_in(folder: str, above: frozenset[str] = frozenset()) -> Iterator[str]:

@@ -2,14 +2,17 @@
 
 import collections
 import io
+import itertools
 import os
 import re
 import urllib.parse
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from keras_dsops import storage
-from keras_dsops.converting.source import Source, is_clutter
+from keras_dsops.converting.base import Input, is_clutter
 from keras_dsops.messages import DataError
 from keras_dsops.writing.encoder import Encoder
 from keras_dsops.writing.rows import Table
@@ -17,31 +20,67 @@ from keras_dsops.writing.rows import Table
 _MAGIC = b"PAR1"
 _SUFFIXES = (".parquet", ".parq", ".pq")
 _BYTES_AT_A_TIME = 2**22
+_TABLE_LOGS = ("_delta_log", ".hoodie")
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
-def parquet_files(entry: str) -> Iterator[str]:
-    """Those that a path, a directory or a glob names. One that is named like Parquet counts, however it starts."""
+def has_parquet(entry: str) -> bool:
+    return any(map(_is_parquet, _files_of(entry)))
+
+
+def _is_parquet(path: str) -> bool:
+    """One that is named so counts, however it starts."""
+    return path.lower().endswith(_SUFFIXES) or (storage.is_file(path) and storage.read_file(path, size=4) == _MAGIC)
+
+
+def _is_data(name: str) -> bool:
+    return not (is_clutter(name) or (name.startswith("_") and "=" not in name))
+
+
+def _files_of(entry: str) -> Iterator[str]:
+    """Those that a path, a directory or a glob names, without a job's markers and temporary files."""
     if storage.is_directory(entry):
-        for name in storage.names_in(entry):
-            if not (is_clutter(name) or (name.startswith("_") and "=" not in name)):
-                yield from parquet_files(storage.join(entry, name))
-    elif not storage.exists(entry):
-        for path in storage.glob(entry):
-            yield from parquet_files(path) if storage.exists(path) else ()
-    elif entry.lower().endswith(_SUFFIXES) or (storage.is_file(entry) and storage.read_file(entry, size=4) == _MAGIC):
+        for name in filter(_is_data, storage.names_in(entry)):
+            yield from _files_of(storage.join(entry, name))
+    elif storage.exists(entry):
         yield entry
+    else:
+        for path in filter(storage.exists, storage.glob(entry)):
+            yield from _files_of(path) if all(map(_is_data, _below(_root_of([entry]), path))) else ()
 
 
-def parquet_source(entries: Sequence[str], float_dtype: str | None) -> Source:
+def _root_of(entries: Sequence[str]) -> str:
+    """The deepest directory that holds all that they name. A shell may have made them from one glob."""
+    plain = [entry if storage.exists(entry) else re.split(r"[*?\[]", entry)[0] + "x" for entry in entries]
+    parts = [
+        storage.absolute(path).rstrip("/").split("/")[: None if storage.is_directory(path) else -1] for path in plain
+    ]
+    return "/".join(
+        each[0] for each in itertools.takewhile(lambda each: len(set(each)) == 1, zip(*parts, strict=False))
+    )
+
+
+def _below(root: str, path: str) -> list[str]:
+    return storage.absolute(path).removeprefix(root).strip("/").split("/")
+
+
+def parquet_input(entries: Sequence[str], float_dtype: str | None) -> Input:
     from keras_dsops.writing import arrow
 
-    partitions: dict[str, dict[str, Any]] = {}
+    root, left_out, partitions = _root_of(entries), list[tuple[str, str]](), dict[str, dict[str, Any]]()
+    if logs := [
+        name for name in _TABLE_LOGS if storage.is_directory(storage.with_secrets_of(entries[0], f"{root}/{name}"))
+    ]:
+        raise ValueError(
+            f"{root!r} has a {logs[0]!r}, so some of its files hold rows that were deleted or replaced. Read the table "
+            "with its own library, and pass that to `keras_dsops.write_tfrecords`."
+        )
     for entry in entries:
-        found = {storage.absolute(path): _partition(path, entry) for path in parquet_files(entry)}
-        if not found:
+        found = {path: _is_parquet(path) for path in _files_of(entry)}
+        if not any(found.values()):
             raise FileNotFoundError(f"No Parquet files match {entry!r}.")
-        partitions |= found
+        partitions |= {storage.absolute(path): _partition(root, path) for path in found if found[path]}
+        left_out += [(path, "it is not a Parquet file") for path in found if not found[path]]
     is_number: dict[str, bool] = collections.defaultdict(lambda: True)
     for name, value in (pair for partition in partitions.values() for pair in partition.items()):
         is_number[name] &= value is None or bool(re.fullmatch(r"-?\d{1,18}", value))
@@ -51,18 +90,20 @@ def parquet_source(entries: Sequence[str], float_dtype: str | None) -> Source:
             constants = {name: int(value) if value and is_number[name] else value for name, value in partition.items()}
             for columns in (columns for batch in _batches(path) for columns in arrow.batches_of(batch)):
                 rows = len(next(iter(columns.values()), ()))
-                yield Table({name: [value] * rows for name, value in constants.items()} | columns, rows)
+                yield Table({name: _repeated(value, rows) for name, value in constants.items()} | columns, rows)
 
     encoder, length = Encoder(float_dtype), sum(_opened(path).metadata.num_rows for path in partitions)
-    return Source(list(partitions), encoder.encode(tables()), length, encoder.finish, [])
+    return Input(list(partitions), encoder.encode(tables()), length, encoder.finish, left_out)
 
 
-def _partition(path: str, entry: str) -> dict[str, str | None]:
-    """The columns that are stored in the names of the directories from `entry` down, and not in the file."""
-    top = os.path.dirname(re.split(r"[*?\[]", entry)[0].rstrip("/"))
-    pairs = (part.split("=", 1) for part in os.path.dirname(path).removeprefix(top).split("/") if "=" in part)
-    unquote = urllib.parse.unquote
-    return {} if path == entry else {unquote(k): None if v == _NULL_PARTITION else unquote(v) for k, v in pairs}
+def _partition(root: str, path: str) -> dict[str, str | None]:
+    """The columns that are stored in the names of the directories below `root`, and not in the file."""
+    pairs = (map(urllib.parse.unquote, name.split("=", 1)) for name in _below(root, path)[:-1] if "=" in name)
+    return {name: None if value == _NULL_PARTITION else value for name, value in pairs}
+
+
+def _repeated(value: int | str | None, rows: int) -> Any:
+    return np.full(rows, value) if isinstance(value, int) else [value] * rows
 
 
 def _opened(path: str) -> Any:
@@ -89,6 +130,12 @@ def _batches(path: str) -> Iterator[Any]:
 class _RemoteFile(io.RawIOBase):
     def __init__(self, path: str) -> None:
         self._path, self._size, self._position = path, storage.stamp(path).size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         self._position = offset + (0, self._position, self._size)[whence]

@@ -6,14 +6,14 @@ import numpy as np
 
 from keras_dsops.catalog import indexing
 from keras_dsops.catalog.evidence import stored_schema
-from keras_dsops.converting.source import Source
+from keras_dsops.converting.base import Input
 from keras_dsops.messages import DataError
 from keras_dsops.records import framing, naming
 from keras_dsops.records.checksums import FRAME_OVERHEAD
 from keras_dsops.writing.frames import Frames
 
 
-def tfrecord_source(entries: Sequence[str], most_skipped: int) -> Source:
+def tfrecord_input(entries: Sequence[str], most_skipped: int) -> Input:
     files, left_out = naming.resolve(entries), list[tuple[str, str]]()
     schema, indexes = stored_schema(files), indexing.find_indexes(files, False)
 
@@ -30,4 +30,4 @@ def tfrecord_source(entries: Sequence[str], most_skipped: int) -> Source:
                 left_out.append((item.path, f"record {item.record}: {item.cause}"))
 
     estimate = sum(len(index.lengths) for index in indexes if index) if all(indexes) else None
-    return Source(files, records(), None, lambda: schema, left_out, estimate)
+    return Input(files, records(), None, lambda: schema, left_out, estimate)

@@ -172,8 +172,9 @@ class RecordDataset(DerivedDataset):
         """
         rows, recipe = check_int("rows", rows, 1, _MOST_ROWS_SHOWN), self._recipe
         element = next(iter(RecordDataset(recipe, Cursor(self._cursor.seed, True))))
-        is_x_changed = bool(recipe.transform and recipe.transform.function)
-        show_batch(parts_of(element, recipe.roles, self.schema, is_x_changed, self.class_names), rows, path)
+        transforms = [each for each in (recipe.transform, recipe.augment and recipe.augment.first) if each]
+        changed = {role for each in transforms for role in (0, 1) if (each.function, each.label_function)[role]}
+        show_batch(parts_of(element, recipe.roles, self.schema, changed, self.class_names), rows, path)
 
     def describe(self) -> str:
         """What is read and how, for people. The wording may change."""

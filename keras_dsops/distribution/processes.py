@@ -84,7 +84,7 @@ class ProcessDataset(SizedDataset, SharedInput):
         if names := [name for name, spec in named_parts(self.element_spec) if not _is_plain(spec)]:
             raise ValueError(
                 f"Processes can share only dense numbers, which these are not: {listing(names)}. Leave them out with "
-                "`inputs=`, or convert them with `transform=`."
+                "`inputs=`, or convert them with `ClassLabel`, `Padded` or `transform=`."
             )
         for batch, size in PlainIterator(self.sized, traits_of(self.origin).may_block):
             rows = self.shares.own.rows(int(size))

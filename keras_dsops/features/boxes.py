@@ -99,6 +99,9 @@ class BoxesFeature(Feature):
             corners = tf.stack([side.values for side in sides], 1)
         message = f"The boxes {self.name!r} must be stored as fractions from 0 to 1. Divide pixels by the image's size."
         with require((corners >= -_FURTHEST_OUTSIDE) & (corners <= 1 + _FURTHEST_OUTSIDE), message):
+            corners = tf.identity(corners)
+        message = f"A box of {self.name!r} has a `min` above its `max`. Store two corners, not a corner and a size."
+        with require(corners[:, 2:] >= corners[:, :2], message):
             return sides[0].with_values(tf.identity(corners))
 
     def _require_one_each(self, lists: list[tf.RaggedTensor]) -> Any:

@@ -58,10 +58,11 @@ class Image:
         check_choice("dtype", self.dtype, ("uint8", "uint16", "float16", "bfloat16", "float32", "float64"))
         check_choice("resize", self.resize, ("stretch", "crop", "pad", "none", "keep"))
         check_choice("random_flip", self.random_flip, (True, False))
-        if self.random_crop is not None and not (isinstance(self.random_crop, float) and 0 < self.random_crop <= 1):
-            raise ValueError(
-                f"`random_crop` must be a fraction of the area, such as 0.5. Received: {self.random_crop!r}"
-            )
+        if self.random_crop is not None:
+            crop = self.random_crop
+            if isinstance(crop, bool) or not (isinstance(crop, numbers.Real) and 0 < float(crop) <= 1):
+                raise ValueError(f"`random_crop` must be a fraction of the area, such as 0.5. Received: {crop!r}")
+            object.__setattr__(self, "random_crop", float(crop))
         if self.random_aspect is not None:
             if not (isinstance(self.random_aspect, numbers.Real) and 1 <= float(self.random_aspect) <= 100):
                 raise ValueError(

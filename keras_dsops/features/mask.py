@@ -29,7 +29,7 @@ class Mask:
 
     Args:
         like: The name of the `Image` whose size, crop and flip it shares.
-        size: `(height, width)`, or one number for both. `None`: that image's, or else the stored size.
+        size: `(height, width)`, or one number for both. `None`: that image's, or else the first mask's.
         fill: The id of the margins that `resize="pad"` adds, such as one that the loss ignores.
     """
 

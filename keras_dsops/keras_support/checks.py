@@ -199,7 +199,7 @@ def _check_types(request: KerasRequest, element_spec: Any) -> None:
     if names := [name for name, spec in specs if isinstance(spec, rejected)]:
         raise ValueError(
             f"The {backend} backend cannot take ragged or sparse input: {listing(names)}. "
-            "Use `tf.io.FixedLenSequenceFeature`, which pads, or leave the feature to be inferred."
+            "Give it the spec `Padded()`, or leave the feature to be inferred."
         )
 
 

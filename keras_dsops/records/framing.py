@@ -26,7 +26,9 @@ _OTHER_FORMATS = {
     b"BZh": "bzip2 data; unpack it",
     b"\xfd7zXZ": "xz data; unpack it",
     b"\x28\xb5\x2f\xfd": "Zstandard data; unpack it",
-    b"PAR1": "a Parquet file",
+    b"PAR1": "a Parquet file; run `keras-dsops convert`",
+    b"\xff\xd8\xff": "a JPEG image; run `keras-dsops convert` on its folder",
+    b"\x89PNG": "a PNG image; run `keras-dsops convert` on its folder",
 }
 
 

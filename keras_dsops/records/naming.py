@@ -55,8 +55,7 @@ def _listed(files: Files) -> list[str]:
     if isinstance(files, Mapping):
         raise TypeError(
             f"{expected}, not a dict. To read each record once an epoch, pass a list of the paths. To draw batches by "
-            "weight, call `parsed_tfrecords` for each path, and pass the list of results to "
-            "`tf.data.Dataset.sample_from_datasets(datasets, weights)`."
+            "weight, call `parsed_tfrecords` for each path, and then `keras_dsops.mix(datasets, weights)`."
         )
     is_several = isinstance(files, Iterable) and not isinstance(files, str | bytes | os.PathLike | tf.data.Dataset)
     entries = []

@@ -6,7 +6,8 @@ import re
 from keras_dsops import storage
 from keras_dsops.records import naming
 
-_WORDS = "train|training|trainval|val|valid|validation|dev|eval|evaluation|test|testing|holdout|unsupervised"
+_TRAINING, _HELD_OUT = "train|training|trainval", "val|valid|validation|dev|eval|evaluation|test|testing|holdout"
+_WORDS = f"{_TRAINING}|{_HELD_OUT}|unsupervised"
 _SPLIT_IN_NAME = re.compile(rf"(?:^|[-_.])({_WORDS})\d*(?=$|[-_.])", re.IGNORECASE)
 _MOST_LEVELS = 4
 
@@ -16,7 +17,15 @@ def is_split_name(name: str) -> bool:
 
 
 def is_training_split(name: str) -> bool:
-    return "train" in os.path.basename(name).lower()
+    return _has_word(name, _TRAINING)
+
+
+def is_held_out(name: str) -> bool:
+    return _has_word(name, _HELD_OUT)
+
+
+def _has_word(name: str, words: str) -> bool:
+    return not set(words.split("|")).isdisjoint(re.findall("[a-z]+", name.lower()))
 
 
 def splits_in(directory: str, level: int = 0) -> dict[str, tuple[str | list[str], list[str]]]:
@@ -28,7 +37,8 @@ def splits_in(directory: str, level: int = 0) -> dict[str, tuple[str | list[str]
     for path in inner if level < _MOST_LEVELS else ():
         own = os.path.basename(path)
         if not own.startswith((".", "_")) and not own.endswith(naming.UNFINISHED_SUFFIX):
-            found |= {f"{own}/{name}".rstrip("/"): split for name, split in splits_in(path, level + 1).items()}
+            for name, split in splits_in(path, level + 1).items():
+                found[f"{own}/{name}" if name or own in found else own] = split
     return found
 
 

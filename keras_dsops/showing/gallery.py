@@ -24,9 +24,9 @@ _TITLE_WIDTH = 22
 
 
 def images_in(parts: Sequence[Part]) -> list[np.ndarray]:
-    """Each of `[rows, height, width, channels]`. A clip gives a few of its frames."""
-    found = []
-    for part in parts:
+    """Each of `[rows, height, width, channels]`. A clip gives a few frames. One that has masks or boxes is first."""
+    found, leaders = [], {getattr(part.spec, "like", None) for part in parts}
+    for part in sorted(parts, key=lambda part: part.feature not in leaders - {None}):
         values, is_image = part.values, isinstance(part.spec, Image)
         if isinstance(part.spec, Boxes | Mask) or values.dtype.kind not in "iuf" or (part.role and not is_image):
             continue
@@ -79,7 +79,7 @@ def _as_rgb(images: np.ndarray) -> np.ndarray:
     """Values that plainly do not run from 0 to 255, as after normalising, are stretched to that."""
     values = np.nan_to_num(images[..., :3].astype(np.float32), posinf=0, neginf=0)
     low, high = values.min(), values.max()
-    if low < 0 or not 32 < high <= 255:
+    if images.dtype != np.uint8 and (low < 0 or not 32 < high <= 255):
         low = min(low, 0)
         values = (values - low) * 255 / ((high - low) or 1)
     return np.broadcast_to(values, (*values.shape[:3], 3)).round().astype(np.uint8)

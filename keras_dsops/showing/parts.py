@@ -1,6 +1,6 @@
 """The parts of a batch, each with what is known of the feature that it came from."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -27,6 +27,7 @@ class Part(NamedTuple):
     values: Any
     spec: Any = None
     class_names: Sequence[Any] | None = None
+    feature: str | None = None
 
     def text(self, row: int) -> str:
         if isinstance(self.spec, Boxes):
@@ -59,9 +60,11 @@ def _text(value: Any) -> str:
 
 
 def parts_of(
-    element: Any, roles: Roles, schema: Mapping[str, Any], is_x_changed: bool, class_names: Sequence[Any] | None
+    element: Any, roles: Roles, schema: Mapping[str, Any], changed: Collection[int], class_names: Sequence[Any] | None
 ) -> list[Part]:
-    """`class_names` are for a label that has no `ClassLabel`, as one of TFDS's."""
+    """`changed` has the roles that a transform was run on. `class_names` are the dataset's."""
+    # Those of a `ClassLabel` belong to that feature alone. Others are TFDS's, for the label.
+    class_names = None if any(isinstance(spec, ClassLabel) for spec in schema.values()) else class_names
     sources, parts = roles.parts(), list[Part]()
 
     def add(path: Path, value: Any) -> None:
@@ -69,7 +72,7 @@ def parts_of(
         spec = schema.get(source) if isinstance(source, str) else None
         spec = item_of(spec.stored_as if isinstance(spec, Padded) else spec)
         name = "/".join(map(str, path[1:])) or (source if isinstance(source, str) else "xyw"[path[0]])
-        is_changed = is_x_changed and path[0] == 0
+        is_changed = path[0] in changed
         if isinstance(spec, Boxes) and isinstance(value, dict) and value.keys() == {"boxes", "labels"}:
             names = getattr(schema.get(spec.labels or ""), "names", None) or class_names
             parts.append(Part(path[0], name, keras.tree.map_structure(_array, value), spec, names))
@@ -81,7 +84,7 @@ def parts_of(
         else:
             names = spec.names if isinstance(spec, ClassLabel) else class_names if path == (1,) else None
             spec = None if isinstance(spec, Boxes) else spec
-            parts.append(Part(path[0], name, _array(value), spec, None if is_changed else names))
+            parts.append(Part(path[0], name, _array(value), spec, None if is_changed else names, str(source)))
 
     for role, value in enumerate([element] if roles.label is None else element):
         is_as_named = isinstance(value, dict) and value.keys() == {path[-1] for path in sources if path[0] == role}

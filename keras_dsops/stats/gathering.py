@@ -9,9 +9,10 @@ import numpy as np
 
 from keras_dsops import storage
 from keras_dsops.catalog.evidence import stored_schema
+from keras_dsops.catalog.indexing import MAX_FAULTS_PER_FILE
 from keras_dsops.decode.written import as_written
 from keras_dsops.kernels.layouts import MALFORMED, SOUND, UNSET
-from keras_dsops.messages import progress
+from keras_dsops.messages import DataError, progress
 from keras_dsops.records import framing, wire
 from keras_dsops.records.columns import ColumnReader, Lists, Wanted
 from keras_dsops.records.extraction import ColumnKey, extract
@@ -21,13 +22,12 @@ from keras_dsops.schema.schema import Schema
 from keras_dsops.stats.summary import Summary
 
 _FEATURES_AT_A_TIME = 64
-_MOST_FAULTS_KEPT = 100
 _Column = tuple[ColumnKey, np.ndarray, np.ndarray | list[bytes]]
 
 
 @dataclasses.dataclass
 class Stats:
-    """`survey` counts the records, and `damage` has the first faults."""
+    """`survey` counts the records, and `damage` has the faults."""
 
     stored: Schema
     survey: Survey = dataclasses.field(default_factory=Survey)
@@ -81,9 +81,11 @@ def gather_stats(files: Sequence[str], sample_bytes: int | None = None) -> Stats
             with contextlib.closing(framing.scan(path, min(sample_bytes or 2**62, framing.RUN_BYTES))) as items:
                 for item in items:
                     if isinstance(item, Damage):
-                        stats.damage += [item] * (len(stats.damage) < _MOST_FAULTS_KEPT)
+                        stats.damage.append(item)
+                        if len(stats.damage) > MAX_FAULTS_PER_FILE:
+                            raise DataError(f"There are over {MAX_FAULTS_PER_FILE:,} faults, such as {item}")
                         continue
-                    if sample_bytes and 2 * read > sample_bytes:
+                    if sample_bytes and 4 * read > 3 * sample_bytes:  # A run ends a little short of its size.
                         break
                     stats.add(item)
                     read += len(item.data)

@@ -11,7 +11,7 @@ _ID_WORDS = {"id", "uid", "uuid", "guid", "key", "index", "idx", "path", "filena
 
 
 class Code(str):
-    """Python source. Any other string is quoted."""
+    """Python code. Any other string is quoted."""
 
     def __repr__(self) -> str:
         return str(self)
@@ -40,6 +40,7 @@ class Call:
         evidence: Says which features are missing, and in the whole data if that is surveyed.
         sample: The values of the features that nothing has used yet.
         is_whole: Whether the sample is all of the data.
+        is_alone: Whether there is no other split, which might hold longer lists.
         numbers_classes: Whether classes get their numbers from this data, which other data must then share.
         notes: What is guessed or left out, for the user.
     """
@@ -48,6 +49,7 @@ class Call:
     evidence: Evidence
     sample: dict[str, Summary]
     is_whole: bool
+    is_alone: bool
     features: dict[str, Code] = dataclasses.field(default_factory=dict)
     keywords: dict[str, Any] = dataclasses.field(default_factory=dict)
     numbers_classes: bool = False
@@ -68,7 +70,7 @@ class Call:
         usage = self.evidence.survey.main_usage(name)[1]
         return self.evidence.survey.is_list(name) and usage.fewest < usage.most
 
-    def source(self, files: str | list[str] | None = None, features: Code | None = None, **more: Any) -> str:
+    def text(self, files: str | list[str] | None = None, features: Code | None = None, **more: Any) -> str:
         order = ["inputs", "label", "sample_weight", "where", "transform"]
         keywords = {name: self.keywords.get(name) for name in order} | more
         specs: list[Any] = [features or self.features] * bool(features or self.features)

@@ -14,14 +14,17 @@ _SAMPLE_BYTES = 2**24
 _FILES_SAMPLED = 32
 _MOST_NAMES_SPELLED = 16
 _MOST_CATEGORIES = 1000
-_STRINGS = "strings, which `dataset.feature_space()` or a `transform` can encode"
+_STRINGS = "strings, which `ClassLabel`, `dataset.feature_space()` or a `transform` can encode"
 
 
-def suggested_call(files: str | list[str], paths: list[str], evidence: Evidence, label: str | None) -> Call:
-    """`files` is how the user names the `paths`."""
+def suggested_call(
+    files: str | list[str], paths: list[str], evidence: Evidence, label: str | None, is_alone: bool
+) -> Call:
+    """`files` is how the user names the `paths`. Unless they are alone, other splits will be read in the same way."""
     sampled = paths[:: -(-len(paths) // _FILES_SAMPLED)]
     stats = gather_stats(sampled, _SAMPLE_BYTES // len(sampled))
-    call = Call(files, evidence, stats.features, evidence.is_exact and stats.survey.records == evidence.survey.records)
+    is_whole = evidence.is_exact and stats.survey.records == evidence.survey.records
+    call = Call(files, evidence, stats.features, is_whole, is_alone)
     images = [name for name, each in call.sample.items() if each.is_image and name != label and not call.has_gaps(name)]
     image = min(images, key=lambda name: is_mask(call, name), default=None)
     if image:

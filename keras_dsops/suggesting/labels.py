@@ -1,7 +1,5 @@
 """Guesses the label of a data set from its names and values."""
 
-import numpy as np
-
 from keras_dsops.features.class_label import ClassLabel
 from keras_dsops.messages import listing, suggest
 from keras_dsops.suggesting.call import Call, Code, code, is_id, words_in
@@ -25,6 +23,7 @@ def choose_label(call: Call, image: str | None, given: str | None) -> None:
     stored = [name for name in call.sample if isinstance(call.evidence.stored.get(name), ClassLabel)]
     if name := given or next(iter(stored), None):
         _use(call, name, image)
+        _leave_out(call, [other for other in call.sample if {*words_in(name)} & {*words_in(other)} & {*_LABEL_WORDS}])
     elif image and _use_boxes(call, image):
         return
     elif names := _likely_labels(call, image):
@@ -35,11 +34,18 @@ def choose_label(call: Call, image: str | None, given: str | None) -> None:
             call.keywords["label"] = names
         else:
             _use(call, names[0], image)
-            for other in names[1:]:  # Such as the class's name beside its number, which would give it away.
-                del call.sample[other]
+            _leave_out(call, names[1:])
         call.notes.append("The label is a guess. For another, pass `--label NAME`.")
     else:
         call.notes.append(f"No feature looks like a label. Pass `--label NAME`, with one of {listing(call.sample, 5)}.")
+
+
+def _leave_out(call: Call, names: list[str]) -> None:
+    """Such as a class's name beside its number."""
+    for name in names:
+        del call.sample[name]
+    if names:
+        call.notes.append(f"Left out, as they may give the label away: {listing(names, 4)}.")
 
 
 def _likely_labels(call: Call, image: str | None) -> list[str]:
@@ -93,10 +99,13 @@ def _use(call: Call, name: str, image: str | None) -> None:
 
 
 def _are_other_integers(call: Call, name: str) -> bool:
-    """Classes such as -1 and 1, which a loss would not take."""
+    """Classes that a loss would not take: -1 and 1, or a few from 1 on. Others may be amounts, such as ages."""
     summary = call.sample[name]
-    is_class = summary.is_scalar and "int" in summary.dtype and summary.is_categorical(_MOST_CLASSES)
-    return is_class and not np.array_equal(summary.tally.values, np.arange(len(summary.tally.values)))
+    values = summary.tally.values.tolist() if summary.is_scalar and "int" in summary.dtype else []
+    is_from_one = values == list(range(1, len(values) + 1)) and summary.is_categorical(_MOST_CLASSES)
+    if are_classes := values == [-1, 1] or (len(values) > 1 and is_from_one):
+        call.notes.append(f"{name!r} is taken for classes, and numbered from 0. If it is an amount, drop its spec.")
+    return are_classes
 
 
 def _use_boxes(call: Call, image: str) -> bool:

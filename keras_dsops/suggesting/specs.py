@@ -54,7 +54,7 @@ def padded_spec(call: Call, name: str, of: Code | None = None) -> Code:
     step = usage.most if is_feature_list else math.prod(getattr(stored, "step_shape", getattr(stored, "shape", ())))
     is_counted = call.evidence.is_exact and not is_feature_list and usage.most > 1
     longest = (usage.most if is_counted else lengths.percentile(100)) // step
-    if longest <= _WIDEST and (is_counted or call.is_whole):
+    if longest <= _WIDEST and call.is_alone and (is_counted or call.is_whole):
         return code("Padded", longest, of=of)
-    call.notes.append(f"{name!r} is cut to {min(longest, _WIDEST)} values. `batching=Bucket({name!r})` keeps them all.")
+    call.notes.append(f"{name!r} is cut to {min(longest, _WIDEST)} values. A `Bucket` would keep them all.")
     return code("Padded", min(longest, _WIDEST), truncate=True, of=of)

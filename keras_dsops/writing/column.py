@@ -37,12 +37,22 @@ def _encoding(dtype: np.dtype) -> str:
     raise ValueError(f"cannot store {dtype}. Convert it to numbers or strings.")
 
 
+def _unmasked(values: np.ma.MaskedArray) -> np.ndarray:
+    if values.dtype.kind == "f":
+        return values.filled(np.nan)
+    if np.ma.is_masked(values):
+        raise ValueError("a record cannot hold a list with masked values. Drop or fill those.")
+    return values.data
+
+
 def _as_array(value: Any) -> tuple[np.ndarray, bool]:
     """Also tells whether the value has a dtype of its own, which Python's numbers have not."""
     if isinstance(value, tf.RaggedTensor | tf.SparseTensor):
         raise ValueError("cannot store a ragged or sparse tensor. Store its values and lengths as two features.")
     if isinstance(value, bytes | bytearray):
         return np.array(bytes(value), object), True
+    if isinstance(value, np.ma.MaskedArray) and value.ndim:
+        value = _unmasked(value)
     if hasattr(value, "__array__") and (array := np.asarray(value)).dtype.kind not in "OSUT":
         return array, True
     # An object array keeps the trailing zeros of bytes, and integers of any size.
@@ -60,7 +70,7 @@ def _as_array(value: Any) -> tuple[np.ndarray, bool]:
     return np.array(value), not any(type(item) is float for item in items.flat)
 
 
-class Column:
+class ColumnEncoder:
     """Encodes the values of one feature, and works out the spec that restores them."""
 
     def __init__(self, float_dtype: str | None) -> None:
@@ -90,13 +100,17 @@ class Column:
             case "int64_list":
                 feature.int64_list.value.extend(array.astype(np.int64).ravel().tolist())
             case "float_list":
-                with np.errstate(over="ignore"):
-                    stored = array.astype(np.float32)
-                self.is_rounded |= bool(((stored != array) & (array == array)).any())
-                feature.float_list.value.extend(stored.ravel().tolist())
+                feature.float_list.value.extend(self._stored_as(_FLOAT32, array).ravel().tolist())
             case _:
-                self.is_rounded |= array.dtype.kind in "iu" and array.astype(dtype).tolist() != array.tolist()
-                feature.bytes_list.value.append(array.astype(dtype.newbyteorder("<")).tobytes())
+                feature.bytes_list.value.append(self._stored_as(dtype, array).tobytes())
+
+    def _stored_as(self, dtype: np.dtype, array: np.ndarray) -> np.ndarray:
+        """Notes any rounding, as when earlier records had a narrower type."""
+        with np.errstate(over="ignore", invalid="ignore"):
+            stored = np.asarray(array, dtype.newbyteorder("<"), order="C")
+            if stored.dtype != array.dtype:
+                self.is_rounded |= bool(((stored.real.astype(array.real.dtype) != array.real) & (array == array)).any())
+        return stored
 
     def _converted(self, array: np.ndarray) -> np.ndarray:
         if array.dtype.kind in "mM":
@@ -157,7 +171,7 @@ class Column:
                 INT64, values[: writer.pack_ints(np.ascontiguousarray(flat, np.int64), values, sizes)], sizes
             )
         kind, stored_dtype = (BYTES, dtype) if _encoding(dtype) == "raw" else (FLOAT, _FLOAT32)
-        stored = np.ascontiguousarray(flat, stored_dtype.newbyteorder("<")).view(np.uint8)
+        stored = self._stored_as(stored_dtype, flat).view(np.uint8)
         return EncodedValues(kind, stored.ravel(), np.full(len(rows), stored.shape[1]))
 
     def encode_strings(self, strings: Sequence[str | bytes | None]) -> EncodedValues:

@@ -13,7 +13,7 @@ from keras_dsops.plan.blocks import starts_of
 from keras_dsops.records import checksums
 from keras_dsops.records.framing import MAX_RECORD_BYTES
 from keras_dsops.schema.schema import Schema
-from keras_dsops.writing.column import Column, EncodedValues
+from keras_dsops.writing.column import ColumnEncoder, EncodedValues
 from keras_dsops.writing.frames import BYTES_AT_A_TIME, Frames, in_frames
 from keras_dsops.writing.rows import Table, flattened
 
@@ -23,7 +23,7 @@ _STRING_TYPES = {str, bytes, np.str_, type(None)}
 
 class Encoder:
     def __init__(self, float_dtype: str | None = None) -> None:
-        self._columns: dict[str, Column] = {}
+        self._columns: dict[str, ColumnEncoder] = {}
         self._float_dtype = float_dtype
         self.records = 0
 
@@ -58,7 +58,7 @@ class Encoder:
             count = min(max(BYTES_AT_A_TIME * count // int(ends[-1]), 1), 16 * count)
 
     def _encode_column(self, name: str, values: Any) -> EncodedValues:
-        column, record = self._columns.get(name) or Column(self._float_dtype), self.records
+        column, record = self._columns.get(name) or ColumnEncoder(self._float_dtype), self.records
         try:
             if isinstance(values, np.ndarray) and values.dtype.kind not in "OSUT" and values.size:
                 encoded = column.encode_numbers(values)
@@ -95,7 +95,7 @@ class Encoder:
         for name, value in flattened(row):
             try:
                 if value is not None:
-                    column = columns.get(name) or columns.setdefault(name, Column(self._float_dtype))
+                    column = columns.get(name) or columns.setdefault(name, ColumnEncoder(self._float_dtype))
                     column.write(value, features[name])
             except (ValueError, OverflowError) as error:
                 raise ValueError(f"Record {self.records}, feature {name!r}: {error}") from error
@@ -104,7 +104,7 @@ class Encoder:
     def finish(self) -> Schema:
         columns = self._columns.items()
         if rounded := [name for name, column in columns if column.is_rounded and self._float_dtype != "float32"]:
-            warn(f'Values of {listing(rounded)} were rounded to float32. Pass `float_dtype="float64"` to keep them.')
+            warn(f"Values of {listing(rounded)} were rounded to fit their type. To keep them, give all as float64.")
         if self._float_dtype is None and (raw := [name for name, column in columns if str(column.dtype) == "float64"]):
             warn(
                 f"{listing(raw)}: float64 is stored as raw bytes, which other readers and ordinary serving requests do "

@@ -40,7 +40,7 @@ def records_in(data: Any) -> tuple[Iterable[Any], int | None]:
         data = dict(data.items())
     if isinstance(data, Mapping):
         return _table_of({name: _as_column(name, column) for name, column in flattened(data)})
-    if _is_frame(data):
+    if _is_table(data):
         from keras_dsops.writing import arrow
 
         return (Table(columns, len(next(iter(columns.values()), ()))) for columns in arrow.batches_of(data)), None
@@ -53,21 +53,21 @@ def records_in(data: Any) -> tuple[Iterable[Any], int | None]:
         )
     items = iter(data)
     first = list(itertools.islice(items, 1))
-    if first and _is_frame(first[0]):
-        return _records_in_frames(itertools.chain(first, items)), None
+    if first and _is_table(first[0]):
+        return _records_in_tables(itertools.chain(first, items)), None
     return itertools.chain(first, items), len(data) if isinstance(data, Sized) else None
 
 
-def _is_frame(data: Any) -> bool:
+def _is_table(data: Any) -> bool:
     pandas = sys.modules.get("pandas")
     if pandas and isinstance(data, pandas.DataFrame | pandas.Series):
         return isinstance(data, pandas.DataFrame)
     return hasattr(data, "__arrow_c_stream__")
 
 
-def _records_in_frames(frames: Iterator[Any]) -> Iterator[Any]:
-    for frame in frames:
-        yield from records_in(frame)[0] if _is_frame(frame) else [frame]
+def _records_in_tables(tables: Iterator[Any]) -> Iterator[Any]:
+    for table in tables:
+        yield from records_in(table)[0] if _is_table(table) else [table]
 
 
 def flattened(row: Mapping[Any, Any]) -> list[tuple[str, Any]]:

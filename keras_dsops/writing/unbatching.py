@@ -48,8 +48,19 @@ def records_of(data: RecordDataset) -> Iterator[dict[str, Any]]:
     return ({key: value_of(key, batch) for key, batch in single.items()} for single in singles)
 
 
+def with_classes_of(data: RecordDataset, written: Schema) -> Schema:
+    """The copy numbers its classes as `data` does."""
+    specs = {key: _without(Padded, data.schema[name]) for key, name in _names(roles_of(data), data.schema).items()}
+    labels = {key: spec for key, spec in specs.items() if isinstance(spec, ClassLabel) and key in written}
+    return Schema({**written, **{key: ClassLabel(spec.names, of=written[key]) for key, spec in labels.items()}})
+
+
+def _without(wrappers: Any, spec: Any) -> Any:
+    return _without(wrappers, spec.stored_as) if isinstance(spec, wrappers) else spec
+
+
 def _unpadded(schema: Schema) -> Schema:
-    specs = {name: spec.stored_as if isinstance(spec, Padded | ClassLabel) else spec for name, spec in schema.items()}
+    specs = {name: _without(Padded | ClassLabel, spec) for name, spec in schema.items()}
     stored = {name: spec for name, spec in specs.items() if not isinstance(spec, Derived)}
     return Schema(stored, feature_lists=schema.feature_lists)
 

@@ -3,10 +3,13 @@
 from typing import Any
 
 from keras_dsops import storage
+from keras_dsops.dataset.record_dataset import RecordDataset
 from keras_dsops.messages import check_choice
+from keras_dsops.schema.schema import Schema
 from keras_dsops.writing.destination import Destination
 from keras_dsops.writing.encoder import Encoder
 from keras_dsops.writing.rows import records_in
+from keras_dsops.writing.unbatching import with_classes_of
 
 
 def write_tfrecords(
@@ -33,13 +36,14 @@ def write_tfrecords(
             (`.tfrecord`, `.gz`) gives that one file, unless shards are asked for.
         data: A dict of arrays, a DataFrame, anything with an Arrow stream (pyarrow, Polars, DuckDB), a
             `tf.data.Dataset` of dicts, a `RecordDataset`, or an iterable of dicts, DataFrames or Examples.
+            A `RecordDataset` gives its next epoch, so build it with `shuffle=False` for a plain copy.
         num_shards: This many shards with equal numbers of records. Data of unknown length waits in a temporary file.
         records_per_shard: At most this many records in a shard.
         shard_bytes: At most this many uncompressed bytes in a shard. Default: 256 MiB.
         compression: `"GZIP"` or `"ZLIB"`. Default: GZIP if `path` ends in `.gz`, else none.
         float_dtype: How float64 values and Python's floats are stored: `"float32"`, which every reader knows, or
             `"float64"`, exactly and as raw bytes. `None`: float64 exactly, and Python's as float32, with a warning.
-        overwrite: Replace the TFRecord shards that already have this name. Other files are never touched.
+        overwrite: Replace the TFRecord shards of this name, with their schema and index. No other file is touched.
 
     Returns:
         The paths of the shards.
@@ -47,4 +51,8 @@ def write_tfrecords(
     check_choice("float_dtype", float_dtype, (None, "float32", "float64"))
     destination = Destination(path, num_shards, records_per_shard, shard_bytes, compression, overwrite)
     (records, length), encoder = records_in(data), Encoder(float_dtype)
-    return destination.write(encoder.encode(records), length, encoder.finish)
+
+    def schema() -> Schema:
+        return with_classes_of(data, encoder.finish()) if isinstance(data, RecordDataset) else encoder.finish()
+
+    return destination.write(encoder.encode(records), length, schema)

@@ -21,8 +21,30 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:`shuffle=T
 layers = keras.layers
 
 
-def test_cut_mix():
-    assert_labels_are_blended(layers.CutMix())
+@pytest.mark.parametrize("kind", [layers.CutMix, layers.Mosaic])
+def test_labels_follow_the_area_that_is_pasted(kind):
+    assert_labels_are_blended(kind())
+
+
+def test_mosaic_joins_boxes():
+    files, features = shards([8], make=lambda n: drawing(n * 4, (56, 80))), scene(Image(), max_boxes=3)
+    dataset = parsed_tfrecords(
+        files, features, inputs={name: name for name in ("image", "boxes")}, augment=layers.Mosaic()
+    )
+    [batch] = dataset.as_numpy_iterator()
+    assert dataset.element_spec["boxes"]["boxes"].shape == [None, 12, 4]
+    for image, boxes, labels in zip(batch["image"], *map(batch["boxes"].get, ("boxes", "labels")), strict=True):
+        painted = np.zeros_like(image)
+        for box, label in zip(boxes[labels >= 0], labels[labels >= 0], strict=True):
+            top, left, bottom, right = np.round(box * [56, 80, 56, 80]).astype(int)
+            painted[top:bottom, left:right, ["red", "green", "blue"].index(dataset.class_names[label])] = 255
+        assert np.mean(painted != image) < 0.01 < np.mean(image > 0)
+
+
+def test_a_label_that_is_recoloured_gets_a_warning():
+    with pytest.warns(UserWarning, match="`RandomInvert` also changes the values of the label 'twice'"):
+        options = {"inputs": "image", "label": "twice", "augment": layers.RandomInvert()}
+        parsed_tfrecords(shards([4], make=drawing), scene(Image(8)), **options)
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,13 @@ def test_an_untidy_folder(tmp_path, command):
     clutter = {
         name: JPEG for name in ("cats/._0.JPG", "cats/Thumbs.db", ".ipynb_checkpoints/a.jpg", "__MACOSX/cats/a.jpg")
     }
-    bad = {"cats/cut.jpg": JPEG[:300], "cats/empty.png": b"", "cats/notes.txt": b"BMW", "cover.jpg": JPEG}
+    bad = {
+        "cats/cut.jpg": JPEG[:300],
+        "cats/empty.png": b"",
+        "cats/notes.txt": b"BMW",
+        "cover.jpg": JPEG,
+        "notes/a.xml": b"<",
+    }
     source = folder(tmp_path / "my [photos]", good | clutter | bad)
     (source / "empty").mkdir()
     (source / "cats" / "loop").symlink_to(source)
@@ -76,6 +82,12 @@ def test_parquet_in_partitions(tmp_path, command):
     ]
     assert sorted(records, key=lambda record: record["id"]) == expected != records
     assert_trains(eval(report["call"], {"keras_dsops": keras_dsops}))
+    expanded = sorted((tmp_path / "in").glob("**/*.parquet"))
+    folder(tmp_path / "in", {"_temporary/0/a.parquet": expanded[0].read_bytes(), "day=0/000000_0": b""})
+    for number, source in enumerate([expanded, [tmp_path / "in/**/*.parquet"], [tmp_path / "in"]]):
+        report = command("convert", *source, tmp_path / f"{number}", "--float-dtype", "float32", "--json")
+        assert sorted(stored_records(report["files"][0]["path"]), key=lambda record: record["id"]) == expected
+    assert [each["path"] for each in report["left_out"]] == [str(tmp_path / "in/day=0/000000_0")]
 
 
 def test_tfrecords_are_resharded_compressed_and_shuffled_with_their_schema(tmp_path, command):
@@ -110,6 +122,9 @@ def test_damage_and_other_protos(tmp_path, command):
         ("records", "link/more", "would change the source"),
         ("splits/train", "splits/train/out/", "would change the source"),
         ("splits", "out", "holds the splits 'test', 'train'"),
+        ("records/*0*", "records/new", "would change the source"),
+        ("flat", "out", "Most images .* lie at its top"),
+        ("delta", "out", "rows that were deleted"),
         ("both", "out", "holds images and tfrecords.*--from"),
         ("broken", "out", "holds no image that can be read"),
         ("a.csv", "out", "pandas.read_csv"),
@@ -120,6 +135,8 @@ def test_damage_and_other_protos(tmp_path, command):
 def test_mistakes_change_nothing(tmp_path, command, source, dest, message):
     files = {"splits/train/a/a.png": PNG, "splits/test/a/a.png": PNG, "both/a/a.png": PNG, "broken/a/a.png": PNG[:40]}
     folder(tmp_path, files | {"a.csv": b"a,b\n1,2\n", "cut.parquet": b"PAR1 and no more"})
+    folder(tmp_path, dict.fromkeys(["flat/a", "flat/b", "flat/thumbs/a", "splits/extra/a.png"], PNG))
+    folder(tmp_path, {"delta/_delta_log/0.json": b"", "delta/a.parquet": b""})
     write_shards(tmp_path / "both", [1])
     (tmp_path / "link").symlink_to(write_shards(tmp_path / "records", [2, 2]))
     before = contents(tmp_path)

@@ -46,6 +46,7 @@ def test_the_call_trains_on_the_corpus(command, name, flags, label, splits):
     report = command("inspect", CORPUS / name, "--json", *flags)
     assert f"label={label}" in report["call"] and list(report["splits"]) == splits
     assert len(report["call"].replace(str(CORPUS), "")) < 420
+    assert all("shuffle=False" in report["splits"][name]["call"] for name in splits[1:])
     train = built(report["call"])
     assert_trains(train, built(report["splits"][splits[1]]["call"], train=train) if splits[1:] else None)
 
@@ -62,6 +63,10 @@ CASES = {
     "other integers": (
         lambda n: {"x": [1.0, n], "y": n % 2 * 2 - 1},
         "{'y': keras_dsops.ClassLabel()}, inputs='x', label='y')",
+    ),
+    "amounts": (
+        lambda n: {"size": n / 2, "target": n % 3 * 4, "target_sign": 1},
+        "', inputs=['size'], label='target')",
     ),
     "tokens": (lambda n: {"tokens": [1] * (n + 1), "kind": b"ab"[n % 2 :]}, "'tokens': keras_dsops.Padded(20)}"),
     "tags": (lambda n: {"tokens": [1] * (n + 1), "labels": [1] * (n + 1)}, "sample_weight='labels:mask'"),

@@ -9,7 +9,7 @@ from keras_dsops import ClassLabel, DataError, Schema, Skip, export, mix, parsed
 from keras_dsops.catalog.evidence import schema_path
 from keras_dsops.layers import ParseExample
 from tests.support.datasets import first
-from tests.support.records import example, write
+from tests.support.records import example, stored_records, write
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:`shuffle=True` was passed")
 KINDS = ["pear", "apple", "été", "apple", "fig", "pear"]
@@ -54,7 +54,7 @@ def test_names_reach_every_subset_the_schema_and_column(file, tmp_path):
     assert next(iter(test))["kind"].numpy().tolist() == test.column("kind").tolist() == [1]
     assert ParseExample({"kind": ClassLabel(["a", "b"])})([example({"kind": b"b"})])["kind"].numpy().tolist() == [1]
     write_tfrecords(tmp_path / "copy", test)
-    assert first(tmp_path / "copy")["kind"] == [b"pear"]
+    assert first(tmp_path / "copy")["kind"] == [1] and stored_records(*tmp_path.glob("copy-*"))[0]["kind"] == [b"pear"]
 
 
 def test_names_come_from_a_stored_schema(tmp_path):

@@ -60,7 +60,7 @@ def test_a_set_found_by_name_must_be_whole_and_sound(tmp_path):
 
 def test_weights_are_refused_with_advice_that_works(tmp_path):
     weights = {write(tmp_path / "a", [{"id": 1}]): 0.9, write(tmp_path / "b", [{"id": 2}]): 0.1}
-    with pytest.raises(TypeError, match=r"not a dict.*a list.*sample_from_datasets"):
+    with pytest.raises(TypeError, match=r"not a dict.*a list.*mix"):
         ids_in(weights)
     with pytest.raises(TypeError, match=r"`files` must be.*a tuple in a list"):
         ids_in(list(weights.items()))

@@ -76,6 +76,13 @@ def test_other_data_is_a_table(tmp_path, capsys):
         dataset.show(path=tmp_path / "a.png")
 
 
+def test_a_label_gets_no_names_but_its_own(tmp_path, capsys):
+    file, features = write(tmp_path / "a", [{"city": b"Oslo", "y": 0}]), {"city": ClassLabel()}
+    parsed_tfrecords(file, features, label="y").show()
+    parsed_tfrecords(file, features, inputs="y", label="city", label_transform=lambda y: y * 2).show()
+    assert [line.split() for line in capsys.readouterr().out.splitlines()[1::2]] == [["Oslo", "0"], ["0", "0"]]
+
+
 def test_notebooks_get_tables_with_text_escaped(tmp_path):
     dataset = parsed_tfrecords(write(tmp_path / "<i>" / "a", [{"<script>&": 1}]))
     for html in (dataset._repr_html_(), dataset.schema._repr_html_()):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from keras_dsops.records import checksums
-from keras_dsops.writing.column import Column
+from keras_dsops.writing.column import ColumnEncoder
 from keras_dsops.writing.encoder import Encoder
 from keras_dsops.writing.rows import records_in
 from tests.support.quick import examples
@@ -53,5 +53,5 @@ def test_columns_equal_rows(table):
     found = encoded(table)
     assert found == encoded(rows)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Column, "_write_like_earlier", lambda *_: False)
+        patch.setattr(ColumnEncoder, "_write_like_earlier", lambda *_: False)
         assert found == encoded(rows)

@@ -1,4 +1,4 @@
-"""What every source of `convert` gives."""
+"""What every input of `convert` gives."""
 
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from keras_dsops.writing.frames import Frames
 _CLUTTER = {"thumbs.db", "desktop.ini", "icon\r", "__macosx", "@eadir", "$recycle.bin", "__pycache__", "_keras_dsops"}
 
 
-class Source(NamedTuple):
+class Input(NamedTuple):
     """Some records to write.
 
     Attributes:
