@@ -1,5 +1,6 @@
 """`augment`: the one stage of a user's whose randomness follows the seed, the epoch and the step."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -28,6 +29,14 @@ def check_augment(augment: object) -> None:
             "`augment` must be a Keras image layer, a list of those, or a function of `(batch, seed)`. "
             f"Received: {augment!r}"
         )
+    if inspect.isfunction(augment):
+        names = list(inspect.signature(augment).parameters)
+        takes_any = bool(augment.__code__.co_flags & inspect.CO_VARARGS)
+        if not takes_any and (len(names) < 2 or names[1] in ("y", "label", "labels", "target", "mask")):
+            raise TypeError(
+                f"`augment` is called with `(batch, seed)`, but this function takes `({', '.join(names)})`. Unpack "
+                "the batch in it, as in `x, y = batch`, and draw from the seed with `tf.random.stateless_*`."
+            )
 
 
 def warn_of_augmenting_in_transform(transform: object, roles: Roles, scenes: Sequence[Scene]) -> None:

@@ -22,7 +22,7 @@ MOVING: tuple[type, ...] = tuple(
     for name in ("Flip", "Crop", "Rotation", "Translation", "Zoom", "Shear", "Perspective", "ElasticTransform")
 )
 _RESIZING = (keras.layers.Resizing, keras.layers.CenterCrop)
-_USE_A_FUNCTION = "Pass a function of `(batch, seed)` as `augment`."
+_USE_A_FUNCTION = "For anything else, `augment` takes a function of `(batch, seed)`."
 
 
 class _Part(NamedTuple):
@@ -54,7 +54,7 @@ class ImageLayers:
         if len(leaders) != 1 or len(names) != 1:
             raise ValueError(
                 "With layers, `augment` needs one image in `inputs`, and any other picture to be `like` it. It found "
-                f"{listing(sorted(names)) or 'none'}. Say which is which in `features`. Or else: {_USE_A_FUNCTION}"
+                f"{listing(sorted(names)) or 'none'}. Say which is which in `features`. {_USE_A_FUNCTION}"
             )
         self._image = leaders[0]
         self._followers = [path for path in followers if path in self._pictures]
@@ -154,7 +154,7 @@ def _steps_of(layer: Any) -> list[Any]:
     if not hasattr(layer, "transform_images"):
         raise TypeError(
             f"`augment` takes Keras's image layers, such as `RandomFlip`, but got a `{type(layer).__name__}`. A layer "
-            f"that all data needs belongs in `transform`. Or else: {_USE_A_FUNCTION}"
+            f"that all data needs belongs in `transform`. {_USE_A_FUNCTION}"
         )
     return [layer]
 

@@ -11,14 +11,16 @@ from rich.console import Console
 from rich.filesize import decimal
 
 from keras_dsops import storage
+from keras_dsops.catalog.evidence import stored_schema
 from keras_dsops.cli.inspect import inspect
 from keras_dsops.cli.output import line, show_call
 from keras_dsops.converting.base import Input
 from keras_dsops.converting.folders import folder_input, has_images
 from keras_dsops.converting.parquet import has_parquet, parquet_input
 from keras_dsops.converting.tfrecords import tfrecord_input
-from keras_dsops.messages import counted
+from keras_dsops.messages import counted, listing
 from keras_dsops.records import naming
+from keras_dsops.records.splits import pooled_splits
 from keras_dsops.writing.destination import Destination, target_of
 from keras_dsops.writing.shuffling import shuffled
 
@@ -27,31 +29,38 @@ _FILES_PROBED = 1000
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
-    entries, random = list(map(storage.normalise, arguments.source)), np.random.default_rng(arguments.seed)
+    entries, random = list(map(storage.normalise, arguments.source)), np.random.default_rng(arguments.seed or 0)
     kind = arguments.kind or _kind_of(entries)
-    for flag, given, fitting in (
-        ("--skip", arguments.skip, "tfrecords"),
-        ("--float-dtype", arguments.float_dtype, "parquet"),
+    shuffle = kind == "images" if arguments.shuffle is None else arguments.shuffle
+    for is_idle, problem in (
+        (arguments.skip and kind != "tfrecords", "`--skip` is only for TFRecords"),
+        (arguments.float_dtype and kind != "parquet", "`--float-dtype` is only for Parquet"),
+        (arguments.seed is not None and not shuffle, "`--seed` needs `--shuffle`"),
     ):
-        if given and kind != fitting:
-            raise ValueError(f"`{flag}` is only for converting {fitting}, and these are {kind}. Leave it out.")
+        if is_idle:
+            raise ValueError(f"{problem}. Leave it out.")
     if kind == "images":
         if len(entries) > 1:
             raise ValueError("Images are converted from one folder, which holds a folder for each class. Name that.")
-        source = folder_input(entries[0], None if arguments.shuffle is False else random)
+        source = folder_input(entries[0], random if shuffle else None)
     elif kind == "parquet":
         source = parquet_input(entries, arguments.float_dtype)
     else:
         source = tfrecord_input(entries, arguments.skip)
+    if pooled := pooled_splits(entries, source.files):
+        raise ValueError(f"{pooled} Convert each by itself, or to join them, name them both.")
     _refuse_overlap(entries, source, target_of(arguments.dest))
     limits = (arguments.num_shards, arguments.records_per_shard, arguments.shard_bytes)
     destination = Destination(arguments.dest, *limits, arguments.compression, arguments.overwrite)
-    needs_shuffle = arguments.shuffle and kind != "images"
+    needs_shuffle = shuffle and kind != "images"
     records = shuffled(source.records, random, destination.target) if needs_shuffle else source.records
     paths = destination.write(records, source.length, source.schema, source.estimate)
-    written = inspect([arguments.dest] if _names_only(arguments.dest, paths) else paths, as_one_set=True)
+    written = inspect(
+        [arguments.dest] if _names_only(arguments.dest, paths) else paths, arguments.label, as_one_set=True
+    )
     return {
         **{key: written[key] for key in ("files", "records", "call", "notes")},
+        "classes": getattr(stored_schema(paths).get("label"), "names", None),
         "left_out": [{"path": path, "cause": cause} for path, cause in sorted(source.left_out)],
     }
 
@@ -87,7 +96,7 @@ def _kind_of(entries: Sequence[str]) -> str:
 
 
 def _refuse_overlap(entries: Sequence[str], source: Input, target: str) -> None:
-    """New files in a source's directory, or that its name or glob matches, would change what reading the source gives."""
+    """A new file in a source's directory, or under its name or glob, would change what the source gives."""
 
     def real(path: str) -> str:
         return os.path.realpath(path) if storage.is_local(path) else path.rstrip("/")
@@ -116,4 +125,6 @@ def show(result: dict[str, Any], console: Console) -> None:
     size = decimal(sum(file["bytes"] for file in files))
     names = files[0]["path"] + f" and {len(files) - 1:,} more" * (len(files) > 1)
     line(console, f"Wrote {counted(result['records'], 'record')}, {size}, to {names}.", "bold")
+    if result["classes"]:
+        line(console, f"The classes are {listing(result['classes'])}.")
     show_call(console, result["call"], result["notes"], "train")

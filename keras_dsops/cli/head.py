@@ -14,6 +14,7 @@ from keras_dsops.catalog.evidence import stored_schema
 from keras_dsops.catalog.faults import misfits_in_run
 from keras_dsops.cli.output import brief, line, table
 from keras_dsops.decode.written import as_written
+from keras_dsops.features.class_label import ClassLabelFeature
 from keras_dsops.features.tensor import LIST_ENCODINGS
 from keras_dsops.messages import DataError, json_value
 from keras_dsops.records import framing, naming, wire
@@ -27,7 +28,10 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def _records(path: str) -> Iterator[dict[str, Any]]:
     stored = stored_schema([path])
-    types = {feature.name: " ".join(describe(feature)[:2]) for feature in features_of(stored)}
+    as_stored = (
+        feature.stored if isinstance(feature, ClassLabelFeature) else feature for feature in features_of(stored)
+    )
+    types = {feature.name: " ".join(describe(feature)[:2]) for feature in as_stored}
     for run in framing.scan(path, 2**16):
         if isinstance(run, framing.Damage):
             raise DataError(str(run))

@@ -1,7 +1,9 @@
 """`keras-dsops inspect`."""
 
 import argparse
+import keyword
 import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -48,6 +50,8 @@ def inspect(entries: Sequence[str], label: str | None = None, as_one_set: bool =
         )
         first = first or call
     own = list(reports.values())
+    if len(splits) > 1 and all("=" in name for name in splits) and not any(map(is_held_out, splits)):
+        own[0]["notes"].append(f"This reads one partition. For all, pass {os.path.join(entries[0], '**')!r}.")
     counts = {key: [each[key] for each in own] for key in ("records", "records_surveyed", "other_records")}
     return {
         **own[0],
@@ -137,14 +141,23 @@ def show(result: dict[str, Any], console: Console) -> None:
     show_call(console, first["call"], first["notes"], "train")
     for name, split in others[:_SPLITS_SHOWN]:
         line(console)
-        _show_count(console, name, split)
-        types = [{n: f["dtype"] for n, f in each["features"].items()} for each in (first, split)]
-        if other := sorted(n for n in {*types[0], *types[1]} if types[0].get(n) != types[1].get(n)):
-            line(console, f"In only one of this and the first, or of another type: {listing(other, 6)}.")
-        show_call(console, split["call"], [])
+        _show_count(console, f"# {name}", split)
+        types = [{key: feature["dtype"] for key, feature in each["features"].items()} for each in (first, split)]
+        other = sorted(key for key in {*types[0], *types[1]} if types[0].get(key) != types[1].get(key))
+        notes = [f"Missing here or in {first_name}, or of another type: {listing(other, 6)}."] * bool(other)
+        show_call(console, split["call"], notes, _variable_for(name))
     if len(others) > _SPLITS_SHOWN:
         line(console, f"And {counted(len(others) - _SPLITS_SHOWN, 'more split')}, which `--json` lists.")
     show_damage(console, result["damage"])
+
+
+def _variable_for(split: str) -> str:
+    name = re.sub(r"\W", "_", os.path.basename(split.rstrip("/")).lower(), flags=re.ASCII)
+    return (
+        name
+        if name.isidentifier() and not keyword.iskeyword(name) and name not in ("train", "eval")
+        else f"split_{name}"
+    )
 
 
 def _show_count(console: Console, name: str, split: dict[str, Any]) -> None:

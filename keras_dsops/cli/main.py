@@ -91,7 +91,7 @@ def _add_convert(commands: Any) -> None:
     convert.add_argument("dest", metavar="DEST", help="a directory, ending in /, or the start of the shards' names")
     convert.add_argument("--from", dest="kind", choices=["images", "parquet", "tfrecords"], help="default: as found")
     convert.add_argument("--shuffle", action=argparse.BooleanOptionalAction, help="default: only a folder of images")
-    convert.add_argument("--seed", type=_number, default=0, metavar="N", help="of the shuffle (default: 0)")
+    convert.add_argument("--seed", type=_number, metavar="N", help="of the shuffle (default: 0)")
     sharding = convert.add_mutually_exclusive_group()
     sharding.add_argument("--num-shards", type=_count, metavar="N", help="with equal numbers of records")
     sharding.add_argument("--records-per-shard", type=_count, metavar="N", help="at most")
@@ -99,6 +99,7 @@ def _add_convert(commands: Any) -> None:
     convert.add_argument("--compression", type=str.lower, choices=["gzip", "zlib"], help="default: none")
     convert.add_argument("--float-dtype", choices=["float32", "float64"], help="how to store Parquet's doubles")
     convert.add_argument("--skip", type=_number, default=0, metavar="N", help="leave out up to N damaged TFRecords")
+    convert.add_argument("--label", metavar="NAME", help="the feature to predict, in the call that is printed")
     convert.add_argument("--overwrite", action="store_true", help="replace the shards that DEST names")
     convert.add_argument("--json", action="store_true", help="print JSON, for programs")
 

@@ -7,8 +7,9 @@ from typing import Any
 from rich.console import Console
 
 from keras_dsops.cli.output import brief, line, show_damage, table
-from keras_dsops.messages import DataError, counted, listing
+from keras_dsops.messages import DataError, counted, listing, warn
 from keras_dsops.records import naming
+from keras_dsops.records.splits import pooled_splits
 from keras_dsops.stats.comparison import differences
 from keras_dsops.stats.gathering import Stats, gather_stats
 from keras_dsops.stats.tallies import MOST_DISTINCT
@@ -20,8 +21,7 @@ _MOST_CATEGORIES = 32
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
-    sets = [naming.resolve(entries) for entries in (arguments.files, arguments.against) if entries]
-    stats, *references = map(_of_examples, sets)
+    stats, *references = map(_of_examples, filter(None, [arguments.files, arguments.against]))
     result = stats.report()
     for reference in references:
         against = reference.report()
@@ -30,7 +30,10 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     return result
 
 
-def _of_examples(files: Sequence[str]) -> Stats:
+def _of_examples(entries: Sequence[str]) -> Stats:
+    files = naming.resolve(entries)
+    if pooled := pooled_splits(entries, files):
+        warn(f"{pooled} They are counted together. To compare them, pass one after `--against`.")
     stats = gather_stats(files)
     if not stats.survey.records:
         cause = "".join(f" {fault}" for fault in stats.damage[:1])

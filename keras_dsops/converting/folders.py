@@ -51,6 +51,9 @@ def _classes_in(folder: str, paths: list[str]) -> list[str]:
             f"Most images of {folder!r} lie at its top, but some are in {listing(list(homes), 3)}. Put each into its "
             "class's folder, or move those folders away."
         )
+    if len(homes) == 1:
+        inner = os.path.join(folder, next(iter(homes)))
+        warn(f"All images get one class. If {inner!r} holds the classes' folders, convert that.")
     with os.scandir(folder) as entries:
         folders = {entry.name for entry in entries if entry.is_dir() and not is_clutter(entry.name)}
     empty = folders - {path.partition(os.sep)[0] for path in paths}

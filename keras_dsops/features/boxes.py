@@ -97,7 +97,7 @@ class BoxesFeature(Feature):
         sides = [parsed[key] for key in self.stored_keys]
         with self._require_one_each(sides):
             corners = tf.stack([side.values for side in sides], 1)
-        message = f"The boxes {self.name!r} must be stored as fractions from 0 to 1. Divide pixels by the image's size."
+        message = f"The boxes {self.name!r} must be stored as fractions from 0 to 1. Divide pixels by the image size."
         with require((corners >= -_FURTHEST_OUTSIDE) & (corners <= 1 + _FURTHEST_OUTSIDE), message):
             corners = tf.identity(corners)
         message = f"A box of {self.name!r} has a `min` above its `max`. Store two corners, not a corner and a size."

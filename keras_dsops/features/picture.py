@@ -179,7 +179,7 @@ class Picture(Encoded):
         except tf.errors.OpError as error:
             if own := re.search(r"assertion failed: \[F(.*)\.\]", error.message):
                 return f"f{own[1]}"
-            return f"feature {self.name!r} cannot be decoded; it is cut short or damaged, so encode it again"
+            return f"feature {self.name!r} cannot be decoded; it is cut short or damaged, or unusual. Encode it again"
         return None
 
     @functools.cached_property

@@ -151,7 +151,9 @@ def _shards_among(candidates: list[str], entry: str) -> list[str]:
     directories = [path for path in candidates if storage.is_directory(path)]
     shards = [path for path in candidates if path not in directories and not is_sidecar(path)]
     if not shards:
-        raise FileNotFoundError(f"No TFRecord files match {entry!r}. {_describe_nearby(entry)}")
+        inner = [path for path in directories if not os.path.basename(path).startswith(("_", "."))]
+        advice = f" Name a directory in it, such as {inner[-1]!r}, or all of them with a glob of **." if inner else ""
+        raise FileNotFoundError(f"No TFRecord files match {entry!r}. {_describe_nearby(entry)}{advice}")
     unread = [
         path
         for path in directories

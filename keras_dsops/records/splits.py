@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 
 from keras_dsops import storage
 from keras_dsops.records import naming
@@ -26,6 +27,16 @@ def is_held_out(name: str) -> bool:
 
 def _has_word(name: str, words: str) -> bool:
     return not set(words.split("|")).isdisjoint(re.findall("[a-z]+", name.lower()))
+
+
+def pooled_splits(entries: Sequence[str], files: Sequence[str]) -> str | None:
+    """Says so if one directory was named, and its files are for training and for testing."""
+    if len(entries) > 1 or not storage.is_directory(directory := storage.absolute(storage.normalise(entries[0]))):
+        return None
+    names = [path.removeprefix(directory).lstrip("/") for path in files]
+    training = next((name for name in names if is_training_split(name) and not is_held_out(name)), None)
+    held_out = next((name for name in names if is_held_out(name) and not is_training_split(name)), None)
+    return training and held_out and f"{entries[0]!r} holds several splits, such as {training!r} and {held_out!r}."
 
 
 def splits_in(directory: str, level: int = 0) -> dict[str, tuple[str | list[str], list[str]]]:

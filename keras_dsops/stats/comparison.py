@@ -1,5 +1,6 @@
 """What differs between two data sets, such as a test set and the training set."""
 
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -14,6 +15,7 @@ _SHARE = 0.05
 _DEVIATIONS = 0.25
 _SPANS = 0.5
 _SIZE_RATIO = 1.5
+_NARROWER, _ENOUGH_RECORDS = 10, 100
 _STANDARD_ERRORS = 4
 
 
@@ -28,6 +30,9 @@ def differences(stats: Stats, reference: Stats) -> list[dict[str, str]]:
         else:
             gaps = [(each.survey.missing(name), each.survey.records) for each in (stats, reference)]
             changes = [*_shares("missing", *gaps), *_of_values(own[name], theirs[name])]
+        names = [getattr(each.stored.get(name), "names", None) for each in (stats, reference)]
+        if names[0] and names[1] and names[0] != names[1]:
+            changes.append(("class numbers", f"{listing(names[0], 5)} here, {listing(names[1], 5)} there"))
         found += [{"feature": name, "kind": kind, "detail": detail} for kind, detail in changes]
     return found
 
@@ -48,6 +53,7 @@ def _of_values(own: Summary, theirs: Summary) -> Iterator[tuple[str, str]]:
             )
         elif not own.tally.is_exact:
             yield "unseen values", f"over {MOST_DISTINCT:,} values here, {len(known):,} there"
+        yield from itertools.islice(_category_shares(own, theirs), 1)
     here, there = own.numbers, theirs.numbers
     if own.dtype != "string":
         yield from _shares("NaN", *((each.nan, each.count + each.nan + each.infinite) for each in (here, there)))
@@ -58,6 +64,20 @@ def _of_values(own: Summary, theirs: Summary) -> Iterator[tuple[str, str]]:
         chance = _STANDARD_ERRORS * math.sqrt(here.variance / own.records + there.variance / theirs.records)
         if abs(here.mean - there.mean) > max(_DEVIATIONS * math.sqrt(there.variance), chance, 1e-9 * abs(there.mean)):
             yield "mean", f"{here.mean:.6g} here, {there.mean:.6g} there"
+        if min(own.records, theirs.records) >= _ENOUGH_RECORDS and here.variance * _NARROWER**2 < there.variance:
+            yield "spread", f"a deviation of {here.variance**0.5:.3g} here, {there.variance**0.5:.3g} there"
+
+
+def _category_shares(own: Summary, theirs: Summary) -> Iterator[tuple[str, str]]:
+    """Of the values that the reference has, the one that has moved most comes first."""
+    here, there = dict(own.tally.commonest()), dict(theirs.tally.commonest())
+    totals = sum(here.values()), sum(there.values())
+    if not (own.tally.is_exact and here):
+        return
+    for value in sorted(there, key=lambda value: -abs(here.get(value, 0) / totals[0] - there[value] / totals[1])):
+        shown = text_of(value) if isinstance(value, bytes) else value
+        for kind, detail in _shares("shares", (here.get(value, 0), totals[0]), (there[value], totals[1])):
+            yield kind, f"{shown!r} is {detail}"
 
 
 def _shares(kind: str, own: tuple[int, int], theirs: tuple[int, int]) -> Iterator[tuple[str, str]]:

@@ -37,7 +37,9 @@ def choose_label(call: Call, image: str | None, given: str | None) -> None:
             _leave_out(call, names[1:])
         call.notes.append("The label is a guess. For another, pass `--label NAME`.")
     else:
-        call.notes.append(f"No feature looks like a label. Pass `--label NAME`, with one of {listing(call.sample, 5)}.")
+        call.notes.append(
+            f"No feature looks like a label. Pass `--label NAME`, with one of {listing(call.sample, 20)}."
+        )
 
 
 def _leave_out(call: Call, names: list[str]) -> None:

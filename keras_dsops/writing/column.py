@@ -64,7 +64,7 @@ def _as_array(value: Any) -> tuple[np.ndarray, bool]:
     if items.size and all(isinstance(item, decimal.Decimal) for item in items.flat):
         return items.astype(np.float64), True
     if not all(isinstance(item, int | float | complex | np.number | np.bool_) for item in items.flat):
-        raise ValueError(f"expected numbers or strings in a rectangular array, but found {value!r:.80}.")
+        raise ValueError(f"expected numbers or strings in a rectangular array, but found {value!r:.80}. Convert it.")
     if all(type(item) is int for item in items.flat):
         return items.astype(np.uint64 if items.max(initial=0) >= 2**63 else np.int64), False
     return np.array(value), not any(type(item) is float for item in items.flat)
@@ -207,7 +207,10 @@ class ColumnEncoder:
             known = np.dtype(np.float32) if old == "float_list" and dtype != known else known
         elif old != new or known != dtype:
             found, earlier = ("strings" if kind == np.object_ else kind.name for kind in (dtype, known))
-            raise ValueError(f"found {found}, but earlier records had {earlier}. Give all records one type.")
+            raise ValueError(
+                f"found {found}, but earlier records had {earlier}. Give all records one type. If pandas reads them in "
+                "chunks, pass it a `dtype`, such as 'Int64' or 'string', since it makes floats of a column with gaps."
+            )
         self.dtype = known = np.dtype(known.type)  # NumPy's one object for it, which can be compared quickly.
         return known
 

@@ -94,8 +94,8 @@ class Encoder:
         features, columns = example.features.feature, self._columns
         for name, value in flattened(row):
             try:
+                column = columns.get(name) or columns.setdefault(name, ColumnEncoder(self._float_dtype))
                 if value is not None:
-                    column = columns.get(name) or columns.setdefault(name, ColumnEncoder(self._float_dtype))
                     column.write(value, features[name])
             except (ValueError, OverflowError) as error:
                 raise ValueError(f"Record {self.records}, feature {name!r}: {error}") from error
@@ -112,6 +112,8 @@ class Encoder:
             )
         if cut := [name for name, column in columns if column.has_lost_nanoseconds]:
             warn(f"Times are stored in microseconds, so {listing(cut)} lost nanoseconds. To keep them, write integers.")
+        if empty := sorted(name for name, column in columns if column.dtype is None):
+            warn(f"No record has a value of {listing(empty)}, so the files will not show that feature.")
         typed = {name: column for name, column in sorted(self._columns.items()) if column.dtype is not None}
         return Schema({name: column.feature(column.count < self.records) for name, column in typed.items()})
 

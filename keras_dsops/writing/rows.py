@@ -77,7 +77,7 @@ def flattened(row: Mapping[Any, Any]) -> list[tuple[str, Any]]:
     flat: dict[str, Any] = {}
     for name, value in row.items():
         if not isinstance(name, str):
-            raise TypeError(f"Feature names must be strings. Received: {name!r}")
+            raise TypeError(f"Feature names must be strings. Received: {name!r}. Rename it, as with `str`.")
         nested = [(f"{name}/{key}", item) for key, item in flattened(value)] if isinstance(value, Mapping) else None
         for key, item in [(name, value)] if nested is None else nested:
             if key in flat:

@@ -24,4 +24,10 @@ def microseconds(times: np.ndarray) -> tuple[np.ndarray, bool]:
     if np.isnat(times).any():
         raise ValueError("a list of times cannot hold NaT. Leave that entry out.")
     converted = times.astype(f"{times.dtype.kind}8[us]")
-    return converted.view(np.int64), bool((converted != times).any())
+    is_changed, is_finer = (
+        bool((converted.astype(times.dtype) != times).any()),
+        not np.can_cast(times.dtype, converted.dtype),
+    )
+    if (is_changed and not is_finer) or np.abs(converted.view(np.int64)).max(initial=0) == 2**63 - 1:
+        raise ValueError("a time is infinite, or too far off for int64 microseconds. Replace it with null.")
+    return converted.view(np.int64), is_changed

@@ -131,6 +131,7 @@ def test_labels_may_be_encoded_first_and_images_be_raw():
         (scene(Image(8)), {"inputs": "image", "label": "boxes", "augment": layers.CutMix()}, "boxes cannot follow"),
         ({"image": Image(8), "twice": Image(8)}, {"augment": layers.RandomFlip()}, "found 'image', 'twice'"),
         (None, {"inputs": "id", "augment": layers.RandomFlip()}, "found none"),
+        ({"image": Image(8)}, {"augment": lambda x, y: (x, y)}, "as in `x, y = batch`"),
         ({"image": Image(8)}, {"augment": layers.Rescaling(1)}, "belongs in `transform`"),
         ({"image": Image(8)}, {"augment": layers.RandomFlip}, "must be a Keras image layer"),
         ({"image": Image(8)}, {"label": "id", "augment": lambda batch, seed: batch[0]}, "must return them all"),

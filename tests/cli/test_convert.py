@@ -64,6 +64,12 @@ def test_an_untidy_folder(tmp_path, command):
 def test_images_with_no_classes(tmp_path, command):
     command("convert", folder(tmp_path / "in", {"a.png": PNG}), tmp_path / "out")
     assert first(tmp_path / "out") == {"image": [PNG], "path": [b"a.png"]}
+    assert "All images get one class" in command(
+        "convert", folder(tmp_path / "zip", {"x/a/a.png": PNG}), tmp_path / "b"
+    )
+    assert "only for Parquet" in command(
+        "convert", tmp_path / "in", tmp_path / "c", "--float-dtype", "float32", status=1
+    )
 
 
 def test_parquet_in_partitions(tmp_path, command):
@@ -123,6 +129,7 @@ def test_damage_and_other_protos(tmp_path, command):
         ("splits/train", "splits/train/out/", "would change the source"),
         ("splits", "out", "holds the splits 'test', 'train'"),
         ("records/*0*", "records/new", "would change the source"),
+        ("hub", "out", "several splits, such as 'train-0' and 'test-0'"),
         ("flat", "out", "Most images .* lie at its top"),
         ("delta", "out", "rows that were deleted"),
         ("both", "out", "holds images and tfrecords.*--from"),
@@ -137,6 +144,8 @@ def test_mistakes_change_nothing(tmp_path, command, source, dest, message):
     folder(tmp_path, files | {"a.csv": b"a,b\n1,2\n", "cut.parquet": b"PAR1 and no more"})
     folder(tmp_path, dict.fromkeys(["flat/a", "flat/b", "flat/thumbs/a", "splits/extra/a.png"], PNG))
     folder(tmp_path, {"delta/_delta_log/0.json": b"", "delta/a.parquet": b""})
+    for name in ("train-0", "test-0"):
+        write(tmp_path / "hub" / name, [{"id": 1}])
     write_shards(tmp_path / "both", [1])
     (tmp_path / "link").symlink_to(write_shards(tmp_path / "records", [2, 2]))
     before = contents(tmp_path)

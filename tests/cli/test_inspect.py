@@ -100,7 +100,10 @@ def test_splits_share_their_classes(tmp_path, command):
     report = command("inspect", tmp_path, "--json")
     assert [split["records"] for split in report["splits"].values()] == [2, 1] and report["records"] == 3
     assert built(report["splits"]["day=2"]["call"], train=built(report["call"])).column("label").tolist() == [1]
-    assert "day=2: 1 record in 1 file" in (text := command("inspect", tmp_path)) and "type: 'new'" in text
+    text = command("inspect", tmp_path)
+    assert "day=2: 1 record in 1 file" in text and "type: 'new'" in text
+    exec(text[text.index("train = ") :], names := {"keras_dsops": keras_dsops})
+    assert names["day_2"].num_records == 1 and f"For all, pass '{tmp_path}/**'" in text
 
 
 def test_records_of_another_proto_are_counted(tmp_path, command):

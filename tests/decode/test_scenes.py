@@ -158,7 +158,7 @@ def test_boxes_that_do_not_fit(tmp_path):
             list(parsed_tfrecords(file, features, index=False))
         with pytest.warns(UserWarning, match="Skipped 1"):
             assert parsed_tfrecords(file, features, on_error=Skip(1)).num_records == 1
-    with pytest.raises(tf.errors.InvalidArgumentError, match="Divide pixels by the image`s size"):
+    with pytest.raises(tf.errors.InvalidArgumentError, match="Divide pixels by the image size"):
         list(parsed_tfrecords(write(tmp_path / "b", [boxed([3.0], [12.0], [1])]), features))
     with pytest.raises(tf.errors.InvalidArgumentError, match="not a corner and a size"):
         list(parsed_tfrecords(write(tmp_path / "c", [boxed([0.6], [0.2], [1])]), features))

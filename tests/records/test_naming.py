@@ -4,9 +4,8 @@ import gzip
 import os
 
 import pytest
-import tensorflow as tf
 
-from keras_dsops import parsed_tfrecords
+from keras_dsops import mix, parsed_tfrecords
 from keras_dsops.records.naming import resolve
 from tests.support.datasets import ids, ids_in
 from tests.support.records import example, write, write_shards
@@ -66,7 +65,7 @@ def test_weights_are_refused_with_advice_that_works(tmp_path):
         ids_in(list(weights.items()))
     assert ids_in(list(weights)) == [1, 2]
     datasets = [parsed_tfrecords(path) for path in weights]
-    assert sorted(ids(tf.data.Dataset.sample_from_datasets(datasets, list(weights.values())))) == [1, 2]
+    assert ids(mix(datasets, list(weights.values()), steps=5)).count(2) == 16
 
 
 def test_a_set_of_paths_is_sorted(tmp_path):

@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from keras_dsops import write_tfrecords
+from keras_dsops import ClassLabel, Schema, write_tfrecords
+from keras_dsops.catalog.evidence import schema_path
 from keras_dsops.records import framing
 from keras_dsops.stats import tallies
 from keras_dsops.stats.numbers import Numbers
@@ -126,3 +127,13 @@ def test_against(tmp_path, command, is_changed):
     )
     assert ", ".join(f"{each['feature']} {each['kind']}" for each in found) == expected * is_changed
     assert ("'c', in 1% of all here" if is_changed else "0 differences") in command("stats", test, "--against", train)
+
+
+def test_against_finds_shares_spreads_and_class_numbers(tmp_path, command):
+    for name, kinds, scale in (("train", "aaab", 1), ("test", "b", 0.01)):
+        columns = {"kind": list(kinds * 200), "size": np.float32(np.resize([-scale, scale], 200 * len(kinds)))}
+        [path] = write_tfrecords(tmp_path / name, columns)
+        Schema({"kind": ClassLabel(sorted(set(kinds)))}).save(schema_path(path))
+    found = command("stats", tmp_path / "test", "--against", tmp_path / "train", "--json")["differences"]
+    assert {"shares", "class numbers", "spread"} <= {each["kind"] for each in found}
+    assert found[0]["detail"] == "'a' is 0% here, 75% there" and "counted together" in command("stats", tmp_path)

@@ -135,6 +135,11 @@ def test_a_later_table_of_a_wider_type_is_not_rounded_in_silence(tmp_path):
         write_tfrecords(tmp_path, [pandas.DataFrame({"a": each}) for each in (np.float32([1]), [2**24 + 1])])
 
 
+def test_a_column_of_nulls_does_not_vanish_in_silence(tmp_path):
+    with pytest.warns(UserWarning, match="No record has a value of 'none'"):
+        write_tfrecords(tmp_path, pyarrow.table({"a": [1], "none": pyarrow.array([None], "int64")}))
+
+
 def test_masked_values_nanoseconds_and_examples(tmp_path):
     columns = {"a": np.ma.masked_equal([5, 6], 6), "t": np.array([1500, "NaT"], "datetime64[ns]")}
     with pytest.warns(UserWarning, match="'t' lost nanoseconds"):
@@ -151,6 +156,7 @@ def test_masked_values_nanoseconds_and_examples(tmp_path):
         (lambda: pyarrow.table([[1], [2]], ["a", "a"]), {}, "several columns named 'a'"),
         (lambda: {"a": np.ma.masked_equal([[1, 2]], 2)}, {}, "list with masked values"),
         (lambda: duckdb.sql("select interval 1 month as a"), {}, "'a' has an interval of months"),
+        (lambda: duckdb.sql("select date 'infinity' as a"), {}, "'a': a time is infinite"),
         (lambda: polars.LazyFrame({"a": [1]}), {}, "collect_batches"),
         (lambda: {"a": np.array([1e300])}, {"float_dtype": "float32"}, "'a': float32 cannot hold 1e"),
         (lambda: [{"a": 1}], {"float_dtype": "half"}, "must be one of"),
