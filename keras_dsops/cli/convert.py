@@ -1,9 +1,6 @@
 """`keras-dsops convert`."""
 
 import argparse
-import os
-import pathlib
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,9 +11,10 @@ from keras_dsops import storage
 from keras_dsops.catalog.evidence import stored_schema
 from keras_dsops.cli.inspect import inspect
 from keras_dsops.cli.output import line, show_call
-from keras_dsops.converting.base import Input
-from keras_dsops.converting.folders import folder_input, has_images
-from keras_dsops.converting.parquet import has_parquet, parquet_input
+from keras_dsops.converting.folders import folder_input
+from keras_dsops.converting.kinds import kind_of
+from keras_dsops.converting.overlap import refuse_overlap
+from keras_dsops.converting.parquet import parquet_input
 from keras_dsops.converting.tfrecords import tfrecord_input
 from keras_dsops.messages import counted, listing
 from keras_dsops.records import naming
@@ -25,12 +23,11 @@ from keras_dsops.writing.destination import Destination, target_of
 from keras_dsops.writing.shuffling import shuffled
 
 _FAULTS_SHOWN = 10
-_FILES_PROBED = 1000
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     entries, random = list(map(storage.normalise, arguments.source)), np.random.default_rng(arguments.seed or 0)
-    kind = arguments.kind or _kind_of(entries)
+    kind = arguments.kind or kind_of(entries)
     shuffle = kind == "images" if arguments.shuffle is None else arguments.shuffle
     for is_idle, problem in (
         (arguments.skip and kind != "tfrecords", "`--skip` is only for TFRecords"),
@@ -49,7 +46,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         source = tfrecord_input(entries, arguments.skip)
     if pooled := pooled_splits(entries, source.files):
         raise ValueError(f"{pooled} Convert each by itself, or to join them, name them both.")
-    _refuse_overlap(entries, source, target_of(arguments.dest))
+    refuse_overlap(entries, source, target_of(arguments.dest))
     limits = (arguments.num_shards, arguments.records_per_shard, arguments.shard_bytes)
     destination = Destination(arguments.dest, *limits, arguments.compression, arguments.overwrite)
     needs_shuffle = shuffle and kind != "images"
@@ -70,50 +67,6 @@ def _names_only(dest: str, paths: list[str]) -> bool:
         return naming.resolve(dest) == paths
     except FileNotFoundError:  # Other files make the name ambiguous.
         return False
-
-
-def _kind_of(entries: Sequence[str]) -> str:
-    folders = [entry for entry in entries if os.path.isdir(entry)]
-    are_images = any(map(has_images, folders))
-    # Among images, only the top is searched for tables and records, so that a million files are not opened for that.
-    top = [os.path.join(f, name) for f in folders for name in os.listdir(f) if name.isprintable()]
-    candidates = list(filter(os.path.isfile, top))[:_FILES_PROBED] if are_images else entries[:1]
-    kinds = {
-        "images": are_images,
-        "parquet": any(map(has_parquet, candidates)),
-        "tfrecords": any(map(naming.starts_with_record, top[:_FILES_PROBED])),
-    }
-    if len(found := [kind for kind, is_there in kinds.items() if is_there]) > 1:
-        raise ValueError(
-            f"{entries[0]!r} holds {' and '.join(found)}. Say which to convert, as in `--from {found[0]}`."
-        )
-    if not found and entries[0].lower().endswith((".csv", ".tsv", ".jsonl", ".csv.gz")):
-        raise ValueError(
-            f"{entries[0]!r} is a table in text. Let pandas or DuckDB read it: "
-            "`keras_dsops.write_tfrecords(DEST, pandas.read_csv(SOURCE))`."
-        )
-    return found[0] if found else "tfrecords"
-
-
-def _refuse_overlap(entries: Sequence[str], source: Input, target: str) -> None:
-    """A new file in a source's directory, or under its name or glob, would change what the source gives."""
-
-    def real(path: str) -> str:
-        return os.path.realpath(path) if storage.is_local(path) else path.rstrip("/")
-
-    def set_names(path: str) -> set[str]:
-        return {
-            naming.set_name(real(path)),
-            naming.set_name(os.path.join(real(storage.parent(path)), os.path.basename(path))),
-        }
-
-    inside = [entry for entry in entries if real(target).startswith(real(entry) + "/")]
-    future = [target, *(naming.shard_name(target + suffix, 0, 1) for suffix in ("", ".tfrecord", ".tfrecord.gz"))]
-    globs = [storage.absolute(entry) for entry in entries if not storage.exists(entry)]
-    inside += [glob for glob in globs for name in future if pathlib.PurePath(name).match(glob)]
-    records = [path for path in source.files if set_names(path) & set_names(target)]
-    if inside or records:
-        raise ValueError(f"Writing {target!r} would change the source {[*inside, *records][0]!r}. Write elsewhere.")
 
 
 def show(result: dict[str, Any], console: Console) -> None:

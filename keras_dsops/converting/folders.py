@@ -30,8 +30,8 @@ def has_images(folder: str) -> bool:
 
 
 def _looks_like_image(path: str) -> bool:
-    if suffix := pathlib.PurePath(path).suffix.lower():
-        return suffix in _SUFFIXES
+    if pathlib.PurePath(path).suffix.lower() in _SUFFIXES:
+        return True
     return os.path.isfile(path) and image_format(storage.read_file(path, size=_HEAD_BYTES)) is not None
 
 
@@ -85,7 +85,9 @@ def folder_input(folder: str, random: np.random.Generator | None) -> Input:
                     left_out.append((_as_text(path), image))
                     continue
                 filled.add(label := _as_text(path.partition(os.sep)[0]) if classes else "")
-                yield {"image": image, "label": label or None, "path": _as_text(path.replace(os.sep, "/"))}
+                yield {"image": image, "path": _as_text(path.replace(os.sep, "/"))} | (
+                    {"label": label} if classes else {}
+                )
         if not filled:
             example = f" For example, {left_out[0][0]!r}: {left_out[0][1]}." if left_out else ""
             raise DataError(f"{folder!r} holds no image that can be read.{example}")

@@ -51,13 +51,13 @@ def _files_of(entry: str) -> Iterator[str]:
 
 def _root_of(entries: Sequence[str]) -> str:
     """The deepest directory that holds all that they name. A shell may have made them from one glob."""
-    plain = [entry if storage.exists(entry) else re.split(r"[*?\[]", entry)[0] + "x" for entry in entries]
-    parts = [
-        storage.absolute(path).rstrip("/").split("/")[: None if storage.is_directory(path) else -1] for path in plain
-    ]
-    return "/".join(
-        each[0] for each in itertools.takewhile(lambda each: len(set(each)) == 1, zip(*parts, strict=False))
-    )
+
+    def directory_of(entry: str) -> str:
+        before_glob = entry if storage.exists(entry) else re.split(r"[*?\[]", entry)[0]
+        return storage.absolute(entry if storage.is_directory(entry) else os.path.dirname(before_glob)).rstrip("/")
+
+    levels = zip(*(directory_of(entry).split("/") for entry in entries), strict=False)
+    return "/".join(names[0] for names in itertools.takewhile(lambda names: len(set(names)) == 1, levels))
 
 
 def _below(root: str, path: str) -> list[str]:
@@ -77,6 +77,8 @@ def parquet_input(entries: Sequence[str], float_dtype: str | None) -> Input:
         )
     for entry in entries:
         found = {path: _is_parquet(path) for path in _files_of(entry)}
+        if len(entries) > 1 and not _is_data(os.path.basename(entry)) and not any(found.values()):
+            continue  # Such as `_SUCCESS`, from a shell's glob.
         if not any(found.values()):
             raise FileNotFoundError(f"No Parquet files match {entry!r}.")
         partitions |= {storage.absolute(path): _partition(root, path) for path in found if found[path]}

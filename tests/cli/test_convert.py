@@ -62,7 +62,7 @@ def test_an_untidy_folder(tmp_path, command):
 
 
 def test_images_with_no_classes(tmp_path, command):
-    command("convert", folder(tmp_path / "in", {"a.png": PNG}), tmp_path / "out")
+    assert "warning" not in command("convert", folder(tmp_path / "in", {"a.png": PNG}), tmp_path / "out")
     assert first(tmp_path / "out") == {"image": [PNG], "path": [b"a.png"]}
     assert "All images get one class" in command(
         "convert", folder(tmp_path / "zip", {"x/a/a.png": PNG}), tmp_path / "b"
@@ -88,8 +88,8 @@ def test_parquet_in_partitions(tmp_path, command):
     ]
     assert sorted(records, key=lambda record: record["id"]) == expected != records
     assert_trains(eval(report["call"], {"keras_dsops": keras_dsops}))
-    expanded = sorted((tmp_path / "in").glob("**/*.parquet"))
-    folder(tmp_path / "in", {"_temporary/0/a.parquet": expanded[0].read_bytes(), "day=0/000000_0": b""})
+    expanded = [tmp_path / "in/_SUCCESS", *sorted((tmp_path / "in").glob("**/*.parquet"))]
+    folder(tmp_path / "in", {"_temporary/0/a.parquet": expanded[1].read_bytes(), "day=0/000000_0": b""})
     for number, source in enumerate([expanded, [tmp_path / "in/**/*.parquet"], [tmp_path / "in"]]):
         report = command("convert", *source, tmp_path / f"{number}", "--float-dtype", "float32", "--json")
         assert sorted(stored_records(report["files"][0]["path"]), key=lambda record: record["id"]) == expected
