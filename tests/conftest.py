@@ -11,7 +11,7 @@ from tensorflow.python.eager import context
 
 from keras_dsops.cli.main import main
 from tests.support.forking import spare_the_collector
-from tests.support.quick import IS_QUICK, examples
+from tests.support.quick import IS_ALL, IS_QUICK, examples
 from tests.support.records import example, write
 from tests.support.relay import IS_RELAYED, RelayedFile
 
@@ -26,13 +26,14 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
-_REPLICAS = {f"{count} replicas": {"REPLICAS": count} for count in "24"}
+_REPLICAS = {f"{count} replicas": {"REPLICAS": count} for count in ("24" if IS_ALL else "4")}
+_JOB_BACKENDS = ("jax", "torch") if IS_ALL else ("jax",)
 _FOUR_DEVICES = {"XLA_FLAGS": "--xla_force_host_platform_device_count=4"}
 # The files whose tests need a process of their own, and the environments in which they run there.
 OWN_PROCESS = {
     "distribution/test_mirrored.py": _REPLICAS,
     "distribution/test_placement.py": {"": {}},
-    "distribution/test_processes.py": {name: {"TEST_BACKEND": name} for name in ("jax", "torch")},
+    "distribution/test_processes.py": {name: {"TEST_BACKEND": name} for name in _JOB_BACKENDS},
     "gpu/test_iterator.py": {"on logical CPUs": {"TEST_DEVICE": "CPU"}},
     "gpu/test_training.py": {"on logical CPUs": {"TEST_DEVICE": "CPU"}},
     "keras_support/test_backends.py": {name: {"TEST_BACKEND": name, **_FOUR_DEVICES} for name in ("jax", "torch")},

@@ -20,7 +20,7 @@ from keras_dsops.features.tensor import is_tensor_proto
 from keras_dsops.kernels.layouts import UNSET
 from keras_dsops.messages import counted, listing
 from keras_dsops.records import framing, naming, wire
-from keras_dsops.records.splits import is_held_out, is_training_split, splits_in
+from keras_dsops.records.splits import is_from_tfds, is_held_out, is_training_split, splits_in
 from keras_dsops.schema.inference import Evidence
 from keras_dsops.schema.schema import describe
 from keras_dsops.suggesting.call import Call, Code
@@ -82,7 +82,7 @@ def _split(
     damage += [*filter(None, foreign), *(fault for shard in readable for _, fault in faults.misfits_in_file(shard, []))]
     surveyed = sum(shard.survey.records + shard.survey.foreign for shard in opened)
     notes = call.notes if call else []
-    if call and storage.is_file(storage.join(storage.parent(paths[0]), "dataset_info.json")):
+    if call and is_from_tfds(storage.parent(paths[0])):
         notes.append("This is a TFDS directory, whose shapes and class names `keras_dsops.from_tfds` also restores.")
     report = {
         "files": list(map(_file, opened)),

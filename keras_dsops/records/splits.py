@@ -29,6 +29,13 @@ def _has_word(name: str, words: str) -> bool:
     return not set(words.split("|")).isdisjoint(re.findall("[a-z]+", name.lower()))
 
 
+def is_from_tfds(directory: str) -> bool:
+    try:
+        return storage.is_file(storage.join(directory, "dataset_info.json"))
+    except PermissionError:  # A store says this of a missing object, to those who may not list.
+        return False
+
+
 def pooled_splits(entries: Sequence[str], files: Sequence[str]) -> str | None:
     """Says so if one directory was named, and its files are for training and for testing."""
     if len(entries) > 1 or not storage.is_directory(directory := storage.absolute(storage.normalise(entries[0]))):
@@ -54,7 +61,7 @@ def splits_in(directory: str, level: int = 0) -> dict[str, tuple[str | list[str]
 
 
 def _by_name(directory: str, files: list[str]) -> dict[str, tuple[str | list[str], list[str]]]:
-    is_tfds = storage.is_file(storage.join(directory, "dataset_info.json"))
+    is_tfds = is_from_tfds(directory)
     groups: dict[str, list[str]] = {}
     for path in files:
         name = os.path.basename(naming.set_name(path))

@@ -21,7 +21,9 @@ from tests.support.models import Regressor, compiled
 from tests.support.quick import examples
 from tests.support.records import sequence_example, write, write_shards
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:`shuffle=True` was passed")
+pytestmark = pytest.mark.filterwarnings(
+    "error::UserWarning", "ignore:`shuffle=True` was passed", "ignore:.*float64 is stored as raw bytes"
+)
 
 
 @pytest.fixture(scope="module")

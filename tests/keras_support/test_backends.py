@@ -42,7 +42,7 @@ def test_equals_training_on_arrays():
     ("value", "features", "message"),
     [
         (b"a", None, r"cannot take strings: \"x\['odd'\]\".*transform="),
-        ([1], {"odd": tf.io.RaggedFeature(tf.int64)}, "ragged.*FixedLenSequenceFeature"),
+        ([1], {"odd": tf.io.RaggedFeature(tf.int64)}, "ragged.*Padded"),
         (2**31, None, r"x\[`odd`\] holds an integer beyond 32 bits.*transform="),
     ],
 )

@@ -25,7 +25,7 @@ from tests.support.datasets import ids
 from tests.support.models import Regressor, compiled
 from tests.support.modes import open_in
 from tests.support.processes import finish, start_python
-from tests.support.quick import takes_minutes
+from tests.support.quick import is_long
 from tests.support.records import example, flipped, numbered_row, write, write_shards
 from tests.support.stores import client, contents, new_bucket, running_azure, running_gcs, running_s3, upload
 
@@ -167,7 +167,7 @@ def test_no_bucket_is_created(bucket):
 
 
 @pytest.mark.filterwarnings("ignore:An earlier write", "ignore:The new shards are in place", "ignore:.*directories")
-@takes_minutes
+@is_long
 def test_a_write_that_is_cut_off_at_any_request_shows_one_whole_set_or_an_error(s3, bucket):
     """From the cut on the store refuses every change, which leaves what a kill would."""
     old, new, seen = [0, 1, 2, 3], [10, 11, 12, 13], set()
