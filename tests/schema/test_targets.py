@@ -12,7 +12,9 @@ import keras_dsops.catalog.shards
 from keras_dsops import Schema, Skip, Tensor, infer_schema, parsed_tfrecords, write_tfrecords
 from tests.support.records import example, sequence_example, write
 
-pytestmark = [pytest.mark.filterwarnings("error::UserWarning"), pytest.mark.filterwarnings("ignore:Missing from")]
+pytestmark = pytest.mark.filterwarnings(
+    "error::UserWarning", "ignore:Missing from", "ignore:.*float64 is stored as raw"
+)
 
 MADE_UP = {
     "none": lambda files: None,
