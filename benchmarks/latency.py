@@ -88,4 +88,7 @@ with serving(0) as near, serving(LATENCY) as far:
             compare(name, scheme, near, far, min(trial, key=trial.get))
     keras_dsops.build_index(large := f"{far}/{WORKLOADS['wide'].linked(40).name}")
     budget = keras_dsops.Tuning().memory_budget
-    report("peak memory in an epoch of 500 MB, in budgets", max(measure_in_child(large, 2, budget)["peaks"]) / budget)
+    report(
+        "peak memory in an epoch of 500 MB, against `memory_budget`",
+        max(measure_in_child(large, 2, budget)["peaks"]) / budget,
+    )
