@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_dsops.catalog.columns import Catalog, Part
+from keras_dsops.catalog.columns import Catalog, Part, length_key
 from keras_dsops.catalog.exclusion import without_faults
 from keras_dsops.catalog.faults import FaultLog
 from keras_dsops.catalog.lengths import Lengths
@@ -54,15 +54,22 @@ def _names_in(catalog: Catalog, label: ClassLabelFeature, shards: Sequence[Shard
 def without_wrong_labels(catalog: Catalog, log: FaultLog, schema: Schema, shards: Sequence[Shard]) -> Sequence[Shard]:
     for label in _class_labels(schema):
         shards = _without_unknown_classes(catalog, log, label, shards)
-    lengths = Lengths(catalog, log)
     for boxes in (feature for feature in features_of(schema) if isinstance(feature, BoxesFeature)):
-        lengths.prepare(boxes.lists)
-        first, *others = boxes.lists
-        for other in others:
-            shards = lengths.without_disagreement(first, other, "each box needs one of both", shards)
-        if limit := boxes.spec.max_boxes:
-            shards = lengths.without_longer(first, limit, f"but `max_boxes` is {limit:,}; raise that", shards)
+        shards = _without_wrong_boxes(catalog, log, boxes, shards)
     return shards
+
+
+def _without_wrong_boxes(
+    catalog: Catalog, log: FaultLog, boxes: BoxesFeature, shards: Sequence[Shard]
+) -> Sequence[Shard]:
+    lengths, sides = Lengths(catalog, log), list(map(catalog.values_key, boxes.sides))
+    catalog.prepare([*sides, *map(length_key, boxes.lists)])  # In one reading of the files.
+    first, *others = boxes.lists
+    for other in others:
+        shards = lengths.without_disagreement(first, other, "each box needs one of both", shards)
+    if limit := boxes.spec.max_boxes:
+        shards = lengths.without_longer(first, limit, f"but `max_boxes` is {limit:,}; raise that", shards)
+    return without_faults(catalog, log, sides, lambda part: boxes.faults_in(list(map(part.values, sides))), shards)
 
 
 def _without_unknown_classes(

@@ -1,9 +1,10 @@
 """`Boxes`."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from keras_dsops.features.base import Feature, ListLength
@@ -15,10 +16,26 @@ from keras_dsops.features.shaping import as_ragged, padded_to
 from keras_dsops.messages import check_choice, check_int
 from keras_dsops.ops.common import require
 from keras_dsops.options import MAX_WIDTH
+from keras_dsops.records.values import Values
 
 _SHAPES = ("yxyx", "xyxy", "xywh", "center_xywh", "center_yxhw")
 FORMATS = (*_SHAPES, *(f"rel_{shape}" for shape in _SHAPES if shape != "center_yxhw"))
 _FURTHEST_OUTSIDE = 1.0  # In sides of the image. Coordinates beyond that are pixels.
+
+
+def _are_fractions(corners: Any) -> Any:
+    return (corners >= -_FURTHEST_OUTSIDE) & (corners <= 1 + _FURTHEST_OUTSIDE)
+
+
+def _are_in_order(corners: Any) -> Any:
+    return corners[:, 2:] >= corners[:, :2]
+
+
+# What is wrong with a box that breaks each rule. They take arrays and tensors alike.
+_RULES: dict[str, Callable[[Any], Any]] = {
+    "is not in fractions from 0 to 1; divide pixels by the image size": _are_fractions,
+    "has a `min` above its `max`; store two corners, not a corner and a size": _are_in_order,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,10 +86,14 @@ class BoxesFeature(Feature):
         return [f"{prefix}/{side}" if prefix else side for side in ("ymin", "xmin", "ymax", "xmax")]
 
     @property
+    def sides(self) -> list[Feature]:
+        spec = tf.io.FixedLenSequenceFeature([], tf.float32, allow_missing=True)
+        return [PaddedSteps(key, spec) for key in self.stored_keys]
+
+    @property
     def lists(self) -> list[Feature]:
         """All that must have an entry for each box."""
-        spec = tf.io.FixedLenSequenceFeature([], tf.float32, allow_missing=True)
-        return [*(PaddedSteps(key, spec) for key in self.stored_keys), *filter(None, [self.labels])]
+        return [*self.sides, *filter(None, [self.labels])]
 
     @property
     def sources(self) -> list[str]:
@@ -97,12 +118,19 @@ class BoxesFeature(Feature):
         sides = [parsed[key] for key in self.stored_keys]
         with self._require_one_each(sides):
             corners = tf.stack([side.values for side in sides], 1)
-        message = f"The boxes {self.name!r} must be stored as fractions from 0 to 1. Divide pixels by the image size."
-        with require((corners >= -_FURTHEST_OUTSIDE) & (corners <= 1 + _FURTHEST_OUTSIDE), message):
-            corners = tf.identity(corners)
-        message = f"A box of {self.name!r} has a `min` above its `max`. Store two corners, not a corner and a size."
-        with require(corners[:, 2:] >= corners[:, :2], message):
-            return sides[0].with_values(tf.identity(corners))
+        for problem, holds in _RULES.items():
+            with require(holds(corners), f"A box of {self.name!r} {problem}."):
+                corners = tf.identity(corners)
+        return sides[0].with_values(corners)
+
+    def faults_in(self, sides: Sequence[Values]) -> list[tuple[int, str]]:
+        """The records that `column` would refuse, each with the cause. All `sides` have the same counts."""
+        corners, causes = np.stack([side.items for side in sides], 1), dict[int, str]()
+        records = np.repeat(np.arange(len(sides[0].counts)), sides[0].counts)
+        for problem, holds in _RULES.items():
+            for record in np.unique(records[~holds(corners).all(1)]).tolist():
+                causes.setdefault(record, f"a box of {self.name!r} {problem}")
+        return sorted(causes.items())
 
     def _require_one_each(self, lists: list[tf.RaggedTensor]) -> Any:
         message = f"The boxes {self.name!r} of a record do not have as many of each coordinate, and of labels."

@@ -150,18 +150,17 @@ def test_boxes_that_do_not_fit(tmp_path):
         (boxed([0.1], [0.2], [1, 2]), "'b/ymin' has length 1 and 'kind' 2"),
         (boxed([0.1], [0.2, 0.3], [1]), "'b/ymin' has length 1 and 'b/xmax' 2"),
         (boxed([0.1, 0.1], [0.2, 0.3], [1, 2]), "`max_boxes` is 1"),
+        (boxed([3.0], [12.0], [1]), "divide pixels by the image size"),
+        (boxed([0.1], [float("nan")], [1]), "not in fractions"),
+        (boxed([0.6], [0.2], [1]), "not a corner and a size"),
     ]:
-        file = write(tmp_path / "a", [boxed([0.1], [0.2], [1]), wrong])
-        with pytest.raises(DataError, match=f"record 1 .*{message}"):
+        file = write(tmp_path / "a", [boxed([0.1], [0.2], [1]), {"image": wrong["image"]}, wrong])
+        with pytest.raises(DataError, match=f"record 2 .*{message}"):
             parsed_tfrecords(file, features)
-        with pytest.raises(tf.errors.InvalidArgumentError, match="boxes"):
+        with pytest.raises(tf.errors.InvalidArgumentError, match="boxes" if "length" in message else message):
             list(parsed_tfrecords(file, features, index=False))
         with pytest.warns(UserWarning, match="Skipped 1"):
-            assert parsed_tfrecords(file, features, on_error=Skip(1)).num_records == 1
-    with pytest.raises(tf.errors.InvalidArgumentError, match="Divide pixels by the image size"):
-        list(parsed_tfrecords(write(tmp_path / "b", [boxed([3.0], [12.0], [1])]), features))
-    with pytest.raises(tf.errors.InvalidArgumentError, match="not a corner and a size"):
-        list(parsed_tfrecords(write(tmp_path / "c", [boxed([0.6], [0.2], [1])]), features))
+            assert parsed_tfrecords(file, features, on_error=Skip(1)).num_records == 2
 
 
 @needs_corpus
