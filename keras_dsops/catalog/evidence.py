@@ -12,8 +12,9 @@ from google.protobuf.message import DecodeError
 from keras_dsops import storage
 from keras_dsops.catalog.indexing import for_each_file
 from keras_dsops.catalog.shards import Shard, describe_files
+from keras_dsops.features.class_label import ClassLabel
 from keras_dsops.features.tensor import Tensor
-from keras_dsops.messages import DataError
+from keras_dsops.messages import DataError, listing
 from keras_dsops.records import framing, naming
 from keras_dsops.records.framing import Run
 from keras_dsops.records.survey import Survey
@@ -67,6 +68,8 @@ def stored_schema(files: Sequence[str]) -> Schema:
     for name, features in versions.items():
         if len(features) > 1 and any(isinstance(feature, Tensor) for feature in features):
             features[:] = [_widest(name, features)]
+        elif len(labels := [each for each in features if isinstance(each, ClassLabel) and each.names]) > 1:
+            features[:] = [*_all_classes(name, labels), *(each for each in features if each not in labels)]
     # Plain specs that disagree are left to inference.
     return Schema({name: features[0] for name, features in versions.items() if len(features) == 1})
 
@@ -87,3 +90,18 @@ def _widest(name: str, features: list[Any]) -> Tensor:
         default = next((f.default_value for f in tensors if f.default_value is not None), None)
         return dataclasses.replace(tensors[0], shape=shape, default_value=default)
     raise DataError(f"Feature {name!r} was written as {features[0]} and as {features[1]}. Read those files apart.")
+
+
+def _all_classes(name: str, labels: list[ClassLabel]) -> list[ClassLabel]:
+    """One spec for sets that know different classes, unless they differ in how they store them too."""
+    longest = max(labels, key=lambda label: len(label.names))
+    other = next((label for label in labels if label.names != longest.names[: len(label.names)]), None)
+    if other and any(label.has_words and label.stored_as.dtype != tf.string for label in labels):
+        raise DataError(
+            f"Feature {name!r} holds class numbers, which stand for {listing(longest.names, 4)} in some files and for "
+            f"{listing(other.names, 4)} in others. Read those files apart, or write them with the same `ClassLabel`."
+        )
+    if any((label.of, label.has_words) != (longest.of, longest.has_words) for label in labels):
+        return labels
+    names = sorted({each for label in labels for each in label.names}) if other else longest.names
+    return [dataclasses.replace(longest, names=names)]

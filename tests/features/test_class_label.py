@@ -113,3 +113,13 @@ def test_fit_evaluate_and_export(file, tmp_path):
     export(model, tmp_path / "served", train)
     served = tf.saved_model.load(tmp_path / "served")
     assert served.serve([example({"x": 1.0})]).shape == (1, 4)
+
+
+def test_sets_whose_class_numbers_mean_different_things(tmp_path):
+    original = write(tmp_path / "original", [{"id": n, "kind": n} for n in range(2)])
+    for name, names in {"a": ["dog", "cat"], "more": ["dog", "cat", "ant"], "swapped": ["cat", "dog"]}.items():
+        features = {"id": tf.io.FixedLenFeature([], tf.int64), "kind": ClassLabel(names)}
+        write_tfrecords(tmp_path / name, parsed_tfrecords(original, features, shuffle=False))
+    assert parsed_tfrecords([tmp_path / "a", tmp_path / "more"], label="kind").class_names == ["dog", "cat", "ant"]
+    with pytest.raises(DataError, match="stand for 'dog', 'cat' in some files and for 'cat', 'dog' in others"):
+        parsed_tfrecords([tmp_path / "a", tmp_path / "swapped"], label="kind")
