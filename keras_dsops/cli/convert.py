@@ -19,6 +19,7 @@ from keras_dsops.converting.tfrecords import tfrecord_input
 from keras_dsops.messages import counted, listing
 from keras_dsops.records import naming
 from keras_dsops.records.splits import pooled_splits
+from keras_dsops.suggesting.labels import UnknownLabelError
 from keras_dsops.writing.destination import Destination, target_of
 from keras_dsops.writing.shuffling import shuffled
 
@@ -52,14 +53,21 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     needs_shuffle = shuffle and kind != "images"
     records = shuffled(source.records, random, destination.target) if needs_shuffle else source.records
     paths = destination.write(records, source.length, source.schema, source.estimate)
-    written = inspect(
-        [arguments.dest] if _names_only(arguments.dest, paths) else paths, arguments.label, as_one_set=True
-    )
+    written = _inspected([arguments.dest] if _names_only(arguments.dest, paths) else paths, arguments.label)
     return {
         **{key: written[key] for key in ("files", "records", "call", "notes")},
         "classes": getattr(stored_schema(paths).get("label"), "names", None),
         "left_out": [{"path": path, "cause": cause} for path, cause in sorted(source.left_out)],
     }
+
+
+def _inspected(entries: list[str], label: str | None) -> dict[str, Any]:
+    """The label shapes only the printed call, so a wrong one must not make finished work look failed."""
+    try:
+        return inspect(entries, label, as_one_set=True)
+    except UnknownLabelError as error:
+        advice = "The records do not depend on it. For the call, run `keras-dsops inspect` on them with `--label NAME`."
+        return inspect(entries, as_one_set=True) | {"call": None, "notes": [str(error), advice]}
 
 
 def _names_only(dest: str, paths: list[str]) -> bool:

@@ -12,6 +12,10 @@ _SIDES = ("xmin", "ymin", "xmax", "ymax")
 _MOST_CLASSES = 100
 
 
+class UnknownLabelError(ValueError):
+    """The user named a label that the data lacks."""
+
+
 def is_mask(call: Call, name: str) -> bool:
     return set(call.sample[name].formats) == {"PNG"} and not _MASK_WORDS.isdisjoint(words_in(name))
 
@@ -19,7 +23,7 @@ def is_mask(call: Call, name: str) -> bool:
 def choose_label(call: Call, image: str | None, given: str | None) -> None:
     """`image` is the input that masks and boxes would be `like`."""
     if given is not None and given not in call.sample:
-        raise ValueError(f"No record has a value of the label {given!r}. {suggest(given, call.sample)}")
+        raise UnknownLabelError(f"No record has a value of the label {given!r}. {suggest(given, call.sample)}")
     stored = [name for name in call.sample if isinstance(call.evidence.stored.get(name), ClassLabel)]
     if name := given or next(iter(stored), None):
         _use(call, name, image)

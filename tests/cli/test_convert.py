@@ -72,6 +72,21 @@ def test_images_with_no_classes(tmp_path, command):
     )
 
 
+def test_folders_with_different_classes_are_read_together(tmp_path, command):
+    for name, classes in {"may": ["cat", "owl"], "june": ["ant", "owl"]}.items():
+        command("convert", folder(tmp_path / name, {f"{c}/a.png": PNG for c in classes}), tmp_path / "out" / name)
+    both = parsed_tfrecords([tmp_path / "out/may", tmp_path / "out/june"], inputs="path", label="label")
+    assert both.class_names == ["ant", "cat", "owl"]
+    [(paths, labels)] = both.as_numpy_iterator()
+    assert sorted(zip(paths, labels, strict=True)) == [(b"ant/a.png", 0), (b"cat/a.png", 1), *[(b"owl/a.png", 2)] * 2]
+
+
+def test_a_mistyped_label_does_not_hide_that_the_records_are_written(tmp_path, command):
+    text = command("convert", write_shards(tmp_path / "in", [3]), tmp_path / "out", "--label", "idd")
+    assert "Wrote 3 records" in text and "Did you mean 'id'" in text and "train =" not in text
+    assert ids_in(tmp_path / "out") == [0, 1, 2]
+
+
 def test_parquet_in_partitions(tmp_path, command):
     table = pandas.DataFrame({"id": range(40), "size": np.arange(40) / 4, "label": ["a", "b"] * 20}, range(100, 60, -1))
     table.assign(day=table.id // 20, city=["a b", None] * 20).to_parquet(
