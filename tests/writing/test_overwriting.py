@@ -14,6 +14,7 @@ from keras_dsops import Schema, parsed_tfrecords, write_tfrecords
 from keras_dsops.catalog.evidence import schema_path
 from keras_dsops.records import naming
 from tests.support.datasets import ids
+from tests.support.paths import FIXTURES
 from tests.support.processes import finish, start_python
 from tests.support.records import values_of, write
 
@@ -184,8 +185,9 @@ keras_dsops.write_tfrecords(sys.argv[1], {"id": numpy.arange(10.0, 16.0)}, num_s
     return directory
 
 
-def test_a_kill_is_noticed_and_undone(killed, tmp_path):
-    directory = shutil.copytree(killed, tmp_path / "copy")
+@pytest.mark.parametrize("is_stored", [False, True], ids=["now", "version 1"])
+def test_a_kill_is_noticed_and_undone(killed, tmp_path, is_stored):
+    directory = shutil.copytree(FIXTURES / "interrupted-write-v1" if is_stored else killed, tmp_path / "copy")
     for files in (directory, directory / "a-*"):
         with pytest.raises(FileNotFoundError, match=r"a\.unfinished-write"):
             read(files)
