@@ -23,7 +23,7 @@ _PANDAS_INDEX = "__index_level_"
 
 def batches_of(stream: Any) -> Iterator[dict[str, Any]]:
     """Each column is an array, which may be masked, or a list with `None` for null."""
-    for whole in pa.RecordBatchReader.from_stream(stream):
+    for whole in _reader_of(stream):
         rows = min(_BYTES_AT_A_TIME * whole.num_rows // max(whole.nbytes, 1) + 1, _ROWS_AT_A_TIME)
         for first in range(0, whole.num_rows, rows):
             named = zip(whole.schema.names, whole.slice(first, rows).columns, strict=True)
@@ -33,6 +33,16 @@ def batches_of(stream: Any) -> Iterator[dict[str, Any]]:
             if twice := [name for name, count in collections.Counter(name for name, _ in columns).items() if count > 1]:
                 raise ValueError(f"`data` has several columns named {listing(twice)}.")
             yield dict(columns)
+
+
+def _reader_of(stream: Any) -> Any:
+    try:
+        return pa.RecordBatchReader.from_stream(stream)
+    except pa.ArrowInvalid as error:
+        raise ValueError(
+            f"`data` has a column of a type that Arrow lacks, such as Polars's Int128 ({error}). Cast it to Int64, "
+            "Float64 or String."
+        ) from error
 
 
 def _columns(name: str, array: Any) -> Iterator[tuple[str, Any]]:

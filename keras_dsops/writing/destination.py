@@ -21,6 +21,7 @@ from keras_dsops.writing.frames import Frames, spool_beside
 DEFAULT_SHARD_BYTES = 256 * 2**20
 
 _SUFFIXES = {None: ".tfrecord", "GZIP": ".tfrecord.gz", "ZLIB": ".tfrecord.zz"}
+_COMPRESSIONS = {".gz": "GZIP", ".zz": "ZLIB", ".zlib": "ZLIB"}
 
 
 def target_of(path: storage.Path) -> str:
@@ -45,7 +46,7 @@ class Destination:
     ) -> None:
         self.target = target = target_of(path)
         compression = compression.upper() if isinstance(compression, str) else compression
-        self._compression = compression or ("GZIP" if target.lower().endswith(".gz") else None)
+        self._compression = compression or _COMPRESSIONS.get(os.path.splitext(target.lower())[1])
         check_choice("compression", self._compression, _SUFFIXES)
         limits = {"num_shards": num_shards, "records_per_shard": records_per_shard, "shard_bytes": shard_bytes}
         given = [check_int(name, limit, 1, 2**62) for name, limit in limits.items() if limit is not None]
@@ -57,7 +58,7 @@ class Destination:
         publishing.recover(target)
         self._old = ownership.existing_shards(target)
         if self._old and not overwrite:
-            raise FileExistsError(f"{listing(self._old, 1)} already exists. Pass `overwrite=True` to replace it.")
+            raise FileExistsError(f"Records exist in {listing(self._old, 1)}. Pass `overwrite=True` to replace them.")
         if self._is_one_file:
             ownership.check_names_are_free([target], self._old)
 

@@ -40,7 +40,7 @@ def write_tfrecords(
         num_shards: This many shards with equal numbers of records. Data of unknown length waits in a temporary file.
         records_per_shard: At most this many records in a shard.
         shard_bytes: At most this many uncompressed bytes in a shard. Default: 256 MiB.
-        compression: `"GZIP"` or `"ZLIB"`. Default: GZIP if `path` ends in `.gz`, else none.
+        compression: `"GZIP"` or `"ZLIB"`. Default: GZIP if `path` ends in `.gz`, ZLIB for `.zz` or `.zlib`, else none.
         float_dtype: How float64 values and Python's floats are stored: `"float32"`, which every reader knows, or
             `"float64"`, exactly and as raw bytes. `None`: float64 exactly, and Python's as float32, with a warning.
         overwrite: Replace the TFRecord shards of this name, with their schema and index. No other file is touched.

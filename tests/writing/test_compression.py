@@ -19,3 +19,9 @@ def test_blocks_join_into_one_stream_that_tensorflow_reads(tmp_path, monkeypatch
     assert decoder.decompress(pathlib.Path(packed).read_bytes()) == expected and decoder.eof and not decoder.unused_data
     assert os.path.getsize(packed) < 1.1 * len(zlib.compress(expected))
     assert sum(1 for _ in tf.data.TFRecordDataset(packed, compression)) == 3000
+
+
+@pytest.mark.parametrize(("suffix", "compression"), [("", ""), (".GZ", "GZIP"), (".zz", "ZLIB"), (".zlib", "ZLIB")])
+def test_a_suffix_implies_its_compression(tmp_path, suffix, compression):
+    write_tfrecords(path := f"{tmp_path}/a.tfrecord{suffix}", {"id": np.arange(3)})
+    assert len(list(tf.data.TFRecordDataset(path, compression))) == 3

@@ -157,6 +157,7 @@ def test_masked_values_nanoseconds_and_examples(tmp_path):
         (lambda: {"a": np.ma.masked_equal([[1, 2]], 2)}, {}, "list with masked values"),
         (lambda: duckdb.sql("select interval 1 month as a"), {}, "'a' has an interval of months"),
         (lambda: duckdb.sql("select date 'infinity' as a"), {}, "'a': a time is infinite"),
+        (lambda: polars.DataFrame({"a": [1]}, {"a": polars.Int128}), {}, "Cast it to Int64"),
         (lambda: polars.LazyFrame({"a": [1]}), {}, "collect_batches"),
         (lambda: {"a": np.array([1e300])}, {"float_dtype": "float32"}, "'a': float32 cannot hold 1e"),
         (lambda: [{"a": 1}], {"float_dtype": "half"}, "must be one of"),
