@@ -14,6 +14,7 @@ from tests.support.forking import spare_the_collector
 from tests.support.quick import IS_ALL, IS_QUICK, examples
 from tests.support.records import example, write
 from tests.support.relay import IS_RELAYED, RelayedFile
+from tests.support.skips import pytest_make_collect_report, pytest_runtest_makereport  # noqa: F401
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -26,7 +27,7 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
-_REPLICAS = {f"{count} replicas": {"REPLICAS": count} for count in ("24" if IS_ALL else "4")}
+_REPLICAS = {f"{count} replicas": {"REPLICAS": count} for count in "24"}
 _JOB_BACKENDS = ("jax", "torch") if IS_ALL else ("jax",)
 _FOUR_DEVICES = {"XLA_FLAGS": "--xla_force_host_platform_device_count=4"}
 # The files whose tests need a process of their own, and the environments in which they run there.

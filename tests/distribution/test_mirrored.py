@@ -19,7 +19,7 @@ REPLICAS = int(os.environ["REPLICAS"])
 DEVICES = use_logical_cpus(REPLICAS)
 STRATEGY = tf.distribute.MirroredStrategy(DEVICES)
 Dataset, SGD = tf.data.Dataset, keras.optimizers.SGD
-two_devices_suffice = pytest.mark.skipif(REPLICAS != 2, reason="runs with two devices")
+two_devices_suffice = pytest.mark.only_with("2 replicas")
 
 
 def mirrored(note=None, prepare=True, strategy=STRATEGY, **keywords):

@@ -58,7 +58,7 @@ def test_stock_keras_wraps_large_integers():
     assert model.predict(tf.data.Dataset.from_tensors(np.array([[2**32 + 5]])), verbose=0) == 5
 
 
-@pytest.mark.skipif(keras.backend.backend() != "jax", reason="DataParallel is for JAX")
+@pytest.mark.only_with("jax")
 def test_data_parallel_equals_one_device():
     files = shards([30, 13])
 
@@ -121,13 +121,13 @@ def test_a_packed_loss_equals_the_padded_one():
     assert_packed_loss_equals_padded()
 
 
-@pytest.mark.skipif(keras.backend.backend() != "jax", reason="one other backend will do")
+@pytest.mark.only_with("jax")  # One other backend will do.
 def test_the_packed_transformer_learns(capsys):
     packed_transformer.main()
     assert_learnt(capsys.readouterr().out)
 
 
-@pytest.mark.skipif(keras.backend.backend() != "jax", reason="only JAX stacks the batches of a call")
+@pytest.mark.only_with("jax")  # Only JAX stacks the batches of a call.
 @pytest.mark.parametrize("keywords", [{}, {"batching": Bucket("tokens")}, {"features": {"tokens": Padded(3)}}])
 def test_several_steps_a_call_on_varying_widths(tmp_path, recwarn, keywords):
     files, weights = write_lists(tmp_path, [2, 2, 3, 3] * 3), []

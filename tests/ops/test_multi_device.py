@@ -15,7 +15,7 @@ REPLICAS = int(os.environ["REPLICAS"])
 DEVICES = use_logical_cpus(REPLICAS)
 STRATEGY = tf.distribute.MirroredStrategy(DEVICES)
 Dataset = tf.data.Dataset
-two_devices_suffice = pytest.mark.skipif(REPLICAS != 2, reason="runs with two devices")
+two_devices_suffice = pytest.mark.only_with("2 replicas")
 
 
 def test_gives_each_device_an_element_in_turn_eagerly_and_in_a_function():

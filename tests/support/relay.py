@@ -65,11 +65,14 @@ class RelayedFile(pytest.File):
 
     def collect(self):
         names = self._names()
-        for label, name in itertools.product(self._variants, names):
-            yield _RelayedTest.from_parent(self, name=f"{name}[{label}]" if label else name, label=label, test=name)
+        if unrun := set(names.values()) - {None, *self._variants}:
+            raise self.CollectError(f"Some tests are only for {sorted(unrun)}, which this file is not run with.")
+        for label, (name, only_label) in itertools.product(self._variants, names.items()):
+            if only_label in (None, label):
+                yield _RelayedTest.from_parent(self, name=f"{name}[{label}]" if label else name, label=label, test=name)
 
     def _names(self):
-        """Parallel workers share them, through the directory that holds their temporary directories."""
+        """Each with the one variant that it is for, if any. Parallel workers share them, through a file."""
         is_worker = hasattr(self.config, "workerinput")
         directory = self.config._tmp_path_factory.getbasetemp()
         saved = (directory.parent if is_worker else directory) / f"{self.path.parent.name}-{self.path.stem}.json"
@@ -101,7 +104,7 @@ class _RelayedTest(pytest.Item):
     def runtest(self):
         outcome, text = self.parent.run(self._label, self._test)
         if outcome == "skipped":
-            pytest.skip(text)
+            pytest.skip(text.removeprefix("Skipped: "))
         if outcome == "failed":
             pytest.fail(text, pytrace=False)
 
@@ -120,7 +123,8 @@ class _Server:
         if session.testsfailed:
             raise session.Failed("The file could not be imported.")
         tests = {item.nodeid.partition("::")[2]: item for item in session.items}
-        print(json.dumps(list(tests)), file=self._replies, flush=True)
+        marks = {name: test.get_closest_marker("only_with") for name, test in tests.items()}
+        print(json.dumps({name: mark and mark.args[0] for name, mark in marks.items()}), file=self._replies, flush=True)
         for line in self._requests:
             test = tests[json.loads(line)]
             # With the module as the next item, only the test's own fixtures are torn down.
