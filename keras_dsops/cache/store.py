@@ -4,15 +4,12 @@ On disk, `.npy` arrays lie one after another in a single file, because each mapp
 may open only so many. The manifest says where each starts. It is written last, and has a checksum of its own.
 """
 
-import contextlib
 import functools
 import io
 import json
 import math
 import os
 import pathlib
-import re
-import time
 import uuid
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -20,16 +17,13 @@ from typing import Any
 import numpy as np
 
 from keras_dsops import storage
-from keras_dsops.records import checksums
+from keras_dsops.cache.directories import ARRAYS, MANIFEST, Name, remove_outdated, remove_own_files
+from keras_dsops.json_text import parse_json
+from keras_dsops.records import checksums, user_cache
 
 VERSION = 3
 MOST_BYTES_CHECKED = 2**30
 
-_MANIFEST = "manifest.json"
-_ARRAYS = "arrays.npy"
-# Those two, and the file of each array of a `ColumnFormat`, as it is while the cache is filled and was in version 1.
-_OWN_FILE = re.compile(r"manifest\.json|(arrays|column\d+(-offsets\d+)?|bool|(q?u?int|b?float|complex)\d+)\.npy")
-_ABANDONED_SECONDS = 24 * 3600
 _ALIGNMENT = 64
 _MOVE_BYTES = 2**22
 
@@ -77,25 +71,27 @@ def in_memory(parts: Parts) -> dict[str, np.ndarray]:
     }
 
 
-def on_disk(root: str, identity: str, contents: str, make_parts: Callable[[], Parts]) -> dict[str, np.ndarray]:
-    """`identity` says which dataset this is; a cache of it with other `contents` is stale, and is removed."""
-    directory = pathlib.Path(root, f"columns-{identity}-{contents}")
-    was_finished = (directory / _MANIFEST).exists()
+def on_disk(root: str, name: Name, make_parts: Callable[[], Parts]) -> dict[str, np.ndarray]:
+    """Only the user can read its files, which hold the data's values."""
+    directory = pathlib.Path(root, str(name))
+    was_finished = (directory / MANIFEST).exists()
     if (arrays := _load(directory)) is not None:
+        user_cache.mark_as_used(str(directory))
         return arrays
+    storage.check_writable(root)
     if was_finished:
-        _remove_own_files(directory)
-    _remove_outdated(directory, identity)
+        remove_own_files(directory)
+    remove_outdated(directory.parent, name)
     partial = directory.with_name(f".{directory.name}.{uuid.uuid4().hex}")
     partial.mkdir(parents=True)
     try:
         _write(make_parts(), partial)
         # Processes that fill the same cache at once write the same bytes, so it does not matter whose stay.
         directory.mkdir(exist_ok=True)
-        for name in (_ARRAYS, _MANIFEST):
-            (partial / name).replace(directory / name)
+        for file in (ARRAYS, MANIFEST):
+            (partial / file).replace(directory / file)
     finally:
-        _remove_own_files(partial)
+        remove_own_files(partial)
     if (arrays := _load(directory)) is None:
         raise OSError(f"The cache in {str(directory)!r} does not read back. Remove it, or choose another directory.")
     return arrays
@@ -106,10 +102,10 @@ def _write(parts: Parts, directory: pathlib.Path) -> None:
         return directory / f"{name}.npy"
 
     def append_to(name: str, data: bytes) -> None:
-        with storage.open_file(str(file_of(name)), "ab") as file:
+        with storage.open_file(str(file_of(name)), "ab", access=storage.PRIVATE) as file:
             file.write(data)
 
-    arrays, packed = _grow(parts, append_to), directory / _ARRAYS
+    arrays, packed = _grow(parts, append_to), directory / ARRAYS
     largest, *others = sorted(arrays, key=lambda name: -file_of(name).stat().st_size)
     file_of(largest).rename(packed)
     offsets = {largest: 0} | {name: _move_to_end(file_of(name), packed) for name in others}
@@ -122,7 +118,7 @@ def _write(parts: Parts, directory: pathlib.Path) -> None:
         name: {"offset": offsets[name], "dtype": array.dtype.str, "shape": array.shape, "crc": array.crc}
         for name, array in arrays.items()
     }
-    with storage.open_file(str(directory / _MANIFEST), "wb") as file:
+    with storage.open_file(str(directory / MANIFEST), "wb", access=storage.PRIVATE) as file:
         file.write(_manifest(entries))
 
 
@@ -146,11 +142,11 @@ def _manifest(entries: dict[str, Any]) -> bytes:
 def _load(directory: pathlib.Path) -> dict[str, np.ndarray] | None:
     """`None` if the cache is absent, damaged or of another version. Headers are compared, and never parsed."""
     try:
-        text = (directory / _MANIFEST).read_bytes()
-        entries = json.loads(text)["arrays"]
+        text = (directory / MANIFEST).read_bytes()
+        entries = parse_json(text)["arrays"]
         if text != _manifest(entries):
             return None
-        packed = np.asarray(np.memmap(directory / _ARRAYS, np.uint8, "r"))
+        packed = np.asarray(np.memmap(directory / ARRAYS, np.uint8, "r"))
     except (OSError, ValueError, KeyError, TypeError):
         return None
     arrays = {}
@@ -164,31 +160,3 @@ def _load(directory: pathlib.Path) -> dict[str, np.ndarray] | None:
             return None
         arrays[name] = packed[start:stop].view(entry["dtype"]).reshape(entry["shape"])
     return arrays
-
-
-def _remove_outdated(current: pathlib.Path, identity: str) -> None:
-    """Removes this dataset's caches of other contents, and what killed processes left long ago."""
-    finished = rf"columns-{identity}-[0-9a-f]{{16}}"
-    for other in current.parent.glob(f"*columns-{identity}-*"):
-        is_stale = re.fullmatch(finished, other.name) and other != current
-        if is_stale or (re.fullmatch(rf"\.{finished}\.[0-9a-f]{{32}}", other.name) and _is_abandoned(other)):
-            _remove_own_files(other)
-
-
-def _is_abandoned(partial: pathlib.Path) -> bool:
-    try:
-        last_written = max(path.stat().st_mtime for path in (partial, *partial.iterdir()))
-    except OSError:  # Its process has just finished.
-        return False
-    return time.time() - last_written > _ABANDONED_SECONDS
-
-
-def _remove_own_files(directory: pathlib.Path) -> None:
-    """The directory goes too, unless somebody has put other files in it. A link is not followed."""
-    if directory.is_symlink():
-        return
-    with contextlib.suppress(OSError):
-        for path in list(directory.iterdir()):
-            if _OWN_FILE.fullmatch(path.name):
-                path.unlink(missing_ok=True)
-        directory.rmdir()

@@ -56,6 +56,9 @@ class Resume(keras.callbacks.Callback):
         positions_of(self._dataset).refuse_unfixed_order()
         self._cursor = positions_of(self._dataset).cursor
         self._directory = CheckpointDirectory(storage.absolute(storage.normalise(directory)))
+        # Now, since Keras takes in the training data before it calls any callback.
+        if positions_of(self._dataset).has_sides and (position := self._directory.latest_position()):
+            positions_of(self._dataset).take_sides_of(position)
         self._schedule = Schedule(save_freq)
         self._termination = Termination()
         self._events: Events | None = None
@@ -114,6 +117,8 @@ class Resume(keras.callbacks.Callback):
         if changes := differences(checkpoint.state["fit"]["arguments"], self._loop.arguments, "was", "is"):
             raise ValueError(f"{checkpoint.path!r} was saved with other arguments: {changes}.")
         self._validation.restore(checkpoint.state.get("validation", []))  # Version 1 has none.
+        if positions_of(self._dataset).has_sides:
+            self._validation.take_sides_of(checkpoint.state["position"])
         if keras.backend.backend() == "tensorflow":
             build_from_spec(self.model, internals.spec_of_one_replica(self._loop.dataset.element_spec))
         variables.restore(self.model, checkpoint, self._workers)

@@ -43,8 +43,9 @@ def checked_blocks(index: FileIndex, size: int = framing.RUN_BYTES) -> Generator
 
 def explain_change(index: FileIndex) -> NoReturn:
     """Raises the error for a file whose bytes do not match its index."""
-    with contextlib.suppress(*index_store.FILE_ERRORS):
-        index_store.discard(index.path)
+    with contextlib.suppress(OSError):
+        if storage.stamp(index.path) == index.stamp:  # Otherwise it is rebuilt anyway, and may show a cut.
+            index_store.discard(index.path)
     records, known_faults = 0, {fault.offset for fault in index.damage}
     for item in framing.scan(index.path):
         if isinstance(item, framing.Run):

@@ -6,11 +6,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from keras_dsops import storage
 from keras_dsops.catalog import faults, questions
 from keras_dsops.catalog.classes import NotClassesError, class_numbers
 from keras_dsops.catalog.columns import Catalog, Column, Part
 from keras_dsops.catalog.questions import Question
-from keras_dsops.catalog.shards import Shard, describe_files
+from keras_dsops.catalog.shards import Shard, describe_files, first_checksums
 from keras_dsops.features.class_label import ClassLabelFeature
 from keras_dsops.features.needs import Need
 from keras_dsops.messages import DataError, warn
@@ -73,16 +74,23 @@ class Chooser:
             needs = [dataclasses.replace(need, optional=True) if need in met else need for need in needs]
         return faults.exclude_misfits(kept, needs, self._log)
 
-    def side(self, shards: Sequence[Shard], subset: str | None) -> Sequence[Shard]:
+    @property
+    def has_new_sides(self) -> bool:
+        """Whether the split has other sides than it had in release 0.2.0."""
+        return bool(self._split) and (self._groups is None or self._groups.feature.dtype.is_floating)
+
+    def side(self, shards: Sequence[Shard], subset: str | None, as_first_released: bool) -> Sequence[Shard]:
         if not (subset and (split := self._split)):
             return shards
         side: Side = FoldSide(*split.fold, subset) if split.fold else FractionSide(float(split.fraction or 0), subset)
         if (groups := self._groups) is None:
-            return [dataclasses.replace(shard, split=side) for shard in shards]
+            keys = {s.path: storage.name_of(s.path) for s in shards} if as_first_released else first_checksums(shards)
+            return [dataclasses.replace(shard, split=side, split_key=keys[shard.path]) for shard in shards]
 
         def on_this_side(shard: Shard) -> Shard:
             parts = self._catalog.parts(shard, [groups.key])
-            return _with_chosen(shard, ((part, side.keeps_groups(_group_keys(part, groups))) for part in parts))
+            answers = ((part, side.keeps_groups(_group_keys(part, groups, as_first_released))) for part in parts)
+            return _with_chosen(shard, answers)
 
         own = [on_this_side(shard) for shard in shards]
         _check_groups(split, subset, *(sum(shard.num_records for shard in each) for each in (own, shards)))
@@ -170,15 +178,26 @@ def _not_one_group(name: str) -> ValueError:
     return ValueError(f"`Split(by=)` needs a feature with one value a record, but {name!r} is a list. Name another.")
 
 
-def _group_keys(part: Part, column: Column) -> np.ndarray:
+def _group_keys(part: Part, column: Column, as_first_released: bool) -> np.ndarray:
     groups = part.array(column).reshape(-1)
     if len(groups) != part.size or isinstance(groups[0], np.ndarray):
         raise _not_one_group(column.key.name)
     if groups.dtype.kind in "TO":
         strings = (group if isinstance(group, bytes) else group.encode() for group in groups.tolist())
         return np.fromiter(map(checksums.crc, strings), np.uint64)
-    # Adding 0 turns -0.0 into 0.0.
-    return (groups.astype(np.float64) + 0).view(np.uint64) if groups.dtype.kind == "f" else groups.astype(np.uint64)
+    if groups.dtype.kind != "f":
+        return groups.astype(np.uint64)
+    if as_first_released:
+        return (groups.astype(np.float64) + 0).view(np.uint64)  # Adding 0 turns -0.0 into 0.0.
+    return _keys_of_floats(groups.astype(np.float64))
+
+
+def _keys_of_floats(values: np.ndarray) -> np.ndarray:
+    """A number has one key, whether it is stored as an integer, a float32 or a float64."""
+    is_whole = (values == np.floor(values)) & (np.abs(values) < 2.0**63)
+    with np.errstate(over="ignore"):
+        rounded = np.where(np.isnan(values), np.nan, values).astype(np.float32).astype(np.float64)
+    return np.where(is_whole, np.where(is_whole, values, 0).astype(np.int64).view(np.uint64), rounded.view(np.uint64))
 
 
 def _check_groups(split: Split, subset: str, own: int, records: int) -> None:

@@ -3,8 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import os
-import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,7 +14,7 @@ from keras_dsops.features.base import Feature
 from keras_dsops.features.needs import DTYPES, KINDS, Need
 from keras_dsops.kernels.layouts import INT64, UNSET
 from keras_dsops.messages import DataError, listing, progress, warn
-from keras_dsops.records import column_files
+from keras_dsops.records import column_files, user_cache
 from keras_dsops.records.extraction import ColumnKey, Judge, extract
 from keras_dsops.records.values import Values
 from keras_dsops.schema.inference import Evidence
@@ -87,8 +85,9 @@ class Catalog:
         self.judges: dict[ColumnKey, Judge] = {}
         self._columns: dict[str, Column] = {}
         self._is_text: dict[ColumnKey, bool] = {}  # For each key that is ready.
-        self._directory = column_files.default_directory()
-        self._spare_directory: tempfile.TemporaryDirectory[str] | None = None
+        self._in_memory: dict[tuple[str, ColumnKey], column_files.Parts] = {}  # Those that could not be saved.
+        self._failure_to_save: OSError | None = None
+        self._has_written = False
 
     def column(self, name: str) -> Column:
         if name not in self._columns and self.evidence.derived(name, self._given):
@@ -164,7 +163,7 @@ class Catalog:
                 return next(blocks)[1]
 
         def read(key: ColumnKey) -> Values:
-            if parts := column_files.load(self._directory, index, key):
+            if parts := self._stored(shard, key):
                 return parts[stored]
             return extract(key, first_frames(), index.lengths[stored.start : stored.stop], shard.survey)
 
@@ -175,7 +174,7 @@ class Catalog:
         """Reads each file once for all of the columns that it has not stored yet."""
         if not (keys := [key for key in dict.fromkeys(keys) if key not in self._is_text]):
             return
-        self._check_directory()
+        self._has_written = False
         task = "Decoding, to find bad records" if self.judges.keys() & keys else "Reading columns"
         with progress(task, sum(shard.surveyed_bytes for shard in self._shards.values())) as advance:
             found = indexing.for_each_file(
@@ -184,11 +183,20 @@ class Catalog:
                 max(indexing.scanning_threads() // len(keys), min(indexing.scanning_threads(), 4)),
             )
         self._is_text |= {key: all(is_text[key] for is_text in found) for key in keys}
+        if self._has_written:
+            indexes = [shard.indexed for shard in self._shards.values()]
+            user_cache.tidy({column_files.location(index, key) for index in indexes for key in self._is_text})
+        if self._has_written and self._failure_to_save:
+            warn(
+                f"Cannot save columns in {user_cache.directory()!r} ({self._failure_to_save}), so they are kept in "
+                "memory, and the next run will read them again. Run `keras-dsops cache --clear`, or set "
+                "KERAS_DSOPS_CACHE to a writable directory."
+            )
 
     def _prepare_file(
         self, shard: Shard, keys: list[ColumnKey], advance: Callable[[float], None]
     ) -> dict[ColumnKey, bool]:
-        stored = {key: _is_text(column_files.load(self._directory, shard.indexed, key)) for key in keys}
+        stored = {key: _is_text(self._stored(shard, key)) for key in keys}
         if missing := [key for key in keys if stored[key] is None]:
             self._write(shard, missing, advance)
             stored |= {key: _is_text(self._mapped(shard, key)) for key in missing}
@@ -197,37 +205,44 @@ class Catalog:
         return {key: bool(is_text) for key, is_text in stored.items()}
 
     def _write(self, shard: Shard, keys: list[ColumnKey], advance: Callable[[float], None]) -> None:
+        self._has_written = True
+        try:
+            with contextlib.ExitStack() as files:
+                adders = {key: files.enter_context(column_files.writing(shard.indexed, key)) for key in keys}
+                self._extract(shard, adders, advance)
+        except OSError as error:  # If it was the records that could not be read, that fails again here.
+            parts: dict[ColumnKey, column_files.Parts] = {key: {} for key in keys}
+            self._extract(shard, {key: parts[key].__setitem__ for key in keys}, advance)
+            self._in_memory |= {(shard.path, key): parts[key] for key in keys}
+            self._failure_to_save = error.with_traceback(None)
+
+    def _extract(
+        self,
+        shard: Shard,
+        adders: Mapping[ColumnKey, Callable[[range, Values], None]],
+        advance: Callable[[float], None],
+    ) -> None:
         index = shard.indexed
-        with contextlib.ExitStack() as stack:
-            adders = [stack.enter_context(column_files.writing(self._directory, index, key)) for key in keys]
-            for stored, frames in stack.enter_context(contextlib.closing(changes.checked_blocks(index, _PART_BYTES))):
-                for key, add in zip(keys, adders, strict=True):
-                    lengths = index.lengths[stored.start : stored.stop]
+        with contextlib.closing(changes.checked_blocks(index, _PART_BYTES)) as blocks:
+            for stored, frames in blocks:
+                lengths = index.lengths[stored.start : stored.stop]
+                for key, add in adders.items():
                     add(stored, extract(key, frames, lengths, shard.survey, self.judges.get(key)))
                 advance(len(frames))
 
-    def _mapped(self, shard: Shard, key: ColumnKey) -> column_files.Parts:
-        """Users may empty the cache directory at any time."""
-        if (parts := column_files.load(self._directory, shard.indexed, key)) is None:
-            self._write(shard, [key], lambda _: None)
-            parts = column_files.load(self._directory, shard.indexed, key)
-        if parts is None:
-            raise OSError(
-                f"A column in {self._directory!r} does not read back. Set KERAS_DSOPS_CACHE to another place."
-            )
-        return parts
+    def _stored(self, shard: Shard, key: ColumnKey) -> column_files.Parts | None:
+        parts = self._in_memory.get((shard.path, key))
+        return column_files.load(shard.indexed, key) if parts is None else parts
 
-    def _check_directory(self) -> None:
-        try:
-            os.makedirs(self._directory, exist_ok=True)
-            tempfile.TemporaryFile(dir=self._directory).close()
-        except OSError as error:
-            warn(
-                f"Cannot save columns in {self._directory!r} ({error}), so the next run will read them again. "
-                "Set KERAS_DSOPS_CACHE to a writable directory."
-            )
-            self._spare_directory = tempfile.TemporaryDirectory(prefix="keras_dsops-")
-            self._directory = self._spare_directory.name
+    def _mapped(self, shard: Shard, key: ColumnKey) -> column_files.Parts:
+        """Users and other processes may empty the cache directory at any time."""
+        if (parts := self._stored(shard, key)) is None:
+            self._write(shard, [key], lambda _: None)
+            parts = self._stored(shard, key)
+        if parts is None:
+            parts = self._in_memory[shard.path, key] = {}
+            self._extract(shard, {key: parts.__setitem__}, lambda _: None)
+        return parts
 
 
 def length_key(feature: Feature) -> ColumnKey:

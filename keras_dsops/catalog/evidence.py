@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,8 +14,9 @@ from keras_dsops.catalog.shards import Shard, describe_files
 from keras_dsops.features.class_label import ClassLabel
 from keras_dsops.features.tensor import Tensor
 from keras_dsops.messages import DataError, listing
-from keras_dsops.records import framing, naming
+from keras_dsops.records import framing
 from keras_dsops.records.framing import Run
+from keras_dsops.records.shard_names import set_name
 from keras_dsops.records.survey import Survey
 from keras_dsops.schema.inference import Evidence
 from keras_dsops.schema.schema import Schema
@@ -25,8 +25,7 @@ _LOOK_BYTES = 2**15
 
 
 def schema_path(path: str) -> str:
-    directory, name = os.path.split(naming.set_name(path))
-    return storage.with_secrets_of(path, os.path.join(directory, f"_{name}.schema.json"))
+    return storage.sibling(path, f"_{set_name(storage.name_of(path))}.schema.json")
 
 
 def gather_evidence(shards: Sequence[Shard], stored: Schema | None = None) -> Evidence:

@@ -3,13 +3,14 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from keras_dsops import storage, threads
-from keras_dsops.messages import DataError, progress, warn
-from keras_dsops.records import bundles, framing, index_store, naming
+from keras_dsops.messages import progress, warn
+from keras_dsops.records import bundles, cuts, framing, index_store, naming, user_cache
 from keras_dsops.records.framing import Run
 from keras_dsops.records.index import FileIndex, IndexBuilder, edge_checksums
 from keras_dsops.records.wire import SharedSurveyor
@@ -42,8 +43,10 @@ def build_index(files: naming.Files, *, beside: bool = False) -> int:
     Returns:
         The number of records.
     """
-    found = naming.resolve(files)
+    found = naming.resolve(files, may_pool_splits=True)
     if beside:
+        for directory in dict.fromkeys(storage.parent(index_store.location(path, beside=True)) for path in found):
+            storage.check_writable(directory)
         indexes = scan_files(found, "Indexing")
         save_beside(indexes)
         for path in found:
@@ -69,7 +72,7 @@ def for_each_file(
     function: Callable[[str], _Result], files: Sequence[str], local_threads: int = 1, may_abandon: bool = True
 ) -> list[_Result]:
     """Many threads hide the latency of remote files."""
-    count = max(local_threads, _REMOTE_THREADS) if any(map(storage.is_elsewhere, files)) else local_threads
+    count = max(local_threads, _REMOTE_THREADS) if not all(map(storage.is_local, files)) else local_threads
     return threads.in_parallel(function, files, count, may_abandon)
 
 
@@ -100,10 +103,17 @@ def find_indexes(files: Sequence[str], build: bool | str) -> list[FileIndex | No
         indexes.update(zip(missing(), for_each_file(lambda path: _if_copied(beside[path]), missing()), strict=True))
     # Data that had an index in an earlier release gets one again, since its saved positions rely on that.
     if missing() and not (build is True or (build and is_quick()) or all(map(_has_outdated_index, missing()))):
-        _refuse_shrunken(missing())
+        _refuse_cut(missing())
         return [None] * len(files)
     indexes.update(_build(missing()))
     return [indexes[path] for path in files]
+
+
+def without_indexes(files: Sequence[str]) -> list[FileIndex | None]:
+    """For files that are streamed on request. An index that they have still shows whether they were cut."""
+    storage.look_up(index_store.location(path, beside=True) for path in files)
+    _refuse_cut(files)
+    return [None] * len(files)
 
 
 def _build(files: Sequence[str]) -> dict[str, FileIndex]:
@@ -123,13 +133,15 @@ def _build(files: Sequence[str]) -> dict[str, FileIndex]:
             for_each_file(functools.partial(build, must_finish=must_finish), left, scanning_threads())
     if failures:
         warn_of_unsaved_index(failures[0])
+    if built:
+        user_cache.tidy()
     return built
 
 
 def warn_of_unsaved_index(error: Exception) -> None:
     warn(
-        f"Cannot save the index in {index_store.cache_directory()!r} ({error}), so the next run will not have it. "
-        "Set KERAS_DSOPS_CACHE to a writable directory."
+        f"Cannot save the index in {user_cache.directory()!r} ({error}), so the next run will not have it. "
+        "Run `keras-dsops cache --clear`, or set KERAS_DSOPS_CACHE to a writable directory."
     )
 
 
@@ -191,38 +203,25 @@ def _if_copied(index: FileIndex | None) -> FileIndex | None:
         return None
     index = dataclasses.replace(index, stamp=stamp)
     if storage.is_in_store(index.path):  # There, it took three requests to come this far.
-        with contextlib.suppress(*index_store.FILE_ERRORS):
+        with contextlib.suppress(OSError):
             index_store.save(index, beside=False)
     return index
 
 
-def _refuse_shrunken(files: Sequence[str]) -> None:
+def _refuse_cut(files: Sequence[str]) -> None:
     """Streaming would not notice that a file has lost whole records since it was indexed."""
-
-    def check(path: str) -> None:
-        old = index_store.load(path, beside=True)
-        if old and (size := storage.stamp(path).size) < old.stamp.size:
-            raise DataError(
-                f"{path!r} is cut short: it had {old.stamp.size:,} bytes when indexed, and now has {size:,}. "
-                "Restore it; if that is intended, call `build_index(files, beside=True)`."
-            )
-
-    for_each_file(check, files)
+    for index in scan_files(list(itertools.compress(files, for_each_file(cuts.may_be_cut, files))), "Checking"):
+        if cut := cuts.find_cut(index):
+            raise dataclasses.replace(cut, lost=None).error()
+        index_store.discard(index.path)
 
 
 def keep(index: FileIndex, failures: list[Exception]) -> FileIndex:
-    """Saves a new index, unless an older one shows that the file has been cut short."""
-    if cut := index_store.find_cut(index_store.load(index.path, beside=True), index):
-        cause = f"{cut.cause}; if that is intended, call `build_index(files, beside=True)`"
-        index = dataclasses.replace(index, damage=(dataclasses.replace(cut, cause=cause),))
-    elif cut := index_store.find_cut(index_store.load(index.path, beside=False), index):
-        # The old index stays, as the only evidence.
-        if index.damage:
-            return dataclasses.replace(index, damage=(cut,))
-        warn(f"{cut} Restore it; if that is intended, call `build_index(files)`.")
-        return index
+    """Saves a new index, unless an older one shows that the file has been cut short. That stays, as the evidence."""
+    if cut := cuts.find_cut(index):
+        return dataclasses.replace(index, damage=(*cuts.inner_damage(index), cut))
     try:
         index_store.save(index, beside=False)
-    except index_store.FILE_ERRORS as error:
+    except OSError as error:
         failures.append(error)
     return index

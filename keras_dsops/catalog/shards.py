@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import hashlib
 import json
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -46,6 +45,7 @@ class Shard:
         declared_records: How many records outside metadata, such as TFDS's, says that it has.
         rows: If given, only these records are read.
         split: If given, only the records on its side are read.
+        split_key: What stands for the file when its sides are drawn.
         excluded: The sorted numbers of records that do not fit the schema, and are skipped.
         chosen: If given, a bit for each record: whether `where` and a split by groups keep it.
     """
@@ -60,6 +60,7 @@ class Shard:
     declared_records: int | None = None
     rows: range | None = None
     split: Side | None = None
+    split_key: int | str = 0
     excluded: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, np.int64))
     watch: Watch | None = None
     chosen: np.ndarray | None = None
@@ -93,7 +94,7 @@ class Shard:
 
     def _selects(self, first: int, count: int) -> np.ndarray:
         """Which records `split` and `rows` choose. Here `first` and `count` include lost ones."""
-        mask = self.split.keeps(os.path.basename(self.path), first, count) if self.split else np.ones(count, bool)
+        mask = self.split.keeps(self.split_key, first, count) if self.split else np.ones(count, bool)
         if self.rows is not None:
             mask[: max(self.rows.start - first, 0)] = mask[max(self.rows.stop - first, 0) :] = False
         return mask
@@ -179,6 +180,14 @@ def _sampled(path: str, sample_bytes: int) -> Shard:
     return Shard(path, watch.size, surveyor.survey(), size, is_whole, tuple(damage), watch=watch)
 
 
+def first_checksums(shards: Sequence[Shard]) -> dict[str, int]:
+    """By path. Unlike its name, a file's first record survives a move, a renaming and compression."""
+    known = {shard.path: shard.index.first_checksum if shard.index else None for shard in shards}
+    unknown = [path for path, checksum in known.items() if checksum is None]
+    read = dict(zip(unknown, indexing.for_each_file(framing.first_checksum, unknown), strict=True))
+    return {path: read[path] if checksum is None else checksum for path, checksum in known.items()}
+
+
 def record_bytes(shards: Sequence[Shard]) -> int:
     """The mean size of a record."""
     records = sum(shard.survey.records + shard.survey.foreign for shard in shards)
@@ -193,7 +202,7 @@ def content_facts(shards: Sequence[Shard]) -> dict[str, Any]:
     """What tells these records from others, as JSON. Moving the files changes none of it."""
     split = shards[0].split
     contents = [
-        (os.path.basename(shard.path), shard.content_mark, str(shard.rows), shard.excluded.tolist()) for shard in shards
+        (storage.name_of(shard.path), shard.content_mark, str(shard.rows), shard.excluded.tolist()) for shard in shards
     ]
     # Where records were lost decides which of the others a split or a slice takes.
     lost = [shard.losses for shard in shards if shard.is_renumbered]

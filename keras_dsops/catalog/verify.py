@@ -13,7 +13,7 @@ from keras_dsops.features.image import Image
 from keras_dsops.features.needs import needs_of_any_reader
 from keras_dsops.kernels.layouts import BYTES
 from keras_dsops.messages import progress
-from keras_dsops.records import index_store, naming
+from keras_dsops.records import cuts, naming
 from keras_dsops.records.framing import Damage
 from keras_dsops.schema.inference import Evidence
 from keras_dsops.schema.schema import features_of
@@ -41,7 +41,7 @@ def verify(files: naming.Files, *, decode: bool | Mapping[str, Any] = False) -> 
     if not isinstance(decode, bool | Mapping):
         raise TypeError(f"`decode` must be True, False or a dict of specs. Received: {decode!r}")
     found: list[Damage] = []
-    indexes = list(indexing.scan_files(naming.resolve(files), "Verifying"))
+    indexes = list(indexing.scan_files(naming.resolve(files, may_pool_splits=True), "Verifying"))
     opened = shards.open_shards([index.path for index in indexes], indexes)
     undecodable = _undecodable(opened, decode) if decode else [[]] * len(opened)
     for index, shard, values in zip(indexes, opened, undecodable, strict=True):
@@ -51,8 +51,7 @@ def verify(files: naming.Files, *, decode: bool | Mapping[str, Any] = False) -> 
             if foreign
             else [fault for _, fault in faults.misfits_in_file(shard, needs_of_any_reader(shard.survey))]
         )
-        cuts = (index_store.find_cut(index_store.load(index.path, beside=beside), index) for beside in (True, False))
-        damage = [*filter(None, cuts)][:1] or index.damage
+        damage = (*cuts.inner_damage(index), cut) if (cut := cuts.find_cut(index)) else index.damage
         found += sorted([*damage, *non_examples, *values], key=lambda fault: fault.offset)
     return found
 

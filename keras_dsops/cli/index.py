@@ -9,14 +9,14 @@ from keras_dsops import storage
 from keras_dsops.catalog.indexing import build_index
 from keras_dsops.cli.output import line
 from keras_dsops.messages import counted
-from keras_dsops.records import index_store, naming
+from keras_dsops.records import naming, user_cache
 
 
 @storage.listing_once()
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
-    files = naming.resolve(arguments.files)
+    files = naming.resolve(arguments.files, may_pool_splits=True)
     records = build_index(files, beside=arguments.beside)
-    return {"files": files, "records": records, "cache": None if arguments.beside else index_store.cache_directory()}
+    return {"files": files, "records": records, "cache": None if arguments.beside else user_cache.directory()}
 
 
 def show(result: dict[str, Any], console: Console) -> None:

@@ -68,6 +68,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     bench.add_argument("--seconds", type=_count, default=2, metavar="N", help="for each stage (default: 2)")
 
+    summary = "list the indexes and columns in the user's cache directory"
+    cache = commands.add_parser("cache", help=summary, description=summary)
+    cache.add_argument("--clear", action="store_true", help="remove them all; they are rebuilt when needed")
+    cache.add_argument("--json", action="store_true", help="print JSON, for programs")
+
     def server(name: str, summary: str, port: int) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=summary)
         command.add_argument("--port", type=_port, default=port, help=f"default: {port or 'any free one'}")

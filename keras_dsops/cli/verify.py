@@ -12,7 +12,7 @@ from keras_dsops.records import naming
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
-    files = naming.resolve(arguments.files)
+    files = naming.resolve(arguments.files, may_pool_splits=True)
     return {"files": files, "damage": [vars(fault) for fault in verify(files, decode=arguments.decode)]}
 
 

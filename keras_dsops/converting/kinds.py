@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from keras_dsops.converting.folders import has_images
 from keras_dsops.converting.parquet import has_parquet
-from keras_dsops.records import naming
+from keras_dsops.records.sidecars import starts_with_record
 
 _FILES_PROBED = 1000
 
@@ -19,7 +19,7 @@ def kind_of(entries: Sequence[str]) -> str:
     kinds = {
         "images": are_images,
         "parquet": any(map(has_parquet, candidates)),
-        "tfrecords": any(map(naming.starts_with_record, top[:_FILES_PROBED])),
+        "tfrecords": any(map(starts_with_record, top[:_FILES_PROBED])),
     }
     if len(found := [kind for kind, is_there in kinds.items() if is_there]) > 1:
         raise ValueError(

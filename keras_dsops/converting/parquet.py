@@ -2,7 +2,6 @@
 
 import collections
 import io
-import itertools
 import os
 import re
 import urllib.parse
@@ -13,6 +12,7 @@ import numpy as np
 
 from keras_dsops import storage
 from keras_dsops.converting.base import Input, is_clutter
+from keras_dsops.converting.changes import Snapshot
 from keras_dsops.messages import DataError
 from keras_dsops.writing.encoder import Encoder
 from keras_dsops.writing.rows import Table
@@ -37,47 +37,48 @@ def _is_data(name: str) -> bool:
     return not (is_clutter(name) or (name.startswith("_") and "=" not in name))
 
 
-def _files_of(entry: str) -> Iterator[str]:
+def _files_of(entry: str, depth: int = 0) -> Iterator[str]:
     """Those that a path, a directory or a glob names, without a job's markers and temporary files."""
+    if depth > storage.MAX_DEPTH:
+        raise storage.too_deep(entry)
     if storage.is_directory(entry):
         for name in filter(_is_data, storage.names_in(entry)):
-            yield from _files_of(storage.join(entry, name))
+            yield from _files_of(storage.join(entry, name), depth + 1)
     elif storage.exists(entry):
         yield entry
     else:
         for path in filter(storage.exists, storage.glob(entry)):
-            yield from _files_of(path) if all(map(_is_data, _below(_root_of([entry]), path))) else ()
+            yield from _files_of(path) if all(map(_is_data, storage.names_below(_root_of([entry]), path))) else ()
 
 
 def _root_of(entries: Sequence[str]) -> str:
     """The deepest directory that holds all that they name. A shell may have made them from one glob."""
 
     def directory_of(entry: str) -> str:
-        before_glob = entry if storage.exists(entry) else re.split(r"[*?\[]", entry)[0]
-        return storage.absolute(entry if storage.is_directory(entry) else os.path.dirname(before_glob)).rstrip("/")
+        path = storage.absolute(entry)
+        while not storage.is_directory(path) and path != storage.parent(path):
+            path = storage.parent(path)
+        return path
 
-    levels = zip(*(directory_of(entry).split("/") for entry in entries), strict=False)
-    return "/".join(names[0] for names in itertools.takewhile(lambda names: len(set(names)) == 1, levels))
-
-
-def _below(root: str, path: str) -> list[str]:
-    return storage.absolute(path).removeprefix(root).strip("/").split("/")
+    root, *others = map(directory_of, entries)
+    for directory in others:
+        while not storage.join(directory, "").startswith(storage.join(root, "")) and root != storage.parent(root):
+            root = storage.parent(root)
+    return root
 
 
 def parquet_input(entries: Sequence[str], float_dtype: str | None) -> Input:
     from keras_dsops.writing import arrow
 
     root, left_out, partitions = _root_of(entries), list[tuple[str, str]](), dict[str, dict[str, Any]]()
-    if logs := [
-        name for name in _TABLE_LOGS if storage.is_directory(storage.with_secrets_of(entries[0], f"{root}/{name}"))
-    ]:
+    if logs := [name for name in _TABLE_LOGS if storage.is_directory(storage.join(root, name))]:
         raise ValueError(
             f"{root!r} has a {logs[0]!r}, so some of its files hold rows that were deleted or replaced. Read the table "
             "with its own library, and pass that to `keras_dsops.write_tfrecords`."
         )
     for entry in entries:
         found = {path: _is_parquet(path) for path in _files_of(entry)}
-        if len(entries) > 1 and not _is_data(os.path.basename(entry)) and not any(found.values()):
+        if len(entries) > 1 and not _is_data(storage.name_of(entry)) and not any(found.values()):
             continue  # Such as `_SUCCESS`, from a shell's glob.
         if not any(found.values()):
             raise FileNotFoundError(f"No Parquet files match {entry!r}.")
@@ -94,13 +95,16 @@ def parquet_input(entries: Sequence[str], float_dtype: str | None) -> Input:
                 rows = len(next(iter(columns.values()), ()))
                 yield Table({name: _repeated(value, rows) for name, value in constants.items()} | columns, rows)
 
+    snapshot = Snapshot(list(partitions))
     encoder, length = Encoder(float_dtype), sum(_opened(path).metadata.num_rows for path in partitions)
-    return Input(list(partitions), encoder.encode(tables()), length, encoder.finish, left_out)
+    return Input(list(partitions), snapshot.guarding(encoder.encode(tables())), length, encoder.finish, left_out)
 
 
 def _partition(root: str, path: str) -> dict[str, str | None]:
     """The columns that are stored in the names of the directories below `root`, and not in the file."""
-    pairs = (map(urllib.parse.unquote, name.split("=", 1)) for name in _below(root, path)[:-1] if "=" in name)
+    pairs = (
+        map(urllib.parse.unquote, name.split("=", 1)) for name in storage.names_below(root, path)[:-1] if "=" in name
+    )
     return {name: None if value == _NULL_PARTITION else value for name, value in pairs}
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from keras_dsops.catalog import indexing
 from keras_dsops.catalog.evidence import stored_schema
 from keras_dsops.converting.base import Input
+from keras_dsops.converting.changes import Snapshot
 from keras_dsops.messages import DataError
 from keras_dsops.records import framing, naming
 from keras_dsops.records.checksums import FRAME_OVERHEAD
@@ -15,6 +16,7 @@ from keras_dsops.writing.frames import Frames
 
 def tfrecord_input(entries: Sequence[str], most_skipped: int) -> Input:
     files, left_out = naming.resolve(entries), list[tuple[str, str]]()
+    snapshot = Snapshot(files)
     schema, indexes = stored_schema(files), indexing.find_indexes(files, False)
 
     def records() -> Iterator[Frames]:
@@ -30,4 +32,4 @@ def tfrecord_input(entries: Sequence[str], most_skipped: int) -> Input:
                 left_out.append((item.path, f"record {item.record}: {item.cause}"))
 
     estimate = sum(len(index.lengths) for index in indexes if index) if all(indexes) else None
-    return Input(files, records(), None, lambda: schema, left_out, estimate)
+    return Input(files, snapshot.guarding(records()), None, lambda: schema, left_out, estimate)

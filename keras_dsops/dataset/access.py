@@ -11,10 +11,12 @@ from keras_dsops import internals
 from keras_dsops.batches.arranged import one_record_a_row
 from keras_dsops.batches.chunks import PassStart
 from keras_dsops.batches.roles import Roles, names_in
+from keras_dsops.dataset.derived import DerivedDataset
 from keras_dsops.dataset.record_dataset import RecordDataset
 from keras_dsops.decode.parser import Parser
 from keras_dsops.passes.graph import passes
 from keras_dsops.passes.positions import Positions
+from keras_dsops.passes.sides import Follower
 from keras_dsops.passes.traits import Traits
 from keras_dsops.plan.window import Share
 from keras_dsops.schema.schema import Schema
@@ -32,6 +34,12 @@ def traits_of(dataset: RecordDataset) -> Traits:
 
 def positions_of(dataset: RecordDataset) -> Positions:
     return _checked(dataset)._positions
+
+
+def follow_sides(follower: Follower, dataset: tf.data.Dataset) -> None:
+    """Has the follower rebuilt whenever the dataset is."""
+    if isinstance(dataset, DerivedDataset):
+        dataset._add_follower(follower)
 
 
 def roles_of(dataset: RecordDataset) -> Roles:

@@ -12,6 +12,7 @@ from keras_dsops.keras_support import checks, undistributed
 from keras_dsops.ops.common import variant_of
 from keras_dsops.ops.multi_device import HOST
 from keras_dsops.passes.iterator import ArrayIterator, PlainIterator
+from keras_dsops.passes.sides import Follower
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +48,15 @@ class DerivedDataset(internals.VariantDataset):
     def __init__(self, batches: tf.data.Dataset, origin: Any = None, calls: tuple[MethodCall, ...] = ()) -> None:
         self._origin, self._calls = origin, calls
         super().__init__(variant_of(batches), batches.element_spec, [batches])
+        if origin is not None:
+            self._add_follower(self)
+
+    def _add_follower(self, follower: Follower) -> None:
+        for sides in (self if self._origin is None else self._origin)._recipe.sides:
+            sides.add(follower)
+
+    def _rebuild(self) -> None:
+        self.__dict__.update(vars(after_calls(self._origin, self._calls)))
 
     cache = _remembered("cache")
     filter = _remembered("filter")

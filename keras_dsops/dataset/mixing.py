@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import math
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
@@ -44,6 +45,15 @@ def mix(datasets: Iterable[RecordDataset], weights: Iterable[float], *, steps: i
     given, shares = _checked_datasets(datasets), _checked_weights(weights)
     if len(shares) != len(given):
         raise ValueError(f"`weights` needs a number for each of the {len(given)} datasets. Received: {len(shares)}")
+    cursors = [dataset._cursor for dataset in given]
+    cursor = Cursor(hashing.derive(*(each.seed for each in cursors)), all(each.is_seeded for each in cursors))
+    remake = functools.partial(_mixture, given, shares, steps)
+    mixed = RecordDataset(remake(), cursor, remake)
+    mixed.class_names = next((dataset.class_names for dataset in given if dataset.class_names), None)
+    return mixed
+
+
+def _mixture(given: Sequence[RecordDataset], shares: Sequence[float], steps: int | None) -> Mixture:
     indexed = [dataset._indexed("`mix`") for dataset in given]
     for number, dataset in enumerate(indexed):
         _check_match(indexed[0], dataset, number)
@@ -59,12 +69,8 @@ def mix(datasets: Iterable[RecordDataset], weights: Iterable[float], *, steps: i
 
     fields: dict[str, Any] = vars(_unshared(first)) | {"plan": plan, "sample": None, "twin": None}
     fields["skipped"] = [fault for member in members for fault in member.skipped]
-    recipe = Mixture(**{field.name: fields[field.name] for field in dataclasses.fields(Recipe)}, members=members)
-    cursors = [dataset._cursor for dataset in given]
-    cursor = Cursor(hashing.derive(*(each.seed for each in cursors)), all(each.is_seeded for each in cursors))
-    mixed = RecordDataset(recipe, cursor)
-    mixed.class_names = next((dataset.class_names for dataset in given if dataset.class_names), None)
-    return mixed
+    fields["sides"] = list(dict.fromkeys(sides for member in members for sides in member.sides))
+    return Mixture(**{field.name: fields[field.name] for field in dataclasses.fields(Recipe)}, members=members)
 
 
 def _checked_datasets(datasets: Any) -> list[RecordDataset]:

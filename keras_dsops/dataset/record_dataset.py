@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import keras
@@ -37,16 +38,37 @@ _Layer = TypeVar("_Layer")
 class RecordDataset(DerivedDataset):
     """The `tf.data.Dataset` that `parsed_tfrecords` and `mix` return. Each pass over it is the next epoch."""
 
-    def __init__(self, recipe: Recipe, cursor: Cursor) -> None:
-        self._recipe, self._cursor = recipe, cursor
-        self._positions = Positions(recipe, cursor)
+    def __init__(self, recipe: Recipe, cursor: Cursor, remake: Callable[[], Recipe] | None = None) -> None:
+        """`remake` gives the recipe again, once a position has switched the sides of a split."""
+        self._cursor, self._positions = cursor, Positions(recipe, cursor)
+        self._build(recipe)
+        self.class_names = list(self._traits.class_names or ()) or None
+        if remake and recipe.sides:
+            self._remake = remake
+            self._add_follower(self)
+
+    def _build(self, recipe: Recipe) -> None:
+        self._recipe, cursor = recipe, self._cursor
         self._unpadded: RecordDataset | None = None
         self._indexed_twin: RecordDataset | None = None
         needs_agreement = undistributed.is_sharded_by_keras() and recipe.plan.batching.shuffle and not cursor.is_seeded
-        check = _refuse_unagreed_order if needs_agreement else None
+        versions = [sides.version for sides in recipe.sides]
+
+        def check(cursor: Cursor) -> None:
+            if versions != [sides.version for sides in recipe.sides]:
+                raise ValueError(
+                    "A saved position has changed the sides of the validation split since this dataset or iterator "
+                    "was made from it. Call `set_position`, or make the `Resume`, first."
+                )
+            if needs_agreement:
+                _refuse_unagreed_order(cursor)
+
         super().__init__(passes(cursor, recipe.one_pass, recipe.plan.steps, check))
         self._traits = Traits.of(recipe)  # Tracing has shown whether `transform` is random.
-        self.class_names = list(self._traits.class_names or ()) or None
+
+    def _rebuild(self) -> None:
+        self._build(self._remake())
+        self._positions.follow(self._recipe)
 
     @property
     def schema(self) -> Schema:

@@ -31,6 +31,7 @@ from keras_dsops.messages import DataError, check_choice, check_int, listing, wa
 from keras_dsops.options import Bucket, Pack, Service, Skip, Split, Tuning, names_of_lists, window_bytes
 from keras_dsops.passes.cursor import Cursor
 from keras_dsops.passes.recipe import Recipe, plan_for
+from keras_dsops.passes.sides import Sides
 from keras_dsops.plan.epoch import EpochPlan
 from keras_dsops.plan.window import Batching
 from keras_dsops.schema.alignment import check_pictures
@@ -39,6 +40,7 @@ from keras_dsops.schema.inference import Evidence
 from keras_dsops.schema.list_targets import check_targets
 from keras_dsops.schema.schema import Schema, features_of, record_needs, required_by
 from keras_dsops.schema.targets import may_fill_unasked
+from keras_dsops.sources.cached import Selection
 from keras_dsops.sources.choice import SourceOptions
 
 MAX_BATCH_SIZE = 2**26
@@ -144,22 +146,26 @@ class Request:
         return SourceOptions(index, self.cache, service, self.tuning or Tuning(), skip, reads_columns)
 
     def datasets(self, open_shards: Callable[[SourceOptions], Sequence[Shard]], stored: Schema | None = None) -> Any:
-        recipe_of = self._recipes(open_shards(self.source_options), stored)
+        sides = Sides()
+        recipe_of = self._recipes(open_shards(self.source_options), stored, sides)
         seed = random.randrange(2**31) if self.seed is None else int(self.seed)
 
         def twin(subset: str | None, shuffle: bool, index: bool) -> Recipe:
             tuning = dataclasses.replace(self.source_options.tuning, reader="fast")
             other = dataclasses.replace(self, index=index, cache=False, service=None, tuning=tuning)
             with storage.listing_once():
-                return other._recipes(open_shards(other.source_options), stored)(subset, shuffle)
+                return other._recipes(open_shards(other.source_options), stored, sides)(subset, shuffle)
+
+        def with_twin(subset: str | None, shuffle: bool) -> Recipe:
+            recipe = recipe_of(subset, shuffle)
+            if self.source_options.reads_columns or self.index is False:
+                return recipe
+            other = functools.partial(twin, subset, shuffle, not recipe.source.can_seek)
+            return dataclasses.replace(recipe, twin=other)
 
         def dataset(subset: str | None, shuffle: bool) -> RecordDataset:
-            recipe = recipe_of(subset, shuffle)
-            if not (self.source_options.reads_columns or self.index is False):
-                recipe = dataclasses.replace(
-                    recipe, twin=functools.partial(twin, subset, shuffle, not recipe.source.can_seek)
-                )
-            built = RecordDataset(recipe, Cursor(seed, self.seed is not None))
+            remake = functools.partial(with_twin, subset, shuffle)
+            built = RecordDataset(recipe := remake(), Cursor(seed, self.seed is not None), remake)
             if recipe.transform and recipe.transform.is_random:
                 _warn_of_unwanted_randomness(recipe.training)
             return built
@@ -178,7 +184,9 @@ class Request:
             return dataset("training", self.shuffle), dataset("validation", False)
         return dataset(self.subset, self.shuffle)
 
-    def _recipes(self, shards: Sequence[Shard], stored: Schema | None) -> Callable[[str | None, bool], Recipe]:
+    def _recipes(
+        self, shards: Sequence[Shard], stored: Schema | None, sides: Sides
+    ) -> Callable[[str | None, bool], Recipe]:
         """Checks the shards, and gives a function from a subset and whether to shuffle it to a recipe."""
         options = self.source_options
         faults.refuse_unreadable(shards, options.skip)
@@ -200,7 +208,7 @@ class Request:
             shards = without_undecodable(catalog, skipped, features_of(schema), shards) if options.skip else shards
 
         def recipe(subset: str | None, shuffle: bool) -> Recipe:
-            part, sample, training = chooser.side(shards, subset), None, self._is_training(subset)
+            part, sample, training = chooser.side(shards, subset, sides.are_by_name), None, self._is_training(subset)
             _refuse_empty(part, subset)
             if training:
                 part, sample = chooser.sampled(part)
@@ -209,7 +217,8 @@ class Request:
             _refuse_no_batch(sample.rows if sample else _records_up_to(batching.batch_size, part), batching)
             check_pictures(schema, bool(training), self.cache is not False)
             parser = Parser(schema, bool(training), never_empty, self.cache is not False)
-            source = options.source(part, parser, assumptions)
+            selection = Selection([shard.chosen for shard in shards], repr(self.split), subset)
+            source = options.source(part, parser, assumptions, selection)
             plan = plan_for(source, batching, sample)
             if training and isinstance(self.label, str) and isinstance(plan, EpochPlan):
                 warn_of_unmixed_classes(catalog, self.label, part, plan)
@@ -217,9 +226,10 @@ class Request:
                 plan = arranger.applied_to(plan)
                 _refuse_no_batch(plan.rows, batching)
             stages = self._augment_and_transform(parser, roles, training)
-            return Recipe(
+            built = Recipe(
                 source, plan, sample, catalog, skipped.faults, parser, roles, training, *stages, options.tuning
             )
+            return dataclasses.replace(built, sides=[sides]) if chooser.has_new_sides else built
 
         return recipe
 

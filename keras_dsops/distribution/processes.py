@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_dsops.batches.elements import named_parts
-from keras_dsops.dataset.access import positions_of, traits_of
+from keras_dsops.dataset.access import follow_sides, positions_of, traits_of
 from keras_dsops.dataset.derived import MethodCall
 from keras_dsops.dataset.record_dataset import RecordDataset
 from keras_dsops.distribution import process_steps
@@ -40,6 +40,9 @@ class ProcessDataset(SizedDataset, SharedInput):
     read: Share
     cursor: Cursor
     calls: tuple[MethodCall, ...] = ()
+
+    def __post_init__(self) -> None:
+        follow_sides(self, self.origin)
 
     @classmethod
     def of(cls, dataset: RecordDataset, shares: ProcessShares, cursor: Cursor) -> "ProcessDataset":

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from keras_dsops import internals
 from keras_dsops.batches.weights import zero_weights
+from keras_dsops.dataset.access import follow_sides
 from keras_dsops.dataset.derived import MethodCall
 from keras_dsops.distribution.model import Step, prepare_model
 from keras_dsops.distribution.sized import SizedDataset
@@ -51,6 +52,7 @@ class DistributedDataset(SizedDataset, GuardedInput):
         self.origin, self.calls = origin, calls
         self._by_replica: dict[bool, tf.data.Dataset] = {}
         self._is_for_model = False
+        follow_sides(self, origin)
 
     def __repr__(self) -> str:
         # Keras quotes this when it rejects the dataset.

@@ -68,6 +68,10 @@ class SizedDataset:
         """Distributes another form of the same data in the same way."""
         raise NotImplementedError
 
+    def _rebuild(self) -> None:
+        with tf.device(HOST):
+            self.__dict__.update(vars(after_calls(self._again(self.origin), self.calls)))
+
     def __len__(self) -> int:
         with tf.device(HOST):
             return len(self.sized)

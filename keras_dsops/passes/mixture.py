@@ -14,6 +14,7 @@ from keras_dsops.batches.roles import Selector
 from keras_dsops.catalog.shards import FACTS_OF_RECORDS, digest
 from keras_dsops.options import parallel_calls
 from keras_dsops.passes.recipe import Recipe
+from keras_dsops.passes.sides import fact_of
 from keras_dsops.plan.epoch import EpochPlan
 from keras_dsops.plan.mixing import MixPlan, PortionPlan
 from keras_dsops.schema.schema import features_of
@@ -66,6 +67,7 @@ class Mixture(Recipe):
         each = [member.facts() for member in self.members]
         return {
             **{name: digest([facts[name] for facts in each]) for name in FACTS_OF_RECORDS},
+            "sides": fact_of(self.sides),
             "sample": None,
             "records": self.num_records,
             "weights": self.plan.weights.round(12).tolist(),

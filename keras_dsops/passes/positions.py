@@ -3,13 +3,14 @@
 from typing import Any
 
 from keras_dsops.messages import check_int, differences, warn
+from keras_dsops.passes import sides
 from keras_dsops.passes.cursor import Cursor
 from keras_dsops.passes.recipe import Recipe
 
 VERSION = 1
 
 # A position leaves them out if they are `None`.
-_OPTIONAL_FACTS = dict.fromkeys(("chosen_records", "sample", "batching"))
+_OPTIONAL_FACTS = dict.fromkeys(("chosen_records", "sides", "sample", "batching"))
 
 
 class Positions:
@@ -21,6 +22,18 @@ class Positions:
 
     def __init__(self, recipe: Recipe, cursor: Cursor) -> None:
         self._recipe, self._ordering, self.cursor = recipe, recipe, cursor
+
+    def follow(self, recipe: Recipe) -> None:
+        """For a dataset that was rebuilt."""
+        self._recipe = self._ordering = recipe
+
+    @property
+    def has_sides(self) -> bool:
+        return bool(self._recipe.sides)
+
+    def take_sides_of(self, position: dict[str, Any]) -> None:
+        for each in self._recipe.sides:
+            each.switch(sides.version_in(position["data"]))
 
     @property
     def facts(self) -> dict[str, Any]:
@@ -79,6 +92,10 @@ class Positions:
             raise ValueError(f"`position` must be a value from `get_position`. Received: {position!r}")
         if position["version"] != VERSION:
             raise ValueError(f"The position has version {position['version']!r}, not {VERSION}. Upgrade keras_dsops.")
+        with sides.switched(self._recipe.sides, sides.version_in(position["data"])):
+            self._seek(position)
+
+    def _seek(self, position: dict[str, Any]) -> None:
         seed, steps = check_int("seed", position["seed"], -(2**63), 2**64 - 1), self._recipe.plan.steps
         ordering = self._recipe if position["data"].get("indexed", True) else self._streamed_twin()
         current = ordering.facts() | {"seed": self.cursor.seed if self.cursor.is_seeded else seed}

@@ -19,6 +19,7 @@ from keras_dsops.decode.parser import Parser
 from keras_dsops.features.image import ImageFeature
 from keras_dsops.messages import listing, printable
 from keras_dsops.options import Tuning
+from keras_dsops.passes.sides import Sides, fact_of
 from keras_dsops.plan.mixing import PortionPlan
 from keras_dsops.plan.packing import Packing
 from keras_dsops.plan.sampling import Sample
@@ -44,6 +45,7 @@ class Recipe:
         training: Whether the data is trained on; `None` if nothing says.
         twin: Makes the recipe of the same call with the files streamed if they are indexed, and indexed if they are
             streamed. `None` if the call allows only one of the two.
+        sides: Those of its validation splits that a position can switch.
         share: The rows of each batch that this process reads.
         feeds_model, drops_fillers: As in `Assembly`.
     """
@@ -60,6 +62,7 @@ class Recipe:
     transform: Transform | None
     tuning: Tuning
     twin: Callable[[], "Recipe"] | None = None
+    sides: Sequence[Sides] = ()
     share: Share = WHOLE
     feeds_model: bool = True
     drops_fillers: bool = False
@@ -94,6 +97,7 @@ class Recipe:
         """All but the seed that decides which values each batch holds."""
         return {
             **self.source.facts(),
+            "sides": fact_of(self.sides),
             "sample": self.sample and digest([self.sample.strata, self.sample.means.round(6)]),
             "batching": self.plan.arranger and self.plan.arranger.facts(),
             "features": digest([canonical(self.parser.schema), vars(self.roles)]),

@@ -1,4 +1,4 @@
-"""The sides of a validation split. Users compare runs by them, so they never change."""
+"""The sides of a validation split. Users compare runs by them, and saved positions rely on them."""
 
 import dataclasses
 
@@ -24,8 +24,8 @@ class FractionSide:
     def keeps_groups(self, keys: np.ndarray) -> np.ndarray:
         return (_lots(keys) < self.fraction) == (self.subset == "validation")
 
-    def keeps(self, file_name: str, first: int, count: int) -> np.ndarray:
-        seed = hashing.derive("split", file_name)
+    def keeps(self, file_key: int | str, first: int, count: int) -> np.ndarray:
+        seed = hashing.derive("split", file_key)
         # The smaller part is the one drawn. Stretches start at a random phase, which is fair to tiny files.
         share = min(self.fraction, 1 - self.fraction)
         start = first + seed % 2**20
@@ -52,13 +52,13 @@ class FoldSide:
     def keeps_groups(self, keys: np.ndarray) -> np.ndarray:
         return ((_lots(keys) * self.folds).astype(np.int64) == self.fold) == (self.subset == "validation")
 
-    def keeps(self, file_name: str, first: int, count: int) -> np.ndarray:
+    def keeps(self, file_key: int | str, first: int, count: int) -> np.ndarray:
         numbers = np.arange(first, first + count)
-        turns = hashing.uniform(hashing.derive("folds", file_name), numbers // self.folds) * self.folds
+        turns = hashing.uniform(hashing.derive("folds", file_key), numbers // self.folds) * self.folds
         return ((numbers + turns.astype(np.int64)) % self.folds == self.fold) == (self.subset == "validation")
 
 
-# `keeps` goes by a file's name and the numbers of its records, and `keeps_groups` by a 64-bit key for each record.
+# `keeps` goes by a file's key and the numbers of its records, and `keeps_groups` by a 64-bit key for each record.
 Side = FractionSide | FoldSide
 
 

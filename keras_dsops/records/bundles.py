@@ -5,12 +5,12 @@ A copy is used only while its stamp is the shard's. So a bundle that is outdated
 
 import collections
 import json
-import os
 from collections.abc import Iterable, Sequence
 
 from keras_dsops import storage
+from keras_dsops.json_text import parse_json
 from keras_dsops.records.index import FileIndex
-from keras_dsops.records.naming import SIDECAR_DIRECTORY
+from keras_dsops.records.sidecars import SIDECAR_DIRECTORY
 
 VERSION = 1
 
@@ -20,7 +20,7 @@ def load(paths: Sequence[str]) -> dict[str, FileIndex | None]:
     found: dict[str, FileIndex | None] = {}
     for directory, members in _crowded_directories(paths).items():
         stored = _read(directory)
-        found |= {path: FileIndex.from_bytes(path, stored.get(os.path.basename(path), b"")) for path in members}
+        found |= {path: FileIndex.from_bytes(path, stored.get(storage.name_of(path), b"")) for path in members}
     return found
 
 
@@ -30,7 +30,7 @@ def save(indexes: Sequence[FileIndex]) -> None:
     for directory, members in _crowded_directories(by_path).items():
         present = set(storage.names_in(directory))
         stored = {name: data for name, data in _read(directory).items() if name in present}
-        stored |= {os.path.basename(path): by_path[path].to_bytes() for path in members}
+        stored |= {storage.name_of(path): by_path[path].to_bytes() for path in members}
         header = {"version": VERSION, "sizes": {name: len(data) for name, data in stored.items()}}
         with storage.replacing(_location(directory)) as file:
             file.writelines([json.dumps(header).encode(), b"\n", *stored.values()])
@@ -50,7 +50,7 @@ def _crowded_directories(paths: Iterable[str]) -> dict[str, list[str]]:
 def _read(directory: str) -> dict[str, bytes]:
     try:
         line, _, data = storage.read_file(_location(directory)).partition(b"\n")
-        header = json.loads(line)
+        header = parse_json(line)
     except (FileNotFoundError, PermissionError, ValueError):
         return {}
     stored, start = {}, 0

@@ -6,20 +6,19 @@ The file is each part's arrays, a line of JSON that says where they lie, the len
 import contextlib
 import hashlib
 import json
-import os
 import struct
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from keras_dsops import storage
-from keras_dsops.records import checksums, index_store
+from keras_dsops.json_text import parse_json
+from keras_dsops.records import checksums, user_cache
 from keras_dsops.records.extraction import ColumnKey
 from keras_dsops.records.index import FileIndex
 from keras_dsops.records.values import Strings, Values
 
-VERSION = 1
+VERSION = 2
 
 _WORD = struct.Struct("<I")
 _ALIGNMENT = 8
@@ -27,31 +26,27 @@ _ALIGNMENT = 8
 Parts = dict[range, Values]  # By the numbers of their records.
 
 
-def default_directory() -> str:
-    return os.path.join(index_store.cache_directory(), "columns")
-
-
-def _location(directory: str, index: FileIndex, key: ColumnKey) -> str:
-    return os.path.join(directory, hashlib.sha256(json.dumps([index.path, key]).encode()).hexdigest()[:40] + ".column")
-
-
-def _identity(index: FileIndex) -> list[Any]:
+def location(index: FileIndex, key: ColumnKey) -> str:
     """The marks hold checksums of all of the file's records."""
-    return [VERSION, hashlib.sha256(index.marks.tobytes()).hexdigest()]
+    contents, column = (
+        hashlib.sha256(data).hexdigest()[:16] for data in (index.marks.tobytes(), json.dumps(key).encode())
+    )
+    return user_cache.location(user_cache.COLUMNS, index.path, f"-{contents}-{column}.column")
 
 
-def load(directory: str, index: FileIndex, key: ColumnKey) -> Parts | None:
-    """`None` if it is absent, damaged, or of other records or another version."""
+def load(index: FileIndex, key: ColumnKey) -> Parts | None:
+    """`None` if it is absent, damaged or of another version."""
     try:
-        data = np.asarray(np.memmap(_location(directory, index, key), np.uint8, "r"))
+        data = np.asarray(np.memmap(path := location(index, key), np.uint8, "r"))
     except (OSError, ValueError):
         return None
     end = len(data) - 2 * _WORD.size
     if end < 0 or data[-_WORD.size :].tobytes() != _WORD.pack(checksums.crc(data[: -_WORD.size])):
         return None
-    identity, *parts = json.loads(data[end - _WORD.unpack_from(data.data, end)[0] : end].tobytes())
-    if identity != _identity(index):
+    version, *parts = parse_json(data[end - _WORD.unpack_from(data.data, end)[0] : end].tobytes())
+    if version != VERSION:
         return None
+    user_cache.mark_as_used(path)
 
     def values(is_text: bool, places: list[Any]) -> Values:
         counts, items, *strings = (data[begin:end].view(dtype) for begin, end, dtype in places)
@@ -61,10 +56,10 @@ def load(directory: str, index: FileIndex, key: ColumnKey) -> Parts | None:
 
 
 @contextlib.contextmanager
-def writing(directory: str, index: FileIndex, key: ColumnKey) -> Iterator[Callable[[range, Values], None]]:
+def writing(index: FileIndex, key: ColumnKey) -> Iterator[Callable[[range, Values], None]]:
     """Yields a function that adds a part. The file appears only when it is whole."""
-    footer, size, crc = [_identity(index)], 0, 0
-    with storage.replacing(_location(directory, index, key)) as file:
+    footer, size, crc = list[Any]([VERSION]), 0, 0
+    with user_cache.writing(location(index, key), index.path) as file:
 
         def write(data: bytes) -> None:
             nonlocal size, crc

@@ -271,3 +271,16 @@ def first_header(path: str) -> bytes | None:
         except storage.InflateError:
             return None
         return None if len(head) < HEADER_BYTES and getattr(stream, "is_cut", False) else head
+
+
+def first_checksum(path: str) -> int:
+    """The checksum that the file stores for its first record, even if that is damaged; 0 if it has no record."""
+    with contextlib.closing(scan(path, _CAUTIOUS_BYTES)) as items:
+        first = next(items, None)
+        if isinstance(first, Run):
+            end = int(first.lengths[0]) + FRAME_OVERHEAD
+            return int.from_bytes(first.data[end - 4 : end].tobytes(), "little")
+        if (second := next(items, None)) is None or second.offset < FRAME_OVERHEAD:
+            return 0
+    with contextlib.closing(storage.open_stream(path, detect_compression(path), RUN_BYTES)) as stream:
+        return int.from_bytes(stream.read(second.offset)[-4:], "little")

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from keras_dsops import storage
+from keras_dsops.json_text import parse_json
 from keras_dsops.records import checksums, framing
 from keras_dsops.records.framing import Damage, Run
 from keras_dsops.storage import EDGE_BYTES
@@ -29,6 +30,7 @@ class FileIndex:
     marks: np.ndarray
     damage: tuple[Damage, ...]
     contents: Any  # The survey as JSON; `None` in an index of the first version, which only tells what the file held.
+    first_checksum: int | None = None  # As `framing.first_checksum` gives it, if the first record is sound.
 
     def to_bytes(self) -> bytes:
         header = {
@@ -40,6 +42,7 @@ class FileIndex:
             "length_type": self.lengths.dtype.str,
             "damage": [dataclasses.astuple(damage)[1:] for damage in self.damage],
             "contents": self.contents,
+            "first_checksum": self.first_checksum,
         }
         return checksums.frame(json.dumps(header).encode() + b"\n" + self.marks.tobytes() + self.lengths.tobytes())
 
@@ -49,7 +52,7 @@ class FileIndex:
         if not checksums.has_sound_payload(data):
             return None
         line, _, arrays = data[checksums.HEADER_BYTES : -4].partition(b"\n")
-        header = json.loads(line)
+        header = parse_json(line)
         if header["version"] not in (VERSION, _FIRST_VERSION):
             return None
         marks = np.frombuffer(arrays, MARK, header["marks"])
@@ -62,6 +65,7 @@ class FileIndex:
             marks,
             tuple(Damage(path, *fields) for fields in header["damage"]),
             header["contents"] if header["version"] == VERSION else None,
+            header.get("first_checksum"),
         )
 
 
@@ -91,6 +95,7 @@ class IndexBuilder:
         self._run_offset = 0
         self._lengths = [np.zeros(0, np.uint8)]
         self._damage: list[Damage] = []
+        self._first_checksum: int | None = None
 
     def add(self, item: Run | Damage) -> None:
         """For a scan with runs of the usual size."""
@@ -119,6 +124,8 @@ class IndexBuilder:
         """Takes in these records of the run."""
         _, offset, value = self._end
         origin, spacing = self._run_offset, self._spacing
+        if not run.offset:
+            self._first_checksum = int.from_bytes(run.data[ends[0] - 4 : ends[0]].tobytes(), "little")
         # A record gets a mark if it is the first to end at or beyond a multiple of the spacing.
         multiples = np.arange(origin + ((offset - origin) // spacing + 1) * spacing, ends[stop - 1] + 1, spacing)
         for record in dict.fromkeys(np.searchsorted(ends, multiples).tolist()):
@@ -157,4 +164,5 @@ class IndexBuilder:
             np.array(self._marks, MARK),
             tuple(self._damage),
             contents,
+            self._first_checksum,
         )

@@ -1,13 +1,16 @@
 """Tells the splits of a data set apart, by the names of their directories and files."""
 
-import os
 import re
 from collections.abc import Sequence
 
 from keras_dsops import storage
-from keras_dsops.records import naming
+from keras_dsops.records.journals import UNFINISHED_SUFFIX
+from keras_dsops.records.shard_names import set_name, set_path
+from keras_dsops.records.sidecars import is_hidden_directory, is_sidecar
 
-_TRAINING, _HELD_OUT = "train|training|trainval", "val|valid|validation|dev|eval|evaluation|test|testing|holdout"
+_TRAINING, _VALIDATION = "train|training|trainval", "val|valid|validation|dev|eval|evaluation"
+_TEST = "test|testing|holdout"
+_HELD_OUT = f"{_VALIDATION}|{_TEST}"
 _WORDS = f"{_TRAINING}|{_HELD_OUT}|unsupervised"
 _SPLIT_IN_NAME = re.compile(rf"(?:^|[-_.])({_WORDS})\d*(?=$|[-_.])", re.IGNORECASE)
 _MOST_LEVELS = 4
@@ -26,7 +29,8 @@ def is_held_out(name: str) -> bool:
 
 
 def _has_word(name: str, words: str) -> bool:
-    return not set(words.split("|")).isdisjoint(re.findall("[a-z]+", name.lower()))
+    own = re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
+    return any(re.fullmatch(f"({words})(set|data)?", word, re.IGNORECASE) for word in own)
 
 
 def is_from_tfds(directory: str) -> bool:
@@ -36,14 +40,22 @@ def is_from_tfds(directory: str) -> bool:
         return False
 
 
+def describe_pooling(directory: str, files: Sequence[str]) -> str | None:
+    """Says so if the names of these files below the directory are those of different splits."""
+    examples: dict[object, str] = {}
+    paths = {set_path(path): "/".join(storage.names_below(directory, path)) for path in reversed(files)}
+    is_tfds = len(paths) > 1 and is_from_tfds(directory)  # There, a split may have any name.
+    for own, name in reversed(paths.items()):
+        if any(kinds := tuple(_has_word(name, words) for words in (_TRAINING, _VALIDATION, _TEST))) or is_tfds:
+            examples.setdefault(own if is_tfds else kinds, name)
+    names = sorted(examples.values())
+    return f"{directory!r} holds several splits, such as {names[0]!r} and {names[-1]!r}." if len(names) > 1 else None
+
+
 def pooled_splits(entries: Sequence[str], files: Sequence[str]) -> str | None:
-    """Says so if one directory was named, and its files are for training and for testing."""
-    if len(entries) > 1 or not storage.is_directory(directory := storage.absolute(storage.normalise(entries[0]))):
-        return None
-    names = [path.removeprefix(directory).lstrip("/") for path in files]
-    training = next((name for name in names if is_training_split(name) and not is_held_out(name)), None)
-    held_out = next((name for name in names if is_held_out(name) and not is_training_split(name)), None)
-    return training and held_out and f"{entries[0]!r} holds several splits, such as {training!r} and {held_out!r}."
+    """The same, if one directory was named."""
+    is_directory = len(entries) == 1 and storage.is_directory(directory := storage.normalise(entries[0]))
+    return describe_pooling(directory, files) if is_directory else None
 
 
 def splits_in(directory: str, level: int = 0) -> dict[str, tuple[str | list[str], list[str]]]:
@@ -51,12 +63,14 @@ def splits_in(directory: str, level: int = 0) -> dict[str, tuple[str | list[str]
     paths = [storage.join(directory, name) for name in storage.names_in(directory)]
     storage.look_up(paths)
     inner = list(filter(storage.is_directory, paths))
-    found = _by_name(directory, [path for path in paths if path not in inner and not naming.is_sidecar(path)])
+    found = _by_name(directory, [path for path in paths if path not in inner and not is_sidecar(path)])
     for path in inner if level < _MOST_LEVELS else ():
-        own = os.path.basename(path)
-        if not own.startswith((".", "_")) and not own.endswith(naming.UNFINISHED_SUFFIX):
+        own = storage.name_of(path)
+        if not (is_hidden_directory(own) or own.endswith(UNFINISHED_SUFFIX)):
             for name, split in splits_in(path, level + 1).items():
                 found[f"{own}/{name}" if name or own in found else own] = split
+    if len(found) > 1 and found.get("", [None])[0] == directory:
+        found[""] = storage.join(directory, "*"), found[""][1]
     return found
 
 
@@ -64,7 +78,7 @@ def _by_name(directory: str, files: list[str]) -> dict[str, tuple[str | list[str
     is_tfds = is_from_tfds(directory)
     groups: dict[str, list[str]] = {}
     for path in files:
-        name = os.path.basename(naming.set_name(path))
+        name = set_name(storage.name_of(path))
         words = _SPLIT_IN_NAME.findall(name)
         groups.setdefault(name.partition("-")[2] if is_tfds else words[-1] if words else "", []).append(path)
     if len(groups) < 2:
@@ -73,8 +87,8 @@ def _by_name(directory: str, files: list[str]) -> dict[str, tuple[str | list[str
 
 
 def _shortest_name(own: list[str], every: list[str]) -> str | list[str]:
-    start = naming.set_name(own[0])
+    start = set_path(own[0])
     is_exact = own == [path for path in every if path.startswith(start)] and not re.search(
-        r"[*?[]", os.path.basename(start)
+        r"[*?[]", storage.name_of(start)
     )
     return own[0] if len(own) == 1 else f"{start}*" if is_exact else own

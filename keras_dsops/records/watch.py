@@ -49,7 +49,7 @@ class Watch:
         with self._lock:
             try:
                 stamp = storage.stamp(self.path)
-            except storage.MISSING:
+            except FileNotFoundError:
                 raise self.changed("it is gone") from None
             if stamp == self.stamp:
                 return
@@ -100,7 +100,7 @@ class _WatchedFile:
     def readinto(self, room: np.ndarray) -> int:
         try:
             data = room[: storage.fill(self._file, room)]
-        except storage.MISSING:
+        except FileNotFoundError:
             raise self._watch.changed("it is gone") from None
         is_at_end = len(data) < len(room)
         # A stamp costs a remote file a request. So there it waits for the end, if no checksum covers that.

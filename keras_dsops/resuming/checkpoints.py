@@ -14,6 +14,7 @@ import keras
 import numpy as np
 
 from keras_dsops import storage
+from keras_dsops.json_text import parse_json
 from keras_dsops.messages import warn
 
 VERSION = 2
@@ -21,8 +22,9 @@ VERSION = 2
 _NAME = re.compile(r"checkpoint-([0-9]{8}|[1-9][0-9]{8,})\.npz")
 _PARTIAL_NAME = re.compile(r"\.resume-[0-9a-f]{32}\.partial")
 # Every version is a zip archive that begins with `state.npy`, whose JSON begins with these two keys.
-_START = re.compile(rb'PK.{28}state\.npy.*\{"version": \d+, "position": \{', re.DOTALL)
+_START = re.compile(rb'PK.{28}state\.npy.*?\{"version": \d+, "position": \{', re.DOTALL)
 _START_BYTES = 512
+_POSITION_BYTES = 2**20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,14 +66,13 @@ class CheckpointDirectory:
         # What a kill in the middle of a save left.
         for name in filter(_PARTIAL_NAME.fullmatch, storage.names_in(self._directory)):
             storage.remove(storage.join(self._directory, name))
-        with self._partial_file() as trial, storage.open_file(trial, "wb", known_as=self._directory) as file:
-            file.write(b"trial")
+        storage.check_writable(self._directory)
 
     def save(self, state: dict[str, Any], values: dict[str, list[np.ndarray]]) -> None:
         """Keeps the new checkpoint, and the last whole one before it."""
         number = 1 + max((number for number, _ in self._numbered()), default=0)
         path = storage.join(self._directory, f"checkpoint-{number:08d}.npz")
-        if storage.appears_whole(path):
+        if storage.is_in_bucket(path):
             with storage.open_file(path, "wb") as file:
                 _write(file, state, values)
         else:
@@ -87,7 +88,7 @@ class CheckpointDirectory:
                 _write(file, state, values)
                 if storage.is_local(path):
                     storage.sync(file, known_as=path)
-            storage.move(partial, path, overwrite=False)
+            storage.move(partial, path)
 
     @contextlib.contextmanager
     def _partial_file(self) -> Iterator[str]:
@@ -98,6 +99,17 @@ class CheckpointDirectory:
             yield partial
         finally:
             storage.remove(partial)
+
+    def latest_position(self) -> dict[str, Any] | None:
+        """From the first bytes of a checkpoint, and so unchecked."""
+        for _, path in reversed(self._numbered()):
+            head = storage.read_file(path, size=_POSITION_BYTES) if _is_own(path) else b""
+            if start := _START.match(head[:_START_BYTES]):
+                with contextlib.suppress(ValueError, RecursionError):
+                    position, _ = json.JSONDecoder().raw_decode(head[start.end() - 1 :].decode("latin-1"))
+                    if isinstance(position.get("data"), dict):
+                        return position
+        return None
 
     @storage.listing_once()
     def load_latest(self) -> Checkpoint | None:
@@ -154,7 +166,7 @@ def _load(path: str) -> Checkpoint:
         def member(name: str) -> np.ndarray:
             return np.load(io.BytesIO(archive.read(f"{name}.npy")), allow_pickle=False)  # `read` checks the CRC.
 
-        state = json.loads(member("state").tobytes())
+        state = parse_json(member("state").tobytes())
         if state["version"] not in range(1, VERSION + 1):
             raise ValueError(f"{path!r} has format version {state['version']!r}, not {VERSION}. Upgrade keras_dsops.")
         values = {

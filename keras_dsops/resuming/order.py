@@ -111,6 +111,11 @@ class ValidationOrder:
             cursor.seek(cursor.seed if cursor.is_seeded else saved["seed"], saved["epoch"], 0)
             self._next_epochs[number] = saved["epoch"]
 
+    def take_sides_of(self, position: dict[str, Any]) -> None:
+        """Validation data from a call of its own must not hold records that the resumed run trains on."""
+        for feed in self._own:
+            feed.positions.take_sides_of(position)
+
     def begin_validation(self) -> None:
         for number, feed in enumerate(self._own):
             feed.cursor.aim(self._next_epochs[number])

@@ -116,7 +116,7 @@ class Schema(Mapping[str, Any]):
     def load(cls, path: storage.Path) -> "Schema":
         """Reads a file written by `save`, or a TF Metadata schema (`.pbtxt`, `.textproto` or `.pb`)."""
         path = storage.normalise(path)
-        data = storage.read_file(path)
+        data = storage.read_document(path)
         try:
             if not path.lower().endswith((".pbtxt", ".textproto", ".txtpb", ".pb")):
                 return cls.from_json(data)

@@ -64,7 +64,7 @@ class Source(abc.ABC, Generic[PlanType]):
     def __init__(self, shards: Sequence[Shard], num_records: int | None) -> None:
         self.shards, self.num_records, self.counted_records = shards, num_records, num_records
         self.record_bytes = record_bytes(shards)
-        self.may_block = any(storage.is_elsewhere(shard.path) for shard in shards)
+        self.may_block = not all(storage.is_local(shard.path) for shard in shards)
 
     @abc.abstractmethod
     def plan(self, batching: Batching) -> PlanType:

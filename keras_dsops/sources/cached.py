@@ -5,7 +5,7 @@ import functools
 import pathlib
 import shutil
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
@@ -17,6 +17,7 @@ from keras_dsops.batches.chunking import Chunking, bulk_rows
 from keras_dsops.batches.chunks import Chunks, PassStart, Suspects
 from keras_dsops.cache import store
 from keras_dsops.cache.columns import ColumnFormat
+from keras_dsops.cache.directories import Name
 from keras_dsops.catalog.shards import digest
 from keras_dsops.decode.parser import Columns, Parser
 from keras_dsops.messages import progress
@@ -29,7 +30,15 @@ from keras_dsops.sources.base import LocalSource, Reading
 from keras_dsops.sources.seekable import SeekableSource
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-_FACTS_OF_CONTENT = ("file_contents", "records", "validation_split", "subset")
+_FACTS_OF_CONTENT = ("file_contents", "records", "validation_split", "subset", "chosen_records")
+
+
+class Selection(NamedTuple):
+    """How a dataset's records were picked: the bits that `where` chose in each file, and then a side of a split."""
+
+    chosen: list[np.ndarray | None]
+    split: str
+    subset: str | None
 
 
 class CachedSource(LocalSource[WindowPlan]):
@@ -40,7 +49,9 @@ class CachedSource(LocalSource[WindowPlan]):
 
     holds_windows = False
 
-    def __init__(self, files: SeekableSource, parser: Parser, tuning: Tuning, place: bool | storage.Path) -> None:
+    def __init__(
+        self, files: SeekableSource, parser: Parser, tuning: Tuning, place: bool | storage.Path, selection: Selection
+    ) -> None:
         super().__init__(files.shards, files.num_records)
         self._files, self.may_block = files, False
         owner = FunctionOwner()
@@ -51,7 +62,7 @@ class CachedSource(LocalSource[WindowPlan]):
             self._arrays = store.in_memory(self._parts(columns, None))
         else:
             root = storage.absolute(storage.normalise(place))
-            self._arrays = store.on_disk(root, *self._names(parser), lambda: self._parts(columns, root))
+            self._arrays = store.on_disk(root, self._name(parser, selection), lambda: self._parts(columns, root))
 
     def plan(self, batching: Batching) -> WindowPlan:
         return self._files.plan(batching)
@@ -115,15 +126,13 @@ class CachedSource(LocalSource[WindowPlan]):
                 yield from parts
                 advance(count)
 
-    def _names(self, parser: Parser) -> tuple[str, str]:
-        """Which dataset this is, and what it now holds."""
+    def _name(self, parser: Parser, selection: Selection) -> Name:
         facts = self.facts()
-        identity = [[(shard.path, str(shard.rows)) for shard in self.shards], sorted(parser.schema), facts["subset"]]
-        identity += [facts["chosen_records"]] if facts["chosen_records"] else []
+        data = [[(shard.path, str(shard.rows)) for shard in self.shards], sorted(parser.schema)]
         # The facts cover the sound records. Where others were lost decides which of them a split or a slice takes.
-        losses = [shard.losses for shard in self.shards]
-        contents = [[facts[name] for name in _FACTS_OF_CONTENT], losses, canonical(parser.schema), parser.augments]
-        return digest(identity), digest(contents)
+        records = [[facts[name] for name in _FACTS_OF_CONTENT], [(s.losses, s.split_key) for s in self.shards]]
+        contents = [records, canonical(parser.schema), parser.augments]
+        return Name(*map(digest, (data, selection.chosen, [selection.split, selection.subset], contents)))
 
 
 def _memory_limit() -> int:

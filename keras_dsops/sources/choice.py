@@ -5,6 +5,8 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+import tensorflow as tf
+
 from keras_dsops import storage
 from keras_dsops.catalog import indexing
 from keras_dsops.catalog.shards import Shard
@@ -15,16 +17,11 @@ from keras_dsops.options import Service, Skip, Tuning, window_bytes
 from keras_dsops.records.index import FileIndex
 from keras_dsops.schema.assumptions import Assumptions
 from keras_dsops.sources.base import Source
-from keras_dsops.sources.cached import CachedSource
+from keras_dsops.sources.cached import CachedSource, Selection
 from keras_dsops.sources.indexed import IndexedSource
 from keras_dsops.sources.portable import PortableSource
 from keras_dsops.sources.service import ServiceSource, small_enough_to_share
 from keras_dsops.sources.streamed import StreamedSource
-
-_MULTIPLIED_TRAFFIC = (
-    "TensorFlow's own file systems fetch far more than each read asks for, so an epoch may download these files "
-    "many times over."
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,28 +69,32 @@ class SourceOptions:
         if self.service:  # Before indexing, so that a wrong address fails soon.
             service_probe.wait_for_workers(service_probe.split_address(self.service.address)[1], self.service.timeout)
         if self.index is False:
-            return [None] * len(files)
+            return indexing.without_indexes(files)
         return indexing.find_indexes(files, True if self.index is True or self._needs_index else build)
 
-    def source(self, shards: Sequence[Shard], parser: Parser, assumptions: Assumptions) -> Source[Any]:
+    def source(
+        self, shards: Sequence[Shard], parser: Parser, assumptions: Assumptions, selection: Selection
+    ) -> Source[Any]:
         size = window_bytes(self.tuning)
         if not all(shard.index for shard in shards):
             return StreamedSource(shards, size, parser, self.skip, assumptions, self.index is not False)
-        if not self._reads_with_tensorflow and (advice := storage.advice_for_exact_reads([s.path for s in shards])):
-            warn(f"{_MULTIPLIED_TRAFFIC} {advice}.")
         reader = PortableSource if self.tuning.reader == "portable" else IndexedSource
         if self.service:
             return ServiceSource(reader(shards, small_enough_to_share(size, shards)), self.service)
         if self.cache is not False:
-            return CachedSource(reader(shards, size), parser, self.tuning, self.cache)
+            return CachedSource(reader(shards, size), parser, self.tuning, self.cache, selection)
         return reader(shards, size)
 
 
 def _check_for_tensorflow(files: Sequence[str]) -> None:
-    if unknown := [path for path in files if not storage.is_known_to_tensorflow(path)]:
+    urls, schemes = [path for path in files if not storage.is_local(path)], tf.io.gfile.get_registered_schemes()
+    if unknown := [url for url in urls if storage.scheme_of(url) not in schemes]:
         raise ValueError(
             f"A `service`'s workers and the portable reader have only TensorFlow's file systems, which cannot read "
             f"{unknown[0]!r}. Copy or mount the files where the workers see them, or read them in this process."
         )
-    if any(map(storage.is_elsewhere, files)):
-        warn(f"{_MULTIPLIED_TRAFFIC} A `service` and the portable reader have no others: give them a local copy.")
+    if urls:
+        warn(
+            "TensorFlow's own file systems fetch far more than each read asks for, so an epoch may download these "
+            "files many times over. A `service` and the portable reader have no others: give them a local copy."
+        )

@@ -50,7 +50,7 @@ class Fingerprints:
 
     def _check(self, index: FileIndex) -> None:
         # A missing file is left to the reader, whose error also says whether it was a worker that missed it.
-        with contextlib.suppress(*storage.MISSING):
+        with contextlib.suppress(FileNotFoundError):
             if (stamp := storage.stamp(index.path)) != self._stamps[index.path]:
                 for _ in changes.checked_blocks(index):
                     pass

@@ -89,9 +89,8 @@ class FileStreamer:
             return None
         if storage.is_in_store(path) and shard.watch:  # There, to look for an index would take longer than to build it.
             return IndexBuilder(path, shard.watch.stamp)
-        # Through `tf.io.gfile`, a shuffled epoch of an indexed file in a bucket downloads it many times over.
-        with contextlib.suppress(*storage.MISSING):  # The scan reports that.
-            if storage.is_local(path) and not indexing.fresh_index(path):
+        with contextlib.suppress(FileNotFoundError):  # The scan reports that.
+            if not indexing.fresh_index(path):
                 return IndexBuilder(path)
         return None
 
@@ -177,7 +176,7 @@ def _scan(
     try:
         yield from framing.scan(shard.path, min(quota, framing.RUN_BYTES), shard.watch, buffers, edges, ahead=quota)
     except FileChanged as change:
-        with contextlib.suppress(*storage.MISSING):
+        with contextlib.suppress(FileNotFoundError):
             for item in framing.scan(shard.path):
                 if isinstance(item, Damage) and item not in shard.damage:
                     raise FileChanged(f"{item} {change}") from None

@@ -1,5 +1,7 @@
 """Bytes: paths, files, stores and compression."""
 
+from keras_dsops.storage.access import PRIVATE, Access, access_of
+from keras_dsops.storage.copying import is_unfinished_copy
 from keras_dsops.storage.directories import (
     exists,
     glob,
@@ -9,12 +11,12 @@ from keras_dsops.storage.directories import (
     move,
     names_in,
     remove,
+    remove_if_empty,
     remove_tree,
 )
-from keras_dsops.storage.drivers import advice_for_exact_reads, is_elsewhere, is_in_store, is_known_to_tensorflow
+from keras_dsops.storage.drivers import is_in_store
 from keras_dsops.storage.files import (
-    MISSING,
-    appears_whole,
+    check_writable,
     fill,
     is_temporary,
     naming_errors,
@@ -26,16 +28,35 @@ from keras_dsops.storage.files import (
     sync,
     temporary_name,
 )
-from keras_dsops.storage.listings import MANY_OBJECTS, listing_once, look_up
-from keras_dsops.storage.paths import Path, absolute, for_driver, is_local, join, normalise, parent, with_secrets_of
+from keras_dsops.storage.listings import MANY_OBJECTS, forget, listing_once, look_up
+from keras_dsops.storage.locks import locked
+from keras_dsops.storage.paths import (
+    MAX_DEPTH,
+    Path,
+    absolute,
+    for_driver,
+    is_in_bucket,
+    is_local,
+    is_on_web,
+    join,
+    name_of,
+    names_below,
+    normalise,
+    parent,
+    scheme_of,
+    sibling,
+    too_deep,
+)
 from keras_dsops.storage.stamps import Stamp
-from keras_dsops.storage.streams import EDGE_BYTES, Edges, InflateError, Inflater, Stream, open_stream
+from keras_dsops.storage.streams import EDGE_BYTES, Edges, InflateError, Inflater, Stream, open_stream, read_document
 from keras_dsops.storage.transfers import Range, Ranges, upload
 
 __all__ = [
     "EDGE_BYTES",
     "MANY_OBJECTS",
-    "MISSING",
+    "MAX_DEPTH",
+    "PRIVATE",
+    "Access",
     "Edges",
     "InflateError",
     "Inflater",
@@ -45,38 +66,47 @@ __all__ = [
     "Stamp",
     "Stream",
     "absolute",
-    "advice_for_exact_reads",
-    "appears_whole",
+    "access_of",
+    "check_writable",
     "exists",
     "fill",
     "for_driver",
+    "forget",
     "glob",
     "is_directory",
-    "is_elsewhere",
     "is_file",
+    "is_in_bucket",
     "is_in_store",
-    "is_known_to_tensorflow",
     "is_local",
+    "is_on_web",
     "is_temporary",
+    "is_unfinished_copy",
     "join",
     "listing_once",
+    "locked",
     "look_up",
     "make_directories",
     "move",
+    "name_of",
+    "names_below",
     "names_in",
     "naming_errors",
     "normalise",
     "open_file",
     "open_stream",
     "parent",
+    "read_document",
     "read_file",
     "read_into",
     "remove",
+    "remove_if_empty",
     "remove_tree",
     "replacing",
+    "scheme_of",
+    "sibling",
     "stamp",
     "sync",
     "temporary_name",
+    "too_deep",
     "upload",
-    "with_secrets_of",
 ]

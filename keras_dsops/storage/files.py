@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import io
 import os
 import re
@@ -11,26 +12,21 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 import numpy as np
-import tensorflow as tf
 
 from keras_dsops.storage import listings, transfers
+from keras_dsops.storage.access import Access, access_of, create
 from keras_dsops.storage.directories import make_directories, move, remove
-from keras_dsops.storage.drivers import is_in_bucket, is_in_store
-from keras_dsops.storage.paths import is_local, join, parent
+from keras_dsops.storage.drivers import is_in_store
+from keras_dsops.storage.paths import is_in_bucket, is_local, join, parent
 from keras_dsops.storage.stamps import Stamp
-
-MISSING = (FileNotFoundError, tf.errors.NotFoundError)
 
 _WHOLE_OBJECT_AHEAD = 2**27
 
 
 def stamp(path: str) -> Stamp:
-    if is_local(local_path := path.removeprefix("file://")):  # TensorFlow's times are whole seconds.
-        status = os.stat(local_path)
-        return Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     if not is_in_store(path):
-        remote = tf.io.gfile.stat(path)
-        return Stamp(remote.length, remote.mtime_nsec, 0)
+        status = os.stat(path)
+        return Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     if (found := listings.entry_at(path).stamp) is None:
         raise FileNotFoundError(errno.ENOENT, "No such object", path)
     return found
@@ -51,10 +47,10 @@ def naming_errors(path: str) -> Iterator[None]:
 class _NamedOutput(io.FileIO):
     """Lies under a buffer, so it sees each failure to write, and no error of the code that makes the data."""
 
-    def __init__(self, path: str, mode: str, known_as: str) -> None:
+    def __init__(self, path: str, mode: str, known_as: str, access: Access | None) -> None:
         self._known_as = known_as
         with naming_errors(known_as):
-            super().__init__(path, mode)
+            super().__init__(path, mode, opener=functools.partial(create, access=access))
 
     def write(self, data: Any, /) -> int:
         with naming_errors(self._known_as):
@@ -65,18 +61,18 @@ class _NamedOutput(io.FileIO):
             super().close()
 
 
-def open_file(path: str, mode: str = "rb", known_as: str | None = None) -> contextlib.AbstractContextManager[BinaryIO]:
+def open_file(
+    path: str, mode: str = "rb", known_as: str | None = None, access: Access | None = None
+) -> contextlib.AbstractContextManager[BinaryIO]:
     """A failure to write names the file. For a temporary one, `known_as` is the name that the user knows.
 
     An object in a store can only be written this way. It is read through `read_file` or a stream.
     """
     if is_in_store(path):
         return _uploading(path)
-    if not is_local(path):
-        return tf.io.gfile.GFile(path, mode)  # Its errors name the file already.
     if mode == "rb":
         return open(path, "rb", io.DEFAULT_BUFFER_SIZE)  # A given size saves asking whether it is a terminal.
-    return io.BufferedWriter(_NamedOutput(path, mode, known_as or path))
+    return io.BufferedWriter(_NamedOutput(path, mode, known_as or path, access))
 
 
 @contextlib.contextmanager
@@ -129,22 +125,38 @@ def is_temporary(name: str) -> bool:
     return bool(re.fullmatch(r"\.[0-9a-f]{32}\.partial", name))
 
 
-def appears_whole(path: str) -> bool:
-    """Whether a file that is being written shows only once it is complete."""
-    return is_in_bucket(path) and is_in_store(path)
+def check_writable(directory: str) -> None:
+    """Fails now, and not after hours of work, if files cannot be written there and then put into place."""
+    first, second = (temporary_name(join(directory, "trial")) for _ in range(2))
+    make_directories(directory)
+    try:
+        with open_file(first, "wb", known_as=directory) as file:
+            file.write(b"trial")
+        try:
+            if not is_in_bucket(directory):
+                move(first, second)
+        except OSError as error:
+            raise OSError(
+                f"Files cannot be renamed in {directory!r} ({error.strerror or error}), so they cannot be made to "
+                "appear whole. If a bucket is mounted there, pass its URL, such as 's3://bucket/name'. Otherwise "
+                "choose another directory."
+            ) from None
+    finally:
+        remove(first)
+        remove(second)
 
 
 @contextlib.contextmanager
-def replacing(path: str, durable: bool = False) -> Iterator[BinaryIO]:
-    """Opens a file that takes the place of `path` only once it is whole."""
-    if appears_whole(path):
+def replacing(path: str, durable: bool = False, access: Access | None = None) -> Iterator[BinaryIO]:
+    """Opens a file that takes the place of `path` only once it is whole. By default it keeps that file's `access`."""
+    if is_in_bucket(path):
         with open_file(path, "wb") as file:
             yield file
         return
     make_directories(parent(path))
     partial = temporary_name(path)
     try:
-        with open_file(partial, "wb", known_as=path) as file:
+        with open_file(partial, "wb", path, access or access_of([path])) as file:
             yield file
             if durable and is_local(path):
                 sync(file, path)

@@ -5,7 +5,7 @@ import contextlib
 import contextvars
 import dataclasses
 import fnmatch
-import os
+import posixpath
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -28,6 +28,7 @@ class Entry:
 
     stamp: Stamp | None = None
     is_directory: bool = False
+    is_gzip_encoded: bool = False  # Tools that compress as they upload mark an object so, and keep its name.
 
 
 @dataclasses.dataclass
@@ -84,9 +85,9 @@ def _recalled(path: str) -> Entry | None:
     if (directory := parent(path)) == path:
         return None
     if (listed := known.directories.get(directory)) is not None:
-        return listed.get(os.path.basename(path), Entry())
+        return listed.get(posixpath.basename(path), Entry())
     above = _recalled(directory)
-    return Entry() if above and not above.is_directory else None
+    return above if above == Entry() else None
 
 
 def entry_at(path: str) -> Entry:
@@ -100,10 +101,19 @@ def entry_at(path: str) -> Entry:
         is_directory = details["type"] == "directory" or details.get("mimetype") == "text/html"
         if not is_directory and details["size"] is None:
             raise OSError(f"The server does not tell the size of {path!r}. Download the file, or use another server.")
-        entry = Entry(is_directory=True) if is_directory else Entry(stamp_of_object(path, details))
+        entry = Entry(is_directory=True) if is_directory else _object_entry(path, details)
+        # Tools mark a directory with an empty object, and the driver then reports only that.
+        if entry.stamp and (not entry.stamp.size or path.endswith("/")) and not is_on_web(path):
+            with contextlib.suppress(PermissionError):
+                entry = dataclasses.replace(entry, is_directory=bool(entries_in(path)))
     if known := _known.get():
         known.entries[path.rstrip("/")] = entry
     return entry
+
+
+def _object_entry(path: str, details: dict[str, Any]) -> Entry:
+    encoding = details.get("contentEncoding") or (details.get("content_settings") or {}).get("content_encoding")
+    return Entry(stamp_of_object(path, details), is_gzip_encoded=encoding == "gzip")
 
 
 def entries_in(directory: str) -> dict[str, Entry]:
@@ -119,12 +129,13 @@ def entries_in(directory: str) -> dict[str, Entry]:
     listed = {}
     with contextlib.suppress(FileNotFoundError):
         for details in requests.run(directory, below, is_brief=is_on_web(directory)):
-            name = os.path.basename(details["name"].rstrip("/"))
+            name = posixpath.basename(details["name"].rstrip("/"))
             entry = listed.get(name, Entry())
             if details["type"] == "directory":
                 listed[name] = dataclasses.replace(entry, is_directory=True)
             elif not is_on_web(directory):
-                listed[name] = dataclasses.replace(entry, stamp=stamp_of_object(join(directory, name), details))
+                found = _object_entry(join(directory, name), details)
+                listed[name] = dataclasses.replace(found, is_directory=entry.is_directory)
             elif not re.search("[?#]", name):  # Such links sort the page.
                 listed[name] = entry
     known.directories[key] = listed

@@ -1,18 +1,21 @@
-"""Local paths and URLs, as users write them."""
+"""Local paths and URLs, as users write them. A URL has slashes on every system."""
 
 import os
+import posixpath
 import re
+from typing import Any
 
 Path = str | os.PathLike[str]
 
+MAX_DEPTH = 100  # Of directories below one that the user names.
+
 _WEB_SCHEMES = ("http", "https")
-_WEB_URL = re.compile(
-    r"(?P<scheme>.*?://)(?P<login>[^/?#]*@|)(?P<place>[^?#]*)(?P<query>[^#]*)(?P<label>.*)", re.DOTALL
-)
+_BUCKET_SCHEMES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss")
+_WEB_URL = re.compile(r"(?P<login>[^/?#]*@|)(?P<place>[^?#]*)(?P<query>[^#]*)(?P<label>.*)", re.DOTALL)
 # Elsewhere `?` is part of a glob, and `container@account` is no login.
-_OTHER_URL = re.compile(
-    r"(?P<scheme>.*?://)(?P<login>[^/:]*:[^/]*@|)(?P<place>.*?)(?P<query>\?[\w-]+=.*|)(?P<label>)", re.DOTALL
-)
+_OTHER_URL = re.compile(r"(?P<login>[^/:]*:[^/]*@|)(?P<place>.*?)(?P<query>\?[\w-]+=.*|)(?P<label>)", re.DOTALL)
+_AUTHORITY = re.compile(r"(?:(?P<login>[^/?#]*)@)?(?:\[[^]/]*\]|[^/?#:]*)(?P<port>[^/?#]*)(?P<rest>.*)", re.DOTALL)
+_AT_BEFORE_A_HOST = re.compile(r"(/[^?]*|[?#].*)@(?!(\d+|\*)(\.[a-zA-Z.]+)?($|\?))", re.DOTALL)  # Not `name@8`.
 
 
 class SecretUrl(str):
@@ -37,16 +40,44 @@ def is_on_web(path: str) -> bool:
     return scheme_of(path) in _WEB_SCHEMES
 
 
+def is_in_bucket(path: str) -> bool:
+    """There, an object appears whole, no directory need be made, and the driver tries a failed request again."""
+    return scheme_of(path) in _BUCKET_SCHEMES
+
+
 def normalise(path: Path | bytes) -> str:
+    """No error here quotes the path, which may hold a secret."""
+    if isinstance(path, SecretUrl):
+        return path
     text = os.fsdecode(path)
     if not text:
         raise ValueError("A path is the empty string. Pass '.' for the current directory.")
     if is_local(text):
+        if re.match(r"\w\w+:[/\\]", text) and not os.path.isdir(text[: text.index(":") + 1]):
+            raise ValueError("A URL has one slash after its scheme, as `pathlib` leaves it. Pass it as a plain string.")
         return os.path.expanduser(text)
-    parts = (_WEB_URL if is_on_web(text) else _OTHER_URL).fullmatch(text)
-    if parts is None or scheme_of(text) == "file" or not (parts["login"] or parts["query"]):
-        return text
-    return _with_secrets(parts["scheme"] + parts["place"] + parts["label"], parts["login"], parts["query"])
+    scheme, _, rest = text.partition("://")
+    if (scheme := scheme.lower()) == "file":
+        return re.sub(r"^/(?=[A-Za-z]:/)", "", rest)  # On Windows, a slash stands before the drive.
+    if _has_unclear_login(scheme, rest):
+        raise ValueError(
+            "A URL seems to have a password with `/`, `?` or `#` in it, so it is unclear where its host begins. Write "
+            "those as %2F, %3F and %23, and an `@` in the path as %40. A bucket takes no login in its URL: set its "
+            "credentials in the provider's usual variables, or in `fsspec.config.conf`."
+        )
+    parts = (_WEB_URL if scheme in _WEB_SCHEMES else _OTHER_URL).fullmatch(rest)
+    assert parts is not None
+    name = f"{scheme}://{parts['place']}{parts['label']}"
+    return _with_secrets(name, parts["login"], parts["query"]) if parts["login"] or parts["query"] else name
+
+
+def _has_unclear_login(scheme: str, rest: str) -> bool:
+    parts = _AUTHORITY.fullmatch(rest)
+    assert parts is not None
+    if ":" in (parts["login"] or ""):
+        return bool(_AT_BEFORE_A_HOST.match(parts["rest"]))
+    is_port = parts["port"][1:].isdecimal() and scheme not in _BUCKET_SCHEMES
+    return bool(parts["port"]) and "@" in parts["rest"] and not is_port and not rest.startswith("arn:")
 
 
 def _with_secrets(text: str, login: str, query: str) -> SecretUrl:
@@ -55,7 +86,7 @@ def _with_secrets(text: str, login: str, query: str) -> SecretUrl:
     return url
 
 
-def with_secrets_of(source: str, derived: str) -> str:
+def _with_secrets_of(source: str, derived: str) -> str:
     """For a path near `source`. A login, or the signature of a whole container, is needed there too."""
     return _with_secrets(derived, source.login, source.query) if isinstance(source, SecretUrl) else derived
 
@@ -65,15 +96,40 @@ def for_driver(path: str) -> str:
     return place.replace("://", f"://{path.login}", 1) + path.query if isinstance(path, SecretUrl) else place
 
 
+def _rules_for(path: str) -> Any:
+    return os.path if is_local(path) else posixpath
+
+
 def absolute(path: str) -> str:
     return os.path.abspath(path) if is_local(path) else path
 
 
 def join(directory: str, *names: str) -> str:
-    return with_secrets_of(directory, os.path.join(directory, *names))
+    return _with_secrets_of(directory, _rules_for(directory).join(directory, *names))
 
 
 def parent(path: str) -> str:
     """A bucket or a host is its own parent."""
-    is_top = not is_local(path) and "/" not in path.partition("://")[2] and scheme_of(path) != "file"
-    return path if is_top else with_secrets_of(path, os.path.dirname(path))
+    is_top = not is_local(path) and "/" not in path.partition("://")[2]
+    return path if is_top else _with_secrets_of(path, _rules_for(path).dirname(path))
+
+
+def name_of(path: str) -> str:
+    return _rules_for(path).basename(path)
+
+
+def sibling(path: str, name: str) -> str:
+    return join(parent(path), name)
+
+
+def names_below(directory: str, path: str) -> list[str]:
+    """The names that lead from a directory down to a path in it."""
+    rest = absolute(path).removeprefix(absolute(directory))
+    return [name for name in rest.split(_rules_for(path).sep) if name]
+
+
+def too_deep(directory: str) -> ValueError:
+    return ValueError(
+        f"Directories are nested over {MAX_DEPTH} deep in {directory[:200]!r}, which is the limit. Flatten them, or "
+        "remove any link that leads in a circle."
+    )

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 # What fsspec's drivers call an object's version, best first.
-_VERSION_KEYS = ("generation", "ETag", "etag", "Last-Modified", "mtime")
+_VERSION_KEYS = ("generation", "ETag", "etag", "blob_id", "Last-Modified", "mtime")
 
 
 class Stamp(NamedTuple):

@@ -1,11 +1,12 @@
 """A file's bytes from front to back, plain or compressed."""
 
+import contextlib
 from typing import Any, Protocol
 
 import numpy as np
-import tensorflow as tf
 
-from keras_dsops.storage.drivers import is_elsewhere, is_in_store
+from keras_dsops.storage import listings
+from keras_dsops.storage.drivers import is_in_store
 from keras_dsops.storage.files import fill, open_file, read_file, read_into, stamp
 from keras_dsops.storage.transfers import Download
 
@@ -17,6 +18,7 @@ except ImportError:
 EDGE_BYTES = 4096
 
 _COMPRESSED_READ_BYTES = 2**16
+_MAX_DOCUMENT_BYTES = 2**28
 _DAMAGED: Any = inflating.error
 _GZIP_OR_ZLIB = inflating.MAX_WBITS | 32
 
@@ -124,6 +126,16 @@ def open_stream(path: str, compression: str, ahead: int = 0, size: int | None = 
     if is_in_store(path):
         file = Download(path, 0, stamp(path).size if size is None else size, max(ahead, _COMPRESSED_READ_BYTES))
     else:
-        # A remote file does not count towards the limit on open files, and would lose its buffer if it were closed.
-        file = tf.io.gfile.GFile(path, "rb") if is_elsewhere(path) else _Reopened(path)
+        file = _Reopened(path)
     return Inflater(file) if compression else file
+
+
+def read_document(path: str) -> bytes:
+    """All of a small file, such as a schema. If it was compressed on its way into a store, it is unpacked."""
+    if not (is_in_store(path) and listings.entry_at(path).is_gzip_encoded):
+        return read_file(path)
+    with contextlib.closing(open_stream(path, "GZIP")) as stream:
+        try:
+            return stream.read(_MAX_DOCUMENT_BYTES)
+        except InflateError as error:
+            raise OSError(f"{path!r} is marked as gzip, but cannot be unpacked ({error}). Upload it again.") from None

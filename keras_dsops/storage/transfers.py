@@ -2,18 +2,21 @@
 
 import collections
 import contextlib
-from collections.abc import Iterator, Sequence
+import contextvars
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from keras_dsops import threads
-from keras_dsops.storage import listings, requests
-from keras_dsops.storage.drivers import is_in_bucket
-from keras_dsops.storage.paths import for_driver, is_on_web
+from keras_dsops.storage import copying, listings, ranges, requests
+from keras_dsops.storage.drivers import provider_of
+from keras_dsops.storage.paths import is_in_bucket, is_on_web
 
 _USUAL_REQUEST_BYTES = 2**21
+
+_check_before_change = contextvars.ContextVar[Callable[[], None]]("check_before_change", default=lambda: None)
 
 
 def _fetch(path: str, offset: int, size: int) -> Future[bytes]:
@@ -22,15 +25,14 @@ def _fetch(path: str, offset: int, size: int) -> Future[bytes]:
     async def request(driver: Any, url: str) -> bytes:
         failure: Exception
         try:
-            data = await driver._cat_file(url, start=offset, end=offset + size)
+            data = await ranges.read(driver, provider_of(path), url, range(offset, offset + size))
         except Exception as error:
             # Each driver has its own error for a range past the end.
-            if not any(sign in str(error).lower() for sign in ("416", "satisfiable", "invalidrange")):
+            is_past_end = any(sign in str(error).lower() for sign in ("satisfiable", "invalidrange"))
+            if not (is_past_end or requests.status_of(error) == 416):
                 raise
             data, failure = b"", error
         else:
-            if len(data) > size:
-                raise OSError("the server sends whole files when it is asked for a range")
             failure = requests.ShortAnswer(f"it gave {len(data):,} of {size:,} bytes")
         if len(data) < size and (await driver._info(url))["size"] > offset + len(data):
             raise failure
@@ -48,9 +50,9 @@ class Range(NamedTuple):
 class Ranges:
     """Ranges that are all under way at once, to be read in turn. Neighbours are joined, to make few requests."""
 
-    def __init__(self, ranges: Sequence[Range]) -> None:
+    def __init__(self, wanted: Sequence[Range]) -> None:
         joined: list[Range] = []
-        for each in ranges:
+        for each in wanted:
             last = joined[-1] if joined else None
             adjoins = last and (each.path, each.offset) == (last.path, last.offset + last.size)
             if last and adjoins and last.size < _USUAL_REQUEST_BYTES:
@@ -133,8 +135,8 @@ def make_directories(path: str) -> None:
 
 
 def move(source: str, destination: str) -> None:
-    """The store copies it, and then the source is removed."""
-    _change(source, lambda driver, url: driver._cp_file(url, for_driver(destination)))
+    """The store copies it, and the source is removed once the copy is whole."""
+    _change(source, lambda driver, url: copying.copy(driver, url, destination))
     remove(source)
 
 
@@ -144,13 +146,28 @@ def remove(path: str) -> None:
 
 
 def remove_empty_directory(path: str) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        _change(path, lambda driver, url: driver._rmdir(url))
+    """To Azure it is a blob, and adlfs's `rmdir` is only for containers."""
+    is_blob = provider_of(path) == "azure"
+    _change(path, lambda driver, url: driver._rm_file(url) if is_blob else driver._rmdir(url))
+
+
+@contextlib.contextmanager
+def checking_each_change(check: Callable[[], None]) -> Iterator[None]:
+    token = _check_before_change.set(check)
+    try:
+        yield
+    finally:
+        _check_before_change.reset(token)
+
+
+def check_change() -> None:
+    _check_before_change.get()()
 
 
 def _change(path: str, request: requests.Request[object]) -> None:
     if is_on_web(path):
         raise PermissionError(f"{path!r} is on a web server, which can only be read. Write to a bucket or a disk.")
+    check_change()
     try:
         requests.run(path, request, is_brief=False)
     finally:

@@ -4,6 +4,7 @@ import contextlib
 import io
 import math
 import os
+import re
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,7 +13,7 @@ import numpy as np
 from keras_dsops import storage, threads
 from keras_dsops.catalog.indexing import for_each_file
 from keras_dsops.messages import check_choice, check_int, listing, progress
-from keras_dsops.records import naming
+from keras_dsops.records.shard_names import RECORD_SUFFIX, shard_name
 from keras_dsops.schema.schema import Schema
 from keras_dsops.writing import ownership, publishing
 from keras_dsops.writing.compression import Compressor
@@ -22,6 +23,11 @@ DEFAULT_SHARD_BYTES = 256 * 2**20
 
 _SUFFIXES = {None: ".tfrecord", "GZIP": ".tfrecord.gz", "ZLIB": ".tfrecord.zz"}
 _COMPRESSIONS = {".gz": "GZIP", ".zz": "ZLIB", ".zlib": "ZLIB"}
+_OTHER_FORMAT = re.compile(
+    r"\.(parquet|parq|pq|arrow|feather|orc|avro|[ct]sv|jsonl?|ndjson|txt|xlsx?|np[yz]|h5|hdf5|pkl|pickle|pt|safetensors"
+    r"|sqlite|db|zip|tar|tgz|bz2|xz|zstd?|lz4|snappy)(\.(gz|zz|zlib))?$",
+    re.IGNORECASE,
+)
 
 
 def target_of(path: storage.Path) -> str:
@@ -29,6 +35,11 @@ def target_of(path: storage.Path) -> str:
     target = storage.normalise(path)
     if target.endswith(("/", os.sep)) or storage.is_directory(target):
         target = storage.join(target, "data")
+    if suffix := _OTHER_FORMAT.search(target):
+        raise ValueError(
+            f"{target!r} is named like a file of another format, but TFRecords would be written there. Leave out "
+            f"{suffix[0]!r}, or end the name in '.tfrecord'."
+        )
     return storage.absolute(target)
 
 
@@ -53,20 +64,20 @@ class Destination:
         if len(given) > 1:
             raise ValueError(f"Pass only one of {listing(limits)}.")
         self._num_shards, self._records_per_shard, self._shard_bytes = num_shards, records_per_shard, shard_bytes
-        self._has_suffix = bool(naming.RECORD_SUFFIX.search(target))
+        self._has_suffix = bool(RECORD_SUFFIX.search(target))
         self._is_one_file = self._has_suffix and not given
+        self._overwrite = overwrite
         publishing.recover(target)
-        self._old = ownership.existing_shards(target)
-        if self._old and not overwrite:
-            raise FileExistsError(f"Records exist in {listing(self._old, 1)}. Pass `overwrite=True` to replace them.")
+        old = ownership.shards_to_replace(target, overwrite)
+        self._access = storage.access_of(old)
         if self._is_one_file:
-            ownership.check_names_are_free([target], self._old)
+            ownership.check_names_are_free([target], old)
 
     def write(
         self, records: Iterable[Frames], length: int | None, schema: Callable[[], Schema], estimate: int | None = None
     ) -> list[str]:
         """`length` is their number, if that is known. `schema` is called once they are written."""
-        storage.make_directories(storage.parent(self.target))
+        storage.check_writable(storage.parent(self.target))
         if self._num_shards and length is None:  # Equal shards need the count, so the records wait on disk.
             with spool_beside(self.target) as spool:
                 offsets = list(map(spool.add, _with_progress("Encoding", records, estimate)))
@@ -80,15 +91,16 @@ class Destination:
             if not partials:
                 raise ValueError("`data` has no records, so nothing was written.")
             names = self._names(len(partials))
-            publishing.publish(self.target, partials, names, schema(), self._old)
+            publishing.publish(self.target, partials, names, schema(), self._overwrite)
         except BaseException:
             for_each_file(storage.remove, partials)
             raise
         return names
 
     def _names(self, count: int) -> list[str]:
-        pattern = self.target if self._has_suffix else self.target + _SUFFIXES[self._compression]
-        return [self.target] if self._is_one_file else [naming.shard_name(pattern, n, count) for n in range(count)]
+        suffix = "" if self._has_suffix else _SUFFIXES[self._compression]
+        pattern = storage.sibling(self.target, storage.name_of(self.target) + suffix)
+        return [self.target] if self._is_one_file else [shard_name(pattern, n, count) for n in range(count)]
 
     def _limits_of(self, shard: int, length: int | None) -> tuple[float, float]:
         """The most records and bytes that it may hold."""
@@ -119,7 +131,7 @@ class Destination:
 
     @contextlib.contextmanager
     def _open_shard(self, path: str) -> Iterator[Callable[[np.ndarray], object]]:
-        with storage.open_file(path, "wb", known_as=self.target) as file:
+        with storage.open_file(path, "wb", known_as=self.target, access=self._access) as file:
             if self._compression is None:
                 yield lambda data: file.write(data.data if isinstance(file, io.IOBase) else data.tobytes())
                 return

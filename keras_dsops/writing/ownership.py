@@ -8,15 +8,24 @@ from collections.abc import Sequence
 from keras_dsops import storage
 from keras_dsops.catalog.evidence import schema_path
 from keras_dsops.catalog.indexing import for_each_file
+from keras_dsops.messages import listing
 from keras_dsops.records import checksums, framing, naming
+from keras_dsops.records.shard_names import RECORD_SUFFIX, set_name
 from keras_dsops.schema.schema import Schema
 
 
+def shards_to_replace(target: str, overwrite: bool) -> list[str]:
+    if (old := _existing_shards(target)) and not overwrite:
+        raise FileExistsError(f"Records exist in {listing(old, 1)}. Pass `overwrite=True` to replace them.")
+    return old
+
+
 @storage.listing_once()
-def existing_shards(target: str) -> list[str]:
+def _existing_shards(target: str) -> list[str]:
     """A target with a suffix, such as `a.tfrecord`, claims only the shards with that suffix."""
-    stem = naming.RECORD_SUFFIX.sub("", target)
-    named = [path for path in naming.numbered_shards(stem) if path.endswith(target[len(stem) :])]
+    stem = RECORD_SUFFIX.sub("", name := storage.name_of(target))
+    shards = naming.numbered_shards(storage.parent(target), stem)
+    named = [storage.sibling(target, shard[0]) for shard in shards if shard[0].endswith(name[len(stem) :])]
     candidates = [target, *filter(_is_named_as_records, named)]
     return list(itertools.compress(candidates, for_each_file(_holds_records, candidates)))
 
@@ -59,7 +68,8 @@ def is_taken(path: str) -> bool:
 
 def _is_named_as_records(path: str) -> bool:
     """Not so `a-00000-of-00002.tfrecord.bak`, which is somebody's copy."""
-    return re.fullmatch(r"(-\d+-of-\d+)?", naming.RECORD_SUFFIX.sub("", path)[len(naming.set_name(path)) :]) is not None
+    name = storage.name_of(path)
+    return re.fullmatch(r"(-\d+-of-\d+)?", RECORD_SUFFIX.sub("", name)[len(set_name(name)) :]) is not None
 
 
 def _holds_records(path: str) -> bool:

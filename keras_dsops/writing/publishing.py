@@ -1,17 +1,17 @@
 """Puts new shards in the place of old ones, in steps that can be undone after a failure or a kill.
 
-The work is done in `<target>.unfinished-write/`, which tells a reader that missing shards are an error:
+Writers of one set of shards take turns, under a lock. The work is done in `<target>.unfinished-write/`:
 
 1. The new files are gathered in `.new`.
-2. The journal is written. From here on, an interruption is undone.
+2. The journal is written. From here on, an interruption is undone, and readers refuse the set.
 3. All old files move to `.old`, and only then the new ones into place, so the two are never read as one set.
 4. The journal is removed, which makes the change final, and then the rest.
 
 At every moment one set is whole in one directory: the new until the old has moved, and then the old.
 """
 
+import contextlib
 import dataclasses
-import json
 import os
 from collections.abc import Mapping, Sequence
 
@@ -19,13 +19,14 @@ from keras_dsops import storage
 from keras_dsops.catalog.evidence import schema_path
 from keras_dsops.catalog.indexing import for_each_file, save_beside, scan_files
 from keras_dsops.messages import warn
-from keras_dsops.records import index_store, naming
+from keras_dsops.records import index_store, journals
 from keras_dsops.records.index import FileIndex, edge_checksums
+from keras_dsops.records.journals import JOURNAL_NAME, UNFINISHED_SUFFIX, Journal
+from keras_dsops.records.shard_names import set_name
 from keras_dsops.schema.schema import Schema
 from keras_dsops.writing import ownership
 
-_JOURNAL_VERSION = 1
-_NEW, _OLD, _JOURNAL, _NOTE = ".new", ".old", ".journal.json", "keras_dsops_README.txt"
+_NEW, _OLD, _NOTE = ".new", ".old", "keras_dsops_README.txt"
 _NOTE_TEXT = b"""keras_dsops.write_tfrecords is at work here, or was interrupted.
 
 If it was interrupted, the shards beside this directory may be incomplete, but nothing is lost. Do not delete this
@@ -34,24 +35,32 @@ earlier shards back, unless the new ones were complete. Without overwrite=True, 
 """
 
 
-def publish(target: str, partials: Sequence[str], names: Sequence[str], schema: Schema, old: Sequence[str]) -> None:
-    """Gives the `partials` their `names`, in place of the shards `old`; or else leaves everything as it was."""
+def publish(target: str, partials: Sequence[str], names: Sequence[str], schema: Schema, overwrite: bool) -> None:
+    """Gives the `partials` their `names`, in place of any earlier shards; or else leaves everything as it was."""
     with storage.listing_once():
         storage.look_up(partials)
         indexes = scan_files(partials, "Checking")
     if damage := [fault for index in indexes for fault in index.damage]:
         raise OSError(f"What was written does not read back: {damage[0]}")
-    ownership.check_names_are_free(names, old)
+    with _lock(target):
+        _undo_interrupted(target)
+        old = ownership.shards_to_replace(target, overwrite)  # Another writer may have finished meanwhile.
+        _replace(target, old, dict(zip(names, indexes, strict=True)), schema)
+
+
+def _replace(target: str, old: Sequence[str], new: Mapping[str, FileIndex], schema: Schema) -> None:
+    """`new` has the index of each partial file, by the name that it is to get."""
+    ownership.check_names_are_free(names := list(new), old)
     new_schema = schema if ownership.needs_schema_file(schema_path(names[0]), schema, old) else None
     swap = _Swap(target)
     try:
-        swap.gather(partials, names, new_schema)
-        swap.carry_out(names, old, indexes, new_schema is not None)
+        swap.gather(new, new_schema, storage.access_of([*old, schema_path(names[0])]))
+        swap.carry_out(new, old, new_schema is not None)
     except BaseException as error:
         try:
             swap.undo()
             swap.clear()
-        except index_store.FILE_ERRORS as second:
+        except OSError as second:
             error.add_note(
                 f"Tidying up failed too ({second}). Any earlier shards that are missing are safe in "
                 f"{swap.directory!r}, and the next `write_tfrecords` to this path puts them back."
@@ -59,55 +68,68 @@ def publish(target: str, partials: Sequence[str], names: Sequence[str], schema: 
         raise
     try:
         swap.clear()
-    except index_store.FILE_ERRORS as error:
+    except OSError as error:
         warn(f"The new shards are in place, but {swap.directory!r} could not be removed ({error}). Delete it.")
 
 
 def recover(target: str) -> None:
-    """Undoes what a killed process left half done."""
-    swap = _Swap(target)
-    if not storage.exists(swap.directory):
-        return
-    if not swap.holds_only_our_files():
-        raise FileExistsError(
-            f"Writing needs the name {swap.directory!r}, which holds something that this package did not write. "
-            "Move that away."
-        )
-    if swap.undo():
-        warn(f"An earlier write to {target!r} was interrupted. The files are now as they were before it.")
-    swap.clear()
+    """Undoes what a killed process left half done, and waits for a living one."""
+    if _unfinished(target):
+        with _lock(target):
+            _undo_interrupted(target)
+
+
+def _lock(target: str) -> contextlib.AbstractContextManager[None]:
+    """`a` and `a.tfrecord` share it, since they may claim the same shards and share a schema file."""
+    return storage.locked(storage.sibling(target, f".{set_name(storage.name_of(target))}.lock"))
+
+
+def _unfinished(target: str) -> list[str]:
+    """The targets that share its lock and have a directory of work."""
+    own, names = set_name(storage.name_of(target)), storage.names_in(storage.parent(target))
+    begun = (name.removesuffix(UNFINISHED_SUFFIX) for name in names if name.endswith(UNFINISHED_SUFFIX))
+    return [storage.sibling(target, name) for name in begun if set_name(name) == own]
+
+
+def _undo_interrupted(target: str) -> None:
+    for interrupted in _unfinished(target):
+        swap = _Swap(interrupted)
+        if not swap.holds_only_our_files():
+            raise FileExistsError(
+                f"Writing needs the name {swap.directory!r}, which holds something that this package did not write. "
+                "Move that away."
+            )
+        if swap.undo():
+            warn(f"An earlier write to {interrupted!r} was interrupted. The files are now as they were before it.")
+        swap.clear()
 
 
 class _Swap:
     def __init__(self, target: str) -> None:
-        self._home = os.path.dirname(target)
-        self.directory = target + naming.UNFINISHED_SUFFIX
-        self._journal = os.path.join(self.directory, _JOURNAL)
+        self._home = storage.parent(target)
+        self.directory = storage.sibling(target, storage.name_of(target) + UNFINISHED_SUFFIX)
+        self._journal = storage.join(self.directory, JOURNAL_NAME)
 
-    def gather(self, partials: Sequence[str], names: Sequence[str], schema: Schema | None) -> None:
+    def gather(self, new: Mapping[str, FileIndex], schema: Schema | None, access: storage.Access | None) -> None:
         storage.make_directories(self.directory)
-        with storage.open_file(os.path.join(self.directory, _NOTE), "wb") as file:
+        with storage.open_file(storage.join(self.directory, _NOTE), "wb") as file:
             file.write(_NOTE_TEXT)
-        _move_all({partial: self._in(_NEW, name) for partial, name in zip(partials, names, strict=True)})
+        _move_all({index.path: self._in(_NEW, name) for name, index in new.items()})
         if schema is not None:
-            schema.save(self._in(_NEW, schema_path(names[0])))
+            with storage.replacing(self._in(_NEW, schema_path(next(iter(new)))), access=access) as file:
+                file.write(schema.to_json().encode() + b"\n")
 
-    def carry_out(
-        self, names: Sequence[str], old: Sequence[str], indexes: Sequence[FileIndex], has_schema: bool
-    ) -> None:
+    def carry_out(self, new: Mapping[str, FileIndex], old: Sequence[str], has_schema: bool) -> None:
+        names = list(new)
         shards, schema_files = sorted({*old, *names}), [schema_path(names[0])] if has_schema else []
         sidecars = [*(index_store.location(shard, beside=True) for shard in shards), *schema_files]
         with storage.listing_once():
             storage.look_up([*sidecars, *(self._in(_NEW, name) for name in names)])
             old_sidecars, arriving = list(filter(storage.exists, sidecars)), [*schema_files, *names]
             fingerprints = for_each_file(lambda path: _fingerprint(self._in(_NEW, path)), arriving)
-        journal = {
-            "version": _JOURNAL_VERSION,
-            "leaving": [self._relative(path) for path in (*old, *old_sidecars)],
-            "arriving": dict(zip(map(self._relative, arriving), fingerprints, strict=True)),
-        }
-        with storage.replacing(self._journal, durable=True) as file:
-            file.write(json.dumps(journal).encode())
+        leaving = [self._relative(path) for path in (*old, *old_sidecars)]
+        by_name = dict(zip(map(self._relative, arriving), fingerprints, strict=True))
+        journals.save(self.directory, Journal(leaving, by_name))
         # No shard is ever in place without its schema, which says how to read it.
         for group in (old, old_sidecars):
             _move_all({path: self._in(_OLD, path) for path in group})
@@ -115,22 +137,22 @@ class _Swap:
             _remove_index(shard, beside=False)
         for group in (schema_files, names):
             _move_all({self._in(_NEW, path): path for path in group})
-        stamped = zip(indexes, names, for_each_file(storage.stamp, names), strict=True)
+        stamped = zip(new.values(), names, for_each_file(storage.stamp, names), strict=True)
         save_beside([dataclasses.replace(index, path=name, stamp=stamp) for index, name, stamp in stamped])
         storage.remove(self._journal)
 
     def undo(self) -> bool:
         """Returns whether there was anything to undo. It may itself be interrupted and run again."""
-        if not storage.exists(self._journal):
+        if (journal := journals.load(self.directory)) is None:
             return False
-        journal = json.loads(storage.read_file(self._journal))
-        if journal["version"] != _JOURNAL_VERSION:
-            raise ValueError(f"{self._journal!r} is from a newer version. Upgrade keras_dsops.")
-        leaving = [os.path.join(self._home, name) for name in journal["leaving"]]
+        leaving, arriving = list(map(self._path, journal.leaving)), list(map(self._path, journal.arriving))
+        places = (place for path in {*leaving, *arriving} for place in (path, self._in(_OLD, path)))
+        for place in filter(storage.is_unfinished_copy, places):
+            storage.remove(place)
         moved = [path for path in leaving if ownership.is_taken(self._in(_OLD, path))]
         unmoved = set(leaving) - set(moved)
-        for name, fingerprint in reversed(journal["arriving"].items()):
-            path = os.path.join(self._home, name)
+        for name, fingerprint in reversed(journal.arriving.items()):
+            path = self._path(name)
             # Since a kill, the user may have put any file here.
             if path not in unmoved and _fingerprint(path) == fingerprint:
                 _remove_index(path, beside=True)
@@ -138,7 +160,7 @@ class _Swap:
                 storage.move(path, self._in(_NEW, path))
         for path in reversed(moved):
             kept = self._in(_OLD, path)
-            # On a remote file system a move is a copy and a removal, so the same file can be in both places.
+            # In a store a move is a copy and a removal, so the same file can be in both places.
             if _fingerprint(path) not in (None, _fingerprint(kept)):
                 raise FileExistsError(
                     f"An interrupted write left {kept!r}, which belongs at {path!r}, but another file is there now. "
@@ -154,15 +176,18 @@ class _Swap:
 
     def holds_only_our_files(self) -> bool:
         return storage.is_directory(self.directory) and all(
-            name in (_NEW, _OLD, _JOURNAL, _NOTE) or storage.is_temporary(name)
+            name in (_NEW, _OLD, JOURNAL_NAME, _NOTE) or storage.is_temporary(name)
             for name in storage.names_in(self.directory)
         )
 
     def _relative(self, path: str) -> str:
-        return path.removeprefix(os.path.join(self._home, ""))
+        return "/".join(storage.names_below(self._home, path))
+
+    def _path(self, relative: str) -> str:
+        return storage.join(self._home, *relative.split("/"))
 
     def _in(self, part: str, path: str) -> str:
-        return os.path.join(self.directory, part, self._relative(path))
+        return storage.join(self.directory, part, *storage.names_below(self._home, path))
 
 
 def _move_all(destinations: Mapping[str, str]) -> None:

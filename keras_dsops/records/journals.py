@@ -1,0 +1,73 @@
+"""The journal that a writer keeps while it swaps shards. Until it is gone, readers may not trust the directory."""
+
+import contextlib
+import json
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from keras_dsops import storage
+from keras_dsops.json_text import parse_json
+from keras_dsops.records.sidecars import SIDECAR_DIRECTORY
+
+VERSION = 1
+UNFINISHED_SUFFIX = ".unfinished-write"
+JOURNAL_NAME = ".journal.json"
+
+
+class Journal(NamedTuple):
+    """Names are relative to the shards' directory, with slashes. Each file that arrives has its fingerprint."""
+
+    leaving: list[str]
+    arriving: dict[str, list[int] | None]
+
+
+def save(directory: str, journal: Journal) -> None:
+    with storage.replacing(storage.join(directory, JOURNAL_NAME), durable=True) as file:
+        file.write(json.dumps({"version": VERSION, **journal._asdict()}).encode())
+
+
+def load(directory: str) -> Journal | None:
+    """`None` if no swap is under way or undone there."""
+    try:
+        data = storage.read_file(path := storage.join(directory, JOURNAL_NAME))
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    try:
+        stored = parse_json(data)
+        if stored["version"] == VERSION:
+            arriving = {_checked(name): fingerprint for name, fingerprint in stored["arriving"].items()}
+            return Journal(list(map(_checked, stored["leaving"])), arriving)
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise ValueError(
+            f"{path!r} is damaged, so the write that left it cannot be undone. The earlier files are in '.old' beside "
+            f"it. Move them back, and delete {directory!r}."
+        ) from None
+    raise ValueError(f"{path!r} is from a newer version. Upgrade keras_dsops.")
+
+
+def _checked(name: str) -> str:
+    name = name.replace(f"{SIDECAR_DIRECTORY}\\", f"{SIDECAR_DIRECTORY}/")  # As written on Windows by release 0.2.0.
+    if not re.fullmatch(rf"({SIDECAR_DIRECTORY}/)?(?!\.\.?$)[^/]+", name):
+        raise ValueError(name)
+    return name
+
+
+def refuse_unfinished(directories: str, is_wanted: Callable[[str], bool]) -> None:
+    """Raises if a swap moves a file whose name `is_wanted`. `directories` is a path or a glob."""
+    for directory in _unfinished_in(directories):
+        storage.forget()  # If the swap has just ended, what was listed during it is out of date.
+        if (journal := load(directory)) and any(map(is_wanted, [*journal.leaving, *journal.arriving])):
+            raise FileNotFoundError(
+                f"{directory!r} shows that `write_tfrecords` is at work on these shards, or was interrupted. Wait for "
+                "it, or call it again with the same path, which first puts the earlier shards back."
+            )
+
+
+def _unfinished_in(directories: str) -> list[str]:
+    with contextlib.suppress(PermissionError):  # Some users may read objects, but not list them.
+        if storage.is_directory(directories):
+            names = storage.names_in(directories)
+            return [storage.join(directories, name) for name in names if name.endswith(UNFINISHED_SUFFIX)]
+        return storage.glob(storage.join(directories, f"*{UNFINISHED_SUFFIX}"))
+    return []

@@ -1,0 +1,76 @@
+"""What the names of files say: which shards make up a set, and whether one is missing or doubled."""
+
+import collections
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from keras_dsops import storage
+from keras_dsops.messages import listing
+
+RECORD_SUFFIX = re.compile(r"\.tfr(ec(ords?)?)?(\.(gz|zlib|zz|z))?$|\.records?$|\.gz$", re.IGNORECASE)
+SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d+)-of-(?P<total>\d+)(?P<suffix>\D.*|)", re.DOTALL)
+
+_NUMBERED = re.compile(r"(?P<start>.*\D|)(?P<number>\d{1,18})(?P<end>[-_]of[-_](?P<total>\d{1,18}))(\D.*|)", re.DOTALL)
+# What editors, browsers and file managers add to the name of a copy.
+_MARKS_OF_A_COPY = [re.compile(mark) for mark in (r"\.[^.]*$", r"~$", r" ?\(\d+\)", r"(?i)[-_ ]+\(?copy( \d+)?\)?")]
+
+
+def shard_name(path: str, number: int, total: int) -> str:
+    stem = RECORD_SUFFIX.sub("", name := storage.name_of(path))
+    return storage.sibling(path, f"{stem}-{number:05d}-of-{total:05d}{name[len(stem) :]}")
+
+
+def set_name(name: str) -> str:
+    """What the shards of one set have in common: a file's name less shard number and suffix."""
+    shard = SHARD.fullmatch(name)
+    return RECORD_SUFFIX.sub("", shard["stem"] if shard else name)
+
+
+def set_path(path: str) -> str:
+    return storage.sibling(path, set_name(storage.name_of(path)))
+
+
+def describe_gaps(paths: Iterable[str]) -> str:
+    """Says which numbered shards are missing or doubled; empty if each set is whole."""
+    return " ".join(problem for directory, names in _by_directory(paths).items() for problem in _gaps(directory, names))
+
+
+def describe_copies(paths: Iterable[str]) -> str:
+    """Names a file that is called as a copy of another would be; empty if there is none."""
+    for directory, names in _by_directory(paths).items():
+        whole_files = {set_name(name): name for name in names if not SHARD.fullmatch(name)}
+        known = set(names)
+        for name in names:
+            originals = [mark.sub("", name) for mark in _MARKS_OF_A_COPY]
+            originals += [whole_files.get(set_name(name), name)] if SHARD.fullmatch(name) else []
+            if original := next((each for each in originals if each != name and each in known), None):
+                return f"{storage.join(directory, name)!r} may hold a copy of records in {original!r}."
+    return ""
+
+
+def _by_directory(paths: Iterable[str]) -> dict[str, list[str]]:
+    names = collections.defaultdict(list)
+    for path in paths:
+        names[storage.parent(path)].append(storage.name_of(path))
+    return names
+
+
+def _gaps(directory: str, names: Sequence[str]) -> Iterator[str]:
+    sets = collections.defaultdict(list)
+    for shard in filter(None, map(_NUMBERED.fullmatch, names)):
+        sets[shard["start"], shard["end"]].append(shard)
+    for (start, end), shards in sets.items():
+        total, digits = int(shards[0]["total"]), len(shards[0]["number"])
+        by_number = {int(shard["number"]): shard for shard in shards}
+        if len(by_number) < total:
+            # The first few missing numbers lie within this range, however large the total.
+            first = 1 if total in by_number else 0
+            nearby = range(first, first + min(total, len(by_number) + 3))
+            missing = [storage.join(directory, f"{start}{n:0{digits}d}{end}") for n in nearby if n not in by_number]
+            yield f"{total - len(by_number)} of {total} are missing, such as {listing(missing[:3])}."
+        elif twin := next((shard for shard in shards if by_number[int(shard["number"])] is not shard), None):
+            other = by_number[int(twin["number"])]
+            yield f"{storage.join(directory, other[0])!r} has the number of {twin[0]!r}, and may be a copy."
+    for start, count in collections.Counter(start for start, _ in sets).items():
+        if count > 1:
+            yield f"{storage.join(directory, start)!r} has shards of {count} different totals."
