@@ -71,6 +71,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
                 self._send(503, b"<Error><Code>SlowDown</Code></Error>", "application/xml")
             case int():
                 self._send(fault)
+            case (int(status), str(wait)):
+                self._start(status, 0, Retry_After=wait)
             case "reset":
                 self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
                 self.connection.close()

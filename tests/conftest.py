@@ -43,6 +43,7 @@ OWN_PROCESS = {
     "storage/test_bucket_traffic.py": {"": {}},
     "storage/test_buckets.py": {"": {}},
     "storage/test_web.py": {"": {}},
+    "writing/test_races.py": {"": {}},
 }
 ALSO_ON_A_SERVICE = {"sources/test_invariants.py", "sources/test_any_plan.py", "sources/test_pictures.py"}
 

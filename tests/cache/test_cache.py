@@ -8,8 +8,9 @@ import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from keras_dsops import Image, Skip, Tuning, parsed_tfrecords
+from keras_dsops import Image, Skip, Split, Tuning, parsed_tfrecords
 from keras_dsops.cache import store
+from keras_dsops.cache.directories import Name
 from keras_dsops.records import checksums
 from keras_dsops.sources import cached
 from tests.support.datasets import ids, plain
@@ -105,7 +106,7 @@ ARRAYS = {"int64": np.arange(48, dtype=np.uint8).reshape(6, 8), "column1-offsets
 
 
 def stored(root, contents="0" * 16):
-    return store.on_disk(str(root), "a" * 16, contents, ARRAYS.items)
+    return store.on_disk(str(root), Name(*["a" * 16] * 3, contents), ARRAYS.items)
 
 
 def as_lists(arrays):
@@ -212,3 +213,29 @@ def test_arrays_are_ordinary_npy_files(tmp_path):
     parsed_tfrecords(write_shards(tmp_path / "data", [5]), inputs="id", cache=tmp_path / "c")
     [path] = (tmp_path / "c").rglob("*.npy")
     assert np.load(path).view(np.int64).ravel().tolist() == [0, 1, 2, 3, 4]
+
+
+def test_folds_keep_their_caches_and_only_the_latest_filters_do(tmp_path):
+    files, root = write_shards(tmp_path / "data", [30]), tmp_path / "c"
+
+    def caches_after(**keywords):
+        for path in root.rglob("*"):  # The clock of a file system may be too coarse to order them.
+            os.utime(path, (path.stat().st_mtime - 1,) * 2)
+        parsed_tfrecords(files, inputs="id", cache=root, **keywords)
+        return set(os.listdir(root))
+
+    folds = [caches_after(validation_split=Split(fold=(fold, 5)), subset="both") for fold in (0, 1, 2, 3, 4, 0)]
+    assert list(map(len, folds)) == [2, 4, 6, 8, 10, 10] and folds[-1] == folds[-2]
+    filters = [caches_after(where=lambda f, n=limit: f["id"] < n) for limit in (1, 2, 3, 4, 1, 5)]
+    assert list(map(len, filters)) == [11, 12, 13, 4, 4, 4]
+    assert filters[0] - folds[-1] <= filters[-1] and not (filters[1] - filters[0]) & filters[-1]
+
+
+def test_a_cache_that_nobody_uses_goes_in_the_end(tmp_path):
+    store.on_disk(str(tmp_path), Name(*["b" * 16] * 4), ARRAYS.items)
+    stored(tmp_path)
+    assert len(os.listdir(tmp_path)) == 2
+    for path in tmp_path.rglob("*"):
+        os.utime(path, (1, 1))
+    stored(tmp_path, "1" * 16)
+    assert len(os.listdir(tmp_path)) == 1

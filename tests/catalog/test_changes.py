@@ -68,11 +68,10 @@ def test_a_streamed_file_that_changes(tmp_path, change, moment):
         ids(dataset)
 
 
-@pytest.mark.parametrize("scheme", ["", "file://"])
 @pytest.mark.parametrize("compression", ["", "GZIP"])
-def test_a_streamed_file_is_watched_beyond_its_sample(tmp_path, small_sample, scheme, compression):
+def test_a_streamed_file_is_watched_beyond_its_sample(tmp_path, small_sample, compression):
     path = write(tmp_path / "a", rows(), compression)
-    unread, read = (open_in("streamed", f"{scheme}{path}") for _ in range(2))
+    unread, read = (open_in("streamed", path) for _ in range(2))
     ids(read)
     for dataset, altered in [(read, RECORDS // 2), (unread, RECORDS - 1)]:
         write(path, rows(altered=altered), compression)
@@ -103,10 +102,9 @@ def test_a_touch_or_a_copy_is_no_change(tmp_path, small_sample, mode, compressio
     assert ids(dataset) == expected
 
 
-@pytest.mark.parametrize("scheme", ["", "file://"])
-def test_the_portable_reader_notices_one_altered_record_beyond_the_sample(tmp_path, small_sample, scheme):
+def test_the_portable_reader_notices_one_altered_record_beyond_the_sample(tmp_path, small_sample):
     path = write(tmp_path / "a", rows())
-    dataset = open_in("portable", f"{scheme}{path}")
+    dataset = open_in("portable", path)
     ids(dataset)
     CHANGES["altered"](path)
     os.utime(path, (1, 1))

@@ -339,7 +339,7 @@ class TestStoredColumns:
         write_shards(tmp_path, [40], make=lambda n: click(n) | {"day": 29 - n % 30})
         assert kept(files, lambda f: f["day"] == 29) == [0, 30]
 
-    def test_with_nowhere_to_keep_them_there_is_a_warning(self, clicks, cache_directory):
+    def test_with_nowhere_to_keep_them_they_stay_in_memory(self, clicks, cache_directory):
         (cache_directory / "columns").write_text("in the way")
         with pytest.warns(UserWarning, match="Cannot save columns"):
             assert kept(clicks, lambda f: f["id"] < 2) == [0, 1]

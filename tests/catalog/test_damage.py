@@ -10,6 +10,7 @@ import warnings
 import zipfile
 import zlib
 
+import numpy as np
 import pytest
 import tensorflow as tf
 from hypothesis import given, settings
@@ -22,7 +23,7 @@ from keras_dsops.catalog.shards import open_shards
 from keras_dsops.dataset.factory import request_with_defaults
 from keras_dsops.plan.split import FractionSide
 from keras_dsops.records import checksums, framing
-from tests.support.datasets import ids
+from tests.support.datasets import ids, ids_in
 from tests.support.models import Recorder
 from tests.support.modes import every_file_mode, open_in
 from tests.support.mutation import entry, field
@@ -182,7 +183,8 @@ def test_lost_records_move_no_other_across_a_split_or_slice(tmp_path, monkeypatc
     )  # The last two losses lie beyond the sample.
     lost, options = [0, 150, 151, 700, 999], {"on_error": Skip(5), "batch_size": 500, **WAYS_TO_SELECT[way]}
     path = str(with_losses(tmp_path / "a", 1000, lost))
-    is_validation = FractionSide(0.2, "validation").keeps("a", 0, 1000)
+    whole = write(tmp_path / "whole", map(numbered_row, range(1000)))
+    is_validation = np.isin(range(1000), ids_in(whole, validation_split=0.2, subset="validation"))
     training, validation = parsed_tfrecords(path, validation_split=0.2, subset="both", **options)
     assert ids(validation) == [n for n in range(1000) if is_validation[n] and n not in lost]
     assert sorted(ids(training)) == [n for n in range(1000) if not is_validation[n] and n not in lost]
@@ -209,7 +211,7 @@ def test_a_source_tells_whether_counting_lost_records_moves_any(tmp_path, lost, 
     files = [str(with_losses(tmp_path / "a", 100, lost))]
     for indexes in ([None], indexing.find_indexes(files, True)):
         [source] = open_shards(files, indexes)
-        assert dataclasses.replace(source, **selection).is_renumbered is expected
+        assert dataclasses.replace(source, split_key="a", **selection).is_renumbered is expected
 
 
 def test_skip_beyond_the_sample(tmp_path, monkeypatch):
@@ -270,7 +272,7 @@ def test_an_index_knows_how_much_a_cut_lost(tmp_path):
     build_index(path, beside=True)
     path.write_bytes(path.read_bytes()[: sum(map(len, frames(50)))])
     with pytest.raises(ValueError, match="cut short"):
-        parsed_tfrecords(f"file://{path}")
+        parsed_tfrecords(path, index=False)
     path.write_bytes(path.read_bytes()[:-3])
     with pytest.raises(ValueError, match="at least 41"):
         parsed_tfrecords(path, on_error=Skip(1))

@@ -8,6 +8,7 @@ import pytest
 
 import keras_dsops
 from keras_dsops import parsed_tfrecords, verify, write_tfrecords
+from keras_dsops.writing import destination
 from tests.support.datasets import first, ids_in
 from tests.support.models import assert_trains
 from tests.support.records import flipped, frames, stored_records, write, write_shards
@@ -166,3 +167,26 @@ def test_mistakes_change_nothing(tmp_path, command, source, dest, message):
     before = contents(tmp_path)
     assert re.search(message, command("convert", tmp_path / source, f"{tmp_path}/{dest}", "--overwrite", status=1))
     assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("kind", ["tfrecords", "parquet"])
+def test_a_source_that_is_overwritten_meanwhile_is_an_error(tmp_path, command, monkeypatch, kind):
+    def write_source(first):
+        if kind == "tfrecords":
+            write_tfrecords(tmp_path / "in" / "a", {"id": np.arange(first, first + 6)}, num_shards=2, overwrite=True)
+        for part in range(2 * (kind == "parquet")):
+            pandas.DataFrame({"id": [first + part]}).to_parquet(tmp_path / "in" / f"{part}.parquet")
+
+    (tmp_path / "in").mkdir()
+    write_source(0)
+    real = destination._with_progress
+
+    def overwritten_after_the_first_file(*arguments):
+        monkeypatch.setattr(destination, "_with_progress", real)
+        yield next(records := real(*arguments))
+        write_source(100)
+        yield from records
+
+    monkeypatch.setattr(destination, "_with_progress", overwritten_after_the_first_file)
+    assert "changed while it was converted" in command("convert", tmp_path / "in", f"{tmp_path}/out/", status=1)
+    assert not list((tmp_path / "out").iterdir())

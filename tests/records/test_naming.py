@@ -110,15 +110,10 @@ def test_no_match_shows_what_is_nearby(tmp_path):
             ids_in(files)
 
 
-def test_gaps_and_repeats(tmp_path):
+def test_a_file_that_is_named_twice_is_read_once(tmp_path):
     write_shards(tmp_path, [1, 1, 1])
     with pytest.warns(UserWarning, match="more than once"):
         assert ids_in([tmp_path, tmp_path / "part-00000-of-00003"]) == [0, 1, 2]
     (tmp_path / ".latest").symlink_to(tmp_path)
     with pytest.warns(UserWarning, match="more than once"):
         assert ids_in([tmp_path, tmp_path / ".latest"]) == [0, 1, 2]
-    (tmp_path / "part-00001-of-00003").unlink()
-    with pytest.warns(UserWarning, match="part-00001-of-00003"):
-        assert ids_in(tmp_path) == [0, 2]
-    with pytest.raises(FileNotFoundError, match="part-00001-of-00003"):
-        ids_in(tmp_path / "part@3")

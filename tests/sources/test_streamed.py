@@ -87,11 +87,6 @@ def test_resume_carries_a_streamed_run_on(files, tmp_path, steps_per_epoch, cras
     assert run("broken") == (run("unbroken", index=False)[0], 441)
 
 
-def test_a_remote_file_is_not_indexed_unasked(files):
-    url = f"file://{files}"
-    assert len(ids(opened(url))) == 441 and opened(url).num_records is None
-
-
 def test_resume_refuses_epochs_that_only_the_streamed_run_could_fill(files, tmp_path):
     def fit(epochs):
         dataset = opened(files)

@@ -83,6 +83,14 @@ def test_every_way_of_naming_files(tmp_path, bucket):
         read(bucket.replace("bucket", "no-such-bucket") + "/a")
 
 
+@pytest.mark.parametrize("marker", ["set", "set/"])
+def test_an_empty_object_with_a_directorys_name_hides_nothing(tmp_path, s3, bucket, marker):
+    upload(write_shards(tmp_path, [2, 1]), f"{bucket}/set")
+    s3.put(f"{bucket}/{marker}", b"")
+    for name in ("set", "set/", "set/*", "s*/*", "**"):
+        assert read(f"{bucket}/{name}") == [0, 1, 2], name
+
+
 @on_each_store
 def test_a_streamed_pass_leaves_the_index(tmp_path, bucket):
     streamed = parsed_tfrecords(upload(write_shards(tmp_path, [30, 13], ["", "GZIP"]), bucket))
@@ -166,7 +174,7 @@ def test_no_bucket_is_created(bucket):
     assert not client(bucket).exists("s3://mistyped")
 
 
-@pytest.mark.filterwarnings("ignore:An earlier write", "ignore:The new shards are in place", "ignore:.*directories")
+@pytest.mark.filterwarnings("ignore:An earlier write", "ignore:The new shards are in place")
 @is_long
 def test_a_write_that_is_cut_off_at_any_request_shows_one_whole_set_or_an_error(s3, bucket):
     """From the cut on the store refuses every change, which leaves what a kill would."""
@@ -191,7 +199,7 @@ def test_a_write_that_is_cut_off_at_any_request_shows_one_whole_set_or_an_error(
             seen.add("an error")
         with pytest.raises(FileExistsError, match="overwrite=True"):
             write_tfrecords(target, {"id": np.arange(1)})
-        assert read(target) == (new if is_done else old)
+        assert read(target) == read(f"{bucket}/{cut}") == (new if is_done else old)
         if is_done:
             break
     assert seen == {tuple(old), tuple(new), "an error"}

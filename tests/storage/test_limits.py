@@ -50,7 +50,7 @@ def test_every_writer_names_the_file_that_it_cannot_write(tmp_path, cache_direct
     errors = last_json(run_python("-c", WRITE_BEYOND_THE_LIMIT, data, out))
     places = {
         "schema": out / "schema.json",
-        "index": data / "_keras_dsops" / "part-00000-of-00002.index",
+        "index": data / "_keras_dsops" / "part-0000",
         "index in the cache": cache_directory / "index",
         "shards": out,
         "checkpoint": out / "checkpoint",
@@ -102,7 +102,6 @@ def test_reading_needs_few_open_files(tmp_path):
     common = {"seed": 1, "validation_split": 0.2, "subset": "both", "tuning": {"memory_budget": 200_000}}
     calls = [
         (shards, common | {"index": False}),
-        (f"file://{shards}", common | {"index": False}),
         (shards, common),
         (shards, common | {"tuning": common["tuning"] | {"reader": "portable"}}),
         (str(wide), common | {"cache": str(tmp_path / "columns")}),

@@ -1,20 +1,25 @@
 """A web server that misbehaves, reached by the drivers for HTTP and for S3."""
 
+import asyncio
 import collections
 import json
+import os
 import signal
 import time
 import traceback
+import tracemalloc
 
 import fsspec
+import numpy as np
 import pytest
 import tensorflow as tf
 
 from benchmarks.file_server import FileServer
-from keras_dsops import build_index, parsed_tfrecords, storage, verify, write_tfrecords
+from keras_dsops import Schema, build_index, parsed_tfrecords, storage, verify, write_tfrecords
 from keras_dsops.callbacks import Resume
 from keras_dsops.storage import drivers, requests
 from tests.support.datasets import ids
+from tests.support.mock_stores import transcoding_gcs
 from tests.support.models import Regressor, compiled
 from tests.support.processes import free_port, start_python
 from tests.support.records import write_shards
@@ -97,7 +102,7 @@ def test_a_driver_that_never_gives_up_is_stopped(server, monkeypatch):
 
 
 def test_no_server_is_not_taken_for_no_file(server):
-    with pytest.raises(OSError, match=r"/a' failed .*Cannot connect"):
+    with pytest.raises(OSError, match=r"/a' failed .*(Cannot connect|refused)"):
         parsed_tfrecords(f"http://127.0.0.1:{free_port()}/a")
 
 
@@ -180,28 +185,100 @@ def test_urls_that_differ_only_in_their_query(server):
     assert build_index([signed(server, FIRST, f"?id={number}#{number}") for number in range(2)]) == 600
 
 
-@pytest.mark.parametrize(("scheme", "extra"), [("s3", "s3"), ("az", "azure"), ("abfss", "azure"), ("https", "http")])
+@pytest.mark.parametrize(
+    ("scheme", "extra"), [("s3", "s3"), ("gs", "gcs"), ("az", "azure"), ("abfss", "azure"), ("https", "http")]
+)
 def test_a_missing_driver_names_its_extra(monkeypatch, command, scheme, extra):
-    monkeypatch.setattr(drivers, "_has_driver", lambda _: False)
+    monkeypatch.setattr(drivers, "_failure_to_import", lambda _: ImportError())
     with pytest.raises(ImportError, match=f"`{extra}` extra"):
         parsed_tfrecords(f"{scheme}://localhost/a")
     assert f"`{extra}` extra" in command("inspect", f"{scheme}://localhost/a", status=1)
 
 
-def test_an_unknown_scheme():
+@pytest.mark.parametrize("scheme", ["s4", "ram"])
+def test_an_unknown_scheme(scheme):
     with pytest.raises(ValueError, match="no known file system"):
-        parsed_tfrecords("s4://bucket/a")
+        parsed_tfrecords(f"{scheme}://bucket/a")
 
 
-def test_tensorflow_reads_what_no_driver_does(tmp_path, monkeypatch):
-    """`ram://` stands in for `gs://`, for which TensorFlow knows no other host than Google's."""
-    monkeypatch.setattr(drivers, "_ON_THIS_MACHINE", ("", "file"))
-    monkeypatch.setitem(drivers._EXTRAS, "ram", "gcs")
-    with tf.io.gfile.GFile("ram://records", "wb") as file:
-        file.write(next(write_shards(tmp_path, [5]).iterdir()).read_bytes())
-    assert sorted(ids(parsed_tfrecords("ram://records"))) == list(range(5))
-    with pytest.warns(UserWarning, match="many times over. Install keras_dsops with the `gcs` extra"):
-        assert sorted(ids(parsed_tfrecords("ram://records", index=True))) == list(range(5))
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        "http://me:a/hush@{host}/{name}",
+        "http://me:a?hush@{host}/{name}",
+        "http://me:a#hush@{host}/{name}",
+        "http://me:a@hush@{host}/{name}",
+        "http://me:hush'\"@{host}/{name}",
+        "http://hush@{host}/{name}",
+        "http://{host}/{name}?signature=a'hush",
+        'http://{host}/{name}?signature=a b"hush',
+        "HTTP://me:hush@{host}/{name}",
+        "http:/me:hush@{host}/{name}",
+        "http://me:hush@{host}:port/{name}",
+        "s3://key:a/hush@{name}",
+        "s3://key:hush@{name}",
+        "s3://{name}?X-Amz-Signature=hush",
+        "s4://key:hush@{name}",
+    ],
+)
+def test_no_spelling_of_a_secret_reaches_a_message(server, command, spelling):
+    url = spelling.format(host=server.url.removeprefix("http://"), name=FIRST)
+    for status in (403, 418):
+        server.fault = lambda *_, status=status: status
+        for call in (verify, lambda url: write_tfrecords(url, [{"id": 1}]), Schema.load):
+            with pytest.raises((OSError, ValueError)) as caught:
+                call(url)
+            assert "hush" not in "".join(traceback.format_exception(caught.value))
+    assert "hush" not in command("inspect", url, status=1)
+
+
+@pytest.mark.parametrize("status", [400, 403, 404, 410])
+def test_a_server_that_refuses_to_look_for_an_index_or_schema_still_serves_its_file(server, status):
+    server.fault = lambda _, path: None if path == f"/{FIRST}" else status
+    assert sorted(ids(parsed_tfrecords(f"{server.url}/{FIRST}"))) == list(range(300))
+
+
+def test_the_pause_that_a_server_asks_for_is_kept(server, monkeypatch):
+    pauses, sleep = [], asyncio.sleep
+    monkeypatch.setattr(asyncio, "sleep", lambda seconds: pauses.append(seconds) or sleep(0))
+    server.fault = lambda *_: None if any(pauses) else (429, "7")
+    assert storage.exists(url := f"{server.url}/{FIRST}") and 7 <= max(pauses) < 8
+    server.fault = lambda *_: (503, "Fri, 01 Jan 2100 00:00:00 GMT")
+    with pytest.raises(OSError, match="503 Service Unavailable, with a wait of"):
+        storage.exists(url)
+
+
+def test_a_proxy_is_used(server, monkeypatch):
+    for name in ("NO_PROXY", "no_proxy", "http_proxy"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HTTP_PROXY", server.url)
+    assert sorted(ids(parsed_tfrecords(f"http://127.0.0.1:{free_port()}/{FIRST}"))) == list(range(300))
+
+
+@pytest.mark.parametrize("scheme", ["http", "s3"])
+def test_a_server_that_ignores_ranges_is_refused_before_its_answer_is_read(server, tmp_path, scheme):
+    url = f"{server.url}/{FIRST}" if scheme == "http" else f"s3://{FIRST}"
+    os.truncate(tmp_path / FIRST, 2**28)
+    storage.read_file(url, size=1)
+    server.fault = lambda *_: "no ranges"
+    tracemalloc.start()
+    try:
+        with pytest.raises(OSError, match="sends whole files"):
+            parsed_tfrecords(url)
+        assert tracemalloc.get_traced_memory()[1] < 2**26
+    finally:
+        tracemalloc.stop()
+
+
+def test_objects_that_were_compressed_on_their_way_into_gcs(server, tmp_path, monkeypatch):
+    pixels = np.random.default_rng(0).integers(256, size=(900, 30, 100), dtype="uint8")
+    write_tfrecords(tmp_path / "set" / "a", {"pixels": pixels})
+    objects = {path.name: path.read_bytes() for path in (tmp_path / "set").iterdir() if path.is_file()}
+    with transcoding_gcs(objects) as address:
+        monkeypatch.setitem(fsspec.config.conf, "gs", {"endpoint_url": address, "token": "anon", "project": "made-up"})
+        for index in (False, True):
+            [batch] = parsed_tfrecords("gs://b/a", inputs="pixels", shuffle=False, batch_size=900, index=index)
+            np.testing.assert_array_equal(batch, pixels, strict=True)
 
 
 def test_a_file_system_that_is_not_asynchronous():

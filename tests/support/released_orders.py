@@ -77,7 +77,11 @@ def _stored_uncompressed(data, compression):
 
 def open_case(directory, case, mode, **keywords):
     files, budget, options = CASES[case]
-    return parsed_tfrecords(directory / files, inputs="id", seed=5, **RELEASED_MODES[mode](budget) | options | keywords)
+    keywords = RELEASED_MODES[mode](budget) | options | keywords
+    dataset = parsed_tfrecords(directory / files, inputs="id", seed=5, **keywords)
+    if "subset" in options and hasattr(positions := dataset._positions, "take_sides_of"):
+        positions.take_sides_of({"data": {}})  # As any position of that release does.
+    return dataset
 
 
 def digest_of(batches):

@@ -3,6 +3,7 @@
 import contextlib
 import gzip
 import itertools
+import os
 import shutil
 import warnings
 
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from keras_dsops import Schema, parsed_tfrecords, write_tfrecords
+from keras_dsops import Schema, parsed_tfrecords, storage, write_tfrecords
 from keras_dsops.catalog.evidence import schema_path
 from keras_dsops.records import naming
 from tests.support.datasets import ids
@@ -18,9 +19,9 @@ from tests.support.paths import FIXTURES
 from tests.support.processes import finish, start_python
 from tests.support.records import values_of, write
 
-OLD, NEW = {"id": np.arange(4, dtype="int32")}, {"id": np.arange(10.0, 16.0)}
+OLD, NEW = {"id": np.arange(4, dtype="int32")}, {"id": np.arange(1000, 1006, dtype="int16")}
 OLD_IDS, NEW_IDS = OLD["id"].tolist(), NEW["id"].tolist()
-STEPS = ("makedirs", "rename", "remove", "rmtree")
+STEPS = ("make_directories", "move", "remove", "remove_tree", "replacing")
 
 
 def contents(directory):
@@ -94,7 +95,7 @@ def fail_at(patch, step, error, for_good=False):
         return call
 
     for name in STEPS:
-        patch.setattr(tf.io.gfile, name, failing(getattr(tf.io.gfile, name)))
+        patch.setattr(storage, name, failing(getattr(storage, name)))
     return failed
 
 
@@ -138,7 +139,7 @@ def assert_recoverable(directory):
     assert whole_sets and all(
         len({file.stat().st_size for file in folder.glob("a-*.tfrecord")}) == 1 for folder in shards
     ), "Old and new shards, which differ in size, are side by side."
-    if directory in whole_sets:
+    if not (directory / "a.unfinished-write" / ".journal.json").exists():
         assert stored_ids(directory / "a") in (OLD_IDS, NEW_IDS)
     else:
         with pytest.raises(FileNotFoundError):
@@ -172,14 +173,14 @@ def killed(tmp_path_factory):
     directory = tmp_path_factory.mktemp("killed")
     write_tfrecords(directory / "a", OLD, num_shards=2)
     script = """
-import os, sys, numpy, tensorflow as tf, keras_dsops
-rename = tf.io.gfile.rename
-def fatal(source, destination, overwrite):
-    rename(source, destination, overwrite)
+import os, sys, numpy, keras_dsops
+rename = os.replace
+def fatal(source, destination):
+    rename(source, destination)
     if destination == sys.argv[1] + "-00000-of-00002.tfrecord":
         os.kill(os.getpid(), 9)
-tf.io.gfile.rename = fatal
-keras_dsops.write_tfrecords(sys.argv[1], {"id": numpy.arange(10.0, 16.0)}, num_shards=2, overwrite=True)
+os.replace = fatal
+keras_dsops.write_tfrecords(sys.argv[1], {"id": numpy.arange(1000, 1006, dtype="int16")}, num_shards=2, overwrite=True)
 """
     finish(start_python("-c", script, directory / "a"), status=-9)
     return directory
@@ -188,9 +189,12 @@ keras_dsops.write_tfrecords(sys.argv[1], {"id": numpy.arange(10.0, 16.0)}, num_s
 @pytest.mark.parametrize("is_stored", [False, True], ids=["now", "version 1"])
 def test_a_kill_is_noticed_and_undone(killed, tmp_path, is_stored):
     directory = shutil.copytree(FIXTURES / "interrupted-write-v1" if is_stored else killed, tmp_path / "copy")
-    for files in (directory, directory / "a-*"):
+    write_tfrecords(directory / "b", OLD)
+    patterns = [directory / name for name in ("", "a", "a@2", "a-*", "*", "*.tfrecord", "**")]
+    for files in (*patterns, tmp_path / "c*" / "*", tmp_path / "**", sorted(directory.glob("*.tfrecord"))):
         with pytest.raises(FileNotFoundError, match=r"a\.unfinished-write"):
             read(files)
+    assert read(directory / "b") == read(directory / "b-*") == OLD_IDS
     with pytest.warns(UserWarning, match="was interrupted"):
         assert assert_recoverable(directory) == OLD_IDS
 
@@ -223,3 +227,46 @@ def test_writing_onto_the_files_that_are_read(tmp_path, index, prefix):
     write_tfrecords(path, {"id": np.arange(100)}, num_shards=2)
     write_tfrecords(path, parsed_tfrecords(path, shuffle=False, index=index), records_per_shard=50, overwrite=True)
     assert read(path) == list(range(100))
+
+
+def test_a_set_whose_shards_have_all_moved_is_not_passed_over(killed, tmp_path):
+    directory = shutil.copytree(killed, tmp_path / "copy")
+    (directory / "a-00000-of-00002.tfrecord").unlink()
+    write_tfrecords(directory / "b", OLD)
+    for files in (directory, directory / "*.tfrecord"):
+        with pytest.raises(FileNotFoundError, match=r"a\.unfinished-write"):
+            read(files)
+
+
+@pytest.mark.parametrize("text", ["", "[" * 9999, '{"version": 1, "leaving": ["../a"], "arriving": {}}'], ids=len)
+def test_a_damaged_journal_is_an_error_that_loses_nothing(killed, tmp_path, text):
+    directory = shutil.copytree(killed, tmp_path / "copy")
+    (directory / "a.unfinished-write" / ".journal.json").write_text(text)
+    before = contents(directory / "a.unfinished-write")
+    for call in (lambda: read(directory), lambda: write_tfrecords(directory / "a", NEW, overwrite=True)):
+        with pytest.raises(ValueError, match=r"journal\.json' is damaged"):
+            call()
+    assert contents(directory / "a.unfinished-write") == before
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o664])
+def test_what_takes_a_files_place_has_its_mode(tmp_path, mode):
+    write_tfrecords(tmp_path / "a", OLD, num_shards=2)
+    Schema({}).save(tmp_path / "saved.json")
+    for name in contents(tmp_path):
+        os.chmod(tmp_path / name, mode)
+
+    def rows():
+        yield from ({"other": bytes(2000)} for _ in range(9000))
+        assert {path.stat().st_mode & 0o777 for path in tmp_path.glob(".*.partial")} == {mode}
+
+    write_tfrecords(tmp_path / "a", rows(), overwrite=True)
+    Schema({}).save(tmp_path / "saved.json")
+    assert [os.stat(tmp_path / name).st_mode & 0o777 for name in contents(tmp_path)] == [mode] * 4
+
+
+@pytest.mark.parametrize("name", ["scores.parquet", "a.CSV", "a.jsonl.gz", "a.npz", "a.tar.gz"])
+def test_the_name_of_another_format_is_refused(tmp_path, name):
+    with pytest.raises(ValueError, match="named like a file of another format"):
+        write_tfrecords(tmp_path / name, OLD)
+    assert not os.listdir(tmp_path)

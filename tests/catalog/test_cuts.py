@@ -1,0 +1,65 @@
+"""A file that has lost its end between two records, since it was indexed."""
+
+import os
+
+import pytest
+import tensorflow as tf
+
+from keras_dsops import Skip, build_index, parsed_tfrecords, verify
+from keras_dsops.catalog import indexing
+from tests.support.datasets import ids, ids_in
+from tests.support.records import flipped, write
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+def rows(numbers):
+    return [{"id": 1000 + number} for number in numbers]
+
+
+def cut(path, left, of):
+    os.truncate(path, path.stat().st_size * left // of)
+
+
+@pytest.mark.parametrize("left", [0, 3, 400])
+@pytest.mark.parametrize("index", ["auto", False, "too large for one"])
+def test_it_is_an_error_until_it_is_accepted(tmp_path, monkeypatch, left, index):
+    files = [write(tmp_path / "a", rows(range(1000))), write(tmp_path / "b", rows([5000]))]
+    parsed_tfrecords(files)
+    cut(files[0], left, 1000)
+    if index == "too large for one":
+        monkeypatch.setattr(indexing, "AUTO_INDEX_BYTES", -1)
+    for _ in range(2):
+        with pytest.raises(ValueError, match=rf"had 1,000 records when indexed, and now has {left};.*build_index"):
+            parsed_tfrecords(files, index=index and "auto")
+    assert [fault.lost for fault in verify(files)] == [1000 - left]
+    assert build_index(files) == len(ids_in(files, index=index and "auto")) == left + 1
+
+
+def test_the_error_of_a_running_dataset_keeps_the_evidence(tmp_path):
+    dataset = parsed_tfrecords(path := write(tmp_path / "a", rows(range(100))))
+    cut(path, 40, 100)
+    with pytest.raises(tf.errors.OpError):
+        ids(dataset)
+    with pytest.raises(ValueError, match="cut short"):
+        parsed_tfrecords(path)
+
+
+@pytest.mark.filterwarnings("ignore:Skipped")
+def test_skip_counts_the_lost_end_beside_other_damage(tmp_path):
+    path = write(tmp_path / "a", rows(range(100)))
+    path.write_bytes(flipped(path.read_bytes(), path.stat().st_size // 10 + 20))
+    assert parsed_tfrecords(path, on_error=Skip(1)).num_records == 99
+    cut(path, 40, 100)
+    with pytest.raises(ValueError, match="at least 61"):
+        parsed_tfrecords(path, on_error=Skip(60))
+    assert parsed_tfrecords(path, on_error=Skip(61)).num_records == 39
+
+
+@pytest.mark.parametrize("index", [True, False])
+@pytest.mark.parametrize(
+    "numbers", [[7, 8], [0, *range(2, 60)], [*range(300), *range(301, 500)]], ids=["tiny", "small", "same start"]
+)
+def test_a_shorter_file_of_other_records_is_no_cut(tmp_path, numbers, index):
+    build_index(path := write(tmp_path / "a", rows(range(1000))))
+    assert ids_in(write(path, rows(numbers)), index=index) == [1000 + number for number in numbers]
