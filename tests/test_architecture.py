@@ -37,10 +37,10 @@ print(state() == before)
 
 # A package imports only from those before it.
 PACKAGES = [
-    *("messages", "tables", "threads", "options", "internals", "kernels", "storage", "records", "ops", "features"),
-    *("schema", "plan", "catalog", "decode", "cache", "batches", "sources", "passes", "keras_support", "showing"),
-    *("dataset", "distribution", "resuming", "callbacks", "service", "tfds", "writing", "converting", "stats"),
-    *("suggesting", "layers", "serving", "cli", "__main__"),
+    *("messages", "json_text", "tables", "threads", "options", "internals", "kernels", "storage", "records", "ops"),
+    *("features", "schema", "plan", "catalog", "decode", "cache", "batches", "sources", "passes", "keras_support"),
+    *("showing", "dataset", "distribution", "resuming", "callbacks", "service", "tfds", "writing", "converting"),
+    *("stats", "suggesting", "layers", "serving", "cli", "__main__"),
 ]
 
 

@@ -6,7 +6,7 @@ import tensorflow as tf
 from google.protobuf import message, text_format
 
 from keras_dsops.features.tensor import LIST_ENCODING_OF, Tensor
-from keras_dsops.messages import listing, warn
+from keras_dsops.messages import listing
 from keras_dsops.schema.origins import Origin, with_origin
 
 _DTYPES = {"INT": tf.int64, "FLOAT": tf.float32, "BYTES": tf.string}
@@ -24,13 +24,23 @@ def read_metadata(data: bytes, is_text: bool) -> tuple[dict[str, Any], list[str]
             proto.ParseFromString(data)
     except (text_format.ParseError, message.DecodeError) as error:
         raise ValueError(f"it is not a TF Metadata schema ({error}).") from error
+    except RecursionError:
+        raise ValueError("it is nested too deeply to be a TF Metadata schema. Write it again.") from None
     used = list(filter(_is_used, proto.feature))
     steps = [step for feature in used if feature.name == _FEATURE_LISTS for step in feature.struct_domain.feature]
     steps = list(filter(_is_used, steps))
     features = {feature.name: _spec(feature) for feature in used if _dtype(feature)}
     lists = {feature.name: _list_spec(feature) for feature in steps if _dtype(feature)}
     if untyped := [f.name for f in (*used, *steps) if not _dtype(f) and f.name != _FEATURE_LISTS]:
-        warn(f"The schema gives no int, float or bytes type for {listing(untyped)}. Left out.")
+        raise ValueError(
+            f"it gives no type that records can hold for {listing(untyped)}. In the schema, give each the `type` INT, "
+            "FLOAT or BYTES, or mark it `deprecated: true` to leave it out."
+        )
+    if clashes := sorted(features.keys() & lists.keys()):
+        raise ValueError(
+            f"it has both a context feature and a feature list named {listing(clashes)}, and a `Schema` has one "
+            "feature for each name. In the schema, mark the one that you do not need `deprecated: true`."
+        )
     if not (features or lists):
         raise ValueError("it describes no features.")
     # TF Metadata has no defaults, so any in these specs are this package's.

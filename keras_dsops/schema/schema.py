@@ -14,6 +14,7 @@ from keras_dsops.features.derived import Derived
 from keras_dsops.features.kinds import JSON_TYPES, feature_of
 from keras_dsops.features.needs import Need
 from keras_dsops.features.tensor import Tensor
+from keras_dsops.json_text import parse_json
 from keras_dsops.messages import listing, suggest
 from keras_dsops.schema import metadata, targets
 from keras_dsops.schema.origins import Origin, origin_of, with_origin
@@ -95,7 +96,7 @@ class Schema(Mapping[str, Any]):
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Schema":
-        document = json.loads(text)
+        document = parse_json(text)
         if not isinstance(document, dict) or document.get("format") != _FORMAT:
             raise ValueError("This JSON is not a schema written by `Schema.save` or `Schema.to_json`.")
         if document.get("version") != VERSION:

@@ -1,11 +1,15 @@
 """`from_tfds`."""
 
+import contextlib
 import dataclasses
+import json
 import os
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
+from google.protobuf import json_format
 
 from keras_dsops import storage
 from keras_dsops.batches.roles import Selector
@@ -14,6 +18,7 @@ from keras_dsops.dataset.factory import request_with_defaults
 from keras_dsops.dataset.request import Request, checks_values
 from keras_dsops.features.class_label import ClassLabel
 from keras_dsops.features.derived import Derived
+from keras_dsops.json_text import parse_json
 from keras_dsops.messages import DataError, suggest
 from keras_dsops.options import names_of_lists
 from keras_dsops.schema.schema import Schema
@@ -109,7 +114,8 @@ def _prepared_builder(tfds: Any, source: Any, data_dir: storage.Path | None, dow
     if isinstance(source, str | os.PathLike):
         text = storage.normalise(source)
         if storage.exists(storage.join(text, "dataset_info.json")):
-            return tfds.builder_from_directory(text)
+            with _naming_bad_json(tfds, text):
+                return tfds.builder_from_directory(text)
         if (
             not isinstance(source, str)
             or os.path.isabs(text)
@@ -120,7 +126,10 @@ def _prepared_builder(tfds: Any, source: Any, data_dir: storage.Path | None, dow
             raise FileNotFoundError(
                 f"{text!r} has no dataset_info.json. Pass a version's directory, such as 'mnist/3.0.1'."
             )
-        builder = tfds.builder(source, data_dir=data_dir and storage.normalise(data_dir))
+        root = storage.normalise(data_dir) if data_dir else None
+        with _naming_bad_json(tfds, root or tfds.core.constants.DATA_DIR, re.split("[/:]", source)[0]):
+            builder = tfds.builder(source, data_dir=root)
+            builder.info  # noqa: B018  A builder of a class reads its files only now.
     if not isinstance(builder, tfds.core.DatasetBuilder):
         raise TypeError(f"`name_or_dir` must be a name, a directory or a TFDS builder. Received: {source!r}")
     if not builder.info.splits or not builder.is_prepared():
@@ -128,6 +137,21 @@ def _prepared_builder(tfds: Any, source: Any, data_dir: storage.Path | None, dow
             raise FileNotFoundError(f"{builder.name!r} is not prepared in {builder.data_dir!r}. Pass `download=True`.")
         builder.download_and_prepare()
     return builder
+
+
+@contextlib.contextmanager
+def _naming_bad_json(tfds: Any, *directory: str) -> Iterator[None]:
+    """When TFDS cannot parse one of its files, it does not say which. They may lie below a config and a version."""
+    try:
+        yield
+    except (RecursionError, json.JSONDecodeError, json_format.ParseError):
+        root = tfds.core.Path(*directory).expanduser()
+        for path in (path for levels in range(3) for path in root.glob("*/" * levels + "*.json")):
+            try:
+                parse_json(path.read_bytes())
+            except ValueError as error:
+                raise ValueError(f"Cannot read {os.fspath(path)!r}: {error}") from None
+        raise
 
 
 def _selector(keys: Any, schema: Schema) -> Selector:
