@@ -130,7 +130,7 @@ class ImageFeature(Picture):
             if isinstance(self.spec, UnconvertedImage):
                 image = pixels.unconverted(self.name, encoded, self.channels, dtype)
             else:
-                image = pixels.converted(encoded, self.channels, dtype)
+                image = pixels.converted(self.name, encoded, self.channels, dtype)
             return self.resized(image if is_whole else self.cut(image, place), place.inner) if is_resized else image
 
         def any_format() -> tf.Tensor:
@@ -203,7 +203,7 @@ def _stored_channels(name: str, samples: Samples) -> int | None:
     for value, _ in _first_values(name, samples):
         try:
             declared_sizes(name, tf.constant([value]))
-            channels = tf.io.decode_image(value, expand_animations=False).shape[2]
+            channels = pixels.as_stored(name, tf.constant(value), tf.uint8).shape[2]
         except tf.errors.InvalidArgumentError:
             continue
         if channels == 2:

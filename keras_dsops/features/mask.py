@@ -67,7 +67,7 @@ class MaskFeature(Picture):
         return self.spec.fill
 
     def checked(self, encoded: tf.Tensor) -> tf.Tensor:
-        message = f"Feature {self.name!r} is a mask, but not a PNG. Other formats blur ids, so store it as one."
+        message = f"Feature {self.name!r} is a mask, but not a PNG. Store its ids in a grey or palette PNG."
         with require(magic_of(encoded) == PNG, message):
             return tf.identity(encoded)
 

@@ -4,8 +4,10 @@ import functools
 
 import tensorflow as tf
 
+from keras_dsops.features.bmp import decode_bmp
 from keras_dsops.features.geometry import Placement
-from keras_dsops.features.headers import DECODES_WEBP, PNG, PNG_DEPTH_AT, WEBP, head_of, magic_of
+from keras_dsops.features.gif import decode_gif
+from keras_dsops.features.headers import BMP, GIF, JPEG, PNG, PNG_DEPTH_AT, WEBP, head_of, magic_of
 from keras_dsops.ops.common import require
 
 _JPEG_RATIOS = (1, 2, 4, 8)
@@ -24,13 +26,22 @@ def jpeg_region(encoded: tf.Tensor, place: Placement, is_whole: bool) -> tf.Tens
     return tf.ensure_shape(region, [None, None, 3])
 
 
-def converted(encoded: tf.Tensor, channels: int, dtype: tf.DType) -> tf.Tensor:
-    """Any format, with these channels. `dtype` is uint8 or uint16."""
+def as_stored(name: str, encoded: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """Any format, with the channels that it has. `dtype` is uint8 or uint16."""
+    return tf.cond(
+        _is_jpeg_or_png(encoded),
+        lambda: tf.io.decode_image(encoded, dtype=dtype, expand_animations=False),
+        lambda: _other_format(name, encoded, dtype),
+    )
+
+
+def converted(name: str, encoded: tf.Tensor, channels: int, dtype: tf.DType) -> tf.Tensor:
+    """Any format, with these channels."""
 
     def decode(count: int) -> tf.Tensor:
         return tf.ensure_shape(tf.io.decode_image(encoded, count, dtype, expand_animations=False), [None, None, count])
 
-    def any_but_webp() -> tf.Tensor:
+    def jpeg_or_png() -> tf.Tensor:
         if channels == 3:
             return decode(3)
         # Only the PNG decoder converts from and to every number of channels.
@@ -41,12 +52,28 @@ def converted(encoded: tf.Tensor, channels: int, dtype: tf.DType) -> tf.Tensor:
             is_native &= has_palette_alpha | (head_of(encoded)[PNG_DEPTH_AT] >= 8)
         return tf.cond(is_native, lambda: decode(channels), lambda: _from_colours(decode(3), channels))
 
-    def webp() -> tf.Tensor:
-        """Its decoder converts nothing."""
-        colours = tf.ensure_shape(tf.io.decode_image(encoded, expand_animations=False), [None, None, None])
-        return _from_colours(tf.image.convert_image_dtype(colours, dtype), channels)
+    def other_format() -> tf.Tensor:
+        image = _other_format(name, encoded, dtype)
+        return _from_colours(
+            tf.cond(tf.shape(image)[2] == 1, lambda: tf.concat([image] * 3, 2), lambda: image), channels
+        )
 
-    return tf.cond(magic_of(encoded) == WEBP, webp, any_but_webp) if DECODES_WEBP else any_but_webp()
+    return tf.cond(_is_jpeg_or_png(encoded), jpeg_or_png, other_format)
+
+
+def _is_jpeg_or_png(encoded: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_any(magic_of(encoded) == [JPEG, PNG])
+
+
+def _other_format(name: str, encoded: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """These have 8 bits, and their decoders convert nothing."""
+    decoders = [
+        lambda: decode_gif(name, encoded),
+        lambda: decode_bmp(name, encoded),
+        lambda: tf.io.decode_image(encoded, expand_animations=False),
+    ]
+    image = tf.switch_case(tf.argmax(magic_of(encoded) == [GIF, BMP, WEBP], output_type=tf.int32), decoders)
+    return tf.image.convert_image_dtype(tf.ensure_shape(image, [None, None, None]), dtype)
 
 
 def _from_colours(colours: tf.Tensor, channels: int) -> tf.Tensor:
@@ -61,7 +88,7 @@ def _from_colours(colours: tf.Tensor, channels: int) -> tf.Tensor:
 
 
 def unconverted(name: str, encoded: tf.Tensor, channels: int, dtype: tf.DType) -> tf.Tensor:
-    image = tf.io.decode_image(encoded, dtype=dtype, expand_animations=False)
+    image = as_stored(name, encoded, dtype)
     found = tf.shape(image)[2]
     problem = f"Feature {name!r} has images with differing numbers of channels: {channels} and "
     fix = ". To convert them all, give it `Image(channels=3)` in `features`, or `Image(channels=4)` to keep alpha."
