@@ -1,8 +1,9 @@
 """`Tensor`."""
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,15 +13,19 @@ from tensorflow.core.framework import tensor_pb2
 
 from keras_dsops.features.base import Encoded, ListLength, Samples
 from keras_dsops.features.needs import DTYPES, Need, dense_need, filled_key
+from keras_dsops.features.serialized import ADVICE, parse_tensors, too_much_together
 from keras_dsops.features.shaping import in_steps, shaped
 from keras_dsops.kernels.layouts import BYTES
 from keras_dsops.messages import DataError, check_choice, check_int
-from keras_dsops.ops.common import require, scope_for
+from keras_dsops.ops.common import require
 from keras_dsops.ops.specs import MAX_VALUES
+from keras_dsops.records.tensor_protos import MAX_FILLED_BYTES, MAX_FILLED_BYTES_TOGETHER, declared_by
 from keras_dsops.records.values import Values
 
 LIST_ENCODINGS = {"int64_list": tf.int64, "float_list": tf.float32, "bytes_list": tf.string}
 LIST_ENCODING_OF = {dtype: encoding for encoding, dtype in LIST_ENCODINGS.items()}
+
+_MOST_BYTES_PARSED = 2**24
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,7 +114,9 @@ class TensorFeature(Encoded):
         return tf.ragged.map_flat_values(lambda values: _cast(name, values, self.dtype), stored)
 
     def decode(self, encoded: tf.Tensor) -> Any:
-        return (_from_protos if self.spec.encoding == "serialized" else _from_raw_bytes)(self.name, self.spec, encoded)
+        if self.spec.encoding == "serialized":
+            return parse_tensors(self.name, encoded, self.dtype, self.spec.shape)
+        return _from_raw_bytes(self.name, self.spec, encoded)
 
     @property
     def decoder(self) -> Encoded | None:
@@ -126,11 +133,8 @@ class TensorFeature(Encoded):
             return (
                 None if fits else f"{expected}, in {'a multiple of ' * spec.varies}{size} bytes, but has {len(value)}"
             )
-        try:
-            shape = tf.io.parse_tensor(value, self.dtype).shape
-        except tf.errors.InvalidArgumentError:
-            return f"{expected}, but is no serialized tensor of that dtype"
-        return None if shape.is_compatible_with(spec.shape) else f"{expected}, but has the shape {shape}"
+        parsed = _parsed(self.name, spec, value)
+        return parsed if isinstance(parsed, str) else None
 
     def finish(self, column: Any) -> Any:
         """The default also pads, so a record that lacks the tensor is all default, like one of a fixed shape."""
@@ -223,14 +227,39 @@ class TensorFeature(Encoded):
     def decodes_one_by_one(self) -> bool:
         return self.spec.encoding == "serialized"
 
+    @property
+    def decoded_bytes(self) -> int:
+        """A serialized tensor may be much larger than its record."""
+        return self.spec.step_size * self.dtype.size * (self.spec.encoding == "serialized")
 
-def _from_protos(name: str, spec: Tensor, encoded: tf.Tensor) -> Any:
-    dtype = tf.as_dtype(spec.dtype)
-    result = tf.RaggedTensorSpec(spec.shape, dtype, 0) if spec.varies else tf.TensorSpec(spec.shape, dtype)
-    with scope_for(name, "must_have_the_dtype_and_shape_given_to_Tensor"):
-        return tf.map_fn(
-            lambda one: tf.ensure_shape(tf.io.parse_tensor(one, dtype), spec.shape), encoded, fn_output_signature=result
-        )
+
+def _parsed(name: str, spec: Tensor, serialized: bytes) -> tf.Tensor | str:
+    """The tensor, or what is wrong with it. It is made only if what it declares is in order."""
+    expected, declared = f"feature {name!r} must be {spec.dtype} of shape {spec.shape}", declared_by(serialized)
+    if declared and declared.dtype == spec.dtype:
+        is_same_rank = len(declared.shape) == len(spec.shape)
+        if not (
+            is_same_rank and all(own in (None, size) for own, size in zip(spec.shape, declared.shape, strict=True))
+        ):
+            return f"{expected}, but has the shape {declared.shape}"
+        if declared.is_too_large:
+            return (
+                f"feature {name!r} repeats a value to fill the shape {declared.shape}, which takes "
+                f"{declared.filled_bytes:,} bytes; the limit is {MAX_FILLED_BYTES:,}. {ADVICE}"
+            )
+        with contextlib.suppress(tf.errors.InvalidArgumentError):
+            return tf.io.parse_tensor(serialized, spec.dtype)
+    return f"{expected}, but is no serialized tensor of that dtype"
+
+
+def _parsed_arrays(name: str, spec: Tensor, strings: list[bytes]) -> Iterator[np.ndarray]:
+    declared = filter(None, map(declared_by, strings))
+    if sum(each.filled_bytes for each in declared if not each.is_too_large) > MAX_FILLED_BYTES_TOGETHER:
+        raise DataError(too_much_together(name))
+    for string in strings:
+        if isinstance(parsed := _parsed(name, spec, string), str):
+            raise DataError(f"In a record, {parsed}. `verify(files, decode=features)` names the record.")
+        yield parsed.numpy()
 
 
 def _from_raw_bytes(name: str, spec: Tensor, encoded: tf.Tensor) -> Any:
@@ -250,9 +279,9 @@ def _decoded_values(name: str, spec: Tensor, encoded: Values) -> Values:
     """Each record has one string, or none."""
     strings, dtype = encoded.as_bytes().tolist(), tf.as_dtype(spec.dtype)
     if spec.encoding == "serialized":
-        arrays = [tf.io.parse_tensor(string, dtype).numpy() for string in strings]
+        arrays = list(_parsed_arrays(name, spec, strings))
         sizes, items = np.array([np.size(array) for array in arrays], np.int64), np.zeros(0, dtype.as_numpy_dtype)
-        items = np.concatenate([items, *(np.array(array, items.dtype).ravel() for array in arrays)])
+        items = np.concatenate([items, *(np.asarray(array, items.dtype).ravel() for array in arrays)])
         fits = sizes % spec.step_size == 0 if spec.varies else sizes == spec.step_size
     else:
         lengths, step_bytes = np.fromiter(map(len, strings), np.int64), spec.step_size * dtype.size
@@ -276,6 +305,8 @@ def _cast(name: str, values: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
 
 def is_tensor_proto(value: bytes) -> bool:
     """Random bytes hardly ever come back unchanged from a round trip that drops unknown fields."""
+    if len(value) > _MOST_BYTES_PARSED:  # Parsing could take many times its size, so its first three tags must do.
+        return value[0:5:2] == b"\x08\x12\x12"  # The dtype, the shape and its first size.
     try:
         proto = tensor_pb2.TensorProto.FromString(value)
     except DecodeError:

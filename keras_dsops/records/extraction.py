@@ -5,13 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
-from google.protobuf.message import DecodeError
-from tensorflow.core.framework import tensor_pb2
 
 from keras_dsops.kernels import layouts
 from keras_dsops.records import framing, wire
 from keras_dsops.records.columns import ColumnReader, Lists, Wanted
 from keras_dsops.records.survey import Survey
+from keras_dsops.records.tensor_protos import declared_by
 from keras_dsops.records.values import Strings, Values
 
 _DTYPES = {layouts.BYTES: tf.string, layouts.FLOAT: tf.float32, layouts.INT64: tf.int64}
@@ -88,12 +87,9 @@ def _of_feature_list(
 
 
 def _first_size(serialized: bytes) -> int:
-    """Decoding reports a string that is no tensor."""
-    try:
-        sizes = tensor_pb2.TensorProto.FromString(serialized).tensor_shape.dim
-    except DecodeError:
-        return 0
-    return max(sizes[0].size, 0) if sizes else 0
+    """Decoding reports a string that is no tensor, or is too large. Until then, nothing is planned for its size."""
+    declared = declared_by(serialized)
+    return declared.shape[0] if declared and declared.shape and not declared.is_too_large else 0
 
 
 def _with_strings(counts: np.ndarray, strings: list[bytes]) -> Values:

@@ -8,15 +8,22 @@ from tensorflow.core.framework import tensor_pb2
 
 from keras_dsops.features.headers import has_16_bits
 from keras_dsops.features.tensor import is_tensor_proto
+from keras_dsops.records.tensor_protos import declared_by
 from keras_dsops.suggesting.call import Call, Code, code
 
 _VALUES_LOOKED_AT = 64
+_BYTES_LOOKED_AT = 2**26
 _USUAL_SIDE = 224
 _WIDEST = 1024
 
 
 def _first_values(call: Call, name: str) -> list[bytes]:
-    return [value for value, _ in itertools.islice(call.evidence.stored_bytes(name), _VALUES_LOOKED_AT)]
+    values = list[bytes]()
+    for value, _ in itertools.islice(call.evidence.stored_bytes(name), _VALUES_LOOKED_AT):
+        values.append(value)
+        if sum(map(len, values)) > _BYTES_LOOKED_AT:
+            break
+    return values
 
 
 def image_spec(call: Call, name: str) -> Code:
@@ -38,13 +45,13 @@ def serialized_tensor(call: Call, name: str) -> tuple[str, tuple[int | None, ...
     values = _first_values(call, name) if call.sample[name].dtype == "string" and call.sample[name].is_scalar else []
     if not (values and all(map(is_tensor_proto, values))):
         return None
-    protos = list(map(tensor_pb2.TensorProto.FromString, values))
-    shapes = {tuple(side.size for side in proto.tensor_shape.dim) for proto in protos}
-    if len({shape[1:] for shape in shapes}) > 1 or len({proto.dtype for proto in protos}) > 1:
+    declared = [each for each in map(declared_by, values) if each and not each.is_too_large]
+    shapes = {each.shape for each in declared}
+    if len(declared) < len(values) or len({(each.dtype, each.shape[1:]) for each in declared}) > 1:
         return None
-    shape = min(shapes)
-    varies = len(shapes) > 1 or (shape and protos[0].tensor_content and call.sample[name].string_sizes.varies)
-    return tf.as_dtype(protos[0].dtype).name, (None, *shape[1:]) if varies else shape
+    shape, is_raw = min(shapes), bool(tensor_pb2.TensorProto.FromString(values[0]).tensor_content)
+    varies = len(shapes) > 1 or (shape and is_raw and call.sample[name].string_sizes.varies)
+    return declared[0].dtype.name, (None, *shape[1:]) if varies else shape
 
 
 def padded_spec(call: Call, name: str, of: Code | None = None) -> Code:
