@@ -1,23 +1,23 @@
 """Gathers what inference needs to know of some shards: their survey, and any schema stored beside them."""
 
-import contextlib
 import dataclasses
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
-from google.protobuf.message import DecodeError
 
 from keras_dsops import storage
 from keras_dsops.catalog.indexing import for_each_file
 from keras_dsops.catalog.shards import Shard, describe_files
 from keras_dsops.features.class_label import ClassLabel
 from keras_dsops.features.tensor import Tensor
+from keras_dsops.kernels.layouts import BYTES
 from keras_dsops.messages import DataError, listing
 from keras_dsops.records import framing, naming
 from keras_dsops.records.framing import Run
-from keras_dsops.records.survey import Survey
+from keras_dsops.records.survey import Survey, Usage
 from keras_dsops.schema.inference import Evidence
 from keras_dsops.schema.schema import Schema
 
@@ -30,30 +30,31 @@ def schema_path(path: str) -> str:
 
 
 def gather_evidence(shards: Sequence[Shard], stored: Schema | None = None) -> Evidence:
-    def stored_bytes(key: str) -> Iterator[tuple[bytes, str]]:
+    def first_strings(name: str, is_list: bool) -> Iterator[tuple[bytes, str]]:
         for shard in shards:
-            if shard.survey.main_usage(key)[1].filled:
-                yield from _stored_bytes(shard.path, key)
+            if shard.survey.features.get((name, is_list), {}).get(BYTES, Usage()).filled:
+                yield from _first_strings(shard.path, name, is_list)
 
     return Evidence(
         Survey.total(shard.survey for shard in shards),
         all(shard.is_surveyed for shard in shards),
         stored_schema([shard.path for shard in shards]) if stored is None else stored,
         stored is not None,
-        stored_bytes,
+        first_strings,
         describe_files(shards),
     )
 
 
-def _stored_bytes(path: str, key: str) -> Iterator[tuple[bytes, str]]:
-    for run in framing.scan(path, _LOOK_BYTES):
-        for number, payload in enumerate(run.payloads(), run.first + run.lost) if isinstance(run, Run) else ():
-            with contextlib.suppress(DecodeError):
-                example = tf.train.SequenceExample.FromString(payload)
-                for feature in (*example.feature_lists.feature_list[key].feature, example.context.feature[key]):
-                    if feature.bytes_list.value:
-                        yield feature.bytes_list.value[0], f"{path!r}, record {number}"
-                        break
+def _first_strings(path: str, name: str, is_list: bool) -> Iterator[tuple[bytes, str]]:
+    """It decodes nothing else of a record, whose other values might take many times its size."""
+    from keras_dsops.kernels import scanner
+
+    key = np.frombuffer(name.encode(), np.uint8)
+    for run in (item for item in framing.scan(path, _LOOK_BYTES) if isinstance(item, Run)):
+        for row, (start, length) in enumerate(zip(run.starts.tolist(), run.lengths.tolist(), strict=True)):
+            begin, end = scanner.find_first_string(run.data, start, start + length, key, is_list)
+            if end:
+                yield run.data[begin:end].tobytes(), f"{path!r}, record {run.first + run.lost + row}"
 
 
 def stored_schema(files: Sequence[str]) -> Schema:

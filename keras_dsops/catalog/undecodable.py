@@ -15,13 +15,16 @@ from keras_dsops.records import framing, wire
 from keras_dsops.records.checksums import HEADER_BYTES
 from keras_dsops.records.extraction import ColumnKey, Judge, extract
 from keras_dsops.records.framing import Damage, Run
+from keras_dsops.records.oversized import refuse_oversized
 from keras_dsops.records.values import Values
+
+_RULES = 2  # Verdicts are stored, so this goes up whenever a value may get another.
 
 
 def judges_of(features: Iterable[Feature]) -> dict[ColumnKey, Judge]:
     """What is wrong with a value depends on its spec, so each spec has a column of its own."""
     return {
-        ColumnKey(feature.name, feature.is_list, None, f"faults {digest(repr(decoder))}"): decoder.fault_in
+        ColumnKey(feature.name, feature.is_list, None, f"faults {_RULES} {digest(repr(decoder))}"): decoder.fault_in
         for feature in features
         if (decoder := feature.decoder)
     }
@@ -55,7 +58,9 @@ def undecodable_in(
     """Needs no index. It looks only at runs of records `containing` these bytes."""
     for run in (item for item in framing.scan(path) if isinstance(item, Run)):
         if containing in (frames := run.data.tobytes()):
-            survey = wire.tabulate(run).survey
+            table = wire.tabulate(run)
+            refuse_oversized(path, run, table, [(key.name, key.is_list) for key in judges])
+            survey = table.survey
             for row, cause in _first_causes(extract(key, frames, run.lengths, survey, judges[key]) for key in judges):
                 offset = run.offset + int(run.starts[row]) - HEADER_BYTES
                 yield Damage(path, run.first + run.lost + row, offset, cause)

@@ -14,6 +14,7 @@ from keras_dsops.features.needs import needs_of_any_reader
 from keras_dsops.kernels.layouts import BYTES
 from keras_dsops.messages import progress
 from keras_dsops.records import index_store, naming
+from keras_dsops.records.extraction import ColumnKey, Judge
 from keras_dsops.records.framing import Damage
 from keras_dsops.schema.inference import Evidence
 from keras_dsops.schema.schema import features_of
@@ -59,11 +60,22 @@ def verify(files: naming.Files, *, decode: bool | Mapping[str, Any] = False) -> 
 
 def _undecodable(opened: Sequence[shards.Shard], decode: bool | Mapping[str, Any]) -> list[list[Damage]]:
     evidence = gather_evidence(opened)
-    given = decode if isinstance(decode, Mapping) else _encoded_features(evidence)
-    judges = judges_of(features_of(evidence.choose(given, given)))
+    if isinstance(decode, Mapping):
+        judges = _judges(evidence.settled(decode), decode)
+    else:  # Of a context feature and a feature list that share a name, each is looked at without the other.
+        clashes, judges = evidence.survey.clashes, {}
+        for is_list in (False, True) if clashes else (False,):
+            side = evidence.without({(name, is_list) for name in clashes})
+            judges |= _judges(side, _encoded_features(side))
+    if not judges:
+        return [[]] * len(opened)
     with progress("Decoding", sum(shard.surveyed_bytes for shard in opened)) as advance:
         paths = [shard.path for shard in opened]
         return indexing.for_each_file(lambda path: list(undecodable_in(path, judges, advance)), paths)
+
+
+def _judges(evidence: Evidence, given: Mapping[str, Any]) -> dict[ColumnKey, Judge]:
+    return judges_of(features_of(evidence.choose(given, given)))
 
 
 def _encoded_features(evidence: Evidence) -> dict[str, Any]:

@@ -17,10 +17,13 @@ from keras_dsops.cli.output import line, show_call, show_damage, table
 from keras_dsops.features.headers import image_format, sizes_or_none
 from keras_dsops.features.kinds import feature_of
 from keras_dsops.features.tensor import is_tensor_proto
-from keras_dsops.kernels.layouts import UNSET
+from keras_dsops.kernels.layouts import BYTES, UNSET
 from keras_dsops.messages import counted, listing
 from keras_dsops.records import framing, naming, wire
+from keras_dsops.records.oversized import OversizedError
 from keras_dsops.records.splits import is_from_tfds, is_held_out, is_training_split, splits_in
+from keras_dsops.records.survey import list_title
+from keras_dsops.records.tensor_protos import declared_by
 from keras_dsops.schema.inference import Evidence
 from keras_dsops.schema.schema import describe
 from keras_dsops.suggesting.call import Call, Code
@@ -74,14 +77,16 @@ def _split(
     foreign = [faults.foreign_file(shard) for shard in opened]
     readable = [shard for shard, fault in zip(opened, foreign, strict=True) if not fault]
     evidence, is_exact = gather_evidence(readable), all(shard.is_surveyed for shard in opened)
-    features = {name: _feature(evidence, name) for name in evidence.survey.names}
-    call = None
+    features, call, notes = _features(evidence), None, []
     if first is None and any(feature["dtype"] for feature in features.values()):
-        call = suggested_call(files, [shard.path for shard in readable], evidence, label, is_alone)
+        try:
+            call = suggested_call(files, [shard.path for shard in readable], evidence, label, is_alone)
+            notes = call.notes
+        except OversizedError as error:
+            notes = [f"No call is suggested. {error}"]
     damage = [fault for shard in opened for fault in shard.damage]
     damage += [*filter(None, foreign), *(fault for shard in readable for _, fault in faults.misfits_in_file(shard, []))]
     surveyed = sum(shard.survey.records + shard.survey.foreign for shard in opened)
-    notes = call.notes if call else []
     if call and is_from_tfds(storage.parent(paths[0])):
         notes.append("This is a TFDS directory, whose shapes and class names `keras_dsops.from_tfds` also restores.")
     report = {
@@ -114,6 +119,13 @@ def _file(shard: shards.Shard) -> dict[str, Any]:
     return {"path": shard.path, "bytes": shard.size, "compression": compression or None, "records": records}
 
 
+def _features(evidence: Evidence) -> dict[str, dict[str, Any]]:
+    clashes = evidence.survey.clashes
+    context, lists = (evidence.without({(name, is_list) for name in clashes}) for is_list in (True, False))
+    features = {name: _feature(context, name) for name in evidence.survey.names}
+    return dict(sorted((features | {list_title(name): _feature(lists, name) for name in clashes}).items()))
+
+
 def _feature(evidence: Evidence, name: str) -> dict[str, Any]:
     survey = evidence.survey
     kind, usage = survey.main_usage(name)
@@ -125,12 +137,14 @@ def _feature(evidence: Evidence, name: str) -> dict[str, Any]:
     notes = [note, f"{usage.fewest} to {usage.most} values" * (usage.fewest < usage.most)]
     if len(kinds) > 1:
         notes.append("mixed types: " + ", ".join(f"{count:,} {stored}" for stored, count in kinds.items()))
-    value = evidence.first_bytes(name)[0] if about["dtype"] == "string" and usage.filled else b""
+    value = evidence.first_bytes(name)[0] if about["dtype"] == "string" and kind == BYTES and usage.filled else b""
     if found := image_format(value):
         [size] = sizes_or_none([value])
         about["image"] = size and {"format": found, "size": size}
         notes.append(f"looks like {found} images" + ", but the first cannot be decoded" * (size is None))
-    notes.append("serialized tensors" * is_tensor_proto(value))
+    if is_tensor_proto(value):
+        declared = declared_by(value)
+        notes.append("serialized tensors" + ", but the first is too large" * bool(declared and declared.is_too_large))
     return about | {"note": ", ".join(filter(None, notes))}
 
 

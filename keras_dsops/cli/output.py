@@ -1,6 +1,7 @@
 """What the commands' output has in common."""
 
 import base64
+import codecs
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -13,7 +14,9 @@ from keras_dsops.features.headers import image_format
 from keras_dsops.messages import counted, printable
 from keras_dsops.records.framing import Damage
 
-_VALUES_SHOWN = 8
+VALUES_SHOWN = 8
+
+_BYTES_LOOKED_AT = 2**20
 _CHARACTERS_SHOWN = 60
 
 
@@ -43,14 +46,20 @@ def show_call(console: Console, call: str | None, notes: Sequence[str], variable
         line(console, f"{variable} = {call}" if variable else call)
 
 
+def joined(first: list[str], count: int) -> str:
+    """The first few of `count` values."""
+    return ", ".join(first) + f", ... ({count:,} in all)" * (count > len(first))
+
+
 def brief(value: Any) -> str:
-    """A value or a list of them, from a command's JSON."""
-    if isinstance(value, list):
-        shown = [f"[{brief(item)}]" if isinstance(item, list) else brief(item) for item in value[:_VALUES_SHOWN]]
-        return ", ".join(shown) + (f", ... ({len(value):,} in all)" if len(value) > _VALUES_SHOWN else "")
+    """A stored string, or a value from a command's JSON."""
     if isinstance(value, dict) and "base64" in value:
-        data = base64.b64decode(value["base64"])
-        return f"<{image_format(data) or 'binary'}, {counted(len(data), 'byte')}>"
+        value = base64.b64decode(value["base64"])
+    if isinstance(value, bytes):
+        try:
+            value, _ = codecs.utf_8_decode(value[:_BYTES_LOOKED_AT], "strict", len(value) <= _BYTES_LOOKED_AT)
+        except UnicodeDecodeError:
+            return f"<{image_format(value) or 'binary'}, {counted(len(value), 'byte')}>"
     if isinstance(value, str):
         return repr(value[:_CHARACTERS_SHOWN]) + "..." * (len(value) > _CHARACTERS_SHOWN)
     return value["float"] if isinstance(value, dict) else str(value)

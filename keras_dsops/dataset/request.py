@@ -182,7 +182,8 @@ class Request:
         """Checks the shards, and gives a function from a subset and whether to shuffle it to a recipe."""
         options = self.source_options
         faults.refuse_unreadable(shards, options.skip)
-        evidence = dataclasses.replace(gather_evidence(shards, stored), has_one_record_a_batch=self.batch_size == 1)
+        evidence = gather_evidence(shards, stored).settled(self.features or {})
+        evidence = dataclasses.replace(evidence, has_one_record_a_batch=self.batch_size == 1)
         if not evidence.survey.records:
             raise DataError(f"There are no records in {describe_files(shards)}.")
         roles, schema, assumptions, gaps = self._choose_features(evidence)

@@ -24,9 +24,11 @@ def as_written(
         return None
     own_counts = counts.copy()
     own_counts[counts > 0] = sizes // dtype.itemsize
-    numbers = np.frombuffer(b"".join(values), dtype)
-    return (
-        spec.dtype,
-        own_counts,
-        numbers.astype(dtype if dtype == np.uint64 else np.int64 if dtype.kind in "biu" else float),
-    )
+    return spec.dtype, own_counts, np.frombuffer(b"".join(values), dtype)
+
+
+def widened(numbers: np.ndarray) -> np.ndarray:
+    """In a type that sums and JSON can take. That may be eight times as large, so widen a part at a time."""
+    if numbers.dtype in (np.uint64, np.float32):
+        return numbers
+    return numbers.astype(np.int64 if numbers.dtype.kind in "biu" else float, copy=False)

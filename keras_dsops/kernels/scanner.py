@@ -16,7 +16,7 @@ from keras_dsops.kernels.grammar import (
     survey_feature,
     survey_feature_list,
 )
-from keras_dsops.kernels.layouts import BROKEN_LISTS, FOREIGN, KIND_COUNT, MALFORMED, SOUND, UNSET
+from keras_dsops.kernels.layouts import BROKEN_LISTS, BYTES, FOREIGN, KIND_COUNT, MALFORMED, SOUND, UNSET
 from keras_dsops.kernels.machine import (
     BYTES_IN,
     BYTES_OUT,
@@ -52,6 +52,39 @@ def find_frames(data: np.ndarray, last_start: int, starts: np.ndarray, lengths: 
         starts[count], lengths[count] = at + 12, length
         at, count = at + length + 16, count + 1
     return count
+
+
+@helper
+def _first_string(data: np.ndarray, at: int, limit: int, is_list: bool) -> tuple[int, int]:
+    """Of a Feature, or of the first step of a FeatureList that has one."""
+    while at < limit:
+        begin, end = nested(data, at + 1, limit) if is_list else (at, limit)
+        at = end if begin != FAILED else FAILED
+        if begin < end and kind_of(byte_at(data, begin)) == BYTES:
+            begin, end = nested(data, begin + 1, end)
+            if begin < end and byte_at(data, begin) == FIELD_1:
+                begin, end = nested(data, begin + 1, end)
+                return (begin, end) if begin != FAILED else (0, 0)
+    return 0, 0
+
+
+@kernel(BYTES_IN, types.int64, types.int64, BYTES_IN, types.boolean)
+def find_first_string(data: np.ndarray, at: int, limit: int, name: np.ndarray, is_list: bool) -> tuple[int, int]:
+    """Where the first string of a feature begins and ends in one record; both are 0 if it has none."""
+    found = 0, 0
+    while at < limit:
+        if byte_at(data, at) != (FIELD_2 if is_list else FIELD_1):
+            at = after_unknown_field(data, at, limit)
+            continue
+        at, end = nested(data, at + 1, limit)
+        while at < end:
+            key, key_size, value, value_end, _, at = map_entry(data, at, end)
+            is_named = at != FAILED and key_size == len(name)
+            for place in range(key_size if is_named else 0):
+                is_named &= byte_at(data, key + place) == name[place]
+            if is_named:
+                found = _first_string(data, value, value_end, is_list)
+    return found
 
 
 @helper

@@ -2,13 +2,18 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 from keras_dsops.kernels.layouts import MALFORMED, UNSET
 from keras_dsops.messages import DataError
 
 MAX_FEATURES = 100_000
+
+
+def list_title(name: str) -> str:
+    """What reports call a feature list that shares its name with a context feature."""
+    return f"{name} (feature list)"
 
 
 def check_feature_count(count: int) -> None:
@@ -71,11 +76,31 @@ class Survey:
     def names(self) -> list[str]:
         return sorted({name for name, _ in self.features})
 
+    @property
+    def clashes(self) -> list[str]:
+        """The names under which both a context feature and a feature list have values."""
+        return [name for name in self.names if self._has_values(name, False) and self._has_values(name, True)]
+
+    def _has_values(self, name: str, is_list: bool) -> bool:
+        return any(usage.filled for usage in self.features.get((name, is_list), {}).values())
+
+    def without(self, keys: Collection[tuple[str, bool]]) -> "Survey":
+        return dataclasses.replace(self, features={key: self.features[key] for key in self.features if key not in keys})
+
     def is_list(self, name: str) -> bool:
-        return (name, True) in self.features
+        """Whatever is looked up by name asks this, so one of the `clashes` is never settled in silence."""
+        if (name, True) not in self.features:
+            return False
+        if self._has_values(name, False) and self._has_values(name, True):
+            raise DataError(
+                f"{name!r} names both a context feature and a feature list. To read the context feature, pass "
+                f"`features=Schema({{{name!r}: spec, ...}})`. To read the list, add `feature_lists=[{name!r}]` to that "
+                "`Schema`. To read neither, name the other features in `inputs` or `features`."
+            )
+        return not self._has_values(name, False)
 
     def has(self, name: str) -> bool:
-        return self.is_list(name) or (name, False) in self.features
+        return (name, True) in self.features or (name, False) in self.features
 
     def missing(self, name: str) -> int:
         """How many records give it no value of any kind."""

@@ -17,6 +17,7 @@ class Assumptions:
         self._all_names = all_names
 
     def check(self, survey: Survey, path: str) -> None:
+        survey = survey.without({(name, True) for name in survey.clashes})  # Only a context feature gets a zero.
         if missing := {name for name in self._always_present.copy() if survey.missing(name)}:
             self._always_present -= missing
             warn(

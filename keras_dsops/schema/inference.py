@@ -31,7 +31,8 @@ class Evidence:
         survey: Of all records if `is_exact`, else of a sample.
         stored: The schema that was written with the data, if any.
         is_described: Whether `stored` is complete and to be believed, as TFDS's metadata is.
-        stored_bytes: From a key to its first value in each record, and where that was found.
+        first_strings: From a key, and whether it is a feature list's, to its first value in each record and where
+            that was found.
         where: The files, for messages.
         has_one_record_a_batch: Whether records need not have one shape.
     """
@@ -40,9 +41,12 @@ class Evidence:
     is_exact: bool
     stored: Schema
     is_described: bool
-    stored_bytes: Callable[[str], Iterator[tuple[bytes, str]]]
+    first_strings: Callable[[str, bool], Iterator[tuple[bytes, str]]]
     where: str
     has_one_record_a_batch: bool = False
+
+    def stored_bytes(self, name: str) -> Iterator[tuple[bytes, str]]:
+        return self.first_strings(name, self.survey.is_list(name))
 
     def first_bytes(self, name: str) -> tuple[bytes, str]:
         if found := next(self.stored_bytes(name), None):
@@ -57,9 +61,26 @@ class Evidence:
         known = [name for name in names if name in self.stored or self.survey.main_usage(name)[0] != UNSET]
         if untyped := sorted(set(names) - set(known)):
             warn(f"No record gives a value for {listing(untyped)}, so there is no dtype to infer. Left out.")
-        if hidden := [name for name in names if self.survey.is_list(name) and (name, False) in self.survey.features]:
-            warn(f"{listing(hidden)} names both a context feature and a feature list. The list is read.")
         return known
+
+    def settled(self, given: Mapping[str, Any]) -> "Evidence":
+        """Where a context feature and a feature list share a name, it forgets the one that `given` does not mean.
+
+        A `Schema` says which of its features are lists. In a dict, a spec of fixed size can mean only the context.
+        """
+        if not (clashes := set(self.survey.clashes)):
+            return self
+        unmeant = set[tuple[str, bool]]()
+        for name, spec in given.items():
+            if isinstance(given, Schema) or _is_of_fixed_size(spec):
+                is_list = name in getattr(given, "feature_lists", ())
+                unmeant |= {(key, not is_list) for key in feature_of(name, spec).stored_keys if key in clashes}
+        if twice := sorted(name for name, is_list in unmeant if is_list and (name, False) in unmeant):
+            raise ValueError(f"`features` reads the key {twice[0]!r} in two ways. Keep one of them.")
+        return self.without(unmeant)
+
+    def without(self, keys: Collection[tuple[str, bool]]) -> "Evidence":
+        return dataclasses.replace(self, survey=self.survey.without(keys))
 
     def infer(self, name: str, is_target: bool = False) -> Any:
         """A label or weight (`is_target`) gets no default, since a made-up one would be trained on."""
@@ -215,3 +236,8 @@ class Evidence:
                 if close_matches(key, set(self.survey.names) - set(given), cutoff=0.8):
                     raise self._unknown(key)
                 warn(f"{self._unknown(key)} It will be empty, or its default.")
+
+
+def _is_of_fixed_size(spec: Any) -> bool:
+    is_flat_tensor = isinstance(spec, Tensor) and spec.encoding in LIST_ENCODINGS and not spec.varies
+    return is_flat_tensor or isinstance(spec, tf.io.FixedLenFeature)

@@ -17,7 +17,8 @@ from keras_dsops.records import framing, wire
 from keras_dsops.records.columns import ColumnReader, Lists, Wanted
 from keras_dsops.records.extraction import ColumnKey, extract
 from keras_dsops.records.framing import Damage, Run
-from keras_dsops.records.survey import Survey
+from keras_dsops.records.oversized import refuse_oversized
+from keras_dsops.records.survey import Survey, list_title
 from keras_dsops.schema.schema import Schema
 from keras_dsops.stats.summary import Summary
 
@@ -34,8 +35,9 @@ class Stats:
     damage: list[Damage] = dataclasses.field(default_factory=list)
     _summaries: dict[tuple[str, bool], dict[str, Summary]] = dataclasses.field(default_factory=dict)
 
-    def add(self, run: Run) -> None:
+    def add(self, path: str, run: Run) -> None:
         table = wire.tabulate(run)
+        refuse_oversized(path, run, table)
         self.survey.add(table.survey)
         for key, counts, values in _columns(run, table):
             dtype = "string" if isinstance(values, list) else values.dtype.name
@@ -43,6 +45,12 @@ class Stats:
                 dtype, counts, values = written
             own = self._summaries.setdefault((key.name, key.is_list), {})
             (own.get(dtype) or own.setdefault(dtype, Summary(dtype))).add(counts, values)
+
+    def tell_apart(self) -> None:
+        """Once all is added, each feature list that shares its name with a context feature gets a name of its own."""
+        for name in self.survey.clashes:
+            self.survey.features[list_title(name), True] = self.survey.features.pop((name, True))
+            self._summaries[list_title(name), True] = self._summaries.pop((name, True), {})
 
     def summaries_of(self, name: str) -> list[Summary]:
         """One for each type that it has, the commonest first."""
@@ -87,11 +95,12 @@ def gather_stats(files: Sequence[str], sample_bytes: int | None = None) -> Stats
                         continue
                     if sample_bytes and 4 * read > 3 * sample_bytes:  # A run ends a little short of its size.
                         break
-                    stats.add(item)
+                    stats.add(path, item)
                     read += len(item.data)
                     advance(min(read / size, 1) - shown)  # A compressed file's bar is full early.
                     shown = min(read / size, 1)
             advance(1 - shown)
+    stats.tell_apart()
     return stats
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from keras_dsops.decode.written import widened
 from keras_dsops.features.headers import image_format, sizes_or_none
 from keras_dsops.messages import json_value
 from keras_dsops.stats.numbers import Numbers
@@ -13,6 +14,7 @@ from keras_dsops.stats.tallies import Sizes, Tally
 
 _COMMONEST = 10
 _LONGEST_KEPT = 100
+_NUMBERS_AT_A_TIME = 2**21
 
 
 class Summary:
@@ -37,9 +39,11 @@ class Summary:
         self.lengths.add(counts[counts > 0])
         if isinstance(values, list):
             self._add_strings(values)
-        else:
-            self.numbers.add(values)
-            self.tally.add(values[values == values])
+            return
+        for first in range(0, len(values), _NUMBERS_AT_A_TIME):
+            part = widened(values[first : first + _NUMBERS_AT_A_TIME])
+            self.numbers.add(part)
+            self.tally.add(part[part == part])
 
     def _add_strings(self, strings: list[bytes]) -> None:
         self.string_sizes.add(np.fromiter(map(len, strings), np.int64))

@@ -4,16 +4,18 @@ import collections
 from typing import Any
 
 from keras_dsops.messages import listing
+from keras_dsops.records.survey import list_title
 from keras_dsops.schema.inference import Evidence
 from keras_dsops.stats.gathering import gather_stats
 from keras_dsops.suggesting.call import Call, Code, code, is_id
-from keras_dsops.suggesting.labels import choose_label, is_mask
+from keras_dsops.suggesting.labels import UnknownLabelError, choose_label, is_mask
 from keras_dsops.suggesting.specs import image_spec, padded_spec, serialized_tensor
 
 _SAMPLE_BYTES = 2**24
 _FILES_SAMPLED = 32
 _MOST_NAMES_SPELLED = 16
 _MOST_CATEGORIES = 1000
+_CLASH = "names both a context feature and a feature list, so that a `Schema` must say which is meant"
 _STRINGS = "strings, which `ClassLabel`, `dataset.feature_space()` or a `transform` can encode"
 
 
@@ -24,7 +26,14 @@ def suggested_call(
     sampled = paths[:: -(-len(paths) // _FILES_SAMPLED)]
     stats = gather_stats(sampled, _SAMPLE_BYTES // len(sampled))
     is_whole = evidence.is_exact and stats.survey.records == evidence.survey.records
-    call = Call(files, evidence, stats.features, is_whole, is_alone)
+    clashes = {*evidence.survey.clashes, *(name for name in stats.features if list_title(name) in stats.features)}
+    left_out = clashes | set(map(list_title, clashes))
+    sample = {name: summary for name, summary in stats.features.items() if name not in left_out}
+    call = Call(files, evidence, sample, is_whole, is_alone)
+    if label in clashes:
+        raise UnknownLabelError(f"The label {label!r} {_CLASH}.")
+    if clashes:
+        call.notes.append(f"Left out, as each {_CLASH}: {listing(sorted(clashes), 4)}.")
     images = [name for name, each in call.sample.items() if each.is_image and name != label and not call.has_gaps(name)]
     image = min(images, key=lambda name: is_mask(call, name), default=None)
     if image:
@@ -91,7 +100,7 @@ def _reason_to_leave_out(call: Call, name: str) -> str | None:
 def _side_by_side(call: Call, names: list[str]) -> Any:
     """A long list is written as the features that are not in it."""
     others = sorted(set(call.evidence.survey.names) - set(names))
-    if len(names) > max(_MOST_NAMES_SPELLED, len(others)):
+    if len(names) > max(_MOST_NAMES_SPELLED, len(others)) and not call.evidence.survey.clashes:
         return Code(f"[name for name in {code('infer_schema', call.files)} if name not in {others}]")
     return names[0] if len(names) == 1 and not call.sample[names[0]].is_scalar else names
 

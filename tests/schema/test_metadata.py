@@ -98,3 +98,23 @@ def test_tf_metadata_schemas(tmp_path):
 def test_a_real_tf_metadata_schema():
     train = CORPUS / "iris-scio" / "train"
     assert first(train, Schema.load(train / "_inferred_schema.pb")) == first(train, infer_schema(train))
+
+
+def test_a_feature_with_no_usable_type_is_not_lost(tmp_path):
+    text = 'feature { name: "x" type: INT } feature { name: "odd" %s }'
+    for kind in ("", "type: STRUCT"):
+        with pytest.raises(ValueError, match=r"schema\.pbtxt.*'odd'.*deprecated: true"):
+            load(tmp_path, text % kind)
+    assert list(load(tmp_path, text % "deprecated: true")) == ["x"]
+
+
+def test_a_feature_list_does_not_replace_a_context_feature(tmp_path):
+    text = """
+        feature { name: "a" type: INT %s }
+        feature { name: "##SEQUENCE##" type: STRUCT struct_domain { feature { name: "a" type: INT %s } } }
+    """
+    with pytest.raises(ValueError, match=r"schema\.pbtxt.*both a context feature and a feature list named 'a'"):
+        load(tmp_path, text % ("", ""))
+    file = write(tmp_path / "a", [sequence_example({"a": 1}, {"a": [2, 3]})])
+    assert first(file, load(tmp_path, text % ("deprecated: true", ""))) == {"a": [[[2], [3]]]}
+    assert first(file, load(tmp_path, text % ("", "deprecated: true"))) == {"a": [[1]]}
