@@ -8,62 +8,78 @@ from typing import Any
 import numpy as np
 
 from keras_dsops.messages import listing
+from keras_dsops.writing.nesting import MAX_DEPTH, check_depth, unique
+from keras_dsops.writing.rounding import FLOAT64_WHOLE
+from keras_dsops.writing.times import duration
 
 try:
     import pyarrow as pa
 except ImportError as error:
     raise ImportError("Arrow and Parquet data need pyarrow. Install keras_dsops with the `arrow` extra.") from error
 
+from keras_dsops.writing.arrow_index import IndexReader
+
 _BYTES_AT_A_TIME = 2**22
 _ROWS_AT_A_TIME = 2**16
 _STRINGS = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary(), pa.binary_view())
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
-_PANDAS_INDEX = "__index_level_"
 
 
-def batches_of(stream: Any) -> Iterator[dict[str, Any]]:
-    """Each column is an array, which may be masked, or a list with `None` for null."""
-    for whole in _reader_of(stream):
+def batches_of(streams: Any) -> Iterator[dict[str, Any]]:
+    """From one stream, or an iterable of them. Each column is an array, which may be masked, or a list."""
+    index = IndexReader()
+    readers = map(_reader_of, [streams] if hasattr(streams, "__arrow_c_stream__") else streams)
+    for whole in itertools.chain.from_iterable(readers):
         rows = min(_BYTES_AT_A_TIME * whole.num_rows // max(whole.nbytes, 1) + 1, _ROWS_AT_A_TIME)
         for first in range(0, whole.num_rows, rows):
-            named = zip(whole.schema.names, whole.slice(first, rows).columns, strict=True)
-            columns = [
-                part for name, array in named if not name.startswith(_PANDAS_INDEX) for part in _columns(name, array)
-            ]
+            named = index.columns_of(whole.slice(first, rows))
+            columns = [part for name, array in named for part in _columns(name, array)]
             if twice := [name for name, count in collections.Counter(name for name, _ in columns).items() if count > 1]:
                 raise ValueError(f"`data` has several columns named {listing(twice)}.")
             yield dict(columns)
+    index.finish()
+
+
+def columns_in(name: str, column: Any) -> dict[str, Any]:
+    """From one column of pyarrow, Polars or the like."""
+    chunks = pa.chunked_array([pa.array(column)] if hasattr(column, "__arrow_c_array__") else column)
+    if chunks.type in _STRINGS:  # Joined, they may be too long for one array.
+        return {name: chunks.to_pylist()}
+    return unique(_columns(name, chunks.combine_chunks()))
 
 
 def _reader_of(stream: Any) -> Any:
     try:
         return pa.RecordBatchReader.from_stream(stream)
     except pa.ArrowInvalid as error:
+        if "Recursion level" in str(error):
+            raise ValueError(f"`data` has a column over {MAX_DEPTH} levels deep, which is the limit.") from error
         raise ValueError(
             f"`data` has a column of a type that Arrow lacks, such as Polars's Int128 ({error}). Cast it to Int64, "
             "Float64 or String."
         ) from error
 
 
-def _columns(name: str, array: Any) -> Iterator[tuple[str, Any]]:
+def _columns(name: str, array: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
     """A struct gives a column for each field, also within a list."""
+    check_depth(name, depth)
     kind = array.type
     if isinstance(kind, pa.FixedShapeTensorType) and not array.null_count:
         yield name, array.to_numpy_ndarray()
     elif isinstance(kind, pa.BaseExtensionType):
-        yield from _columns(name, array.storage)
+        yield from _columns(name, array.storage, depth)
     elif getattr(kind, "value_type", None) in _STRINGS and pa.types.is_dictionary(kind):
         yield name, array.to_pylist()
     elif pa.types.is_dictionary(kind):
-        yield from _columns(name, array.dictionary_decode())
+        yield from _columns(name, array.dictionary_decode(), depth)
     elif pa.types.is_struct(kind):
         for field, child in zip(kind, array.flatten(), strict=True):
-            yield from _columns(f"{name}/{field.name}", child)
+            yield from _columns(f"{name}/{field.name}", child, depth + 1)
     elif pa.types.is_map(kind):
-        yield from _columns(name, array.cast(pa.list_(pa.struct([kind.key_field, kind.item_field]))))
+        yield from _columns(name, array.cast(pa.list_(pa.struct([kind.key_field, kind.item_field]))), depth)
     elif isinstance(kind, _LISTS):
         lengths = array.value_lengths().fill_null(-1).to_numpy()
-        for key, items in _columns(name, array.flatten()):
+        for key, items in _columns(name, array.flatten(), depth + 1):
             yield key, _lists(key, items, lengths)
     elif pa.types.is_interval(kind):
         yield name, _durations(name, array.to_pylist())
@@ -78,7 +94,10 @@ def _scalars(array: Any) -> Any:
     if types.is_date(kind) or types.is_timestamp(kind) or types.is_duration(array.type):
         return array.to_numpy(zero_copy_only=False)  # In UTC, with NaT for null.
     if types.is_decimal(kind):
-        array = array.cast(pa.string()).cast(pa.float64())  # A direct cast may miss the nearest float.
+        floats = array.cast(pa.string()).cast(pa.float64())  # A direct cast may miss the nearest float.
+        if (np.abs(floats.drop_null().to_numpy()) >= FLOAT64_WHOLE).any():
+            return array.to_pylist()  # The encoder must see the digits that these floats lack.
+        array = floats
     elif not (types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind)):
         return array.to_pylist()
     present = array.drop_null().to_numpy(zero_copy_only=False)
@@ -93,8 +112,11 @@ def _durations(name: str, intervals: list[Any]) -> np.ndarray:
     """From DuckDB's months, days and nanoseconds."""
     if any(each and each.months for each in intervals):
         raise ValueError(f"Column {name!r} has an interval of months, which has no fixed length. Convert it to days.")
-    day = 86_400 * 10**6
-    return np.array([each and each.days * day + each.nanoseconds // 1000 for each in intervals], "m8[us]")
+    day = 86_400 * 10**9
+    try:
+        return np.array([each and duration(each.days * day + each.nanoseconds) for each in intervals], "m8[us]")
+    except ValueError as error:
+        raise ValueError(f"Column {name!r}: {error}") from None
 
 
 def _lists(name: str, items: Any, lengths: np.ndarray) -> Any:

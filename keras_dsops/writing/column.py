@@ -1,7 +1,5 @@
 """The values of one feature, as they are written."""
 
-import decimal
-import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,10 +8,13 @@ import tensorflow as tf
 
 from keras_dsops.features.tensor import LIST_ENCODINGS, Tensor
 from keras_dsops.kernels.layouts import BYTES, FLOAT, INT64
-from keras_dsops.writing.times import TIME_TYPES, as_numpy_time, microseconds
+from keras_dsops.writing.rounding import Float32Rounding, as_float64
+from keras_dsops.writing.times import in_microseconds
+from keras_dsops.writing.values import as_array
 
 _INT64, _FLOAT32, _OBJECT = map(np.dtype, (np.int64, np.float32, object))
 _LONGEST_VARINT = 10
+_KIND_NAMES = {"O": "strings", "f": "floats", "M": "dates", "m": "durations"}
 
 
 class EncodedValues(NamedTuple):
@@ -28,46 +29,13 @@ def _encoding(dtype: np.dtype) -> str:
     """The lists that any reader knows, where they lose nothing."""
     if dtype.kind in "OSUT":
         return "bytes_list"
-    if dtype.kind in "biu":
+    if dtype.kind in "biumM":
         return "int64_list"
     if dtype.name in ("float16", "bfloat16", "float32"):
         return "float_list"
     if dtype.name in ("float64", "complex64", "complex128"):
         return "raw"
     raise ValueError(f"cannot store {dtype}. Convert it to numbers or strings.")
-
-
-def _unmasked(values: np.ma.MaskedArray) -> np.ndarray:
-    if values.dtype.kind == "f":
-        return values.filled(np.nan)
-    if np.ma.is_masked(values):
-        raise ValueError("a record cannot hold a list with masked values. Drop or fill those.")
-    return values.data
-
-
-def _as_array(value: Any) -> tuple[np.ndarray, bool]:
-    """Also tells whether the value has a dtype of its own, which Python's numbers have not."""
-    if isinstance(value, tf.RaggedTensor | tf.SparseTensor):
-        raise ValueError("cannot store a ragged or sparse tensor. Store its values and lengths as two features.")
-    if isinstance(value, bytes | bytearray):
-        return np.array(bytes(value), object), True
-    if isinstance(value, np.ma.MaskedArray) and value.ndim:
-        value = _unmasked(value)
-    if hasattr(value, "__array__") and (array := np.asarray(value)).dtype.kind not in "OSUT":
-        return array, True
-    # An object array keeps the trailing zeros of bytes, and integers of any size.
-    items = np.array(value.numpy() if isinstance(value, tf.Tensor) else value, object)
-    if items.size and all(isinstance(item, str | bytes) for item in items.flat):
-        return items, True
-    if items.size and all(isinstance(item, TIME_TYPES) for item in items.flat):
-        return np.reshape([as_numpy_time(item) for item in items.flat], items.shape), True
-    if items.size and all(isinstance(item, decimal.Decimal) for item in items.flat):
-        return items.astype(np.float64), True
-    if not all(isinstance(item, int | float | complex | np.number | np.bool_) for item in items.flat):
-        raise ValueError(f"expected numbers or strings in a rectangular array, but found {value!r:.80}. Convert it.")
-    if all(type(item) is int for item in items.flat):
-        return items.astype(np.uint64 if items.max(initial=0) >= 2**63 else np.int64), False
-    return np.array(value), not any(type(item) is float for item in items.flat)
 
 
 class ColumnEncoder:
@@ -77,51 +45,46 @@ class ColumnEncoder:
         self.dtype: np.dtype | None = None
         self.shape: tuple[int | None, ...] | None = None
         self.count = 0
-        self.is_rounded = self.has_lost_nanoseconds = False
+        self.rounding = Float32Rounding(is_accepted=float_dtype == "float32")
         self._float_dtype, self._has_negatives = float_dtype, False
 
-    def write(self, value: Any, feature: tf.train.Feature) -> None:
+    def write(self, value: Any, feature: tf.train.Feature) -> bool:
+        """Tells whether there was anything to write."""
         if self._write_like_earlier(value, feature):
             self.count += 1
-            return
-        array, has_dtype = _as_array(value)
+            return True
+        array = as_array(value, self._float_dtype, self.dtype is not None and self.dtype.kind == "f")
         if value is np.ma.masked or (array.dtype.kind in "mM" and not array.ndim and np.isnat(array)):
-            return
-        has_dtype |= self._float_dtype is not None and array.dtype.kind == "f"
-        array = self._converted(array)
-        self._note_shape(array.shape)
-        if not array.size and not has_dtype:
-            return
-        dtype = self._note_dtype(array, has_dtype)
+            return False
+        self.note_shape(array.shape)
+        if not array.size and array.dtype == object:
+            return False
+        dtype = self._note_dtype(array)
         self.count += 1
         match _encoding(dtype):
             case "bytes_list":
                 feature.bytes_list.value.extend(v.encode() if isinstance(v, str) else bytes(v) for v in array.flat)
             case "int64_list":
-                feature.int64_list.value.extend(array.astype(np.int64).ravel().tolist())
-            case "float_list":
-                feature.float_list.value.extend(self._stored_as(_FLOAT32, array).ravel().tolist())
+                feature.int64_list.value.extend(_as_int64(array).ravel().tolist())
+            case "float_list":  # A copy, since the caller may fill the same array with the next record.
+                feature.float_list.value.extend(self._as_floats(_FLOAT32, array.copy()).ravel().tolist())
             case _:
-                feature.bytes_list.value.append(self._stored_as(dtype, array).tobytes())
+                feature.bytes_list.value.append(self._as_floats(dtype, array).tobytes())
+        return True
 
-    def _stored_as(self, dtype: np.dtype, array: np.ndarray) -> np.ndarray:
-        """Notes any rounding, as when earlier records had a narrower type."""
+    def _as_floats(self, dtype: np.dtype, array: np.ndarray) -> np.ndarray:
+        if array.dtype.kind in "biu":
+            array = as_float64(array, self._float_dtype)
         with np.errstate(over="ignore", invalid="ignore"):
             stored = np.asarray(array, dtype.newbyteorder("<"), order="C")
-            if stored.dtype != array.dtype:
-                self.is_rounded |= bool(((stored.real.astype(array.real.dtype) != array.real) & (array == array)).any())
+            if dtype == _FLOAT32 and self._float_dtype != "float64":
+                self.rounding.add_array(array if array.dtype.itemsize == 8 else stored)
+            elif stored.dtype != array.dtype and (changed := array[(stored != array) & (array == array)]).size:
+                raise ValueError(
+                    f"earlier records had {dtype}, which cannot hold {changed[0]}. Give all records one type, such as "
+                    "float64."
+                )
         return stored
-
-    def _converted(self, array: np.ndarray) -> np.ndarray:
-        if array.dtype.kind in "mM":
-            array, is_rounded = microseconds(array)
-            self.has_lost_nanoseconds |= is_rounded
-        elif self._float_dtype == "float32" and array.dtype.name == "float64":
-            with np.errstate(over="ignore"):
-                array, exact = array.astype(np.float32), array
-            if (too_large := exact[np.isinf(array) & np.isfinite(exact)]).size:
-                raise ValueError(f"float32 cannot hold {too_large[0]}. Keep float64, or scale the values.")
-        return array
 
     def _write_like_earlier(self, value: Any, feature: tf.train.Feature) -> bool:
         """The commonest values need no NumPy, if they change nothing of the dtype and shape so far."""
@@ -136,13 +99,8 @@ class ColumnEncoder:
         if kind in (int, np.int64) and dtype is _INT64 and (low := min(values)) >= -(2**63) and max(values) < 2**63:
             self._has_negatives |= low < 0
             feature.int64_list.value.extend(values)
-        elif kind in (float, np.float32) and dtype is _FLOAT32 and all(abs(v) < 1e38 for v in values):
-            if (
-                kind is float
-                and not (self.is_rounded or self._float_dtype == "float32")
-                and _as_float32(values) != values
-            ):
-                return False
+        elif kind in (float, np.float32, np.float64) and dtype is _FLOAT32 and self._float_dtype != "float64":
+            self.rounding.add_numbers(values)
             feature.float_list.value.extend(values)
         elif kind in (bytes, str) and dtype is _OBJECT:
             feature.bytes_list.value.extend(values if kind is bytes else map(str.encode, values))
@@ -161,17 +119,15 @@ class ColumnEncoder:
             present = self.encode_numbers(np.asarray(rows)[~is_missing])
             sizes[~is_missing] = present.sizes
             return present._replace(sizes=sizes)
-        rows = self._converted(np.asarray(rows))
-        self._note_shape(rows.shape[1:])
-        dtype, flat = self._note_dtype(rows, True), rows.reshape(len(rows), -1)
+        rows = np.asarray(rows)
+        self.note_shape(rows.shape[1:])
+        dtype, flat = self._note_dtype(rows), rows.reshape(len(rows), -1)
         self.count += len(rows)
         if _encoding(dtype) == "int64_list":
             values, sizes = np.empty(flat.size * _LONGEST_VARINT, np.uint8), np.empty(len(rows), np.int64)
-            return EncodedValues(
-                INT64, values[: writer.pack_ints(np.ascontiguousarray(flat, np.int64), values, sizes)], sizes
-            )
+            return EncodedValues(INT64, values[: writer.pack_ints(_as_int64(flat), values, sizes)], sizes)
         kind, stored_dtype = (BYTES, dtype) if _encoding(dtype) == "raw" else (FLOAT, _FLOAT32)
-        stored = self._stored_as(stored_dtype, flat).view(np.uint8)
+        stored = self._as_floats(stored_dtype, flat).view(np.uint8)
         return EncodedValues(kind, stored.ravel(), np.full(len(rows), stored.shape[1]))
 
     def encode_strings(self, strings: Sequence[str | bytes | None]) -> EncodedValues:
@@ -180,12 +136,12 @@ class ColumnEncoder:
         sizes = np.full(len(strings), -1)
         sizes[[value is not None for value in strings]] = list(map(len, present))
         if present:
-            self._note_shape(())
-            self._note_dtype(np.array(b"", object), True)
+            self.note_shape(())
+            self._note_dtype(np.array(b"", object))
             self.count += len(present)
         return EncodedValues(BYTES, np.frombuffer(b"".join(present), np.uint8), sizes)
 
-    def _note_shape(self, shape: tuple[int, ...]) -> None:
+    def note_shape(self, shape: tuple[int, ...]) -> None:
         known = shape if self.shape is None else self.shape
         if shape == (0,) and known:
             shape = (0, *known[1:])  # type: ignore[arg-type]
@@ -193,20 +149,23 @@ class ColumnEncoder:
             raise ValueError(f"shape {shape} does not fit the earlier {known}. Only the first size may vary or be 0.")
         self.shape = shape if not shape or 0 < shape[0] == known[0] else (None, *shape[1:])
 
-    def _note_dtype(self, array: np.ndarray, has_dtype: bool) -> np.dtype:
-        dtype = np.dtype(np.float32) if array.dtype == np.float64 and not has_dtype else array.dtype.newbyteorder("=")
+    def _note_dtype(self, array: np.ndarray) -> np.dtype:
+        dtype = np.dtype(array.dtype.type if array.dtype.kind != "V" else array.dtype)  # With no byte order or unit.
+        if dtype == np.float64 and self._float_dtype != "float64":
+            dtype = _FLOAT32
         known = dtype if self.dtype is None else self.dtype
         old, new = _encoding(known), _encoding(dtype)
         self._has_negatives |= dtype.kind == "i" and bool((array < 0).any())
-        if old == new == "int64_list":
+        has_times = known.kind in "mM" or dtype.kind in "mM"
+        if old == new == "int64_list" and not has_times:
             is_unsigned = np.uint64 in (known, dtype)
             if is_unsigned and self._has_negatives:
                 raise ValueError("no integer type holds both uint64 and negative values.")
             known = np.dtype(np.uint64) if is_unsigned else np.promote_types(known, dtype)
-        elif old in ("float_list", "raw") and new != "bytes_list" and (dtype.kind != "c" or dtype == known):
+        elif old in ("float_list", "raw") and dtype.kind not in "OcmM":
             known = np.dtype(np.float32) if old == "float_list" and dtype != known else known
         elif old != new or known != dtype:
-            found, earlier = ("strings" if kind == np.object_ else kind.name for kind in (dtype, known))
+            found, earlier = (_KIND_NAMES.get(each.kind, each.name) for each in (dtype, known))
             raise ValueError(
                 f"found {found}, but earlier records had {earlier}. Give all records one type. If pandas reads them in "
                 "chunks, pass it a `dtype`, such as 'Int64' or 'string', since it makes floats of a column with gaps."
@@ -217,7 +176,9 @@ class ColumnEncoder:
     def feature(self, has_gaps: bool) -> Any:
         assert self.dtype is not None and self.shape is not None
         encoding = _encoding(self.dtype)
-        dtype = tf.string if encoding == "bytes_list" else tf.as_dtype(self.dtype)
+        dtype = (
+            tf.string if encoding == "bytes_list" else tf.as_dtype(_INT64 if self.dtype.kind in "mM" else self.dtype)
+        )
         if dtype != LIST_ENCODINGS.get(encoding):
             return Tensor(dtype, self.shape, encoding, default_value=0 if has_gaps else None)
         if None in self.shape or (has_gaps and self.shape):
@@ -225,5 +186,5 @@ class ColumnEncoder:
         return tf.io.FixedLenFeature(self.shape, dtype, (b"" if dtype == tf.string else 0) if has_gaps else None)
 
 
-def _as_float32(values: list[float]) -> list[float]:
-    return list(struct.unpack(form := f"{len(values)}f", struct.pack(form, *values)))
+def _as_int64(array: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(in_microseconds(array) if array.dtype.kind in "mM" else array, np.int64)

@@ -1,7 +1,7 @@
 """Turns dicts and columns into framed Examples, and notes the schema that restores them."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,9 @@ from keras_dsops.records.framing import MAX_RECORD_BYTES
 from keras_dsops.schema.schema import Schema
 from keras_dsops.writing.column import ColumnEncoder, EncodedValues
 from keras_dsops.writing.frames import BYTES_AT_A_TIME, Frames, in_frames
-from keras_dsops.writing.rows import Table, flattened
+from keras_dsops.writing.nesting import Flattener
+from keras_dsops.writing.rounding import Float32Rounding
+from keras_dsops.writing.rows import Table
 
 _MOST_OVERHEAD = 32  # The tags and lengths around one feature, or around one record.
 _STRING_TYPES = {str, bytes, np.str_, type(None)}
@@ -24,15 +26,22 @@ _STRING_TYPES = {str, bytes, np.str_, type(None)}
 class Encoder:
     def __init__(self, float_dtype: str | None = None) -> None:
         self._columns: dict[str, ColumnEncoder] = {}
-        self._float_dtype = float_dtype
+        self._float_dtype, self._flattener = float_dtype, Flattener()
         self.records = 0
 
     def encode(self, data: Iterable[Any]) -> Iterator[Frames]:
         for are_tables, items in itertools.groupby(data, lambda item: type(item) is Table):
-            if are_tables:
-                yield from itertools.chain.from_iterable(map(self._encode_table, items))
-            else:
-                yield from in_frames(map(self._encode_row, items))
+            tables = itertools.chain.from_iterable(map(self._encode_table, items))
+            for frames in tables if are_tables else in_frames(map(self._encode_row, items)):
+                self._judge_rounding(Float32Rounding.check)
+                yield frames
+
+    def _judge_rounding(self, judge: Callable[[Float32Rounding], None]) -> None:
+        for name, column in self._columns.items():
+            try:
+                judge(column.rounding)
+            except ValueError as error:
+                raise ValueError(f"Feature {name!r}: {error}") from None
 
     def _encode_table(self, table: Table) -> Iterator[Frames]:
         from keras_dsops.kernels import writer
@@ -67,9 +76,8 @@ class Encoder:
             else:
                 features = []
                 for record, value in enumerate(values, self.records):  # noqa: B007
-                    if value is not None:
-                        column.write(value, feature := tf.train.Feature())
-                    features.append(None if value is None else feature.SerializeToString())
+                    is_written = value is not None and column.write(value, feature := tf.train.Feature())
+                    features.append(feature.SerializeToString() if is_written else None)
                 sizes = np.array([-1 if each is None else len(each) for each in features])
                 encoded = EncodedValues(UNSET, np.frombuffer(b"".join(filter(None, features)), np.uint8), sizes)
         except (ValueError, OverflowError) as error:
@@ -92,29 +100,32 @@ class Encoder:
             )
         example = tf.train.Example()
         features, columns = example.features.feature, self._columns
-        for name, value in flattened(row):
+        try:
+            flat = self._flattener.flattened(row)
+        except ValueError as error:
+            raise ValueError(f"Record {self.records}: {error}") from None
+        for name, value in flat.items():
             try:
                 column = columns.get(name) or columns.setdefault(name, ColumnEncoder(self._float_dtype))
-                if value is not None:
-                    column.write(value, features[name])
+                if value is not None and not column.write(value, features[name]):
+                    del features[name]
             except (ValueError, OverflowError) as error:
                 raise ValueError(f"Record {self.records}, feature {name!r}: {error}") from error
         return example
 
     def finish(self) -> Schema:
-        columns = self._columns.items()
-        if rounded := [name for name, column in columns if column.is_rounded and self._float_dtype != "float32"]:
-            warn(f"Values of {listing(rounded)} were rounded to fit their type. To keep them, give all as float64.")
-        if self._float_dtype is None and (raw := [name for name, column in columns if str(column.dtype) == "float64"]):
-            warn(
-                f"{listing(raw)}: float64 is stored as raw bytes, which other readers and ordinary serving requests do "
-                'not understand. Pass `float_dtype="float32"` for ordinary floats, or `float_dtype="float64"`.'
-            )
-        if cut := [name for name, column in columns if column.has_lost_nanoseconds]:
-            warn(f"Times are stored in microseconds, so {listing(cut)} lost nanoseconds. To keep them, write integers.")
-        if empty := sorted(name for name, column in columns if column.dtype is None):
-            warn(f"No record has a value of {listing(empty)}, so the files will not show that feature.")
+        self._judge_rounding(Float32Rounding.finish)
         typed = {name: column for name, column in sorted(self._columns.items()) if column.dtype is not None}
+        empty = []
+        for name in sorted(self._columns.keys() - typed.keys()):
+            # Where a dict is `None`, or a list of dicts is empty, nothing shows that it has fields.
+            fields = [column for field, column in typed.items() if field.startswith(f"{name}/")]
+            for column in fields:
+                if column.shape and self._columns[name].shape:
+                    column.note_shape((0,))
+            empty += [] if fields else [name]
+        if empty:
+            warn(f"No record has a value of {listing(empty)}, so the files will not show that feature.")
         return Schema({name: column.feature(column.count < self.records) for name, column in typed.items()})
 
 

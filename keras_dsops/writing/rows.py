@@ -11,9 +11,9 @@ import tensorflow as tf
 
 from keras_dsops.dataset.record_dataset import RecordDataset
 from keras_dsops.messages import listing
+from keras_dsops.writing.indexes import with_indexes
+from keras_dsops.writing.nesting import flat_columns, holds_dicts, unique
 from keras_dsops.writing.unbatching import records_of
-
-_PLAIN_TYPES = {int, float, bool, str, bytes, list, type(None), np.ndarray, np.int64, np.float32}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,13 +37,12 @@ def records_in(data: Any) -> tuple[Iterable[Any], int | None]:
     if pandas and isinstance(data, pandas.DataFrame):
         if not data.columns.is_unique:
             raise ValueError(f"`data` has several columns named {listing(data.columns[data.columns.duplicated()])}.")
-        data = dict(data.items())
+        return _table_of(with_indexes(dict(data.items()), [data]))
     if isinstance(data, Mapping):
-        return _table_of({name: _as_column(name, column) for name, column in flattened(data)})
+        columns = flat_columns(data)
+        return _table_of(with_indexes(columns, columns.values()))
     if _is_table(data):
-        from keras_dsops.writing import arrow
-
-        return (Table(columns, len(next(iter(columns.values()), ()))) for columns in arrow.batches_of(data)), None
+        return _records_in_tables([data]), None
     if isinstance(data, str | bytes | np.ndarray) or not isinstance(data, Iterable):
         raise TypeError(
             "`data` must be a dict of arrays, a DataFrame, an Arrow stream, a `tf.data.Dataset`, or an iterable of "
@@ -60,30 +59,33 @@ def records_in(data: Any) -> tuple[Iterable[Any], int | None]:
 
 def _is_table(data: Any) -> bool:
     pandas = sys.modules.get("pandas")
-    if pandas and isinstance(data, pandas.DataFrame | pandas.Series):
-        return isinstance(data, pandas.DataFrame)
-    return hasattr(data, "__arrow_c_stream__")
+    return bool(pandas and isinstance(data, pandas.DataFrame)) or _is_arrow(data)
 
 
-def _records_in_tables(tables: Iterator[Any]) -> Iterator[Any]:
-    for table in tables:
-        yield from records_in(table)[0] if _is_table(table) else [table]
+def _is_arrow(data: Any) -> bool:
+    """pandas offers Arrow streams too, but only if pyarrow is installed."""
+    return hasattr(data, "__arrow_c_stream__") and not hasattr(data, "isna")
 
 
-def flattened(row: Mapping[Any, Any]) -> list[tuple[str, Any]]:
-    """Nested dicts get names joined with `/`."""
-    if _PLAIN_TYPES.issuperset(map(type, row.values())) and set(map(type, row)) == {str}:
-        return list(row.items())
-    flat: dict[str, Any] = {}
-    for name, value in row.items():
-        if not isinstance(name, str):
-            raise TypeError(f"Feature names must be strings. Received: {name!r}. Rename it, as with `str`.")
-        nested = [(f"{name}/{key}", item) for key, item in flattened(value)] if isinstance(value, Mapping) else None
-        for key, item in [(name, value)] if nested is None else nested:
-            if key in flat:
-                raise ValueError(f"Two features would both be named {key!r}. Rename one.")
-            flat[key] = item
-    return list(flat.items())
+def _records_in_tables(tables: Iterable[Any]) -> Iterator[Any]:
+    for are_arrow, group in itertools.groupby(tables, _is_arrow):
+        if are_arrow:
+            from keras_dsops.writing import arrow
+
+            yield from (Table(columns, len(next(iter(columns.values()), ()))) for columns in arrow.batches_of(group))
+        else:
+            for table in group:
+                yield from records_in(table)[0] if _is_table(table) else [table]
+
+
+def _as_columns(name: str, column: Any) -> dict[str, Any]:
+    """Python's values would lack the dtype and the nanoseconds of a column that Arrow holds."""
+    is_in_pandas = hasattr(getattr(column, "dtype", None), "pyarrow_dtype")
+    if is_in_pandas or _is_arrow(column) or hasattr(column, "__arrow_c_array__"):
+        from keras_dsops.writing import arrow
+
+        return arrow.columns_in(name, column.array.__arrow_array__() if is_in_pandas else column)
+    return {name: _as_column(name, column)}
 
 
 def _as_column(name: str, column: Any) -> Any:
@@ -105,20 +107,23 @@ def _as_column(name: str, column: Any) -> Any:
     return column
 
 
-def _table_of(columns: dict[str, Any]) -> tuple[Iterable[Any], int]:
+def _table_of(given: dict[Any, Any]) -> tuple[Iterable[Any], int]:
+    columns = unique(part for name, column in flat_columns(given).items() for part in _as_columns(name, column).items())
     lengths = {name: len(column) for name, column in columns.items()}
     if len(set(lengths.values())) > 1:
         raise ValueError(f"The columns of `data` must have the same length. Received: {lengths}")
     length = max(lengths.values(), default=0)
-    if all(map(_suits_a_table, columns.values())):
+    if all(map(_suits_a_table, columns, columns.values())):
         return [Table(columns, length)], length
     return (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)), length
 
 
-def _suits_a_table(column: Any) -> bool:
+def _suits_a_table(name: str, column: Any) -> bool:
     """It must slice as a list does, and hold no dicts, whose keys would become further features."""
     is_masked_vector = type(column) is np.ma.MaskedArray and column.ndim == 1 and column.dtype.kind in "biuf"
     if is_masked_vector or (type(column) in (np.ndarray, np.memmap) and column.dtype != object):
         return True
-    is_sliceable = type(column) in (np.ndarray, list, tuple, range)
-    return is_sliceable and not any(issubclass(kind, Mapping) for kind in set(map(type, column)))
+    if type(column) not in (np.ndarray, list, tuple, range):
+        return False
+    may_hold_dicts = any(issubclass(kind, Mapping | list | tuple | np.ndarray) for kind in set(map(type, column)))
+    return not (may_hold_dicts and any(holds_dicts(name, value) for value in column))

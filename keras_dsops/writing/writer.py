@@ -41,8 +41,10 @@ def write_tfrecords(
         records_per_shard: At most this many records in a shard.
         shard_bytes: At most this many uncompressed bytes in a shard. Default: 256 MiB.
         compression: `"GZIP"` or `"ZLIB"`. Default: GZIP if `path` ends in `.gz`, ZLIB for `.zz` or `.zlib`, else none.
-        float_dtype: How float64 values and Python's floats are stored: `"float32"`, which every reader knows, or
-            `"float64"`, exactly and as raw bytes. `None`: float64 exactly, and Python's as float32, with a warning.
+        float_dtype: How float64 values, Python's floats and decimals are stored. `"float32"` rounds them to the
+            floats that every reader knows, and `"float64"` keeps them as raw bytes. `None` rounds too, but raises if
+            that would change a whole number, turn a value into 0 or infinity, or move a value by over a
+            ten-thousandth of its feature's range.
         overwrite: Replace the TFRecord shards of this name, with their schema and index. No other file is touched.
 
     Returns:

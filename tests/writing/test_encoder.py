@@ -33,8 +33,16 @@ def tables(draw):
     )
 
 
-def encoded(data):
-    encoder = Encoder()
+def verdict(data, float_dtype):
+    try:
+        return encoded(data, float_dtype)
+    except ValueError as error:
+        assert "float_dtype=" in str(error)
+        return "refused"
+
+
+def encoded(data, float_dtype):
+    encoder = Encoder(float_dtype)
     frames = b"".join(each.data.tobytes() for each in encoder.encode(records_in(data)[0]))
     records = []
     while frames:
@@ -47,11 +55,11 @@ def encoded(data):
 
 
 @settings(max_examples=examples(100))
-@given(tables())
-def test_columns_equal_rows(table):
+@given(tables(), st.sampled_from([None, "float32", "float64"]))
+def test_columns_equal_rows(table, float_dtype):
     rows = [dict(zip(table, values, strict=True)) for values in zip(*table.values(), strict=True)]
-    found = encoded(table)
-    assert found == encoded(rows)
+    found = verdict(table, float_dtype)
+    assert found == verdict(rows, float_dtype)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ColumnEncoder, "_write_like_earlier", lambda *_: False)
-        assert found == encoded(rows)
+        assert found == verdict(rows, float_dtype)

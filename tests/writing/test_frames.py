@@ -13,7 +13,7 @@ import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from keras_dsops import infer_schema, write_tfrecords
+from keras_dsops import write_tfrecords
 from keras_dsops.writing import arrow, shuffling
 from keras_dsops.writing.encoder import Encoder
 from keras_dsops.writing.frames import in_frames
@@ -120,18 +120,8 @@ def test_arrow_equals_dicts_however_it_is_sliced(rows, step):
         assert encoded(pyarrow.Table.from_pylist(rows, schema)[1:]) == encoded(rows[1:])
 
 
-def test_float64(tmp_path):
-    frame = pandas.DataFrame({"a": [0.1, np.nan]})
-    with pytest.warns(UserWarning, match="'a'.*raw bytes.*float32") as caught:
-        write_tfrecords(tmp_path / "default", [frame, frame])
-    write_tfrecords(tmp_path / "exact", [{"a": 0.1}], float_dtype="float64")
-    [plain] = write_tfrecords(tmp_path / "plain", frame[:1], float_dtype="float32")
-    assert len(caught) == 1 and first(tmp_path / "default")["a"][0] == first(tmp_path / "exact")["a"][0] == 0.1
-    assert stored_records(plain) == [{"a": [np.float32(0.1)]}] and infer_schema(plain)["a"].dtype == tf.float32
-
-
-def test_a_later_table_of_a_wider_type_is_not_rounded_in_silence(tmp_path):
-    with pytest.warns(UserWarning, match="'a' were rounded"):
+def test_a_later_table_of_a_wider_type_is_not_rounded(tmp_path):
+    with pytest.raises(ValueError, match="'a': float32 would turn 16777217"):
         write_tfrecords(tmp_path, [pandas.DataFrame({"a": each}) for each in (np.float32([1]), [2**24 + 1])])
 
 
@@ -140,10 +130,9 @@ def test_a_column_of_nulls_does_not_vanish_in_silence(tmp_path):
         write_tfrecords(tmp_path, pyarrow.table({"a": [1], "none": pyarrow.array([None], "int64")}))
 
 
-def test_masked_values_nanoseconds_and_examples(tmp_path):
-    columns = {"a": np.ma.masked_equal([5, 6], 6), "t": np.array([1500, "NaT"], "datetime64[ns]")}
-    with pytest.warns(UserWarning, match="'t' lost nanoseconds"):
-        assert stored_records(*write_tfrecords(tmp_path / "a", columns)) == [{"a": [5], "t": [1]}, {}]
+def test_masked_values_times_and_examples(tmp_path):
+    columns = {"a": np.ma.masked_equal([5, 6], 6), "t": np.array([1000, "NaT"], "datetime64[ns]")}
+    assert stored_records(*write_tfrecords(tmp_path / "a", columns)) == [{"a": [5], "t": [1]}, {}]
     examples = (tf.train.Example.FromString(example({"id": n})) for n in range(5))
     files = write_tfrecords(tmp_path / "b", examples, num_shards=2)
     assert list(map(len, map(stored_records, files))) == [2, 3] and first(files)["id"] == list(range(5))

@@ -51,7 +51,7 @@ def columns(draw):
 @given(columns(), st.sampled_from([None, "GZIP", "ZLIB"]), st.integers(1, 6))
 def test_write_then_read(tmp_path_factory, data, compression, per_shard):
     path = tmp_path_factory.mktemp("data") / "set"
-    files = write_tfrecords(path, data, compression=compression, records_per_shard=per_shard)
+    files = write_tfrecords(path, data, compression=compression, records_per_shard=per_shard, float_dtype="float64")
     assert_same(read_back(path), data)
     stock = [tf.train.Example.FromString(r) for r in tf.data.TFRecordDataset(files, compression).as_numpy_iterator()]
     assert [set(example.features.feature) for example in stock] == [set(data)] * len(next(iter(data.values())))
@@ -64,7 +64,8 @@ def test_written_format_is_pinned(tmp_path):
 @pytest.mark.parametrize("form", ["rows", "dataset"])
 def test_other_forms_of_data(tmp_path, form):
     rows = ({name: column[row] for name, column in PINNED.items()} for row in range(3))
-    write_tfrecords(tmp_path, rows if form == "rows" else tf.data.Dataset.from_tensor_slices(PINNED))
+    data = rows if form == "rows" else tf.data.Dataset.from_tensor_slices(PINNED)
+    write_tfrecords(tmp_path, data, float_dtype="float64")
     assert_same(read_back(tmp_path), PINNED)
 
 
@@ -84,7 +85,7 @@ def test_a_data_frame_with_gaps(tmp_path):
         "city": [b"Oslo", b""],
         "kind": [b"a", b"b"],
         "rooms": [0, 3],
-        "area": [0.1, 0],
+        "area": [np.float32(0.1), 0],
         "sold": [True, False],
         "tags": [[1, 2], [0, 0]],
     }
@@ -98,8 +99,7 @@ def test_python_values(tmp_path):
         {"box": [[1, 2], [3, 4]], "meta": {"big": 2**63}, "share": 1},
     ]
     rows[0]["box"] = np.zeros((0, 2), int)
-    with pytest.warns(UserWarning, match="'share' were rounded"):
-        write_tfrecords(tmp_path, rows)
+    write_tfrecords(tmp_path, rows)
     assert first(tmp_path) == {
         "box": [[[0, 0], [0, 0]], [[1, 2], [3, 4]]],
         "meta/big": [1, 2**63],
@@ -172,16 +172,17 @@ def test_bad_data(tmp_path, data, message):
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int32"])
 def test_a_column_that_one_set_lacks_is_filled_unless_it_is_the_label(tmp_path, dtype):
     write_tfrecords(tmp_path / "day1", {"a": [1]})
-    write_tfrecords(tmp_path / "day2", {"a": [2], "b": np.ones(1, dtype)})
+    write_tfrecords(tmp_path / "day2", {"a": [2], "b": np.ones(1, dtype)}, float_dtype="float64")
     assert first(tmp_path) == {"a": [1, 2], "b": [0, 1]}
-    write_tfrecords(tmp_path / "own" / "gaps", [{"a": 1, "b": np.ones(2, dtype)}, {"a": 2, "b": None}])
+    gaps = [{"a": 1, "b": np.ones(2, dtype)}, {"a": 2, "b": None}]
+    write_tfrecords(tmp_path / "own" / "gaps", gaps, float_dtype="float64")
     for files in (tmp_path / "day*", tmp_path / "own"):
         with pytest.raises(ValueError, match=r"'b'.*missing"):
             first(files, label="b")
 
 
 def test_raw_bytes_are_not_read_as_another_dtype(tmp_path):
-    write_tfrecords(tmp_path, {"a": np.ones((1, 2))})
+    write_tfrecords(tmp_path, {"a": np.ones((1, 2))}, float_dtype="float64")
     with pytest.raises(ValueError, match="raw float64"):
         first(tmp_path, {"a": Tensor("float32", (None,))})
 
@@ -217,8 +218,10 @@ def test_a_record_dataset_is_written_record_by_record(tmp_path, keywords):
 
 
 def test_a_record_dataset_keeps_its_names_types_and_count(tmp_path):
-    original = write_tfrecords(tmp_path / "original", PINNED)
-    write_tfrecords(tmp_path / "copy", parsed_tfrecords(original, label="id", shuffle=False), num_shards=3)
+    original = write_tfrecords(tmp_path / "original", PINNED, float_dtype="float64")
+    write_tfrecords(
+        tmp_path / "copy", parsed_tfrecords(original, label="id", shuffle=False), num_shards=3, float_dtype="float64"
+    )
     assert_same(read_back(tmp_path / "copy"), PINNED)
     lists = write(tmp_path / "lists", [{"a": [1, 2], "b": [3]}, {"a": [4], "b": [5, 6]}])
     features = {"a": tf.io.RaggedFeature(tf.int64), "b": tf.io.VarLenFeature(tf.int64)}
