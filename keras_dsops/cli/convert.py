@@ -15,6 +15,7 @@ from keras_dsops.converting.folders import folder_input
 from keras_dsops.converting.kinds import kind_of
 from keras_dsops.converting.overlap import refuse_overlap
 from keras_dsops.converting.parquet import parquet_input
+from keras_dsops.converting.skipping import records_within_limit
 from keras_dsops.converting.tfrecords import tfrecord_input
 from keras_dsops.messages import counted, listing
 from keras_dsops.records import naming
@@ -31,7 +32,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     kind = arguments.kind or kind_of(entries)
     shuffle = kind == "images" if arguments.shuffle is None else arguments.shuffle
     for is_idle, problem in (
-        (arguments.skip and kind != "tfrecords", "`--skip` is only for TFRecords"),
+        (arguments.classes is not None and kind != "images", "`--classes` or `--no-classes` is only for images"),
         (arguments.float_dtype and kind != "parquet", "`--float-dtype` is only for Parquet"),
         (arguments.seed is not None and not shuffle, "`--seed` needs `--shuffle`"),
     ):
@@ -40,7 +41,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     if kind == "images":
         if len(entries) > 1:
             raise ValueError("Images are converted from one folder, which holds a folder for each class. Name that.")
-        source = folder_input(entries[0], random if shuffle else None)
+        source = folder_input(entries[0], random if shuffle else None, arguments.classes)
     elif kind == "parquet":
         source = parquet_input(entries, arguments.float_dtype)
     else:
@@ -50,8 +51,9 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     refuse_overlap(entries, source, target_of(arguments.dest))
     limits = (arguments.num_shards, arguments.records_per_shard, arguments.shard_bytes)
     destination = Destination(arguments.dest, *limits, arguments.compression, arguments.overwrite)
-    needs_shuffle = shuffle and kind != "images"
-    records = shuffled(source.records, random, destination.target) if needs_shuffle else source.records
+    records = records_within_limit(source, arguments.skip)
+    if shuffle and kind != "images":
+        records = shuffled(records, random, destination.target)
     paths = destination.write(records, source.length, source.schema, source.estimate)
     written = _inspected([arguments.dest] if _names_only(arguments.dest, paths) else paths, arguments.label)
     return {

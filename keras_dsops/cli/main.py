@@ -98,7 +98,14 @@ def _add_convert(commands: Any) -> None:
     sharding.add_argument("--shard-bytes", type=_number, metavar="N", help="at most (default: 256 MiB)")
     convert.add_argument("--compression", type=str.lower, choices=["gzip", "zlib"], help="default: none")
     convert.add_argument("--float-dtype", choices=["float32", "float64"], help="how to store Parquet's doubles")
-    convert.add_argument("--skip", type=_number, default=0, metavar="N", help="leave out up to N damaged TFRecords")
+    convert.add_argument(
+        "--classes",
+        action=argparse.BooleanOptionalAction,
+        help="whether the top folders are classes (default: as found)",
+    )
+    convert.add_argument(
+        "--skip", type=_number, default=0, metavar="N", help="leave out up to N unusable files or damaged records"
+    )
     convert.add_argument("--label", metavar="NAME", help="the feature to predict, in the call that is printed")
     convert.add_argument("--overwrite", action="store_true", help="replace the shards that DEST names")
     convert.add_argument("--json", action="store_true", help="print JSON, for programs")

@@ -7,6 +7,7 @@ from keras_dsops.schema.schema import Schema
 from keras_dsops.writing.frames import Frames
 
 _CLUTTER = {"thumbs.db", "desktop.ini", "icon\r", "__macosx", "@eadir", "$recycle.bin", "__pycache__", "_keras_dsops"}
+_CLUTTER |= {"ehthumbs.db", "system volume information", "lost+found"}
 
 
 class Input(NamedTuple):
@@ -15,7 +16,8 @@ class Input(NamedTuple):
     Attributes:
         files: Those that a write could replace.
         length: The number of records, if it is known; `estimate` is for the progress bar if not.
-        schema, left_out: Complete once `records` is read. The second has a path and a cause for each.
+        schema, left_out: Complete once `records` is read. The second has a path and a cause for each, and
+            grows as they are found.
     """
 
     files: list[str]
@@ -28,4 +30,4 @@ class Input(NamedTuple):
 
 def is_clutter(name: str) -> bool:
     """Whether a system or a tool made this file or folder."""
-    return name.startswith(".") or name.lower() in _CLUTTER or name.endswith(":Zone.Identifier")
+    return name.startswith(".") or name.lower() in _CLUTTER or name.endswith((":Zone.Identifier", "_$folder$"))

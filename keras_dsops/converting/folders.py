@@ -1,9 +1,9 @@
 """A local folder with a folder of images for each class, or with images alone."""
 
-import collections
 import os
 import pathlib
 import unicodedata
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,18 +11,21 @@ import numpy as np
 
 from keras_dsops import storage, threads
 from keras_dsops.converting.base import Input, is_clutter
+from keras_dsops.converting.classes import has_classes
+from keras_dsops.converting.upright import upright
+from keras_dsops.converting.walking import files_under
 from keras_dsops.features.class_label import ClassLabel
-from keras_dsops.features.headers import FORMATS, image_format
+from keras_dsops.features.headers import BMP, FORMATS, image_format
 from keras_dsops.features.image import Image, ImageFeature
 from keras_dsops.messages import DataError, listing, text_of, warn
 from keras_dsops.records.framing import MAX_RECORD_BYTES
-from keras_dsops.records.splits import is_split_name
 from keras_dsops.schema.schema import Schema
 from keras_dsops.writing.encoder import Encoder
 
 _SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".gif", ".bmp", ".webp"}
 _HEAD_BYTES = 12
 _FILES_PER_CORE = 8
+_NO_IMAGE = f"it is not a {FORMATS} image"
 
 
 def has_images(folder: str) -> bool:
@@ -32,59 +35,62 @@ def has_images(folder: str) -> bool:
 def _looks_like_image(path: str) -> bool:
     if pathlib.PurePath(path).suffix.lower() in _SUFFIXES:
         return True
-    return os.path.isfile(path) and image_format(storage.read_file(path, size=_HEAD_BYTES)) is not None
+    if not os.path.isfile(path):
+        return False
+    try:
+        head = storage.read_file(path, size=_HEAD_BYTES)
+    except OSError:
+        return True  # Reading it in full gives the cause.
+    # A BMP's signature is so short that it counts only together with the file's size, which follows it.
+    is_bmp = head.startswith(BMP) and int.from_bytes(head[2:6], "little") == os.path.getsize(path)
+    return is_bmp or image_format(head) is not None
 
 
-def _classes_in(folder: str, paths: list[str]) -> list[str]:
-    """The folders that are empty or hold images; none if all images lie at the top."""
-    homes = collections.Counter(
-        path.partition(os.sep)[0] * (os.sep in path) for path in paths if _looks_like_image(os.path.join(folder, path))
-    )
-    at_top = homes.pop("", 0)
-    if (splits := list(filter(is_split_name, homes))) and len(splits) >= min(len(homes), 2):
-        raise ValueError(
-            f"{folder!r} holds the splits {listing(splits)}, not classes. Convert each, as in "
-            f"{os.path.join(folder, splits[-1])!r}, and read the others with the training set's `schema`."
-        )
-    if homes and at_top > homes.total():
-        raise ValueError(
-            f"Most images of {folder!r} lie at its top, but some are in {listing(list(homes), 3)}. Put each into its "
-            "class's folder, or move those folders away."
-        )
-    if len(homes) == 1:
-        inner = os.path.join(folder, next(iter(homes)))
-        warn(f"All images get one class. If {inner!r} holds the classes' folders, convert that.")
+def _classes_in(folder: str, paths: list[str], images: list[str], are_classes: bool | None) -> list[str]:
+    """The folders at the top that are empty or hold images, if those are classes."""
     with os.scandir(folder) as entries:
         folders = {entry.name for entry in entries if entry.is_dir() and not is_clutter(entry.name)}
-    empty = folders - {path.partition(os.sep)[0] for path in paths}
-    return sorted(set(map(_as_text, {*homes, *empty}))) if homes else []
+    empty, homes = folders - set(map(_home_of, paths)), set(map(_home_of, images)) - {""}
+    if are_classes is None:
+        are_classes = has_classes(folder, list(map(pathlib.PurePath, images)), empty)
+    elif are_classes and not homes:
+        raise ValueError(f"No folder in {folder!r} holds an image, so there are no classes. Leave out `--classes`.")
+    return sorted(set(map(_as_text, homes | empty))) if are_classes else []
 
 
-def folder_input(folder: str, random: np.random.Generator | None) -> Input:
+def _home_of(path: str) -> str:
+    """The folder at the top that holds it, or "" if it lies at the top itself."""
+    return path.partition(os.sep)[0] if os.sep in path else ""
+
+
+def folder_input(folder: str, random: np.random.Generator | None, are_classes: bool | None) -> Input:
     """It is shuffled by `random` as a list of names, which needs no temporary file."""
-    if not os.path.isdir(folder):
+    if not (storage.is_local(folder) and os.path.isdir(folder)):
         raise ValueError(f"Images must be in one local folder, and {folder!r} is none.")
     paths = [os.path.relpath(path, folder) for path in _files_in(folder)]
-    classes = _classes_in(folder, paths)
-    known = set(classes)
+    # What needs no decoding is found first, so that an error can come at once, and with the number of such files.
+    faults = {path: _NO_IMAGE for path in paths if not _looks_like_image(os.path.join(folder, path))}
+    classes = _classes_in(folder, paths, [path for path in paths if path not in faults], are_classes)
+    faults = {path: "it is in no class's folder" for path in paths if classes and not _home_of(path)} | faults
+    images = [path for path in paths if path not in faults]
     if random is not None:
-        random.shuffle(paths)
-    encoder, left_out, filled = Encoder(), list[tuple[str, str]](), set[str]()
+        random.shuffle(images)
+    encoder, left_out, filled = Encoder(), [(_as_text(path), cause) for path, cause in faults.items()], set[str]()
     judge = ImageFeature("image", Image(1, dtype="float32"))  # Floats have room for any depth.
 
-    def read(path: str) -> bytes | str:
-        if classes and not (os.sep in path and _as_text(path.partition(os.sep)[0]) in known):
-            return "it is in no class's folder"
-        return _image_or_fault(folder, path, judge)
+    def read(part: list[str]) -> list[bytes | str]:
+        with warnings.catch_warnings():  # Here, since it is not safe in threads.
+            warnings.filterwarnings("ignore", module="PIL")  # Of odd metadata, and of sizes that `judge` has allowed.
+            return threads.in_parallel(lambda path: _image_or_fault(folder, path, judge), part, threads.cores())
 
     def records() -> Iterator[dict[str, Any]]:
         step = _FILES_PER_CORE * threads.cores()
-        for part in (paths[first : first + step] for first in range(0, len(paths), step)):
-            for path, image in zip(part, threads.in_parallel(read, part, threads.cores()), strict=True):
+        for part in (images[first : first + step] for first in range(0, len(images), step)):
+            for path, image in zip(part, read(part), strict=True):
                 if isinstance(image, str):
                     left_out.append((_as_text(path), image))
                     continue
-                filled.add(label := _as_text(path.partition(os.sep)[0]) if classes else "")
+                filled.add(label := _as_text(_home_of(path)))
                 yield {"image": image, "path": _as_text(path.replace(os.sep, "/"))} | (
                     {"label": label} if classes else {}
                 )
@@ -98,16 +104,11 @@ def folder_input(folder: str, random: np.random.Generator | None) -> Input:
         written = encoder.finish()
         return Schema({**written, "label": ClassLabel(classes, of=written["label"])}) if classes else written
 
-    return Input([], encoder.encode(records()), None, schema, left_out, len(paths))
+    return Input([], encoder.encode(records()), None, schema, left_out, len(images))
 
 
-def _files_in(folder: str, above: frozenset[str] = frozenset()) -> Iterator[str]:
-    """Sorted. It follows links, but not round in a circle."""
-    if (real := os.path.realpath(folder)) in above:
-        return
-    for name in sorted(name for name in os.listdir(folder) if not is_clutter(name)):
-        path = os.path.join(folder, name)
-        yield from _files_in(path, above | {real}) if os.path.isdir(path) else [path]
+def _files_in(folder: str) -> Iterator[str]:
+    return files_under(folder, lambda name: not is_clutter(name))
 
 
 def _as_text(name: str) -> str:
@@ -116,18 +117,22 @@ def _as_text(name: str) -> str:
 
 
 def _image_or_fault(folder: str, name: str, judge: ImageFeature) -> bytes | str:
-    path, no_image = pathlib.Path(folder, name), f"it is not a {FORMATS} image"
+    path = pathlib.Path(folder, name)
     try:
         if not path.is_file():
             return "it is a broken link, a pipe or a device"
         with path.open("rb") as file:
             head = file.read(_HEAD_BYTES)
-            if not (image_format(head) or head.startswith(b"BM")):
-                return no_image if head else "it is empty"
+            if not (image_format(head) or head.startswith(BMP)):
+                return _NO_IMAGE if head else "it is empty"
             if path.stat().st_size > MAX_RECORD_BYTES - 2**16:
                 return f"it is too large for a record, whose limit is {MAX_RECORD_BYTES:,} bytes"
             image = head + file.read()
     except OSError as error:
         return f"it cannot be read: {error.strerror}"
-    fault = judge.fault_in(image)
-    return fault.replace(f"feature {judge.name!r}", "it") if fault else image
+    if fault := judge.fault_in(image):
+        return fault.replace(f"feature {judge.name!r}", "it")
+    try:
+        return upright(image)
+    except (OSError, SyntaxError, ValueError):  # Pillow raises each of these for damage.
+        return "it is damaged, so it cannot be turned as its EXIF data says. Encode it again"

@@ -13,6 +13,7 @@ import numpy as np
 
 from keras_dsops import storage
 from keras_dsops.converting.base import Input, is_clutter
+from keras_dsops.converting.walking import files_under
 from keras_dsops.messages import DataError
 from keras_dsops.writing.encoder import Encoder
 from keras_dsops.writing.rows import Table
@@ -40,8 +41,7 @@ def _is_data(name: str) -> bool:
 def _files_of(entry: str) -> Iterator[str]:
     """Those that a path, a directory or a glob names, without a job's markers and temporary files."""
     if storage.is_directory(entry):
-        for name in filter(_is_data, storage.names_in(entry)):
-            yield from _files_of(storage.join(entry, name))
+        yield from files_under(entry, _is_data)
     elif storage.exists(entry):
         yield entry
     else:
@@ -90,7 +90,7 @@ def parquet_input(entries: Sequence[str], float_dtype: str | None) -> Input:
     def tables() -> Iterator[Table]:
         for path, partition in partitions.items():
             constants = {name: int(value) if value and is_number[name] else value for name, value in partition.items()}
-            for columns in (columns for batch in _batches(path) for columns in arrow.batches_of(batch)):
+            for columns in arrow.batches_of(_batches(path)):
                 rows = len(next(iter(columns.values()), ()))
                 yield Table({name: _repeated(value, rows) for name, value in constants.items()} | columns, rows)
 

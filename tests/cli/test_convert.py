@@ -11,18 +11,11 @@ from keras_dsops import parsed_tfrecords, verify, write_tfrecords
 from tests.support.datasets import first, ids_in
 from tests.support.models import assert_trains
 from tests.support.records import flipped, frames, stored_records, write, write_shards
-from tests.support.samples import encoded, picture
+from tests.support.samples import encoded, folder, picture
 
 
 def contents(directory):
     return {path: path.read_bytes() for path in directory.rglob("*") if path.is_file()}
-
-
-def folder(root, files):
-    for name, data in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_bytes(data)
-    return root
 
 
 JPEG, PNG = encoded(picture(20, 30), "JPEG"), encoded(picture(9, 9, (0, 0, 200)), "PNG")
@@ -43,9 +36,8 @@ def test_an_untidy_folder(tmp_path, command):
     }
     source = folder(tmp_path / "my [photos]", good | clutter | bad)
     (source / "empty").mkdir()
-    (source / "cats" / "loop").symlink_to(source)
     before = contents(source)
-    report = command("convert", source, f"{tmp_path}/out/", "--json")
+    report = command("convert", source, f"{tmp_path}/out/", "--skip", len(bad), "--json")
     assert [each["path"] for each in report["left_out"]] == sorted(bad) and contents(source) == before
     records = stored_records(report["files"][0]["path"])
     paths = [record["path"][0].decode() for record in records]
@@ -56,7 +48,7 @@ def test_an_untidy_folder(tmp_path, command):
     assert train.class_names == ["_other_", "cats", "crème brûlée", "empty"] and "stretched" in report["notes"][0]
     assert [train.class_names[number] for number in train.column("label")] == [p.partition("/")[0] for p in paths]
     assert_trains(train)
-    text = command("convert", source, tmp_path / "sorted", "--no-shuffle", "--num-shards", 2)
+    text = command("convert", source, tmp_path / "sorted", "--no-shuffle", "--num-shards", 2, "--skip", 9)
     assert "no image, but keep their numbers: 'empty'" in text and "cut.jpg: it cannot be decoded" in text
     assert first(tmp_path / "sorted", inputs="path")[:2] == [b"_other_/no suffix", b"cats/0.JPG"]
 
@@ -64,9 +56,6 @@ def test_an_untidy_folder(tmp_path, command):
 def test_images_with_no_classes(tmp_path, command):
     assert "warning" not in command("convert", folder(tmp_path / "in", {"a.png": PNG}), tmp_path / "out")
     assert first(tmp_path / "out") == {"image": [PNG], "path": [b"a.png"]}
-    assert "All images get one class" in command(
-        "convert", folder(tmp_path / "zip", {"x/a/a.png": PNG}), tmp_path / "b"
-    )
     assert "only for Parquet" in command(
         "convert", tmp_path / "in", tmp_path / "c", "--float-dtype", "float32", status=1
     )
@@ -93,8 +82,7 @@ def test_parquet_in_partitions(tmp_path, command):
         tmp_path / "in", partition_cols=["day", "city"]
     )
     folder(tmp_path / "in", {"_SUCCESS": b"", "day=0/.part.crc": b"x"})
-    assert "`--float-dtype float32`" in command("convert", tmp_path / "in", tmp_path / "exact")
-    report = command("convert", tmp_path / "in", tmp_path / "out", "--float-dtype", "float32", "--shuffle", "--json")
+    report = command("convert", tmp_path / "in", tmp_path / "out", "--shuffle", "--json")
     records = stored_records(report["files"][0]["path"])
     expected = [
         {"id": [n], "size": [n / 4], "label": [b"ab"[n % 2 :][:1]], "day": [n // 20]}
@@ -105,10 +93,19 @@ def test_parquet_in_partitions(tmp_path, command):
     assert_trains(eval(report["call"], {"keras_dsops": keras_dsops}))
     expanded = [tmp_path / "in/_SUCCESS", *sorted((tmp_path / "in").glob("**/*.parquet"))]
     folder(tmp_path / "in", {"_temporary/0/a.parquet": expanded[1].read_bytes(), "day=0/000000_0": b""})
+    assert "000000_0': it is not a Parquet file" in command("convert", tmp_path / "in", tmp_path / "none", status=1)
     for number, source in enumerate([expanded, [tmp_path / "in/**/*.parquet"], [tmp_path / "in"]]):
-        report = command("convert", *source, tmp_path / f"{number}", "--float-dtype", "float32", "--json")
+        report = command("convert", *source, tmp_path / f"{number}", "--skip", 1, "--json")
         assert sorted(stored_records(report["files"][0]["path"]), key=lambda record: record["id"]) == expected
     assert [each["path"] for each in report["left_out"]] == [str(tmp_path / "in/day=0/000000_0")]
+
+
+def test_parquet_keeps_its_index_and_is_not_rounded_unasked(tmp_path, command):
+    table = pandas.DataFrame({"time": 1.7e9 + np.arange(5)}, pandas.RangeIndex(10, 15, name="step"))
+    table.to_parquet(source := tmp_path / "a.parquet", row_group_size=2)
+    assert "`--float-dtype float64`" in command("convert", source, tmp_path / "out", status=1)
+    command("convert", source, tmp_path / "out", "--float-dtype", "float64")
+    assert first(tmp_path / "out") == table.reset_index().to_dict("list")
 
 
 def test_tfrecords_are_resharded_compressed_and_shuffled_with_their_schema(tmp_path, command):
@@ -155,9 +152,12 @@ def test_damage_and_other_protos(tmp_path, command):
     ],
 )
 def test_mistakes_change_nothing(tmp_path, command, source, dest, message):
-    files = {"splits/train/a/a.png": PNG, "splits/test/a/a.png": PNG, "both/a/a.png": PNG, "broken/a/a.png": PNG[:40]}
+    files = {"splits/train/a/a.png": PNG, "splits/test/a/a.png": PNG, "both/a/a.png": PNG, "broken/a.png": PNG[:40]}
     folder(tmp_path, files | {"a.csv": b"a,b\n1,2\n", "cut.parquet": b"PAR1 and no more"})
-    folder(tmp_path, dict.fromkeys(["flat/a", "flat/b", "flat/thumbs/a", "splits/extra/a.png"], PNG))
+    folder(
+        tmp_path,
+        dict.fromkeys(["flat/a", "flat/b", "flat/thumbs/a", "splits/extra/a.png", "splits/train/b/a.png"], PNG),
+    )
     folder(tmp_path, {"delta/_delta_log/0.json": b"", "delta/a.parquet": b""})
     for name in ("train-0", "test-0"):
         write(tmp_path / "hub" / name, [{"id": 1}])

@@ -27,6 +27,13 @@ def picture(height, width, colour=(200, 100, 50)):
     return PIL.Image.new("RGB", (width, height), colour)
 
 
+def folder(root, files):
+    for name, data in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(data)
+    return root
+
+
 MIXED_RECORDS = [
     example({"b": [1, 2], "é": [b"x", b"y"], "Z": 0.5, "a": [1.0, 2.0, 3.0, 4.0], "at": [4, 1], "rows": [1, 1]}),
     example({"b": [3, 4], "é": None, "at": [0, 2], "rows": [2]}),
