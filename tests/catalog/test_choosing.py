@@ -21,9 +21,7 @@ from tests.support.models import Regressor, compiled
 from tests.support.quick import examples
 from tests.support.records import sequence_example, write, write_shards
 
-pytestmark = pytest.mark.filterwarnings(
-    "error::UserWarning", "ignore:`shuffle=True` was passed", "ignore:.*float64 is stored as raw bytes"
-)
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:`shuffle=True` was passed")
 
 
 @pytest.fixture(scope="module")
@@ -99,7 +97,7 @@ def test_what_a_function_sees_of_each_kind_of_feature(tmp_path):
         {"id": 1, "price": 2.5, "sold": False, "name": "", "blob": b"ok", "pair": [3, 4], "tags": [6, 7], "words": []},
     ]
     rows = [row | {"price": np.float64(row["price"]), "grid": np.full((2, 2), row["id"], np.int16)} for row in rows]
-    files = write_tfrecords(tmp_path / "a", rows)
+    files = write_tfrecords(tmp_path / "a", rows, float_dtype="float64")
     dataset = parsed_tfrecords(files, inputs="id")
     for name in rows[0]:
         assert [np.asarray(value).tolist() for value in dataset.column(name)] == [
@@ -160,7 +158,8 @@ class TestMissingValues:
 
     @pytest.mark.parametrize("dtype", ["float32", "float64"])
     def test_a_gap_in_a_data_frame_is_one(self, tmp_path, dtype):
-        files = write_tfrecords(tmp_path / "b", pd.DataFrame({"id": range(3), "y": np.array([1, np.nan, 0], dtype)}))
+        frame = pd.DataFrame({"id": range(3), "y": np.array([1, np.nan, 0], dtype)})
+        files = write_tfrecords(tmp_path / "b", frame, float_dtype=dtype)
         assert kept(files, lambda f: f.has("y")) == [0, 2]
 
     def test_a_missing_group_is_a_fault(self, files):

@@ -145,7 +145,7 @@ def test_the_error_is_short_inside_fit(tmp_path):
 
 def test_verify_finds_what_to_decode(tmp_path, command):
     rows = [{"photo": GOOD[: 200 if n == 0 else None], "name": "BMW", "exact": np.float64(n)} for n in range(3)]
-    [path] = write_tfrecords(tmp_path, rows)
+    [path] = write_tfrecords(tmp_path, rows, float_dtype="float64")
     write(tmp_path / "more", [{"photo": png(np.zeros((2, 3), np.uint16)), "name": b"GIFT", "exact": bytes(3)}])
     faults = verify([path, tmp_path / "more"], decode=True)
     assert [(fault.record, fault.cause.split("'")[1]) for fault in faults] == [(0, "photo"), (0, "exact")]

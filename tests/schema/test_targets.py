@@ -12,9 +12,7 @@ import keras_dsops.catalog.shards
 from keras_dsops import Schema, Skip, Tensor, infer_schema, parsed_tfrecords, write_tfrecords
 from tests.support.records import example, sequence_example, write
 
-pytestmark = pytest.mark.filterwarnings(
-    "error::UserWarning", "ignore:Missing from", "ignore:.*float64 is stored as raw"
-)
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:Missing from")
 
 MADE_UP = {
     "none": lambda files: None,
@@ -23,6 +21,12 @@ MADE_UP = {
     "spread": lambda files: {**infer_schema(files), "x": tf.io.FixedLenFeature([], tf.int64, -1)},
     "selected": lambda files: Schema(dict(infer_schema(files))).select(["x", "y"]),
 }
+
+
+def write_as_it_is(path, rows):
+    """A float64 label stays one, so that it is read as a `Tensor`."""
+    is_float64 = getattr(rows[0]["y"], "dtype", None) == "float64"
+    return write_tfrecords(path, rows, float_dtype="float64" if is_float64 else None)
 
 
 def labels(files, features=None, **keywords):
@@ -45,7 +49,7 @@ def small_sample(monkeypatch):
 @pytest.mark.parametrize("schema_of", MADE_UP.values(), ids=MADE_UP)
 @pytest.mark.parametrize("value", [7.0, b"cat", [1.0, 2.0], np.int32(7), np.ones(2), np.ones(2, "int8")], ids=repr)
 def test_a_made_up_default_fills_no_label_or_weight(tmp_path, schema_of, value):
-    [file] = write_tfrecords(tmp_path, [{"x": 1, "y": value}, {"x": 2}])
+    [file] = write_as_it_is(tmp_path, [{"x": 1, "y": value}, {"x": 2}])
     features = schema_of(file)
     for roles in ({"label": "y"}, {"label": "x", "sample_weight": "y"}):
         with pytest.raises(ValueError, match=r"tfrecord', record 1 .*'y'.*missing"):
@@ -79,13 +83,13 @@ def test_a_default_that_the_user_wrote_fills_in_silence(tmp_path):
 
 @pytest.mark.parametrize("value", [7, b"cat", np.float64(7), [1.0, 2.0]], ids=repr)
 def test_a_loaded_zero_warns_when_it_fills(tmp_path, value):
-    gaps = write_tfrecords(tmp_path / "gaps", [{"x": 1, "y": value}, {"x": 2}, {"x": 3}])
+    gaps = write_as_it_is(tmp_path / "gaps", [{"x": 1, "y": value}, {"x": 2}, {"x": 3}])
     loaded = Schema.from_json(infer_schema(gaps).to_json())
     for features in (loaded, {**loaded}):
         with pytest.warns(UserWarning, match="'y' is missing from 2 of 3 records") as caught:
             dataset = parsed_tfrecords(gaps, features, label="y")
     assert labels(gaps, advised(caught[0], dataset))[0] == value
-    assert labels(write_tfrecords(tmp_path / "whole", [{"x": 1, "y": value}]), loaded) == [value]
+    assert labels(write_as_it_is(tmp_path / "whole", [{"x": 1, "y": value}]), loaded) == [value]
 
 
 def test_a_loaded_zero_warns_when_it_fills_beyond_the_sample(tmp_path, small_sample):

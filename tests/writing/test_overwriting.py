@@ -128,7 +128,8 @@ def stored_ids(files):
     spec = Schema.load(schema_path(found[0]))["id"]
     records = tf.data.TFRecordDataset(found).as_numpy_iterator()
     stored = [values_of(tf.train.Example.FromString(record).features.feature["id"])[0] for record in records]
-    return np.frombuffer(b"".join(stored), spec.dtype).tolist() if spec.encoding == "raw" else stored
+    assert tf.as_dtype(spec.dtype).is_floating == isinstance(stored[0], float)
+    return stored
 
 
 def assert_recoverable(directory):
