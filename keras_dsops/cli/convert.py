@@ -15,10 +15,11 @@ from keras_dsops.converting.folders import folder_input
 from keras_dsops.converting.kinds import kind_of
 from keras_dsops.converting.overlap import refuse_overlap
 from keras_dsops.converting.parquet import parquet_input
+from keras_dsops.converting.skipping import records_within_limit
 from keras_dsops.converting.tfrecords import tfrecord_input
-from keras_dsops.messages import counted, listing
+from keras_dsops.messages import DataError, counted, listing
 from keras_dsops.records import naming
-from keras_dsops.records.splits import pooled_splits
+from keras_dsops.records.splits import describe_pooling
 from keras_dsops.suggesting.labels import UnknownLabelError
 from keras_dsops.writing.destination import Destination, target_of
 from keras_dsops.writing.shuffling import shuffled
@@ -31,7 +32,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     kind = arguments.kind or kind_of(entries)
     shuffle = kind == "images" if arguments.shuffle is None else arguments.shuffle
     for is_idle, problem in (
-        (arguments.skip and kind != "tfrecords", "`--skip` is only for TFRecords"),
+        (arguments.classes is not None and kind != "images", "`--classes` or `--no-classes` is only for images"),
         (arguments.float_dtype and kind != "parquet", "`--float-dtype` is only for Parquet"),
         (arguments.seed is not None and not shuffle, "`--seed` needs `--shuffle`"),
     ):
@@ -40,18 +41,20 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     if kind == "images":
         if len(entries) > 1:
             raise ValueError("Images are converted from one folder, which holds a folder for each class. Name that.")
-        source = folder_input(entries[0], random if shuffle else None)
+        source = folder_input(entries[0], random if shuffle else None, arguments.classes)
     elif kind == "parquet":
         source = parquet_input(entries, arguments.float_dtype)
     else:
         source = tfrecord_input(entries, arguments.skip)
-    if pooled := pooled_splits(entries, source.files):
+    is_directory = len(entries) == 1 and storage.is_directory(entries[0])
+    if is_directory and (pooled := describe_pooling(entries[0], source.files)):
         raise ValueError(f"{pooled} Convert each by itself, or to join them, name them both.")
     refuse_overlap(entries, source, target_of(arguments.dest))
     limits = (arguments.num_shards, arguments.records_per_shard, arguments.shard_bytes)
     destination = Destination(arguments.dest, *limits, arguments.compression, arguments.overwrite)
-    needs_shuffle = shuffle and kind != "images"
-    records = shuffled(source.records, random, destination.target) if needs_shuffle else source.records
+    records = records_within_limit(source, arguments.skip)
+    if shuffle and kind != "images":
+        records = shuffled(records, random, destination.target)
     paths = destination.write(records, source.length, source.schema, source.estimate)
     written = _inspected([arguments.dest] if _names_only(arguments.dest, paths) else paths, arguments.label)
     return {
@@ -73,7 +76,7 @@ def _inspected(entries: list[str], label: str | None) -> dict[str, Any]:
 def _names_only(dest: str, paths: list[str]) -> bool:
     try:
         return naming.resolve(dest) == paths
-    except FileNotFoundError:  # Other files make the name ambiguous.
+    except (FileNotFoundError, DataError):  # Other files make the name ambiguous.
         return False
 
 

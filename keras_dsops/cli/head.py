@@ -49,7 +49,7 @@ class _Values(NamedTuple):
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
-    records = itertools.chain.from_iterable(map(_records, naming.resolve(arguments.files)))
+    records = itertools.chain.from_iterable(map(_records, naming.resolve(arguments.files, may_pool_splits=True)))
     return {
         "records": list(map(_as_json if arguments.json else _as_rows, itertools.islice(records, arguments.records)))
     }

@@ -2,7 +2,6 @@
 
 import argparse
 import keyword
-import os
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -20,8 +19,9 @@ from keras_dsops.features.tensor import is_tensor_proto
 from keras_dsops.kernels.layouts import BYTES, UNSET
 from keras_dsops.messages import counted, listing
 from keras_dsops.records import framing, naming, wire
+from keras_dsops.records.directories import describe_faults
 from keras_dsops.records.oversized import OversizedError
-from keras_dsops.records.splits import is_from_tfds, is_held_out, is_training_split, splits_in
+from keras_dsops.records.splits import glob_for, is_from_tfds, is_held_out, is_training_split, splits_in
 from keras_dsops.records.survey import list_title
 from keras_dsops.records.tensor_protos import declared_by
 from keras_dsops.schema.inference import Evidence
@@ -44,7 +44,8 @@ def inspect(entries: Sequence[str], label: str | None = None, as_one_set: bool =
     is_directory = len(entries) == 1 and storage.is_directory(storage.normalise(entries[0]))
     splits = splits_in(storage.normalise(entries[0])) if is_directory and not as_one_set else {}
     if not splits.keys() - {""}:
-        return _split(entries[0] if len(entries) == 1 else entries, naming.resolve(entries), label)[0] | {"splits": {}}
+        paths = naming.resolve(splits[""][1] if splits and describe_faults(splits[""][1]) else entries)
+        return _split(entries[0] if len(entries) == 1 else entries, paths, label)[0] | {"splits": {}}
     reports, first = dict[str, dict[str, Any]](), None
     for name in sorted(splits, key=lambda name: (not is_training_split(name), is_held_out(name))):
         files, paths = splits[name]
@@ -53,8 +54,6 @@ def inspect(entries: Sequence[str], label: str | None = None, as_one_set: bool =
         )
         first = first or call
     own = list(reports.values())
-    if len(splits) > 1 and all("=" in name for name in splits) and not any(map(is_held_out, splits)):
-        own[0]["notes"].append(f"This reads one partition. For all, pass {os.path.join(entries[0], '**')!r}.")
     counts = {key: [each[key] for each in own] for key in ("records", "records_surveyed", "other_records")}
     return {
         **own[0],
@@ -73,6 +72,8 @@ def _split(
     is_alone: bool = True,
 ) -> tuple[dict[str, Any], Call | None]:
     """A later split is read as the `first` is, so that one model fits both."""
+    if (gaps := describe_faults(paths)) and isinstance(files, str) and storage.is_directory(storage.normalise(files)):
+        files = glob_for(files, paths)
     opened = shards.open_shards(paths, indexing.find_indexes(paths, "auto"))
     foreign = [faults.foreign_file(shard) for shard in opened]
     readable = [shard for shard, fault in zip(opened, foreign, strict=True) if not fault]
@@ -166,7 +167,7 @@ def show(result: dict[str, Any], console: Console) -> None:
 
 
 def _variable_for(split: str) -> str:
-    name = re.sub(r"\W", "_", os.path.basename(split.rstrip("/")).lower(), flags=re.ASCII)
+    name = re.sub(r"\W", "_", split.rstrip("/").rpartition("/")[2].lower(), flags=re.ASCII)
     return (
         name
         if name.isidentifier() and not keyword.iskeyword(name) and name not in ("train", "eval")
@@ -178,7 +179,7 @@ def _show_count(console: Console, name: str, split: dict[str, Any]) -> None:
     files, others = split["files"], split["other_records"]
     count = "an unknown number of records" if split["records"] is None else counted(split["records"], "record")
     size = decimal(sum(file["bytes"] for file in files))
-    title = name or os.path.dirname(files[0]["path"])
+    title = name or storage.parent(files[0]["path"])
     line(console, f"{title}: {count} in {counted(len(files), 'file')}, {size}", "bold")
     if others:
         share = "They" if others == split["records"] else f"{others:,} of them"
@@ -187,7 +188,7 @@ def _show_count(console: Console, name: str, split: dict[str, Any]) -> None:
 
 def _show_files(console: Console, name: str, split: dict[str, Any]) -> None:
     files = split["files"]
-    root = os.path.join(os.path.dirname(files[0]["path"]), "")
+    root = storage.join(storage.parent(files[0]["path"]), "")
     _show_count(console, name, split)
     line(console)
     rows = [

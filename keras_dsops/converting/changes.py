@@ -37,7 +37,7 @@ def _stamps_of(files: Sequence[str]) -> list[storage.Stamp | None]:
     def stamp(path: str) -> storage.Stamp | None:
         try:
             return storage.stamp(path)
-        except FileNotFoundError:
+        except OSError:  # Reading it gives the cause.
             return None
 
     storage.forget()

@@ -52,26 +52,30 @@ def describe_pooling(directory: str, files: Sequence[str]) -> str | None:
     return f"{directory!r} holds several splits, such as {names[0]!r} and {names[-1]!r}." if len(names) > 1 else None
 
 
-def pooled_splits(entries: Sequence[str], files: Sequence[str]) -> str | None:
-    """The same, if one directory was named."""
-    is_directory = len(entries) == 1 and storage.is_directory(directory := storage.normalise(entries[0]))
-    return describe_pooling(directory, files) if is_directory else None
-
-
 def splits_in(directory: str, level: int = 0) -> dict[str, tuple[str | list[str], list[str]]]:
     """For each split: what names it in a call, and its files. The name of a directory's only set of files is ""."""
     paths = [storage.join(directory, name) for name in storage.names_in(directory)]
     storage.look_up(paths)
-    inner = list(filter(storage.is_directory, paths))
+    inner = dict.fromkeys(filter(storage.is_directory, paths))
     found = _by_name(directory, [path for path in paths if path not in inner and not is_sidecar(path)])
     for path in inner if level < _MOST_LEVELS else ():
-        own = storage.name_of(path)
-        if not (is_hidden_directory(own) or own.endswith(UNFINISHED_SUFFIX)):
-            for name, split in splits_in(path, level + 1).items():
-                found[f"{own}/{name}" if name or own in found else own] = split
+        if is_hidden_directory(own := storage.name_of(path)) or own.endswith(UNFINISHED_SUFFIX):
+            continue
+        below = splits_in(path, level + 1)
+        is_partition = "=" in own and not (is_training_split(own) or is_held_out(own))
+        if is_partition and list(below) == [""] and found.get("", [directory])[0] == directory:
+            found[""] = directory, [*found.get("", ("", []))[1], *below.pop("")[1]]
+        for name, split in below.items():
+            found[f"{own}/{name}" if name or own in found else own] = split
     if len(found) > 1 and found.get("", [None])[0] == directory:
-        found[""] = storage.join(directory, "*"), found[""][1]
+        found[""] = glob_for(directory, found[""][1]), found[""][1]
     return found
+
+
+def glob_for(directory: str, files: Sequence[str]) -> str | list[str]:
+    """What names these files of a directory, if the directory itself does not."""
+    is_flat = all(len(storage.names_below(directory, path)) == 1 for path in files)
+    return storage.join(directory, "*") if is_flat else list(files)
 
 
 def _by_name(directory: str, files: list[str]) -> dict[str, tuple[str | list[str], list[str]]]:

@@ -44,7 +44,7 @@ def test_damage_to_the_first_record_moves_no_other(tmp_path, position):
 
 
 def test_the_sides_are_pinned(files):
-    assert held_out(files) == PINNED
+    assert held_out(files) == [0]
 
 
 @pytest.mark.parametrize(

@@ -136,4 +136,6 @@ def test_against_finds_shares_spreads_and_class_numbers(tmp_path, command):
         Schema({"kind": ClassLabel(sorted(set(kinds)))}).save(schema_path(path))
     found = command("stats", tmp_path / "test", "--against", tmp_path / "train", "--json")["differences"]
     assert {"shares", "class numbers", "spread"} <= {each["kind"] for each in found}
-    assert found[0]["detail"] == "'a' is 0% here, 75% there" and "counted together" in command("stats", tmp_path)
+    assert found[0]["detail"] == "'a' is 0% here, 75% there" and "several splits" in command(
+        "stats", tmp_path, status=1
+    )

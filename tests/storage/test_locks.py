@@ -42,7 +42,8 @@ def test_a_claim_from_another_machine_holds_only_while_it_is_renewed(tmp_path, m
 def test_a_holder_that_slept_past_its_lease_changes_nothing_more(tmp_path, monkeypatch):
     (path := tmp_path / "a").touch()
     with storage.locked(str(tmp_path / "lock")), monkeypatch.context() as patch:
-        patch.setattr(time, "time", lambda later=time.time() + locks.LEASE_SECONDS: later)
+        later = time.time() + locks.LEASE_SECONDS
+        patch.setattr(time, "time", lambda: later)
         with pytest.raises(TimeoutError, match="could not renew"):
             storage.remove(str(path))
     assert path.exists()

@@ -242,7 +242,8 @@ def test_the_pause_that_a_server_asks_for_is_kept(server, monkeypatch):
     pauses, sleep = [], asyncio.sleep
     monkeypatch.setattr(asyncio, "sleep", lambda seconds: pauses.append(seconds) or sleep(0))
     server.fault = lambda *_: None if any(pauses) else (429, "7")
-    assert storage.exists(url := f"{server.url}/{FIRST}") and 7 <= max(pauses) < 8
+    url = f"{server.url}/{FIRST}"
+    assert storage.exists(url) and 7 <= max(pauses) < 8
     server.fault = lambda *_: (503, "Fri, 01 Jan 2100 00:00:00 GMT")
     with pytest.raises(OSError, match="503 Service Unavailable, with a wait of"):
         storage.exists(url)
