@@ -88,6 +88,8 @@ def _split(
     damage = [fault for shard in opened for fault in shard.damage]
     damage += [*filter(None, foreign), *(fault for shard in readable for _, fault in faults.misfits_in_file(shard, []))]
     surveyed = sum(shard.survey.records + shard.survey.foreign for shard in opened)
+    if gaps:
+        notes.append(f"This is not one whole set of shards: {gaps} The call reads the files as they are.")
     if call and is_from_tfds(storage.parent(paths[0])):
         notes.append("This is a TFDS directory, whose shapes and class names `keras_dsops.from_tfds` also restores.")
     report = {

@@ -44,7 +44,7 @@ class RecordDataset(DerivedDataset):
         self._build(recipe)
         self.class_names = list(self._traits.class_names or ()) or None
         if remake and recipe.sides:
-            self._remake = remake
+            self._remake, self._outdated = remake, list[tf.data.Dataset]()
             self._add_follower(self)
 
     def _build(self, recipe: Recipe) -> None:
@@ -67,6 +67,7 @@ class RecordDataset(DerivedDataset):
         self._traits = Traits.of(recipe)  # Tracing has shown whether `transform` is random.
 
     def _rebuild(self) -> None:
+        self._outdated += self._inputs()  # Whatever still reads them gets the error above, and not a dead reference.
         self._build(self._remake())
         self._positions.follow(self._recipe)
 

@@ -62,12 +62,12 @@ def _gaps(directory: str, names: Sequence[str]) -> Iterator[str]:
     for (start, end), shards in sets.items():
         total, digits = int(shards[0]["total"]), len(shards[0]["number"])
         by_number = {int(shard["number"]): shard for shard in shards}
-        if len(by_number) < total:
+        first = 0 if 0 in by_number or total not in by_number else 1
+        if absent := total - sum(first <= number < first + total for number in by_number):
             # The first few missing numbers lie within this range, however large the total.
-            first = 1 if total in by_number else 0
             nearby = range(first, first + min(total, len(by_number) + 3))
             missing = [storage.join(directory, f"{start}{n:0{digits}d}{end}") for n in nearby if n not in by_number]
-            yield f"{total - len(by_number)} of {total} are missing, such as {listing(missing[:3])}."
+            yield f"{absent} of {total} are missing, such as {listing(missing[:3])}."
         elif twin := next((shard for shard in shards if by_number[int(shard["number"])] is not shard), None):
             other = by_number[int(twin["number"])]
             yield f"{storage.join(directory, other[0])!r} has the number of {twin[0]!r}, and may be a copy."

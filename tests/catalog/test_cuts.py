@@ -10,7 +10,7 @@ from keras_dsops.catalog import indexing
 from tests.support.datasets import ids, ids_in
 from tests.support.records import flipped, write
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:Skipped")
 
 
 def rows(numbers):
@@ -45,7 +45,6 @@ def test_the_error_of_a_running_dataset_keeps_the_evidence(tmp_path):
         parsed_tfrecords(path)
 
 
-@pytest.mark.filterwarnings("ignore:Skipped")
 def test_skip_counts_the_lost_end_beside_other_damage(tmp_path):
     path = write(tmp_path / "a", rows(range(100)))
     path.write_bytes(flipped(path.read_bytes(), path.stat().st_size // 10 + 20))

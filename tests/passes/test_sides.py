@@ -44,7 +44,7 @@ def test_damage_to_the_first_record_moves_no_other(tmp_path, position):
 
 
 def test_the_sides_are_pinned(files):
-    assert held_out(files) == [0]
+    assert held_out(files)[:6] == [0, 7, 13, 16, 20, 28]
 
 
 @pytest.mark.parametrize(

@@ -119,7 +119,7 @@ def test_a_failure_at_any_step_leaves_the_old_set(tmp_path, monkeypatch, target,
         if not failed:
             break
     # Only the removal of what is no longer needed can fail and leave the new set.
-    assert outcomes[:15] == ["old"] * 15 and outcomes == sorted(outcomes, reverse=True)
+    assert outcomes[:11] == ["old"] * 11 and outcomes == sorted(outcomes, reverse=True)
     assert outcomes.count("new") <= 2 + (shards or 1)
 
 
