@@ -30,12 +30,13 @@ def is_nested_list(value: Any) -> bool:
 
 
 def holds_dicts(name: str, value: Any, depth: int = 1) -> bool:
-    if type(value) in _LEAF_TYPES:
+    kind = type(value)
+    if kind in _LEAF_TYPES or (kind is list and value and type(value[0]) in _SCALAR_TYPES):  # The commonest, quickly.
         return False
     if is_nested_list(value):
         check_depth(name, depth + 1)
         return any(holds_dicts(name, item, depth + 1) for item in value)
-    return type(value) not in (list, np.ndarray) and isinstance(value, Mapping)
+    return kind not in (list, np.ndarray) and isinstance(value, Mapping)
 
 
 def flat_columns(columns: Mapping[Any, Any]) -> dict[str, Any]:

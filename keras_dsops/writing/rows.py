@@ -34,6 +34,8 @@ def records_in(data: Any) -> tuple[Iterable[Any], int | None]:
             raise ValueError("`data` repeats for ever. Remove `.repeat()`, or add `.take(n)`.")
         return data, length if length >= 0 else None
     pandas = sys.modules.get("pandas")
+    if pandas and isinstance(data, pandas.Series) and (data.dtype != object or with_indexes({}, [data])):
+        data = data.to_frame()  # Any other Series may hold records.
     if pandas and isinstance(data, pandas.DataFrame):
         if not data.columns.is_unique:
             raise ValueError(f"`data` has several columns named {listing(data.columns[data.columns.duplicated()])}.")
@@ -80,6 +82,8 @@ def _records_in_tables(tables: Iterable[Any]) -> Iterator[Any]:
 
 def _as_columns(name: str, column: Any) -> dict[str, Any]:
     """Python's values would lack the dtype and the nanoseconds of a column that Arrow holds."""
+    if hasattr(column, "columns"):
+        raise TypeError(f"Column {name!r} is a whole table. Pass a dict of its columns, such as `dict(frame.items())`.")
     is_in_pandas = hasattr(getattr(column, "dtype", None), "pyarrow_dtype")
     if is_in_pandas or _is_arrow(column) or hasattr(column, "__arrow_c_array__"):
         from keras_dsops.writing import arrow

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_dsops.writing.nesting import is_nested_list
+from keras_dsops.writing.nesting import MAX_DEPTH, is_nested_list
 from keras_dsops.writing.rounding import as_float64
 from keras_dsops.writing.times import TIME_TYPES, as_times
 
@@ -27,6 +27,8 @@ def as_array(value: Any, float_dtype: str | None, is_among_floats: bool) -> np.n
         return array
     value = _as_lists(value.numpy() if isinstance(value, tf.Tensor) else value)
     items = np.array(value, object)  # It keeps the trailing zeros of bytes, and integers of any size.
+    if items.ndim > MAX_DEPTH:
+        raise ValueError(f"it has lists over {MAX_DEPTH} levels deep, which is the limit. Flatten it.")
     kinds = set(map(type, items.flat))
 
     def are_all(*types: Any) -> bool:

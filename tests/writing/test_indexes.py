@@ -12,6 +12,7 @@ FORMS = {
     "frame": lambda frame: frame,
     "chunks": lambda frame: (frame.iloc[:2], frame.iloc[2:]),
     "series": lambda frame: dict(frame.items()),
+    "one series": lambda frame: frame.clicks,
     "arrow": pyarrow.Table.from_pandas,
     "batches": lambda frame: pyarrow.Table.from_pandas(frame).to_batches(2),
     "tables": lambda frame: map(pyarrow.Table.from_pandas, (frame.iloc[:2], frame.iloc[2:])),
@@ -60,6 +61,17 @@ def test_series_whose_indexes_differ_are_not_joined_by_position(tmp_path):
     with pytest.raises(ValueError, match=r"index .* 'user'"):
         write_tfrecords(tmp_path, {"a": series, "b": series.sort_index()})
     assert stored_columns(tmp_path, {"a": series, "user": [7, 9, 8]}) == {"a": [1, 2, 3], "user": [7, 9, 8]}
+
+
+def test_a_series_of_dicts_keeps_its_index(tmp_path):
+    series = pandas.Series([{"x": 1}, {"x": 2}], name="a")
+    assert stored_columns(tmp_path / "records", series) == {"x": [1, 2]}
+    assert stored_columns(tmp_path / "indexed", series.rename_axis("id")) == {"a/x": [1, 2], "id": [0, 1]}
+
+
+def test_a_frame_is_no_column(tmp_path):
+    with pytest.raises(TypeError, match="'a' is a whole table"):
+        write_tfrecords(tmp_path, {"a": clicks(None)})
 
 
 def test_an_index_whose_metadata_is_gone(tmp_path):

@@ -1,5 +1,6 @@
 """Values are stored as they were given, in every form of data, or the write is refused."""
 
+import collections
 import datetime
 from decimal import Decimal
 
@@ -238,3 +239,7 @@ def test_nesting_has_a_limit(tmp_path, wrap):
     levels_a_wrap = len(repr(wrap(None)).partition("None")[2])
     [file] = write_tfrecords(tmp_path, [{"a": nested(wrap, 32 // levels_a_wrap)}])
     assert [list(record.values()) for record in stored_records(file)] == [[[1]]]
+
+
+def test_other_sequences_have_that_limit_too(tmp_path):
+    assert_refused(tmp_path, [{"a": nested(lambda value: collections.deque([value]), 100)}], "over 32 levels deep")
