@@ -4,6 +4,7 @@ import io
 import os
 import re
 
+import fsspec
 import numpy as np
 import pandas
 import PIL.Image
@@ -194,3 +195,16 @@ def test_the_depth_of_folders_has_a_limit(tmp_path, refusal, flags):
     finally:
         for path in reversed(paths):  # pytest's own removal would run out of stack.
             os.rmdir(path)
+
+
+def test_a_store_is_walked_like_a_disk(tmp_path, command):
+    store, root = fsspec.filesystem("memory"), f"memory://{tmp_path.name}"
+    table = pandas.DataFrame({"id": [1]}).to_parquet()
+    store.pipe({f"{root}/day=3/a.parquet": table, f"{root}/day=3_$folder$": b""})
+    try:
+        [file] = command("convert", root, tmp_path / "out", "--json")["files"]
+        assert stored_records(file["path"]) == [{"id": [1], "day": [3]}]
+        store.pipe(root + "/a" * 40 + "/a.parquet", table)
+        assert "over 32 folders deep" in command("convert", root, tmp_path / "deep", status=1)
+    finally:
+        store.rm(root, recursive=True)
