@@ -5,26 +5,18 @@ from collections.abc import Callable, Iterator
 
 from keras_dsops import storage
 
-MAX_LEVELS = 32
-
 
 def files_under(root: str, is_wanted: Callable[[str], bool]) -> Iterator[str]:
     """Sorted. It follows links, and passes over each file or directory whose name is not wanted."""
     first_path_to: dict[str, str] = {}
-    is_local = storage.is_local(root)
 
     def walk(directory: str, level: int) -> Iterator[str]:
-        if level > MAX_LEVELS:
-            raise ValueError(
-                f"{directory!r} lies over {MAX_LEVELS} folders deep in {root!r}, which is the limit. Move its files "
-                "further up, or remove it."
-            )
-        if is_local:
+        storage.check_depth(directory, level)
+        if storage.is_local(directory):
             _refuse_second_visit(directory, first_path_to)
-        for name in filter(is_wanted, sorted(os.listdir(directory)) if is_local else storage.names_in(directory)):
+        for name in filter(is_wanted, storage.names_in(directory)):
             path = storage.join(directory, name)
-            is_directory = os.path.isdir(path) if is_local else storage.is_directory(path)
-            yield from walk(path, level + 1) if is_directory else [path]
+            yield from walk(path, level + 1) if storage.is_directory(path) else [path]
 
     return walk(root, 0)
 

@@ -25,8 +25,7 @@ def contents_of(directory: str) -> Contents:
     contents, seen = Contents([], []), set[str]()
 
     def add(directory: str, depth: int) -> None:
-        if depth > storage.MAX_DEPTH:
-            raise storage.too_deep(directory)
+        storage.check_depth(directory, depth)
         if (real := os.path.realpath(directory) if storage.is_local(directory) else directory) in seen:
             return
         seen.add(real)

@@ -31,9 +31,9 @@ from keras_dsops.storage.files import (
 from keras_dsops.storage.listings import MANY_OBJECTS, forget, listing_once, look_up
 from keras_dsops.storage.locks import locked
 from keras_dsops.storage.paths import (
-    MAX_DEPTH,
     Path,
     absolute,
+    check_depth,
     for_driver,
     is_in_bucket,
     is_local,
@@ -45,7 +45,6 @@ from keras_dsops.storage.paths import (
     parent,
     scheme_of,
     sibling,
-    too_deep,
 )
 from keras_dsops.storage.stamps import Stamp
 from keras_dsops.storage.streams import EDGE_BYTES, Edges, InflateError, Inflater, Stream, open_stream, read_document
@@ -54,7 +53,6 @@ from keras_dsops.storage.transfers import Range, Ranges, upload
 __all__ = [
     "EDGE_BYTES",
     "MANY_OBJECTS",
-    "MAX_DEPTH",
     "PRIVATE",
     "Access",
     "Edges",
@@ -67,6 +65,7 @@ __all__ = [
     "Stream",
     "absolute",
     "access_of",
+    "check_depth",
     "check_writable",
     "exists",
     "fill",
@@ -107,6 +106,5 @@ __all__ = [
     "stamp",
     "sync",
     "temporary_name",
-    "too_deep",
     "upload",
 ]

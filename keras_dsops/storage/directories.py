@@ -3,12 +3,17 @@
 import contextlib
 import glob as local_glob
 import os
+import re
 import shutil
+from collections.abc import Iterator
 
 from keras_dsops import threads
 from keras_dsops.storage import listings, transfers
 from keras_dsops.storage.drivers import REQUESTS_AT_ONCE, is_in_store
-from keras_dsops.storage.paths import is_on_web, join, parent, too_deep
+from keras_dsops.storage.paths import check_depth, is_on_web, join, parent
+
+_SEPARATOR = f"[/{re.escape(os.sep)}]"
+_ANY_DEPTH = re.compile(rf"(^|(?<={_SEPARATOR}))\*\*({_SEPARATOR}+|$)")
 
 
 def exists(path: str) -> bool:
@@ -46,18 +51,37 @@ def names_in(directory: str) -> list[str]:
 
 
 def glob(pattern: str) -> list[str]:
-    try:
-        return listings.glob(pattern) if is_in_store(pattern) else _local_glob(pattern)
-    except RecursionError:
-        raise too_deep(pattern) from None
+    return listings.glob(pattern) if is_in_store(pattern) else sorted(set(_local_glob(pattern)))
 
 
-def _local_glob(pattern: str) -> list[str]:
+def _local_glob(pattern: str) -> Iterator[str]:
     """The part of the path that exists is literal, even if it holds brackets."""
     root = os.path.dirname(pattern)
     while root != os.path.dirname(root) and not os.path.isdir(root):
         root = os.path.dirname(root)
-    return sorted(local_glob.glob(local_glob.escape(root) + pattern[len(root) :], recursive=True))
+    return _local_matches(local_glob.escape(root) + pattern[len(root) :])
+
+
+def _local_matches(pattern: str) -> Iterator[str]:
+    """Python's own `**` has no limit, and follows links that lead in a circle."""
+    if not (anywhere := _ANY_DEPTH.search(pattern)):
+        yield from local_glob.iglob(pattern)
+        return
+    start, rest = pattern[: anywhere.start()], pattern[anywhere.end() :]
+    for top in local_glob.iglob(start) if start else [""]:
+        for directory in _directories_in(top, set()):
+            yield from _local_matches(os.path.join(local_glob.escape(directory), rest or "*"))
+
+
+def _directories_in(directory: str, above: set[str]) -> Iterator[str]:
+    """With itself, and without hidden ones. `above` has the real paths of those that led to it."""
+    check_depth(directory, len(above))
+    if (real := os.path.realpath(directory)) not in above:
+        yield directory
+        with os.scandir(directory or ".") as entries:
+            names = [entry.name for entry in entries if not entry.name.startswith(".") and entry.is_dir()]
+        for name in names:
+            yield from _directories_in(os.path.join(directory, name), above | {real})
 
 
 def make_directories(path: str) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 from keras_dsops import threads
 from keras_dsops.storage import requests
 from keras_dsops.storage.drivers import REQUESTS_AT_ONCE, is_in_store
-from keras_dsops.storage.paths import is_on_web, join, parent
+from keras_dsops.storage.paths import check_depth, is_on_web, join, parent
 from keras_dsops.storage.stamps import Stamp, stamp_of_object
 
 # For fewer objects than this, a request for each is cheaper than listing a directory that may be huge.
@@ -151,10 +151,11 @@ def glob(pattern: str) -> list[str]:
     return sorted(set(_matches(root, parts))) if parts else []
 
 
-def _matches(directory: str, parts: list[str]) -> Iterator[str]:
+def _matches(directory: str, parts: list[str], depth: int = 0) -> Iterator[str]:
+    check_depth(directory, depth)
     part, *rest = parts
     if part == "**":
-        yield from _matches(directory, rest or ["*"])
+        yield from _matches(directory, rest or ["*"], depth)
     for name, entry in entries_in(directory).items():
         is_hidden = name.startswith(".") and not part.startswith(".")
         if is_hidden or not (name == part or fnmatch.fnmatchcase(name, part)):
@@ -162,4 +163,4 @@ def _matches(directory: str, parts: list[str]) -> Iterator[str]:
         if part != "**" and not rest:
             yield join(directory, name)
         elif entry.is_directory:
-            yield from _matches(join(directory, name), parts if part == "**" else rest)
+            yield from _matches(join(directory, name), parts if part == "**" else rest, depth + 1)

@@ -7,7 +7,7 @@ from typing import Any
 
 Path = str | os.PathLike[str]
 
-MAX_DEPTH = 100  # Of directories below one that the user names.
+MAX_DEPTH = 32  # Of directories below one that the user names.
 
 _WEB_SCHEMES = ("http", "https")
 _BUCKET_SCHEMES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss")
@@ -128,8 +128,9 @@ def names_below(directory: str, path: str) -> list[str]:
     return [name for name in rest.split(_rules_for(path).sep) if name]
 
 
-def too_deep(directory: str) -> ValueError:
-    return ValueError(
-        f"Directories are nested over {MAX_DEPTH} deep in {directory[:200]!r}, which is the limit. Flatten them, or "
-        "remove any link that leads in a circle."
-    )
+def check_depth(directory: str, depth: int) -> None:
+    if depth > MAX_DEPTH:
+        raise ValueError(
+            f"{directory!r} lies over {MAX_DEPTH} folders deep, which is the limit. Move its files further up, or "
+            "remove it."
+        )

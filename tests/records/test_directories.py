@@ -120,15 +120,15 @@ def test_deep_or_circular_directories(tmp_path, command):
     [shard] = with_files(tmp_path / "circle", ["a=1/a"])
     for name in ("b=1", "b=2"):
         (tmp_path / "circle" / "a=1" / name).symlink_to("..")
-    assert resolve(tmp_path / "circle") == [shard]
+    assert resolve(tmp_path / "circle") == resolve(tmp_path / "circle" / "**") == [shard]
     path = tmp_path / "deep"
     for _ in range(1100):
         path.mkdir()
         path /= "="
     try:
         for files in (tmp_path / "deep", tmp_path / "deep" / "**"):
-            with pytest.raises(ValueError, match="nested over 100 deep"):
+            with pytest.raises(ValueError, match="over 32 folders deep"):
                 resolve(files)
-        assert "nested over" in command("convert", tmp_path / "deep", tmp_path / "out", "--from", "parquet", status=1)
+        assert "folders deep" in command("convert", tmp_path / "deep", tmp_path / "out", "--from", "parquet", status=1)
     finally:
         os.removedirs(path.parent)  # `shutil.rmtree` recurses too.
