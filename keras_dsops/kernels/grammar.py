@@ -224,23 +224,24 @@ def _holds_another_list(data: np.ndarray, at: int, end: int) -> bool:
 
 
 @called_helper
-def survey_feature_list(data: np.ndarray, at: int, end: int) -> tuple[int, int, int, int]:
-    """Its kind, the fewest and the most values in a step, and its number of steps."""
-    kind, fewest, most, steps = UNSET, 0, 0, 0
+def survey_feature_list(data: np.ndarray, at: int, end: int) -> tuple[int, int, int, int, int]:
+    """Its kind, the fewest and the most values in a step, its number of steps, and the values of all steps."""
+    kind, fewest, most, steps, total = UNSET, 0, 0, 0, 0
     while at < end:
         tag, count = byte_at(data, at), 0
         size, at = varint32(data, at + 1, end)
         if tag != FIELD_1 or at == FAILED or size == 1 or (size and at == end):
-            return MALFORMED, 0, 0, 0
+            return MALFORMED, 0, 0, 0, 0
         if size:
             step_kind, step_end = kind_of(byte_at(data, at)), end if size == 2 else min(at + size, end)
             list_size, at = varint32(data, at + 1, step_end)
             if step_kind == MALFORMED or (kind != UNSET and kind != step_kind) or (size == 2 and list_size):
-                return MALFORMED, 0, 0, 0
+                return MALFORMED, 0, 0, 0, 0
             if list_size and at >= step_end:
-                return MALFORMED, 0, 0, 0
+                return MALFORMED, 0, 0, 0, 0
             kind = step_kind
             # The next step is read from where this one's values end, whatever size it declared.
             count, at = count_values(data, kind, at, min(at + list_size, step_end), True)
         fewest, most, steps = min(fewest, count) if steps else count, max(most, count), steps + 1
-    return (kind, fewest, most, steps) if at == end else (MALFORMED, 0, 0, 0)
+        total += count
+    return (kind, fewest, most, steps, total) if at == end else (MALFORMED, 0, 0, 0, 0)

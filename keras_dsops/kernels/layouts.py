@@ -19,7 +19,8 @@ def _ints(*fields: str) -> np.dtype:
 NAME = _ints("start", "head", "code", "next", "row")
 
 # One feature of one record. A feature list's length is its steps, and fewest and most count the values in a step.
-ROW = _ints("record", "column", "kind", "fewest", "most", "length")
+# Its total is all the values that a parser may make of it.
+ROW = _ints("record", "column", "kind", "fewest", "most", "length", "total")
 
 # The fields of `survey.Usage`, for each kind of each column.
 USAGE = _ints("records", "filled", "fewest", "most", "divisor")

@@ -157,19 +157,23 @@ def survey_records(
                     column = names[previous]["next"] = slots[slot]
 
                 if is_list:
-                    kind, fewest, most, length = survey_feature_list(data, value, value_end)
+                    kind, fewest, most, length, total = survey_feature_list(data, value, value_end)
                 else:
                     kind, length = survey_feature(data, value, value_end)
-                    fewest = most = length
+                    fewest = most = total = length
+                if kind == MALFORMED:  # Protobuf may still find values in it, each of at least a byte.
+                    total = value_end - value
 
                 place = names[column]["row"]
-                if not (first_row <= place < row_count and rows[place]["column"] == column):
+                is_repeated = first_row <= place < row_count and rows[place]["column"] == column
+                if not is_repeated:
                     if row_count == len(rows):
                         progress[0], progress[1], progress[2], progress[3] = record, first_row, columns, spelled
                         return False
                     place = names[column]["row"] = row_count
-                    row_count += 1
-                elif not is_list:
+                    rows[place]["total"], row_count = 0, row_count + 1
+                rows[place]["total"] += total
+                if is_repeated and not is_list:
                     # Of a name that comes twice the later counts, but TensorFlow fails if the earlier has an unknown
                     # kind. If the later has no kind, a spec of fixed size gets the earlier's values.
                     earlier = rows[place]

@@ -28,16 +28,15 @@ def refuse_oversized(path: str, run: Run, table: Table, only: Collection[Key] | 
     if run.lengths.max() <= MAX_STRINGS:  # Each value takes at least a byte.
         return
     is_list = np.isin(table.column, [column for (_, is_list), column in table.columns.items() if is_list])
-    values, is_string = table.most * np.where(is_list, table.length, 1), table.kind == BYTES
+    strings, numbers = table.total * (table.kind == BYTES), table.total * (table.kind != BYTES)
     is_counted = only is None or np.isin(table.column, [table.columns.get(key, -1) for key in only])
 
     def of_each_record(counts: np.ndarray) -> np.ndarray:
-        # Steps of differing sizes count as their largest, but a record has no more values than bytes.
-        return np.minimum(np.bincount(table.record, counts * is_counted, len(run.lengths)), run.lengths)
+        return np.bincount(table.record, counts * is_counted, len(run.lengths))
 
-    limits = {"strings or steps": (of_each_record(np.maximum(values * is_string, table.length * is_list)), MAX_STRINGS)}
+    limits = {"strings or steps": (of_each_record(np.maximum(strings, table.length * is_list)), MAX_STRINGS)}
     if only is None:
-        limits |= {"numbers": (of_each_record(values * ~is_string), MAX_NUMBERS), "bytes": (run.lengths, MAX_BYTES)}
+        limits |= {"numbers": (of_each_record(numbers), MAX_NUMBERS), "bytes": (run.lengths, MAX_BYTES)}
     for what, (counts, limit) in limits.items():
         if (most := int(counts.max())) > limit:
             raise OversizedError(path, run.first + run.lost + int(counts.argmax()), most, what, limit)

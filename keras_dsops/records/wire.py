@@ -36,6 +36,7 @@ class Table:
         record, column, kind: Whose feature a row is, which, and of what kind.
         length: Its number of values, or for a feature list, of steps.
         fewest, most: Its number of values, or for a feature list, their range in a step.
+        total: The most values that a parser makes of it. If a record has its name twice, that counts both.
     """
 
     survey: Survey
@@ -47,6 +48,7 @@ class Table:
     fewest: np.ndarray
     most: np.ndarray
     length: np.ndarray
+    total: np.ndarray
 
 
 def tabulate(records: Records) -> Table:
