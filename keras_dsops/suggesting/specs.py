@@ -4,7 +4,6 @@ import itertools
 import math
 
 import tensorflow as tf
-from tensorflow.core.framework import tensor_pb2
 
 from keras_dsops.features.headers import has_16_bits
 from keras_dsops.features.tensor import is_tensor_proto
@@ -49,8 +48,9 @@ def serialized_tensor(call: Call, name: str) -> tuple[str, tuple[int | None, ...
     shapes = {each.shape for each in declared}
     if len(declared) < len(values) or len({(each.dtype, each.shape[1:]) for each in declared}) > 1:
         return None
-    shape, is_raw = min(shapes), bool(tensor_pb2.TensorProto.FromString(values[0]).tensor_content)
-    varies = len(shapes) > 1 or (shape and is_raw and call.sample[name].string_sizes.varies)
+    # If all that were looked at have one length, another length in the sample suggests another shape.
+    shape, has_one_length = min(shapes), len(set(map(len, values))) == 1
+    varies = len(shapes) > 1 or (shape and has_one_length and call.sample[name].string_sizes.varies)
     return declared[0].dtype.name, (None, *shape[1:]) if varies else shape
 
 

@@ -3,17 +3,19 @@
 import io
 import struct
 
+import keras
 import numpy as np
 import PIL.Image
 import pytest
 import tensorflow as tf
 
-from keras_dsops import Image, Mask, parsed_tfrecords, verify
+from keras_dsops import Image, Mask, Tensor, export, parsed_tfrecords, verify
 from keras_dsops.features.headers import DECODES_WEBP
 from keras_dsops.features.image import UnconvertedImage
+from tests.support.bombs import filled
 from tests.support.datasets import first
 from tests.support.pictures import bmp, gif, gif_frame
-from tests.support.records import write
+from tests.support.records import example, write
 from tests.support.samples import encoded, picture
 
 RANDOM = np.random.default_rng(0)
@@ -79,6 +81,22 @@ def test_a_small_frame_keeps_its_place(tmp_path):
     expected = np.zeros((1, 5, 6, 3))
     expected[0, 1:3, 2:5] = 200, 40, 10
     assert decoded(tmp_path, [gif((5, 6), gif_frame((2, 3), (1, 2)))], Image((5, 6))).tolist() == expected.tolist()
+
+
+def test_an_exported_model_decodes_and_checks_as_the_dataset_does(tmp_path):
+    pictures = [BMPS["8 bits"], BMPS["565"], gif((3, 11), gif_frame((3, 11)))]
+    rows = [{"a": value, "b": filled([2])} for value in pictures]
+    features = {"a": Image(dtype="float32"), "b": Tensor("float32", (2,))}
+    dataset = parsed_tfrecords(write(tmp_path / "a", rows), features, shuffle=False)
+    inputs = {"a": keras.Input((3, 11, 3), name="a"), "b": keras.Input((2,), name="b")}
+    export(keras.Model(inputs, inputs["a"] * inputs["b"][:, :1, None, None]), tmp_path / "model", dataset)
+    serve = tf.saved_model.load(tmp_path / "model").signatures["serving_default"]
+    [answer] = serve(examples=tf.constant(list(map(example, rows)))).values()
+    np.testing.assert_allclose(answer, [by_pillow(value, "RGB") for value in pictures], atol=1)
+    large_frame = gif((3, 11), gif_frame((300, 300)))
+    for change, cause in [({"a": large_frame}, "larger than its header"), ({"b": filled([2**23])}, "repeats a value")]:
+        with pytest.raises(tf.errors.InvalidArgumentError, match=cause):
+            serve(examples=tf.constant([example(rows[0] | change)]))
 
 
 PNG = encoded(picture(30, 30), "PNG")
