@@ -263,10 +263,13 @@ class Request:
         filled = {name for name in optional if name not in given and feature_of(name, schema[name]).has_default}
         survey = evidence.survey
         gaps = {name for name in filled if survey.missing(name)}
-        known = None if self.features or self.inputs or evidence.is_described else {*survey.names, *schema}
+        known = survey.keys_with_values | {(need.key, need.is_list) for need in record_needs(schema)}
+        wants_all = not (self.features or self.inputs or evidence.is_described)
+        inferred = None if wants_all else set(schema) - set(given)
         filled |= {name for name in targets if name in optional and may_fill_unasked(schema[name])}
         assumed_present = {name for name in filled if not survey.missing(name)}
-        return Roles(inputs, self.label, self.sample_weight), schema, Assumptions(assumed_present, known), gaps
+        assumptions = Assumptions(assumed_present, known, inferred)
+        return Roles(inputs, self.label, self.sample_weight), schema, assumptions, gaps
 
 
 def checks_values(specs: Mapping[str, Any], skip: Skip | None) -> bool:

@@ -81,6 +81,10 @@ class Survey:
         """The names under which both a context feature and a feature list have values."""
         return [name for name in self.names if self._has_values(name, False) and self._has_values(name, True)]
 
+    @property
+    def keys_with_values(self) -> set[tuple[str, bool]]:
+        return {key for key in self.features if self._has_values(*key)}
+
     def _has_values(self, name: str, is_list: bool) -> bool:
         return any(usage.filled for usage in self.features.get((name, is_list), {}).values())
 

@@ -1,22 +1,30 @@
 """What a schema that was inferred from a sample takes for granted about the other records."""
 
-from keras_dsops.messages import listing, warn
-from keras_dsops.records.survey import Survey
+from keras_dsops.messages import DataError, listing, warn
+from keras_dsops.records.names import Key
+from keras_dsops.records.survey import Survey, list_title
 
 
 class Assumptions:
-    """Warns, once for each feature, when a streamed record shows one of them to be wrong.
+    """Notices when a streamed record shows one of them to be wrong.
 
     Args:
         always_present: Features that no sampled record lacked, and that a record would get a made-up zero for.
-        all_names: Every name in the sample, if the user asked for all features; else `None`.
+        known: The keys that are read, or that had values in the sample.
+        inferred: The names whose specs came from the sample. `None` if the user asked for all features.
     """
 
-    def __init__(self, always_present: set[str], all_names: set[str] | None) -> None:
-        self._always_present = always_present
-        self._all_names = all_names
+    def __init__(self, always_present: set[str], known: set[Key], inferred: set[str] | None) -> None:
+        self._always_present, self._known, self._inferred = always_present, known, inferred
 
     def check(self, survey: Survey, path: str) -> None:
+        new = sorted(survey.keys_with_values - self._known)
+        if unread := [key for key in new if self._inferred is None or key[0] in self._inferred]:
+            names = [list_title(name) if is_list else name for name, is_list in unread]
+            raise DataError(
+                f"{path!r} has values of {listing(names)}, which would not be read, since the features were inferred "
+                "from a sample that has none. Pass `index=True` to infer them from all records, or pass `features`."
+            )
         survey = survey.without({(name, True) for name in survey.clashes})  # Only a context feature gets a zero.
         if missing := {name for name in self._always_present.copy() if survey.missing(name)}:
             self._always_present -= missing
@@ -24,6 +32,3 @@ class Assumptions:
                 f"{listing(sorted(missing))} missing from some records of {path!r} "
                 f"({max(map(survey.missing, missing)):,} so far), and filled with 0, 0.0 or b''."
             )
-        if self._all_names is not None and (new := set(survey.names) - self._all_names):
-            self._all_names |= new
-            warn(f"{path!r} has {listing(sorted(new))}, not in the sample and so not read. Pass `index=True`.")

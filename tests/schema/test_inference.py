@@ -9,7 +9,7 @@ import keras_dsops.catalog.shards
 from keras_dsops import Image, Schema, Tensor, Tuning, infer_schema, parsed_tfrecords
 from tests.support.datasets import first, ids, plain
 from tests.support.paths import FIXTURES
-from tests.support.records import example, write, write_shards
+from tests.support.records import example, sequence_example, write, write_shards
 from tests.support.samples import MIXED_RECORDS
 
 io = tf.io
@@ -136,14 +136,31 @@ class TestBeyondTheSample:
     def small_sample(self, monkeypatch):
         monkeypatch.setattr(keras_dsops.catalog.shards, "EXACT_SURVEY_BYTES", 1000)
 
-    def stream(self, tmp_path, last):
-        write_shards(tmp_path, [3000, 3000], make=lambda n: last if n == 5999 else {"id": n, "v": 1})
-        return parsed_tfrecords(tmp_path, index=False, batch_size=500, tuning=Tuning(memory_budget=200_000))
+    def stream(self, tmp_path, last, usual=lambda n: {"id": n, "v": 1}, **keywords):
+        write_shards(tmp_path, [3000, 3000], make=lambda n: last if n == 5999 else usual(n))
+        tuning = Tuning(memory_budget=200_000)
+        return parsed_tfrecords(tmp_path, index=False, batch_size=500, tuning=tuning, **keywords)
 
-    def test_missing_and_new_features_are_warned_of(self, tmp_path):
-        with pytest.warns(UserWarning) as caught:
-            assert sorted(ids(self.stream(tmp_path, {"id": 5999, "new": 1}))) == list(range(6000))
-        assert "'v' missing" in str(caught[0].message) and "'new'" in str(caught[1].message)
+    def test_a_missing_feature_is_warned_of(self, tmp_path):
+        with pytest.warns(UserWarning, match="'v' missing"):
+            assert sorted(ids(self.stream(tmp_path, {"id": 5999}))) == list(range(6000))
+
+    def test_a_new_feature_is_refused_if_all_were_asked_for(self, tmp_path):
+        last = {"id": 5999, "v": 1, "new": 1}
+        with pytest.raises(tf.errors.OpError, match=r"00001-of-00002' has values of 'new'.*`index=True`"):
+            ids(self.stream(tmp_path, last))
+        assert sorted(ids(self.stream(tmp_path, last, inputs="id"))) == list(range(6000))
+
+    def test_the_first_value_of_a_feature_that_was_left_out_is_refused(self, tmp_path):
+        with pytest.warns(UserWarning, match="no dtype to infer"):
+            dataset = self.stream(tmp_path, {"id": 5999, "v": 1}, lambda n: {"id": n, "v": None})
+        with pytest.raises(tf.errors.OpError, match="has values of 'v'"):
+            ids(dataset)
+
+    def test_a_late_context_feature_is_not_hidden_by_a_feature_list(self, tmp_path):
+        last, usual = sequence_example({"a": 1}, {"a": [2]}), sequence_example({}, {"a": list(range(9))})
+        with pytest.raises(tf.errors.OpError, match="has values of 'a'"):
+            ids(self.stream(tmp_path, last, lambda n: usual, inputs="a"))
 
     def test_a_misfit_is_named(self, tmp_path):
         dataset = self.stream(tmp_path, example({"id": [1, 2]}))

@@ -57,7 +57,7 @@ def test_a_position_resumes_in_the_streamed_order_once_there_is_an_index(files):
 
 
 def test_features_that_the_sample_missed_are_named_as_the_obstacle(files):
-    write(files / "late", [numbered_row(0)] * 50 + [numbered_row(0) | {"new": 1}])
+    write(files / "late", [numbered_row(0)] * 50 + [numbered_row(0) | {"new": []}])
     with warnings.catch_warnings(action="ignore"):
         position = (streamed := opened(files)).get_position()
         ids(streamed)
