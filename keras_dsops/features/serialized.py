@@ -1,9 +1,11 @@
 """Parses serialized tensors in graph ops alone, after checking the size that each declares."""
 
 import functools
+import math
 
 import tensorflow as tf
-from google.protobuf import descriptor_pb2
+from google.protobuf import descriptor_pb2, wrappers_pb2
+from tensorflow.core.framework import tensor_pb2
 
 from keras_dsops import internals
 from keras_dsops.ops import stages
@@ -13,6 +15,7 @@ from keras_dsops.records.tensor_protos import MAX_FILLED_BYTES, MAX_FILLED_BYTES
 ADVICE = "Write all of the values, as `tf.io.serialize_tensor` does"
 
 _MOST_SHAPE_BYTES = 2**10
+_CONTENT_TAG = b"\x22"
 _Field = descriptor_pb2.FieldDescriptorProto
 _ONCE, _REPEATED = _Field.LABEL_OPTIONAL, _Field.LABEL_REPEATED
 # The parts of TensorProto that decide its size. Protobuf joins a shape that comes in several pieces, of which
@@ -33,7 +36,7 @@ def parse_tensors(name: str, encoded: tf.Tensor, dtype: tf.DType, shape: tuple[i
         return tf.ensure_shape(tf.io.parse_tensor(one, dtype), shape)
 
     with scope_for(name, "must_have_the_dtype_and_shape_given_to_Tensor"), internals.tracing(own_code=True):
-        checked = _checked(name, encoded, dtype)
+        checked = tf.cond(_are_plain(encoded, dtype, shape), lambda: encoded, lambda: _checked(name, encoded, dtype))
         if None in shape:
             return tf.map_fn(parse, checked, fn_output_signature=tf.RaggedTensorSpec(shape, dtype, 0))
         return stages.map_rows(parse, checked)
@@ -44,6 +47,18 @@ def too_much_together(name: str) -> str:
         f"Feature {name!r} has many serialized tensors that repeat one value. Those that are read together take over "
         f"{MAX_FILLED_BYTES_TOGETHER:,} bytes, which is the limit. {ADVICE}."
     )
+
+
+def _are_plain(encoded: tf.Tensor, dtype: tf.DType, shape: tuple[int | None, ...]) -> tf.Tensor:
+    """Whether each is this dtype, this shape and then all of its bytes. That is usual, and is quicker to tell."""
+    if None in shape or dtype == tf.string:
+        return tf.constant(False)
+    size = math.prod(filter(None, shape)) * dtype.size
+    declared = tensor_pb2.TensorProto(dtype=dtype.as_datatype_enum, tensor_shape=tf.TensorShape(shape).as_proto())
+    varint = wrappers_pb2.UInt64Value(value=size).SerializeToString()[1:]
+    head = declared.SerializeToString() + _CONTENT_TAG + varint
+    lengths = tf.cast(tf.strings.length(encoded), tf.int64)
+    return tf.reduce_all((tf.strings.substr(encoded, 0, len(head)) == head) & (lengths == len(head) + size))
 
 
 def _checked(name: str, encoded: tf.Tensor, dtype: tf.DType) -> tf.Tensor:

@@ -13,7 +13,7 @@ from tests.support.records import example, sequence_example, write
 FLOATS, STRINGS = Tensor("float32", (None,), "serialized"), Tensor("string", (None,), "serialized")
 MOST_FLOATS = 2**22
 SMALL, TOO_LARGE = filled([2]), filled([MOST_FLOATS + 1])
-REFUSAL = r"feature .v. repeats a value to fill.*16,777,216.*tf\.io\.serialize_tensor"
+REFUSAL = r"v. repeats a value to fill.*16,777,216.*tf\.io\.serialize_tensor"
 
 
 def parsed(spec, value):
@@ -73,6 +73,13 @@ def test_the_layer_and_verify_agree(tmp_path, spec, value, cause):
         parsed(spec, value)
     [fault] = verify(write(tmp_path / "a", [{"v": value}]), decode={"v": spec})
     assert cause in fault.cause
+
+
+def test_a_tensor_of_the_right_shape_cannot_add_to_it_after_its_values():
+    spec, whole = Tensor("float32", (2,), "serialized"), tf.io.serialize_tensor([1.0, 2.0]).numpy()
+    assert parsed(spec, whole).numpy().tolist() == [[1, 2]]
+    with pytest.raises(tf.errors.InvalidArgumentError, match=REFUSAL):
+        parsed(spec, whole + field(4, b"") + TOO_LARGE)
 
 
 def test_many_that_are_each_within_the_limit_are_refused(tmp_path):
