@@ -10,7 +10,7 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 from tensorflow.core.framework import resource_handle_pb2, tensor_pb2
 
-MAX_FILLED_BYTES = 2**24
+MAX_FILLED_BYTES = 2**22  # It is low because a whole batch is padded to its longest tensor.
 MAX_FILLED_BYTES_TOGETHER = 2**28
 STRING_BYTES = 24  # What TensorFlow takes for a string, beside its characters.
 

@@ -11,9 +11,9 @@ from tests.support.datasets import first
 from tests.support.records import example, sequence_example, write
 
 FLOATS, STRINGS = Tensor("float32", (None,), "serialized"), Tensor("string", (None,), "serialized")
-MOST_FLOATS = 2**22
+MOST_FLOATS = 2**20
 SMALL, TOO_LARGE = filled([2]), filled([MOST_FLOATS + 1])
-REFUSAL = r"v. repeats a value to fill.*16,777,216.*tf\.io\.serialize_tensor"
+REFUSAL = r"v. repeats a value to fill.*4,194,304.*tf\.io\.serialize_tensor"
 
 
 def parsed(spec, value):
@@ -62,7 +62,7 @@ def test_inspect_says_so_and_suggests_no_spec(tmp_path, command):
         (FLOATS, filled([2**23], 1), "no serialized tensor"),
         (
             Tensor("float32", (None, 2), "serialized"),
-            filled([2**22]) + field(2, b"\x12\x02\x08\x02"),
+            filled([MOST_FLOATS]) + field(2, b"\x12\x02\x08\x02"),
             "repeats a value",
         ),
     ],
@@ -83,11 +83,11 @@ def test_a_tensor_of_the_right_shape_cannot_add_to_it_after_its_values():
 
 
 def test_many_that_are_each_within_the_limit_are_refused(tmp_path):
-    file = write(tmp_path / "a", [{"v": filled([MOST_FLOATS])}] * 17)
+    file = write(tmp_path / "a", [{"v": filled([MOST_FLOATS])}] * 65)
     with pytest.raises(ValueError, match="read together take over 268,435,456 bytes"):
         parsed_tfrecords(file, {"v": FLOATS}).column("v")
     with pytest.raises(tf.errors.InvalidArgumentError, match="read together take over 268,435,456 bytes"):
-        ParseExample({"v": FLOATS})([example({"v": filled([MOST_FLOATS])})] * 17)
+        ParseExample({"v": FLOATS})([example({"v": filled([MOST_FLOATS])})] * 65)
 
 
 def test_the_limit_spares_tensors_that_are_small_or_store_their_values(tmp_path):
