@@ -31,7 +31,7 @@ def is_sidecar(path: str) -> bool:
 
 def is_hidden_directory(name: str) -> bool:
     """Such as `.git` or a job's `_temporary`. `_day=3` is a partition."""
-    return name.startswith(".") or (name.startswith("_") and "=" not in name)
+    return name.startswith(".") or name in storage.SYSTEM_DIRECTORIES or (name.startswith("_") and "=" not in name)
 
 
 def starts_with_record(path: str) -> bool:

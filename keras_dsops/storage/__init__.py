@@ -3,6 +3,7 @@
 from keras_dsops.storage.access import PRIVATE, Access, access_of
 from keras_dsops.storage.copying import is_unfinished_copy
 from keras_dsops.storage.directories import (
+    SYSTEM_DIRECTORIES,
     exists,
     glob,
     is_directory,
@@ -54,6 +55,7 @@ __all__ = [
     "EDGE_BYTES",
     "MANY_OBJECTS",
     "PRIVATE",
+    "SYSTEM_DIRECTORIES",
     "Access",
     "Edges",
     "InflateError",

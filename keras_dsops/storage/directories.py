@@ -12,6 +12,9 @@ from keras_dsops.storage import listings, transfers
 from keras_dsops.storage.drivers import REQUESTS_AT_ONCE, is_in_store
 from keras_dsops.storage.paths import check_depth, is_on_web, join, parent
 
+# They lie at the top of a disk, and only the system may look into them.
+SYSTEM_DIRECTORIES = ("lost+found", "System Volume Information", "$RECYCLE.BIN")
+
 _SEPARATOR = f"[/{re.escape(os.sep)}]"
 _ANY_DEPTH = re.compile(rf"(^|(?<={_SEPARATOR}))\*\*({_SEPARATOR}+|$)")
 
@@ -80,7 +83,7 @@ def _directories_in(directory: str, above: set[str]) -> Iterator[str]:
         yield directory
         with os.scandir(directory or ".") as entries:
             names = [entry.name for entry in entries if not entry.name.startswith(".") and entry.is_dir()]
-        for name in names:
+        for name in set(names).difference(SYSTEM_DIRECTORIES):
             yield from _directories_in(os.path.join(directory, name), above | {real})
 
 

@@ -76,7 +76,9 @@ def test_what_is_one_set_is_read(tmp_path, names):
 
 
 def test_directories_without_records_are_passed_over(tmp_path):
-    [shard, *_] = with_files(tmp_path, ["a", "logs/events.out.tfevents.1.host", "_temporary/b", ".trash/c"])
+    [shard, *_] = with_files(
+        tmp_path, ["a", "logs/events.out.tfevents.1.host", "_temporary/b", ".trash/c", "lost+found/#12"]
+    )
     (tmp_path / "empty").mkdir()
     (tmp_path / "photos" / "cats").mkdir(parents=True)
     (tmp_path / "photos" / "cats" / "1.jpg").write_bytes(b"\xff\xd8\xff" * 9)
