@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from keras_dsops import ClassLabel, DataError, Image, parsed_tfrecords
+from keras_dsops import ClassLabel, DataError, Image, Tensor, parsed_tfrecords
 from tests.support.augmenting import assert_labels_are_blended
+from tests.support.bombs import filled
 from tests.support.modes import every_mode, open_in
+from tests.support.pictures import bmp, gif, gif_frame
 from tests.support.records import shards, write_shards
 from tests.support.samples import encoded, picture
 from tests.support.shapes import NAMES, assert_aligned, drawing, scene
@@ -28,6 +30,15 @@ def test_scenes_are_those_of_the_default_source(mode):
     for name in ("image", "twice"):
         np.testing.assert_allclose(found.pop(name).astype(int), expected.pop(name), atol=2 * (mode == "cached"))
     tf.nest.map_structure(np.testing.assert_array_equal, found, expected)
+
+
+@every_mode
+def test_every_source_decodes_palettes_and_filled_tensors(mode):
+    pictures = [bmp(np.zeros((2, 2)), 8, np.array([[200, 40, 10]])), gif((2, 2), gif_frame((2, 2)))]
+    files = shards([2], make=lambda n: {"image": pictures[n], "tensor": filled([3])})
+    [batch] = open_in(mode, files, features={"image": Image(), "tensor": Tensor("float32", (None,))})
+    assert batch["image"].numpy().reshape(-1, 3).tolist() == [[200, 40, 10]] * 8
+    assert batch["tensor"].numpy().tolist() == [[1, 1, 1]] * 2
 
 
 @every_mode
