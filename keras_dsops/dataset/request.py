@@ -40,7 +40,7 @@ from keras_dsops.schema.inference import Evidence
 from keras_dsops.schema.list_targets import check_targets
 from keras_dsops.schema.schema import Schema, features_of, record_needs, required_by
 from keras_dsops.schema.targets import may_fill_unasked
-from keras_dsops.sources.cached import Selection
+from keras_dsops.sources.base import Selection
 from keras_dsops.sources.choice import SourceOptions
 
 MAX_BATCH_SIZE = 2**26

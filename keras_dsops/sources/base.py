@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
+import numpy as np
 import tensorflow as tf
 from rich.filesize import decimal
 
@@ -35,6 +36,15 @@ class Reading(Generic[PlanType]):
     def parsed(self, records: tf.data.Dataset) -> Chunks:
         calls, deterministic = parallel_calls(self.tuning), self.tuning.deterministic
         return parsed_chunks(self.parser.parse_dataset(records.prefetch(1), calls, deterministic), self.parser)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Selection:
+    """How a dataset's records were picked: the bits that `where` chose in each file, and then a side of a split."""
+
+    chosen: Sequence[np.ndarray | None]
+    split: str
+    subset: str | None
 
 
 def parsed_chunks(parsed: tf.data.Dataset, parser: Parser) -> Chunks:

@@ -5,7 +5,7 @@ import functools
 import pathlib
 import shutil
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import psutil
@@ -26,19 +26,11 @@ from keras_dsops.ops.python_calls import FunctionOwner, call_python
 from keras_dsops.options import Tuning
 from keras_dsops.plan.window import WHOLE, Batching, Epoch, WindowPlan, windows_for
 from keras_dsops.schema.schema import canonical
-from keras_dsops.sources.base import LocalSource, Reading
+from keras_dsops.sources.base import LocalSource, Reading, Selection
 from keras_dsops.sources.seekable import SeekableSource
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _FACTS_OF_CONTENT = ("file_contents", "records", "validation_split", "subset", "chosen_records")
-
-
-class Selection(NamedTuple):
-    """How a dataset's records were picked: the bits that `where` chose in each file, and then a side of a split."""
-
-    chosen: list[np.ndarray | None]
-    split: str
-    subset: str | None
 
 
 class CachedSource(LocalSource[WindowPlan]):

@@ -16,8 +16,8 @@ from keras_dsops.ops import service_probe
 from keras_dsops.options import Service, Skip, Tuning, window_bytes
 from keras_dsops.records.index import FileIndex
 from keras_dsops.schema.assumptions import Assumptions
-from keras_dsops.sources.base import Source
-from keras_dsops.sources.cached import CachedSource, Selection
+from keras_dsops.sources.base import Selection, Source
+from keras_dsops.sources.cached import CachedSource
 from keras_dsops.sources.indexed import IndexedSource
 from keras_dsops.sources.portable import PortableSource
 from keras_dsops.sources.service import ServiceSource, small_enough_to_share

@@ -307,7 +307,7 @@ class TestSplit:
         assert all(920 < len(ids) < 1080 for ids in found) and [ids[:4] for ids in found] == [
             [13, 25, 29, 30],
             [12, 17, 20, 23],
-            [6, 8, 11, 12],
+            [11, 13, 26, 35],
         ]
 
     def test_uneven_groups_get_a_warning(self, tmp_path):

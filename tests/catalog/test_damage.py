@@ -112,11 +112,9 @@ def test_a_cut_between_records_is_caught_against_an_index(tmp_path):
     for path in (beside, cached):
         path.write_bytes(path.read_bytes()[: sum(map(len, frames(5)))])
         assert [(fault.record, fault.lost) for fault in verify(path)] == [(5, 4)]
-    with pytest.warns(UserWarning, match="had 9 records"):
-        assert parsed_tfrecords(cached).num_records == 5
+        with pytest.raises(ValueError, match="had 9 records"):
+            parsed_tfrecords(path)
     assert verify(cached) and build_index(cached) == 5 and not verify(cached)
-    with pytest.raises(ValueError, match="had 9 records"):
-        parsed_tfrecords(beside)
     build_index(beside, beside=True)
     assert parsed_tfrecords(beside).num_records == 5
 

@@ -142,7 +142,7 @@ def test_damage_and_other_protos(tmp_path, command):
         ("splits/train", "splits/train/out/", "would change the source"),
         ("splits", "out", "holds the splits 'test', 'train'"),
         ("records/*0*", "records/new", "would change the source"),
-        ("hub", "out", "several splits, such as 'train-0' and 'test-0'"),
+        ("hub", "out", "several splits, such as 'test-0' and 'train-0'"),
         ("flat", "out", "Most images .* lie at its top"),
         ("delta", "out", "rows that were deleted"),
         ("both", "out", "holds images and tfrecords.*--from"),

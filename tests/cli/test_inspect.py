@@ -95,13 +95,13 @@ def test_a_coordinate_is_no_label(tmp_path, command):
 
 
 def test_splits_share_their_classes(tmp_path, command):
-    write(tmp_path / "day=1" / "part-0", [{"x": 0.5, "label": kind} for kind in (b"a", b"b")])
-    write(tmp_path / "day=2" / "part-0", [{"x": 0.5, "label": b"b", "new": 1}])
+    write(tmp_path / "split=train" / "part-0", [{"x": 0.5, "label": kind} for kind in (b"a", b"b")])
+    write(tmp_path / "split=test" / "part-0", [{"x": 0.5, "label": b"b", "new": 1}])
     report = command("inspect", tmp_path, "--json")
     assert [split["records"] for split in report["splits"].values()] == [2, 1] and report["records"] == 3
-    assert built(report["splits"]["day=2"]["call"], train=built(report["call"])).column("label").tolist() == [1]
+    assert built(report["splits"]["split=test"]["call"], train=built(report["call"])).column("label").tolist() == [1]
     text = command("inspect", tmp_path)
-    assert "day=2: 1 record in 1 file" in text and "type: 'new'" in text
+    assert "split=test: 1 record in 1 file" in text and "type: 'new'" in text
     exec(text[text.index("train = ") :], names := {"keras_dsops": keras_dsops})
     assert names["day_2"].num_records == 1 and f"For all, pass '{tmp_path}/**'" in text
 

@@ -87,7 +87,7 @@ def test_pose_jpeg_trains_a_small_cnn():
 
 @pytest.mark.parametrize("name", ["detection-datumaro", "ml4ir-ranking", "torchdata-sequence", "ydf-toy-gzip"])
 def test_columns_hold_what_tensorflow_parses(name):
-    dataset = parsed_tfrecords(CORPUS / name, shuffle=False, batch_size=1)
+    dataset = parsed_tfrecords(CORPUS / name / "*", shuffle=False, batch_size=1)
     rows = list(dataset.take(50).as_numpy_iterator())
     for feature in dataset.schema:
         for found, row in zip(dataset.column(feature), rows, strict=False):

@@ -16,7 +16,7 @@ from keras_dsops.converting import parquet
 from keras_dsops.storage import requests
 from tests.support import mock_stores
 from tests.support.datasets import ids, ids_in
-from tests.support.models import Regressor, Seen, compiled
+from tests.support.models import Regressor, compiled
 from tests.support.records import write_shards
 
 
@@ -79,7 +79,7 @@ def test_a_driver_that_reads_ahead_fetches_only_what_is_read(monkeypatch):
 
 
 def test_a_mount_that_cannot_rename_is_refused_before_any_work(tmp_path, monkeypatch):
-    files, seen, read = write_shards(tmp_path / "data", [9]), Seen(), []
+    files, model, read = write_shards(tmp_path / "data", [9]), compiled(Regressor()), []
     dataset = parsed_tfrecords(files, label="y")
 
     def no_rename(*_):
@@ -88,14 +88,14 @@ def test_a_mount_that_cannot_rename_is_refused_before_any_work(tmp_path, monkeyp
     monkeypatch.setattr(os, "replace", no_rename)
     calls = [
         lambda: write_tfrecords(tmp_path / "mount" / "a", (read.append(n) or {"id": n} for n in range(3))),
-        lambda: compiled(Regressor(seen.note)).fit(dataset, callbacks=[Resume(tmp_path / "mount", dataset)], verbose=0),
+        lambda: model.fit(dataset, callbacks=[Resume(tmp_path / "mount", dataset)], verbose=0),
         lambda: parsed_tfrecords(files, cache=tmp_path / "mount"),
         lambda: build_index(files, beside=True),
     ]
     for call in calls:
         with pytest.raises(OSError, match=r"cannot be renamed.*pass its URL"):
             call()
-    assert not (read or seen.ids or os.listdir(tmp_path / "mount"))
+    assert not (read or int(model.optimizer.iterations) or os.listdir(tmp_path / "mount"))
 
 
 @pytest.fixture
