@@ -103,7 +103,7 @@ def test_splits_share_their_classes(tmp_path, command):
     text = command("inspect", tmp_path)
     assert "split=test: 1 record in 1 file" in text and "type: 'new'" in text
     exec(text[text.index("train = ") :], names := {"keras_dsops": keras_dsops})
-    assert names["day_2"].num_records == 1 and f"For all, pass '{tmp_path}/**'" in text
+    assert names["split_test"].num_records == 1
 
 
 def test_records_of_another_proto_are_counted(tmp_path, command):

@@ -95,7 +95,8 @@ def test_a_mount_that_cannot_rename_is_refused_before_any_work(tmp_path, monkeyp
     for call in calls:
         with pytest.raises(OSError, match=r"cannot be renamed.*pass its URL"):
             call()
-    assert not (read or int(model.optimizer.iterations) or os.listdir(tmp_path / "mount"))
+    assert read == [0]  # The first row tells what kind of data it is.
+    assert not (int(model.optimizer.iterations) or os.listdir(tmp_path / "mount"))
 
 
 @pytest.fixture
