@@ -196,5 +196,7 @@ class Resume(keras.callbacks.Callback):
             self._directory.save(state, values)
         self._schedule.restart()
         if and_terminate:
-            self._workers.any(True)  # No worker may go before the chief has written.
-            self._termination.release(and_terminate=True)
+            try:
+                self._workers.any(True)  # No worker may go before the chief has written.
+            finally:  # The first to go may take its answer with it.
+                self._termination.release(and_terminate=True)

@@ -271,3 +271,21 @@ def test_two_workers_to_one_and_back(files, tmp_path):
     )["seen"]
     assert len(first) == 24 and sorted(first + second[:19]) == list(range(43))
     assert sorted(second[19:] + two_workers()) == sorted([*range(43)] * 2)
+
+
+def test_a_worker_ends_by_the_signal_even_if_another_went_first(files, tmp_path):
+    script = """
+import signal, sys, keras, keras_dsops
+from keras_dsops.keras_support.workers import Workers
+from tests.support.models import Regressor, compiled
+def any_unless_it_is_the_last(self, *flags):
+    if flags == (True,):
+        raise ConnectionError
+    return list(flags)
+Workers.any = any_unless_it_is_the_last
+dataset = keras_dsops.parsed_tfrecords(sys.argv[1], label="y", batch_size=4)
+terminate = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: signal.raise_signal(signal.SIGTERM))
+compiled(Regressor()).fit(dataset, callbacks=[terminate, keras_dsops.callbacks.Resume(sys.argv[2], dataset)], verbose=0)
+"""
+    finish(start_python("-c", script, files, tmp_path / "saved"), status=-signal.SIGTERM)
+    assert [path.name for path in (tmp_path / "saved").iterdir()] == ["checkpoint-00000001.npz"]
