@@ -20,6 +20,8 @@ def parse_json(data: bytes | str) -> Any:
 def _is_too_deep(document: Any) -> bool:
     level = [document] if isinstance(document, dict | list) else []
     for _ in range(MAX_DEPTH):
+        if not level:
+            break
         members = (each.values() if isinstance(each, dict) else each for each in level)
         level = [member for each in members for member in each if isinstance(member, dict | list)]
     return bool(level)

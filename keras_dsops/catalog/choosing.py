@@ -38,6 +38,7 @@ class Chooser:
         label: object,
     ) -> None:
         self._catalog, self._log, self._split = catalog, log, split
+        self._first_checksums: dict[str, int] = {}  # Both sides need them, and they may take a read of each file.
         self._where = Question("where", where, catalog) if where else None
         self._rates = Question("sample", sample, catalog) if callable(sample) else None
         self._groups = _group_column(catalog, split.by) if split and split.by is not None else None
@@ -84,8 +85,10 @@ class Chooser:
             return shards
         side: Side = FoldSide(*split.fold, subset) if split.fold else FractionSide(float(split.fraction or 0), subset)
         if (groups := self._groups) is None:
-            keys = {s.path: storage.name_of(s.path) for s in shards} if as_first_released else first_checksums(shards)
-            return [dataclasses.replace(shard, split=side, split_key=keys[shard.path]) for shard in shards]
+            if as_first_released:
+                return [dataclasses.replace(s, split=side, split_key=storage.name_of(s.path)) for s in shards]
+            self._first_checksums = self._first_checksums or first_checksums(shards)
+            return [dataclasses.replace(s, split=side, split_key=self._first_checksums[s.path]) for s in shards]
 
         def on_this_side(shard: Shard) -> Shard:
             parts = self._catalog.parts(shard, [groups.key])

@@ -211,10 +211,13 @@ class Catalog:
                 adders = {key: files.enter_context(column_files.writing(shard.indexed, key)) for key in keys}
                 self._extract(shard, adders, advance)
         except OSError as error:  # If it was the records that could not be read, that fails again here.
-            parts: dict[ColumnKey, column_files.Parts] = {key: {} for key in keys}
-            self._extract(shard, {key: parts[key].__setitem__ for key in keys}, advance)
-            self._in_memory |= {(shard.path, key): parts[key] for key in keys}
+            self._keep_in_memory(shard, keys, advance)
             self._failure_to_save = error.with_traceback(None)
+
+    def _keep_in_memory(self, shard: Shard, keys: list[ColumnKey], advance: Callable[[float], None]) -> None:
+        parts: dict[ColumnKey, column_files.Parts] = {key: {} for key in keys}
+        self._extract(shard, {key: parts[key].__setitem__ for key in keys}, advance)
+        self._in_memory |= {(shard.path, key): parts[key] for key in keys}
 
     def _extract(
         self,
@@ -240,8 +243,8 @@ class Catalog:
             self._write(shard, [key], lambda _: None)
             parts = self._stored(shard, key)
         if parts is None:
-            parts = self._in_memory[shard.path, key] = {}
-            self._extract(shard, {key: parts.__setitem__}, lambda _: None)
+            self._keep_in_memory(shard, [key], lambda _: None)
+            parts = self._in_memory[shard.path, key]
         return parts
 
 

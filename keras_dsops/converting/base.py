@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from keras_dsops import storage
 from keras_dsops.schema.schema import Schema
 from keras_dsops.writing.frames import Frames
 
-_CLUTTER = {"thumbs.db", "desktop.ini", "icon\r", "__macosx", "@eadir", "$recycle.bin", "__pycache__", "_keras_dsops"}
-_CLUTTER |= {"ehthumbs.db", "system volume information", "lost+found"}
+_CLUTTER = {"thumbs.db", "desktop.ini", "icon\r", "__macosx", "@eadir", "ehthumbs.db", "__pycache__", "_keras_dsops"}
+_CLUTTER |= {name.lower() for name in storage.SYSTEM_DIRECTORIES}
 
 
 class Input(NamedTuple):

@@ -45,8 +45,9 @@ def _files_of(entry: str) -> Iterator[str]:
     elif storage.exists(entry):
         yield entry
     else:
+        root = _root_of([entry])
         for path in filter(storage.exists, storage.glob(entry)):
-            yield from _files_of(path) if all(map(_is_data, storage.names_below(_root_of([entry]), path))) else ()
+            yield from _files_of(path) if all(map(_is_data, storage.names_below(root, path))) else ()
 
 
 def _root_of(entries: Sequence[str]) -> str:

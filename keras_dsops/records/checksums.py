@@ -1,5 +1,6 @@
 """The TFRecord frame: 8 bytes of length, their checksum, the payload, its checksum."""
 
+import contextlib
 import struct
 from collections.abc import Callable
 from typing import Any
@@ -7,11 +8,14 @@ from typing import Any
 import crc32c
 import numpy as np
 
+from keras_dsops import storage
+
 HEADER_BYTES = 12
 FRAME_OVERHEAD = 16
 
 crc: Callable[..., int] = crc32c.crc32c  # It lets go of the GIL for all but small inputs.
 
+_READ_BYTES = 2**22
 _MASK_DELTA = 0xA282EAD8
 # CRC is linear, so that of a length below 4 GiB is the XOR of one table entry for each byte.
 _ZERO_LENGTH_CRC = np.uint32(crc(bytes(8)))
@@ -22,6 +26,15 @@ _LENGTH_TABLES = _ZERO_LENGTH_CRC ^ np.array(
 
 def extend_crc(value: int, data: Any) -> int:
     return crc(data, value)
+
+
+def crc_of_start(path: str, compression: str, size: int) -> int:
+    """Of a file's first `size` bytes, once they are uncompressed."""
+    value = 0
+    with contextlib.closing(storage.open_stream(path, compression, _READ_BYTES)) as stream:
+        for offset in range(0, size, _READ_BYTES):
+            value = extend_crc(value, stream.read(min(_READ_BYTES, size - offset)))
+    return value
 
 
 def stored_form(value: int) -> bytes:

@@ -1,11 +1,9 @@
 """Notices a file that has lost its end. If it was cut between two records, only an earlier index shows that."""
 
-import contextlib
-
 import numpy as np
 
 from keras_dsops import storage
-from keras_dsops.records import checksums, framing, index_store
+from keras_dsops.records import checksums, index_store
 from keras_dsops.records.framing import Damage
 from keras_dsops.records.index import FileIndex
 
@@ -55,12 +53,4 @@ def _is_start_of(old: FileIndex, new: FileIndex) -> bool:
     if len({old.first_checksum, new.first_checksum} - {None}) > 1:
         return False
     _, offset, crc = old.marks[old.marks["offset"] <= new.marks["offset"][-1]][-1].tolist()
-    return bool(inner_damage(new)) or _crc_up_to(new, offset) == crc
-
-
-def _crc_up_to(index: FileIndex, end: int) -> int:
-    crc = 0
-    with contextlib.closing(storage.open_stream(index.path, index.compression, framing.RUN_BYTES)) as stream:
-        for offset in range(0, end, framing.RUN_BYTES):
-            crc = checksums.extend_crc(crc, stream.read(min(framing.RUN_BYTES, end - offset)))
-    return crc
+    return bool(inner_damage(new)) or checksums.crc_of_start(new.path, new.compression, offset) == crc

@@ -30,8 +30,12 @@ def load(path: str, *, beside: bool) -> FileIndex | None:
 
 
 def save(index: FileIndex, *, beside: bool) -> None:
-    place, access = location(index.path, beside=beside), storage.access_of([index.path])
-    with storage.replacing(place, access=access) if beside else user_cache.writing(place, index.path) as file:
+    place = location(index.path, beside=beside)
+    if beside:
+        writing = storage.replacing(place, access=storage.access_of([index.path]))
+    else:
+        writing = user_cache.writing(place, index.path)
+    with writing as file:
         file.write(index.to_bytes())
 
 

@@ -7,7 +7,6 @@ the user can read any of it, since columns hold the data's values.
 import collections
 import contextlib
 import hashlib
-import math
 import os
 import re
 import time
@@ -135,7 +134,7 @@ def _useless(found: list[Entry]) -> Iterator[Entry]:
 def clear() -> int:
     """Returns the bytes that it freed. What other processes are writing stays."""
     oldest = time.time() - _ABANDONED_SECONDS
-    return _remove(entry for entry in entries() if entry.last_used < (math.inf if entry.source else oldest))
+    return _remove(entry for entry in entries() if entry.source or entry.last_used < oldest)
 
 
 def _remove(unwanted: Iterable[Entry]) -> int:

@@ -10,7 +10,6 @@ from keras_dsops.messages import DataError
 from keras_dsops.records import checksums
 
 _END_BYTES = 4096
-_CHECK_BYTES = 2**22
 
 
 class FileChanged(DataError):
@@ -79,11 +78,7 @@ class Watch:
         return checksums.crc(storage.read_file(self.path, max(self.size - _END_BYTES, 0), _END_BYTES))
 
     def _read_seen_crc(self) -> int:
-        crc = 0
-        with contextlib.closing(storage.open_stream(self.path, "", _CHECK_BYTES)) as file:
-            for offset in range(0, self._seen_bytes, _CHECK_BYTES):
-                crc = checksums.extend_crc(crc, file.read(min(_CHECK_BYTES, self._seen_bytes - offset)))
-        return crc
+        return checksums.crc_of_start(self.path, "", self._seen_bytes)
 
 
 class _WatchedFile:

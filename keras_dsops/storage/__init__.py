@@ -12,7 +12,6 @@ from keras_dsops.storage.directories import (
     move,
     names_in,
     remove,
-    remove_if_empty,
     remove_tree,
 )
 from keras_dsops.storage.drivers import is_in_store
@@ -38,7 +37,6 @@ from keras_dsops.storage.paths import (
     for_driver,
     is_in_bucket,
     is_local,
-    is_on_web,
     join,
     name_of,
     names_below,
@@ -79,7 +77,6 @@ __all__ = [
     "is_in_bucket",
     "is_in_store",
     "is_local",
-    "is_on_web",
     "is_temporary",
     "is_unfinished_copy",
     "join",
@@ -100,7 +97,6 @@ __all__ = [
     "read_file",
     "read_into",
     "remove",
-    "remove_if_empty",
     "remove_tree",
     "replacing",
     "scheme_of",
