@@ -18,7 +18,7 @@ import tensorflow as tf
 
 from benchmarks.racing import report, timed
 from benchmarks.workloads import WORKLOADS
-from keras_dsops.cli.main import main
+from keras_dsops.tools.main import main
 
 PARQUET_ROWS = 400_000
 IMAGES = 1000

@@ -18,7 +18,7 @@ TARGETS = {"narrow": 3, "wide": 1.25, "tokens": 1.5}
 LOAD_KERNELS = """
 import time, keras_dsops
 began = time.perf_counter()
-import keras_dsops.kernels.scanner
+import keras_dsops.records.kernels.scanner
 print(time.perf_counter() - began)
 """
 

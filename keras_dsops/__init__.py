@@ -1,72 +1,79 @@
 """Feed Keras 3 from TFRecord files: no spec, no tuning, every record once an epoch."""
 
-import os as _os
+import importlib as _importlib
 import sys as _sys
+import typing as _typing
 
 __version__ = "0.2.0"
-__all__ = [
-    "Boxes",
-    "Bucket",
-    "ClassLabel",
-    "Damage",
-    "DataError",
-    "Image",
-    "Mask",
-    "Pack",
-    "Padded",
-    "RecordDataset",
-    "Schema",
-    "Service",
-    "Skip",
-    "Split",
-    "Tensor",
-    "Tuning",
-    "__version__",
-    "build_index",
-    "callbacks",
-    "distribute",
-    "export",
-    "from_tfds",
-    "infer_schema",
-    "layers",
-    "mix",
-    "ops",
-    "parsed_tfrecords",
-    "prepare_model",
-    "service",
-    "verify",
-    "write_tfrecords",
-]
 
+# Each name is imported when it is first used, so a program that needs no TensorFlow does not wait for it.
+_SUBMODULES = ("callbacks", "layers", "ops", "service")
+_MODULE_OF = {
+    "Boxes": "schema.features.boxes",
+    "Bucket": "options",
+    "ClassLabel": "schema.features.class_label",
+    "Damage": "records.framing",
+    "DataError": "messages",
+    "Image": "schema.features.image",
+    "Mask": "schema.features.mask",
+    "Pack": "options",
+    "Padded": "schema.features.padded",
+    "RecordDataset": "tfdata.record_dataset",
+    "Schema": "schema.schema",
+    "Service": "options",
+    "Skip": "options",
+    "Split": "options",
+    "Tensor": "schema.features.tensor",
+    "Tuning": "options",
+    "build_index": "catalog.indexing",
+    "distribute": "training.distribute",
+    "export": "tfdata.serving",
+    "from_tfds": "tfdata.tfds",
+    "infer_schema": "catalog.inference",
+    "mix": "tfdata.mixing",
+    "parsed_tfrecords": "tfdata.factory",
+    "prepare_model": "training.model",
+    "verify": "catalog.verify",
+    "write_tfrecords": "writing.writer",
+}
+__all__ = [*_MODULE_OF, *_SUBMODULES, "__version__"]
 
-def _is_command_line() -> bool:
-    """The command answers `--help` without TensorFlow, which takes seconds to import."""
-    program = _os.path.basename(_sys.argv[0]) if _sys.argv else ""
-    if program == "-m":
-        return _sys.orig_argv[-len(_sys.argv)].removeprefix("-m") == __name__
-    return program in ("keras-dsops", "keras-dsops.exe")
-
-
-if not _is_command_line():
+if _typing.TYPE_CHECKING:
     from keras_dsops import callbacks, layers, ops, service
     from keras_dsops.catalog.indexing import build_index
-    from keras_dsops.catalog.infer import infer_schema
+    from keras_dsops.catalog.inference import infer_schema
     from keras_dsops.catalog.verify import verify
-    from keras_dsops.dataset.factory import parsed_tfrecords
-    from keras_dsops.dataset.mixing import mix
-    from keras_dsops.dataset.record_dataset import RecordDataset
-    from keras_dsops.distribution.distribute import distribute
-    from keras_dsops.distribution.model import prepare_model
-    from keras_dsops.features.boxes import Boxes
-    from keras_dsops.features.class_label import ClassLabel
-    from keras_dsops.features.image import Image
-    from keras_dsops.features.mask import Mask
-    from keras_dsops.features.padded import Padded
-    from keras_dsops.features.tensor import Tensor
     from keras_dsops.messages import DataError
     from keras_dsops.options import Bucket, Pack, Service, Skip, Split, Tuning
     from keras_dsops.records.framing import Damage
+    from keras_dsops.schema.features.boxes import Boxes
+    from keras_dsops.schema.features.class_label import ClassLabel
+    from keras_dsops.schema.features.image import Image
+    from keras_dsops.schema.features.mask import Mask
+    from keras_dsops.schema.features.padded import Padded
+    from keras_dsops.schema.features.tensor import Tensor
     from keras_dsops.schema.schema import Schema
-    from keras_dsops.serving import export
-    from keras_dsops.tfds.loading import from_tfds
+    from keras_dsops.tfdata.factory import parsed_tfrecords
+    from keras_dsops.tfdata.mixing import mix
+    from keras_dsops.tfdata.record_dataset import RecordDataset
+    from keras_dsops.tfdata.serving import export
+    from keras_dsops.tfdata.tfds import from_tfds
+    from keras_dsops.training.distribute import distribute
+    from keras_dsops.training.model import prepare_model
     from keras_dsops.writing.writer import write_tfrecords
+
+
+def __getattr__(name: str) -> _typing.Any:
+    if name in _SUBMODULES:
+        return _importlib.import_module(f"{__name__}.{name}")
+    if name in _MODULE_OF:
+        return getattr(_importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+if "keras" in _sys.modules:  # So that `keras.models.load_model` knows the layers.
+    __getattr__("layers")

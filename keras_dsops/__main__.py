@@ -2,6 +2,6 @@
 
 import sys
 
-from keras_dsops.cli.main import main
+from keras_dsops.tools.main import main
 
 sys.exit(main())

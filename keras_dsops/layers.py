@@ -6,10 +6,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_dsops import internals
-from keras_dsops.decode.parser import Parser
-from keras_dsops.keras_support.preprocessing import keras_tensor_arguments
+from keras_dsops.internals.fit import pass_inputs_unconverted
 from keras_dsops.schema.schema import Schema
+from keras_dsops.tfdata.decoding.parser import Parser
+from keras_dsops.tfdata.preprocessing import keras_tensor_arguments
 
 __all__ = ["ParseExample"]
 
@@ -33,7 +33,7 @@ class ParseExample(keras.layers.Layer):
             raise TypeError(f"`schema` must be a `Schema` or a dict of specs. Received: {schema!r}")
         self._parser = Parser(Schema(schema))
         self.supports_jit = False
-        internals.pass_inputs_unconverted(self)
+        pass_inputs_unconverted(self)
 
     @property
     def schema(self) -> Schema:

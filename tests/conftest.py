@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 from tensorflow.python.eager import context
 
-from keras_dsops.cli.main import main
+from keras_dsops.tools.main import main
 from tests.support.forking import spare_the_collector
 from tests.support.quick import IS_ALL, IS_QUICK, examples
 from tests.support.records import example, write
@@ -91,7 +91,7 @@ def pytest_collection_modifyitems(config, items):
 def pytest_collection_finish():
     if not os.environ.get(IS_RELAYED):  # So that no test sees the notice that they are being compiled.
         for name in ("scanner", "parser", "writer", "packer", "resizer"):
-            importlib.import_module(f"keras_dsops.kernels.{name}")
+            importlib.import_module(f"keras_dsops.records.kernels.{name}")
     spare_the_collector()
 
 

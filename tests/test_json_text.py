@@ -18,7 +18,7 @@ def nested_specs(depth):
 
 
 def test_the_limit_is_exact():
-    from keras_dsops.json_text import parse_json
+    from keras_dsops.storage.text import parse_json
 
     text = '{"a": [' * 50 + "1" + "]}" * 50
     assert parse_json(text) == json.loads(text) and parse_json(b"7") == 7

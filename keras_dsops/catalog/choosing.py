@@ -7,19 +7,19 @@ from typing import Any, TypeVar
 import numpy as np
 
 from keras_dsops import storage
-from keras_dsops.catalog import faults, questions
+from keras_dsops.catalog import faults, record_functions
 from keras_dsops.catalog.classes import NotClassesError, class_numbers
 from keras_dsops.catalog.columns import Catalog, Column, Part
-from keras_dsops.catalog.questions import Question
+from keras_dsops.catalog.record_functions import RecordFunction
 from keras_dsops.catalog.shards import Shard, describe_files, first_checksums
-from keras_dsops.features.class_label import ClassLabelFeature
-from keras_dsops.features.needs import Need
 from keras_dsops.messages import DataError, warn
 from keras_dsops.options import Split
 from keras_dsops.plan.sampling import Sample
 from keras_dsops.plan.split import FoldSide, FractionSide, Side
 from keras_dsops.records import checksums
-from keras_dsops.records.values import Values
+from keras_dsops.records.columns import Values
+from keras_dsops.schema.features.class_label import ClassLabelFeature
+from keras_dsops.schema.requirements import Requirement
 
 _LOPSIDED = 2
 _Result = TypeVar("_Result")
@@ -39,13 +39,13 @@ class Chooser:
     ) -> None:
         self._catalog, self._log, self._split = catalog, log, split
         self._first_checksums: dict[str, int] = {}  # Both sides need them, and they may take a read of each file.
-        self._where = Question("where", where, catalog) if where else None
-        self._rates = Question("sample", sample, catalog) if callable(sample) else None
+        self._where = RecordFunction("where", where, catalog) if where else None
+        self._rates = RecordFunction("sample", sample, catalog) if callable(sample) else None
         self._groups = _group_column(catalog, split.by) if split and split.by is not None else None
         self._classes = _class_column(catalog, label) if sample == "balanced" else None
-        asked = [question for question in (self._where, self._rates) if question]
+        asked = [record_function for record_function in (self._where, self._rates) if record_function]
         keys = [column.key for column in (self._groups, self._classes) if column]
-        catalog.prepare([*keys, *(questions.try_out(asked, catalog) if asked else ())])
+        catalog.prepare([*keys, *(record_functions.try_out(asked, catalog) if asked else ())])
 
     def kept(self, shards: Sequence[Shard]) -> Sequence[Shard]:
         """The records that `where` keeps."""
@@ -62,18 +62,25 @@ class Chooser:
         tested = self._where.tested if self._where else set()
         return {name for name in names if name in tested and self._catalog.is_in_all(name, kept)}
 
-    def fitting(self, kept: Sequence[Shard], needs: Sequence[Need]) -> Sequence[Shard]:
-        """Without the records that fall short of `needs`, or of what the split and `sample` need."""
-        needs = [*needs, *(self._rates.needs if self._rates else ())]
+    def fitting(self, kept: Sequence[Shard], requirements: Sequence[Requirement]) -> Sequence[Shard]:
+        """Without the records that fall short of `requirements`, or of what the split and `sample` need."""
+        requirements = [*requirements, *(self._rates.requirements if self._rates else ())]
         if self._groups:
-            needs.append(dataclasses.replace(self._groups.need, optional=self._groups.has_users_default))
+            requirements.append(dataclasses.replace(self._groups.requirement, optional=self._groups.has_users_default))
         if self._where:  # If it has dropped all that lack a feature, the records need not be read to find them.
-            survey = self._catalog.evidence.survey
-            lacking = [need for need in needs if not need.optional and survey.missing(need.key)]
-            self._catalog.prepare([self._catalog.counts_key(need.key) for need in lacking])
-            met = [need for need in lacking if self._catalog.is_in_all(need.key, kept)]
-            needs = [dataclasses.replace(need, optional=True) if need in met else need for need in needs]
-        return faults.exclude_misfits(kept, needs, self._log)
+            feature_counts = self._catalog.inference.feature_counts
+            lacking = [
+                requirement
+                for requirement in requirements
+                if not requirement.optional and feature_counts.missing(requirement.key)
+            ]
+            self._catalog.prepare([self._catalog.counts_key(requirement.key) for requirement in lacking])
+            met = [requirement for requirement in lacking if self._catalog.is_in_all(requirement.key, kept)]
+            requirements = [
+                dataclasses.replace(requirement, optional=True) if requirement in met else requirement
+                for requirement in requirements
+            ]
+        return faults.exclude_misfits(kept, requirements, self._log)
 
     @property
     def has_new_sides(self) -> bool:
@@ -105,40 +112,40 @@ class Chooser:
                 return shards, Sample.balanced(class_numbers(self._catalog, self._classes, shards))
             except NotClassesError as error:
                 raise _not_one_class(f"{self._classes.key.name!r} {error}") from None
-        if (question := self._rates) is None:
+        if (record_function := self._rates) is None:
             return shards, None
 
         def sample_of(shards: Sequence[Shard]) -> Sample:
-            rates = (rates for shard in shards for _, rates in question.answers(shard))
+            rates = (rates for shard in shards for _, rates in record_function.answers(shard))
             return Sample.at_rates(rates, sum(shard.num_records for shard in shards))
 
-        shards, sample = self._settled(question, shards, sample_of)
+        shards, sample = self._settled(record_function, shards, sample_of)
         if not sample.rows:
             raise DataError(f"`sample` gives every record of {describe_files(shards)} the rate 0. Raise some.")
         return shards, sample
 
     def _settled(
-        self, question: Question, shards: Sequence[Shard], ask: Callable[[Sequence[Shard]], _Result]
+        self, record_function: RecordFunction, shards: Sequence[Shard], ask: Callable[[Sequence[Shard]], _Result]
     ) -> tuple[Sequence[Shard], _Result]:
         """A function may look up more on a later part. It is then asked again, once that has been checked."""
         while True:
-            needs = question.needs
-            shards = faults.exclude_misfits(shards, needs, self._log)
-            question.gaps.clear()
+            requirements = record_function.requirements
+            shards = faults.exclude_misfits(shards, requirements, self._log)
+            record_function.gaps.clear()
             try:
                 result = ask(shards)
             except ValueError:
-                if question.needs == needs:
+                if record_function.requirements == requirements:
                     raise
-            if question.needs == needs:
-                question.warn_of_gaps()
+            if record_function.requirements == requirements:
+                record_function.warn_of_gaps()
                 return shards, result
 
 
 def whole_column(catalog: Catalog, name: str, shards: Sequence[Shard], label: ClassLabelFeature | None) -> np.ndarray:
     """Text is an array of `str` objects, which pandas and scikit-learn take. With a `label`, it gives class numbers."""
     column = catalog.column(name)
-    faults.refuse_misfits(shards, [column.need])
+    faults.refuse_misfits(shards, [column.requirement])
     arrays, missing = [], 0
     for part in (part for shard in shards for part in catalog.parts(shard, [column.key])):
         values = part.values(column.key)
@@ -158,7 +165,7 @@ def whole_column(catalog: Catalog, name: str, shards: Sequence[Shard], label: Cl
 
 
 def _with_chosen(shard: Shard, answers: Iterable[tuple[Part, np.ndarray]]) -> Shard:
-    is_chosen = np.zeros(shard.survey.records + shard.survey.foreign, bool)
+    is_chosen = np.zeros(shard.feature_counts.records + shard.feature_counts.foreign, bool)
     for part, answer in answers:
         is_chosen[part.stored.start : part.stored.stop][part.is_kept] = answer
     return dataclasses.replace(shard, chosen=np.packbits(is_chosen))
@@ -172,7 +179,7 @@ def _examples(catalog: Catalog, column: Column, shards: Sequence[Shard]) -> str:
 
 def _group_column(catalog: Catalog, name: str) -> Column:
     column = catalog.column(name)
-    if column.need.size != 1 or column.key.is_list:
+    if column.requirement.size != 1 or column.key.is_list:
         raise _not_one_group(name)
     return column
 

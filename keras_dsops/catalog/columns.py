@@ -8,17 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from keras_dsops.catalog import changes, indexing
+from keras_dsops.catalog import indexing
+from keras_dsops.catalog.blocks import block_ranges, checked_blocks
 from keras_dsops.catalog.shards import Shard
-from keras_dsops.features.base import Feature
-from keras_dsops.features.needs import DTYPES, KINDS, Need
-from keras_dsops.kernels.layouts import INT64, UNSET
 from keras_dsops.messages import DataError, listing, progress, warn
 from keras_dsops.records import column_files, user_cache
+from keras_dsops.records.columns import Values
 from keras_dsops.records.extraction import ColumnKey, Judge, extract
-from keras_dsops.records.values import Values
-from keras_dsops.schema.inference import Evidence
+from keras_dsops.records.kernels.layouts import INT64, UNSET
+from keras_dsops.schema.features.base import Feature
+from keras_dsops.schema.inference import SchemaInference
 from keras_dsops.schema.origins import Origin, origin_of
+from keras_dsops.schema.requirements import DTYPES, KINDS, Requirement
 from keras_dsops.schema.schema import features_of
 
 _PART_BYTES = 2**23  # Of records. Another size needs a new version of the column files.
@@ -26,11 +27,11 @@ _PART_BYTES = 2**23  # Of records. Another size needs a new version of the colum
 
 @dataclasses.dataclass(frozen=True)
 class Column:
-    """How a feature is stored and shown. A record may lack it, but otherwise must meet `need`."""
+    """How a feature is stored and shown. A record may lack it, but otherwise must meet `requirement`."""
 
     feature: Feature
     key: ColumnKey
-    need: Need
+    requirement: Requirement
 
     @property
     def has_users_default(self) -> bool:
@@ -39,7 +40,7 @@ class Column:
     @property
     def fills_unasked(self) -> bool:
         """Whether a record that lacks it looks like one that holds 0."""
-        return bool(self.need.size) and not (self.key.is_list or self.has_users_default)
+        return bool(self.requirement.size) and not (self.key.is_list or self.has_users_default)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -79,8 +80,8 @@ class Part:
 class Catalog:
     """`given` is the user's `features`. A name that it lacks is inferred. `judges` has one for each key of faults."""
 
-    def __init__(self, shards: Sequence[Shard], evidence: Evidence, given: Mapping[str, Any]) -> None:
-        self.evidence, self._given = evidence, given
+    def __init__(self, shards: Sequence[Shard], inference: SchemaInference, given: Mapping[str, Any]) -> None:
+        self.inference, self._given = inference, given
         self._shards = {shard.path: shard for shard in shards}
         self.judges: dict[ColumnKey, Judge] = {}
         self._columns: dict[str, Column] = {}
@@ -90,28 +91,30 @@ class Catalog:
         self._has_written = False
 
     def column(self, name: str) -> Column:
-        if name not in self._columns and self.evidence.derived(name, self._given):
+        if name not in self._columns and self.inference.derived(name, self._given):
             self._columns[name] = self._length_column(name)
         if name not in self._columns:
             feature = self._feature(name)
             if feature.stored_keys != [name]:
                 raise DataError(f"Feature {name!r} is put together from {listing(feature.stored_keys)}. Look those up.")
-            stored_kind, _ = self.evidence.survey.main_usage(name)
-            any_list = Need(name, DTYPES[INT64 if stored_kind == UNSET else stored_kind], feature.is_list)
-            need = dataclasses.replace([*feature.needs(), any_list][0], optional=True)
-            self._columns[name] = Column(feature, ColumnKey(name, feature.is_list, KINDS[need.dtype]), need)
+            stored_kind, _ = self.inference.feature_counts.main_usage(name)
+            any_list = Requirement(name, DTYPES[INT64 if stored_kind == UNSET else stored_kind], feature.is_list)
+            requirement = dataclasses.replace([*feature.requirements(), any_list][0], optional=True)
+            self._columns[name] = Column(
+                feature, ColumnKey(name, feature.is_list, KINDS[requirement.dtype]), requirement
+            )
         return self._columns[name]
 
     def _feature(self, name: str) -> Feature:
-        return next(each for each in features_of(self.evidence.choose(self._given, [name])) if each.name == name)
+        return next(each for each in features_of(self.inference.choose(self._given, [name])) if each.name == name)
 
     @staticmethod
     def values_key(feature: Feature) -> ColumnKey:
-        return ColumnKey(feature.name, feature.is_list, KINDS[feature.needs()[0].dtype])
+        return ColumnKey(feature.name, feature.is_list, KINDS[feature.requirements()[0].dtype])
 
     def _length_column(self, name: str) -> Column:
         # Chosen together, so that the source is read as a list even if its own spec is sparse or ragged.
-        features = {each.name: each for each in features_of(self.evidence.choose(self._given, [name]))}
+        features = {each.name: each for each in features_of(self.inference.choose(self._given, [name]))}
         derived = features[name]
         source = features[derived.spec.source]
         if derived.spec.kind != "length":
@@ -119,14 +122,16 @@ class Catalog:
                 f"{name!r} exists only in batches. Look up {source.name!r} itself, or {source.name + ':length'!r}."
             )
         key = length_key(source)
-        return Column(derived, key, Need(key.name, None, key.is_list))
+        return Column(derived, key, Requirement(key.name, None, key.is_list))
 
     def counts_key(self, name: str) -> ColumnKey:
-        survey = self.evidence.survey
-        return ColumnKey(name, survey.is_list(name) if survey.has(name) else self.column(name).key.is_list, None)
+        feature_counts = self.inference.feature_counts
+        return ColumnKey(
+            name, feature_counts.is_list(name) if feature_counts.has(name) else self.column(name).key.is_list, None
+        )
 
     def is_one_float(self, name: str) -> bool:
-        if self.evidence.survey.main_usage(name)[1].most != 1 or self.evidence.survey.is_list(name):
+        if self.inference.feature_counts.main_usage(name)[1].most != 1 or self.inference.feature_counts.is_list(name):
             return False
         feature = self.column(name).feature
         return feature.dtype.is_floating and feature.describe()[0] == "[]"
@@ -148,26 +153,26 @@ class Catalog:
                 values, strings=values.strings and values.strings._replace(is_text=self._is_text[key])
             )
 
-        for stored in changes.block_ranges(index, _PART_BYTES):
+        for stored in block_ranges(index, _PART_BYTES):
             if (part := _part(shard, stored, functools.partial(read, stored))).size:
                 yield part
 
     def trial_part(self) -> Part:
         """One for finding out what a function looks up, so that all of that can be read in one go."""
-        shard = next(shard for shard in self._shards.values() if shard.survey.records)
+        shard = next(shard for shard in self._shards.values() if shard.feature_counts.records)
         index = shard.indexed
 
         @functools.cache
         def first_frames() -> bytes:
-            with contextlib.closing(changes.checked_blocks(index, _PART_BYTES)) as blocks:
+            with contextlib.closing(checked_blocks(index, _PART_BYTES)) as blocks:
                 return next(blocks)[1]
 
         def read(key: ColumnKey) -> Values:
             if parts := self._stored(shard, key):
                 return parts[stored]
-            return extract(key, first_frames(), index.lengths[stored.start : stored.stop], shard.survey)
+            return extract(key, first_frames(), index.lengths[stored.start : stored.stop], shard.feature_counts)
 
-        stored = changes.block_ranges(index, _PART_BYTES)[0]
+        stored = block_ranges(index, _PART_BYTES)[0]
         return Part(shard, stored, np.ones(len(stored), bool), read)
 
     def prepare(self, keys: Collection[ColumnKey]) -> None:
@@ -176,7 +181,7 @@ class Catalog:
             return
         self._has_written = False
         task = "Decoding, to find bad records" if self.judges.keys() & keys else "Reading columns"
-        with progress(task, sum(shard.surveyed_bytes for shard in self._shards.values())) as advance:
+        with progress(task, sum(shard.counted_bytes for shard in self._shards.values())) as advance:
             found = indexing.for_each_file(
                 lambda path: self._prepare_file(self._shards[path], keys, advance),
                 list(self._shards),
@@ -201,7 +206,7 @@ class Catalog:
             self._write(shard, missing, advance)
             stored |= {key: _is_text(self._mapped(shard, key)) for key in missing}
         else:
-            advance(shard.surveyed_bytes)
+            advance(shard.counted_bytes)
         return {key: bool(is_text) for key, is_text in stored.items()}
 
     def _write(self, shard: Shard, keys: list[ColumnKey], advance: Callable[[float], None]) -> None:
@@ -226,11 +231,11 @@ class Catalog:
         advance: Callable[[float], None],
     ) -> None:
         index = shard.indexed
-        with contextlib.closing(changes.checked_blocks(index, _PART_BYTES)) as blocks:
+        with contextlib.closing(checked_blocks(index, _PART_BYTES)) as blocks:
             for stored, frames in blocks:
                 lengths = index.lengths[stored.start : stored.stop]
                 for key, add in adders.items():
-                    add(stored, extract(key, frames, lengths, shard.survey, self.judges.get(key)))
+                    add(stored, extract(key, frames, lengths, shard.feature_counts, self.judges.get(key)))
                 advance(len(frames))
 
     def _stored(self, shard: Shard, key: ColumnKey) -> column_files.Parts | None:

@@ -1,18 +1,23 @@
-"""Finds the records that are damaged or do not fit the schema, and applies `on_error` to them."""
+"""Finds the records that are damaged or do not fit the schema, and applies `on_error` to them.
+
+MERGED: Applies `on_error` to records whose columns show a fault.
+"""
 
 import dataclasses
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 
+from keras_dsops.catalog.columns import Catalog, Part
 from keras_dsops.catalog.shards import Shard
-from keras_dsops.features.needs import Need, all_met, misfits
 from keras_dsops.messages import DataError, warn
 from keras_dsops.options import Skip
 from keras_dsops.records import framing, wire
-from keras_dsops.records.checksums import HEADER_BYTES
+from keras_dsops.records.checksums import FRAME_OVERHEAD, HEADER_BYTES
+from keras_dsops.records.extraction import ColumnKey
 from keras_dsops.records.framing import Damage, Run
+from keras_dsops.schema.requirements import Requirement, all_met, misfits
 
 _FAULTS_SHOWN = 5
 
@@ -47,33 +52,36 @@ class FaultLog:
         return "\n".join(lines)
 
 
-def misfits_in_run(path: str, run: Run, needs: Sequence[Need], table: wire.Table) -> Iterator[tuple[int, Damage]]:
+def misfits_in_run(
+    path: str, run: Run, requirements: Sequence[Requirement], table: wire.Table
+) -> Iterator[tuple[int, Damage]]:
     """Each misfit's position in the run, and its description."""
     starts = run.starts
-    for row, cause in misfits(needs, table):
+    for row, cause in misfits(requirements, table):
         yield (row, Damage(path, run.first + run.lost + row, run.offset + int(starts[row]) - HEADER_BYTES, cause))
 
 
-def misfits_in_file(shard: Shard, needs: Sequence[Need]) -> Iterator[tuple[int, Damage]]:
+def misfits_in_file(shard: Shard, requirements: Sequence[Requirement]) -> Iterator[tuple[int, Damage]]:
     """Reads the surveyed part again, but only if the survey says that there is something to find."""
-    if all_met(needs, shard.survey):
+    if all_met(requirements, shard.feature_counts):
         return
     for run in framing.scan(shard.path):
         if isinstance(run, Run):
-            if not shard.is_surveyed and run.offset >= shard.surveyed_bytes:
+            if not shard.is_counted and run.offset >= shard.counted_bytes:
                 return
             table = wire.tabulate(run)
-            yield from ((run.first + row, fault) for row, fault in misfits_in_run(shard.path, run, needs, table))
+            yield from ((run.first + row, fault) for row, fault in misfits_in_run(shard.path, run, requirements, table))
 
 
 def foreign_file(shard: Shard) -> Damage | None:
     """A file is refused as a whole when most of its records are of another type."""
-    survey = shard.survey
-    if survey.foreign <= max(survey.records, 1):
+    feature_counts = shard.feature_counts
+    if feature_counts.foreign <= max(feature_counts.records, 1):
         return None
     _, first = next(misfits_in_file(shard, []))
     cause = (
-        f"the file holds another proto or plain text: {survey.foreign:,} of {survey.foreign + survey.records:,} "
+        f"the file holds another proto or plain text: {feature_counts.foreign:,} of "
+        f"{feature_counts.foreign + feature_counts.records:,} "
         "records are not a tf.train.Example or SequenceExample; leave it out of `files`"
     )
     return dataclasses.replace(first, cause=cause, lost=None)
@@ -91,10 +99,10 @@ def refuse_unreadable(shards: Sequence[Shard], skip: Skip | None) -> None:
             log.add(fault)
 
 
-def refuse_misfits(shards: Sequence[Shard], needs: Sequence[Need]) -> None:
+def refuse_misfits(shards: Sequence[Shard], requirements: Sequence[Requirement]) -> None:
     """For a dataset that is built, and so can leave out no more records."""
     for shard in shards:
-        for row, fault in misfits_in_file(shard, needs):
+        for row, fault in misfits_in_file(shard, requirements):
             if (kept := shard.keeps(row, 1)) is None or kept[0]:
                 raise DataError(f"{fault} `Skip` covers only the features that the dataset itself reads.")
 
@@ -106,14 +114,40 @@ def log_damage(shards: Sequence[Shard], skip: Skip | None) -> FaultLog:
     return log
 
 
-def exclude_misfits(shards: Sequence[Shard], needs: Sequence[Need], log: FaultLog) -> list[Shard]:
+def exclude_misfits(shards: Sequence[Shard], requirements: Sequence[Requirement], log: FaultLog) -> list[Shard]:
     """A record that `where` has left out need not fit."""
     checked = []
     for shard in shards:
         excluded = set(shard.excluded.tolist())
-        for row, fault in misfits_in_file(shard, needs):
+        for row, fault in misfits_in_file(shard, requirements):
             if row not in excluded and shard.is_chosen(row):
                 log.add(fault)
                 excluded.add(row)
         checked.append(dataclasses.replace(shard, excluded=np.array(sorted(excluded), np.int64)))
     return checked
+
+
+# From a part to its rows that are at fault, each once and with the cause.
+Faults = Callable[[Part], Iterable[tuple[int, str]]]
+
+
+def without_faults(
+    catalog: Catalog, log: FaultLog, keys: Collection[ColumnKey], faults: Faults, shards: Sequence[Shard]
+) -> Sequence[Shard]:
+    checked = []
+    for shard in shards:
+        excluded = shard.excluded.tolist()
+        for part in catalog.parts(shard, keys):
+            records = part.stored.start + np.flatnonzero(part.is_kept)
+            for row, cause in faults(part):
+                log.add(_fault(shard, int(records[row]), cause))
+                excluded.append(int(records[row]))
+        checked.append(dataclasses.replace(shard, excluded=np.array(sorted(excluded), np.int64)))
+    return checked
+
+
+def _fault(shard: Shard, record: int, cause: str) -> Damage:
+    index = shard.indexed
+    first, offset, _ = index.marks[np.searchsorted(index.marks["record"], record, "right") - 1].tolist()
+    offset += int(index.lengths[first:record].sum(dtype=np.int64)) + (record - first) * FRAME_OVERHEAD
+    return Damage(shard.path, int(shard.numbers_in_file(np.array([record]))[0]), offset, cause)

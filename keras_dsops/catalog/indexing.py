@@ -10,10 +10,10 @@ from typing import TypeVar
 
 from keras_dsops import storage, threads
 from keras_dsops.messages import progress, warn
-from keras_dsops.records import bundles, cuts, framing, index_store, naming, user_cache
+from keras_dsops.records import bundles, framing, index_store, naming, user_cache
 from keras_dsops.records.framing import Run
 from keras_dsops.records.index import FileIndex, IndexBuilder, edge_checksums
-from keras_dsops.records.wire import SharedSurveyor
+from keras_dsops.records.wire import SharedFeatureCounter
 from keras_dsops.storage.buffers import Buffers
 from keras_dsops.threads import Helpers
 
@@ -53,7 +53,7 @@ def build_index(files: naming.Files, *, beside: bool = False) -> int:
             index_store.discard(path)
     else:
         for path in found:
-            if (old := index_store.load(path, beside=False)) and old.stamp != storage.stamp(path):
+            if (old := index_store.load(path, beside=False)) and old.file_stat != storage.file_stat(path):
                 index_store.discard(path)
         indexes = [index for index in find_indexes(found, True) if index]
     for index in indexes:
@@ -91,7 +91,7 @@ def find_indexes(files: Sequence[str], build: bool | str) -> list[FileIndex | No
 
     def is_quick() -> bool:
         local = all(map(storage.is_local, missing()))
-        return local and sum(storage.stamp(path).size for path in missing()) <= AUTO_INDEX_BYTES
+        return local and sum(storage.file_stat(path).size for path in missing()) <= AUTO_INDEX_BYTES
 
     indexes.update({path: _if_fresh(index) for path, index in bundles.load(missing()).items()})
     storage.look_up(index_store.location(path, beside=True) for path in missing())
@@ -123,7 +123,7 @@ def _build(files: Sequence[str]) -> dict[str, FileIndex]:
     with _scanning(files, "Indexing") as scan:
 
         def build(path: str, must_finish: bool) -> None:
-            seconds = _PATIENCE_SECONDS + storage.stamp(path).size / _SLOWEST_BYTES_A_SECOND if must_finish else 0
+            seconds = _PATIENCE_SECONDS + storage.file_stat(path).size / _SLOWEST_BYTES_A_SECOND if must_finish else 0
             with index_store.claim(path, seconds) as is_free:
                 if is_free or must_finish:
                     built[path] = fresh_index(path) or keep(scan(path), failures)
@@ -153,16 +153,22 @@ def scan_files(files: Sequence[str], activity: str) -> list[FileIndex]:
 @contextlib.contextmanager
 def _scanning(files: Sequence[str], activity: str) -> Iterator[Callable[[str], FileIndex]]:
     """Yields a function that indexes one of the files. If they are few, other cores help to survey their records."""
-    sizes = dict(zip(files, (stamp.size for stamp in for_each_file(storage.stamp, files)), strict=True))
+    sizes = dict(zip(files, (file_stat.size for file_stat in for_each_file(storage.file_stat, files)), strict=True))
     buffers = Buffers(spares=2 * threads.cores())
     ahead = _SCANNING_AHEAD_BYTES // max(min(len(files), max(scanning_threads(), _REMOTE_THREADS)), 1)
     with progress(activity, sum(sizes.values())) as advance, contextlib.closing(Helpers(len(files))) as helpers:
 
         def scan(path: str) -> FileIndex:
-            builder, surveyor, surveys, faults, left = IndexBuilder(path), SharedSurveyor(), [], 0, sizes[path]
+            builder, feature_counter, countings, faults, left = (
+                IndexBuilder(path),
+                SharedFeatureCounter(),
+                [],
+                0,
+                sizes[path],
+            )
             for item in framing.scan(path, buffers=buffers, edges=builder.edges, ahead=ahead):
                 if isinstance(item, Run):
-                    surveys.append(helpers.submit(surveyor.add, item))
+                    countings.append(helpers.submit(feature_counter.add, item))
                     # Runs are uncompressed bytes, so for a compressed file the bar gets ahead and then waits.
                     advance(step := min(len(item.data), left))
                     left -= step
@@ -172,16 +178,18 @@ def _scanning(files: Sequence[str], activity: str) -> Iterator[Callable[[str], F
                     )
                     break
                 builder.add(item)
-            for survey in surveys:
-                survey.result()
-            return builder.finish(surveyor.survey().to_json())
+            for feature_counts in countings:
+                feature_counts.result()
+            return builder.finish(feature_counter.feature_counts().to_json())
 
         yield scan
 
 
 def _has_outdated_index(path: str) -> bool:
     stored = (index_store.load(path, beside=beside) for beside in (False, True))
-    return any(index and index.contents is None and index.stamp.size == storage.stamp(path).size for index in stored)
+    return any(
+        index and index.contents is None and index.file_stat.size == storage.file_stat(path).size for index in stored
+    )
 
 
 def fresh_index(path: str) -> FileIndex | None:
@@ -189,19 +197,19 @@ def fresh_index(path: str) -> FileIndex | None:
 
 
 def _if_fresh(index: FileIndex | None) -> FileIndex | None:
-    return index if index and index.contents and index.stamp == storage.stamp(index.path) else None
+    return index if index and index.contents and index.file_stat == storage.file_stat(index.path) else None
 
 
 def _if_copied(index: FileIndex | None) -> FileIndex | None:
     """An index that was copied along with its file. Its checksums still guard every read."""
     if not (index and index.contents):
         return None
-    stamp = storage.stamp(index.path)
-    if storage.is_in_store(index.path) and index.stamp.is_replaced_by(stamp):
+    file_stat = storage.file_stat(index.path)
+    if storage.is_in_store(index.path) and index.file_stat.is_replaced_by(file_stat):
         return None
-    if index.stamp.size != stamp.size or index.edges != edge_checksums(index.path, stamp.size):
+    if index.file_stat.size != file_stat.size or index.edges != edge_checksums(index.path, file_stat.size):
         return None
-    index = dataclasses.replace(index, stamp=stamp)
+    index = dataclasses.replace(index, file_stat=file_stat)
     if storage.is_in_store(index.path):  # There, it took three requests to come this far.
         with contextlib.suppress(OSError):
             index_store.save(index, beside=False)
@@ -210,16 +218,16 @@ def _if_copied(index: FileIndex | None) -> FileIndex | None:
 
 def _refuse_cut(files: Sequence[str]) -> None:
     """Streaming would not notice that a file has lost whole records since it was indexed."""
-    for index in scan_files(list(itertools.compress(files, for_each_file(cuts.may_be_cut, files))), "Checking"):
-        if cut := cuts.find_cut(index):
+    for index in scan_files(list(itertools.compress(files, for_each_file(index_store.may_be_cut, files))), "Checking"):
+        if cut := index_store.find_cut(index):
             raise dataclasses.replace(cut, lost=None).error()
         index_store.discard(index.path)
 
 
 def keep(index: FileIndex, failures: list[Exception]) -> FileIndex:
     """Saves a new index, unless an older one shows that the file has been cut short. That stays, as the evidence."""
-    if cut := cuts.find_cut(index):
-        return dataclasses.replace(index, damage=(*cuts.inner_damage(index), cut))
+    if cut := index_store.find_cut(index):
+        return dataclasses.replace(index, damage=(*index_store.inner_damage(index), cut))
     try:
         index_store.save(index, beside=False)
     except OSError as error:

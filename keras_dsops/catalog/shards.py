@@ -16,13 +16,13 @@ from keras_dsops.messages import listing
 from keras_dsops.plan.split import Side
 from keras_dsops.records import framing
 from keras_dsops.records.checksums import FRAME_OVERHEAD
+from keras_dsops.records.feature_counts import FeatureCounts
 from keras_dsops.records.framing import Damage
 from keras_dsops.records.index import FileIndex
-from keras_dsops.records.survey import Survey
 from keras_dsops.records.watch import Watch
-from keras_dsops.records.wire import Surveyor
+from keras_dsops.records.wire import FeatureCounter
 
-EXACT_SURVEY_BYTES = 64 * 2**20
+EXACT_COUNT_BYTES = 64 * 2**20
 # Those of `content_facts` that say which records a dataset has.
 FACTS_OF_RECORDS = ("file_contents", "subset", "validation_split", "chosen_records")
 
@@ -39,7 +39,7 @@ class Shard:
     Attributes:
         path: Absolute.
         size: In bytes, as stored.
-        survey: What its records hold: all of them if `is_surveyed`, else those in the first `surveyed_bytes`.
+        survey: What its records hold: all of them if `is_counted`, else those in the first `counted_bytes`.
         damage: The faults in that same part.
         index: If it has one. If not, `watch` notices when it changes.
         declared_records: How many records outside metadata, such as TFDS's, says that it has.
@@ -52,9 +52,9 @@ class Shard:
 
     path: str
     size: int
-    survey: Survey
-    surveyed_bytes: int
-    is_surveyed: bool
+    feature_counts: FeatureCounts
+    counted_bytes: int
+    is_counted: bool
     damage: tuple[Damage, ...]
     index: FileIndex | None = None
     declared_records: int | None = None
@@ -117,9 +117,9 @@ class Shard:
         """
         if not self.damage or (self.split is None and self.rows is None):
             return False
-        if not self.is_surveyed:
+        if not self.is_counted:
             return True
-        count = self.survey.records + self.survey.foreign
+        count = self.feature_counts.records + self.feature_counts.foreign
         return bool(np.any(self.keeps(0, count) != self.keeps(0, count, lost=0)))
 
     @property
@@ -134,7 +134,7 @@ class Shard:
     @functools.cached_property
     def num_records(self) -> int:
         """Of a shard that is wholly surveyed."""
-        return self.kept_of(self.survey.records + self.survey.foreign)
+        return self.kept_of(self.feature_counts.records + self.feature_counts.foreign)
 
     def kept_of(self, count: int) -> int:
         mask = self.keeps(0, count)
@@ -148,22 +148,24 @@ def open_shards(
     if all(indexes):
         return [_indexed(index) for index in indexes if index]
     if sample_bytes is None:
-        sample_bytes = sample_bytes_for([stamp.size for stamp in indexing.for_each_file(storage.stamp, files)])
+        sample_bytes = sample_bytes_for(
+            [file_stat.size for file_stat in indexing.for_each_file(storage.file_stat, files)]
+        )
     return indexing.for_each_file(lambda path: _sampled(path, sample_bytes), files, indexing.scanning_threads())
 
 
 def sample_bytes_for(sizes: Sequence[int]) -> int:
     """How much of the start of each file to look at."""
-    return 2**62 if sum(sizes) <= EXACT_SURVEY_BYTES else max(EXACT_SURVEY_BYTES // len(sizes), _MIN_SAMPLE_BYTES)
+    return 2**62 if sum(sizes) <= EXACT_COUNT_BYTES else max(EXACT_COUNT_BYTES // len(sizes), _MIN_SAMPLE_BYTES)
 
 
 def _indexed(index: FileIndex) -> Shard:
-    survey, size = Survey.from_json(index.contents), int(index.marks["offset"][-1])
-    return Shard(index.path, index.stamp.size, survey, size, True, index.damage, index)
+    feature_counts, size = FeatureCounts.from_json(index.contents), int(index.marks["offset"][-1])
+    return Shard(index.path, index.file_stat.size, feature_counts, size, True, index.damage, index)
 
 
 def _sampled(path: str, sample_bytes: int) -> Shard:
-    surveyor, damage, size, is_whole = Surveyor(), [], 0, True
+    feature_counter, damage, size, is_whole = FeatureCounter(), [], 0, True
     watch = Watch(path)
     with contextlib.closing(framing.scan(path, min(sample_bytes, framing.RUN_BYTES), watch)) as items:
         for item in items:
@@ -172,12 +174,12 @@ def _sampled(path: str, sample_bytes: int) -> Shard:
             elif size * 2 > sample_bytes:
                 is_whole = False
             else:
-                surveyor.add(item)
+                feature_counter.add(item)
                 size += len(item.data)
             if not is_whole or len(damage) > indexing.MAX_FAULTS_PER_FILE:
                 is_whole = False
                 break
-    return Shard(path, watch.size, surveyor.survey(), size, is_whole, tuple(damage), watch=watch)
+    return Shard(path, watch.size, feature_counter.feature_counts(), size, is_whole, tuple(damage), watch=watch)
 
 
 def first_checksums(shards: Sequence[Shard]) -> dict[str, int]:
@@ -190,8 +192,8 @@ def first_checksums(shards: Sequence[Shard]) -> dict[str, int]:
 
 def record_bytes(shards: Sequence[Shard]) -> int:
     """The mean size of a record."""
-    records = sum(shard.survey.records + shard.survey.foreign for shard in shards)
-    return max(sum(shard.surveyed_bytes for shard in shards) // max(records, 1), FRAME_OVERHEAD)
+    records = sum(shard.feature_counts.records + shard.feature_counts.foreign for shard in shards)
+    return max(sum(shard.counted_bytes for shard in shards) // max(records, 1), FRAME_OVERHEAD)
 
 
 def describe_files(shards: Sequence[Shard]) -> str:

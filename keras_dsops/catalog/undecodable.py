@@ -6,17 +6,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 import numpy as np
 
 from keras_dsops.catalog.columns import Catalog, Part
-from keras_dsops.catalog.exclusion import without_faults
-from keras_dsops.catalog.faults import FaultLog
+from keras_dsops.catalog.faults import FaultLog, without_faults
 from keras_dsops.catalog.shards import Shard, digest
-from keras_dsops.features.base import Feature
 from keras_dsops.messages import progress
 from keras_dsops.records import framing, wire
 from keras_dsops.records.checksums import HEADER_BYTES
-from keras_dsops.records.extraction import ColumnKey, Judge, extract
+from keras_dsops.records.columns import Values
+from keras_dsops.records.extraction import ColumnKey, Judge, extract, refuse_oversized
 from keras_dsops.records.framing import Damage, Run
-from keras_dsops.records.oversized import refuse_oversized
-from keras_dsops.records.values import Values
+from keras_dsops.schema.features.base import Feature
 
 _RULES = 2  # Verdicts are stored, so this goes up whenever a value may get another.
 
@@ -60,8 +58,10 @@ def undecodable_in(
         if containing in (frames := run.data.tobytes()):
             table = wire.tabulate(run)
             refuse_oversized(path, run, table, [(key.name, key.is_list) for key in judges])
-            survey = table.survey
-            for row, cause in _first_causes(extract(key, frames, run.lengths, survey, judges[key]) for key in judges):
+            feature_counts = table.feature_counts
+            for row, cause in _first_causes(
+                extract(key, frames, run.lengths, feature_counts, judges[key]) for key in judges
+            ):
                 offset = run.offset + int(run.starts[row]) - HEADER_BYTES
                 yield Damage(path, run.first + run.lost + row, offset, cause)
         advance(len(frames))

@@ -6,17 +6,17 @@ from typing import Any
 
 from keras_dsops import storage
 from keras_dsops.catalog import faults, indexing, shards
-from keras_dsops.catalog.evidence import gather_evidence
+from keras_dsops.catalog.inference import prepare_inference
 from keras_dsops.catalog.undecodable import judges_of, undecodable_in
-from keras_dsops.features.headers import image_format
-from keras_dsops.features.image import Image
-from keras_dsops.features.needs import needs_of_any_reader
-from keras_dsops.kernels.layouts import BYTES
 from keras_dsops.messages import progress
-from keras_dsops.records import cuts, naming
+from keras_dsops.records import index_store, naming
 from keras_dsops.records.extraction import ColumnKey, Judge
 from keras_dsops.records.framing import Damage
-from keras_dsops.schema.inference import Evidence
+from keras_dsops.records.kernels.layouts import BYTES
+from keras_dsops.schema.features.headers import image_format
+from keras_dsops.schema.features.image import Image
+from keras_dsops.schema.inference import SchemaInference
+from keras_dsops.schema.requirements import requirements_of_any_reader
 from keras_dsops.schema.schema import features_of
 
 _VALUES_LOOKED_AT = 16
@@ -50,38 +50,38 @@ def verify(files: naming.Files, *, decode: bool | Mapping[str, Any] = False) -> 
         non_examples = (
             [foreign]
             if foreign
-            else [fault for _, fault in faults.misfits_in_file(shard, needs_of_any_reader(shard.survey))]
+            else [fault for _, fault in faults.misfits_in_file(shard, requirements_of_any_reader(shard.feature_counts))]
         )
-        damage = (*cuts.inner_damage(index), cut) if (cut := cuts.find_cut(index)) else index.damage
+        damage = (*index_store.inner_damage(index), cut) if (cut := index_store.find_cut(index)) else index.damage
         found += sorted([*damage, *non_examples, *values], key=lambda fault: fault.offset)
     return found
 
 
 def _undecodable(opened: Sequence[shards.Shard], decode: bool | Mapping[str, Any]) -> list[list[Damage]]:
-    evidence = gather_evidence(opened)
+    inference = prepare_inference(opened)
     if isinstance(decode, Mapping):
-        judges = _judges(evidence.settled(decode), decode)
+        judges = _judges(inference.settled(decode), decode)
     else:  # Of a context feature and a feature list that share a name, each is looked at without the other.
-        clashes, judges = evidence.survey.clashes, {}
+        clashes, judges = inference.feature_counts.clashes, {}
         for is_list in (False, True) if clashes else (False,):
-            side = evidence.without({(name, is_list) for name in clashes})
+            side = inference.without({(name, is_list) for name in clashes})
             judges |= _judges(side, _encoded_features(side))
     if not judges:
         return [[]] * len(opened)
-    with progress("Decoding", sum(shard.surveyed_bytes for shard in opened)) as advance:
+    with progress("Decoding", sum(shard.counted_bytes for shard in opened)) as advance:
         paths = [shard.path for shard in opened]
         return indexing.for_each_file(lambda path: list(undecodable_in(path, judges, advance)), paths)
 
 
-def _judges(evidence: Evidence, given: Mapping[str, Any]) -> dict[ColumnKey, Judge]:
-    return judges_of(features_of(evidence.choose(given, given)))
+def _judges(inference: SchemaInference, given: Mapping[str, Any]) -> dict[ColumnKey, Judge]:
+    return judges_of(features_of(inference.choose(given, given)))
 
 
-def _encoded_features(evidence: Evidence) -> dict[str, Any]:
+def _encoded_features(inference: SchemaInference) -> dict[str, Any]:
     """An image may have any size and depth."""
-    specs = {feature.name: feature.spec for feature in features_of(evidence.stored) if feature.decoder}
-    for name in evidence.survey.names:
-        if name not in specs and evidence.survey.main_usage(name)[0] == BYTES:
-            values = itertools.islice(evidence.stored_bytes(name), _VALUES_LOOKED_AT)
+    specs = {feature.name: feature.spec for feature in features_of(inference.stored) if feature.decoder}
+    for name in inference.feature_counts.names:
+        if name not in specs and inference.feature_counts.main_usage(name)[0] == BYTES:
+            values = itertools.islice(inference.stored_bytes(name), _VALUES_LOOKED_AT)
             specs |= {name: Image(1, dtype="uint16")} if any(image_format(value) for value, _ in values) else {}
     return specs

@@ -5,8 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_dsops import internals
-from keras_dsops.ops import stages
+from keras_dsops.ops import internals, stages
 from keras_dsops.ops.common import require
 from keras_dsops.ops.interleave import parallel_interleave
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import tensorflow as tf
 from tensorflow.core.framework import dataset_metadata_pb2
 
-from keras_dsops import internals
 from keras_dsops.messages import check_int
+from keras_dsops.ops import internals
 from keras_dsops.ops.common import check_dataset, determinism, variant_of
 from keras_dsops.options import MAX_THREADS
 

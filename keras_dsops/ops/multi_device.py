@@ -8,9 +8,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_dsops import internals
 from keras_dsops.messages import check_int, listing
-from keras_dsops.ops import stages
+from keras_dsops.ops import internals, stages
 from keras_dsops.ops.common import check_dataset, require, variant_of
 from keras_dsops.ops.rows import rows_of
 

@@ -5,9 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_dsops import internals
 from keras_dsops.messages import check_int
-from keras_dsops.ops import specs
+from keras_dsops.ops import internals, specs
 from keras_dsops.ops.common import check_dataset, determinism, require, variant_of
 from keras_dsops.options import MAX_THREADS
 

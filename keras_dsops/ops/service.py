@@ -5,10 +5,8 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.core.protobuf import data_service_pb2 as protos
 
-from keras_dsops import internals
-from keras_dsops.internals import service_calls
 from keras_dsops.messages import check_choice, check_int, check_seconds, warn
-from keras_dsops.ops import service_probe
+from keras_dsops.ops import internals, service_probe
 from keras_dsops.ops.common import check_dataset, variant_of
 from keras_dsops.ops.python_calls import calls_python
 
@@ -85,7 +83,7 @@ def data_service(
 
     if timeout is not None and protocol == "grpc":
         service_probe.wait_for_workers(address, check_seconds("timeout", timeout))
-        is_taken = dataset_id is not None and service_calls.has_dataset(address, dataset_id)
+        is_taken = dataset_id is not None and service_probe.has_dataset(address, dataset_id)
         if dataset is None and not is_taken:
             raise ValueError(f"The dispatcher at {address!r} has no dataset {dataset_id!r}.")
         if dataset is not None and is_taken:

@@ -1,9 +1,46 @@
-"""Finds a tf.data service, and waits for its workers."""
+"""Finds a tf.data service, and waits for its workers.
+
+MERGED: The gRPC methods of a tf.data service. Unlike TensorFlow's own calls, these have deadlines.
+"""
 
 import re
 import time
+from concurrent.futures import ThreadPoolExecutor
 
-from keras_dsops.internals.service_calls import live_workers
+import grpc
+import tensorflow as tf
+
+_CALL_SECONDS = 2.0
+
+
+def _call(address: str, method: str, request: bytes = b"") -> bytes | None:
+    # A shared connection would remember a failure, and keep reporting it while it backs off.
+    with grpc.insecure_channel(address, [("grpc.use_local_subchannel_pool", 1)]) as channel:
+        try:
+            return channel.unary_unary(f"/tensorflow.data.{method}")(request, timeout=_CALL_SECONDS)
+        except grpc.RpcError:
+            return None
+
+
+def _first_fields(message: bytes) -> list[bytes]:
+    """TensorFlow ships no Python classes for these messages. All that is needed of them is field 1."""
+    return list(tf.train.BytesList.FromString(message).value)
+
+
+def live_workers(address: str) -> set[str] | None:
+    """The registered workers that answer; `None` if the dispatcher does not."""
+    if (reply := _call(address, "DispatcherService/GetWorkers")) is None:
+        return None
+    workers = [field.decode() for worker in _first_fields(reply) for field in _first_fields(worker)]
+    with ThreadPoolExecutor(32) as pool:
+        replies = pool.map(lambda worker: _call(worker, "WorkerService/GetWorkerTasks"), workers)
+        return {worker for worker, reply in zip(workers, replies, strict=True) if reply is not None}
+
+
+def has_dataset(address: str, dataset_id: str) -> bool:
+    request = tf.train.BytesList(value=[dataset_id.encode()]).SerializeToString()
+    return _call(address, "DispatcherService/GetDataServiceMetadata", request) is not None
+
 
 _PAUSE_SECONDS = 0.2
 _ADDRESS = re.compile(r"((?P<protocol>[a-z][a-z0-9+]*)://)?(?P<address>[^/\s]+:(?P<port>\d{1,5}))/?")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_dsops import internals
+from keras_dsops.ops import internals
 from keras_dsops.ops.common import determinism, variant_of
 from keras_dsops.ops.python_calls import call_python, is_exiting
 from keras_dsops.storage.buffers import watched_integer

@@ -14,10 +14,8 @@ from typing import Any
 import numpy as np
 
 from keras_dsops.plan import hashing
-from keras_dsops.plan.arranging import NO_ARRANGEMENT, Arranger
-from keras_dsops.plan.blocks import Blocks, ranges_of, starts_of
-from keras_dsops.plan.tour import MAX_LANES
-from keras_dsops.plan.window import Share, Window
+from keras_dsops.plan.blocks import MAX_LANES, Blocks, ranges_of, starts_of
+from keras_dsops.plan.window import NO_ARRANGEMENT, Arranger, Share, Window
 
 # Lanes keep each worker to its own blocks, but a batch is as wide as its widest lane. They may add this much.
 _COST_OF_LANES = 1.015

@@ -16,11 +16,9 @@ import numpy as np
 
 from keras_dsops import threads
 from keras_dsops.plan import hashing
-from keras_dsops.plan.arranging import Arranger
-from keras_dsops.plan.blocks import OPEN_FILES, Blocks, visiting_times
+from keras_dsops.plan.blocks import OPEN_FILES, BlockOrder, Blocks, Renumber, visiting_times
 from keras_dsops.plan.sampling import Sample
-from keras_dsops.plan.tour import Renumber, Tour
-from keras_dsops.plan.window import Batching, Epoch, Share, Window
+from keras_dsops.plan.window import Arranger, BatchSpec, Epoch, Share, Window
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -28,7 +26,7 @@ class EpochPlan:
     """`open_files` is how many compressed files are read side by side."""
 
     blocks: Blocks
-    batching: Batching
+    batch_spec: BatchSpec
     window_bytes: int
     open_files: int = OPEN_FILES
     sample: Sample | None = None
@@ -42,28 +40,28 @@ class EpochPlan:
 
     @property
     def steps(self) -> int:
-        return self.batching.steps_for(self.rows)
+        return self.batch_spec.steps_for(self.rows)
 
-    def tour(self, epoch: Epoch) -> Tour:
-        blocks, shuffle = self.blocks, self.batching.shuffle
+    def block_order(self, epoch: Epoch) -> BlockOrder:
+        blocks, shuffle = self.blocks, self.batch_spec.shuffle
         if self.sample:
-            return self.sample.tour(blocks, epoch, self.window_bytes, self.open_files if shuffle else None)
+            return self.sample.block_order(blocks, epoch, self.window_bytes, self.open_files if shuffle else None)
         ids = np.arange(len(blocks.file))
         if shuffle:
             ids = np.argsort(visiting_times(blocks, epoch.seed, self.open_files), kind="stable")
-        return Tour(ids, blocks.records[ids], blocks.size[ids])
+        return BlockOrder(ids, blocks.records[ids], blocks.size[ids])
 
     def windows(self, epoch: Epoch, first_step: int) -> Iterator[Window]:
-        tour, batch_size = self.tour(epoch), self.batching.batch_size
-        cuts = tour.cuts(self.window_bytes, batch_size) // batch_size * batch_size
+        block_order, batch_size = self.block_order(epoch), self.batch_spec.batch_size
+        cuts = block_order.cuts(self.window_bytes, batch_size) // batch_size * batch_size
         bounds = sorted({0, *cuts.tolist(), self.rows})
-        lanes = tour.lane_count(len(bounds) - 1, batch_size)
+        lanes = block_order.lane_count(len(bounds) - 1, batch_size)
         for number, (begin, end) in enumerate(itertools.pairwise(bounds)):
-            step, steps = begin // batch_size, self.batching.steps_for(end - begin)
+            step, steps = begin // batch_size, self.batch_spec.steps_for(end - begin)
             if not steps or step + steps <= first_step:
                 continue
-            seed = hashing.derive(epoch.seed, "window", number) if self.batching.shuffle else None
-            blocks, records, renumber = tour.stretch(begin, end, seed)
+            seed = hashing.derive(epoch.seed, "window", number) if self.batch_spec.shuffle else None
+            blocks, records, renumber = block_order.stretch(begin, end, seed)
             if seed is None:
                 order = renumber(np.arange(end - begin))
             else:

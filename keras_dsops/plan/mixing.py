@@ -15,12 +15,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_dsops.plan import hashing
-from keras_dsops.plan.arranging import Arranger
-from keras_dsops.plan.blocks import ranges_of, starts_of
+from keras_dsops.plan.blocks import Stretch, ranges_of, starts_of
 from keras_dsops.plan.epoch import EpochPlan
-from keras_dsops.plan.quotas import PERIOD, Quotas
-from keras_dsops.plan.tour import Stretch
-from keras_dsops.plan.window import Batching, Epoch, Share, Window
+from keras_dsops.plan.sampling import PERIOD, Quotas
+from keras_dsops.plan.window import Arranger, BatchSpec, Epoch, Share, Window
 
 _PHASES = 16  # Divides the period.
 _PATTERNS_KEPT = 256
@@ -51,9 +49,9 @@ class MixPlan:
     has_full_batches = True
     arranger = None
 
-    def __init__(self, weights: Sequence[float], batching: Batching, steps: int) -> None:
-        self.weights, self.batching, self.steps = np.array(weights) / sum(weights), batching, steps
-        self._sizes = Quotas(self.weights * batching.batch_size).at(np.arange(PERIOD))
+    def __init__(self, weights: Sequence[float], batch_spec: BatchSpec, steps: int) -> None:
+        self.weights, self.batch_spec, self.steps = np.array(weights) / sum(weights), batch_spec, steps
+        self._sizes = Quotas(self.weights * batch_spec.batch_size).at(np.arange(PERIOD))
         self._ends = np.cumsum([np.zeros_like(self._sizes[0]), *self._sizes], 0).T.copy()
         self._pattern = functools.lru_cache(_PATTERNS_KEPT)(_pattern)
 
@@ -132,8 +130,8 @@ class PortionPlan:
     has_full_batches = False
 
     @property
-    def batching(self) -> Batching:
-        return self.passes.batching
+    def batch_spec(self) -> BatchSpec:
+        return self.passes.batch_spec
 
     @property
     def steps(self) -> int:
@@ -176,14 +174,14 @@ class PortionPlan:
         portion_rows = max(round(self.mean_rows), 1)
         for number in itertools.count(first_row // passes.rows):
             epoch = Epoch(hashing.derive(run_seed, number), number, run_seed)
-            tour, origin, last = passes.tour(epoch), number * passes.rows, (number + 1) * passes.rows
-            cuts = origin + np.append(0, tour.cuts(passes.window_bytes, portion_rows))
-            lanes = tour.lane_count(len(cuts), portion_rows)
+            block_order, origin, last = passes.block_order(epoch), number * passes.rows, (number + 1) * passes.rows
+            cuts = origin + np.append(0, block_order.cuts(passes.window_bytes, portion_rows))
+            lanes = block_order.lane_count(len(cuts), portion_rows)
             cuts = self.mix.rows_before(self.source, self.mix.first_step_from(self.source, cuts))
             for begin, end in itertools.pairwise(sorted({origin, *cuts[cuts < last].tolist(), last})):
                 if end > first_row:
-                    seed = hashing.derive(epoch.seed, "window", begin) if self.batching.shuffle else None
-                    stretch = tour.stretch(begin - origin, end - origin, seed)
+                    seed = hashing.derive(epoch.seed, "window", begin) if self.batch_spec.shuffle else None
+                    stretch = block_order.stretch(begin - origin, end - origin, seed)
                     order = np.arange(end - begin) if seed is None else self._shuffled(seed, begin, end, lanes)
                     segment = _Segment(begin, end, stretch, stretch.renumber(order))
                     yield segment if seed is None else self._reordered(segment, mix_seed)

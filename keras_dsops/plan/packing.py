@@ -14,10 +14,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_dsops.plan.arranging import Arrangement, Arranger
 from keras_dsops.plan.blocks import Blocks, ranges_of, starts_of
 from keras_dsops.plan.epoch import EpochPlan
-from keras_dsops.plan.window import Window
+from keras_dsops.plan.window import Arrangement, Arranger, Window
 
 # A group's last row is half empty on average. That is 0.4% of this many.
 _ENOUGH_ROWS = 128
@@ -154,7 +153,7 @@ class Packing(Arranger):
 
 def _fitted(lengths: np.ndarray, width: int) -> tuple[np.ndarray, ...]:
     """Each piece's row and record, and the values that it skips and takes. The longest lists are placed first."""
-    from keras_dsops.kernels import packer
+    from keras_dsops.records.kernels import packer
 
     longest_first, placed, rows = np.argsort(-lengths, kind="stable"), np.empty_like(lengths), np.empty_like(lengths)
     # At most one row is half empty, or else two would have been one.

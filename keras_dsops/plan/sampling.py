@@ -4,6 +4,14 @@ Records of one rate, or one class, are a stratum. Its records stand in a ring, a
 the last one stopped. So the length is fixed, and no record comes again before all others of its stratum have come.
 
 Saved positions rely on these orders, so they never change.
+
+MERGED: Whole numbers, turn after turn, that have given means and a fixed sum.
+
+With means of 22.4 and 9.6, each turn is (22, 10) or (23, 9). A turn is an epoch for `sample`, and a step for `mix`.
+
+Each party gets the whole part of its mean on every turn. For the rest, picture a sheet of `PERIOD` columns, with one
+line for each extra that a turn has to give. The parties fill its cells in reading order, each in proportion to its
+fraction. A turn takes one column, and each party gets an extra for its cell there.
 """
 
 import dataclasses
@@ -14,10 +22,54 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from keras_dsops.plan import hashing
-from keras_dsops.plan.blocks import RECORD_OVERHEAD, Blocks, ranges_of, starts_of, visiting_times
-from keras_dsops.plan.quotas import Quotas
-from keras_dsops.plan.tour import Renumber, Stretch, Tour
+from keras_dsops.plan.blocks import (
+    RECORD_OVERHEAD,
+    BlockOrder,
+    Blocks,
+    Renumber,
+    Stretch,
+    ranges_of,
+    starts_of,
+    visiting_times,
+)
 from keras_dsops.plan.window import Epoch
+
+PERIOD = 2**12
+# Near the golden section of the period, so that neighbouring turns take columns that lie far apart.
+_COLUMNS = np.arange(PERIOD) * 2531 % PERIOD
+
+
+class Quotas:
+    """`total` is what every turn adds up to: the sum of the means, rounded."""
+
+    def __init__(self, means: np.ndarray) -> None:
+        self._whole = np.floor(means).astype(np.int64)
+        fractions = means - self._whole
+        # A party that has only a fraction must get its turn too.
+        extras = max(round(fractions.sum()), int(fractions[self._whole == 0].any()))
+        self._edges = np.append(0, np.rint(np.cumsum(_scaled(fractions, extras)) * PERIOD)).astype(np.int64)
+        self.total = int(self._whole.sum()) + extras
+
+    def at(self, turns: int | np.ndarray) -> np.ndarray:
+        """What each party gets, on the last axis."""
+        columns = _COLUMNS[turns % PERIOD][..., None]
+        return self._whole + np.diff(-((columns - self._edges) // PERIOD))
+
+    def before(self, turn: int) -> np.ndarray:
+        """What each party has got in all earlier turns."""
+        periods, rest = divmod(turn, PERIOD)
+        lines, columns = np.divmod(self._edges, PERIOD)
+        cells = periods * self._edges + lines * rest + np.searchsorted(np.sort(_COLUMNS[:rest]), columns)
+        return self._whole * turn + np.diff(cells)
+
+
+def _scaled(fractions: np.ndarray, total: int) -> np.ndarray:
+    """They add up to `total`, and still lie between 0 and 1."""
+    if total < fractions.sum():
+        return fractions * (total / fractions.sum())
+    room = np.where(fractions > 0, 1 - fractions, 0)
+    return fractions + room * ((total - fractions.sum()) / (room.sum() or 1))
+
 
 MAX_RATE = 100_000
 MAX_STRATA = 2**16
@@ -95,7 +147,7 @@ class Sample:
 
         return counts
 
-    def tour(self, blocks: Blocks, epoch: Epoch, window_bytes: int, open_files: int | None) -> Tour:
+    def block_order(self, blocks: Blocks, epoch: Epoch, window_bytes: int, open_files: int | None) -> BlockOrder:
         """With no `open_files`, the blocks keep their order."""
         counts = self.counts(epoch)
         rows, most = _rows_and_most(blocks, counts)
@@ -115,7 +167,9 @@ class Sample:
             visits = visits[np.argsort(times[visits], kind="stable")]
         ids, strides, firsts = ids[visits], strides[visits], firsts[visits]
         rows = -((firsts - rows[ids]) // strides)
-        return _SampledTour(ids, rows, stored_bytes[ids] + rows * RECORD_OVERHEAD, firsts, strides, blocks, counts)
+        return _SampledBlockOrder(
+            ids, rows, stored_bytes[ids] + rows * RECORD_OVERHEAD, firsts, strides, blocks, counts
+        )
 
     def _times(self, blocks: Blocks, used: np.ndarray, seed: int, open_files: int) -> np.ndarray:
         """Spaces the blocks of each stratum evenly, so that windows are alike even if the files are sorted."""
@@ -129,7 +183,7 @@ class Sample:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _SampledTour(Tour):
+class _SampledBlockOrder(BlockOrder):
     """A block's rows are its records, each as often as `counts` says. A visit takes every `stride`th from `first`."""
 
     firsts: np.ndarray

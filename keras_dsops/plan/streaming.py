@@ -12,7 +12,7 @@ import numpy as np
 
 from keras_dsops.plan import hashing
 from keras_dsops.plan.blocks import OPEN_FILES, RECORD_OVERHEAD, queue_files
-from keras_dsops.plan.window import Batching
+from keras_dsops.plan.window import BatchSpec
 
 
 class FileQueue(NamedTuple):
@@ -28,7 +28,7 @@ class StreamPlan:
 
     file_sizes: np.ndarray
     record_bytes: int
-    batching: Batching
+    batch_spec: BatchSpec
     window_bytes: int
     steps: int | None
 
@@ -37,7 +37,7 @@ class StreamPlan:
 
     def queues(self, epoch_seed: int) -> list[FileQueue]:
         sizes = self.file_sizes
-        queues = queue_files(sizes, OPEN_FILES, epoch_seed) if self.batching.shuffle else [list(range(len(sizes)))]
+        queues = queue_files(sizes, OPEN_FILES, epoch_seed) if self.batch_spec.shuffle else [list(range(len(sizes)))]
         room = min(self.window_bytes * self.record_bytes // (self.record_bytes + RECORD_OVERHEAD), 2**31)
         # A quota follows the size of its queue, so that all queues last through the epoch.
         return [FileQueue(files, int(room * (sizes[files].sum() / max(sizes.sum(), 1))) + 1) for files in queues]
@@ -51,9 +51,9 @@ class StreamPlan:
         """The records that a window delivers, and those that do not fill a batch and are carried to the next."""
         order = (
             hashing.permutation_in_parallel(window_seed, records, hashing.threads_for(records))
-            if self.batching.shuffle
+            if self.batch_spec.shuffle
             else np.arange(records)
         )
-        keeps_short_batch = is_last and self.batching.remainder != "drop"
-        count = records if keeps_short_batch else records - records % self.batching.batch_size
+        keeps_short_batch = is_last and self.batch_spec.remainder != "drop"
+        count = records if keeps_short_batch else records - records % self.batch_spec.batch_size
         return order[:count], order[count:]

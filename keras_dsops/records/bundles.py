@@ -8,9 +8,9 @@ import json
 from collections.abc import Iterable, Sequence
 
 from keras_dsops import storage
-from keras_dsops.json_text import parse_json
 from keras_dsops.records.index import FileIndex
-from keras_dsops.records.sidecars import SIDECAR_DIRECTORY
+from keras_dsops.records.shard_names import SIDECAR_DIRECTORY
+from keras_dsops.storage.text import parse_json
 
 VERSION = 1
 

@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from keras_dsops.json_text import parse_json
 from keras_dsops.records import checksums, user_cache
+from keras_dsops.records.columns import Strings, Values
 from keras_dsops.records.extraction import ColumnKey
 from keras_dsops.records.index import FileIndex
-from keras_dsops.records.values import Strings, Values
+from keras_dsops.storage.text import parse_json
 
 VERSION = 2
 

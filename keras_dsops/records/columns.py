@@ -1,20 +1,82 @@
-"""Reads chosen features of checked records straight into arrays."""
+"""Reads chosen features of checked records straight into arrays.
 
+MERGED: One feature of some records, as it is stored: flat values, and how many each record has.
+"""
+
+import dataclasses
+import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_dsops.kernels import layouts
 from keras_dsops.messages import DataError
-from keras_dsops.records.names import NameTable
-from keras_dsops.records.wire import Records
+from keras_dsops.records.kernels import layouts
+from keras_dsops.records.wire import NameTable, Records
 from keras_dsops.storage.buffers import ALIGNMENT, Buffers, aligned_bytes
+
+
+class Strings(NamedTuple):
+    """Distinct strings, end to end. If they are all UTF-8 (`is_text`), they are shown as `str`."""
+
+    data: np.ndarray
+    ends: np.ndarray
+    is_text: bool
+
+    def as_bytes(self) -> list[bytes]:
+        data = self.data.tobytes()
+        return [data[begin:end] for begin, end in itertools.pairwise([0, *self.ends.tolist()])]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Values:
+    """`items` are numbers, or positions in `strings`. A record that lacks the feature has a count of 0."""
+
+    counts: np.ndarray
+    items: np.ndarray
+    strings: Strings | None = None
+
+    def only(self, is_kept: np.ndarray) -> "Values":
+        has_one_each = len(self.items) == len(self.counts) and self.counts.all()
+        kept_items = is_kept if has_one_each else np.repeat(is_kept, self.counts)[: len(self.items)]
+        return Values(self.counts[is_kept], self.items[kept_items], self.strings)
+
+    def as_bytes(self) -> np.ndarray:
+        return np.array(self.strings.as_bytes() if self.strings else [], object).take(self.items)
+
+    def rows(self, shape: Sequence[int], default: Sequence[Any] | None) -> np.ndarray:
+        """An array of `[records, *shape]`. With no `default`, a missing value is 0 or an empty string."""
+        items, size = self._shown(), math.prod(shape)
+        if len(items) == len(self.counts) * size:
+            return items.reshape(len(self.counts), *shape)
+        rows = np.zeros((len(self.counts), size), items.dtype)
+        if self.strings:
+            fill = default or [b""]
+            rows[:] = [each.decode(errors="replace") for each in fill] if self.strings.is_text else fill
+        elif default:
+            rows[:] = default
+        rows[self.counts > 0] = items.reshape(-1, size)
+        return rows.reshape(len(rows), *shape)
+
+    def lists(self, step_shape: Sequence[int] = ()) -> np.ndarray:
+        """An array of arrays, each of `[steps, *step_shape]`."""
+        steps = self._shown().reshape(-1, *step_shape)
+        bounds = itertools.pairwise([0, *(np.cumsum(self.counts, dtype=np.int64) // math.prod(step_shape)).tolist()])
+        return np.fromiter((steps[begin:end] for begin, end in bounds), object, len(self.counts))
+
+    def _shown(self) -> np.ndarray:
+        if not self.strings:
+            return self.items.copy()  # The caller may write to it.
+        if not self.strings.is_text:
+            return self.as_bytes()
+        return np.array([each.decode() for each in self.strings.as_bytes()], np.dtypes.StringDType()).take(self.items)
+
 
 _SPARE_CHUNKS = 8
 
 
-class Wanted(NamedTuple):
+class ColumnSpec(NamedTuple):
     """Context features of one kind, each of `size` numbers; or with no `size`, one feature of any number of values.
 
     `defaults` has the values for each name that a record may lack.
@@ -36,7 +98,7 @@ class Lists(NamedTuple):
 class ColumnReader:
     """It may be used by several threads at once."""
 
-    def __init__(self, wanted: Sequence[Wanted]) -> None:
+    def __init__(self, wanted: Sequence[ColumnSpec]) -> None:
         features = [(name, each) for each in wanted for name in each.names]
         self._wanted, self._table = wanted, NameTable([name for name, _ in features])
         self._buffers = Buffers(_SPARE_CHUNKS)
@@ -59,7 +121,7 @@ class ColumnReader:
 
         All values are aligned, so TensorFlow takes them as they are.
         """
-        from keras_dsops.kernels import parser
+        from keras_dsops.records.kernels import parser
 
         sizes = self._record_bytes * len(records.starts)
         # An odd number of cache lines each, so that the columns do not all compete for the same few places there.
@@ -91,7 +153,7 @@ def _dtype(kind: int) -> np.dtype:
 
 
 def _read_lists(data: np.ndarray, kind: int, noted: np.ndarray) -> Lists:
-    from keras_dsops.kernels import parser
+    from keras_dsops.records.kernels import parser
 
     splits = np.append(0, np.cumsum(noted[:, 2]))
     items = int(splits[-1]) * (2 if kind == layouts.BYTES else 1)

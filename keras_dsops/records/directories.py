@@ -1,14 +1,109 @@
-"""The shards of a directory. Whoever names one means all that is in it, as one whole set."""
+"""The shards of a directory. Whoever names one means all that is in it, as one whole set.
+
+MERGED: Tells the splits of a data set apart, by the names of their directories and files.
+"""
 
 import collections
 import os
+import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from keras_dsops import storage
 from keras_dsops.messages import DataError
-from keras_dsops.records import journals, shard_names, splits
-from keras_dsops.records.sidecars import is_hidden_directory, is_sidecar, starts_with_record
+from keras_dsops.records import journals, shard_names
+from keras_dsops.records.journals import UNFINISHED_SUFFIX
+from keras_dsops.records.shard_names import is_hidden_directory, is_sidecar, set_name, set_path, starts_with_record
+
+_TRAINING, _VALIDATION = "train|training|trainval", "val|valid|validation|dev|eval|evaluation"
+_TEST = "test|testing|holdout"
+_HELD_OUT = f"{_VALIDATION}|{_TEST}"
+_WORDS = f"{_TRAINING}|{_HELD_OUT}|unsupervised"
+_SPLIT_IN_NAME = re.compile(rf"(?:^|[-_.])({_WORDS})\d*(?=$|[-_.])", re.IGNORECASE)
+_MOST_LEVELS = 4
+
+
+def is_split_name(name: str) -> bool:
+    return bool(re.fullmatch(rf"(split-|seg_)?({_WORDS})(_?set|\d*)", name, re.IGNORECASE))
+
+
+def is_training_split(name: str) -> bool:
+    return _has_word(name, _TRAINING)
+
+
+def is_held_out(name: str) -> bool:
+    return _has_word(name, _HELD_OUT)
+
+
+def _has_word(name: str, words: str) -> bool:
+    own = re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
+    return any(re.fullmatch(f"({words})(set|data)?", word, re.IGNORECASE) for word in own)
+
+
+def is_from_tfds(directory: str) -> bool:
+    try:
+        return storage.is_file(storage.join(directory, "dataset_info.json"))
+    except PermissionError:  # A store says this of a missing object, to those who may not list.
+        return False
+
+
+def describe_pooling(directory: str, files: Sequence[str]) -> str | None:
+    """Says so if the names of these files below the directory are those of different splits."""
+    examples: dict[object, str] = {}
+    paths = {set_path(path): "/".join(storage.names_below(directory, path)) for path in reversed(files)}
+    is_tfds = len(paths) > 1 and is_from_tfds(directory)  # There, a split may have any name.
+    for own, name in reversed(paths.items()):
+        if any(kinds := tuple(_has_word(name, words) for words in (_TRAINING, _VALIDATION, _TEST))) or is_tfds:
+            examples.setdefault(own if is_tfds else kinds, name)
+    names = sorted(examples.values())
+    return f"{directory!r} holds several splits, such as {names[0]!r} and {names[-1]!r}." if len(names) > 1 else None
+
+
+def splits_in(directory: str, level: int = 0) -> dict[str, tuple[str | list[str], list[str]]]:
+    """For each split: what names it in a call, and its files. The name of a directory's only set of files is ""."""
+    paths = [storage.join(directory, name) for name in storage.names_in(directory)]
+    storage.look_up(paths)
+    inner = dict.fromkeys(filter(storage.is_directory, paths))
+    found = _by_name(directory, [path for path in paths if path not in inner and not is_sidecar(path)])
+    for path in inner if level < _MOST_LEVELS else ():
+        if is_hidden_directory(own := storage.name_of(path)) or own.endswith(UNFINISHED_SUFFIX):
+            continue
+        below = splits_in(path, level + 1)
+        is_partition = "=" in own and not (is_training_split(own) or is_held_out(own))
+        if is_partition and list(below) == [""] and found.get("", [directory])[0] == directory:
+            found[""] = directory, [*found.get("", ("", []))[1], *below.pop("")[1]]
+        for name, split in below.items():
+            found[f"{own}/{name}" if name or own in found else own] = split
+    if len(found) > 1 and found.get("", [None])[0] == directory:
+        found[""] = glob_for(directory, found[""][1]), found[""][1]
+    return found
+
+
+def glob_for(directory: str, files: Sequence[str]) -> str | list[str]:
+    """What names these files of a directory, if the directory itself does not."""
+    is_flat = all(len(storage.names_below(directory, path)) == 1 for path in files)
+    return storage.join(directory, "*") if is_flat else list(files)
+
+
+def _by_name(directory: str, files: list[str]) -> dict[str, tuple[str | list[str], list[str]]]:
+    is_tfds = is_from_tfds(directory)
+    groups: dict[str, list[str]] = {}
+    for path in files:
+        name = set_name(storage.name_of(path))
+        words = _SPLIT_IN_NAME.findall(name)
+        groups.setdefault(name.partition("-")[2] if is_tfds else words[-1] if words else "", []).append(path)
+    if len(groups) < 2:
+        return {"": (directory, files)} if files else {}
+    return {name: (_shortest_name(own, files), own) for name, own in groups.items()}
+
+
+def _shortest_name(own: list[str], every: list[str]) -> str | list[str]:
+    start = set_path(own[0])
+    is_exact = own == [path for path in every if path.startswith(start)] and not re.search(
+        r"[*?[]", storage.name_of(start)
+    )
+    return own[0] if len(own) == 1 else f"{start}*" if is_exact else own
+
 
 _FILES_PROBED = 3  # For each suffix in a directory.
 _MOST_DIRECTORIES_SEARCHED = 200
@@ -71,7 +166,7 @@ def check_one_set(directory: str, shards: Sequence[str], others: Sequence[str], 
             f"{directory!r} has shards of its own, and {unread}. To read all, pass {below!r}. To read only its own, "
             f"pass a list or a glob, such as {beside!r}."
         )
-    if not may_pool_splits and (pooled := splits.describe_pooling(directory, shards)):
+    if not may_pool_splits and (pooled := describe_pooling(directory, shards)):
         raise DataError(
             f"{pooled} Name the files of one; `keras-dsops inspect` on the directory prints a call for each. To read "
             f"them as one set, pass a list or a glob, such as {beside if is_flat else below!r}."

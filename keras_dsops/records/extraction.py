@@ -1,17 +1,23 @@
-"""Takes single features out of records that need not fit any schema."""
+"""Takes single features out of records that need not fit any schema.
 
-from collections.abc import Callable
+MERGED: Refuses to look into a record whose values would take many times its size in memory. A dataset still reads it.
+"""
+
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from keras_dsops.kernels import layouts
+from keras_dsops.messages import DataError
 from keras_dsops.records import framing, wire
-from keras_dsops.records.columns import ColumnReader, Lists, Wanted
-from keras_dsops.records.survey import Survey
+from keras_dsops.records.columns import ColumnReader, ColumnSpec, Lists, Strings, Values
+from keras_dsops.records.feature_counts import FeatureCounts
+from keras_dsops.records.framing import Run
+from keras_dsops.records.kernels import layouts
+from keras_dsops.records.kernels.layouts import BYTES
 from keras_dsops.records.tensor_protos import declared_by
-from keras_dsops.records.values import Strings, Values
+from keras_dsops.records.wire import Key, Table
 
 _DTYPES = {layouts.BYTES: tf.string, layouts.FLOAT: tf.float32, layouts.INT64: tf.int64}
 
@@ -38,13 +44,15 @@ class _Records(NamedTuple):
     lengths: np.ndarray
 
 
-def extract(key: ColumnKey, frames: bytes, lengths: np.ndarray, survey: Survey, judge: Judge | None = None) -> Values:
-    """`survey` is of their file. A record that has another kind under the name, or is foreign, counts as lacking it."""
+def extract(
+    key: ColumnKey, frames: bytes, lengths: np.ndarray, feature_counts: FeatureCounts, judge: Judge | None = None
+) -> Values:
+    """A record that has another kind under the name, or is foreign, counts as lacking it."""
     records = _Records(np.frombuffer(frames, np.uint8), framing.payload_starts(lengths), lengths.astype(np.int64))
     counts, readable = np.zeros(len(lengths), np.int64), np.arange(len(lengths))
-    kinds = survey.features.get((key.name, key.is_list), {}).keys()
+    kinds = feature_counts.features.get((key.name, key.is_list), {}).keys()
     kind = key.kind if key.measure == "count" else layouts.BYTES
-    if kind is None or key.is_list or survey.foreign or not kinds <= {kind, layouts.UNSET}:
+    if kind is None or key.is_list or feature_counts.foreign or not kinds <= {kind, layouts.UNSET}:
         table = wire.tabulate(records)
         rows = np.flatnonzero(table.column == table.columns.get((key.name, key.is_list), -1))
         if kind is None:
@@ -69,7 +77,7 @@ def extract(key: ColumnKey, frames: bytes, lengths: np.ndarray, survey: Survey, 
 
 
 def _of_context(name: str, kind: int, records: _Records, frames: bytes) -> tuple[np.ndarray, np.ndarray | list[bytes]]:
-    [lists] = ColumnReader([Wanted([name], kind)]).read(records)
+    [lists] = ColumnReader([ColumnSpec([name], kind)]).read(records)
     values, splits = Lists(*lists)
     return np.diff(splits), [frames[begin:end] for begin, end in values.tolist()] if kind == layouts.BYTES else values
 
@@ -104,3 +112,35 @@ def _with_strings(counts: np.ndarray, strings: list[bytes]) -> Values:
 
 def _narrowed(numbers: np.ndarray) -> np.ndarray:
     return numbers.astype(np.min_scalar_type(numbers.max(initial=0)))
+
+
+MAX_BYTES = 2**28
+MAX_NUMBERS = 2**25
+MAX_STRINGS = 2**20  # Each is a Python object, and so is each step of a feature list.
+
+
+class OversizedError(DataError):
+    def __init__(self, path: str, record: int, count: int, what: str, limit: int, advice: str = "") -> None:
+        super().__init__(
+            f"{path!r}, record {record} has {count:,} {what}, and the limit for looking into a record is {limit:,}. "
+            + (advice or "`parsed_tfrecords` can still read it. Split it into smaller records to see its values.")
+        )
+
+
+def refuse_oversized(path: str, run: Run, table: Table, only: Collection[Key] | None = None) -> None:
+    """With `only`, it counts just the strings and steps of those features."""
+    if run.lengths.max() <= MAX_STRINGS:  # Each value takes at least a byte.
+        return
+    is_list = np.isin(table.column, [column for (_, is_list), column in table.columns.items() if is_list])
+    strings, numbers = table.total * (table.kind == BYTES), table.total * (table.kind != BYTES)
+    is_counted = only is None or np.isin(table.column, [table.columns.get(key, -1) for key in only])
+
+    def of_each_record(counts: np.ndarray) -> np.ndarray:
+        return np.bincount(table.record, counts * is_counted, len(run.lengths))
+
+    limits = {"strings or steps": (of_each_record(np.maximum(strings, table.length * is_list)), MAX_STRINGS)}
+    if only is None:
+        limits |= {"numbers": (of_each_record(numbers), MAX_NUMBERS), "bytes": (run.lengths, MAX_BYTES)}
+    for what, (counts, limit) in limits.items():
+        if (most := int(counts.max())) > limit:
+            raise OversizedError(path, run.first + run.lost + int(counts.argmax()), most, what, limit)

@@ -116,7 +116,7 @@ def scan(
 
 def _sound_frames(data: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarray]:
     """The starts and lengths of the payloads in the whole, sound frames that start up to `limit` bytes into `data`."""
-    from keras_dsops.kernels import scanner
+    from keras_dsops.records.kernels import scanner
 
     starts, lengths = np.empty((2, min(len(data), limit) // FRAME_OVERHEAD + 1), np.int64)
     count = scanner.find_frames(data, limit, starts, lengths)

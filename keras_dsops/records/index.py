@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from keras_dsops import storage
-from keras_dsops.json_text import parse_json
 from keras_dsops.records import checksums, framing
 from keras_dsops.records.framing import Damage, Run
 from keras_dsops.storage import EDGE_BYTES
+from keras_dsops.storage.text import parse_json
 
 VERSION = 2
 _FIRST_VERSION = 1  # It differs only in its survey, which merged some names and misjudged some records.
@@ -23,7 +23,7 @@ MARK = np.dtype([("record", "<i8"), ("offset", "<i8"), ("crc", "<u4")])
 @dataclasses.dataclass(frozen=True, eq=False)
 class FileIndex:
     path: str
-    stamp: storage.Stamp
+    file_stat: storage.FileStat
     edges: tuple[int, int]
     compression: str
     lengths: np.ndarray
@@ -35,7 +35,7 @@ class FileIndex:
     def to_bytes(self) -> bytes:
         header = {
             "version": VERSION,
-            "stamp": self.stamp,
+            "stamp": self.file_stat,
             "edges": self.edges,
             "compression": self.compression,
             "marks": len(self.marks),
@@ -58,7 +58,7 @@ class FileIndex:
         marks = np.frombuffer(arrays, MARK, header["marks"])
         return cls(
             path,
-            storage.Stamp(*header["stamp"]),
+            storage.FileStat(*header["stamp"]),
             tuple(header["edges"]),
             header["compression"],
             np.frombuffer(arrays, header["length_type"], offset=marks.nbytes),
@@ -87,9 +87,9 @@ class IndexBuilder:
     order of an epoch, so where they go never changes.
     """
 
-    def __init__(self, path: str, stamp: storage.Stamp | None = None) -> None:
-        self._path, self._stamp, self.edges = path, stamp or storage.stamp(path), storage.Edges()
-        self._spacing = min(max(self._stamp.size // 256, 512), 2**18)
+    def __init__(self, path: str, file_stat: storage.FileStat | None = None) -> None:
+        self._path, self._file_stat, self.edges = path, file_stat or storage.file_stat(path), storage.Edges()
+        self._spacing = min(max(self._file_stat.size // 256, 512), 2**18)
         self._marks = [(0, 0, 0)]
         self._end = self._marks[0]  # What a mark after the last record would be.
         self._run_offset = 0
@@ -148,16 +148,16 @@ class IndexBuilder:
 
     def finish(self, contents: Any) -> FileIndex:
         self._end_run()
-        if (edges := self.edges).size == self._stamp.size:
+        if (edges := self.edges).size == self._file_stat.size:
             crcs, compression = (
                 (checksums.crc(edges.head), checksums.crc(edges.tail)),
                 framing.compression_of(edges.head),
             )
         else:
-            crcs, compression = edge_checksums(self._path, self._stamp.size), framing.detect_compression(self._path)
+            crcs, compression = edge_checksums(self._path, self._file_stat.size), framing.detect_compression(self._path)
         return FileIndex(
             self._path,
-            self._stamp,
+            self._file_stat,
             crcs,
             compression,
             np.concatenate(self._lengths),

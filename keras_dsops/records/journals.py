@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from keras_dsops import storage
-from keras_dsops.json_text import parse_json
-from keras_dsops.records.sidecars import SIDECAR_DIRECTORY
+from keras_dsops.records.shard_names import SIDECAR_DIRECTORY
+from keras_dsops.storage.text import parse_json
 
 VERSION = 1
 UNFINISHED_SUFFIX = ".unfinished-write"

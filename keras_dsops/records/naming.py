@@ -13,8 +13,15 @@ import tensorflow as tf
 from keras_dsops import storage
 from keras_dsops.messages import listing, suggest, warn
 from keras_dsops.records import directories, journals
-from keras_dsops.records.shard_names import RECORD_SUFFIX, SHARD, describe_gaps, set_name
-from keras_dsops.records.sidecars import is_hidden_directory, is_sidecar, starts_with_record
+from keras_dsops.records.shard_names import (
+    RECORD_SUFFIX,
+    SHARD,
+    describe_gaps,
+    is_hidden_directory,
+    is_sidecar,
+    set_name,
+    starts_with_record,
+)
 
 Files = storage.Path | Iterable[storage.Path]
 

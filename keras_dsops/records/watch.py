@@ -25,8 +25,8 @@ class Watch:
 
     def __init__(self, path: str) -> None:
         self.path = path
-        self.stamp = storage.stamp(path)
-        self.size = self.stamp.size
+        self.file_stat = storage.file_stat(path)
+        self.size = self.file_stat.size
         self._end_crc = self._read_end_crc()
         self._seen_bytes, self._seen_crc = 0, 0
         self._lock = threading.Lock()  # The training and validation parts share a watch.
@@ -36,7 +36,7 @@ class Watch:
         with contextlib.ExitStack() as stack:
             # First, so that a store sends the bytes and the stamp at the same time.
             file = stack.enter_context(contextlib.closing(_WatchedFile(self, ahead)))
-            self.check_stamp()
+            self.check_stat()
             stack.pop_all()
         return file
 
@@ -44,19 +44,19 @@ class Watch:
     def has_seen_all(self) -> bool:
         return self._seen_bytes == self.size
 
-    def check_stamp(self) -> None:
+    def check_stat(self) -> None:
         with self._lock:
             try:
-                stamp = storage.stamp(self.path)
+                file_stat = storage.file_stat(self.path)
             except FileNotFoundError:
                 raise self.changed("it is gone") from None
-            if stamp == self.stamp:
+            if file_stat == self.file_stat:
                 return
-            if stamp.size != self.size:
-                raise self.changed(f"it had {self.size:,} bytes, and now has {stamp.size:,}")
+            if file_stat.size != self.size:
+                raise self.changed(f"it had {self.size:,} bytes, and now has {file_stat.size:,}")
             if self._read_end_crc() != self._end_crc or self._read_seen_crc() != self._seen_crc:
                 raise self.changed("it has other contents")
-            self.stamp = stamp
+            self.file_stat = file_stat
 
     def note(self, offset: int, crc_before: int, data: np.ndarray) -> int:
         """Takes in bytes read at `offset`, where the running checksum was `crc_before`. Returns it for their end."""
@@ -85,7 +85,7 @@ class _WatchedFile:
     def __init__(self, watch: Watch, ahead: int) -> None:
         self._watch = watch
         self._file = storage.open_stream(watch.path, "", ahead, watch.size)
-        self._needs_last_stamp = not (watch.has_seen_all and storage.is_in_store(watch.path))
+        self._needs_last_stat = not (watch.has_seen_all and storage.is_in_store(watch.path))
         self._offset, self._crc = 0, 0
 
     def read(self, size: int) -> bytes:
@@ -99,9 +99,9 @@ class _WatchedFile:
             raise self._watch.changed("it is gone") from None
         is_at_end = len(data) < len(room)
         # A stamp costs a remote file a request. So there it waits for the end, if no checksum covers that.
-        if storage.is_local(self._watch.path) or (is_at_end and self._needs_last_stamp):
-            self._needs_last_stamp = False
-            self._watch.check_stamp()
+        if storage.is_local(self._watch.path) or (is_at_end and self._needs_last_stat):
+            self._needs_last_stat = False
+            self._watch.check_stat()
         # A stamp can lag behind, as on a network file system, so the bytes themselves are checked too.
         self._crc = self._watch.note(self._offset, self._crc, data)
         self._offset += len(data)

@@ -1,15 +1,48 @@
-"""Lists the features of serialized Examples and SequenceExamples, fast enough to check every record."""
+"""Lists the features of serialized Examples and SequenceExamples, fast enough to check every record.
+
+MERGED: The names of features, in the arrays in which kernels look them up.
+"""
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
 
-from keras_dsops.kernels import layouts
-from keras_dsops.records.names import Key, NameTable
-from keras_dsops.records.survey import Survey, Usage, check_feature_count
+from keras_dsops.records.feature_counts import FeatureCounts, Usage, check_feature_count
+from keras_dsops.records.kernels import layouts
+
+Key = tuple[str, bool]  # A name, and whether it is that of a feature list.
+
+
+class NameTable:
+    """Name `i` of `known` is column `i + 1`. The arrays are described in `kernels/layouts.py`."""
+
+    def __init__(self, known: Sequence[str] = ()) -> None:
+        encoded = [name.encode() for name in known]
+        sizes = np.array([len(name) for name in encoded], np.int64)
+        self.names = np.zeros(len(known) + 1, layouts.NAME)
+        self.names["code"] = np.append(-1, sizes * 2)
+        self.names["start"][1:] = np.cumsum(sizes) - sizes
+        self.spellings = np.frombuffer(b"".join(encoded), np.uint8)
+        self.make_room(len(known) + 1, max(2 * len(self.names), 256), len(self.spellings) + 4096)
+
+    def make_room(self, used: int, columns: int, spelling_bytes: int) -> None:
+        from keras_dsops.records.kernels import grammar
+
+        self.names = np.append(self.names, np.zeros(columns - len(self.names), layouts.NAME))
+        self.spellings = np.pad(self.spellings, (0, spelling_bytes - len(self.spellings)))
+        self.slots = np.zeros(2 << columns.bit_length(), np.int64)
+        grammar.fill_slots(self.names, self.spellings, self.slots, used)
+
+    def key(self, column: int) -> tuple[Key, bool]:
+        """Also whether the name is text. If not, no spec can ask for it."""
+        start, _, code, *_ = self.names[column].item()
+        spelling = self.spellings[start : start + code // 2].tobytes()
+        name = spelling.decode(errors="backslashreplace")
+        return (name, bool(code % 2)), name.encode() == spelling
+
 
 KIND_NAMES = ("unset", "bytes", "float32", "int64", "malformed")
 
@@ -39,7 +72,7 @@ class Table:
         total: The most values that a parser makes of it. If a record has its name twice, that counts both.
     """
 
-    survey: Survey
+    feature_counts: FeatureCounts
     verdicts: np.ndarray
     columns: dict[Key, int]
     record: np.ndarray
@@ -52,12 +85,17 @@ class Table:
 
 
 def tabulate(records: Records) -> Table:
-    surveyor = Surveyor()
-    verdicts, rows = surveyor.add(records, keeps_rows=True)
-    return Table(surveyor.survey(), verdicts, surveyor.columns(), *(rows[field] for field in layouts.ROW.names or ()))
+    feature_counter = FeatureCounter()
+    verdicts, rows = feature_counter.add(records, keeps_rows=True)
+    return Table(
+        feature_counter.feature_counts(),
+        verdicts,
+        feature_counter.columns(),
+        *(rows[field] for field in layouts.ROW.names or ()),
+    )
 
 
-class Surveyor:
+class FeatureCounter:
     """Adds up a survey in arrays, since one of Python objects would cost more than a run's records do."""
 
     def __init__(self) -> None:
@@ -69,11 +107,11 @@ class Surveyor:
 
     def add(self, records: Records, keeps_rows: bool = False) -> tuple[np.ndarray, np.ndarray]:
         """Returns their verdicts, and their rows if it keeps those."""
-        from keras_dsops.kernels import scanner
+        from keras_dsops.records.kernels import scanner
 
         table, verdicts = self._table, np.empty(len(records.starts), np.uint8)
         progress = np.array([0, 0, self._columns, self._spelled])
-        while not scanner.survey_records(
+        while not scanner.count_features(
             *(records.data, records.starts, records.lengths, verdicts),
             *(table.names, table.spellings, table.slots, self._usage.ravel(), self._rows, keeps_rows, progress),
         ):
@@ -111,40 +149,40 @@ class Surveyor:
         keys = map(self._table.key, range(1, self._columns))
         return {key: column for column, (key, is_text) in enumerate(keys, 1) if is_text}
 
-    def survey(self) -> Survey:
+    def feature_counts(self) -> FeatureCounts:
         sound, foreign, broken_lists = self._verdict_counts.tolist()
-        survey = Survey(sound + broken_lists, foreign, broken_lists=broken_lists)
+        feature_counts = FeatureCounts(sound + broken_lists, foreign, broken_lists=broken_lists)
         used = np.nonzero(self._usage["records"][: self._columns])
         for column, kind, usage in zip(used[0].tolist(), used[1].tolist(), self._usage[used].tolist(), strict=True):
             key, is_text = self._table.key(column)
-            kinds = survey.features.setdefault(key, {})
+            kinds = feature_counts.features.setdefault(key, {})
             kinds[kind if is_text else layouts.UNSET] = Usage(*usage) if is_text else Usage(usage[0])
-        return survey
+        return feature_counts
 
 
 def _no_usage(columns: int) -> np.ndarray:
     return np.full((columns, layouts.KIND_COUNT), np.array(tuple(Usage()), layouts.USAGE))
 
 
-class SharedSurveyor:
-    """For several threads, each of which borrows a `Surveyor` of its own."""
+class SharedFeatureCounter:
+    """For several threads, each of which borrows a `FeatureCounter` of its own."""
 
     def __init__(self) -> None:
-        self._idle: list[Surveyor] = []
+        self._idle: list[FeatureCounter] = []
 
     @contextlib.contextmanager
-    def borrow(self) -> Iterator[Surveyor]:
+    def borrow(self) -> Iterator[FeatureCounter]:
         try:
-            surveyor = self._idle.pop()
+            feature_counter = self._idle.pop()
         except IndexError:
-            surveyor = Surveyor()
-        yield surveyor
-        self._idle.append(surveyor)
+            feature_counter = FeatureCounter()
+        yield feature_counter
+        self._idle.append(feature_counter)
 
     def add(self, records: Records) -> None:
-        with self.borrow() as surveyor:
-            surveyor.add(records)
+        with self.borrow() as feature_counter:
+            feature_counter.add(records)
 
-    def survey(self) -> Survey:
+    def feature_counts(self) -> FeatureCounts:
         """Once all are back."""
-        return Survey.total(surveyor.survey() for surveyor in self._idle)
+        return FeatureCounts.total(feature_counter.feature_counts() for feature_counter in self._idle)

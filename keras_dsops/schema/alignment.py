@@ -1,8 +1,8 @@
 """Warns of pictures that would be moved apart, or decoded in every epoch, without the user knowing."""
 
-from keras_dsops.features.mask import Mask
-from keras_dsops.features.picture import Picture
 from keras_dsops.messages import listing, warn
+from keras_dsops.schema.features.mask import Mask
+from keras_dsops.schema.features.picture import Picture
 from keras_dsops.schema.schema import Schema, features_of
 
 

@@ -1,8 +1,8 @@
 """What a schema that was inferred from a sample takes for granted about the other records."""
 
 from keras_dsops.messages import DataError, listing, warn
-from keras_dsops.records.names import Key
-from keras_dsops.records.survey import Survey, list_title
+from keras_dsops.records.feature_counts import FeatureCounts, list_title
+from keras_dsops.records.wire import Key
 
 
 class Assumptions:
@@ -17,18 +17,20 @@ class Assumptions:
     def __init__(self, always_present: set[str], known: set[Key], inferred: set[str] | None) -> None:
         self._always_present, self._known, self._inferred = always_present, known, inferred
 
-    def check(self, survey: Survey, path: str) -> None:
-        new = sorted(survey.keys_with_values - self._known)
+    def check(self, feature_counts: FeatureCounts, path: str) -> None:
+        new = sorted(feature_counts.keys_with_values - self._known)
         if unread := [key for key in new if self._inferred is None or key[0] in self._inferred]:
             names = [list_title(name) if is_list else name for name, is_list in unread]
             raise DataError(
                 f"{path!r} has values of {listing(names)}, which would not be read, since the features were inferred "
                 "from a sample that has none. Pass `index=True` to infer them from all records, or pass `features`."
             )
-        survey = survey.without({(name, True) for name in survey.clashes})  # Only a context feature gets a zero.
-        if missing := {name for name in self._always_present.copy() if survey.missing(name)}:
+        feature_counts = feature_counts.without(
+            {(name, True) for name in feature_counts.clashes}
+        )  # Only a context feature gets a zero.
+        if missing := {name for name in self._always_present.copy() if feature_counts.missing(name)}:
             self._always_present -= missing
             warn(
                 f"{listing(sorted(missing))} missing from some records of {path!r} "
-                f"({max(map(survey.missing, missing)):,} so far), and filled with 0, 0.0 or b''."
+                f"({max(map(feature_counts.missing, missing)):,} so far), and filled with 0, 0.0 or b''."
             )

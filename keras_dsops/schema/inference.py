@@ -6,17 +6,17 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_dsops.features.base import Feature
-from keras_dsops.features.boxes import Boxes
-from keras_dsops.features.class_label import ClassLabel
-from keras_dsops.features.derived import SUFFIXES, Derived
-from keras_dsops.features.kinds import feature_of
-from keras_dsops.features.needs import DTYPES
-from keras_dsops.features.tensor import LIST_ENCODING_OF, LIST_ENCODINGS, Tensor
-from keras_dsops.kernels.layouts import UNSET
 from keras_dsops.messages import DataError, close_matches, listing, suggest, warn
-from keras_dsops.records.survey import Survey
+from keras_dsops.records.feature_counts import FeatureCounts
+from keras_dsops.records.kernels.layouts import UNSET
+from keras_dsops.schema.features.base import Feature
+from keras_dsops.schema.features.boxes import Boxes
+from keras_dsops.schema.features.class_label import ClassLabel
+from keras_dsops.schema.features.derived import SUFFIXES, Derived
+from keras_dsops.schema.features.kinds import feature_of
+from keras_dsops.schema.features.tensor import LIST_ENCODING_OF, LIST_ENCODINGS, Tensor
 from keras_dsops.schema.origins import Origin, origin_of, with_origin
+from keras_dsops.schema.requirements import DTYPES
 from keras_dsops.schema.schema import Schema, normalise, requiring
 from keras_dsops.schema.targets import is_plain_zero, is_required
 
@@ -24,7 +24,7 @@ _FILL = {tf.int64: 0, tf.float32: 0.0, tf.string: b""}
 
 
 @dataclasses.dataclass(frozen=True)
-class Evidence:
+class SchemaInference:
     """What is known of the data.
 
     Attributes:
@@ -37,7 +37,7 @@ class Evidence:
         has_one_record_a_batch: Whether records need not have one shape.
     """
 
-    survey: Survey
+    feature_counts: FeatureCounts
     is_exact: bool
     stored: Schema
     is_described: bool
@@ -46,7 +46,7 @@ class Evidence:
     has_one_record_a_batch: bool = False
 
     def stored_bytes(self, name: str) -> Iterator[tuple[bytes, str]]:
-        return self.first_strings(name, self.survey.is_list(name))
+        return self.first_strings(name, self.feature_counts.is_list(name))
 
     def first_bytes(self, name: str) -> tuple[bytes, str]:
         if found := next(self.stored_bytes(name), None):
@@ -57,18 +57,18 @@ class Evidence:
         """The features that can be inferred. Warns of the others."""
         if self.is_described:
             return list(self.stored)
-        names = self.survey.names
-        known = [name for name in names if name in self.stored or self.survey.main_usage(name)[0] != UNSET]
+        names = self.feature_counts.names
+        known = [name for name in names if name in self.stored or self.feature_counts.main_usage(name)[0] != UNSET]
         if untyped := sorted(set(names) - set(known)):
             warn(f"No record gives a value for {listing(untyped)}, so there is no dtype to infer. Left out.")
         return known
 
-    def settled(self, given: Mapping[str, Any]) -> "Evidence":
+    def settled(self, given: Mapping[str, Any]) -> "SchemaInference":
         """Where a context feature and a feature list share a name, it forgets the one that `given` does not mean.
 
         A `Schema` says which of its features are lists. In a dict, a spec of fixed size can mean only the context.
         """
-        if not (clashes := set(self.survey.clashes)):
+        if not (clashes := set(self.feature_counts.clashes)):
             return self
         unmeant = set[tuple[str, bool]]()
         for name, spec in given.items():
@@ -79,8 +79,8 @@ class Evidence:
             raise ValueError(f"`features` reads the key {twice[0]!r} in two ways. Keep one of them.")
         return self.without(unmeant)
 
-    def without(self, keys: Collection[tuple[str, bool]]) -> "Evidence":
-        return dataclasses.replace(self, survey=self.survey.without(keys))
+    def without(self, keys: Collection[tuple[str, bool]]) -> "SchemaInference":
+        return dataclasses.replace(self, feature_counts=self.feature_counts.without(keys))
 
     def infer(self, name: str, is_target: bool = False) -> Any:
         """A label or weight (`is_target`) gets no default, since a made-up one would be trained on."""
@@ -92,17 +92,17 @@ class Evidence:
     def _spec_for(self, name: str, is_target: bool) -> Any:
         if (stored := self._stored_spec(name, is_target)) is not None:
             return self.complete(name, stored)
-        if not self.survey.has(name):
+        if not self.feature_counts.has(name):
             raise self._unknown(name)
-        kind, usage = self.survey.main_usage(name)
+        kind, usage = self.feature_counts.main_usage(name)
         if kind == UNSET:
             raise DataError(
                 f"Feature {name!r} has no value in any record of {self.where}, so its dtype is unknown. "
                 "Give it a spec in `features`, such as `tf.io.FixedLenFeature([], tf.float32, 0.0)`."
             )
         dtype, shape = DTYPES[kind], [usage.most] if usage.most > 1 else []
-        is_fixed, is_everywhere = usage.fewest == usage.most, not self.survey.missing(name)
-        if self.survey.is_list(name):
+        is_fixed, is_everywhere = usage.fewest == usage.most, not self.feature_counts.missing(name)
+        if self.feature_counts.is_list(name):
             if is_fixed or not usage.filled:
                 return tf.io.FixedLenSequenceFeature(shape, dtype, allow_missing=True)
             return Tensor(dtype, (None, None), LIST_ENCODING_OF[dtype])
@@ -123,7 +123,7 @@ class Evidence:
         if not self._fits(name, stored):
             return None
         # Only inference knows what to do about gaps, and only a `Tensor` says more than inference could.
-        has_gaps = self.survey.has(name) and self.survey.missing(name) > 0
+        has_gaps = self.feature_counts.has(name) and self.feature_counts.missing(name) > 0
         if not isinstance(stored, Tensor):
             is_grid = (
                 not is_target
@@ -131,7 +131,7 @@ class Evidence:
                 and not isinstance(stored, tf.io.FixedLenFeature)
             )
             return None if has_gaps and not is_grid else stored
-        _, usage = self.survey.main_usage(name)
+        _, usage = self.feature_counts.main_usage(name)
         if is_target and has_gaps and stored.encoding in LIST_ENCODINGS and usage.fewest == usage.most:
             stored = dataclasses.replace(
                 stored, shape=[size or usage.most // stored.step_size for size in stored.shape]
@@ -140,23 +140,23 @@ class Evidence:
 
     def _fits(self, name: str, feature: Any) -> bool:
         """A stored spec counts only while most of the data still agrees with it."""
-        kind, usage = self.survey.main_usage(name)
-        need = feature_of(name, feature, name in self.stored.feature_lists).needs()[-1]
-        fits_count = not (need.size and usage.filled) or usage.fewest <= need.size <= usage.most
-        return kind == UNSET or (DTYPES[kind] == need.dtype and fits_count)
+        kind, usage = self.feature_counts.main_usage(name)
+        requirement = feature_of(name, feature, name in self.stored.feature_lists).requirements()[-1]
+        fits_count = not (requirement.size and usage.filled) or usage.fewest <= requirement.size <= usage.most
+        return kind == UNSET or (DTYPES[kind] == requirement.dtype and fits_count)
 
     def _unknown(self, name: str) -> DataError:
         scope = "record" if self.is_exact else "sampled record"
-        hint = suggest(name, self.survey.names or list(self.stored))
-        if self.survey.has(name.rpartition(":")[0]):
+        hint = suggest(name, self.feature_counts.names or list(self.stored))
+        if self.feature_counts.has(name.rpartition(":")[0]):
             hint = f"The names that are derived from a list end in {listing(SUFFIXES)}."
         return DataError(f"Feature {name!r} is in no {scope} of {self.where}. {hint}")
 
     def complete_list(self, name: str, spec: Any) -> Any:
         """The completed spec, or with `None` the inferred one, as a list of any length."""
         found = self.infer(name) if spec is None else self.complete(name, spec)
-        feature = feature_of(name, found, self.survey.is_list(name))
-        if spec is None and feature.list_length is None and not self.survey.missing(name):
+        feature = feature_of(name, found, self.feature_counts.is_list(name))
+        if spec is None and feature.list_length is None and not self.feature_counts.missing(name):
             self._warn_of_single_values(name)
         if (as_list := feature.list_spec()) is None:
             raise DataError(
@@ -166,7 +166,7 @@ class Evidence:
         return found if as_list is found else with_origin(normalise(name, as_list), origin_of(found))
 
     def _warn_of_single_values(self, name: str) -> None:
-        is_bytes = DTYPES.get(self.survey.main_usage(name)[0]) == tf.string
+        is_bytes = DTYPES.get(self.feature_counts.main_usage(name)[0]) == tf.string
         fix = (
             "If it is text, store its tokens as a list. If it holds a tensor's bytes, say which, as in "
             "`Padded(of=Tensor('int16', (None,)))`."
@@ -179,7 +179,7 @@ class Evidence:
         """Its spec, if it is a name such as `"tokens:mask"`. A stored feature of that name wins."""
         if name in given:
             return given[name] if isinstance(given[name], Derived) else None
-        return None if self.survey.has(name) or name in self.stored else Derived.named(name)
+        return None if self.feature_counts.has(name) or name in self.stored else Derived.named(name)
 
     def choose(
         self, given: Mapping[str, Any], names: Iterable[str], targets: Collection[str] = (), lists: Collection[str] = ()
@@ -202,10 +202,14 @@ class Evidence:
                 features[name] = with_origin(self.complete_list(name, given.get(name)), origin_of(spec))
             is_known_list = any(name in getattr(known, "feature_lists", ()) for known in (given, self.stored))
             last_key = feature_of(name, spec).stored_keys[-1]
-            if self.survey.is_list(last_key) or (is_known_list and (name, False) not in self.survey.features):
+            if self.feature_counts.is_list(last_key) or (
+                is_known_list and (name, False) not in self.feature_counts.features
+            ):
                 feature_lists.add(name)
         required = {
-            name for name in {*targets} - {*lists} & {*features} if is_required(name, features[name], self.survey)
+            name
+            for name in {*targets} - {*lists} & {*features}
+            if is_required(name, features[name], self.feature_counts)
         }
         features |= {name: spec for name, spec in derived.items() if spec}
         return requiring(Schema(features, feature_lists=feature_lists), required)
@@ -227,13 +231,13 @@ class Evidence:
     def _check_present(self, feature: Feature, given: Mapping[str, Any], is_target: bool) -> None:
         required = feature.must_be_stored or (is_target and origin_of(feature.spec) is Origin.INFERRED)
         for key in feature.stored_keys:
-            if self.survey.has(key) or key in self.stored:
+            if self.feature_counts.has(key) or key in self.stored:
                 continue
             if required:
                 raise self._unknown(key)
             # A schema describes a whole data set, so a rare feature may be absent from this part.
             if not isinstance(given, Schema):
-                if close_matches(key, set(self.survey.names) - set(given), cutoff=0.8):
+                if close_matches(key, set(self.feature_counts.names) - set(given), cutoff=0.8):
                     raise self._unknown(key)
                 warn(f"{self._unknown(key)} It will be empty, or its default.")
 

@@ -2,18 +2,22 @@
 
 from collections.abc import Sequence
 
-from keras_dsops.features.base import Feature
-from keras_dsops.features.derived import Derived
-from keras_dsops.features.padded import Padded
 from keras_dsops.messages import warn
 from keras_dsops.options import Bucket, Pack, names_of_lists
-from keras_dsops.schema.inference import Evidence
+from keras_dsops.schema.features.base import Feature
+from keras_dsops.schema.features.derived import Derived
+from keras_dsops.schema.features.padded import Padded
+from keras_dsops.schema.inference import SchemaInference
 from keras_dsops.schema.schema import Schema, features_of, required_by
 from keras_dsops.schema.targets import warn_of_zeros
 
 
 def check_targets(
-    schema: Schema, labels: Sequence[str], weights: Sequence[str], batching: Bucket | Pack | None, evidence: Evidence
+    schema: Schema,
+    labels: Sequence[str],
+    weights: Sequence[str],
+    batching: Bucket | Pack | None,
+    inference: SchemaInference,
 ) -> None:
     features, is_packed = {feature.name: feature for feature in features_of(schema)}, isinstance(batching, Pack)
     kinds = {spec.kind for name in weights if isinstance(spec := schema[name], Derived)}
@@ -37,7 +41,12 @@ def check_targets(
         elif not ("mask" in kinds and feature.list_length and not feature.is_dense):
             required = name in required_by(schema)
             warn_of_zeros(
-                name, spec, evidence.survey, is_exact=evidence.is_exact, required=required, where=evidence.where
+                name,
+                spec,
+                inference.feature_counts,
+                is_exact=inference.is_exact,
+                required=required,
+                where=inference.where,
             )
 
 

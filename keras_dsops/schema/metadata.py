@@ -5,8 +5,8 @@ from typing import Any
 import tensorflow as tf
 from google.protobuf import message, text_format
 
-from keras_dsops.features.tensor import LIST_ENCODING_OF, Tensor
 from keras_dsops.messages import listing
+from keras_dsops.schema.features.tensor import LIST_ENCODING_OF, Tensor
 from keras_dsops.schema.origins import Origin, with_origin
 
 _DTYPES = {"INT": tf.int64, "FLOAT": tf.float32, "BYTES": tf.string}

@@ -9,15 +9,15 @@ from typing import Any
 import tensorflow as tf
 
 from keras_dsops import storage
-from keras_dsops.features.base import Feature, item_of
-from keras_dsops.features.derived import Derived
-from keras_dsops.features.kinds import JSON_TYPES, feature_of
-from keras_dsops.features.needs import Need
-from keras_dsops.features.tensor import Tensor
-from keras_dsops.json_text import parse_json
 from keras_dsops.messages import listing, suggest
 from keras_dsops.schema import metadata, targets
+from keras_dsops.schema.features.base import Feature, item_of
+from keras_dsops.schema.features.derived import Derived
+from keras_dsops.schema.features.kinds import JSON_TYPES, feature_of
+from keras_dsops.schema.features.tensor import Tensor
 from keras_dsops.schema.origins import Origin, origin_of, with_origin
+from keras_dsops.schema.requirements import Requirement
+from keras_dsops.storage.text import parse_json
 from keras_dsops.tables import TextTable
 
 VERSION = 1
@@ -147,10 +147,13 @@ def features_of(schema: Schema) -> list[Feature]:
     return [feature.linked(features) for feature in features.values()]
 
 
-def record_needs(schema: Schema) -> list[Need]:
+def record_requirements(schema: Schema) -> list[Requirement]:
     """What a dataset's records are checked against: more than parsing needs, if a label's default was made up."""
-    needs = (need for feature in features_of(schema) for need in feature.needs())
-    return [dataclasses.replace(need, optional=False) if need.key in schema._required else need for need in needs]
+    requirements = (requirement for feature in features_of(schema) for requirement in feature.requirements())
+    return [
+        dataclasses.replace(requirement, optional=False) if requirement.key in schema._required else requirement
+        for requirement in requirements
+    ]
 
 
 def normalise(name: str, spec: Any) -> Any:

@@ -5,21 +5,21 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_dsops.features.base import Repeated, item_of
-from keras_dsops.features.tensor import LIST_ENCODINGS, Tensor
 from keras_dsops.messages import warn
-from keras_dsops.records.survey import Survey
+from keras_dsops.records.feature_counts import FeatureCounts
+from keras_dsops.schema.features.base import Repeated, item_of
+from keras_dsops.schema.features.tensor import LIST_ENCODINGS, Tensor
 from keras_dsops.schema.origins import Origin, origin_of
 
 
-def is_required(name: str, feature: Any, survey: Survey) -> bool:
+def is_required(name: str, feature: Any, feature_counts: FeatureCounts) -> bool:
     """Whether a record that lacks this target is at fault, whatever the spec would fill in."""
-    if origin_of(feature) is not Origin.INFERRED or survey.is_list(name):
+    if origin_of(feature) is not Origin.INFERRED or feature_counts.is_list(name):
         return False
     if isinstance(feature, Tensor) and feature.encoding not in LIST_ENCODINGS:
         return True
     # Where lengths vary, no values is one more length. Where they do not, it is a gap.
-    _, usage = survey.main_usage(name)
+    _, usage = feature_counts.main_usage(name)
     return not _varies(feature) or usage.fewest == usage.most
 
 
@@ -38,15 +38,17 @@ def is_plain_zero(default: Any) -> bool:
     return default in (0, b"")
 
 
-def warn_of_zeros(name: str, feature: Any, survey: Survey, *, is_exact: bool, required: bool, where: str) -> None:
+def warn_of_zeros(
+    name: str, feature: Any, feature_counts: FeatureCounts, *, is_exact: bool, required: bool, where: str
+) -> None:
     if not may_fill_unasked(feature):
         return
-    _, usage = survey.main_usage(name)
+    _, usage = feature_counts.main_usage(name)
     is_bytes_needed = _varies_within_bytes(feature) and isinstance(feature, Tensor) and feature.default_value is None
-    missing = 0 if required or is_bytes_needed else survey.missing(name)  # Else the error will say so.
-    gaps = f"{name!r} is missing from {missing:,} of {survey.records:,} {'' if is_exact else 'sampled '}records"
+    missing = 0 if required or is_bytes_needed else feature_counts.missing(name)  # Else the error will say so.
+    gaps = f"{name!r} is missing from {missing:,} of {feature_counts.records:,} {'' if is_exact else 'sampled '}records"
     # A survey counts neither the steps of a feature list nor the values inside bytes.
-    is_counted = is_exact and not survey.is_list(name) and not _varies_within_bytes(feature)
+    is_counted = is_exact and not feature_counts.is_list(name) and not _varies_within_bytes(feature)
     may_be_padded = _varies(feature) and (missing or usage.fewest < usage.most or not is_counted)
     if may_be_padded and tf.as_dtype(item_of(feature).dtype).is_integer:
         spec, no_class = _padded_with_no_class(item_of(feature))

@@ -1,7 +1,5 @@
 """Bytes: paths, files, stores and compression."""
 
-from keras_dsops.storage.access import PRIVATE, Access, access_of
-from keras_dsops.storage.copying import is_unfinished_copy
 from keras_dsops.storage.directories import (
     SYSTEM_DIRECTORIES,
     exists,
@@ -16,7 +14,11 @@ from keras_dsops.storage.directories import (
 )
 from keras_dsops.storage.drivers import is_in_store
 from keras_dsops.storage.files import (
+    PRIVATE,
+    Access,
+    access_of,
     check_writable,
+    file_stat,
     fill,
     is_temporary,
     naming_errors,
@@ -24,11 +26,10 @@ from keras_dsops.storage.files import (
     read_file,
     read_into,
     replacing,
-    stamp,
     sync,
     temporary_name,
 )
-from keras_dsops.storage.listings import MANY_OBJECTS, forget, listing_once, look_up
+from keras_dsops.storage.listings import MANY_OBJECTS, FileStat, forget, listing_once, look_up
 from keras_dsops.storage.locks import locked
 from keras_dsops.storage.paths import (
     Path,
@@ -45,9 +46,8 @@ from keras_dsops.storage.paths import (
     scheme_of,
     sibling,
 )
-from keras_dsops.storage.stamps import Stamp
 from keras_dsops.storage.streams import EDGE_BYTES, Edges, InflateError, Inflater, Stream, open_stream, read_document
-from keras_dsops.storage.transfers import Range, Ranges, upload
+from keras_dsops.storage.transfers import Range, Ranges, is_unfinished_copy, upload
 
 __all__ = [
     "EDGE_BYTES",
@@ -56,18 +56,19 @@ __all__ = [
     "SYSTEM_DIRECTORIES",
     "Access",
     "Edges",
+    "FileStat",
     "InflateError",
     "Inflater",
     "Path",
     "Range",
     "Ranges",
-    "Stamp",
     "Stream",
     "absolute",
     "access_of",
     "check_depth",
     "check_writable",
     "exists",
+    "file_stat",
     "fill",
     "for_driver",
     "forget",
@@ -101,7 +102,6 @@ __all__ = [
     "replacing",
     "scheme_of",
     "sibling",
-    "stamp",
     "sync",
     "temporary_name",
     "upload",

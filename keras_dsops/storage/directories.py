@@ -27,7 +27,7 @@ def is_file(path: str) -> bool:
     """Not a directory, a pipe or a device."""
     if not is_in_store(path):
         return os.path.isfile(path)
-    return listings.entry_at(path).stamp is not None and not is_directory(path)
+    return listings.entry_at(path).file_stat is not None and not is_directory(path)
 
 
 def is_directory(path: str) -> bool:
@@ -40,7 +40,7 @@ def is_directory(path: str) -> bool:
         if is_on_web(path):  # Servers that give out files often refuse to show their directories.
             return False
         raise
-    return entry.is_directory and (entry.stamp is None or not entry.stamp.size or path.endswith("/"))
+    return entry.is_directory and (entry.file_stat is None or not entry.file_stat.size or path.endswith("/"))
 
 
 def names_in(directory: str) -> list[str]:
@@ -130,6 +130,6 @@ def remove_tree(directory: str) -> None:
     entries = listings.entries_in(directory)
     for name in (name for name, entry in entries.items() if entry.is_directory):
         remove_tree(join(directory, name))
-    files = [join(directory, name) for name, entry in entries.items() if entry.stamp]
+    files = [join(directory, name) for name, entry in entries.items() if entry.file_stat]
     threads.in_parallel(remove, files, REQUESTS_AT_ONCE, may_abandon=False)
     remove_if_empty(directory)

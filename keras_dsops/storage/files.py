@@ -1,33 +1,76 @@
-"""Reading, writing and replacing files, wherever they are."""
+"""Reading, writing and replacing files, wherever they are.
+
+MERGED: Who may read a local file. What is made from a file, or takes its place, is open to nobody else.
+"""
 
 import contextlib
 import errno
 import functools
 import io
+import operator
 import os
 import re
+import stat
 import tempfile
 import uuid
-from collections.abc import Iterator
-from typing import Any, BinaryIO
+from collections.abc import Iterable, Iterator
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from keras_dsops.storage import listings, transfers
-from keras_dsops.storage.access import Access, access_of, create
 from keras_dsops.storage.directories import make_directories, move, remove
 from keras_dsops.storage.drivers import is_in_store
+from keras_dsops.storage.listings import FileStat
 from keras_dsops.storage.paths import is_in_bucket, is_local, join, parent
-from keras_dsops.storage.stamps import Stamp
+
+
+class Access(NamedTuple):
+    mode: int
+    group: int | None = None
+
+
+PRIVATE = Access(stat.S_IRUSR | stat.S_IWUSR)
+
+
+def access_of(paths: Iterable[str]) -> Access | None:
+    """What all of these files allow. `None` if none is a local file, which leaves it to the umask or the store."""
+    statuses = [os.stat(path) for path in paths if is_local(path) and os.path.isfile(path)]
+    if not statuses:
+        return None
+    mode = functools.reduce(operator.and_, (status.st_mode for status in statuses), 0o666)
+    groups = {status.st_gid for status in statuses}
+    return Access(mode, groups.pop()) if len(groups) == 1 else Access(_without_group(mode))
+
+
+def _without_group(mode: int) -> int:
+    """The group gets only what everybody has."""
+    return mode & ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3
+
+
+def create(path: str, flags: int, access: Access | None) -> int:
+    """An opener for `io.FileIO`. The file is never more open than `access`, even for a moment."""
+    if access is None:
+        return os.open(path, flags, 0o666)
+    descriptor, mode = os.open(path, flags, PRIVATE.mode), access.mode
+    try:
+        if access.group is not None and access.group != os.fstat(descriptor).st_gid:
+            os.chown(path, -1, access.group)
+    except OSError:  # This user is not in that group.
+        mode = _without_group(mode)
+    with contextlib.suppress(OSError):  # Some mounts give every file one mode.
+        os.chmod(path, mode)
+    return descriptor
+
 
 _WHOLE_OBJECT_AHEAD = 2**27
 
 
-def stamp(path: str) -> Stamp:
+def file_stat(path: str) -> FileStat:
     if not is_in_store(path):
         status = os.stat(path)
-        return Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    if (found := listings.entry_at(path).stamp) is None:
+        return FileStat(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    if (found := listings.entry_at(path).file_stat) is None:
         raise FileNotFoundError(errno.ENOENT, "No such object", path)
     return found
 
@@ -93,7 +136,7 @@ def sync(file: BinaryIO, known_as: str) -> None:
 
 def read_file(path: str, offset: int = 0, size: int = -1) -> bytes:
     if is_in_store(path):
-        length = stamp(path).size
+        length = file_stat(path).size
         stop = length if size < 0 else min(offset + size, length)
         with contextlib.closing(transfers.Download(path, offset, stop, _WHOLE_OBJECT_AHEAD)) as download:
             return download.read(max(stop - offset, 0))

@@ -1,20 +1,52 @@
-"""What is in a store. One call of the user's asks about the same objects many times, so it remembers the answers."""
+"""What is in a store. One call of the user's asks about the same objects many times, so it remembers the answers.
+
+MERGED: What tells one state of a file from another.
+"""
 
 import collections
 import contextlib
 import contextvars
 import dataclasses
 import fnmatch
+import hashlib
 import posixpath
 import re
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from keras_dsops import threads
 from keras_dsops.storage import requests
 from keras_dsops.storage.drivers import REQUESTS_AT_ONCE, is_in_store
 from keras_dsops.storage.paths import check_depth, is_on_web, join, parent
-from keras_dsops.storage.stamps import Stamp, stamp_of_object
+
+# What fsspec's drivers call an object's version, best first.
+_VERSION_KEYS = ("generation", "ETag", "etag", "blob_id", "Last-Modified", "mtime")
+
+
+class FileStat(NamedTuple):
+    """Changes whenever the file does.
+
+    A store's times say nothing reliable. There, `modified` is a digest of the object's name, and `changed` one of its
+    ETag or generation.
+    """
+
+    size: int
+    modified: int
+    changed: int
+
+    def is_replaced_by(self, newer: "FileStat") -> bool:
+        """For objects: whether it is another version under the same name, and so not a copy that was made elsewhere."""
+        return self.modified == newer.modified and self != newer
+
+
+def stat_of_object(path: str, details: Mapping[str, Any]) -> FileStat:
+    version = next((str(details[key]).strip('"') for key in _VERSION_KEYS if details.get(key)), "")
+    return FileStat(details["size"], _digest(path.partition("://")[2]), _digest(version))
+
+
+def _digest(text: str) -> int:
+    return int.from_bytes(hashlib.sha256(text.encode(errors="surrogateescape")).digest()[:7])
+
 
 # For fewer objects than this, a request for each is cheaper than listing a directory that may be huge.
 MANY_OBJECTS = 16
@@ -26,7 +58,7 @@ _WILDCARD = re.compile(r"[*?[]")
 class Entry:
     """With neither, there is nothing at the path. A bucket can have an object and a directory of one name."""
 
-    stamp: Stamp | None = None
+    file_stat: FileStat | None = None
     is_directory: bool = False
     is_gzip_encoded: bool = False  # Tools that compress as they upload mark an object so, and keep its name.
 
@@ -103,7 +135,7 @@ def entry_at(path: str) -> Entry:
             raise OSError(f"The server does not tell the size of {path!r}. Download the file, or use another server.")
         entry = Entry(is_directory=True) if is_directory else _object_entry(path, details)
         # Tools mark a directory with an empty object, and the driver then reports only that.
-        if entry.stamp and (not entry.stamp.size or path.endswith("/")) and not is_on_web(path):
+        if entry.file_stat and (not entry.file_stat.size or path.endswith("/")) and not is_on_web(path):
             with contextlib.suppress(PermissionError):
                 entry = dataclasses.replace(entry, is_directory=bool(entries_in(path)))
     if known := _known.get():
@@ -113,7 +145,7 @@ def entry_at(path: str) -> Entry:
 
 def _object_entry(path: str, details: dict[str, Any]) -> Entry:
     encoding = details.get("contentEncoding") or (details.get("content_settings") or {}).get("content_encoding")
-    return Entry(stamp_of_object(path, details), is_gzip_encoded=encoding == "gzip")
+    return Entry(stat_of_object(path, details), is_gzip_encoded=encoding == "gzip")
 
 
 def entries_in(directory: str) -> dict[str, Entry]:

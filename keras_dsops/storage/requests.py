@@ -17,9 +17,8 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from keras_dsops import threads
-from keras_dsops.storage.drivers import REQUESTS_AT_ONCE, driver_for
+from keras_dsops.storage.drivers import REQUESTS_AT_ONCE, BadAnswer, driver_for
 from keras_dsops.storage.paths import SecretUrl, for_driver, is_in_bucket, is_on_web
-from keras_dsops.storage.ranges import BadAnswer
 
 ATTEMPTS = 6
 FIRST_PAUSE_SECONDS = 0.2

@@ -7,7 +7,7 @@ import numpy as np
 
 from keras_dsops.storage import listings
 from keras_dsops.storage.drivers import is_in_store
-from keras_dsops.storage.files import fill, open_file, read_file, read_into, stamp
+from keras_dsops.storage.files import file_stat, fill, open_file, read_file, read_into
 from keras_dsops.storage.transfers import Download
 
 try:
@@ -124,7 +124,7 @@ def open_stream(path: str, compression: str, ahead: int = 0, size: int | None = 
     """
     file: Stream
     if is_in_store(path):
-        file = Download(path, 0, stamp(path).size if size is None else size, max(ahead, _COMPRESSED_READ_BYTES))
+        file = Download(path, 0, file_stat(path).size if size is None else size, max(ahead, _COMPRESSED_READ_BYTES))
     else:
         file = _Reopened(path)
     return Inflater(file) if compression else file

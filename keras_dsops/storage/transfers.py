@@ -1,8 +1,13 @@
-"""Bytes to and from a store."""
+"""Bytes to and from a store.
 
+MERGED: Copies within a store. Azure answers before a copy is done, and the copy fails if its source goes meanwhile.
+"""
+
+import asyncio
 import collections
 import contextlib
 import contextvars
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
@@ -10,9 +15,51 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_dsops import threads
-from keras_dsops.storage import copying, listings, ranges, requests
-from keras_dsops.storage.drivers import provider_of
-from keras_dsops.storage.paths import is_in_bucket, is_on_web
+from keras_dsops.storage import drivers, listings, requests
+from keras_dsops.storage.drivers import BadAnswer, provider_of
+from keras_dsops.storage.paths import for_driver, is_in_bucket, is_on_web
+
+_LONGEST_PAUSE_SECONDS = 2.0
+
+
+async def copy(driver: Any, source_url: str, destination: str) -> None:
+    """Returns once the copy is shown whole. It waits for as long as the store reports progress."""
+    url, size = for_driver(destination), (await driver._info(source_url))["size"]
+    await driver._cp_file(source_url, url)
+    pause, last_state, deadline = requests.FIRST_PAUSE_SECONDS, None, 0.0
+    while True:
+        status, progress = await _status(driver, destination)
+        copied = (await driver._info(url))["size"]
+        if status == "success" and copied == size:
+            return
+        if (progress, copied) != last_state:
+            last_state, deadline = (progress, copied), time.monotonic() + requests.PATIENCE_SECONDS
+        if status not in ("success", "pending") or time.monotonic() > deadline:
+            await driver._rm_file(url)
+            raise BadAnswer(f"the store did not finish copying it to {destination!r}")
+        await asyncio.sleep(pause)
+        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+
+def is_unfinished_copy(path: str) -> bool:
+    """Whether a killed process left a copy there that is pending or has failed. Its source is then still whole."""
+    if provider_of(path) != "azure":
+        return False
+    try:
+        return requests.run(path, lambda driver, _: _status(driver, path))[0] != "success"
+    except FileNotFoundError:
+        return False
+
+
+async def _status(driver: Any, path: str) -> tuple[str, str | None]:
+    """Of the copy that made an object, and how far it has come. Only Azure has any other than "success"."""
+    if provider_of(path) != "azure":
+        return "success", None
+    container, name, _ = driver.split_path(for_driver(path))
+    async with driver.service_client.get_blob_client(container, name) as blob:
+        state = (await blob.get_blob_properties()).copy
+    return state.status or "success", state.progress
+
 
 _USUAL_REQUEST_BYTES = 2**21
 
@@ -25,7 +72,7 @@ def _fetch(path: str, offset: int, size: int) -> Future[bytes]:
     async def request(driver: Any, url: str) -> bytes:
         failure: Exception
         try:
-            data = await ranges.read(driver, provider_of(path), url, range(offset, offset + size))
+            data = await drivers.read(driver, provider_of(path), url, range(offset, offset + size))
         except Exception as error:
             # Each driver has its own error for a range past the end.
             is_past_end = any(sign in str(error).lower() for sign in ("satisfiable", "invalidrange"))
@@ -136,7 +183,7 @@ def make_directories(path: str) -> None:
 
 def move(source: str, destination: str) -> None:
     """The store copies it, and the source is removed once the copy is whole."""
-    _change(source, lambda driver, url: copying.copy(driver, url, destination))
+    _change(source, lambda driver, url: copy(driver, url, destination))
     remove(source)
 
 

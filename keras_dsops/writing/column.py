@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_dsops.features.tensor import LIST_ENCODINGS, Tensor
-from keras_dsops.kernels.layouts import BYTES, FLOAT, INT64
+from keras_dsops.records.kernels.layouts import BYTES, FLOAT, INT64
+from keras_dsops.schema.features.tensor import LIST_ENCODINGS, Tensor
 from keras_dsops.writing.rounding import Float32Rounding, as_float64
-from keras_dsops.writing.times import in_microseconds
-from keras_dsops.writing.values import as_array
+from keras_dsops.writing.values import as_array, in_microseconds
 
 _INT64, _FLOAT32, _OBJECT = map(np.dtype, (np.int64, np.float32, object))
 _LONGEST_VARINT = 10
@@ -110,7 +109,7 @@ class ColumnEncoder:
 
     def encode_numbers(self, rows: np.ndarray) -> EncodedValues:
         """Many records' values at once. There is at least one number in each that is not missing."""
-        from keras_dsops.kernels import writer
+        from keras_dsops.records.kernels import writer
 
         if rows.ndim == 1 and (is_missing := np.isnat(rows) if rows.dtype.kind in "mM" else np.ma.getmask(rows)).any():
             sizes = np.full(len(rows), -1)

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_dsops.kernels.layouts import UNSET
 from keras_dsops.messages import listing, warn
 from keras_dsops.plan.blocks import starts_of
 from keras_dsops.records import checksums
 from keras_dsops.records.framing import MAX_RECORD_BYTES
+from keras_dsops.records.kernels.layouts import UNSET
 from keras_dsops.schema.schema import Schema
 from keras_dsops.writing.column import ColumnEncoder, EncodedValues
 from keras_dsops.writing.frames import BYTES_AT_A_TIME, Frames, in_frames
@@ -44,7 +44,7 @@ class Encoder:
                 raise ValueError(f"Feature {name!r}: {error}") from None
 
     def _encode_table(self, table: Table) -> Iterator[Frames]:
-        from keras_dsops.kernels import writer
+        from keras_dsops.records.kernels import writer
 
         names = sorted(table.columns)
         keys = [name.encode() for name in names]

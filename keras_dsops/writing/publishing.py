@@ -8,23 +8,93 @@ Writers of one set of shards take turns, under a lock. The work is done in `<tar
 4. The journal is removed, which makes the change final, and then the rest.
 
 At every moment one set is whole in one directory: the new until the old has moved, and then the old.
+
+MERGED: Which existing files a write may replace: TFRecord shards of its name, and their schema. Never anything else.
 """
 
 import contextlib
 import dataclasses
+import itertools
 import os
+import re
 from collections.abc import Mapping, Sequence
 
 from keras_dsops import storage
-from keras_dsops.catalog.evidence import schema_path
 from keras_dsops.catalog.indexing import for_each_file, save_beside, scan_files
-from keras_dsops.messages import warn
-from keras_dsops.records import index_store, journals
+from keras_dsops.catalog.inference import schema_path
+from keras_dsops.messages import listing, warn
+from keras_dsops.records import checksums, framing, index_store, journals, naming
 from keras_dsops.records.index import FileIndex, edge_checksums
 from keras_dsops.records.journals import JOURNAL_NAME, UNFINISHED_SUFFIX, Journal
-from keras_dsops.records.shard_names import set_name
+from keras_dsops.records.shard_names import RECORD_SUFFIX, set_name
 from keras_dsops.schema.schema import Schema
-from keras_dsops.writing import ownership
+
+
+def shards_to_replace(target: str, overwrite: bool) -> list[str]:
+    if (old := _existing_shards(target)) and not overwrite:
+        raise FileExistsError(f"Records exist in {listing(old, 1)}. Pass `overwrite=True` to replace them.")
+    return old
+
+
+@storage.listing_once()
+def _existing_shards(target: str) -> list[str]:
+    """A target with a suffix, such as `a.tfrecord`, claims only the shards with that suffix."""
+    stem = RECORD_SUFFIX.sub("", name := storage.name_of(target))
+    shards = naming.numbered_shards(storage.parent(target), stem)
+    named = [storage.sibling(target, shard[0]) for shard in shards if shard[0].endswith(name[len(stem) :])]
+    candidates = [target, *filter(_is_named_as_records, named)]
+    return list(itertools.compress(candidates, for_each_file(_holds_records, candidates)))
+
+
+@storage.listing_once()
+def check_names_are_free(names: Sequence[str], old: Sequence[str]) -> None:
+    storage.look_up(names)
+    for name in sorted(set(names) - set(old)):
+        if is_taken(name):
+            raise FileExistsError(
+                f"{name!r} already exists and is not a TFRecord file that this write may replace. "
+                "Move it away, or write to another name."
+            )
+
+
+def needs_schema_file(schema_file: str, schema: Schema, old: Sequence[str]) -> bool:
+    """False if that file holds this schema already. An error if it cannot be replaced."""
+    if not is_taken(schema_file):
+        return True
+    try:
+        if Schema.load(schema_file) == schema:
+            return False
+    except (ValueError, IsADirectoryError, FileNotFoundError) as error:
+        raise FileExistsError(
+            f"The schema belongs in {schema_file!r}, which already exists and is not a schema that this package can "
+            "read. Move it away, or write to another name."
+        ) from error
+    directory, replaced = storage.parent(schema_file), set(old)
+    for path in (storage.join(directory, name) for name in storage.names_in(directory)):
+        shares_it = path not in replaced and schema_path(path) == schema_file
+        if shares_it and _is_named_as_records(path) and _holds_records(path):
+            raise FileExistsError(f"{path!r} has other features but would share {schema_file!r}. Use another name.")
+    return True
+
+
+def is_taken(path: str) -> bool:
+    """Even by a link that points nowhere."""
+    return os.path.lexists(path) if storage.is_local(path) else storage.exists(path)
+
+
+def _is_named_as_records(path: str) -> bool:
+    """Not so `a-00000-of-00002.tfrecord.bak`, which is somebody's copy."""
+    name = storage.name_of(path)
+    return re.fullmatch(r"(-\d+-of-\d+)?", RECORD_SUFFIX.sub("", name)[len(set_name(name)) :]) is not None
+
+
+def _holds_records(path: str) -> bool:
+    """Whether it starts with a record's header, or is empty, as a shard with no records is."""
+    if not storage.is_file(path):
+        return False
+    head = framing.first_header(path)
+    return head is not None and (checksums.is_header(head) or not head)
+
 
 _NEW, _OLD, _NOTE = ".new", ".old", "keras_dsops_README.txt"
 _NOTE_TEXT = b"""keras_dsops.write_tfrecords is at work here, or was interrupted.
@@ -44,14 +114,14 @@ def publish(target: str, partials: Sequence[str], names: Sequence[str], schema: 
         raise OSError(f"What was written does not read back: {damage[0]}")
     with _lock(target):
         _undo_interrupted(target)
-        old = ownership.shards_to_replace(target, overwrite)  # Another writer may have finished meanwhile.
+        old = shards_to_replace(target, overwrite)  # Another writer may have finished meanwhile.
         _replace(target, old, dict(zip(names, indexes, strict=True)), schema)
 
 
 def _replace(target: str, old: Sequence[str], new: Mapping[str, FileIndex], schema: Schema) -> None:
     """`new` has the index of each partial file, by the name that it is to get."""
-    ownership.check_names_are_free(names := list(new), old)
-    new_schema = schema if ownership.needs_schema_file(schema_path(names[0]), schema, old) else None
+    check_names_are_free(names := list(new), old)
+    new_schema = schema if needs_schema_file(schema_path(names[0]), schema, old) else None
     swap = _Swap(target)
     try:
         swap.gather(new, new_schema, storage.access_of([*old, schema_path(names[0])]))
@@ -137,8 +207,8 @@ class _Swap:
             _remove_index(shard, beside=False)
         for group in (schema_files, names):
             _move_all({self._in(_NEW, path): path for path in group})
-        stamped = zip(new.values(), names, for_each_file(storage.stamp, names), strict=True)
-        save_beside([dataclasses.replace(index, path=name, stamp=stamp) for index, name, stamp in stamped])
+        stamped = zip(new.values(), names, for_each_file(storage.file_stat, names), strict=True)
+        save_beside([dataclasses.replace(index, path=name, file_stat=file_stat) for index, name, file_stat in stamped])
         storage.remove(self._journal)
 
     def undo(self) -> bool:
@@ -149,7 +219,7 @@ class _Swap:
         places = (place for path in {*leaving, *arriving} for place in (path, self._in(_OLD, path)))
         for place in filter(storage.is_unfinished_copy, places):
             storage.remove(place)
-        moved = [path for path in leaving if ownership.is_taken(self._in(_OLD, path))]
+        moved = [path for path in leaving if is_taken(self._in(_OLD, path))]
         unmoved = set(leaving) - set(moved)
         for name, fingerprint in reversed(journal.arriving.items()):
             path = self._path(name)
@@ -206,5 +276,5 @@ def _fingerprint(path: str) -> list[int] | None:
         return list(os.fsencode(os.readlink(path)))  # A relative link points nowhere once it has moved.
     if not storage.exists(path):
         return None
-    size = storage.stamp(path).size
+    size = storage.file_stat(path).size
     return [size, *edge_checksums(path, size)]

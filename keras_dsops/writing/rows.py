@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_dsops.dataset.record_dataset import RecordDataset
 from keras_dsops.messages import listing
-from keras_dsops.writing.indexes import with_indexes
-from keras_dsops.writing.nesting import flat_columns, holds_dicts, unique
+from keras_dsops.tfdata.record_dataset import RecordDataset
+from keras_dsops.writing.nesting import flat_columns, holds_dicts, unique, with_indexes
 from keras_dsops.writing.unbatching import records_of
 
 

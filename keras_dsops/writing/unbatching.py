@@ -6,17 +6,17 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_dsops.batches.roles import Roles, names_in
-from keras_dsops.dataset.access import changes_batches, one_at_a_time, roles_of, traits_of
-from keras_dsops.dataset.record_dataset import RecordDataset
-from keras_dsops.features.boxes import Boxes
-from keras_dsops.features.class_label import ClassLabel
-from keras_dsops.features.derived import Derived
-from keras_dsops.features.kinds import feature_of
-from keras_dsops.features.padded import Padded
-from keras_dsops.features.tensor import Tensor
+from keras_dsops.loader.selectors import Selectors, names_in
+from keras_dsops.schema.features.boxes import Boxes
+from keras_dsops.schema.features.class_label import ClassLabel
+from keras_dsops.schema.features.derived import Derived
+from keras_dsops.schema.features.kinds import feature_of
+from keras_dsops.schema.features.padded import Padded
+from keras_dsops.schema.features.tensor import Tensor
 from keras_dsops.schema.origins import Origin, origin_of
 from keras_dsops.schema.schema import Schema
+from keras_dsops.tfdata.access import changes_batches, one_at_a_time, selectors_of, traits_of
+from keras_dsops.tfdata.record_dataset import RecordDataset
 
 _ADVICE = (
     'Build it with `batch_size=1` and `remainder="keep"`, so that nothing is padded, and write `data.unbatch()`, '
@@ -30,11 +30,11 @@ def records_of(data: RecordDataset) -> Iterator[dict[str, Any]]:
         raise ValueError(f"`data` is a mix, whose datasets may store a feature in different ways. {_ADVICE}")
     if changes_batches(data) or any(isinstance(spec, Boxes) for spec in data.schema.values()):
         raise ValueError(f"`data` has a `transform`, `augment` or `Boxes`, so it cannot be taken apart. {_ADVICE}")
-    names, schema = _names(roles_of(data), data.schema), _unpadded(data.schema)
+    names, schema = _names(selectors_of(data), data.schema), _unpadded(data.schema)
     limits = {name: spec.length for name, spec in data.schema.items() if isinstance(spec, Padded) and spec.truncate}
     # A 0 that stands for a gap would be read from the copy as a real value. Read as a list, a gap is an empty one.
     gaps = {name: spec for name, feature in schema.items() if (spec := _as_list_of_one_or_none(feature))}
-    singles = one_at_a_time(data, Roles(names), Schema({**schema, **gaps}, feature_lists=schema.feature_lists))
+    singles = one_at_a_time(data, Selectors(names), Schema({**schema, **gaps}, feature_lists=schema.feature_lists))
     for key, spec in singles.element_spec.items():
         if None in spec.shape.as_list()[2:] or isinstance(schema[names[key]], tf.io.SparseFeature):
             raise ValueError(f"Feature {key!r} of `data` is sparse, or varies in more than its first size. {_ADVICE}")
@@ -50,7 +50,7 @@ def records_of(data: RecordDataset) -> Iterator[dict[str, Any]]:
 
 def with_classes_of(data: RecordDataset, written: Schema) -> Schema:
     """The copy numbers its classes as `data` does."""
-    specs = {key: _without(Padded, data.schema[name]) for key, name in _names(roles_of(data), data.schema).items()}
+    specs = {key: _without(Padded, data.schema[name]) for key, name in _names(selectors_of(data), data.schema).items()}
     labels = {key: spec for key, spec in specs.items() if isinstance(spec, ClassLabel) and key in written}
     return Schema({**written, **{key: ClassLabel(spec.names, of=written[key]) for key, spec in labels.items()}})
 
@@ -65,10 +65,10 @@ def _unpadded(schema: Schema) -> Schema:
     return Schema(stored, feature_lists=schema.feature_lists)
 
 
-def _names(roles: Roles, schema: Schema) -> dict[str, str]:
+def _names(selectors: Selectors, schema: Schema) -> dict[str, str]:
     """From the name to write to the feature: a dict's key where it stands for one feature, else the feature's name."""
     names, sources = dict[str, str](), list[str]()
-    for selector in (roles.inputs, roles.label, roles.sample_weight):
+    for selector in (selectors.inputs, selectors.label, selectors.sample_weight):
         for key, part in selector.items() if isinstance(selector, Mapping) else [(None, selector)]:
             for feature in names_in(part, "inputs"):
                 if isinstance(schema[feature], Derived):  # The copy can derive it again from its list.

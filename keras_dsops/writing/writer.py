@@ -3,9 +3,9 @@
 from typing import Any
 
 from keras_dsops import storage
-from keras_dsops.dataset.record_dataset import RecordDataset
 from keras_dsops.messages import check_choice
 from keras_dsops.schema.schema import Schema
+from keras_dsops.tfdata.record_dataset import RecordDataset
 from keras_dsops.writing.destination import Destination
 from keras_dsops.writing.encoder import Encoder
 from keras_dsops.writing.rows import records_in

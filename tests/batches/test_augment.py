@@ -15,7 +15,7 @@ from tests.support.augmenting import (
     shades,
 )
 from tests.support.records import example, shards
-from tests.support.shapes import drawing, scene
+from tests.support.shapes import drawing, image_group
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:`shuffle=True` was passed")
 layers = keras.layers
@@ -27,7 +27,7 @@ def test_labels_follow_the_area_that_is_pasted(kind):
 
 
 def test_mosaic_joins_boxes():
-    files, features = shards([8], make=lambda n: drawing(n * 4, (56, 80))), scene(Image(), max_boxes=3)
+    files, features = shards([8], make=lambda n: drawing(n * 4, (56, 80))), image_group(Image(), max_boxes=3)
     dataset = parsed_tfrecords(
         files, features, inputs={name: name for name in ("image", "boxes")}, augment=layers.Mosaic()
     )
@@ -44,7 +44,7 @@ def test_mosaic_joins_boxes():
 def test_a_label_that_is_recoloured_gets_a_warning():
     with pytest.warns(UserWarning, match="`RandomInvert` also changes the values of the label 'twice'"):
         options = {"inputs": "image", "label": "twice", "augment": layers.RandomInvert()}
-        parsed_tfrecords(shards([4], make=drawing), scene(Image(8)), **options)
+        parsed_tfrecords(shards([4], make=drawing), image_group(Image(8)), **options)
 
 
 @pytest.mark.parametrize(
@@ -127,8 +127,16 @@ def test_labels_may_be_encoded_first_and_images_be_raw():
     ("features", "keywords", "message"),
     [
         ({"image": Image(8)}, {"label": "id", "augment": layers.MixUp()}, r"ClassLabel\(one_hot=True\)"),
-        (scene(Image(8)), {"inputs": "image", "label": "mask", "augment": layers.MixUp()}, "a mask cannot follow"),
-        (scene(Image(8)), {"inputs": "image", "label": "boxes", "augment": layers.CutMix()}, "boxes cannot follow"),
+        (
+            image_group(Image(8)),
+            {"inputs": "image", "label": "mask", "augment": layers.MixUp()},
+            "a mask cannot follow",
+        ),
+        (
+            image_group(Image(8)),
+            {"inputs": "image", "label": "boxes", "augment": layers.CutMix()},
+            "boxes cannot follow",
+        ),
         ({"image": Image(8), "twice": Image(8)}, {"augment": layers.RandomFlip()}, "found 'image', 'twice'"),
         (None, {"inputs": "id", "augment": layers.RandomFlip()}, "found none"),
         ({"image": Image(8)}, {"augment": lambda x, y: (x, y)}, "as in `x, y = batch`"),

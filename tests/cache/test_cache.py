@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from keras_dsops import Image, Skip, Split, Tuning, parsed_tfrecords
-from keras_dsops.cache import store
-from keras_dsops.cache.directories import Name
+from keras_dsops.loader import cache
+from keras_dsops.loader.cache import Name
 from keras_dsops.records import checksums
-from keras_dsops.sources import cached
+from keras_dsops.tfdata import cached
 from tests.support.datasets import ids, plain
 from tests.support.processes import finish, start_python
 from tests.support.quick import examples
@@ -79,8 +79,8 @@ def test_transform_runs_each_epoch_and_files_are_not_read_again(tmp_path):
 
 
 def test_a_directory_is_reused_until_stale_or_damaged(tmp_path, monkeypatch):
-    builds, fill = [], store._write
-    monkeypatch.setattr(store, "_write", lambda *arguments: builds.append(1) or fill(*arguments))
+    builds, fill = [], cache._write
+    monkeypatch.setattr(cache, "_write", lambda *arguments: builds.append(1) or fill(*arguments))
 
     def read(feature=None, **keywords):
         features = feature and {"id": feature}
@@ -97,7 +97,7 @@ def test_a_directory_is_reused_until_stale_or_damaged(tmp_path, monkeypatch):
         [array] = (tmp_path / "c").rglob("*.npy")
         array.write_bytes(harm(array.read_bytes()))
         assert read() == ([3, 4], count, 1)
-    monkeypatch.setattr(store, "VERSION", store.VERSION + 1)
+    monkeypatch.setattr(cache, "VERSION", cache.VERSION + 1)
     assert read() == ([3, 4], 5, 1)
     assert read(tf.io.FixedLenFeature([1], tf.int64)) == ([[3], [4]], 6, 1)
 
@@ -106,7 +106,7 @@ ARRAYS = {"int64": np.arange(48, dtype=np.uint8).reshape(6, 8), "column1-offsets
 
 
 def stored(root, contents="0" * 16):
-    return store.on_disk(str(root), Name(*["a" * 16] * 3, contents), ARRAYS.items)
+    return cache.on_disk(str(root), Name(*["a" * 16] * 3, contents), ARRAYS.items)
 
 
 def as_lists(arrays):
@@ -115,7 +115,7 @@ def as_lists(arrays):
 
 @pytest.mark.parametrize("most_bytes_checked", [2**30, 0], ids=["small", "large"])
 def test_sweep_of_every_bit_of_the_headers_and_manifest(tmp_path, monkeypatch, most_bytes_checked):
-    monkeypatch.setattr(store, "MOST_BYTES_CHECKED", most_bytes_checked)
+    monkeypatch.setattr(cache, "MOST_BYTES_CHECKED", most_bytes_checked)
     stored(tmp_path)
     [directory], flips = tmp_path.iterdir(), 0
     for path in directory.iterdir():
@@ -127,10 +127,10 @@ def test_sweep_of_every_bit_of_the_headers_and_manifest(tmp_path, monkeypatch, m
             for position in headers or range(len(sound)):
                 for bit in range(8):
                     os.pwrite(file.fileno(), bytes([sound[position] ^ 1 << bit]), position)
-                    assert store._load(directory) is None, (path.name, position, bit)
+                    assert cache._load(directory) is None, (path.name, position, bit)
                     flips += 1
                 os.pwrite(file.fileno(), sound[position : position + 1], position)
-    assert flips > 8 * 128 * (len(ARRAYS) + 1) and as_lists(store._load(directory)) == as_lists(ARRAYS)
+    assert flips > 8 * 128 * (len(ARRAYS) + 1) and as_lists(cache._load(directory)) == as_lists(ARRAYS)
 
 
 def test_a_header_of_the_other_byte_order_is_rebuilt(tmp_path):
@@ -143,7 +143,7 @@ def test_a_header_of_the_other_byte_order_is_rebuilt(tmp_path):
 
 
 def test_arrays_are_packed_in_pieces(tmp_path, monkeypatch):
-    monkeypatch.setattr(store, "_MOVE_BYTES", 50)
+    monkeypatch.setattr(cache, "_MOVE_BYTES", 50)
     assert as_lists(stored(tmp_path)) == as_lists(ARRAYS)
 
 
@@ -193,7 +193,7 @@ def test_a_killed_build_leaves_nothing_that_is_trusted(tmp_path):
     files = write_shards(tmp_path / "data", [40_000])
     script = """
 import os, sys, keras_dsops
-from keras_dsops.cache import store
+from keras_dsops.loader import cache as store
 append = store._GrowingArray.append
 store._GrowingArray.append = lambda self, rows: os.kill(os.getpid(), 9) if self.shape[0] else append(self, rows)
 keras_dsops.parsed_tfrecords(sys.argv[1], cache=sys.argv[2])
@@ -232,7 +232,7 @@ def test_folds_keep_their_caches_and_only_the_latest_filters_do(tmp_path):
 
 
 def test_a_cache_that_nobody_uses_goes_in_the_end(tmp_path):
-    store.on_disk(str(tmp_path), Name(*["b" * 16] * 4), ARRAYS.items)
+    cache.on_disk(str(tmp_path), Name(*["b" * 16] * 4), ARRAYS.items)
     stored(tmp_path)
     assert len(os.listdir(tmp_path)) == 2
     for path in tmp_path.rglob("*"):

@@ -9,7 +9,8 @@ import pytest
 import tensorflow as tf
 
 from keras_dsops import Image, Tuning, parsed_tfrecords
-from keras_dsops.callbacks import InputMonitor, monitor
+from keras_dsops.callbacks import InputMonitor
+from keras_dsops.training import monitor
 from tests.support.models import Recorder
 from tests.support.records import example, write, write_shards
 from tests.support.samples import encoded, picture

@@ -9,8 +9,8 @@ import tensorflow as tf
 
 import keras_dsops.catalog.shards
 from keras_dsops import Tuning, build_index, parsed_tfrecords, storage
-from keras_dsops.catalog import changes
-from keras_dsops.sources import fingerprints
+from keras_dsops.catalog.blocks import checked_blocks
+from keras_dsops.tfdata import portable
 from tests.support.datasets import ids
 from tests.support.records import write
 
@@ -82,8 +82,8 @@ def test_a_streamed_file_is_watched_beyond_its_sample(tmp_path, small_sample, co
 @pytest.mark.parametrize("change", ["shrunk", "grown", "altered"])
 def test_a_streamed_change_is_noticed_behind_a_stamp_that_lags(tmp_path, monkeypatch, change):
     path = write(tmp_path / "a", rows())
-    dataset, stamp = open_in("streamed", path), storage.stamp(str(path))
-    monkeypatch.setattr(storage, "stamp", lambda _: stamp)
+    dataset, file_stat = open_in("streamed", path), storage.file_stat(str(path))
+    monkeypatch.setattr(storage, "file_stat", lambda _: file_stat)
     CHANGES[change](path)
     with raises_naming(path, "has changed"):
         ids(dataset)
@@ -115,7 +115,7 @@ def test_the_portable_reader_notices_one_altered_record_beyond_the_sample(tmp_pa
 @pytest.fixture
 def as_on_a_worker(monkeypatch):
     """From the call on, only the graph sees what happens to the files, as if this process had a copy of its own."""
-    return lambda: monkeypatch.setattr(fingerprints.Fingerprints, "check_files", lambda self, files: None)
+    return lambda: monkeypatch.setattr(portable.Fingerprints, "check_files", lambda self, files: None)
 
 
 @pytest.mark.parametrize("compression", ["", "GZIP"])
@@ -149,13 +149,13 @@ def test_the_portable_graph_compares_lengths_beyond_the_sample(tmp_path, small_s
 
 def test_the_trainer_reads_only_a_sample_of_files_that_came_with_their_index(tmp_path, small_sample, monkeypatch):
     build_index(write(tmp_path / "data" / "a", rows()), beside=True)
-    copy, sizes, blocks = shutil.copytree(tmp_path / "data", tmp_path / "copy"), [], changes.checked_blocks
+    copy, sizes, blocks = shutil.copytree(tmp_path / "data", tmp_path / "copy"), [], checked_blocks
 
     def measured(*arguments):
         for records, data in blocks(*arguments):
             sizes.append(len(data))
             yield records, data
 
-    monkeypatch.setattr(changes, "checked_blocks", measured)
+    monkeypatch.setattr(blocks, "checked_blocks", measured)
     assert len(ids(open_in("portable", copy))) == RECORDS
     assert 1000 <= sum(sizes) < 3000

@@ -13,7 +13,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from keras_dsops import DataError, Image, Skip, Split, Tensor, Tuning, build_index, parsed_tfrecords, write_tfrecords
-from keras_dsops.catalog import changes
+from keras_dsops.catalog import blocks
 from tests.support import choices
 from tests.support.choices import BY_USER, assert_at_rates, click
 from tests.support.datasets import id_batches, ids
@@ -41,8 +41,8 @@ def sides(files, split, **keywords):
 @pytest.fixture
 def reads(monkeypatch):
     """The files whose records are read for columns."""
-    paths, stock = [], changes.checked_blocks
-    monkeypatch.setattr(changes, "checked_blocks", lambda index, size: paths.append(index.path) or stock(index, size))
+    paths, stock = [], blocks.checked_blocks
+    monkeypatch.setattr(blocks, "checked_blocks", lambda index, size: paths.append(index.path) or stock(index, size))
     return paths
 
 

@@ -20,9 +20,9 @@ import keras_dsops.catalog.shards
 from keras_dsops import DataError, Skip, Tuning, build_index, parsed_tfrecords, verify
 from keras_dsops.catalog import indexing
 from keras_dsops.catalog.shards import open_shards
-from keras_dsops.dataset.factory import request_with_defaults
 from keras_dsops.plan.split import FractionSide
 from keras_dsops.records import checksums, framing
+from keras_dsops.tfdata.factory import request_with_defaults
 from tests.support.datasets import ids, ids_in
 from tests.support.models import Recorder
 from tests.support.modes import every_file_mode, open_in

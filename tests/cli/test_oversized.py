@@ -43,7 +43,7 @@ def test_one_long_step_does_not_make_a_feature_list_too_large(tmp_path, command)
 
 
 def test_the_bytes_of_a_record_are_limited(tmp_path, command, monkeypatch):
-    monkeypatch.setattr("keras_dsops.records.oversized.MAX_BYTES", 2**21)
+    monkeypatch.setattr("keras_dsops.records.extraction.MAX_BYTES", 2**21)
     assert "bytes, and the limit" in command("head", write(tmp_path / "a", [{"v": bytes(2**21)}]), status=1)
 
 

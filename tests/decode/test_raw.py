@@ -3,7 +3,7 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from keras_dsops.decode import raw
+from keras_dsops.loader import raw
 from tests.support.mutation import as_records
 
 

@@ -8,14 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from keras_dsops import Boxes, DataError, Image, Mask, Schema, Skip, export, mix, parsed_tfrecords
-from keras_dsops.features import boxes as box_formats
 from keras_dsops.layers import ParseExample
+from keras_dsops.schema.features import boxes as box_formats
 from tests.support.datasets import first
 from tests.support.paths import CORPUS, FIXTURES, needs_corpus
 from tests.support.quick import examples
 from tests.support.records import example, write
 from tests.support.released_orders import digest_of
-from tests.support.shapes import FILL, assert_aligned, drawing, png, scene
+from tests.support.shapes import FILL, assert_aligned, drawing, image_group, png
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*so the cache keeps it encoded")
 
@@ -36,7 +36,7 @@ def file(tmp_path_factory):
 )
 def test_masks_and_boxes_cover_the_shapes_with_and_without_a_cache(file, size, resize, crop, flips, prescale, seed):
     image = Image(size, resize=resize, random_crop=crop[0], random_aspect=crop[1], random_flip=flips, prescale=prescale)
-    datasets = [parsed_tfrecords(file, scene(image), seed=seed, cache=cache) for cache in (False, True)]
+    datasets = [parsed_tfrecords(file, image_group(image), seed=seed, cache=cache) for cache in (False, True)]
     [uncached], [cached] = (dataset.as_numpy_iterator() for dataset in datasets)
     assert assert_aligned(uncached, datasets[0].class_names, slack=2.5) > 5
     assert (uncached["mask"] == FILL).any() == (resize == "pad")
@@ -116,7 +116,7 @@ def test_a_mask_of_another_size_than_its_image(file):
 @pytest.mark.parametrize("format", box_formats.FORMATS)
 def test_box_formats_are_those_of_keras(file, format):
     def boxes(format):
-        return first(file, scene(Image((40, 60)), format=format, max_boxes=4), inputs="boxes")
+        return first(file, image_group(Image((40, 60)), format=format, max_boxes=4), inputs="boxes")
 
     plain, found = boxes("rel_yxyx"), boxes(format)
     is_real = np.array(plain["labels"]) >= 0
@@ -189,7 +189,11 @@ def test_the_object_detection_api_in_one_call():
         ({"image": Image(8, random_crop=0.5), "mask": Mask(size=8)}, {}, "like='image'"),
         ({"image": Image(8, resize="pad"), "mask": Mask(size=8)}, {"shuffle": False}, "like='image'"),
         ({"image": Image(224, random_crop=0.5)}, {"cache": True}, "prescale=256"),
-        (scene(Image(8)), {"label": "mask", "transform": keras.layers.RandomFlip(), "inputs": "image"}, "as `augment`"),
+        (
+            image_group(Image(8)),
+            {"label": "mask", "transform": keras.layers.RandomFlip(), "inputs": "image"},
+            "as `augment`",
+        ),
         ({"image": Image(8)}, {"label": "id", "transform": keras.layers.MixUp(), "inputs": "image"}, "as `augment`"),
     ],
 )
@@ -219,9 +223,9 @@ def test_wrong_specs(file, make, message):
 
 def test_schemas_layers_mixes_and_export(file, tmp_path):
     image = Image(24, resize="pad", random_crop=0.5, random_flip=True, random_aspect=1.5, prescale=32)
-    roles = {"inputs": "image", "label": {"mask": "mask", "boxes": "boxes"}}
-    train = parsed_tfrecords(file, scene(image), batch_size=4, **roles)
-    whole = parsed_tfrecords(file, scene(image), shuffle=False).schema
+    selectors = {"inputs": "image", "label": {"mask": "mask", "boxes": "boxes"}}
+    train = parsed_tfrecords(file, image_group(image), batch_size=4, **selectors)
+    whole = parsed_tfrecords(file, image_group(image), shuffle=False).schema
     assert Schema.from_json(whole.to_json()) == whole == Schema.load(FIXTURES / "schema-v1-pictures.json")
     assert list(whole.select("boxes")) == ["image", "kinds", "boxes"] and "rel_yxyx boxes" in str(whole)
 

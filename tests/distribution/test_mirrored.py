@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from keras_dsops import distribute, internals, ops, parsed_tfrecords, prepare_model
-from keras_dsops.distribution import replicas
+from keras_dsops import distribute, ops, parsed_tfrecords, prepare_model
+from keras_dsops.ops import internals
+from keras_dsops.training import replicas
 from tests.support.devices import use_logical_cpus
 from tests.support.models import Regressor, Seen, Words, assert_same_outcome, compiled, outcome, words
 from tests.support.records import shards

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 from keras_dsops import ClassLabel, DataError, Schema, Skip, export, mix, parsed_tfrecords, write_tfrecords
-from keras_dsops.catalog.evidence import schema_path
+from keras_dsops.catalog.inference import schema_path
 from keras_dsops.layers import ParseExample
 from tests.support.datasets import first
 from tests.support.records import example, stored_records, write
@@ -102,14 +102,14 @@ def test_mistakes(file, name, make, keywords, message):
 
 
 def test_fit_evaluate_and_export(file, tmp_path):
-    roles = {"inputs": ["x"], "label": "kind", "label_transform": keras.layers.CategoryEncoding(4, "one_hot")}
-    train = parsed_tfrecords(file, {"kind": ClassLabel()}, **roles)
+    selectors = {"inputs": ["x"], "label": "kind", "label_transform": keras.layers.CategoryEncoding(4, "one_hot")}
+    train = parsed_tfrecords(file, {"kind": ClassLabel()}, **selectors)
     model = keras.Sequential([train.keras_inputs(), keras.layers.Dense(len(train.class_names), "softmax")])
     model.compile("adam", "categorical_crossentropy")
     test = write(tmp_path / "b", [{"x": 0.0, "kind": b"pear"}])
-    model.fit(train, validation_data=parsed_tfrecords(test, train.schema, **roles), verbose=0)
+    model.fit(train, validation_data=parsed_tfrecords(test, train.schema, **selectors), verbose=0)
     with pytest.warns(UserWarning, match="features=train.schema"):
-        model.evaluate(parsed_tfrecords(test, {"kind": ClassLabel()}, **roles), verbose=0)
+        model.evaluate(parsed_tfrecords(test, {"kind": ClassLabel()}, **selectors), verbose=0)
     export(model, tmp_path / "served", train)
     served = tf.saved_model.load(tmp_path / "served")
     assert served.serve([example({"x": 1.0})]).shape == (1, 4)

@@ -219,9 +219,9 @@ def test_adapting_leaves_padding_out(file, keywords):
 
 
 def test_writing_keeps_the_lists_as_they_were_cut(file, tmp_path):
-    roles = {"inputs": {"id": "id", "where": "tokens:positions"}, "label": "tokens:length", "shuffle": False}
+    selectors = {"inputs": {"id": "id", "where": "tokens:positions"}, "label": "tokens:length", "shuffle": False}
     with pytest.warns(UserWarning, match="no place for 'id'"):
-        dataset = parsed_tfrecords(file, {"tokens": Padded(4, truncate=True)}, batching=Pack("tokens", 8), **roles)
+        dataset = parsed_tfrecords(file, {"tokens": Padded(4, truncate=True)}, batching=Pack("tokens", 8), **selectors)
     write_tfrecords(tmp_path / "copy", dataset)
     copy = parsed_tfrecords(tmp_path / "copy")
     assert [each.tolist() for each in copy.column("tokens")] == [tokens[:4] for tokens in LISTS]

@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 
 from keras_dsops import Image, Mask, Skip, Tensor, parsed_tfrecords, verify, write_tfrecords
-from keras_dsops.features.headers import DECODES_WEBP, declared_sizes
+from keras_dsops.schema.features.headers import DECODES_WEBP, declared_sizes
 from tests.support.datasets import first, ids
 from tests.support.records import sequence_example, write, write_shards
 from tests.support.samples import encoded, picture

@@ -11,10 +11,20 @@ import tensorflow as tf
 from keras.src.trainers import data_adapters
 
 import keras_dsops
-from keras_dsops import internals
-from keras_dsops.internals.keras_images import mended
-from keras_dsops.keras_support import checks
-from keras_dsops.ops import stages
+from keras_dsops.internals.fit import (
+    STATE_OF_CALLBACKS,
+    EpochLoop,
+    callback_that_raised,
+    listens_to,
+    replace_first_build,
+    running_callback_list,
+    set_initial_epoch,
+    settle_direction,
+    training_data_if_in_callback,
+)
+from keras_dsops.internals.layers import mended
+from keras_dsops.ops import internals, stages
+from keras_dsops.tfdata import keras_checks
 from tests.support.datasets import graph_nodes
 from tests.support.modes import every_file_mode, open_in
 from tests.support.paths import ROOT
@@ -122,7 +132,7 @@ def test_cancellation_breaks_off_a_read_and_no_other_threads_work():
 
 def test_the_model_is_found_only_when_keras_asks(tmp_path, monkeypatch):
     asked, fitted = [], model()
-    monkeypatch.setattr(checks, "check_devices", lambda request, _: asked.append(request.model))
+    monkeypatch.setattr(keras_checks, "check_devices", lambda request, _: asked.append(request.model))
     dataset = keras_dsops.parsed_tfrecords(write_shards(tmp_path, [4]), inputs="x", label="y")
     ask_inside_fit = keras.callbacks.LambdaCallback(on_train_begin=lambda _: dataset.cardinality())
     fitted.fit(dataset, callbacks=[ask_inside_fit], verbose=0)
@@ -136,8 +146,8 @@ def test_the_epoch_loop_can_be_resumed():
 
     class Skipper(keras.callbacks.Callback):
         def on_train_begin(self, logs=None):
-            self.loop = internals.EpochLoop()
-            internals.set_initial_epoch(self.model, 1)
+            self.loop = EpochLoop()
+            set_initial_epoch(self.model, 1)
 
         def on_epoch_begin(self, epoch, logs=None):
             if epoch == 1:
@@ -159,7 +169,7 @@ def test_the_epoch_loop_can_be_resumed():
 def test_the_first_build_can_be_replaced():
     with tf.distribute.OneDeviceStrategy("CPU:0").scope():
         fitted, specs = model(), []
-    internals.replace_first_build(fitted, specs.append)
+    replace_first_build(fitted, specs.append)
     fitted.evaluate(batches(1), verbose=0)
     assert specs == [batches(1).element_spec]
 
@@ -168,9 +178,9 @@ def test_the_loop_shows_what_fit_was_given_and_what_it_remembers():
     found = {}
 
     def look(epoch, logs):
-        loop = internals.EpochLoop()
+        loop = EpochLoop()
         found.update(vars(loop), memory=loop.memory(), reads_ahead=loop.reads_ahead)
-        found.update(callbacks=internals.running_callback_list(), trained_on=internals.training_data_if_in_callback())
+        found.update(callbacks=running_callback_list(), trained_on=training_data_if_in_callback())
 
     data, validation, callback = batches(3), batches(2), keras.callbacks.LambdaCallback(on_epoch_end=look)
     model().fit(data, epochs=2, validation_data=validation, validation_steps=1, callbacks=[callback], verbose=0)
@@ -178,7 +188,7 @@ def test_the_loop_shows_what_fit_was_given_and_what_it_remembers():
     assert (found["epochs"], found["validation_steps"], found["reads_ahead"]) == (2, 1, False)
     assert found["memory"] == {"length": 3, "has_iterator": True}
     assert found["callbacks"].callbacks[0] is callback and hasattr(keras.callbacks.CallbackList(), "_async_train")
-    assert internals.training_data_if_in_callback() is None
+    assert training_data_if_in_callback() is None
 
 
 def test_every_attribute_that_keras_changes_in_its_callbacks_is_known(tmp_path):
@@ -194,23 +204,23 @@ def test_every_attribute_that_keras_changes_in_its_callbacks_is_known(tmp_path):
     set_anew = {"_model", "params", "monitor_op", "min_delta", "_current_epoch"}
     for callback, earlier in zip(callbacks, before, strict=True):
         changed = {name for name, value in vars(callback).items() if name not in earlier or earlier[name] != value}
-        assert changed - set_anew <= set(internals.STATE_OF_CALLBACKS[type(callback)]) <= vars(callback).keys()
+        assert changed - set_anew <= set(STATE_OF_CALLBACKS[type(callback)]) <= vars(callback).keys()
 
 
 def test_a_direction_is_settled_once():
     callback = keras.callbacks.EarlyStopping(mode="min", min_delta=1)
     for _ in range(2):
-        internals.settle_direction(callback)
+        settle_direction(callback)
         assert callback.min_delta == -1
 
 
 def test_callbacks_that_listen_and_raise():
     quiet, failing = keras.callbacks.Callback(), keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: 1 / 0)
-    assert [internals.listens_to(callback, "on_epoch_end") for callback in (quiet, failing)] == [False, True]
-    assert internals.listens_to(keras.callbacks.TerminateOnNaN(), "on_train_batch_end")
+    assert [listens_to(callback, "on_epoch_end") for callback in (quiet, failing)] == [False, True]
+    assert listens_to(keras.callbacks.TerminateOnNaN(), "on_train_batch_end")
     with pytest.raises(ZeroDivisionError) as raised:
         keras.callbacks.CallbackList([quiet, keras.callbacks.CallbackList([failing])]).on_epoch_end(0)
-    assert internals.callback_that_raised(raised.value) is failing
+    assert callback_that_raised(raised.value) is failing
 
 
 def test_the_stages_of_a_stock_dataset_can_be_inspected():

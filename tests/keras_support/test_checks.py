@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from keras_dsops import Image, distribute, export, internals, parsed_tfrecords
+from keras_dsops import Image, distribute, export, parsed_tfrecords
+from keras_dsops.ops import internals
 from tests.support.records import example, write, write_shards
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:`shuffle=True` was passed")

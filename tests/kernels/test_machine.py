@@ -6,7 +6,7 @@ from tests.support.records import write_shards
 
 CHECK_BOUNDS = """
 import numpy as np, pytest
-from keras_dsops.kernels import scanner, writer
+from keras_dsops.records.kernels import scanner, writer
 from tests.support.mutation import as_records, fuzz
 from keras_dsops.records import wire
 records = as_records([b"\\x0a\\x05"])
@@ -26,7 +26,7 @@ print(NameTable(["a"]).slots.sum())
 """
 WARM_START = """
 import sys, keras_dsops
-print(len(list(keras_dsops.parsed_tfrecords(sys.argv[1]))), "keras_dsops.kernels.machine" in sys.modules)
+print(len(list(keras_dsops.parsed_tfrecords(sys.argv[1]))), "keras_dsops.records.kernels.machine" in sys.modules)
 """
 
 

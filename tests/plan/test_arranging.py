@@ -176,7 +176,9 @@ def test_the_orders_never_change():
     plan, lengths = make_plan(blocks, 8, 900_000), np.arange(550) ** 2 * 7 % 61
     orders = [
         planned_batches(bucketed(plan, lengths, 4), blocks, epoch),
-        planned_batches(PortionPlan(MixPlan([2, 1], plan.batching, 99), 1, bucketed(plan, lengths, 4)), blocks, epoch),
+        planned_batches(
+            PortionPlan(MixPlan([2, 1], plan.batch_spec, 99), 1, bucketed(plan, lengths, 4)), blocks, epoch
+        ),
         *(packed_batches(packed(plan, lengths, *shape), epoch) for shape in [(64,), (32, True), (8, True)]),
     ]
     assert list(map(digest, orders)) == [

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from keras_dsops.plan.mixing import MixPlan, PortionPlan
-from keras_dsops.plan.window import WHOLE, Batching, Share, windows_for
+from keras_dsops.plan.window import WHOLE, BatchSpec, Share, windows_for
 from tests.support.choices import assert_mixed
 from tests.support.plans import bytes_read, epoch_of, files, make_blocks, make_plan, planned_batches, windows
 from tests.support.quick import examples
@@ -43,7 +43,7 @@ def test_each_source_gives_its_share_without_replacement(sources, batch_size, st
     assert mixed(plans, weights, 3 * steps) == whole
     for own, plan in zip(ids, plans, strict=True):
         found = [id for batch in whole for id in batch if id in own]
-        assert plan.batching.shuffle or found == list(itertools.islice(itertools.cycle(own), len(found)))
+        assert plan.batch_spec.shuffle or found == list(itertools.islice(itertools.cycle(own), len(found)))
     for share in (Share(0, 1, 3), Share(1, 3, 3)):
         expected = [[batch[row] for row in share.rows(batch_size)] for batch in epochs[2][start:]]
         assert mixed(plans, weights, steps, 2, start, share) == expected
@@ -51,7 +51,7 @@ def test_each_source_gives_its_share_without_replacement(sources, batch_size, st
 
 @pytest.mark.parametrize("weights, batch_size", [([7, 3], 16), ([5, 3, 2], 64), ([0.99, 0.01], 32)])
 def test_every_replica_gets_each_source(weights, batch_size):
-    mix = MixPlan(weights, Batching(batch_size), 2000)
+    mix = MixPlan(weights, BatchSpec(batch_size), 2000)
     for replica in range(4):
         sizes = np.array([pattern.sizes for pattern in mix.patterns(range(2000), Share(replica, replica + 1, 4))])
         np.testing.assert_allclose(sizes.mean(0), mix.weights * batch_size / 4, rtol=0.3)
@@ -60,7 +60,7 @@ def test_every_replica_gets_each_source(weights, batch_size):
 
 def test_a_pass_reads_its_files_once_forwards_and_a_worker_its_share():
     plain, compressed = (make_blocks([([50] * 500, kind)] * 4) for kind in (False, True))
-    mix = MixPlan([7, 3], Batching(256), 558)  # One pass over the first source.
+    mix = MixPlan([7, 3], BatchSpec(256), 558)  # One pass over the first source.
     portion = PortionPlan(mix, 0, make_plan(plain, 256, 60_000_000))
     assert bytes_read(portion, plain, epoch_of(0, 0)) < 1.01
     assert bytes_read(portion, plain, epoch_of(0, 0), Share(0, 1, 2)) < 0.55

@@ -6,8 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from keras_dsops.plan.quotas import PERIOD, Quotas
-from keras_dsops.plan.sampling import Sample
+from keras_dsops.plan.sampling import PERIOD, Quotas, Sample
 from keras_dsops.plan.window import Share
 from tests.support.choices import assert_at_rates, balanced_rates
 from tests.support.plans import bytes_read, epoch_of, files, make_blocks, make_plan, planned_batches, windows

@@ -7,7 +7,7 @@ import shlex
 import sys
 import warnings
 
-from keras_dsops.cli.main import main
+from keras_dsops.tools.main import main
 
 page, names = pathlib.Path(sys.argv[1]).resolve(), {"__name__": "__main__"}
 os.environ["PYTHONPATH"] = os.getcwd()

@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from keras_dsops import Bucket, distribute, parsed_tfrecords
 from keras_dsops.callbacks import InputMonitor, Resume
-from keras_dsops.internals import keras_processes
+from keras_dsops.internals import distribution
 from tests.support import models
 from tests.support.models import Regressor, outcome
 from tests.support.processes import join_job
@@ -198,12 +198,12 @@ def odd_batch_size():
 
 
 def lookup_disabled():
-    train, stock = distribute(data(), data_parallel()), keras_processes.frame_of
-    keras_processes.frame_of = lambda *_: None
+    train, stock = distribute(data(), data_parallel()), distribution.frame_of
+    distribution.frame_of = lambda *_: None
     try:
         compiled(Regressor()).fit(train, verbose=0)
     finally:
-        keras_processes.frame_of = stock
+        distribution.frame_of = stock
 
 
 report = {}

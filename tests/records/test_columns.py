@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from keras_dsops import DataError
-from keras_dsops.kernels.layouts import BYTES, FLOAT, INT64
-from keras_dsops.records.columns import ColumnReader, Wanted
+from keras_dsops.records.columns import ColumnReader, ColumnSpec
+from keras_dsops.records.kernels.layouts import BYTES, FLOAT, INT64
 from tests.support.mutation import as_records
 from tests.support.records import example
 
@@ -26,8 +26,8 @@ rows = st.fixed_dictionaries(
 
 @given(st.lists(rows, min_size=1, max_size=9))
 def test_columns_hold_the_written_values(rows):
-    wanted = [Wanted(["pair"], INT64, 2), Wanted(["gap"], FLOAT, 1, {"gap": [-1.5]})]
-    wanted += [Wanted(["ints"], INT64), Wanted(["floats"], FLOAT), Wanted(["strings"], BYTES)]
+    wanted = [ColumnSpec(["pair"], INT64, 2), ColumnSpec(["gap"], FLOAT, 1, {"gap": [-1.5]})]
+    wanted += [ColumnSpec(["ints"], INT64), ColumnSpec(["floats"], FLOAT), ColumnSpec(["strings"], BYTES)]
     records = as_records([example(row) for row in rows])
     pair, gap, *lists = ColumnReader(wanted).read(records)
     assert pair.reshape(-1, 2).tolist() == [row["pair"] for row in rows]
@@ -40,4 +40,4 @@ def test_columns_hold_the_written_values(rows):
 @pytest.mark.parametrize("row", [{}, {"pair": [1]}, {"pair": [1, 2, 3]}, {"pair": [1.0, 2.0]}])
 def test_a_record_that_does_not_fit_is_an_error(row):
     with pytest.raises(DataError, match="does not fit"):
-        ColumnReader([Wanted(["pair"], INT64, 2)]).read(as_records([example({"pair": [1, 2]}), example(row)]))
+        ColumnReader([ColumnSpec(["pair"], INT64, 2)]).read(as_records([example({"pair": [1, 2]}), example(row)]))

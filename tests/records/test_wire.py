@@ -7,9 +7,9 @@ import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from keras_dsops.kernels.layouts import BYTES, FLOAT, FOREIGN, INT64, MALFORMED, UNSET
 from keras_dsops.records import wire
-from keras_dsops.records.survey import Usage
+from keras_dsops.records.feature_counts import Usage
+from keras_dsops.records.kernels.layouts import BYTES, FLOAT, FOREIGN, INT64, MALFORMED, UNSET
 from tests.support.mutation import as_records, entry, field, fuzz
 from tests.support.quick import examples
 from tests.support.records import example, sequence_example, values_of
@@ -58,12 +58,12 @@ def test_equals_protobuf_even_when_records_are_concatenated(payloads):
 
 @given(st.lists(st.lists(st.integers(0, 12), min_size=1, max_size=4), min_size=1, max_size=4))
 def test_a_survey_adds_up_over_runs(runs):
-    surveyor, lengths = wire.Surveyor(), [length for run in runs for length in run]
+    feature_counter, lengths = wire.FeatureCounter(), [length for run in runs for length in run]
     for run in runs:
-        surveyor.add(as_records([example({"a": [1] * length}) for length in run]))
+        feature_counter.add(as_records([example({"a": [1] * length}) for length in run]))
     filled = [length for length in lengths if length]
     usage = Usage(len(lengths), len(filled), min(filled, default=2**62), max(lengths), math.gcd(*filled))
-    assert surveyor.survey().features == {("a", False): {INT64: usage}}
+    assert feature_counter.feature_counts().features == {("a", False): {INT64: usage}}
 
 
 def test_the_verdict_on_mutated_records_is_tensorflows():

@@ -51,9 +51,9 @@ def small_sample(monkeypatch):
 def test_a_made_up_default_fills_no_label_or_weight(tmp_path, schema_of, value):
     [file] = write_as_it_is(tmp_path, [{"x": 1, "y": value}, {"x": 2}])
     features = schema_of(file)
-    for roles in ({"label": "y"}, {"label": "x", "sample_weight": "y"}):
+    for selectors in ({"label": "y"}, {"label": "x", "sample_weight": "y"}):
         with pytest.raises(ValueError, match=r"tfrecord', record 1 .*'y'.*missing"):
-            parsed_tfrecords(file, features, inputs="x", **roles)
+            parsed_tfrecords(file, features, inputs="x", **selectors)
     with pytest.warns(UserWarning, match="Skipped 1"):
         assert labels(file, features, on_error=Skip(1)) == [np.array(value).tolist()]
 

@@ -11,7 +11,7 @@ from matplotlib import pyplot
 from keras_dsops import ClassLabel, Image, mix, parsed_tfrecords, write_tfrecords
 from tests.support.augmenting import shades
 from tests.support.records import shards, write
-from tests.support.shapes import drawing, scene
+from tests.support.shapes import drawing, image_group
 
 matplotlib.use("agg")
 
@@ -40,9 +40,9 @@ def test_images_are_those_of_the_first_batch_with_their_classes(tmp_path):
 
 
 def test_masks_and_boxes_lie_on_their_images():
-    roles = {"inputs": "image", "label": {"mask": "mask", "boxes": "boxes"}, "transform": lambda x: x / 255}
+    selectors = {"inputs": "image", "label": {"mask": "mask", "boxes": "boxes"}, "transform": lambda x: x / 255}
     dataset = parsed_tfrecords(
-        shards([3], make=drawing), scene(Image((40, 60), random_flip=True), format="xywh"), **roles
+        shards([3], make=drawing), image_group(Image((40, 60), random_flip=True), format="xywh"), **selectors
     )
     axes, (images, y) = drawn(dataset), next(dataset.as_numpy_iterator())
     for row, (plain, masked) in enumerate(zip(axes[::2], axes[1::2], strict=True)):

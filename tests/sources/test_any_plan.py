@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from keras_dsops import RecordDataset, parsed_tfrecords
-from keras_dsops.passes.cursor import Cursor
+from keras_dsops.loader.cursor import Cursor
 from keras_dsops.plan.blocks import Blocks
-from keras_dsops.plan.window import WHOLE, Batching, Share, Window
+from keras_dsops.plan.window import WHOLE, BatchSpec, Share, Window
 from tests.support.datasets import id_batches, ids
 from tests.support.modes import every_seeking_mode, open_in
 from tests.support.records import numbered_row, write_shards
@@ -27,7 +27,7 @@ class HandMadePlan:
     blocks: Blocks
     records: list
     has_full_batches: bool
-    batching = Batching(4, shuffle=False)
+    batching = BatchSpec(4, shuffle=False)
     arranger = None
 
     @property

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from keras_dsops import Bucket, Pack, RecordDataset, Skip, mix, parsed_tfrecords
-from keras_dsops.passes.cursor import Cursor
+from keras_dsops.loader.cursor import Cursor
 from keras_dsops.plan.window import Share
 from tests.support import choices, sequences
 from tests.support.datasets import id_batches, ids

@@ -14,13 +14,13 @@ from tests.support.modes import every_mode, open_in
 from tests.support.pictures import bmp, gif, gif_frame
 from tests.support.records import shards, write_shards
 from tests.support.samples import encoded, picture
-from tests.support.shapes import NAMES, assert_aligned, drawing, scene
+from tests.support.shapes import NAMES, assert_aligned, drawing, image_group
 
 
 @every_mode
 def test_scenes_are_those_of_the_default_source(mode):
     files = shards([7, 5], make=drawing)
-    features = scene(Image(48, resize="pad", random_crop=0.4, random_flip=True, prescale=64))
+    features = image_group(Image(48, resize="pad", random_crop=0.4, random_flip=True, prescale=64))
     features |= {"kinds": ClassLabel(NAMES)}
     options = {"features": features, "shuffle": False, "training": True, "seed": 0}
     [found], [expected] = (

@@ -17,10 +17,10 @@ import pytest
 import tensorflow as tf
 
 from keras_dsops import Service, Tuning, distribute, ops, parsed_tfrecords
-from keras_dsops.internals import service_calls
+from keras_dsops.ops import service_probe
 from keras_dsops.service import local_cluster
-from keras_dsops.service.cluster import running_server, wait_until_ready
-from keras_dsops.sources import service
+from keras_dsops.tfdata import service
+from keras_dsops.tools.cluster import running_server, wait_until_ready
 from tests.support.datasets import graph_nodes, ids
 from tests.support.devices import use_logical_cpus
 from tests.support.forking import Python
@@ -355,8 +355,8 @@ with keras_dsops.service.local_cluster(1, allow_unauthenticated_access=True) as 
 """
     parent = start_python("-c", script)
     address = parent.stdout.readline().strip().removeprefix("grpc://")
-    assert len(service_calls.live_workers(address)) == 1
+    assert len(service_probe.live_workers(address)) == 1
     parent.kill()
     # The servers share the parent's stderr, so this returns only when they have gone too.
     finish(parent, timeout=30, status=-signal.SIGKILL)
-    assert service_calls.live_workers(address) is None
+    assert service_probe.live_workers(address) is None

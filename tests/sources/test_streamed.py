@@ -8,9 +8,9 @@ import pytest
 
 import keras_dsops.catalog.shards
 from keras_dsops import Tuning, parsed_tfrecords
-from keras_dsops.callbacks.resume import Resume
 from keras_dsops.catalog import indexing
 from keras_dsops.records import index_store
+from keras_dsops.training.resume import Resume
 from tests.support.datasets import id_batches, ids
 from tests.support.models import Regressor, compiled
 from tests.support.records import numbered_row, write, write_shards

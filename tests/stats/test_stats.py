@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from keras_dsops import ClassLabel, Schema, write_tfrecords
-from keras_dsops.catalog.evidence import schema_path
+from keras_dsops.catalog.inference import schema_path
 from keras_dsops.records import framing
-from keras_dsops.stats import tallies
-from keras_dsops.stats.numbers import Numbers
+from keras_dsops.tools import tallies
+from keras_dsops.tools.tallies import Numbers
 from tests.support.quick import examples
 from tests.support.records import flipped, frames, sequence_example, write
 from tests.support.samples import encoded, picture

@@ -14,7 +14,7 @@ from tests.support.records import write_shards
 WRITE_BEYOND_THE_LIMIT = """
 import json, resource, signal, sys, warnings, numpy as np, keras_dsops
 from keras_dsops import storage
-from keras_dsops.kernels import parser, scanner, writer
+from keras_dsops.records.kernels import parser, scanner, writer
 
 sys.dont_write_bytecode = True  # Under the limit, Python would leave a torn one for later runs.
 data, out = sys.argv[1:]

@@ -12,8 +12,8 @@ import pytest
 
 from keras_dsops import Tuning, build_index, parsed_tfrecords, storage, write_tfrecords
 from keras_dsops.callbacks import Resume
-from keras_dsops.converting import parquet
 from keras_dsops.storage import requests
+from keras_dsops.tools.converting import parquet
 from tests.support import mock_stores
 from tests.support.datasets import ids, ids_in
 from tests.support.models import Regressor, compiled
@@ -75,7 +75,7 @@ def test_a_driver_that_reads_ahead_fetches_only_what_is_read(monkeypatch):
     dataset = parsed_tfrecords(shard, inputs="id", tuning=Tuning(memory_budget=2**18))
     hub.fetched.clear()
     assert sorted(ids(dataset)) == list(range(2000))
-    assert 1 <= sum(hub.fetched) / storage.stamp(shard).size < 1.2  # Two windows may share a block.
+    assert 1 <= sum(hub.fetched) / storage.file_stat(shard).size < 1.2  # Two windows may share a block.
 
 
 def test_a_mount_that_cannot_rename_is_refused_before_any_work(tmp_path, monkeypatch):

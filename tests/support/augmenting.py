@@ -5,7 +5,7 @@ import numpy as np
 
 from keras_dsops import ClassLabel, Image, parsed_tfrecords
 from tests.support.records import shards
-from tests.support.shapes import IDS, assert_aligned, drawing, png, scene
+from tests.support.shapes import IDS, assert_aligned, drawing, image_group, png
 
 layers = keras.layers
 SHADES = np.array([0, 100, 200])
@@ -33,7 +33,7 @@ def assert_labels_are_blended(layer, opened=parsed_tfrecords):
 def assert_scenes_are_moved(augment, **keywords):
     files = shards([12], make=lambda number: drawing(number, (56, 80)))
     dataset, plain = (
-        parsed_tfrecords(files, scene(Image()), augment=each, seed=0, batch_size=2) for each in (augment, None)
+        parsed_tfrecords(files, image_group(Image()), augment=each, seed=0, batch_size=2) for each in (augment, None)
     )
     batches = list(dataset.as_numpy_iterator())
     assert sum(assert_aligned(batch, dataset.class_names, **keywords) for batch in batches) > 5
@@ -46,7 +46,13 @@ def assert_rand_augment_keeps_boxes_on_masks():
     for inner in (layer.random_shear, layer.random_translation, layer.random_rotation):
         inner.fill_mode = "constant"
     dataset = parsed_tfrecords(
-        files, scene(Image()), inputs="image", label={"m": "mask", "b": "boxes"}, augment=layer, batch_size=2, seed=0
+        files,
+        image_group(Image()),
+        inputs="image",
+        label={"m": "mask", "b": "boxes"},
+        augment=layer,
+        batch_size=2,
+        seed=0,
     )
     for _, y in dataset.as_numpy_iterator():
         for mask, boxes, labels in zip(

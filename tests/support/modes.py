@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 
 from keras_dsops import Tuning, parsed_tfrecords
-from keras_dsops.service.cluster import local_cluster
+from keras_dsops.tools.cluster import local_cluster
 from tests.support.forking import Python
 
 FILE_MODES = ["fast", "portable", "streamed"]

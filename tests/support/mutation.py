@@ -17,12 +17,12 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 
 from keras_dsops import DataError, Schema
-from keras_dsops.decode.parser import Parser
-from keras_dsops.decode.raw import RawRecords
-from keras_dsops.features.needs import KINDS, misfits
-from keras_dsops.kernels.layouts import FOREIGN
+from keras_dsops.loader.raw import RawRecords
 from keras_dsops.records import checksums, wire
-from keras_dsops.records.columns import ColumnReader, Wanted
+from keras_dsops.records.columns import ColumnReader, ColumnSpec
+from keras_dsops.records.kernels.layouts import FOREIGN
+from keras_dsops.schema.requirements import KINDS, misfits
+from keras_dsops.tfdata.decoding.parser import Parser
 from tests.support.records import values_of
 
 _CONTEXT = {"i": tf.int64, "f": tf.float32, "s": tf.string, "a-name-of-many-bytes": tf.int64}
@@ -138,14 +138,14 @@ def _by_protobuf(record, names):
 
 @functools.cache
 def _reader():
-    return ColumnReader([Wanted([name], KINDS[dtype]) for name, dtype in _CONTEXT.items()])
+    return ColumnReader([ColumnSpec([name], KINDS[dtype]) for name, dtype in _CONTEXT.items()])
 
 
 def judge(record, with_lists):
     """Fails if the kernels disagree with TensorFlow, but for the two kinds of record that it would misread."""
     records = as_records([record])
     table = wire.tabulate(records)
-    is_accepted = not any(misfits(_parser(with_lists)[0].needs, table))
+    is_accepted = not any(misfits(_parser(with_lists)[0].requirements, table))
     try:
         columns = _reader().read(records)
     except DataError:
@@ -171,7 +171,7 @@ def judge(record, with_lists):
 
 
 def _check_frames(rng, record):
-    from keras_dsops.kernels.scanner import find_frames
+    from keras_dsops.records.kernels.scanner import find_frames
 
     frame = checksums.frame(record)
     data = bytearray(frame * 2)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from keras_dsops.plan import hashing
 from keras_dsops.plan.blocks import Blocks
 from keras_dsops.plan.epoch import EpochPlan
-from keras_dsops.plan.window import WHOLE, Batching, Epoch, windows_for
+from keras_dsops.plan.window import WHOLE, BatchSpec, Epoch, windows_for
 
 # For each file, the records of each block, and whether it is compressed.
 files = st.lists(st.tuples(st.lists(st.integers(1, 9), min_size=1, max_size=30), st.booleans()), min_size=1, max_size=6)
@@ -22,7 +22,7 @@ def make_blocks(files, record_bytes=5000):
 
 
 def make_plan(blocks, batch_size, window_bytes, seed=0, drop=False, sample=None):
-    batching = Batching(batch_size, "drop" if drop else "keep", seed is not None)
+    batching = BatchSpec(batch_size, "drop" if drop else "keep", seed is not None)
     return EpochPlan(blocks, batching, window_bytes, sample=sample)
 
 

@@ -41,7 +41,7 @@ def drawing(number, size=None, format="PNG"):
     }
 
 
-def scene(image, **boxes):
+def image_group(image, **boxes):
     return {
         "image": image,
         "twice": Image(like="image"),

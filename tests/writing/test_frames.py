@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from keras_dsops import write_tfrecords
-from keras_dsops.writing import arrow, shuffling
+from keras_dsops.writing import arrow, frames
 from keras_dsops.writing.encoder import Encoder
 from keras_dsops.writing.frames import in_frames
 from keras_dsops.writing.rows import records_in
@@ -162,10 +162,10 @@ def test_mistakes(tmp_path, make, keywords, message):
 
 @pytest.mark.parametrize("memory", [10**6, 2000, 20])
 def test_a_shuffle_of_any_size_is_whole_and_uniform(tmp_path, monkeypatch, memory):
-    monkeypatch.setattr(shuffling, "MEMORY_BYTES", memory)
-    monkeypatch.setattr(shuffling, "_PILES", 4)
+    monkeypatch.setattr("keras_dsops.writing.frames.MEMORY_BYTES", memory)
+    monkeypatch.setattr(frames, "_PILES", 4)
     records = (frames for n in range(0, 1000, 10) for frames in in_frames(example({"id": n + k}) for k in range(10)))
-    frames = shuffling.shuffled(records, np.random.default_rng(0), str(tmp_path / "a"))
+    frames = frames.shuffled(records, np.random.default_rng(0), str(tmp_path / "a"))
     order = np.ravel([record["id"] for record in stored_records(b"".join(each.data.tobytes() for each in frames))])
     assert sorted(order) == list(range(1000)) and not list(tmp_path.iterdir())
     assert abs(np.corrcoef(order, range(1000))[0, 1]) < 0.1 and 0.46 < np.mean(np.diff(order) > 0) < 0.54

@@ -179,7 +179,7 @@ SCENES = [
     "make",
     [
         lambda: SCENES,
-        lambda: {name: [scene[name] for scene in SCENES] for name in SCENES[0]},
+        lambda: {name: [image_group[name] for image_group in SCENES] for name in SCENES[0]},
         lambda: pandas.DataFrame(SCENES),
         lambda: pyarrow.Table.from_pylist(SCENES).to_pandas(),
         lambda: pyarrow.Table.from_pylist(SCENES).to_pandas(types_mapper=pandas.ArrowDtype),

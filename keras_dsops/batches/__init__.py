@@ -1,1 +1,0 @@
-"""From chunks of columns to batches of `(x, y, w)`."""

@@ -1,0 +1,117 @@
+"""Where the plan's blocks lie in indexed files.
+
+MERGED: Compares a file with its index, and says how it has changed.
+"""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Generator, Iterator, Sequence
+from typing import NamedTuple, NoReturn
+
+import numpy as np
+
+from keras_dsops import storage
+from keras_dsops.catalog.shards import Shard
+from keras_dsops.messages import DataError
+from keras_dsops.plan.blocks import RECORD_OVERHEAD, Blocks, block_bytes, cut_at_marks
+from keras_dsops.records import checksums, framing, index_store
+from keras_dsops.records.index import FileIndex
+
+
+class StoredBlock(NamedTuple):
+    """Records `first` to `stop - 1` of a file, in `size` bytes from `offset`.
+
+    The file's running checksum goes from `crc_before` to `crc_after` over them. `kept` picks those that belong to the
+    dataset, counted from the block's first.
+    """
+
+    file: int
+    first: int
+    stop: int
+    offset: int
+    size: int
+    crc_before: int
+    crc_after: int
+    kept: slice | np.ndarray
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Layout:
+    """Block `i` runs from mark `begin[i]` to mark `end[i]` of its file. A block with no kept record is left out."""
+
+    shards: Sequence[Shard]
+    indexes: Sequence[FileIndex]
+    blocks: Blocks
+    begin: np.ndarray
+    end: np.ndarray
+
+    @classmethod
+    def of(cls, shards: Sequence[Shard], window_bytes: int) -> "Layout":
+        indexes = [shard.index for shard in shards if shard.index]
+        size = block_bytes(window_bytes, sum(shard.counted_bytes for shard in shards))
+        columns = []
+        for file, (shard, index) in enumerate(zip(shards, indexes, strict=True)):
+            marks = index.marks[cut_at_marks(index.marks["record"], index.marks["offset"], size)]
+            kept = shard.keeps(0, len(index.lengths))
+            counts = np.diff(marks["record"] if kept is None else np.append(0, np.cumsum(kept))[marks["record"]])
+            used = counts > 0
+            columns.append((np.full(used.sum(), file), counts[used], marks[:-1][used], marks[1:][used]))
+        files, counts, begin, end = map(np.concatenate, zip(*columns, strict=True))
+        sizes = end["offset"] - begin["offset"] + counts * RECORD_OVERHEAD
+        sequential = np.array([bool(index.compression) for index in indexes])[files]
+        return cls(shards, indexes, Blocks(files, counts, sizes, sequential), begin, end)
+
+    def stored_blocks(self, ids: np.ndarray) -> Iterator[StoredBlock]:
+        columns = (self.blocks.file[ids].tolist(), self.begin[ids].tolist(), self.end[ids].tolist())
+        for file, (first, offset, crc_before), (stop, end, crc_after) in zip(*columns, strict=True):
+            is_kept = self.shards[file].keeps(first, stop - first)
+            kept = slice(None) if is_kept is None else np.flatnonzero(is_kept)
+            yield StoredBlock(file, first, stop, offset, end - offset, crc_before, crc_after, kept)
+
+
+def _marks_apart(index: FileIndex, size: int) -> np.ndarray:
+    return index.marks[cut_at_marks(index.marks["record"], index.marks["offset"], size)]
+
+
+def block_ranges(index: FileIndex, size: int) -> list[range]:
+    """The records of each block that `checked_blocks` gives."""
+    return [
+        range(*pair) for pair in itertools.pairwise(_marks_apart(index, size)["record"].tolist()) if pair[0] < pair[1]
+    ]
+
+
+def checked_blocks(index: FileIndex, size: int = framing.RUN_BYTES) -> Generator[tuple[range, bytes], None, None]:
+    """The file in blocks of about `size` bytes: their records' numbers and frames. Raises if one has changed."""
+    marks = _marks_apart(index, size)
+    with contextlib.closing(storage.open_stream(index.path, index.compression, size)) as stream:
+        for (first, offset, crc_before), (stop, end, crc_after) in itertools.pairwise(marks.tolist()):
+            try:
+                data = stream.read(end - offset)
+            except storage.InflateError:
+                explain_change(index)
+            if first == stop:  # These marks enclose damage.
+                continue
+            if checksums.extend_crc(crc_before, data) != crc_after:
+                explain_change(index)
+            yield range(first, stop), data
+
+
+def explain_change(index: FileIndex) -> NoReturn:
+    """Raises the error for a file whose bytes do not match its index."""
+    with contextlib.suppress(OSError):
+        if storage.file_stat(index.path) == index.file_stat:  # Otherwise it is rebuilt anyway, and may show a cut.
+            index_store.discard(index.path)
+    records, known_faults = 0, {fault.offset for fault in index.damage}
+    for item in framing.scan(index.path):
+        if isinstance(item, framing.Run):
+            records += len(item.lengths)
+        elif item.offset not in known_faults:
+            raise DataError(
+                f"{item} It was sound when it was indexed. For `Skip`, first call `build_index(files, beside=True)`."
+            )
+    loss = f", and has fewer records: {records:,} of {len(index.lengths):,}" * (records < len(index.lengths))
+    raise DataError(
+        f"{index.path!r} has changed since it was indexed{loss}. Build the dataset again; if its index is kept beside "
+        "it, first call `build_index(files, beside=True)`."
+    )

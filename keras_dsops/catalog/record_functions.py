@@ -1,0 +1,233 @@
+"""Arrays that refuse the comparisons which NumPy would answer with a silent `False`.
+
+MERGED: Calls the user's `where` and `sample` on the parts of the data, and checks their answers.
+"""
+
+import contextlib
+import dataclasses
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from typing import Any
+
+import numpy as np
+
+from keras_dsops.catalog.columns import Catalog, Column, Part
+from keras_dsops.catalog.shards import Shard
+from keras_dsops.messages import DataError, listing, warn
+from keras_dsops.plan.sampling import MAX_RATE
+from keras_dsops.records.extraction import ColumnKey
+from keras_dsops.schema.requirements import Requirement
+
+_COMPARISONS = {np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal}
+_SORTS: dict[type, str] = {str: "text", bytes: "bytes", type(None): "None"}
+_FIXES = {
+    "text": "Compare it with a `str`, such as 'NZ'.",
+    "bytes": "Some of its values are not UTF-8, so compare it with `bytes`, such as b'NZ'.",
+    "numbers": "Compare it with a number.",
+}
+
+
+class Guarded(np.ndarray):
+    """A feature's values. What is computed from them is a plain array."""
+
+    _feature = ""
+
+    @classmethod
+    def of(cls, array: np.ndarray, feature: str) -> "Guarded":
+        guarded = array.view(cls)
+        guarded._feature = feature
+        return guarded
+
+    def __array_finalize__(self, source: Any) -> None:
+        self._feature = getattr(source, "_feature", "")
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
+        self._check(inputs, is_comparison=ufunc in _COMPARISONS)
+        return getattr(ufunc, method)(*_plain(inputs), **{name: _plain(value) for name, value in keywords.items()})
+
+    def __array_function__(self, function: Callable[..., Any], types: Any, arguments: Any, keywords: Any) -> Any:
+        if function is np.isin:
+            if any(isinstance(argument, Set | Mapping) for argument in arguments):
+                raise TypeError("`np.isin` finds nothing in a set or a dict. Pass `list(...)` of it.")
+            self._check(arguments[:2], is_comparison=True)
+            if len(arguments) == 2 and _sort_of(self) in ("text", "bytes"):
+                return _is_among(*_plain(arguments)) != keywords.get("invert", False)
+        return super().__array_function__(function, types, _plain(arguments), keywords)
+
+    def _check(self, operands: Sequence[Any], is_comparison: bool) -> None:
+        own = _sort_of(self)
+        for other in map(_sort_of, operands):
+            if own in _FIXES and other not in (own, None) and (is_comparison or {own, other} == {"text", "bytes"}):
+                fix = (
+                    f"To test for a missing value, use `f.has({self._feature!r})`." if other == "None" else _FIXES[own]
+                )
+                raise TypeError(f"Feature {self._feature!r} holds {own}, and is compared with {other}. {fix}")
+
+
+def _is_among(strings: Any, others: Any) -> np.ndarray:
+    """NumPy would compare each string with all of the others."""
+    wanted, items = set(np.asarray(others, object).ravel().tolist()), np.asarray(strings, object)
+    return np.fromiter(map(wanted.__contains__, items.ravel().tolist()), bool).reshape(items.shape)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_plain, value))
+    return value.view(np.ndarray) if isinstance(value, Guarded) else value
+
+
+def _sort_of(value: Any) -> str | None:
+    """Judged by the first item. `None` if there is none, or if it is a list."""
+    items = np.asarray(_plain(value[:1] if isinstance(value, list | tuple) else value))
+    if not items.size:
+        return None
+    first = items.flat[0]
+    sorts = (sort for kind, sort in _SORTS.items() if isinstance(first, kind))
+    return next(sorts, "numbers" if isinstance(first, int | float | np.number | np.bool_) else None)
+
+
+_EXAMPLES = {
+    "where": "`where=lambda f: (f['day'] < 20) & (f['country'] == 'NZ')`",
+    "sample": "`sample=lambda f: np.where(f['label'] == 0, 0.1, 1.0)`",
+}
+
+
+class Features(Mapping[str, np.ndarray]):
+    """What `where` and `sample` are given: for each feature, an array with an entry for each of some records."""
+
+    def __init__(self, record_function: "RecordFunction", part: Part) -> None:
+        self._record_function, self._part = record_function, part
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return Guarded.of(self._record_function.look_up(self._checked(name), self._part), name)
+
+    def has(self, name: str) -> np.ndarray:
+        """Which records have a value for it. A lone NaN, which is how pandas marks a gap, is none."""
+        return self._record_function.test_for(self._checked(name), self._part)
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and self._record_function.catalog.inference.feature_counts.has(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._record_function.catalog.inference.feature_counts.names)
+
+    def __len__(self) -> int:
+        return len(self._record_function.catalog.inference.feature_counts.names)
+
+    @staticmethod
+    def _checked(name: object) -> str:
+        if not isinstance(name, str):
+            raise TypeError(f"Features are looked up by one name, as in `f['day']`. Received: {type(name).__name__}")
+        return name
+
+
+@dataclasses.dataclass(eq=False)
+class RecordFunction:
+    """`function` is the value of `argument`.
+
+    Attributes:
+        columns, tested: What it has looked up so far, and what it has called `has` for.
+        gaps: The features for which it was given a made-up value.
+    """
+
+    argument: str
+    function: Callable[[Features], Any]
+    catalog: Catalog
+    columns: dict[str, Column] = dataclasses.field(default_factory=dict)
+    tested: set[str] = dataclasses.field(default_factory=set)
+    gaps: set[str] = dataclasses.field(default_factory=set)
+    _is_checked: bool = False
+
+    @property
+    def keys(self) -> list[ColumnKey]:
+        return [*(column.key for column in self.columns.values()), *map(self.catalog.counts_key, sorted(self.tested))]
+
+    @property
+    def requirements(self) -> list[Requirement]:
+        return [column.requirement for column in self.columns.values()]
+
+    def look_up(self, name: str, part: Part) -> np.ndarray:
+        column = self.columns[name] = self.catalog.column(name)
+        values = part.values(column.key)
+        if column.fills_unasked and not values.counts.all():
+            self.gaps.add(name)
+        return column.feature.as_array(values)
+
+    def test_for(self, name: str, part: Part) -> np.ndarray:
+        key = self.catalog.counts_key(name)
+        self.tested.add(name)
+        has_values = part.values(key).counts > 0
+        if self.catalog.is_one_float(name):
+            has_values &= ~np.isnan(self.look_up(name, part))
+        return has_values
+
+    def try_out(self, part: Part) -> None:
+        """Notes what the function looks up. The part may hold records that it is not meant for, and will never see."""
+        with warnings.catch_warnings(), contextlib.suppress(Exception):
+            warnings.simplefilter("ignore")
+            self.function(Features(self, part))
+
+    def answers(self, shard: Shard) -> Iterator[tuple[Part, np.ndarray]]:
+        for part in self.catalog.parts(shard, self.keys):
+            answer = self._answer(part)
+            if not self._is_checked and part.size > 1:
+                self._refuse_dependence(answer, part)
+            yield part, answer
+
+    def warn_of_gaps(self) -> None:
+        if names := sorted(self.gaps - self.tested):
+            warn(
+                f"`{self.argument}` took {listing(names)} to be 0 or '' in the records that lack it. Test for those "
+                f"with `f.has({names[0]!r})`, or give it a default in `features`."
+            )
+
+    def _answer(self, part: Part) -> np.ndarray:
+        try:
+            answer = np.asarray(self.function(Features(self, part)))
+        except Exception as error:
+            if not isinstance(error, DataError):
+                error.add_note(
+                    f"`{self.argument}` gets a NumPy array of many records for each feature. Join conditions with `&`, "
+                    f"`|` and `~`, each in parentheses, as in {_EXAMPLES[self.argument]}."
+                )
+            raise
+        is_where = self.argument == "where"
+        wanted = f"`{self.argument}` must give {'a boolean' if is_where else 'a rate'} for each record"
+        if answer.dtype.kind not in ("b" if is_where else "iuf"):
+            other = "For rates, use `sample`." if is_where else "To keep or drop records, use `where`."
+            fix = other if answer.dtype.kind in "biuf" else ""
+            raise TypeError(f"{wanted}, as in {_EXAMPLES[self.argument]}, but gave {answer.dtype}. {fix}".rstrip())
+        if answer.shape not in ((part.size,), (part.size, 1)) and (is_where or answer.shape):
+            raise ValueError(
+                f"{wanted}, but gave the shape {answer.shape} for {part.size:,} records. Write it as in "
+                f"{_EXAMPLES[self.argument]}; for a feature of several values, end with `.any(axis=1)` or the like."
+            )
+        answer = np.broadcast_to(answer.reshape(-1), part.size)
+        return answer if is_where else _checked_rates(answer.astype(np.float64), part)
+
+    def _refuse_dependence(self, answer: np.ndarray, part: Part) -> None:
+        """Otherwise the result would change with the sharding, or from run to run."""
+        self._is_checked = True
+        if not np.allclose(answer, np.concatenate([self._answer(half) for half in part.halves()]), atol=0):
+            raise ValueError(
+                f"`{self.argument}` gave other answers when it was called on fewer records. It is called on parts of "
+                "the data, so it must judge each record alone, with no random numbers and no statistic such as a mean. "
+                "For a random tenth, pass `sample=lambda f: 0.1`. Take statistics from `dataset.column(name)` first."
+            )
+
+
+def _checked_rates(rates: np.ndarray, part: Part) -> np.ndarray:
+    if len(wrong := np.flatnonzero(~((rates >= 0) & (rates <= MAX_RATE)))):
+        raise ValueError(
+            f"`sample` gave the rate {rates[wrong[0]]} for {part.place_of(wrong[0])}. A rate is how often a record "
+            f"comes in an epoch, from 0 to {MAX_RATE:,}. Scale or clip the rates, and use `np.nan_to_num` for NaN."
+        )
+    return rates
+
+
+def try_out(questions: Sequence[RecordFunction], catalog: Catalog) -> list[ColumnKey]:
+    """The keys that they seem to need."""
+    part = catalog.trial_part()
+    for record_function in questions:
+        record_function.try_out(part)
+    return [key for record_function in questions for key in record_function.keys]

@@ -1,1 +1,0 @@
-"""The inputs of `keras-dsops convert`: image folders, Parquet files and TFRecords."""

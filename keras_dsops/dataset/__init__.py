@@ -1,1 +1,0 @@
-"""`parsed_tfrecords` and the `RecordDataset` that it returns."""

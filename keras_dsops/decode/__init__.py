@@ -1,1 +1,0 @@
-"""Serialized records to columns and features."""

@@ -1,1 +1,0 @@
-"""`distribute` and `prepare_model`."""

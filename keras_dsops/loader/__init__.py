@@ -1,0 +1,1 @@
+"""Describes a dataset, and reads its records in chunks. It imports no TensorFlow."""

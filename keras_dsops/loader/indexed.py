@@ -1,0 +1,210 @@
+"""Reads the blocks of indexed files as bytes, each checked by one checksum."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_dsops import storage
+from keras_dsops.catalog.blocks import Layout, StoredBlock, explain_change
+from keras_dsops.loader.raw import RecordBuffers
+from keras_dsops.loader.streamed import StreamedSource
+from keras_dsops.plan.blocks import OPEN_FILES
+from keras_dsops.plan.window import WHOLE, Epoch, Window, WindowPlan, windows_for
+from keras_dsops.records import checksums, framing
+from keras_dsops.records.index import FileIndex
+from keras_dsops.tfdata.base import Reading, Source
+from keras_dsops.tfdata.seekable import SeekableSource
+from keras_dsops.tfdata.window_graph import LoadedWindow, WindowLoader, WindowSource
+
+_PARTS_PER_WINDOW = 8
+_MIN_PART_BYTES = 2**20
+_MOST_INFLATERS = 4 * OPEN_FILES
+
+
+class IndexedSource(SeekableSource, WindowSource[WindowPlan]):
+    _followed: StreamedSource | None = None
+
+    def follow(self, streamed: Source[Any] | None) -> bool:
+        self._followed = streamed if isinstance(streamed, StreamedSource) else None
+        return True
+
+    def loaders(self, reading: Reading[WindowPlan]) -> Callable[[Epoch, int], Iterator[WindowLoader]]:
+        buffers = RecordBuffers()
+
+        def own(epoch: Epoch, first_step: int) -> Iterator[WindowLoader]:
+            with contextlib.closing(_CompressedFiles(self.window_bytes // OPEN_FILES)) as compressed:
+                for window in windows_for(reading.plan, epoch, first_step, reading.share):
+                    loader = _Loader(self.layout, window, reading.chunking.batches, compressed, buffers)
+                    with contextlib.closing(loader):
+                        yield loader
+
+        def own_or_followed(epoch: Epoch, first_step: int) -> Iterator[WindowLoader]:
+            if (streamed := self._followed) is None:
+                return own(epoch, first_step)
+            if reading.share != WHOLE:
+                raise ValueError(
+                    "This run began on streamed files, which workers cannot share. Finish it on one machine."
+                )
+            plan = streamed.plan(reading.plan.batch_spec)
+            return streamed.loaders(Reading(plan, WHOLE, reading.parser, reading.chunking, reading.tuning))(
+                epoch, first_step
+            )
+
+        return own_or_followed
+
+
+class _CompressedFile:
+    """Reads forwards, and starts again if it must go back. It keeps its last block, which two windows may share."""
+
+    def __init__(self, index: FileIndex, ahead: int) -> None:
+        self._index, self._ahead = index, ahead
+        self._open()
+
+    def _open(self) -> None:
+        index = self._index
+        self._stream = storage.open_stream(index.path, index.compression, self._ahead, index.file_stat.size)
+        self._offset, self._block = 0, b""
+
+    def read_into(self, offset: int, room: np.ndarray) -> int:
+        if offset < self._offset:
+            self.close()
+            self._open()
+        if offset != self._offset or not self._block:
+            for position in range(self._offset + len(self._block), offset, framing.RUN_BYTES):
+                self._stream.read(min(framing.RUN_BYTES, offset - position))
+            self._offset, self._block = offset, self._stream.read(len(room))
+        room[: len(self._block)] = np.frombuffer(self._block, np.uint8)
+        return len(self._block)
+
+    @property
+    def is_at_end(self) -> bool:
+        return self._offset + len(self._block) == self._index.marks["offset"][-1]
+
+    def close(self) -> None:
+        self._stream.close()
+
+
+class _CompressedFiles:
+    """Those that one pass is in the middle of, the last used last. `ahead` is as for `open_stream`."""
+
+    def __init__(self, ahead: int) -> None:
+        self._files: dict[FileIndex, _CompressedFile] = {}
+        self._ahead = ahead
+
+    def fetch_early(self, index: FileIndex) -> None:
+        if index not in self._files and len(self._files) < OPEN_FILES:
+            self._files[index] = _CompressedFile(index, self._ahead)
+
+    @contextlib.contextmanager
+    def using(self, index: FileIndex, is_needed_again: bool) -> Iterator[_CompressedFile]:
+        self._files[index] = file = self._files.pop(index, None) or _CompressedFile(index, self._ahead)
+        try:
+            yield file
+        except storage.InflateError:
+            explain_change(index)
+        if file.is_at_end and not is_needed_again:
+            self._files.pop(index).close()
+
+    def close(self, all_but: int = 0) -> None:
+        """A worker may never reach the end of a file, because its last blocks are in other workers' lanes."""
+        for index in list(self._files)[: max(len(self._files) - all_but, 0)]:
+            self._files.pop(index).close()
+
+
+class _PlacedBlock(NamedTuple):
+    """A block goes to `position` in the window's buffer, and its kept records are `records` of the window's."""
+
+    block: StoredBlock
+    position: int
+    records: slice
+
+
+class _Loader:
+    """Each part reads some of a window's blocks, in file order. A compressed file lies within one part."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        window: Window,
+        batches_per_chunk: int,
+        compressed: _CompressedFiles,
+        buffers: RecordBuffers,
+    ) -> None:
+        self._indexes, self._window, self._compressed = layout.indexes, window, compressed
+        self._chunk_starts = window.chunk_starts(batches_per_chunk)
+        blocks = list(layout.stored_blocks(window.blocks))
+        bounds = np.append(0, np.cumsum(window.block_records)).tolist()
+        self._parts: list[list[_PlacedBlock]] = []
+        part_bytes = max(sum(block.size for block in blocks) // _PARTS_PER_WINDOW, _MIN_PART_BYTES)
+        position, part_start, file = 0, -part_bytes, None
+        for number in np.argsort(window.blocks).tolist():
+            block = blocks[number]
+            may_cut = block.file != file or not self._indexes[block.file].compression
+            if may_cut and position - part_start >= part_bytes:
+                self._parts.append([])
+                part_start = position
+            self._parts[-1].append(_PlacedBlock(block, position, slice(bounds[number], bounds[number + 1])))
+            position, file = position + block.size, block.file
+        self.parts = len(self._parts)
+        self._data = buffers.lend(position)
+        self._starts, self._lengths = np.empty(bounds[-1], np.int64), np.empty(bounds[-1], np.int32)
+        # A store is slow to answer, so all that the window needs from one is asked for at once.
+        self._ranges = [self._request(part) for part in self._parts]
+
+    def _request(self, part: list[_PlacedBlock]) -> storage.Ranges:
+        ranges = []
+        for file, group in itertools.groupby(part, lambda placed: placed.block.file):
+            if not storage.is_in_store((index := self._indexes[file]).path):
+                continue
+            if index.compression:
+                self._compressed.fetch_early(index)
+            else:
+                ranges += [storage.Range(index.path, placed.block.offset, placed.block.size) for placed in group]
+        return storage.Ranges(ranges)
+
+    def read(self, part: int) -> None:
+        for file, group in itertools.groupby(self._parts[part], lambda placed: placed.block.file):
+            index, placed = self._indexes[file], list(group)
+            with self._opened(index, placed[-1].records, self._ranges[part]) as read_into:
+                for block, position, records in placed:
+                    room = self._data[position : position + block.size]
+                    if (
+                        read_into(block.offset, room) != block.size
+                        or checksums.extend_crc(block.crc_before, room) != block.crc_after
+                    ):
+                        explain_change(index)
+                    lengths = index.lengths[block.first : block.stop]
+                    self._starts[records] = framing.payload_starts(lengths)[block.kept] + position
+                    self._lengths[records] = lengths[block.kept]
+
+    @contextlib.contextmanager
+    def _opened(
+        self, index: FileIndex, last_records: slice, ranges: storage.Ranges
+    ) -> Iterator[Callable[[int, np.ndarray], int]]:
+        if index.compression:
+            with self._compressed.using(index, not self._is_delivered[last_records].all()) as file:
+                yield file.read_into
+        elif storage.is_in_store(index.path):
+            yield lambda _offset, room: ranges.readinto(room)
+        else:
+            with storage.open_file(index.path) as opened:
+                yield functools.partial(storage.read_into, opened)
+
+    def close(self) -> None:
+        for ranges in self._ranges:
+            ranges.close()
+
+    @functools.cached_property
+    def _is_delivered(self) -> np.ndarray:
+        """If a block has records that this window does not deliver, the next one may want it too."""
+        is_delivered = np.zeros(len(self._starts), bool)
+        is_delivered[self._window.order] = True
+        return is_delivered
+
+    def finish(self) -> LoadedWindow:
+        self._compressed.close(all_but=_MOST_INFLATERS)
+        return LoadedWindow(self._data, self._starts, self._lengths, self._window.order, self._chunk_starts)

@@ -1,0 +1,30 @@
+"""What the numbers in the kernels' arrays mean."""
+
+import numpy as np
+
+# The kind of a feature. The first four are the field numbers in `tf.train.Feature`.
+KIND_COUNT = 5
+UNSET, BYTES, FLOAT, INT64, MALFORMED = range(KIND_COUNT)
+
+# The verdict on a record. One with broken feature lists can still be read as an Example.
+SOUND, FOREIGN, BROKEN_LISTS = range(3)
+
+
+def _ints(*fields: str) -> np.dtype:
+    return np.dtype([(field, np.int64) for field in fields], align=True)
+
+
+# A column's name: where its bytes are, the first eight of them, twice their number plus 1 for a feature list, the
+# column that came after it last time, and its row in the current record. Column 0 stands for the start of a record.
+NAME = _ints("start", "head", "code", "next", "row")
+
+# One feature of one record. A feature list's length is its steps, and fewest and most count the values in a step.
+# Its total is all the values that a parser may make of it.
+ROW = _ints("record", "column", "kind", "fewest", "most", "length", "total")
+
+# The fields of `feature_counts.Usage`, for each kind of each column.
+USAGE = _ints("records", "filled", "fewest", "most", "divisor")
+
+# A column to decode: its kind, its number of values or 0 if that varies, where its output starts, where its default
+# starts or -1 if it has none, where the current record has its value, and the last record whose value is written.
+WANTED = _ints("kind", "size", "output", "default", "begin", "end", "done_for")

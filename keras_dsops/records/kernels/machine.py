@@ -1,0 +1,185 @@
+"""How kernels are compiled, and the machine instructions that Python has no word for."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import crc32c
+import llvmlite.binding
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils, event
+from numba.extending import intrinsic
+
+from keras_dsops.records.kernels.layouts import NAME, ROW, USAGE, WANTED
+
+# Numba would count references at every call of a helper, which makes these loops four times slower.
+_OPTIONS = {"_nrt": False, "error_model": "numpy"}
+_BYTE, _INT, _WORD = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+
+BYTES_IN, INTS_IN = (types.Array(dtype, 1, "C", readonly=True) for dtype in (types.uint8, types.int64))
+BYTES_OUT, INTS_OUT, BITS_OUT = types.uint8[::1], types.int64[::1], types.int32[::1]
+TABLE_IN = types.Array(types.int64, 2, "C", readonly=True)
+NAMES, ROWS, USAGES, WANTED_COLUMNS = (numba.from_dtype(dtype)[::1] for dtype in (NAME, ROW, USAGE, WANTED))
+
+# The first is copied into its callers. The second is called, which keeps the code of the usual path short.
+helper = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
+called_helper = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
+
+
+class _Announcer(event.Listener):
+    def __init__(self, is_kept: bool) -> None:
+        self._is_kept = is_kept
+
+    def on_start(self, _: object) -> None:
+        _announce(self._is_kept)
+
+    def on_end(self, _: object) -> None:
+        pass
+
+
+@functools.cache
+def _announce(is_kept: bool) -> None:
+    when = "once for this installation" if is_kept else "in every process until NUMBA_CACHE_DIR is a writable directory"
+    print(f"keras_dsops is compiling its kernels. That takes some seconds, {when}.", file=sys.stderr, flush=True)
+
+
+def kernel(*argument_types: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Loads a function's machine code from numba's cache, or compiles it."""
+
+    def compiled(function: Callable[..., Any], cache: bool) -> Any:
+        with event.install_listener("numba:compile", _Announcer(cache)):
+            return numba.njit(argument_types, cache=cache, nogil=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        try:
+            return compiled(function, cache=True)
+        except (RuntimeError, OSError):  # Numba has nowhere to write.
+            return compiled(function, cache=False)
+
+    return decorate
+
+
+def _address(context: Any, builder: Any, signature: Any, arguments: Any, unit: Any) -> Any:
+    """Of `unit` at a byte's position. Under NUMBA_BOUNDSCHECK=1, both of its ends are checked."""
+    array, at = context.make_array(signature.args[0])(context, builder, arguments[0]), arguments[1]
+    if context.enable_boundscheck:
+        for position in (at, builder.add(at, _WORD(unit.width // 8 - 1))):
+            cgutils.do_boundscheck(context, builder, position, array.nitems)
+    return builder.bitcast(builder.gep(array.data, [at]), unit.as_pointer())
+
+
+def _loader(unit: Any) -> Any:
+    @intrinsic
+    def load(_: Any, data: Any, at: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            value = builder.load(_address(context, builder, signature, arguments, unit), align=1)
+            return value if unit is _WORD else builder.zext(value, _WORD)
+
+        return types.int64(data, types.int64), generate
+
+    return load
+
+
+# Little-endian, at any position. Unlike indexing, they do not test for a negative one.
+byte_at, half_word_at, whole_word_at = map(_loader, (_BYTE, _INT, _WORD))
+
+
+def _instruction(name: str, *flags: Any) -> Any:
+    @intrinsic
+    def instruction(_: Any, word: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            return getattr(builder, name)(arguments[0], *flags)
+
+        return types.int64(types.int64), generate
+
+    return instruction
+
+
+count_ones = _instruction("ctpop")
+trailing_zeros, leading_zeros = (_instruction(name, cgutils.false_bit) for name in ("cttz", "ctlz"))
+
+
+@intrinsic
+def prefetch(_: Any, data: Any, at: Any) -> Any:
+    """Asks for the memory at any position, even outside the array. It never faults."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        address = builder.gep(context.make_array(signature.args[0])(context, builder, arguments[0]).data, arguments[1:])
+        kind = ir.FunctionType(ir.VoidType(), [address.type, _INT, _INT, _INT])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, _INT(0), _INT(3), _INT(1)])  # To read, to keep near, and data.
+        return context.get_dummy_value()
+
+    return types.void(data, types.int64), generate
+
+
+@helper
+def word_at(data: np.ndarray, at: int) -> int:
+    """Eight bytes, with zeros for any beyond the end of the array."""
+    if at + 8 <= len(data):
+        return whole_word_at(data, at)
+    return _last_bytes(data, at)
+
+
+@called_helper
+def _last_bytes(data: np.ndarray, at: int) -> int:
+    word = 0
+    for place in range(len(data) - at):
+        word |= byte_at(data, at + place) << 8 * place
+    return word
+
+
+_LOW_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64).view(np.int64)
+
+
+@helper
+def low_bytes(word: int, count: int) -> int:
+    return word & _LOW_BYTES[np.uint64(min(count, 8))]
+
+
+_CRC_TABLE = np.array([crc32c.crc32c(bytes([byte]), 0xFFFFFFFF) ^ 0xFFFFFFFF for byte in range(256)], np.int64)
+_CPU_FEATURES = (
+    (numba.config.CPU_FEATURES or "") if numba.config.CPU_NAME else llvmlite.binding.get_host_cpu_features().flatten()
+)
+
+
+@helper
+def _crc_of_byte(crc: int, byte: int) -> int:
+    return _CRC_TABLE[(crc ^ byte) & 255] ^ crc >> 8
+
+
+@helper
+def _crc_by_table(crc: int, word: int) -> int:
+    for shift in range(0, 64, 8):
+        crc = _crc_of_byte(crc, word >> shift)
+    return crc
+
+
+@intrinsic
+def _crc_by_instruction(_: Any, crc: Any, word: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kind = ir.FunctionType(_WORD, [_WORD, _WORD])
+        return builder.call(
+            cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.sse42.crc32.64.64"), arguments
+        )
+
+    return types.int64(types.int64, types.int64), generate
+
+
+_crc_of_word = _crc_by_instruction if "+sse4.2" in _CPU_FEATURES.split(",") else _crc_by_table
+
+
+@helper
+def masked_crc(data: np.ndarray, at: int, size: int) -> int:
+    """The CRC32C of these bytes, as a TFRecord file stores it."""
+    crc, end = 0xFFFFFFFF, at + size
+    while at + 8 <= end:
+        crc, at = _crc_of_word(crc, whole_word_at(data, at)), at + 8
+    while at < end:
+        crc, at = _crc_of_byte(crc, byte_at(data, at)), at + 1
+    crc ^= 0xFFFFFFFF
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF

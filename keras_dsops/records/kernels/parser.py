@@ -1,0 +1,248 @@
+"""Decodes chosen features of records into columns. Floats are copied as their bits."""
+
+import numpy as np
+from numba import types
+
+from keras_dsops.records.kernels.grammar import (
+    FAILED,
+    FIELD_1,
+    HIGH_BITS,
+    after_unknown_field,
+    count_feature,
+    is_name,
+    map_entry,
+    nested,
+    slot_of,
+    varint,
+    varint32,
+)
+from keras_dsops.records.kernels.layouts import BYTES, FLOAT, INT64, UNSET
+from keras_dsops.records.kernels.machine import (
+    BITS_OUT,
+    BYTES_IN,
+    INTS_IN,
+    INTS_OUT,
+    NAMES,
+    TABLE_IN,
+    WANTED_COLUMNS,
+    byte_at,
+    called_helper,
+    half_word_at,
+    helper,
+    kernel,
+    low_bytes,
+    prefetch,
+    trailing_zeros,
+    whole_word_at,
+    word_at,
+)
+
+_RECORDS_AHEAD = 12
+_PREFETCHED_BYTES = 128
+
+
+@helper
+def _seven_bits_each(word: int) -> int:
+    """Joins the low seven bits of each of eight bytes."""
+    word = (word & 0x007F007F007F007F) | (word & 0x7F007F007F007F00) >> 1
+    word = (word & 0x00003FFF00003FFF) | (word & 0x3FFF00003FFF0000) >> 2
+    return (word & 0x000000000FFFFFFF) | (word & 0x0FFFFFFF00000000) >> 4
+
+
+@helper
+def _read_packed_ints(data: np.ndarray, at: int, end: int, ints: np.ndarray, first: int, room: int) -> int:
+    count = 0
+    while at < end and count < room:
+        word = word_at(data, at)
+        last_bytes = ~word & HIGH_BITS
+        later = last_bytes & (last_bytes - 1)
+        if later and count + 2 <= room:
+            # Two at a time, because each must wait for the length of the one before.
+            bits, both = trailing_zeros(last_bytes) + 1, word & (later ^ (later - 1))
+            joined, value_bits = _seven_bits_each(both), bits - (bits >> 3)
+            ints[first + count], ints[first + count + 1] = joined & ((1 << value_bits) - 1), joined >> value_bits
+            count, at = count + 2, at + (trailing_zeros(later) + 1 >> 3)
+        elif last_bytes:
+            ints[first + count] = _seven_bits_each(word & (last_bytes ^ (last_bytes - 1)))
+            count, at = count + 1, at + (trailing_zeros(last_bytes) + 1 >> 3)
+        else:
+            ints[first + count], at = varint(data, at, end)
+            count += 1
+    return count if at == end else -1
+
+
+@called_helper
+def _read_values(
+    data: np.ndarray, kind: int, at: int, end: int, ints: np.ndarray, floats: np.ndarray, first: int, room: int
+) -> int:
+    """Writes a `tf.train.Feature`'s values from `first` on. Returns their number, or -1 if it is not 0 or `room`.
+
+    A string is written as two ints: where it begins and ends.
+    """
+    if at == end:
+        return 0
+    if byte_at(data, at) != kind << 3 | 2:
+        return -1
+    at, end = nested(data, at + 1, end)
+    if at < end and kind != BYTES and byte_at(data, at) == FIELD_1:
+        size, at = varint32(data, at + 1, end)
+        if kind == INT64:
+            return _read_packed_ints(data, at, min(at + size, end), ints, first, room)
+        if size >> 2 > room or size & ~3 > end - at:
+            return -1
+        for place in range(size >> 2):
+            floats[first + place] = half_word_at(data, at + 4 * place)
+        return size >> 2
+    count = 0
+    while at < end and count < room:
+        if kind == INT64:
+            ints[first + count], at = varint(data, at + 1, end)
+        elif kind == BYTES:
+            ints[first + 2 * count], at = nested(data, at + 1, end)
+            ints[first + 2 * count + 1] = at
+        else:
+            if at + 5 <= end:
+                floats[first + count] = half_word_at(data, at + 1)
+            at += 5
+        count += 1
+    return count if at == end else -1
+
+
+@called_helper
+def _read_numbers(
+    data: np.ndarray,
+    at: int,
+    limit: int,
+    previous: int,
+    names: np.ndarray,
+    spellings: np.ndarray,
+    wanted: np.ndarray,
+    ints: np.ndarray,
+    floats: np.ndarray,
+    record: int,
+    ahead: int,
+) -> tuple[int, int, int]:
+    """Decodes entries for as long as each has the name that came next last time, and one number in the usual form.
+
+    That form is `0A size 0A key_size key 12 n+4 kind n+2 0A n`, and then the number's `n` bytes.
+    Returns the position, the last column, and how many columns are done that were not before.
+    """
+    done, limit = 0, min(limit, len(data) - 8)  # So that a whole word can be read anywhere in an entry.
+    while at < limit:
+        prefetch(data, ahead + at)
+        column = np.uint64(names[np.uint64(previous)]["next"])
+        name, each, head = names[column], wanted[column], half_word_at(data, at)
+        key_size, end = name["code"] >> 1, at + 2 + (head >> 8 & 127)
+        size = end - at - key_size - 10
+        if each["size"] != 1 or not 1 <= size <= 8 or end > limit or head & ~0x7F00 != key_size << 24 | 0x0A000A:
+            break
+        tags = whole_word_at(data, at + 4 + key_size) & (2**48 - 1)
+        if tags != size * 0x01_00_01_00_01_00 + 0x00_0A_02_02_04_12 + (each["kind"] << 19):
+            break
+        if not is_name(data, at + 4, name["code"], name, spellings):
+            break
+        number, place = whole_word_at(data, end - size), np.uint64(each["output"] + record)
+        if each["kind"] == FLOAT and size == 4:
+            floats[place] = number
+        elif each["kind"] == INT64 and trailing_zeros(~number & HIGH_BITS) == 8 * size - 1:
+            ints[place] = _seven_bits_each(low_bytes(number, size))
+        else:
+            break
+        done += each["done_for"] != record
+        each["done_for"], each["begin"], at, previous = record, each["end"], end, np.int64(column)  # type: ignore[assignment]
+    return at, previous, done
+
+
+@kernel(BYTES_IN, INTS_IN, INTS_IN, NAMES, BYTES_IN, INTS_IN, WANTED_COLUMNS, INTS_IN, INTS_OUT, BITS_OUT)
+def read_features(
+    data: np.ndarray,
+    starts: np.ndarray,
+    lengths: np.ndarray,
+    names: np.ndarray,
+    spellings: np.ndarray,
+    slots: np.ndarray,
+    wanted: np.ndarray,
+    defaults: np.ndarray,
+    ints: np.ndarray,
+    floats: np.ndarray,
+) -> int:
+    """Fills the columns of fixed size. Of the others it notes three ints a record, for `read_lists`.
+
+    Returns the first record that does not fit `wanted`, or -1.
+    """
+    for record in range(len(starts)):
+        at, limit, previous, done = starts[record], starts[record] + lengths[record], 0, 0
+        # Shuffled records are not in the processor's cache. A later one is fetched bit by bit while this one is read.
+        ahead = starts[min(record + _RECORDS_AHEAD, len(starts) - 1)]
+        for place in range(0, _PREFETCHED_BYTES, 64):
+            prefetch(data, ahead + place)
+        ahead += _PREFETCHED_BYTES - at
+        while at < limit:
+            if byte_at(data, at) != FIELD_1:
+                at = after_unknown_field(data, at, limit)
+                continue
+            at, end = nested(data, at + 1, limit)
+            while at < end:
+                at, previous, count = _read_numbers(
+                    data, at, end, previous, names, spellings, wanted, ints, floats, record, ahead
+                )
+                done += count
+                if at == end:
+                    break
+                prefetch(data, ahead + at)
+                key, key_size, value, value_end, _, at = map_entry(data, at, end)
+                column = names[previous]["next"]
+                if not is_name(data, key, key_size * 2, names[column], spellings):
+                    column = slots[slot_of(data, key, key_size * 2, names, spellings, slots)]
+                    if not column:
+                        continue
+                    names[previous]["next"] = column
+                each, previous = wanted[column], column
+                if value < value_end or not each["size"]:  # As in TensorFlow, if a name comes twice.
+                    done -= each["done_for"] == record
+                    each["done_for"], each["begin"], each["end"] = -1, value, value_end
+        if at == FAILED:
+            return record
+        if done == len(wanted) - 1:
+            continue
+
+        # What is left is lists, defaults, and numbers in another form or order.
+        for column in range(1, len(wanted)):
+            each = wanted[column]
+            if each["done_for"] == record:
+                continue
+            kind, size, default = (
+                each["kind"],
+                each["size"],
+                each["default"],
+            )
+            begin, end = each["begin"], each["end"]
+            each["begin"] = end  # Empty, unless the next record has it.
+            if not size:
+                found, count = count_feature(data, begin, end)
+                if found != kind and found != UNSET:
+                    return record
+                first = each["output"] + 3 * record
+                ints[first], ints[first + 1], ints[first + 2] = begin, end, count
+                continue
+            first = each["output"] + size * record
+            count = _read_values(data, kind, begin, end, ints, floats, first, size)
+            if count != size:
+                if count or default < 0:
+                    return record
+                for place in range(size):
+                    if kind == INT64:
+                        ints[first + place] = defaults[default + place]
+                    else:
+                        floats[first + place] = defaults[default + place]
+    return -1
+
+
+@kernel(BYTES_IN, types.int64, TABLE_IN, INTS_OUT, BITS_OUT)
+def read_lists(data: np.ndarray, kind: int, noted: np.ndarray, ints: np.ndarray, floats: np.ndarray) -> None:
+    """Writes the values of the lists that `read_features` noted, end to end."""
+    first = 0
+    for record in range(len(noted)):
+        count = noted[record, 2]
+        _read_values(data, kind, noted[record, 0], noted[record, 1], ints, floats, first, count)
+        first += 2 * count if kind == BYTES else count

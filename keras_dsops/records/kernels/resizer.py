@@ -1,0 +1,89 @@
+"""Crops, resizes and mirrors the pixels that a cache holds."""
+
+import numpy as np
+from numba import types
+
+from keras_dsops.records.kernels.machine import BYTES_IN, BYTES_OUT, INTS_OUT, TABLE_IN, helper, kernel, whole_word_at
+
+_HALF_IN_EACH_LANE = 0x0080_0080_0080_0080
+
+
+@helper
+def _neighbours(place: int, count: int, source_count: int) -> tuple[int, int, int]:
+    """The two source pixels around the middle of a result's, and the weight of the second in 256ths."""
+    middle = max((place + 0.5) * source_count / count - 0.5, 0.0)
+    first = int(middle)
+    return first, min(first + 1, source_count - 1), int((middle - first) * 256 + 0.5)
+
+
+@helper
+def _blend_rows(upper: np.ndarray, lower: np.ndarray, weight: int, blended: np.ndarray) -> None:
+    lower_weight, upper_weight = np.uint16(weight), np.uint16(256 - weight)
+    for at in range(len(upper)):
+        blended[at] = np.uint16(upper[at] * upper_weight + lower[at] * lower_weight + np.uint16(128)) >> np.uint16(8)
+
+
+@helper
+def _blend_columns(blended: np.ndarray, taps: np.ndarray, count: int, channels: int, out: np.ndarray) -> None:
+    """A word holds a pixel's channels in 16 bits each, so two multiplications blend them all."""
+    for column in range(count):
+        tap, at = np.uint64(3 * column), np.uint64(column * channels)
+        left, right, weight = taps[tap], taps[tap + np.uint64(1)], taps[tap + np.uint64(2)]
+        word = whole_word_at(blended, left) * (256 - weight) + whole_word_at(blended, right) * weight
+        word += _HALF_IN_EACH_LANE
+        out[at] = word >> 8
+        if channels > 1:
+            out[at + np.uint64(1)], out[at + np.uint64(2)] = word >> 24, word >> 40
+        if channels > 3:
+            out[at + np.uint64(3)] = word >> 56
+
+
+@kernel(BYTES_IN, TABLE_IN, types.int64, types.int64, types.int64, types.uint16[::1], INTS_OUT, BYTES_OUT)
+def resize(
+    pixels: np.ndarray,
+    jobs: np.ndarray,
+    height: int,
+    width: int,
+    channels: int,
+    blended: np.ndarray,
+    taps: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """Bilinear, within two levels of TensorFlow's. The margins of `out` are left as they are.
+
+    A job is where its region starts in `pixels`, the bytes in a row there, the region's size, the size that it gets,
+    where that starts in the result, and whether to mirror it. `blended` needs room for a region's row and one more
+    word, and `taps` three entries for each column of the result.
+    """
+    for number in range(len(jobs)):
+        job = jobs[number]
+        start, stride, rows, columns, inner_rows, inner_columns = job[0], job[1], job[2], job[3], job[4], job[5]
+        for column in range(inner_columns):
+            left, right, weight = _neighbours(column, inner_columns, columns)
+            tap = 3 * (inner_columns - 1 - column if job[8] else column)
+            taps[tap], taps[tap + 1], taps[tap + 2] = left * channels, right * channels, weight
+        first_column, size = width - inner_columns - job[7] if job[8] else job[7], columns * channels
+        for row in range(inner_rows):
+            upper, lower, weight = _neighbours(row, inner_rows, rows)
+            upper, lower = start + upper * stride, start + lower * stride
+            _blend_rows(pixels[upper : upper + size], pixels[lower : lower + size], weight, blended)
+            at = ((number * height + job[6] + row) * width + first_column) * channels
+            _blend_columns(blended, taps, inner_columns, channels, out[at:])
+
+
+@helper
+def _mirror_row(row: np.ndarray, pixel_bytes: int, out: np.ndarray) -> None:
+    last = len(row) - pixel_bytes
+    for pixel in range(len(row) // pixel_bytes):
+        for byte in range(pixel_bytes):
+            out[np.uint64(pixel * pixel_bytes + byte)] = row[np.uint64(last - pixel * pixel_bytes + byte)]
+
+
+@kernel(BYTES_IN, types.int64, types.int64, BYTES_OUT)
+def mirror(pixels: np.ndarray, row_bytes: int, pixel_bytes: int, out: np.ndarray) -> None:
+    for start in range(0, len(pixels), row_bytes):
+        row = pixels[start : start + row_bytes]
+        if pixel_bytes == 3:  # The compiler makes faster code for a size that it knows.
+            _mirror_row(row, 3, out[start:])
+        else:
+            _mirror_row(row, pixel_bytes, out[start:])

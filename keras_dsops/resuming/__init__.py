@@ -1,1 +1,0 @@
-"""What `callbacks.Resume` saves and restores, and when."""

@@ -1,1 +1,0 @@
-"""`RecordDataset.show`."""

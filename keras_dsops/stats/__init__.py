@@ -1,1 +1,0 @@
-"""What the values of some files are like, from one pass in bounded memory."""

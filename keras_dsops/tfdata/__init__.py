@@ -1,0 +1,1 @@
+"""The front end for tf.data: `parsed_tfrecords` and its graph."""

@@ -1,0 +1,1 @@
+"""Serialized records to features, in the graph."""

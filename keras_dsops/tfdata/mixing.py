@@ -1,0 +1,152 @@
+"""`mix`."""
+
+import copy
+import dataclasses
+import functools
+import math
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from keras_dsops.loader.cursor import Cursor
+from keras_dsops.loader.selectors import names_in
+from keras_dsops.messages import check_int, listing
+from keras_dsops.plan import hashing
+from keras_dsops.plan.mixing import MixPlan
+from keras_dsops.plan.sampling import PERIOD
+from keras_dsops.schema.schema import features_of
+from keras_dsops.tfdata.elements import named_parts
+from keras_dsops.tfdata.joining import has_one_shape
+from keras_dsops.tfdata.mixture import Mixture
+from keras_dsops.tfdata.recipe import Recipe
+from keras_dsops.tfdata.record_dataset import RecordDataset
+
+MAX_STEPS = 2**36
+
+_ALIGN = "Line them up with `inputs={name: stored_name}`, `label`, `features` or `transform`."
+
+
+def mix(datasets: Iterable[RecordDataset], weights: Iterable[float], *, steps: int | None = None) -> RecordDataset:
+    """Rows of several datasets, in proportion to `weights` in every batch.
+
+    Each dataset is read without replacement, pass after pass, and carries on from one epoch to the next. The result
+    has a length, and works with `Resume`, `distribute` and `export`, which uses the first dataset's parsing.
+
+    >>> train = mix([parsed_tfrecords("web/", label="y"), parsed_tfrecords("books/", label="y")], [0.7, 0.3])
+
+    Args:
+        datasets: Results of `parsed_tfrecords`, `from_tfds` or `mix`, with one structure and batch size. They may
+            differ in stored names, compression, `where`, `sample`, `cache`, `service` and `transform`.
+        weights: A number for each. Only their proportions matter.
+        steps: The batches in an epoch, all of them full. Default: the sum of the datasets' lengths.
+    """
+    given, shares = _checked_datasets(datasets), _checked_weights(weights)
+    if len(shares) != len(given):
+        raise ValueError(f"`weights` needs a number for each of the {len(given)} datasets. Received: {len(shares)}")
+    cursors = [dataset._cursor for dataset in given]
+    cursor = Cursor(hashing.derive(*(each.seed for each in cursors)), all(each.is_seeded for each in cursors))
+    remake = functools.partial(_mixture, given, shares, steps)
+    mixed = RecordDataset(remake(), cursor, remake)
+    mixed.class_names = next((dataset.class_names for dataset in given if dataset.class_names), None)
+    return mixed
+
+
+def _mixture(given: Sequence[RecordDataset], shares: Sequence[float], steps: int | None) -> Mixture:
+    indexed = [dataset._indexed("`mix`") for dataset in given]
+    for number, dataset in enumerate(indexed):
+        _check_match(indexed[0], dataset, number)
+        _check_padding(dataset, number)
+    length = sum(map(len, indexed)) if steps is None else check_int("steps", steps, 1, MAX_STEPS)
+    members, shares = _members(indexed, shares)
+    first = indexed[0]._recipe
+    batching = dataclasses.replace(
+        first.plan.batch_spec, shuffle=any(member.plan.batch_spec.shuffle for member in members)
+    )
+    if not (plan := MixPlan(shares, batching, length)).mean_rows.all():
+        raise ValueError(
+            f"A weight is too small to give a row in {PERIOD:,} batches. Raise it, or leave its dataset out."
+        )
+
+    fields: dict[str, Any] = vars(_unshared(first)) | {"plan": plan, "sample": None, "twin": None}
+    fields["skipped"] = [fault for member in members for fault in member.skipped]
+    fields["sides"] = list(dict.fromkeys(sides for member in members for sides in member.sides))
+    return Mixture(**{field.name: fields[field.name] for field in dataclasses.fields(Recipe)}, members=members)
+
+
+def _checked_datasets(datasets: Any) -> list[RecordDataset]:
+    is_list = isinstance(datasets, Iterable) and not isinstance(datasets, tf.data.Dataset | Mapping | str)
+    if not (is_list and (given := list(datasets))):
+        raise TypeError(f"`datasets` must be a list of one or more datasets. Received: {type(datasets).__name__}")
+    for number, dataset in enumerate(given):
+        if not isinstance(dataset, RecordDataset):
+            raise TypeError(
+                f"`datasets[{number}]` must be what `parsed_tfrecords` returned, but is a {type(dataset).__name__}. "
+                "Use `where=` and `transform=` in place of `filter` and `map`, or call those on the mix. A mix needs "
+                "no `repeat`."
+            )
+    if len({tuple(dataset.class_names) for dataset in given if dataset.class_names}) > 1:
+        raise ValueError("The datasets have different `class_names`, so one label would stand for two classes.")
+    return given
+
+
+def _checked_weights(weights: Any) -> list[float]:
+    shares: list[Any] = list(weights) if isinstance(weights, Iterable) and not isinstance(weights, Mapping) else []
+    if not (all(isinstance(share, numbers.Real) and 0 <= float(share) < math.inf for share in shares) and any(shares)):
+        raise ValueError(f"`weights` must be a list of numbers, none negative and not all 0. Received: {weights!r}")
+    return [float(share) / float(max(shares)) for share in shares]
+
+
+def _members(datasets: Sequence[RecordDataset], weights: Sequence[float]) -> tuple[list[Recipe], list[float]]:
+    """A mix in a mix counts as its own datasets. One with no weight is left out."""
+    members, shares = list[Recipe](), list[float]()
+    for dataset, weight in zip(datasets, weights, strict=True):
+        if weight:
+            recipe = dataset._recipe
+            members += map(_unshared, recipe.ingredients)
+            shares += (recipe.plan.weights * weight).tolist() if isinstance(recipe, Mixture) else [weight]
+    return members, shares
+
+
+def _unshared(recipe: Recipe) -> Recipe:
+    """The dataset itself may yet resume a streamed run, which changes its source's order."""
+    source = copy.copy(recipe.source)
+    source.follow(None)
+    return dataclasses.replace(recipe, source=source)
+
+
+def _check_match(first: RecordDataset, other: RecordDataset, number: int) -> None:
+    both = f"`datasets[0]` and `datasets[{number}]`"
+    sizes = [dataset._traits.batch_spec.batch_size for dataset in (first, other)]
+    if sizes[0] != sizes[1]:
+        raise ValueError(f"{both} have the batch sizes {sizes[0]} and {sizes[1]}. Give all that of the mix.")
+    own, theirs = (dict(named_parts(dataset.element_spec)) for dataset in (first, other))
+    if unmatched := sorted(own.keys() ^ theirs.keys()):
+        raise ValueError(f"Only one of {both} has {listing(unmatched)}. {_ALIGN}")
+    for name, spec in own.items():
+        kinds = [(type(each), each.dtype, getattr(each, "ragged_rank", 0)) for each in (spec, theirs[name])]
+        if kinds[0] != kinds[1] or not spec.shape[1:].is_compatible_with(theirs[name].shape[1:]):
+            raise ValueError(f"{both} differ in {name}: {_brief(spec)} and {_brief(theirs[name])}. {_ALIGN}")
+
+
+def _brief(spec: Any) -> str:
+    kind = {tf.RaggedTensorSpec: "ragged ", tf.SparseTensorSpec: "sparse "}.get(type(spec), "")
+    return f"{kind}{spec.dtype.name} of shape {spec.shape[1:]}"
+
+
+def _check_padding(dataset: RecordDataset, number: int) -> None:
+    """Nothing says what a transform has made of its input's padding."""
+    recipe, spec = dataset._recipe, dataset.element_spec
+    inputs = features_of(dataset.schema.select(names_in(recipe.selectors.inputs, "inputs")))
+    padded = [feature.name for feature in inputs if feature.padding and not feature.is_dense]
+    if (
+        recipe.transform
+        and recipe.transform.function
+        and padded
+        and not has_one_shape(spec if recipe.selectors.label is None else spec[0])
+    ):
+        raise ValueError(
+            f"A mix pads what a `transform` returns with 0, but `datasets[{number}]` pads {listing(padded)} with "
+            "another value. Let the transform return one width, or call `map` on the mix in its place."
+        )

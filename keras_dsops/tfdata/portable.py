@@ -1,0 +1,236 @@
+"""Reads a window with TensorFlow's ops alone, so that a process without this package can run it.
+
+MERGED: How the portable reader tells that it reads the files that were indexed.
+
+The index has CRCs, which no TensorFlow op computes. So the check has two halves:
+
+- This process looks at each file's stamp, and compares the file with its index whenever that has moved.
+- The reader, which on a worker may see another copy, compares a fingerprint of each span. That covers the length
+  of every record, and the bytes of a sample: all of up to 64 MiB, else the start of each file. To cover more, the
+  trainer would have to read the data that it has workers for.
+"""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_dsops import ops, storage
+from keras_dsops.catalog import indexing
+from keras_dsops.catalog.blocks import Layout, StoredBlock, checked_blocks
+from keras_dsops.catalog.shards import Shard, sample_bytes_for
+from keras_dsops.ops import stages
+from keras_dsops.ops.common import require
+from keras_dsops.plan import hashing
+from keras_dsops.plan.window import Epoch, Window, WindowPlan, windows_for
+from keras_dsops.records import framing
+from keras_dsops.records.index import FileIndex
+from keras_dsops.tfdata.arranged import ARRANGEMENT_SPEC
+from keras_dsops.tfdata.base import Reading
+from keras_dsops.tfdata.chunks import PassStart
+from keras_dsops.tfdata.seekable import SeekableSource
+
+# A record counts as its length, plus its hash, plus its place in the span times this. No length is as large.
+_PLACE_STEP = 2**32
+_NO_HASHES = np.zeros(0, np.int64)
+
+
+class Fingerprints:
+    """What the reader should find in these files."""
+
+    def __init__(self, indexes: Sequence[FileIndex]) -> None:
+        self._indexes = indexes
+        self._file_stats = {index.path: index.file_stat for index in indexes}
+        self._hashes: dict[str, np.ndarray] = {}
+        self._sample_bytes = sample_bytes_for([int(index.marks["offset"][-1]) for index in indexes])
+
+    def check_files(self, files: Iterable[int]) -> None:
+        """Raises if one of them has changed. Otherwise `of_span` is ready for them."""
+        by_path = {self._indexes[file].path: self._indexes[file] for file in files}
+        indexing.for_each_file(lambda path: self._check(by_path[path]), sorted(by_path))
+
+    def of_span(self, file: int, first: int, count: int) -> tuple[int, int]:
+        """The fingerprint of these records, and how many of them it covers by their bytes."""
+        index = self._indexes[file]
+        hashes = self._hashes.get(index.path, _NO_HASHES)[first : first + count]
+        values = index.lengths[first : first + count] + np.arange(count, dtype=np.int64) * _PLACE_STEP
+        values[: len(hashes)] += hashes
+        return int(hashing.random_bits(0, values).view(np.int64).sum()), len(hashes)
+
+    def _check(self, index: FileIndex) -> None:
+        # A missing file is left to the reader, whose error also says whether it was a worker that missed it.
+        with contextlib.suppress(FileNotFoundError):
+            if (file_stat := storage.file_stat(index.path)) != self._file_stats[index.path]:
+                for _ in checked_blocks(index):
+                    pass
+                self._file_stats[index.path] = file_stat
+            if index.path not in self._hashes:
+                self._hashes[index.path] = self._hash_start(index)
+
+    def _hash_start(self, index: FileIndex) -> np.ndarray:
+        hashes, size = [_NO_HASHES], 0
+        with contextlib.closing(checked_blocks(index, min(self._sample_bytes, framing.RUN_BYTES))) as blocks:
+            for records, data in blocks:
+                payloads = list(framing.payloads(data, index.lengths[records.start : records.stop]))
+                hashes.append(_hash(tf.constant(np.array(payloads, object), tf.string)).numpy())
+                if (size := size + len(data)) >= self._sample_bytes:
+                    break
+        return np.concatenate(hashes)
+
+
+def of_spans(spans: tf.RaggedTensor, hashed: tf.Tensor) -> tf.Tensor:
+    """The graph form of `Fingerprints.of_span`, for spans of which the first `hashed` records count by their bytes."""
+    span = spans.value_rowids()
+    places = tf.range(tf.size(span, tf.int64)) - tf.gather(spans.row_splits, span)
+    hashes = _hash(spans.values) * tf.cast(places < tf.gather(hashed, span), tf.int64)
+    values = tf.cast(tf.strings.length(spans.values), tf.int64) + places * _PLACE_STEP + hashes
+    return tf.math.unsorted_segment_sum(_random_bits(values), span, tf.size(hashed))
+
+
+def _hash(records: tf.Tensor) -> tf.Tensor:
+    """FarmHash, which TensorFlow promises never to change."""
+    return tf.strings.to_hash_bucket_fast(records, 2**62)
+
+
+def _random_bits(counters: tf.Tensor) -> tf.Tensor:
+    """The bits of `hashing.random_bits(0, counters)`, as int64."""
+
+    def word(value: int) -> tf.Tensor:
+        return tf.constant(np.uint64(value))
+
+    words = tf.bitcast(counters, tf.uint64) * word(hashing.STEP)
+    for shift, factor in hashing.ROUNDS:
+        words = tf.bitwise.bitwise_xor(words, tf.bitwise.right_shift(words, word(shift))) * word(factor)
+    return tf.bitcast(words, tf.int64)
+
+
+_INTS, _STRINGS = tf.TensorSpec([None], tf.int64), tf.TensorSpec([None], tf.string)
+
+# A window as tensors. A span is neighbouring blocks of a file, which are read in one go. Its fingerprint covers the
+# bytes of its first `span_hashed` records. `order` counts all records of the spans, laid end to end.
+WINDOW_SPEC = {
+    "span_path": _STRINGS,
+    "span_compression": _STRINGS,
+    "span_offset": _INTS,
+    "span_records": _INTS,
+    "span_fingerprint": _INTS,
+    "span_hashed": _INTS,
+    "order": tf.TensorSpec([None], tf.int32),
+    "chunk_starts": _INTS,
+    "first_step": tf.TensorSpec([], tf.int64),
+    **ARRANGEMENT_SPEC._asdict(),
+}
+
+
+class PortableSource(SeekableSource):
+    def __init__(self, shards: Sequence[Shard], window_bytes: int) -> None:
+        super().__init__(shards, window_bytes)
+        self._fingerprints = Fingerprints(self.layout.indexes)
+
+    def records(self, reading: Reading[WindowPlan], start: PassStart) -> tf.data.Dataset:
+        def encoded_windows(epoch: Epoch, first_step: int) -> Iterator[dict[str, np.ndarray]]:
+            encoder = WindowEncoder(self.layout, self._fingerprints, reading.chunking.batches)
+            return map(encoder.encode, windows_for(reading.plan, epoch, first_step, reading.share))
+
+        windows = start.from_python(encoded_windows, WINDOW_SPEC)
+        loaded = stages.flat_map(windows, lambda window: load_window(window, reading.tuning.cycle_length))
+        return cut_into_chunks(loaded.prefetch(1))
+
+
+class WindowEncoder:
+    """Turns the windows of one pass into `WINDOW_SPEC`, once it has checked that their files have not changed."""
+
+    def __init__(self, layout: Layout, fingerprints: Fingerprints, batches_per_chunk: int) -> None:
+        self._layout, self._fingerprints, self._batches_per_chunk = layout, fingerprints, batches_per_chunk
+        self._checked_remote_files: set[int] = set()
+
+    def encode(self, window: Window) -> dict[str, np.ndarray]:
+        blocks = list(self._layout.stored_blocks(window.blocks))
+        self._check_files({block.file for block in blocks})
+        heads: list[StoredBlock] = []  # The first block of each span.
+        counts: list[int] = []
+        positions, position, follows = {}, 0, None
+        for number in np.argsort(window.blocks).tolist():
+            block, count = blocks[number], blocks[number].stop - blocks[number].first
+            if follows != (block.file, block.offset):
+                heads.append(block)
+                counts.append(0)
+            positions[number] = np.arange(position, position + count)[block.kept]
+            counts[-1] += count
+            position, follows = position + count, (block.file, block.offset + block.size)
+        indexes = [self._layout.indexes[head.file] for head in heads]
+        expected = [self._fingerprints.of_span(h.file, h.first, count) for h, count in zip(heads, counts, strict=True)]
+        fields = {
+            "span_path": [index.path.encode(errors="surrogateescape") for index in indexes],
+            "span_compression": [index.compression.encode() for index in indexes],
+            "span_offset": [head.offset for head in heads],
+            "span_records": counts,
+            "span_fingerprint": [fingerprint for fingerprint, _ in expected],
+            "span_hashed": [hashed for _, hashed in expected],
+            "order": np.concatenate([positions[number] for number in range(len(blocks))])[window.order],
+            "chunk_starts": window.chunk_starts(self._batches_per_chunk),
+            "first_step": window.first_step,
+            **window.arrangement._asdict(),
+        }
+        return {name: np.array(fields[name], spec.dtype.as_numpy_dtype) for name, spec in WINDOW_SPEC.items()}
+
+    def _check_files(self, files: set[int]) -> None:
+        """A stamp costs a remote file a request, so there it is looked at only once a pass."""
+        self._fingerprints.check_files(files - self._checked_remote_files)
+        self._checked_remote_files |= {file for file in files if not storage.is_local(self._layout.indexes[file].path)}
+
+
+def load_window(window: dict[str, tf.Tensor], cycle_length: int) -> tf.data.Dataset:
+    """One element: the records of the window's spans, its order and its chunk starts."""
+    spans = tuple(window[f"span_{field}"] for field in ("path", "compression", "offset", "records"))
+    read = ops.parallel_interleave(
+        tf.data.Dataset.from_tensor_slices(spans),
+        _read_span,
+        cycle_length,
+        prefetch_input_elements=0,
+        deterministic=True,
+    )
+    joined = read.ragged_batch(tf.size(window["span_offset"], tf.int64))
+    return stages.apply(joined, lambda records: (_checked(window, records), window["order"], window["chunk_starts"]))
+
+
+def cut_into_chunks(loaded: tf.data.Dataset) -> tf.data.Dataset:
+    """From what `load_window` gives to vectors of records."""
+
+    def chunks(records: tf.Tensor, order: tf.Tensor, starts: tf.Tensor) -> tf.data.Dataset:
+        bounds = tf.data.Dataset.from_tensor_slices((starts[:-1], starts[1:]))
+        return stages.apply(bounds, lambda begin, end: tf.gather(records, order[begin:end]))
+
+    return stages.flat_map(loaded, chunks)
+
+
+def _read_span(path: tf.Tensor, compression: tf.Tensor, offset: tf.Tensor, count: tf.Tensor) -> tf.data.Dataset:
+    """One element: the span's records, or too few of them if they cannot be read, which `_checked` then reports."""
+    whole = stages.records_from(path, compression, offset).take(count).batch(count)
+    # TensorFlow's error for a damaged record names no file, so it is only logged. The range allows one attempt:
+    # `ignore_errors` alone would try for ever to open a missing file.
+    attempt = tf.data.Dataset.zip(tf.data.Dataset.range(1), whole).ignore_errors(log_warning=True)
+    # This yields nothing. If the file cannot even be opened, it raises that error, which does name the file.
+    opening = tf.data.FixedLengthRecordDataset(path, 1).take(1).skip(1).batch(1)
+    nothing = tf.data.Dataset.from_tensors(tf.zeros([0], tf.string))
+    return stages.apply(attempt, lambda _, records: records).concatenate(opening).concatenate(nothing).take(1)
+
+
+def _require_of_each_span(is_right: tf.Tensor, window: dict[str, tf.Tensor], problem: str) -> Any:
+    wrong = tf.argmin(tf.cast(is_right, tf.int32))
+    place = (window["span_path"][wrong], ", from byte ", tf.strings.as_string(window["span_offset"][wrong]))
+    advice = "Check the copy that is read with `keras-dsops verify`, and restore it or build the dataset again."
+    return require(is_right, *place, f", {problem} {advice}")
+
+
+def _checked(window: dict[str, tf.Tensor], spans: tf.RaggedTensor) -> tf.Tensor:
+    """The records that `_read_span` gave, which must be those that were indexed."""
+    too_few = (
+        "gave fewer records than its index has. It is damaged, has changed, or is several zlib streams end to end."
+    )
+    with _require_of_each_span(spans.row_lengths() == window["span_records"], window, too_few):
+        is_same = of_spans(spans, window["span_hashed"]) == window["span_fingerprint"]
+    with _require_of_each_span(is_same, window, "has other records than those that were indexed."):
+        return tf.identity(spans.values)

@@ -1,0 +1,245 @@
+"""The parts of a batch, each with what is known of the feature that it came from.
+
+MERGED: Draws the images of a batch, with their labels, masks and boxes.
+
+MERGED: Shows a batch as pictures if it has any, and else as a table.
+"""
+
+import math
+import os
+import sys
+import textwrap
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_dsops import storage
+from keras_dsops.loader.selectors import Path, Selectors
+from keras_dsops.messages import counted, printable, text_of, warn
+from keras_dsops.schema.features.base import item_of
+from keras_dsops.schema.features.boxes import Boxes, from_format
+from keras_dsops.schema.features.class_label import ClassLabel
+from keras_dsops.schema.features.headers import image_format
+from keras_dsops.schema.features.image import Image
+from keras_dsops.schema.features.mask import Mask
+from keras_dsops.schema.features.padded import Padded
+from keras_dsops.tables import TextTable
+
+_VALUES_SHOWN = 6
+_CHARACTERS_SHOWN = 40
+
+
+class Part(NamedTuple):
+    """`role` is 0, 1 or 2 for `x`, `y` and `w`. `values` is an array, or for boxes, a dict of arrays."""
+
+    role: int
+    name: str
+    values: Any
+    spec: Any = None
+    class_names: Sequence[Any] | None = None
+    feature: str | None = None
+
+    def text(self, row: int) -> str:
+        if isinstance(self.spec, Boxes):
+            return counted(int(np.sum(self.values["labels"][row] >= 0)), "box")
+        value, names = np.asarray(self.values[row], self.values.dtype), self.class_names
+        if names and value.dtype.kind == "f" and value.shape == (len(names),):
+            likeliest = [number for number in np.argsort(-value, kind="stable")[:3] if value[number] >= 0.005]
+            return ", ".join(f"{names[n]}" + f" {value[n]:.2f}" * bool(value[n] < 0.995) for n in likeliest)
+        if names and value.dtype.kind in "iu" and value.ndim < 2:
+            return _joined([self.name_of(number) for number in value.ravel().tolist() if number >= 0])
+        shown = _joined(list(map(_text, value.ravel()[: _VALUES_SHOWN + 1].tolist())))
+        return f"{shown} (shape {list(value.shape)})" if value.size > _VALUES_SHOWN or value.ndim > 1 else shown
+
+    def name_of(self, number: int) -> str:
+        names = self.class_names or ()
+        return str(names[number] if number < len(names) else number)
+
+
+def _joined(texts: list[str]) -> str:
+    return ", ".join(texts[:_VALUES_SHOWN]) + ", ..." * (len(texts) > _VALUES_SHOWN)
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, bytes):
+        if format := image_format(value):
+            return f"<{format}, {counted(len(value), 'byte')}>"
+        text = text_of(value)
+        return text[:_CHARACTERS_SHOWN] + "..." * (len(text) > _CHARACTERS_SHOWN)
+    return f"{value:.5g}" if isinstance(value, float) else str(value)
+
+
+def parts_of(
+    element: Any,
+    selectors: Selectors,
+    schema: Mapping[str, Any],
+    changed: Collection[int],
+    class_names: Sequence[Any] | None,
+) -> list[Part]:
+    """`changed` has the roles that a transform was run on. `class_names` are the dataset's."""
+    # Those of a `ClassLabel` belong to that feature alone. Others are TFDS's, for the label.
+    class_names = None if any(isinstance(spec, ClassLabel) for spec in schema.values()) else class_names
+    sources, parts = selectors.parts(), list[Part]()
+
+    def add(path: Path, value: Any) -> None:
+        source = sources.get(path)
+        spec = schema.get(source) if isinstance(source, str) else None
+        spec = item_of(spec.stored_as if isinstance(spec, Padded) else spec)
+        name = "/".join(map(str, path[1:])) or (source if isinstance(source, str) else "xyw"[path[0]])
+        is_changed = path[0] in changed
+        if isinstance(spec, Boxes) and isinstance(value, dict) and value.keys() == {"boxes", "labels"}:
+            names = getattr(schema.get(spec.labels or ""), "names", None) or class_names
+            parts.append(Part(path[0], name, keras.tree.map_structure(_array, value), spec, names))
+        elif isinstance(value, dict | list | tuple):
+            for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
+                add((*path, key), inner)
+        elif isinstance(source, list | tuple) and not is_changed and value.shape[1:] == [len(source)]:
+            parts.extend(Part(path[0], *column) for column in zip(source, _array(value).T, strict=True))
+        else:
+            names = spec.names if isinstance(spec, ClassLabel) else class_names if path == (1,) else None
+            spec = None if isinstance(spec, Boxes) else spec
+            parts.append(Part(path[0], name, _array(value), spec, None if is_changed else names, str(source)))
+
+    for role, value in enumerate([element] if selectors.label is None else element):
+        is_as_named = isinstance(value, dict) and value.keys() == {path[-1] for path in sources if path[0] == role}
+        # tf.data sorts a dict, and the user's own order reads better.
+        add((role,), {path[1]: value[path[1]] for path in sources if path[0] == role} if is_as_named else value)
+    return parts
+
+
+def _array(value: Any) -> np.ndarray:
+    if isinstance(value, tf.SparseTensor):
+        value = tf.sparse.to_dense(tf.sparse.reorder(value))
+    value = value.to_tensor() if isinstance(value, tf.RaggedTensor) else value
+    return (tf.cast(value, tf.float32) if value.dtype == tf.bfloat16 else value).numpy()
+
+
+_COLUMNS = 6
+_FRAMES_SHOWN = 3
+_LEAST_SIDE = 8
+_TITLE_WIDTH = 22
+
+
+def images_in(parts: Sequence[Part]) -> list[np.ndarray]:
+    """Each of `[rows, height, width, channels]`. A clip gives a few frames. One that has masks or boxes is first."""
+    found, leaders = [], {getattr(part.spec, "like", None) for part in parts}
+    for part in sorted(parts, key=lambda part: part.feature not in leaders - {None}):
+        values, is_image = part.values, isinstance(part.spec, Image)
+        if isinstance(part.spec, Boxes | Mask) or values.dtype.kind not in "iuf" or (part.role and not is_image):
+            continue
+        if values.ndim == 3 and (is_image or values.dtype == np.uint8):
+            values = values[..., None]
+        is_large = values.ndim > 3 and min(values.shape[-3:-1]) >= _LEAST_SIDE
+        if values.ndim in (4, 5) and values.shape[-1] in (1, 3, 4) and values.size and (is_image or is_large):
+            clip = values if values.ndim == 5 else values[:, None]
+            found += [clip[:, n] for n in np.unique(np.linspace(0, clip.shape[1] - 1, _FRAMES_SHOWN).astype(int))]
+    return found
+
+
+def draw(parts: Sequence[Part], rows: int, path: storage.Path | None) -> None:
+    try:
+        from matplotlib import pyplot
+    except ImportError as error:
+        raise ImportError("Drawing images needs matplotlib. Install keras_dsops with the `show` extra.") from error
+    images = [_as_rgb(each[:rows]) for each in images_in(parts)]
+    size, colours = images[0].shape[1:3], pyplot.get_cmap("tab10").colors
+    panels = [_resized(each, size) for each in images]
+    panels += [
+        _with_mask(panels[0], part, colours) for part in parts if isinstance(part.spec, Mask) and part.values.ndim > 2
+    ]
+    tiles = np.stack(panels, 1).reshape(-1, *size, 3)
+    columns = min(max(_COLUMNS // len(panels), 1) * len(panels), len(tiles))
+    blanks = np.full((-len(tiles) % columns, *size, 3), 255, np.uint8)
+    grid = {"rows": math.ceil(len(tiles) / columns), "cols": columns, "data_format": "channels_last"}
+    keras.visualization.plot_image_gallery(np.concatenate([tiles, blanks]), scale=1.8, show=False, **grid)
+    figure = pyplot.gcf()
+    figure.set_frameon(True)
+    labels = [part for part in parts if part.role == 1 and not isinstance(part.spec, Boxes | Mask | Image)]
+    for row, axes in enumerate(figure.axes[: len(tiles) : len(panels)]):
+        title = textwrap.fill(printable("; ".join(part.text(row) for part in labels)), _TITLE_WIDTH, max_lines=2)
+        axes.set_title(title, fontsize=9, parse_math=False)
+        for part in (part for part in parts if isinstance(part.spec, Boxes)):
+            _draw_boxes(axes, part, row, size, colours)
+    if path is None:
+        if pyplot.get_backend().lower() == "agg":
+            warn('There is no screen or notebook to show the batch in. Save it, with `show(path="batch.png")`.')
+        pyplot.show()
+        return
+    try:
+        with storage.replacing(storage.absolute(name := storage.normalise(path))) as file:
+            figure.savefig(file, format=os.path.splitext(name)[1][1:] or "png", bbox_inches="tight")
+    finally:
+        pyplot.close(figure)
+
+
+def _as_rgb(images: np.ndarray) -> np.ndarray:
+    """Values that plainly do not run from 0 to 255, as after normalising, are stretched to that."""
+    values = np.nan_to_num(images[..., :3].astype(np.float32), posinf=0, neginf=0)
+    low, high = values.min(), values.max()
+    if images.dtype != np.uint8 and (low < 0 or not 32 < high <= 255):
+        low = min(low, 0)
+        values = (values - low) * 255 / ((high - low) or 1)
+    return np.broadcast_to(values, (*values.shape[:3], 3)).round().astype(np.uint8)
+
+
+def _resized(images: np.ndarray, size: Sequence[int]) -> np.ndarray:
+    return tf.image.resize(images, size, "nearest").numpy()
+
+
+def _with_mask(images: np.ndarray, mask: Part, colours: Sequence[Any]) -> np.ndarray:
+    """Id 0 stays clear, and the colours come round again after ten ids."""
+    values = mask.values[: len(images), 0] if mask.values.ndim == 5 else mask.values[: len(images)]
+    values = values[..., None] if values.ndim == 3 else values
+    ids = values.argmax(-1, keepdims=True) if values.shape[-1] > 1 else values
+    ids = _resized(ids.astype(np.int32), images.shape[1:3])
+    mapping = {number: [255 * level for level in colour] for number, colour in enumerate(colours)}
+    numbers = np.where(ids == 0, -1, (ids - 1) % len(colours)).astype(np.int32)
+    return keras.visualization.draw_segmentation_masks(
+        images, numbers, len(colours), mapping, 0.7, data_format="channels_last"
+    )
+
+
+def _draw_boxes(axes: Any, part: Part, row: int, size: Sequence[int], colours: Sequence[Any]) -> None:
+    """Keras's own function needs OpenCV, which writes only ASCII, and into the pixels of a small image."""
+    from matplotlib.patches import Rectangle
+
+    sides = tf.constant(size, tf.float32)
+    corners = (
+        from_format(tf.cast(part.values["boxes"][row], tf.float32), part.spec.format, sides).numpy() * np.tile(size, 2)
+        - 0.5
+    )
+    for (top, left, bottom, right), label in zip(corners, part.values["labels"][row].astype(int), strict=True):
+        if label >= 0:
+            colour = colours[label % len(colours)]
+            axes.add_patch(
+                Rectangle((left, top), right - left, bottom - top, fill=False, edgecolor=colour, linewidth=2)
+            )
+            tag = {"facecolor": colour, "pad": 1, "linewidth": 0}
+            style = {"color": "white", "fontsize": 7, "va": "top", "bbox": tag, "parse_math": False, "clip_on": True}
+            axes.text(left, top, printable(part.name_of(label))[:_TITLE_WIDTH], **style)
+
+
+_ROLES = ("", " (label)", " (weight)")
+_WIDEST = 120
+
+
+def show_batch(parts: Sequence[Part], rows: int, path: storage.Path | None) -> None:
+    if images_in(parts):
+        draw(parts, rows, path)
+        return
+    if path is not None:
+        raise ValueError("`path` is for a picture, but the batch has no image. Give one a spec, such as `Image(224)`.")
+    count = min(rows, *(len(part.values) for part in parts if not isinstance(part.values, dict)))
+    columns = [[part.name + _ROLES[part.role], *map(part.text, range(count))] for part in parts]
+    headers, *cells = zip(*columns, strict=True)
+    table, ipython = TextTable(headers, cells), sys.modules.get("IPython")
+    if ipython and hasattr(ipython.get_ipython(), "kernel"):
+        ipython.display.display(table)
+    elif sum(max(map(len, column)) + 2 for column in columns) <= _WIDEST:
+        print(table)
+    else:  # A terminal would fold the lines, so each feature gets one.
+        longest = sorted(max(map(len, column)) for column in columns)[-1] + 2
+        print(TextTable((), [column[: max(_WIDEST // longest, 2)] for column in columns]))

@@ -1,0 +1,192 @@
+"""`from_tfds`."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+from google.protobuf import json_format
+
+from keras_dsops import storage
+from keras_dsops.catalog.shards import open_shards
+from keras_dsops.loader.selectors import Selector
+from keras_dsops.messages import DataError, suggest
+from keras_dsops.options import names_of_lists
+from keras_dsops.schema.features.class_label import ClassLabel
+from keras_dsops.schema.features.derived import Derived
+from keras_dsops.schema.schema import Schema
+from keras_dsops.storage.text import parse_json
+from keras_dsops.tfdata.choice import SourceOptions
+from keras_dsops.tfdata.factory import request_with_defaults
+from keras_dsops.tfdata.request import Request, checks_values
+
+_SAMPLE_BYTES = 2**12
+
+
+@storage.listing_once()
+def from_tfds(
+    name_or_dir: Any,
+    split: Any = None,
+    *,
+    as_supervised: bool = False,
+    data_dir: storage.Path | None = None,
+    download: bool = True,
+    **keywords: Any,
+) -> Any:
+    """Reads a TensorFlow Datasets data set as `parsed_tfrecords` would. It needs the `tfds` extra.
+
+    Nested features get names joined with `/`. The length comes from TFDS's metadata, with no scan.
+
+    >>> train, test = from_tfds("mnist", ["train", "test"], as_supervised=True, batch_size=128)
+
+    Args:
+        name_or_dir: A name, a builder, or the directory of a prepared data set.
+        split: In TFDS's syntax, such as `"train[:80%]+test"`; a list of those; or `None` for a dict of all.
+        as_supervised: Take `inputs` and `label` from the data set's `supervised_keys`.
+        data_dir: Where a named data set is kept.
+        download: Download and prepare the data set if it is not there yet.
+        **keywords: Those of `parsed_tfrecords`.
+
+    Returns:
+        A `RecordDataset` for each split. Its `class_names` are those of the label, or of the only class feature.
+    """
+    try:
+        import tensorflow_datasets as tfds
+    except ImportError as error:
+        raise ImportError(
+            "`from_tfds` needs tensorflow-datasets. Install keras_dsops with the `tfds` extra."
+        ) from error
+    from keras_dsops.tfdata.tfds_features import leaves, schema_of
+
+    request = request_with_defaults(**keywords)
+    info = _prepared_builder(tfds, name_or_dir, data_dir, download).info
+    if info.file_format not in (None, tfds.core.FileFormat.TFRECORD):
+        raise ValueError(
+            f"{info.name!r} is stored as {info.file_format.value}. Prepare it with `file_format='tfrecord'`."
+        )
+    schema = schema_of(info.features, _wanted(request, info.supervised_keys if as_supervised else None))
+    if as_supervised:
+        if not info.supervised_keys or request.inputs or request.label:
+            raise ValueError(
+                f"{info.name!r} has no `supervised_keys`, or they would override yours. Use `inputs` and `label`."
+            )
+        selectors = zip(("inputs", "label", "sample_weight"), info.supervised_keys, strict=False)
+        request = dataclasses.replace(request, **{role: _selector(keys, schema) for role, keys in selectors})  # type: ignore[arg-type]
+    classes = {
+        name: leaf.names for name, leaf, _ in leaves(info.features) if isinstance(leaf, tfds.features.ClassLabel)
+    }
+    request = _with_specs_completed(request, schema, classes)
+    label = request.label or (next(iter(classes)) if len(classes) == 1 else None)
+
+    def load(name: Any) -> Any:
+        datasets = request.datasets(lambda options: _shards(options, info, name), schema)
+        for dataset in datasets if isinstance(datasets, tuple) else [datasets]:
+            dataset.class_names = dataset.class_names or (classes.get(label) if isinstance(label, str) else None)
+        return datasets
+
+    return tf.nest.map_structure(load, {name: name for name in info.splits} if split is None else split)
+
+
+def _with_specs_completed(request: Request, schema: Schema, classes: Mapping[str, Any]) -> Request:
+    """Each `ClassLabel` gets TFDS's names. With `Skip`, TFDS's images need an index as the user's own do."""
+    given = request.features or {}
+    unnamed = (name for name, spec in given.items() if isinstance(spec, ClassLabel) and not spec.names)
+    named = {name: dataclasses.replace(given[name], names=classes[name]) for name in unnamed if classes.get(name)}
+    index = True if request.index == "auto" and checks_values(schema, request.source_options.skip) else request.index
+    return dataclasses.replace(request, features={**given, **named} if named else request.features, index=index)
+
+
+def _wanted(request: Request, supervised_keys: Any) -> set[str] | None:
+    """The names that the call reads; `None` for all."""
+    if not (request.inputs or request.features or supervised_keys):
+        return None
+    given = [request.inputs, request.label, request.sample_weight, list(request.features or ()), supervised_keys]
+    names = {name for name in tf.nest.flatten([given, names_of_lists(request.batching)]) if isinstance(name, str)}
+    return names | {derived.source for name in names if (derived := Derived.named(name))}
+
+
+def _prepared_builder(tfds: Any, source: Any, data_dir: storage.Path | None, download: bool) -> Any:
+    builder = source
+    if isinstance(source, str | os.PathLike):
+        text = storage.normalise(source)
+        if storage.exists(storage.join(text, "dataset_info.json")):
+            with _naming_bad_json(tfds, text):
+                return tfds.builder_from_directory(text)
+        if (
+            not isinstance(source, str)
+            or os.path.isabs(text)
+            or text.startswith(".")
+            or "://" in text
+            or ("/" in text and os.path.isdir(text))
+        ):
+            raise FileNotFoundError(
+                f"{text!r} has no dataset_info.json. Pass a version's directory, such as 'mnist/3.0.1'."
+            )
+        root = storage.normalise(data_dir) if data_dir else None
+        with _naming_bad_json(tfds, root or tfds.core.constants.DATA_DIR, re.split("[/:]", source)[0]):
+            builder = tfds.builder(source, data_dir=root)
+            builder.info  # noqa: B018  A builder of a class reads its files only now.
+    if not isinstance(builder, tfds.core.DatasetBuilder):
+        raise TypeError(f"`name_or_dir` must be a name, a directory or a TFDS builder. Received: {source!r}")
+    if not builder.info.splits or not builder.is_prepared():
+        if not download:
+            raise FileNotFoundError(f"{builder.name!r} is not prepared in {builder.data_dir!r}. Pass `download=True`.")
+        builder.download_and_prepare()
+    return builder
+
+
+@contextlib.contextmanager
+def _naming_bad_json(tfds: Any, *directory: str) -> Iterator[None]:
+    """When TFDS cannot parse one of its files, it does not say which. They may lie below a config and a version."""
+    try:
+        yield
+    except (RecursionError, json.JSONDecodeError, json_format.ParseError):
+        root = tfds.core.Path(*directory).expanduser()
+        for path in (path for levels in range(3) for path in root.glob("*/" * levels + "*.json")):
+            try:
+                parse_json(path.read_bytes())
+            except ValueError as error:
+                raise ValueError(f"Cannot read {os.fspath(path)!r}: {error}") from None
+        raise
+
+
+def _selector(keys: Any, schema: Schema) -> Selector:
+    """A key may stand for a dict of features."""
+    if isinstance(keys, Mapping) and all(key in schema for key in keys.values()):
+        return dict(keys)
+    if not isinstance(keys, str):
+        raise ValueError(f"The `supervised_keys` {keys!r} are nested too deeply. Pass `inputs` and `label`.")
+    return (
+        keys
+        if keys in schema
+        else {name.removeprefix(f"{keys}/"): name for name in schema if name.startswith(f"{keys}/")}
+    )
+
+
+def _shards(options: SourceOptions, info: Any, split: Any) -> Sequence[Any]:
+    try:
+        instructions = [instruction for instruction in info.splits[split].file_instructions if instruction.take]
+    except (KeyError, ValueError, AssertionError) as error:
+        raise ValueError(
+            f"Cannot read the split {split!r}: {error} {suggest(str(split), list(info.splits))}"
+        ) from error
+    if not instructions:
+        raise ValueError(f"The split {split!r} has no records.")
+    files = list(dict.fromkeys(storage.absolute(instruction.filename) for instruction in instructions))
+    opened = dict(zip(files, open_shards(files, options.indexes(files, build=False), _SAMPLE_BYTES), strict=True))
+    shards = []
+    for instruction in instructions:
+        shard, declared = opened[storage.absolute(instruction.filename)], instruction.examples_in_shard
+        if (
+            shard.is_counted
+            and not shard.damage
+            and (count := shard.feature_counts.records + shard.feature_counts.foreign) != declared
+        ):
+            raise DataError(f"{shard.path!r} has {count:,} records, but its metadata says {declared:,}.")
+        rows = None if instruction.take == declared else range(instruction.skip, instruction.skip + instruction.take)
+        shards.append(dataclasses.replace(shard, declared_records=declared, rows=rows))
+    return shards

@@ -1,0 +1,113 @@
+"""The user's `transform` and `label_transform`: what they are told, and where they can run."""
+
+import contextlib
+import functools
+import inspect
+import re
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_dsops.internals.layers import SeededLayers, layers_in_inference_mode
+from keras_dsops.ops import internals, stages
+from keras_dsops.ops.python_calls import ops_in
+
+# Keras's random layers, and `tf.random.Generator`, keep their state in a variable.
+_CHANGES_VARIABLE = re.compile(r"Assign.*VariableOp|ResourceScatter.*|Rng.*|Stateful(?!Partitioned).*")
+_DRAWS = re.compile(r"Random.*|(Parameterized)?TruncatedNormal|Multinomial|SampleDistortedBoundingBox.*")
+_CALLS_STATEFUL_PYTHON = re.compile(r"PyFunc|EagerPyFunc")
+TAKE_TRAINING = "Give it an argument `training`, and let it draw only when that is true."
+Function = Callable[..., Any]
+_SEED = tf.TensorSpec([2], tf.int64)
+
+
+class Transform:
+    """`function` is for `x`, and `label_function` for `y`. They are told `training`, unless that is `None`."""
+
+    def __init__(
+        self, function: Function | None, training: bool | None, label_function: Function | None = None
+    ) -> None:
+        self.function, self.training, self.label_function = function, training, label_function
+        self.is_random = self.has_state = False  # Known once it has been traced.
+
+    def __call__(self, x: Any) -> Any:
+        return self._apply(self.function, x)
+
+    def _apply(self, function: Function | None, part: Any) -> Any:
+        if function is None:
+            return part
+        # A function that cannot be told may still call random layers, which are on unless they are told otherwise.
+        with layers_in_inference_mode() if self.training is False else contextlib.nullcontext():
+            return function(part, **_training_keyword(function, self.training))
+
+    def of_element(self, x: Any, *rest: Any) -> Any:
+        return (self(x), self._apply(self.label_function, rest[0]), *rest[1:]) if rest else self(x)
+
+    def over(self, batches: tf.data.Dataset, calls: int, deterministic: bool) -> tf.data.Dataset:
+        traced, spec = self._trace(batches.element_spec)
+        return stages.apply_traced(batches, traced, spec, calls, deterministic, one_thread=False)
+
+    def over_seeded(self, batches: tf.data.Dataset, seeds: tf.data.Dataset, calls: int) -> tf.data.Dataset:
+        """For service workers, which all start each epoch from a copy of the same variables, and would repeat draws."""
+        traced, spec, _ = self._trace_seeded(batches.element_spec)
+        return stages.apply_traced(tf.data.Dataset.zip(batches, seeds), traced, spec, calls, one_thread=False)
+
+    def can_run_on_workers(self, element_spec: Any) -> bool:
+        """Not if it has variables that it changes, or that lie on a device, from where they cannot be sent."""
+        self._trace(element_spec)  # A layer makes its variables in its first call, which has to be an ordinary one.
+        traced, _, changes_variables = self._trace_seeded(element_spec)
+        return can_be_sent(traced) and not changes_variables
+
+    def _trace(self, element_spec: Any) -> tuple[Any, Any]:
+        with internals.tracing(own_code=False):
+            traced, spec = internals.trace(self.of_element, element_spec)
+        self.is_random, self.has_state = is_random(traced), has_state(traced)
+        return traced, spec
+
+    def _trace_seeded(self, element_spec: Any) -> tuple[Any, Any, bool]:
+        scopes = []
+
+        def seeded(element: Any, seed: tf.Tensor) -> Any:
+            scopes.append(SeededLayers(seed))
+            with scopes[-1]:
+                return self.of_element(*element) if type(element) is tuple else self.of_element(element)
+
+        with internals.tracing(own_code=False):
+            traced, spec = internals.trace(seeded, (element_spec, _SEED))
+        return traced, spec, scopes[-1].changes_other_variables
+
+
+def can_be_sent(traced: Any) -> bool:
+    resources = (tensor for tensor in traced.captured_inputs if tensor.dtype == tf.resource)
+    return all(resource.device.endswith("CPU:0") for resource in resources) and not _uses(traced, _CHANGES_VARIABLE)
+
+
+def is_random(traced: Any) -> bool:
+    """Whether a traced function can give two results for one input."""
+    return _uses(traced, _CHANGES_VARIABLE) or _uses(traced, _DRAWS)
+
+
+def has_state(traced: Any) -> bool:
+    """Like `is_random`, but it also suspects any Python that is not declared stateless."""
+    return is_random(traced) or _uses(traced, _CALLS_STATEFUL_PYTHON)
+
+
+def _uses(traced: Any, pattern: re.Pattern[str]) -> bool:
+    return any(map(pattern.fullmatch, ops_in(traced.graph.as_graph_def())))
+
+
+def _training_keyword(function: Callable[..., Any], training: bool | None) -> dict[str, bool]:
+    if isinstance(function, functools.partial) and "training" in function.keywords:
+        return {}
+    try:
+        parameters = inspect.signature(function).parameters
+    except ValueError:  # Some built-in functions have no signature.
+        return {}
+    named = parameters.get("training")
+    if training is None:
+        return {"training": False} if named and named.default is named.empty else {}
+    # A layer passes its keywords on to the layers inside it.
+    passes_on = isinstance(function, keras.Layer) and any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    return {"training": training} if named or passes_on else {}

@@ -1,0 +1,64 @@
+"""`keras-dsops bench`."""
+
+import argparse
+import time
+from typing import Any
+
+import tensorflow as tf
+from rich.console import Console
+
+from keras_dsops.ops import internals, stages
+from keras_dsops.ops.rows import row_count
+from keras_dsops.schema.features.headers import image_format
+from keras_dsops.schema.features.image import Image
+from keras_dsops.tfdata.access import stages_of
+from keras_dsops.tfdata.factory import parsed_tfrecords
+from keras_dsops.tools.output import line, table
+
+_ADVICE = {
+    "read": "Try `cache=`, faster storage, uncompressed files, or a larger `Tuning(cycle_length=...)`.",
+    "parse": 'Try `Tuning(parser="compiled")` for numbers, `cache=`, or fewer features in `inputs`.',
+    "decode": "Try `cache=`, storing smaller images, or `service=`.",
+}
+
+
+def run(arguments: argparse.Namespace) -> dict[str, Any]:
+    options: dict[str, Any] = {
+        "batch_size": arguments.batch_size,
+        "inputs": {n: n for n in arguments.features or ()} or None,
+    }
+    dataset = parsed_tfrecords(arguments.files, **options)
+    sample = {
+        name: values.numpy().flat[:1] for name, values in next(iter(dataset)).items() if values.dtype == tf.string
+    }
+    if images := {name: Image(arguments.image_size) for name, first in sample.items() if any(map(image_format, first))}:
+        options["inputs"] = {name: name for name in dataset.schema}
+        dataset = parsed_tfrecords(arguments.files, images, **options)
+    with internals.tracing(own_code=True):
+        rates = {name: _rate(output, arguments.seconds) for name, output in stages_of(dataset).items()}
+        whole = _rate(dataset.repeat(), arguments.seconds)
+    slowest = min(rates, key=rates.__getitem__)
+    return {
+        "records_per_second": rates | {"whole pipeline": whole},
+        "slowest": slowest,
+        "images": list(images),
+        "advice": _ADVICE[slowest],
+    }
+
+
+def _rate(dataset: tf.data.Dataset, seconds: float) -> int:
+    counts = iter(stages.untuned(stages.apply(dataset, row_count)))
+    next(counts)
+    records, began = 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - began) < seconds:
+        records += int(next(counts))
+    return round(records / elapsed)
+
+
+def show(result: dict[str, Any], console: Console) -> None:
+    rows = [
+        (stage, rate, "slowest" * (stage == result["slowest"])) for stage, rate in result["records_per_second"].items()
+    ]
+    console.print(table(["stage", "records a second", ""], rows, ["records a second"]))
+    line(console)
+    line(console, f"The slowest stage is {result['slowest']}. {result['advice']}")

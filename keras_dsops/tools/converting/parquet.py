@@ -1,0 +1,150 @@
+"""Parquet files, alone or in directories such as Spark's `day=3/`."""
+
+import collections
+import io
+import os
+import re
+import urllib.parse
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_dsops import storage
+from keras_dsops.messages import DataError
+from keras_dsops.tools.converting.sources import Input, Snapshot, files_under, is_clutter
+from keras_dsops.writing.encoder import Encoder
+from keras_dsops.writing.rows import Table
+
+_MAGIC = b"PAR1"
+_SUFFIXES = (".parquet", ".parq", ".pq")
+_BYTES_AT_A_TIME = 2**22
+_TABLE_LOGS = ("_delta_log", ".hoodie")
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+
+
+def has_parquet(entry: str) -> bool:
+    return any(map(_is_parquet, _files_of(entry)))
+
+
+def _is_parquet(path: str) -> bool:
+    """One that is named so counts, however it starts."""
+    return path.lower().endswith(_SUFFIXES) or (storage.is_file(path) and storage.read_file(path, size=4) == _MAGIC)
+
+
+def _is_data(name: str) -> bool:
+    return not (is_clutter(name) or (name.startswith("_") and "=" not in name))
+
+
+def _files_of(entry: str) -> Iterator[str]:
+    """Those that a path, a directory or a glob names, without a job's markers and temporary files."""
+    if storage.is_directory(entry):
+        yield from files_under(entry, _is_data)
+    elif storage.exists(entry):
+        yield entry
+    else:
+        root = _root_of([entry])
+        for path in filter(storage.exists, storage.glob(entry)):
+            yield from _files_of(path) if all(map(_is_data, storage.names_below(root, path))) else ()
+
+
+def _root_of(entries: Sequence[str]) -> str:
+    """The deepest directory that holds all that they name. A shell may have made them from one glob."""
+
+    def directory_of(entry: str) -> str:
+        path = storage.absolute(entry)
+        while not storage.is_directory(path) and path != storage.parent(path):
+            path = storage.parent(path)
+        return path
+
+    root, *others = map(directory_of, entries)
+    for directory in others:
+        while not storage.join(directory, "").startswith(storage.join(root, "")) and root != storage.parent(root):
+            root = storage.parent(root)
+    return root
+
+
+def parquet_input(entries: Sequence[str], float_dtype: str | None) -> Input:
+    from keras_dsops.writing import arrow
+
+    root, left_out, partitions = _root_of(entries), list[tuple[str, str]](), dict[str, dict[str, Any]]()
+    if logs := [name for name in _TABLE_LOGS if storage.is_directory(storage.join(root, name))]:
+        raise ValueError(
+            f"{root!r} has a {logs[0]!r}, so some of its files hold rows that were deleted or replaced. Read the table "
+            "with its own library, and pass that to `keras_dsops.write_tfrecords`."
+        )
+    for entry in entries:
+        found = {path: _is_parquet(path) for path in _files_of(entry)}
+        if len(entries) > 1 and not _is_data(storage.name_of(entry)) and not any(found.values()):
+            continue  # Such as `_SUCCESS`, from a shell's glob.
+        if not any(found.values()):
+            raise FileNotFoundError(f"No Parquet files match {entry!r}.")
+        partitions |= {storage.absolute(path): _partition(root, path) for path in found if found[path]}
+        left_out += [(path, "it is not a Parquet file") for path in found if not found[path]]
+    is_number: dict[str, bool] = collections.defaultdict(lambda: True)
+    for name, value in (pair for partition in partitions.values() for pair in partition.items()):
+        is_number[name] &= value is None or bool(re.fullmatch(r"-?\d{1,18}", value))
+
+    def tables() -> Iterator[Table]:
+        for path, partition in partitions.items():
+            constants = {name: int(value) if value and is_number[name] else value for name, value in partition.items()}
+            for columns in arrow.batches_of(_batches(path)):
+                rows = len(next(iter(columns.values()), ()))
+                yield Table({name: _repeated(value, rows) for name, value in constants.items()} | columns, rows)
+
+    snapshot = Snapshot(list(partitions))
+    encoder, length = Encoder(float_dtype), sum(_opened(path).metadata.num_rows for path in partitions)
+    return Input(list(partitions), snapshot.guarding(encoder.encode(tables())), length, encoder.finish, left_out)
+
+
+def _partition(root: str, path: str) -> dict[str, str | None]:
+    """The columns that are stored in the names of the directories below `root`, and not in the file."""
+    pairs = (
+        map(urllib.parse.unquote, name.split("=", 1)) for name in storage.names_below(root, path)[:-1] if "=" in name
+    )
+    return {name: None if value == _NULL_PARTITION else value for name, value in pairs}
+
+
+def _repeated(value: int | str | None, rows: int) -> Any:
+    return np.full(rows, value) if isinstance(value, int) else [value] * rows
+
+
+def _opened(path: str) -> Any:
+    import pyarrow.parquet
+
+    try:
+        file = path if storage.is_local(path) else _RemoteFile(path)
+        return pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True)
+    except pyarrow.ArrowInvalid as error:
+        raise DataError(f"{path!r} is not a whole Parquet file: {error}") from error
+
+
+def _batches(path: str) -> Iterator[Any]:
+    with _opened(path) as file:
+        stored = sum(file.metadata.row_group(number).total_byte_size for number in range(file.num_row_groups))
+        rows = min(_BYTES_AT_A_TIME * file.metadata.num_rows // max(stored, 1) + 1, 2**16)
+        try:
+            for number in range(file.num_row_groups):
+                yield from file.iter_batches(rows, [number], use_threads=False)
+        except (OSError, ValueError) as error:
+            raise DataError(f"{path!r} cannot be read: {error}") from error
+
+
+class _RemoteFile(io.RawIOBase):
+    def __init__(self, path: str) -> None:
+        self._path, self._size, self._position = path, storage.file_stat(path).size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        data = storage.read_file(self._path, self._position, size)
+        self._position += len(data)
+        return data

@@ -1,0 +1,233 @@
+"""`keras-dsops inspect`."""
+
+import argparse
+import keyword
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.filesize import decimal
+
+from keras_dsops import storage
+from keras_dsops.catalog import faults, indexing, shards
+from keras_dsops.catalog.inference import prepare_inference
+from keras_dsops.messages import counted, listing
+from keras_dsops.records import framing, naming, wire
+from keras_dsops.records.directories import (
+    describe_faults,
+    glob_for,
+    is_from_tfds,
+    is_held_out,
+    is_training_split,
+    splits_in,
+)
+from keras_dsops.records.extraction import OversizedError
+from keras_dsops.records.feature_counts import list_title
+from keras_dsops.records.kernels.layouts import BYTES, UNSET
+from keras_dsops.records.tensor_protos import declared_by
+from keras_dsops.schema.features.headers import image_format, sizes_or_none
+from keras_dsops.schema.features.kinds import feature_of
+from keras_dsops.schema.features.tensor import is_tensor_proto
+from keras_dsops.schema.inference import SchemaInference
+from keras_dsops.schema.schema import describe
+from keras_dsops.tools.output import line, show_call, show_damage, table
+from keras_dsops.tools.suggesting.call import Call, Code
+from keras_dsops.tools.suggesting.inputs import suggested_call
+
+_FILES_SHOWN = 10
+_SPLITS_SHOWN = 12
+
+
+def run(arguments: argparse.Namespace) -> dict[str, Any]:
+    return inspect(arguments.files, arguments.label)
+
+
+@storage.listing_once()
+def inspect(entries: Sequence[str], label: str | None = None, as_one_set: bool = False) -> dict[str, Any]:
+    """Of several splits, `features`, `call` and `notes` are the first's, which is for training if one is."""
+    entries = [name if storage.is_local(name) else storage.normalise(name) for name in entries]
+    is_directory = len(entries) == 1 and storage.is_directory(storage.normalise(entries[0]))
+    splits = splits_in(storage.normalise(entries[0])) if is_directory and not as_one_set else {}
+    if not splits.keys() - {""}:
+        paths = naming.resolve(splits[""][1] if splits and describe_faults(splits[""][1]) else entries)
+        return _split(entries[0] if len(entries) == 1 else entries, paths, label)[0] | {"splits": {}}
+    reports, first = dict[str, dict[str, Any]](), None
+    for name in sorted(splits, key=lambda name: (not is_training_split(name), is_held_out(name))):
+        files, paths = splits[name]
+        reports[name], call = _split(
+            files, naming.resolve(paths), label, first, not is_held_out(name), len(splits) == 1
+        )
+        first = first or call
+    own = list(reports.values())
+    counts = {key: [each[key] for each in own] for key in ("records", "records_surveyed", "other_records")}
+    return {
+        **own[0],
+        **{key: None if None in each else sum(each) for key, each in counts.items()},
+        **{key: [item for each in own for item in each[key]] for key in ("files", "damage")},
+        "splits": reports,
+    }
+
+
+def _split(
+    files: str | list[str],
+    paths: list[str],
+    label: str | None,
+    first: Call | None = None,
+    shuffle: bool = True,
+    is_alone: bool = True,
+) -> tuple[dict[str, Any], Call | None]:
+    """A later split is read as the `first` is, so that one model fits both."""
+    if (gaps := describe_faults(paths)) and isinstance(files, str) and storage.is_directory(storage.normalise(files)):
+        files = glob_for(files, paths)
+    opened = shards.open_shards(paths, indexing.find_indexes(paths, "auto"))
+    foreign = [faults.foreign_file(shard) for shard in opened]
+    readable = [shard for shard, fault in zip(opened, foreign, strict=True) if not fault]
+    inference, is_exact = prepare_inference(readable), all(shard.is_counted for shard in opened)
+    features, call, notes = _features(inference), None, []
+    if first is None and any(feature["dtype"] for feature in features.values()):
+        try:
+            call = suggested_call(files, [shard.path for shard in readable], inference, label, is_alone)
+            notes = call.notes
+        except OversizedError as error:
+            notes = [f"No call is suggested. {error}"]
+    damage = [fault for shard in opened for fault in shard.damage]
+    damage += [*filter(None, foreign), *(fault for shard in readable for _, fault in faults.misfits_in_file(shard, []))]
+    surveyed = sum(shard.feature_counts.records + shard.feature_counts.foreign for shard in opened)
+    if gaps:
+        notes.append(f"This is not one whole set of shards: {gaps} The call reads the files as they are.")
+    if call and is_from_tfds(storage.parent(paths[0])):
+        notes.append("This is a TFDS directory, whose shapes and class names `keras_dsops.from_tfds` also restores.")
+    report = {
+        "files": list(map(_file, opened)),
+        "records": surveyed if is_exact else None,
+        "records_surveyed": surveyed,
+        "other_records": surveyed - inference.feature_counts.records,
+        "features": features,
+        "damage": [vars(fault) for fault in damage],
+        "call": call.text() if call else _call_like(first, files, inference, shuffle) if first and features else None,
+        "notes": notes,
+    }
+    return report, call
+
+
+def _call_like(first: Call, files: str | list[str], inference: SchemaInference, shuffle: bool) -> str:
+    """The first split's schema has its numbers of classes, and the types of features that this one lacks."""
+    label = first.keywords.get("label")
+    lacks_label = (
+        isinstance(label, str) and first.inference.feature_counts.has(label) and not inference.feature_counts.has(label)
+    )
+    without = dict.fromkeys(["label", "sample_weight", "where"] * lacks_label)
+    needs_schema = first.numbers_classes or not all(
+        map(inference.feature_counts.has, first.inference.feature_counts.names)
+    )
+    return first.text(
+        files, Code("train.schema") if needs_schema else None, shuffle=None if shuffle else False, **without
+    )
+
+
+def _file(shard: shards.Shard) -> dict[str, Any]:
+    compression = shard.index.compression if shard.index else framing.detect_compression(shard.path)
+    records = shard.feature_counts.records + shard.feature_counts.foreign if shard.is_counted else None
+    return {"path": shard.path, "bytes": shard.size, "compression": compression or None, "records": records}
+
+
+def _features(inference: SchemaInference) -> dict[str, dict[str, Any]]:
+    clashes = inference.feature_counts.clashes
+    context, lists = (inference.without({(name, is_list) for name in clashes}) for is_list in (True, False))
+    features = {name: _feature(context, name) for name in inference.feature_counts.names}
+    return dict(sorted((features | {list_title(name): _feature(lists, name) for name in clashes}).items()))
+
+
+def _feature(inference: SchemaInference, name: str) -> dict[str, Any]:
+    feature_counts = inference.feature_counts
+    kind, usage = feature_counts.main_usage(name)
+    kinds = {
+        wire.KIND_NAMES[k]: u.records
+        for k, u in feature_counts.features[name, feature_counts.is_list(name)].items()
+        if k
+    }
+    about: dict[str, Any] = {"dtype": None, "shape": None, "missing": feature_counts.missing(name), "image": None}
+    if kind == UNSET:
+        return about | {"note": "never has a value"}
+    about["dtype"], about["shape"], note = describe(
+        feature_of(name, inference.infer(name), feature_counts.is_list(name))
+    )
+    notes = [note, f"{usage.fewest} to {usage.most} values" * (usage.fewest < usage.most)]
+    if len(kinds) > 1:
+        notes.append("mixed types: " + ", ".join(f"{count:,} {stored}" for stored, count in kinds.items()))
+    value = inference.first_bytes(name)[0] if about["dtype"] == "string" and kind == BYTES and usage.filled else b""
+    if found := image_format(value):
+        [size] = sizes_or_none([value])
+        about["image"] = size and {"format": found, "size": size}
+        notes.append(f"looks like {found} images" + ", but the first cannot be decoded" * (size is None))
+    if is_tensor_proto(value):
+        declared = declared_by(value)
+        notes.append("serialized tensors" + ", but the first is too large" * bool(declared and declared.is_too_large))
+    return about | {"note": ", ".join(filter(None, notes))}
+
+
+def show(result: dict[str, Any], console: Console) -> None:
+    (first_name, first), *others = (result["splits"] or {"": result}).items()
+    _show_files(console, first_name, first)
+    _show_features(console, first)
+    show_call(console, first["call"], first["notes"], "train")
+    for name, split in others[:_SPLITS_SHOWN]:
+        line(console)
+        _show_count(console, f"# {name}", split)
+        types = [{key: feature["dtype"] for key, feature in each["features"].items()} for each in (first, split)]
+        other = sorted(key for key in {*types[0], *types[1]} if types[0].get(key) != types[1].get(key))
+        notes = [f"Missing here or in {first_name}, or of another type: {listing(other, 6)}."] * bool(other)
+        show_call(console, split["call"], notes, _variable_for(name))
+    if len(others) > _SPLITS_SHOWN:
+        line(console, f"And {counted(len(others) - _SPLITS_SHOWN, 'more split')}, which `--json` lists.")
+    show_damage(console, result["damage"])
+
+
+def _variable_for(split: str) -> str:
+    name = re.sub(r"\W", "_", split.rstrip("/").rpartition("/")[2].lower(), flags=re.ASCII)
+    return (
+        name
+        if name.isidentifier() and not keyword.iskeyword(name) and name not in ("train", "eval")
+        else f"split_{name}"
+    )
+
+
+def _show_count(console: Console, name: str, split: dict[str, Any]) -> None:
+    files, others = split["files"], split["other_records"]
+    count = "an unknown number of records" if split["records"] is None else counted(split["records"], "record")
+    size = decimal(sum(file["bytes"] for file in files))
+    title = name or storage.parent(files[0]["path"])
+    line(console, f"{title}: {count} in {counted(len(files), 'file')}, {size}", "bold")
+    if others:
+        share = "They" if others == split["records"] else f"{others:,} of them"
+        line(console, f"{share} are sound, but hold something other than a tf.train.Example or SequenceExample.")
+
+
+def _show_files(console: Console, name: str, split: dict[str, Any]) -> None:
+    files = split["files"]
+    root = storage.join(storage.parent(files[0]["path"]), "")
+    _show_count(console, name, split)
+    line(console)
+    rows = [
+        (
+            f["path"].removeprefix(root),
+            f["compression"] or "none",
+            "?" if f["records"] is None else f["records"],
+            decimal(f["bytes"]),
+        )
+        for f in files[:_FILES_SHOWN]
+    ]
+    console.print(table(["file", "compression", "records", "size"], rows, ["records", "size"]))
+    if len(files) > _FILES_SHOWN:
+        line(console, f"and {len(files) - _FILES_SHOWN:,} more")
+    line(console)
+
+
+def _show_features(console: Console, split: dict[str, Any]) -> None:
+    if features := split["features"]:
+        about = [(name, f["dtype"] or "?", f["shape"] or "?", f["missing"], f["note"]) for name, f in features.items()]
+        console.print(table(["feature", "dtype", "shape", "missing", "note"], about, ["missing"]))
+        if split["records"] is None:
+            line(console, f"From a sample of {split['records_counted']:,}; run `keras-dsops index` for all.")
+        line(console)

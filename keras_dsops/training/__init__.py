@@ -1,0 +1,1 @@
+"""What Keras needs to train on several devices, and to resume."""

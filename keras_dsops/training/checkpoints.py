@@ -1,0 +1,225 @@
+"""The files of `Resume`: `checkpoint-<number>.npz`, with a JSON `state` and the bytes of each variable.
+
+MERGED: The arrays in a checkpoint that belong to the model: weights, optimizers, metrics and random state.
+"""
+
+import contextlib
+import dataclasses
+import io
+import json
+import re
+import sys
+import uuid
+import zipfile
+from collections.abc import Iterator, Sequence
+from typing import Any, BinaryIO
+
+import keras
+import numpy as np
+
+from keras_dsops import storage
+from keras_dsops.messages import warn
+from keras_dsops.storage.text import parse_json
+from keras_dsops.tfdata.workers import Workers
+
+VERSION = 2
+
+_NAME = re.compile(r"checkpoint-([0-9]{8}|[1-9][0-9]{8,})\.npz")
+_PARTIAL_NAME = re.compile(r"\.resume-[0-9a-f]{32}\.partial")
+# Every version is a zip archive that begins with `state.npy`, whose JSON begins with these two keys.
+_START = re.compile(rb'PK.{28}state\.npy.*?\{"version": \d+, "position": \{', re.DOTALL)
+_START_BYTES = 512
+_POSITION_BYTES = 2**20
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    path: str
+    state: dict[str, Any]
+    values: dict[str, list[np.ndarray]]
+
+    def restore(self, group: str, variables: Sequence[keras.Variable]) -> None:
+        saved = [(value.shape, value.dtype.name) for value in self.values[group]]
+        current = [(tuple(variable.shape), variable.dtype) for variable in variables]
+        if saved != current:
+            old, new = next(
+                ((a, b) for a, b in zip(saved, current, strict=False) if a != b), (len(saved), len(current))
+            )
+            raise ValueError(
+                f"{self.path!r} does not fit the {group} variables: saved {old}, now {new}. "
+                "Build and compile the same model, or start afresh in another directory."
+            )
+        for variable, value in zip(variables, self.values[group], strict=True):
+            variable.assign(value)
+
+
+class CheckpointDirectory:
+    """It may hold a user's files too, under any name. A file is removed only if its name and its content are ours."""
+
+    def __init__(self, directory: str) -> None:
+        self._directory = directory
+        self._own: list[str] = []
+        self._last_whole: str | None = None
+
+    def _numbered(self) -> list[tuple[int, str]]:
+        """Whatever has a checkpoint's name, oldest first."""
+        matches = filter(None, map(_NAME.fullmatch, storage.names_in(self._directory)))
+        return sorted((int(match[1]), storage.join(self._directory, match[0])) for match in matches)
+
+    def prepare(self) -> None:
+        """Fails now, and not after hours of training, if nothing can be saved here."""
+        # What a kill in the middle of a save left.
+        for name in filter(_PARTIAL_NAME.fullmatch, storage.names_in(self._directory)):
+            storage.remove(storage.join(self._directory, name))
+        storage.check_writable(self._directory)
+
+    def save(self, state: dict[str, Any], values: dict[str, list[np.ndarray]]) -> None:
+        """Keeps the new checkpoint, and the last whole one before it."""
+        number = 1 + max((number for number, _ in self._numbered()), default=0)
+        path = storage.join(self._directory, f"checkpoint-{number:08d}.npz")
+        if storage.is_in_bucket(path):
+            with storage.open_file(path, "wb") as file:
+                _write(file, state, values)
+        else:
+            self._write_and_rename(path, state, values)
+        for old in self._own:
+            if old not in (self._last_whole, path):
+                storage.remove(old)
+        self._own, self._last_whole = [*filter(None, [self._last_whole]), path], path
+
+    def _write_and_rename(self, path: str, state: dict[str, Any], values: dict[str, list[np.ndarray]]) -> None:
+        with self._partial_file() as partial:
+            with storage.open_file(partial, "wb", known_as=path) as file:
+                _write(file, state, values)
+                if storage.is_local(path):
+                    storage.sync(file, known_as=path)
+            storage.move(partial, path)
+
+    @contextlib.contextmanager
+    def _partial_file(self) -> Iterator[str]:
+        """A path to write to, which is gone afterwards. Its name tells it from those of the package's other writers."""
+        storage.make_directories(self._directory)
+        partial = storage.join(self._directory, f".resume-{uuid.uuid4().hex}.partial")
+        try:
+            yield partial
+        finally:
+            storage.remove(partial)
+
+    def latest_position(self) -> dict[str, Any] | None:
+        """From the first bytes of a checkpoint, and so unchecked."""
+        for _, path in reversed(self._numbered()):
+            head = storage.read_file(path, size=_POSITION_BYTES) if _is_own(path) else b""
+            if start := _START.match(head[:_START_BYTES]):
+                with contextlib.suppress(ValueError, RecursionError):
+                    position, _ = json.JSONDecoder().raw_decode(head[start.end() - 1 :].decode("latin-1"))
+                    if isinstance(position.get("data"), dict):
+                        return position
+        return None
+
+    @storage.listing_once()
+    def load_latest(self) -> Checkpoint | None:
+        paths = [path for _, path in self._numbered()]
+        self._own, self._last_whole = list(filter(_is_own, paths)), None
+        torn = []
+        for path in reversed(paths):
+            if path not in self._own:
+                warn(f"{path!r} is damaged, or was not written by `Resume`. It is left alone, and not used.")
+                continue
+            try:
+                checkpoint = _load(path)
+            except (zipfile.BadZipFile, EOFError, KeyError, NotImplementedError):
+                torn.append(path)
+                continue
+            for damaged in torn:
+                warn(f"{damaged!r} is damaged. Resuming from {path!r}.")
+            self._last_whole = path
+            return checkpoint
+        if torn:
+            raise ValueError(f"Every checkpoint in {self._directory!r} is damaged. Remove them to start afresh.")
+        return None
+
+
+def _is_own(path: str) -> bool:
+    """By its first bytes, which a torn checkpoint still has."""
+    return storage.is_file(path) and bool(_START.match(storage.read_file(path, size=_START_BYTES)))
+
+
+def _write(file: BinaryIO, state: dict[str, Any], values: dict[str, list[np.ndarray]]) -> None:
+    layout = {group: [[value.dtype.name, value.shape] for value in arrays] for group, arrays in values.items()}
+    text = json.dumps({"version": VERSION, "position": state["position"], **state, "variables": layout})
+    members = {f"{group}_{n}": value.tobytes() for group, arrays in values.items() for n, value in enumerate(arrays)}
+    with zipfile.ZipFile(_Forwards(file), "w") as archive:  # type: ignore[call-overload]
+        for name, data in {"state": text.encode(), **members}.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, np.frombuffer(data, np.uint8), allow_pickle=False)
+
+
+class _Forwards:
+    """Remote files cannot seek while they are written; zipfile copes if it sees no `seek`."""
+
+    def __init__(self, file: Any) -> None:
+        self._file, self.flush = file, file.flush
+
+    def write(self, data: bytes) -> int:
+        self._file.write(bytes(data))
+        return len(data)
+
+
+def _load(path: str) -> Checkpoint:
+    with zipfile.ZipFile(io.BytesIO(storage.read_file(path))) as archive:
+
+        def member(name: str) -> np.ndarray:
+            return np.load(io.BytesIO(archive.read(f"{name}.npy")), allow_pickle=False)  # `read` checks the CRC.
+
+        state = parse_json(member("state").tobytes())
+        if state["version"] not in range(1, VERSION + 1):
+            raise ValueError(f"{path!r} has format version {state['version']!r}, not {VERSION}. Upgrade keras_dsops.")
+        values = {
+            group: [member(f"{group}_{n}").view(dtype).reshape(shape) for n, (dtype, shape) in enumerate(layout)]
+            for group, layout in state.pop("variables").items()
+        }
+    return Checkpoint(path, state, values)
+
+
+def values_of(model: keras.Model, workers: Workers) -> dict[str, list[np.ndarray]]:
+    """They do not depend on the number of workers, but for torch's random state: `random_1` is the second one's."""
+    groups = {"model": model.variables, "optimizer": _optimizer_variables(model), "metrics": model.metrics_variables}
+    values = {group: list(map(workers.whole_value, variables)) for group, variables in groups.items()}
+    if workers.keeps_own_metrics:
+        values["metrics"] = [np.sum(_of_all(workers, value), 0, value.dtype) for value in values["metrics"]]
+    chiefs, *others = list(zip(*(_of_all(workers, state) for state in torch_random()), strict=True)) or [()]
+    return values | {"random": list(chiefs)} | {f"random_{n}": list(states) for n, states in enumerate(others, 1)}
+
+
+def _of_all(workers: Workers, value: np.ndarray) -> list[np.ndarray]:
+    return [np.frombuffer(data, value.dtype).reshape(value.shape) for data in workers.gather(value.tobytes())]
+
+
+def restore(model: keras.Model, checkpoint: Checkpoint, workers: Workers, with_metrics: bool = False) -> None:
+    checkpoint.restore("model", model.variables)
+    checkpoint.restore("optimizer", _optimizer_variables(model))
+    if with_metrics and (workers.is_chief or not workers.keeps_own_metrics):
+        checkpoint.restore("metrics", model.metrics_variables)
+    set_torch_random(checkpoint.values.get(f"random_{workers.number}", checkpoint.values["random"]))
+
+
+def _optimizer_variables(model: keras.Model) -> list[keras.Variable]:
+    """A model with its own `train_step`, such as a GAN, may hold several optimizers."""
+    optimizers = (value for _, value in sorted(vars(model).items()) if isinstance(value, keras.optimizers.Optimizer))
+    return [variable for optimizer in optimizers for variable in optimizer.variables]
+
+
+def torch_random() -> list[np.ndarray]:
+    """On torch, Dropout draws from the global generators and not from a variable."""
+    if keras.backend.backend() != "torch":
+        return []
+    torch = sys.modules["torch"]
+    return [state.numpy() for state in (torch.get_rng_state(), *torch.cuda.get_rng_state_all())]
+
+
+def set_torch_random(states: list[np.ndarray]) -> None:
+    if states and keras.backend.backend() == "torch":
+        torch = sys.modules["torch"]
+        on_cpu, *on_gpus = map(torch.tensor, states)
+        torch.set_rng_state(on_cpu)
+        torch.cuda.set_rng_state_all(on_gpus[: torch.cuda.device_count()])

@@ -1,0 +1,264 @@
+"""Holds the order of training and validation batches to what a checkpoint can say.
+
+Whatever reads a dataset moves its cursor: Keras, to build a model, or a callback. So the cursor is aimed at the
+right epoch just before Keras reads, and the order follows from `Progress` alone.
+
+MERGED: How what Keras reads is made from a `RecordDataset`.
+
+MERGED: How far a `fit` has come, in Keras's epochs and in the dataset's.
+
+The two differ. With `steps_per_epoch`, Keras keeps one iterator over several of its epochs, and with `repeat`, one
+iterator makes several passes. Take a dataset of 6 batches, repeated, with `steps_per_epoch=4`. After 9 steps, Keras
+is at step 1 of its epoch 2, its iterator has given 9 batches, and the next is step 3 of the dataset's epoch 1.
+"""
+
+import dataclasses
+import math
+from typing import Any
+
+from keras_dsops.internals.fit import EpochLoop
+from keras_dsops.loader.cursor import Cursor
+from keras_dsops.loader.positions import Positions
+from keras_dsops.ops import internals
+from keras_dsops.tfdata.access import positions_of, traits_of
+from keras_dsops.tfdata.record_dataset import RecordDataset
+from keras_dsops.tfdata.traits import Traits
+from keras_dsops.training.sized import SizedDataset
+
+_READING_AHEAD = {"prefetch", "parallelmap", "distribute"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Feed:
+    """For `distribute(train.map(f), strategy).repeat()`, `dataset` is `train` and `stages` ("map", "repeat",
+    "distribute"): `distribute` cuts batches up last. `stages` is `None` if one does not pass batches on one for one.
+    """
+
+    dataset: RecordDataset
+    stages: tuple[str, ...] | None
+
+    @property
+    def traits(self) -> Traits:
+        return traits_of(self.dataset)
+
+    @property
+    def positions(self) -> Positions:
+        return positions_of(self.dataset)
+
+    @property
+    def cursor(self) -> Cursor:
+        return self.positions.cursor
+
+    @property
+    def repeats(self) -> bool:
+        return "repeat" in (self.stages or ())
+
+    def stages_from(self, stage: str) -> tuple[str, ...]:
+        """The first such stage and all after it."""
+        return self.stages[self.stages.index(stage) :] if self.stages and stage in self.stages else ()
+
+    def begins_passes_early(self, keras_reads_ahead: bool) -> bool:
+        """Whether the next pass may begin, at no fixed moment, while the last batches of one still wait in a buffer."""
+        return self.repeats and (keras_reads_ahead or not _READING_AHEAD.isdisjoint(self.stages_from("repeat")))
+
+
+def feeds_of(given: Any) -> list[Feed]:
+    """A feed for each `RecordDataset` in what Keras reads, which may be any kind of input."""
+    last_stages: tuple[str, ...] = ()
+    if isinstance(given, SizedDataset):
+        given, last_stages = given.origin, (*given.later_stages, "distribute")
+    feeds = []
+    for dataset in internals.upstream(given):
+        if isinstance(dataset, RecordDataset):
+            stages = internals.batchwise_stages(given, dataset)
+            feeds.append(Feed(dataset, None if stages is None else (*reversed(stages), *last_stages)))
+    return feeds
+
+
+def training_feed(given: Any, cursor: Cursor) -> Feed:
+    """The feed of the dataset with this cursor, if each of Keras's steps can be matched to one of its batches."""
+    feed = next((feed for feed in feeds_of(given) if feed.cursor is cursor), None)
+    if feed is None or feed.stages is None:
+        raise ValueError(
+            "`fit` must get the dataset that `Resume` was given, changed by nothing but `distribute`, `map`, "
+            "`prefetch`, `repeat` and `take`. Otherwise steps cannot be matched to records."
+        )
+    if "repeat" in feed.stages_from("take"):
+        raise ValueError("`Resume` cannot follow `take` and then `repeat`. Use `steps_per_epoch` in place of `take`.")
+    return feed
+
+
+@dataclasses.dataclass
+class Progress:
+    """Plain arithmetic. Prefetching runs ahead of training, so the dataset itself cannot say where training is."""
+
+    data_epoch: int  # The dataset's epoch, and the step in it, of the next batch.
+    data_step: int
+    following_epoch: int  # Of the pass after that: `data_epoch + 1`, unless validation has taken epochs between.
+    epoch: int = 0  # Keras's epoch, and the steps of it that are done.
+    step: int = 0
+    seen: int = 0  # The steps that Keras has run on its present iterator.
+
+    @classmethod
+    def from_saved(cls, fit: dict[str, Any], position: dict[str, Any]) -> "Progress":
+        following_epoch = fit.get("following_epoch", position["epoch"] + 1)  # Version 1 has none.
+        return cls(position["epoch"], position["step"], following_epoch, fit["epoch"], fit["step"], fit["seen"])
+
+    def to_saved(self) -> dict[str, Any]:
+        """All that the position does not say."""
+        return {"epoch": self.epoch, "step": self.step, "seen": self.seen, "following_epoch": self.following_epoch}
+
+    @property
+    def next_unread_epoch(self) -> int:
+        return self.following_epoch if self.data_step else self.data_epoch
+
+    def advance_to(self, step: int, length: int | None) -> None:
+        """Keras has run its epoch up to `step`, on an iterator of `length` batches."""
+        steps = step - self.step
+        # With `steps_per_execution`, Keras counts a whole execution even if the data ran out within it.
+        self.data_step += steps if length is None else min(steps, length - self.seen)
+        self.step, self.seen = step, self.seen + steps
+
+    def carry(self, steps_per_pass: int | None, repeats: bool) -> None:
+        """Turns whole passes into epochs. A streamed pass has no length until the reader has reached its end."""
+        if not steps_per_pass:
+            return
+        while repeats and self.data_step >= steps_per_pass:
+            self.data_step -= steps_per_pass
+            self._move_to_following_epoch()
+        self.data_step = min(self.data_step, steps_per_pass)
+
+    def end_epoch(self, keeps_iterator: bool) -> None:
+        self.epoch, self.step = self.epoch + 1, 0
+        if not keeps_iterator:
+            if self.data_step:  # A new iterator drops what is left of the pass.
+                self._move_to_following_epoch()
+            self.data_step = self.seen = 0
+
+    def give_away(self, epochs: int) -> int:
+        """Sets the next unread epochs aside for validation on the training dataset. Returns the first."""
+        first = self.next_unread_epoch
+        self.following_epoch += epochs
+        if not self.data_step:
+            self.data_epoch += epochs
+        return first
+
+    def _move_to_following_epoch(self) -> None:
+        self.data_epoch, self.following_epoch = self.following_epoch, self.following_epoch + 1
+
+
+class TrainingOrder:
+    def __init__(self, feed: Feed, loop: EpochLoop) -> None:
+        self.feed, self._loop = feed, loop
+        self._length = loop.length
+        self.begins_passes_early = feed.begins_passes_early(loop.reads_ahead)
+        first_epoch, _ = feed.cursor.leader.next_start()
+        self.progress = Progress(data_epoch=first_epoch, data_step=0, following_epoch=first_epoch + 1)
+        self._iterator_is_unread = True
+
+    def state(self) -> dict[str, Any]:
+        positions, progress = self.feed.positions, self.progress
+        return {
+            "position": positions.describe(progress.data_epoch, progress.data_step),
+            "records_per_epoch": positions.counted_records,
+            "fit": progress.to_saved() | {"arguments": self._loop.arguments, "memory": self._loop.memory()},
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.feed.positions.seek(state["position"])
+        self.feed.positions.recall_count(state["records_per_epoch"])
+        self.progress = Progress.from_saved(state["fit"], state["position"])
+        has_gained_length = state["position"]["data"]["records"] is None and self.feed.traits.num_records
+        if has_gained_length and self._length and self._loop.arguments["steps_per_epoch"]:
+            self._leave_repetition()
+
+    def _leave_repetition(self) -> None:
+        """Streamed files of unknown length are repeated to fill any `steps_per_epoch`. Now they have a length."""
+        steps, length = self._loop.arguments["steps_per_epoch"], self._length or 1
+        if steps > length:
+            raise ValueError(
+                f"This run began on streamed files, which were repeated to fill `steps_per_epoch={steps}`. They now "
+                f"have an index and {length} steps. Pass `index=False` to carry on as before."
+            )
+        self.progress.seen %= length
+
+    def begin_epoch(self, epoch: int) -> None:
+        self.progress.epoch = epoch
+        if self._iterator_is_unread:
+            self._aim()
+
+    def correct(self) -> None:
+        """Undoes what callbacks did to the cursor, unless a pass may have begun that training has yet to reach."""
+        if not self.begins_passes_early:
+            self._aim()
+
+    def advance_to(self, step: int) -> None:
+        self._iterator_is_unread = False
+        self.progress.advance_to(step, self._length)
+        self._carry()
+        self.correct()
+
+    @property
+    def is_at_epoch_end(self) -> bool:
+        steps_per_epoch = self._loop.arguments["steps_per_epoch"]
+        length = self._length or (None if self.feed.repeats else self.feed.positions.known_steps)
+        return self.progress.step >= (steps_per_epoch or math.inf) or self.progress.seen >= (length or math.inf)
+
+    def end_epoch(self) -> None:
+        keeps_iterator = self._loop.keeps_iterator
+        self._carry()
+        self.progress.end_epoch(keeps_iterator)
+        self._iterator_is_unread |= not keeps_iterator
+        self.correct()
+
+    def end_fit(self) -> None:
+        self.feed.cursor.aim(self.progress.next_unread_epoch)
+
+    def _carry(self) -> None:
+        self.progress.carry(self.feed.positions.known_steps, self.feed.repeats)
+
+    def _aim(self) -> None:
+        progress = self.progress
+        if self._iterator_is_unread:
+            self.feed.cursor.aim(progress.data_epoch, progress.data_step, progress.following_epoch)
+        else:
+            self.feed.cursor.aim(progress.next_unread_epoch)
+
+
+class ValidationOrder:
+    """The order decides which records a part of a shuffled dataset holds, and the last bits of any mean."""
+
+    def __init__(self, training: TrainingOrder, loop: EpochLoop) -> None:
+        self._training, self._steps = training, loop.validation_steps
+        feeds = feeds_of(loop.validation_data)
+        self._shared = next((feed for feed in feeds if feed.cursor is training.feed.cursor), None)
+        self._own = [feed for feed in feeds if feed.cursor is not training.feed.cursor]
+        self._next_epochs = [feed.cursor.leader.next_start()[0] for feed in self._own]
+
+    def state(self) -> list[dict[str, int]]:
+        pairs = zip(self._own, self._next_epochs, strict=True)
+        return [{"seed": feed.cursor.seed, "epoch": epoch} for feed, epoch in pairs]
+
+    def restore(self, state: list[dict[str, int]]) -> None:
+        """Validation data is free to change between runs, so nothing is checked."""
+        for number, (feed, saved) in enumerate(zip(self._own, state, strict=False)):
+            cursor = feed.cursor
+            cursor.seek(cursor.seed if cursor.is_seeded else saved["seed"], saved["epoch"], 0)
+            self._next_epochs[number] = saved["epoch"]
+
+    def take_sides_of(self, position: dict[str, Any]) -> None:
+        """Validation data from a call of its own must not hold records that the resumed run trains on."""
+        for feed in self._own:
+            feed.positions.take_sides_of(position)
+
+    def begin_validation(self) -> None:
+        for number, feed in enumerate(self._own):
+            feed.cursor.aim(self._next_epochs[number])
+            self._next_epochs[number] += self._passes_over(feed)
+        if self._shared and not self._training.begins_passes_early:
+            self._shared.cursor.aim(self._training.progress.give_away(self._passes_over(self._shared)))
+
+    def _passes_over(self, feed: Feed) -> int:
+        """The epochs that one validation uses up. Not `known_steps`: a rerun would not know it at the same time."""
+        steps_per_pass = feed.traits.steps
+        return math.ceil(self._steps / steps_per_pass) if feed.repeats and self._steps and steps_per_pass else 1

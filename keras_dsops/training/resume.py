@@ -1,0 +1,202 @@
+"""`Resume`.
+
+It acts on each event only after every other callback has, wherever it stands in the list. So a checkpoint holds
+all that they did for that step or epoch, and what it restores is not undone by them.
+"""
+
+import datetime
+from typing import Any
+
+import keras
+
+from keras_dsops import storage
+from keras_dsops.internals.fit import EpochLoop, set_initial_epoch
+from keras_dsops.messages import differences, warn
+from keras_dsops.ops import internals
+from keras_dsops.tfdata.access import positions_of
+from keras_dsops.tfdata.record_dataset import RecordDataset
+from keras_dsops.tfdata.workers import StrategyWorkers, Workers, is_sharded_by_keras, processes_under
+from keras_dsops.training import checkpoints
+from keras_dsops.training.callback_states import CallbackStates
+from keras_dsops.training.caveats import warn_of_caveats
+from keras_dsops.training.checkpoints import Checkpoint, CheckpointDirectory
+from keras_dsops.training.events import Events, Schedule, Termination
+from keras_dsops.training.model import build_from_spec
+from keras_dsops.training.order import TrainingOrder, ValidationOrder, training_feed
+from keras_dsops.training.processes import ProcessDataset
+from keras_dsops.training.sized import SizedDataset
+
+
+class Resume(keras.callbacks.Callback):
+    """Saves training as it goes, so that running the same script again carries on from the last saved step.
+
+    It saves weights, optimizer, random state, running metrics, the position in the data, and the state of
+    `EarlyStopping`, `ModelCheckpoint`, `ReduceLROnPlateau` and `SwapEMAWeights`: every `save_freq`, after each epoch,
+    and on SIGTERM. Run again after its end, `fit` restores the final weights and returns. If something would make
+    a resumed run differ, it warns when `fit` starts.
+
+    >>> model.fit(train, epochs=10, callbacks=[Resume("ckpt", train, save_freq=500)])
+
+    Args:
+        directory: Where the last two checkpoints are kept. All workers must see the same one.
+        dataset: The training data. `fit` may get it through `distribute`, `map`, `prefetch`, `repeat` and `take`.
+        save_freq: A number of steps, a `datetime.timedelta`, or `"epoch"`.
+    """
+
+    def __init__(
+        self,
+        directory: storage.Path,
+        dataset: Any,
+        save_freq: int | datetime.timedelta | str = datetime.timedelta(minutes=10),
+    ) -> None:
+        super().__init__()
+        self._dataset: RecordDataset = dataset.origin if isinstance(dataset, SizedDataset) else dataset
+        positions_of(self._dataset).refuse_unfixed_order()
+        self._cursor = positions_of(self._dataset).cursor
+        self._directory = CheckpointDirectory(storage.absolute(storage.normalise(directory)))
+        # Now, since Keras takes in the training data before it calls any callback.
+        if positions_of(self._dataset).has_sides and (position := self._directory.latest_position()):
+            positions_of(self._dataset).take_sides_of(position)
+        self._schedule = Schedule(save_freq)
+        self._termination = Termination()
+        self._events: Events | None = None
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        if self._events:  # An exception ended the last `fit`.
+            self._events.close()
+        self._loop = EpochLoop()
+        self._events = events = Events(self)
+        self._training = TrainingOrder(training_feed(self._loop.dataset, self._cursor), self._loop)
+        self._validation = ValidationOrder(self._training, self._loop)
+        warn_of_caveats(self._training.feed, self._loop, events.callbacks)
+
+        # On JAX each use of `self.model` copies the training state back into the model, which is slow for each step.
+        self._unsynced_model = self.model
+        self._workers = self._find_workers()
+        self._checkpoint = self._load_latest()
+        if self._checkpoint:
+            self._restore_data_and_model(self._checkpoint)
+        self._stopped_within_epoch = False
+        self._schedule.restart()
+        self._termination.hold_back(while_true=self._loop.is_running)
+
+        events.after_train_begin(lambda: self._after_train_begin(events))
+        events.after("on_epoch_begin", self._after_epoch_begin)
+        events.after("on_train_batch_begin", lambda step: self._training.correct())
+        events.after("on_train_batch_end", self._after_step, despite_last_error=True)
+        events.after("on_test_begin", self._validation.begin_validation)
+        events.after("on_epoch_end", self._after_epoch, despite_last_error=True)
+
+    def on_train_end(self, logs: Any = None) -> None:
+        if self._events:
+            self._events.close()
+        self._events = self._checkpoint = None
+        self._training.end_fit()
+        set_initial_epoch(self.model, None)
+        self._termination.release(and_terminate=self._termination.is_requested)
+
+    def _find_workers(self) -> Workers:
+        if isinstance(self._loop.dataset, ProcessDataset):
+            return self._loop.dataset.shares.workers
+        if is_sharded_by_keras():
+            return processes_under(keras.distribution.distribution())
+        return StrategyWorkers(getattr(self.model, "distribute_strategy", None))
+
+    def _load_latest(self) -> Checkpoint | None:
+        if self._workers.is_chief:
+            self._directory.prepare()
+        checkpoint = self._directory.load_latest()
+        self._workers.agree({"checkpoint": checkpoint and checkpoint.state["fit"]}, "Give all a shared directory.")
+        return checkpoint
+
+    def _restore_data_and_model(self, checkpoint: Checkpoint) -> None:
+        """At once, so that later callbacks see the restored model in their `on_train_begin`."""
+        self._training.restore(checkpoint.state)
+        if changes := differences(checkpoint.state["fit"]["arguments"], self._loop.arguments, "was", "is"):
+            raise ValueError(f"{checkpoint.path!r} was saved with other arguments: {changes}.")
+        self._validation.restore(checkpoint.state.get("validation", []))  # Version 1 has none.
+        if positions_of(self._dataset).has_sides:
+            self._validation.take_sides_of(checkpoint.state["position"])
+        if keras.backend.backend() == "tensorflow":
+            build_from_spec(self.model, internals.spec_of_one_replica(self._loop.dataset.element_spec))
+        checkpoints.restore(self.model, checkpoint, self._workers)
+
+    def _after_train_begin(self, events: Events) -> None:
+        self._callback_states = CallbackStates(events.callbacks)
+        if not (checkpoint := self._checkpoint):
+            return
+        checkpoints.restore(
+            self.model, checkpoint, self._workers
+        )  # A callback may have set a first learning rate, say.
+        self._callback_states.restore(checkpoint)
+        self._callback_states.warn_of_missing(checkpoint)
+        first_epoch = self._training.progress.epoch
+        if self._callback_states.have_stopped_early:
+            first_epoch = self._loop.epochs  # Keras runs no epoch, and then ends the run as it did before.
+            if self._loop.epochs > checkpoint.state["epochs"]:
+                warn(
+                    f"`EarlyStopping` ended the run in {checkpoint.path!r}, so more `epochs` train no further. "
+                    "To train on, raise its `patience` or leave it out."
+                )
+        set_initial_epoch(self.model, first_epoch)
+
+    def _after_epoch_begin(self, epoch: int) -> None:
+        checkpoint, self._checkpoint = self._checkpoint, None
+        progress = self._training.progress
+        if checkpoint:
+            set_initial_epoch(self.model, None)
+            if epoch == progress.epoch:
+                self._reenter_epoch(checkpoint)
+            else:  # Keras takes an initial epoch of 0 for none, and follows the user's `initial_epoch`.
+                self._training.progress.end_epoch(keeps_iterator=False)
+        self._training.begin_epoch(epoch)
+
+    def _reenter_epoch(self, checkpoint: Checkpoint) -> None:
+        progress = self._training.progress
+        if progress.step:
+            # The callbacks have now begun this epoch twice, and `LearningRateScheduler` has applied its schedule twice.
+            checkpoints.restore(self.model, checkpoint, self._workers, with_metrics=True)
+            self._callback_states.restore(checkpoint)
+        # Opening an iterator draws from torch's generator, and the interrupted run had already opened its own.
+        random_state = checkpoints.torch_random()
+        self._loop.resume(
+            seen_before=progress.seen - progress.step,
+            step=progress.step,
+            then=lambda: checkpoints.set_torch_random(random_state),
+            memory=checkpoint.state["fit"].get("memory"),  # Version 1 has none.
+        )
+
+    def _after_step(self, last_step: int) -> None:
+        self._schedule.count(last_step + 1 - self._training.progress.step)
+        self._training.advance_to(last_step + 1)
+        # Saving reads variables from every worker, so all must decide alike.
+        is_due, is_stopping, is_terminated = self._workers.any(
+            self._schedule.is_due, bool(self._unsynced_model.stop_training), self._termination.is_requested
+        )
+        # Keras cannot run an epoch that has no step left, so after the last step the save waits for the epoch's end.
+        if (is_due or is_stopping or is_terminated) and not self._training.is_at_epoch_end:
+            self._stopped_within_epoch = is_stopping
+            self._save(and_terminate=is_terminated)
+
+    def _after_epoch(self, epoch: int) -> None:
+        # Keras also validates and ends an epoch that was cut short. A rerun does that when the epoch is whole.
+        if not self._stopped_within_epoch:
+            self._training.end_epoch()
+            [is_terminated] = self._workers.any(self._termination.is_requested)
+            self._save(and_terminate=is_terminated)
+
+    def _save(self, and_terminate: bool) -> None:
+        state = self._training.state() | {
+            "epochs": int(self._loop.epochs),
+            "validation": self._validation.state(),
+            "callbacks": self._callback_states.state(),
+        }
+        values = checkpoints.values_of(self.model, self._workers) | self._callback_states.values()
+        if self._workers.is_chief:
+            self._directory.save(state, values)
+        self._schedule.restart()
+        if and_terminate:
+            try:
+                self._workers.any(True)  # No worker may go before the chief has written.
+            finally:  # The first to go may take its answer with it.
+                self._termination.release(and_terminate=True)
