@@ -148,6 +148,17 @@ class ColumnReader:
         return columns
 
 
+def read_feature_list(records: Records, name: str, kind: int) -> tuple[Lists, np.ndarray]:
+    """The values of each step, and `splits`: record `i` has the steps from `splits[i]` up to `splits[i + 1]`."""
+    from keras_dsops.records.kernels import parser
+
+    splits = np.zeros(len(records.starts) + 1, np.int64)
+    arguments = records.data, records.starts, records.lengths, np.frombuffer(name.encode(), np.uint8), kind, splits
+    parser.note_steps(*arguments, np.empty(0, np.int64))
+    parser.note_steps(*arguments, noted := np.empty(3 * splits[-1], np.int64))
+    return _read_lists(records.data, kind, noted.reshape(-1, 3)), splits
+
+
 def _dtype(kind: int) -> np.dtype:
     return np.dtype(np.float32 if kind == layouts.FLOAT else np.int64)
 

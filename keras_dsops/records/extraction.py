@@ -7,19 +7,16 @@ from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
 from keras_dsops.messages import DataError
 from keras_dsops.records import framing, wire
-from keras_dsops.records.columns import ColumnReader, ColumnSpec, Lists, Strings, Values
+from keras_dsops.records.columns import ColumnReader, ColumnSpec, Lists, Strings, Values, read_feature_list
 from keras_dsops.records.feature_counts import FeatureCounts
 from keras_dsops.records.framing import Run
 from keras_dsops.records.kernels import layouts
 from keras_dsops.records.kernels.layouts import BYTES
 from keras_dsops.records.tensor_protos import declared_by
 from keras_dsops.records.wire import Key, Table
-
-_DTYPES = {layouts.BYTES: tf.string, layouts.FLOAT: tf.float32, layouts.INT64: tf.int64}
 
 # Says what is wrong with a string, if anything.
 Judge = Callable[[bytes], str | None]
@@ -61,7 +58,7 @@ def extract(
         readable = table.record[rows[table.kind[rows] == kind]]
         readable = readable[table.verdicts[readable] == layouts.SOUND] if key.is_list else readable
     records = _Records(records.data, records.starts[readable], records.lengths[readable])
-    counts[readable], items = (_of_feature_list if key.is_list else _of_context)(key.name, kind, records, frames)
+    counts[readable], items = _read(key, kind, records, frames)
     if judge:
         causes = [judge(item) for item in items]
         at_fault = np.repeat(np.arange(len(counts)), counts)[np.array([bool(cause) for cause in causes], bool)]
@@ -76,22 +73,15 @@ def extract(
     return _with_strings(counts, items) if isinstance(items, list) else Values(_narrowed(counts), items)
 
 
-def _of_context(name: str, kind: int, records: _Records, frames: bytes) -> tuple[np.ndarray, np.ndarray | list[bytes]]:
-    [lists] = ColumnReader([ColumnSpec([name], kind)]).read(records)
-    values, splits = Lists(*lists)
+def _read(key: ColumnKey, kind: int, records: _Records, frames: bytes) -> tuple[np.ndarray, np.ndarray | list[bytes]]:
+    """How many values each record has, and all of the values."""
+    if key.is_list:
+        (values, splits), steps = read_feature_list(records, key.name, kind)
+        splits = splits[steps]
+    else:
+        [lists] = ColumnReader([ColumnSpec([key.name], kind)]).read(records)
+        values, splits = Lists(*lists)
     return np.diff(splits), [frames[begin:end] for begin, end in values.tolist()] if kind == layouts.BYTES else values
-
-
-def _of_feature_list(
-    name: str, kind: int, records: _Records, frames: bytes
-) -> tuple[np.ndarray, np.ndarray | list[bytes]]:
-    bounds = zip(records.starts.tolist(), (records.starts + records.lengths).tolist(), strict=True)
-    with tf.init_scope(), tf.device("CPU"):
-        strings = tf.constant([frames[begin:end] for begin, end in bounds], tf.string)
-        spec = tf.io.RaggedFeature(_DTYPES[kind], row_splits_dtype=tf.int64)
-        lists = tf.io.parse_sequence_example(strings, {}, {name: spec})[1][name].merge_dims(1, 2)
-        values = lists.values.numpy()
-        return lists.row_lengths().numpy(), values.tolist() if kind == layouts.BYTES else values
 
 
 def _first_size(serialized: bytes) -> int:

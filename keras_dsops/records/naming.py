@@ -8,8 +8,6 @@ import stat
 from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
-import tensorflow as tf
-
 from keras_dsops import storage
 from keras_dsops.messages import listing, suggest, warn
 from keras_dsops.records import directories, journals
@@ -61,7 +59,8 @@ def _listed(files: Files) -> list[str]:
             f"{expected}, not a dict. To read each record once an epoch, pass a list of the paths. To draw batches by "
             "weight, call `parsed_tfrecords` for each path, and then `keras_dsops.mix(datasets, weights)`."
         )
-    is_several = isinstance(files, Iterable) and not isinstance(files, str | bytes | os.PathLike | tf.data.Dataset)
+    is_dataset = hasattr(files, "element_spec")  # It is refused unread, since it may have no end.
+    is_several = isinstance(files, Iterable) and not (isinstance(files, str | bytes | os.PathLike) or is_dataset)
     entries = []
     for entry in files if is_several else [files]:  # type: ignore[union-attr]
         if not isinstance(entry, str | bytes | os.PathLike):

@@ -3,26 +3,48 @@
 One may store fewer values than its shape has, and TensorFlow repeats the last. So a few bytes can stand for gigabytes.
 """
 
+import functools
 import math
-from typing import NamedTuple
-
-import tensorflow as tf
-from google.protobuf.message import DecodeError
-from tensorflow.core.framework import resource_handle_pb2, tensor_pb2
+import re
+from typing import Any, NamedTuple
 
 MAX_FILLED_BYTES = 2**22  # It is low because a whole batch is padded to its longest tensor.
 MAX_FILLED_BYTES_TOGETHER = 2**28
 STRING_BYTES = 24  # What TensorFlow takes for a string, beside its characters.
 
 _MOST_DIMENSIONS = 254  # As in TensorFlow.
-# It has the first two fields of a tensor and no others, so that parsing does not unpack the values.
-_Head = resource_handle_pb2.ResourceHandleProto.DtypeAndShape
+# By their numbers in TensorFlow's `DataType`, which start at 1.
+_DTYPES = """
+    float32 float64 int32 uint8 int16 int8 string complex64 int64 bool qint8 quint8 qint32 bfloat16 qint16 quint16
+    uint16 complex128 float16 resource variant uint32 uint64 float8_e5m2 float8_e4m3fn float8_e4m3fnuz
+    float8_e4m3b11fnuz float8_e5m2fnuz int4 uint4 int2 uint2
+""".split()  # noqa: SIM905
+# The part of `TensorProto` that is needed here. Parsing does not unpack the numbers, since it has no field for them.
+_TENSOR_PROTO = """
+    name: "tensor"
+    message_type {
+        name: "Tensor"
+        field { name: "dtype" number: 1 type: TYPE_INT32 }
+        field { name: "shape" number: 2 type_name: "Shape" }
+        field { name: "strings" number: 8 type: TYPE_BYTES label: LABEL_REPEATED }
+    }
+    message_type { name: "Shape" field { name: "dims" number: 2 type_name: "Dim" label: LABEL_REPEATED } }
+    message_type { name: "Dim" field { name: "size" number: 1 type: TYPE_INT64 } }
+"""
+
+
+class _Name(str):
+    """For callers that still take it for a `tf.DType`."""
+
+    @property
+    def name(self) -> str:
+        return str(self)
 
 
 class Declared(NamedTuple):
     """`filled_bytes` is the memory that it takes if it is filled by repeating a value, and else 0."""
 
-    dtype: tf.DType
+    dtype: _Name
     shape: tuple[int, ...]
     filled_bytes: int
 
@@ -32,18 +54,32 @@ class Declared(NamedTuple):
 
 
 def declared_by(serialized: bytes) -> Declared | None:
-    """`None` if it is no tensor. `features/serialized.py` has the same rules in graph ops."""
+    """`None` if it is no tensor. The graph that decodes tensors has the same rules."""
+    from google.protobuf.message import DecodeError
+
     try:
-        head = _Head.FromString(serialized)
-        dtype, dims = tf.as_dtype(head.dtype), head.shape.dim
-        strings = len(tensor_pb2.TensorProto.FromString(serialized).string_val) if dtype == tf.string else 0
-    except (DecodeError, TypeError):
+        tensor = _tensor_class().FromString(serialized)
+    except DecodeError:
         return None
-    if len(dims) > _MOST_DIMENSIONS or any(dim.size < 0 for dim in dims):
+    dims = tensor.shape.dims
+    if not 1 <= tensor.dtype <= len(_DTYPES) or len(dims) > _MOST_DIMENSIONS or any(dim.size < 0 for dim in dims):
         return None
-    shape = tuple(dim.size for dim in dims)
+    dtype, shape = _Name(_DTYPES[tensor.dtype - 1]), tuple(dim.size for dim in dims)
     count = max((math.prod(shape), *shape[:1]))  # Steps of no values still count, since a batch is padded to them.
     # A stored value takes at least a byte. Only a string can be repeated into much more than that allows.
-    is_filled = count > len(serialized) or 0 < strings < count
-    value_bytes = STRING_BYTES + len(serialized) if dtype == tf.string else dtype.size
+    is_filled = count > len(serialized) or (dtype == "string" and 0 < len(tensor.strings) < count)
+    value_bytes = STRING_BYTES + len(serialized) if dtype == "string" else _bytes_of(dtype)
     return Declared(dtype, shape, count * value_bytes * is_filled)
+
+
+def _bytes_of(dtype: str) -> int:
+    bits = re.search(r"\d+", dtype)
+    return max(int(bits[0]) // 8, 1) if bits else 1
+
+
+@functools.cache
+def _tensor_class() -> Any:
+    from google.protobuf import descriptor_pb2, message_factory, text_format
+
+    description = text_format.Parse(_TENSOR_PROTO, descriptor_pb2.FileDescriptorProto())
+    return message_factory.GetMessages([description])["Tensor"]

@@ -20,8 +20,6 @@ import time
 import uuid
 from collections.abc import Iterator
 
-import psutil
-
 from keras_dsops.messages import progress
 from keras_dsops.storage import directories, files, listings, transfers
 from keras_dsops.storage.paths import join
@@ -157,6 +155,8 @@ def _machine() -> str:
 
 
 def _is_running(process: int) -> bool:
+    import psutil
+
     try:
         return psutil.Process(process).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:

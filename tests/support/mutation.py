@@ -19,7 +19,7 @@ from google.protobuf.message import DecodeError
 from keras_dsops import DataError, Schema
 from keras_dsops.loader.raw import RawRecords
 from keras_dsops.records import checksums, wire
-from keras_dsops.records.columns import ColumnReader, ColumnSpec
+from keras_dsops.records.columns import ColumnReader, ColumnSpec, read_feature_list
 from keras_dsops.records.kernels.layouts import FOREIGN
 from keras_dsops.schema.requirements import KINDS, misfits
 from keras_dsops.tfdata.decoding.parser import Parser
@@ -161,8 +161,9 @@ def judge(record, with_lists):
             return "holds no feature"
         assert _by_protobuf(record, found) != found, f"refused, but TensorFlow reads it: {record!r}"
         return "would lose values"
-    for (name, dtype), column in zip(_CONTEXT.items(), columns, strict=True):
-        values = [record[begin:end] for begin, end in column.values] if dtype == tf.string else _plain(column.values)
+    lists = [read_feature_list(records, name, KINDS[dtype])[0] for name, dtype in _LISTS.items() if with_lists]
+    for (name, dtype), (values, _) in zip((_CONTEXT | _LISTS).items(), [*columns, *lists], strict=False):
+        values = [record[begin:end] for begin, end in values] if dtype == tf.string else _plain(values)
         assert values == parsed[name][0], f"other values for {name}: {record!r}"
     for name, (_, length) in parsed.items():
         rows = table.column == table.columns.get((name, name in _LISTS), -1)

@@ -6,7 +6,7 @@ whose length reaches past the end of the one around it just ends there.
 Each helper reads from `at` and never at or beyond `limit`. One that fails returns the position `FAILED`, which is
 beyond every limit, so that the helpers after it fail too.
 
-MERGED: Numbers the names of features, by their bytes. `slots` is an open hash table of columns, in which 0 is empty.
+The last helpers find a feature by the bytes of its name. `slots` is an open hash table of columns, in which 0 is empty.
 """
 
 from typing import Any
@@ -35,6 +35,8 @@ FAILED = 2**62
 FIELD_1, FIELD_2 = 0x0A, 0x12  # The tags of length-delimited fields.
 ONE_INT, ONE_FLOAT = 0x08, 0x0D  # The tags of values that are not packed.
 HIGH_BITS = 0x8080808080808080 - 2**64
+
+_ODD_CONSTANT = 0x9E3779B97F4A7C15 - 2**64
 
 
 @helper
@@ -256,7 +258,23 @@ def count_feature_list(data: np.ndarray, at: int, end: int) -> tuple[int, int, i
     return (kind, fewest, most, steps, total) if at == end else (MALFORMED, 0, 0, 0, 0)
 
 
-_ODD_CONSTANT = 0x9E3779B97F4A7C15 - 2**64
+@called_helper
+def find_value(data: np.ndarray, at: int, limit: int, name: np.ndarray, is_list: bool) -> tuple[int, int]:
+    """Where the last Feature or FeatureList of that name begins and ends in a record; both are 0 if it has none."""
+    found = 0, 0
+    while at < limit:
+        if byte_at(data, at) != (FIELD_2 if is_list else FIELD_1):
+            at = after_unknown_field(data, at, limit)
+            continue
+        at, end = nested(data, at + 1, limit)
+        while at < end:
+            key, key_size, value, value_end, _, at = map_entry(data, at, end)
+            is_named = at != FAILED and key_size == len(name)
+            for place in range(key_size if is_named else 0):
+                is_named &= byte_at(data, key + place) == name[place]
+            if is_named:
+                found = value, value_end
+    return found
 
 
 @helper

@@ -9,6 +9,8 @@ from keras_dsops.records.kernels.grammar import (
     HIGH_BITS,
     after_unknown_field,
     count_feature,
+    count_values,
+    find_value,
     is_name,
     map_entry,
     nested,
@@ -86,13 +88,15 @@ def _read_values(
     at, end = nested(data, at + 1, end)
     if at < end and kind != BYTES and byte_at(data, at) == FIELD_1:
         size, at = varint32(data, at + 1, end)
+        end = min(at + size, end)
         if kind == INT64:
-            return _read_packed_ints(data, at, min(at + size, end), ints, first, room)
-        if size >> 2 > room or size & ~3 > end - at:
+            return _read_packed_ints(data, at, end, ints, first, room)
+        count = (end - at) >> 2
+        if not 0 <= count <= room:
             return -1
-        for place in range(size >> 2):
+        for place in range(count):
             floats[first + place] = half_word_at(data, at + 4 * place)
-        return size >> 2
+        return count
     count = 0
     while at < end and count < room:
         if kind == INT64:
@@ -211,11 +215,7 @@ def read_features(
             each = wanted[column]
             if each["done_for"] == record:
                 continue
-            kind, size, default = (
-                each["kind"],
-                each["size"],
-                each["default"],
-            )
+            kind, size, default = each["kind"], each["size"], each["default"]
             begin, end = each["begin"], each["end"]
             each["begin"] = end  # Empty, unless the next record has it.
             if not size:
@@ -238,9 +238,36 @@ def read_features(
     return -1
 
 
+@kernel(BYTES_IN, INTS_IN, INTS_IN, BYTES_IN, types.int64, INTS_OUT, INTS_OUT)
+def note_steps(
+    data: np.ndarray,
+    starts: np.ndarray,
+    lengths: np.ndarray,
+    name: np.ndarray,
+    kind: int,
+    splits: np.ndarray,
+    noted: np.ndarray,
+) -> None:
+    """Counts the steps of a feature list into `splits`. While `noted` has room, it gets three ints a step."""
+    steps = 0
+    for record in range(len(starts)):
+        at, end = find_value(data, starts[record], starts[record] + lengths[record], name, True)
+        while at < end:  # As in `count_feature_list`, which has checked the steps.
+            size, begin = varint32(data, at + 1, end)
+            count, at = 0, begin
+            if size:
+                step_end = end if size == 2 else min(begin + size, end)
+                at, list_end = nested(data, begin + 1, step_end)
+                count, at = count_values(data, kind, at, list_end, True)
+            if 3 * steps < len(noted):
+                noted[3 * steps], noted[3 * steps + 1], noted[3 * steps + 2] = min(begin, end), min(at, end), count
+            steps += 1
+        splits[record + 1] = steps
+
+
 @kernel(BYTES_IN, types.int64, TABLE_IN, INTS_OUT, BITS_OUT)
 def read_lists(data: np.ndarray, kind: int, noted: np.ndarray, ints: np.ndarray, floats: np.ndarray) -> None:
-    """Writes the values of the lists that `read_features` noted, end to end."""
+    """Writes the values of the lists that `read_features` or `note_steps` noted, end to end."""
     first = 0
     for record in range(len(noted)):
         count = noted[record, 2]

@@ -1,4 +1,4 @@
-"""Finds and checks the frames of a file, and surveys the features of its records."""
+"""Finds and checks the frames of a file, and counts the features of its records."""
 
 from typing import Any
 
@@ -12,6 +12,7 @@ from keras_dsops.records.kernels.grammar import (
     after_unknown_field,
     count_feature,
     count_feature_list,
+    find_value,
     is_name,
     kind_of,
     map_entry,
@@ -55,9 +56,10 @@ def find_frames(data: np.ndarray, last_start: int, starts: np.ndarray, lengths: 
     return count
 
 
-@helper
-def _first_string(data: np.ndarray, at: int, limit: int, is_list: bool) -> tuple[int, int]:
-    """Of a Feature, or of the first step of a FeatureList that has one."""
+@kernel(BYTES_IN, types.int64, types.int64, BYTES_IN, types.boolean)
+def find_first_string(data: np.ndarray, at: int, limit: int, name: np.ndarray, is_list: bool) -> tuple[int, int]:
+    """Where the first string of a feature begins and ends in one record; both are 0 if it has none."""
+    at, limit = find_value(data, at, limit, name, is_list)
     while at < limit:
         begin, end = nested(data, at + 1, limit) if is_list else (at, limit)
         at = end if begin != FAILED else FAILED
@@ -67,25 +69,6 @@ def _first_string(data: np.ndarray, at: int, limit: int, is_list: bool) -> tuple
                 begin, end = nested(data, begin + 1, end)
                 return (begin, end) if begin != FAILED else (0, 0)
     return 0, 0
-
-
-@kernel(BYTES_IN, types.int64, types.int64, BYTES_IN, types.boolean)
-def find_first_string(data: np.ndarray, at: int, limit: int, name: np.ndarray, is_list: bool) -> tuple[int, int]:
-    """Where the first string of a feature begins and ends in one record; both are 0 if it has none."""
-    found = 0, 0
-    while at < limit:
-        if byte_at(data, at) != (FIELD_2 if is_list else FIELD_1):
-            at = after_unknown_field(data, at, limit)
-            continue
-        at, end = nested(data, at + 1, limit)
-        while at < end:
-            key, key_size, value, value_end, _, at = map_entry(data, at, end)
-            is_named = at != FAILED and key_size == len(name)
-            for place in range(key_size if is_named else 0):
-                is_named &= byte_at(data, key + place) == name[place]
-            if is_named:
-                found = _first_string(data, value, value_end, is_list)
-    return found
 
 
 @helper
