@@ -4,9 +4,9 @@ import itertools
 import math
 from collections.abc import Iterator
 
+from keras_dsops.catalog.tallies import MOST_DISTINCT, Sizes
 from keras_dsops.messages import listing, text_of
 from keras_dsops.tools.feature_stats import Stats, Summary
-from keras_dsops.tools.tallies import MOST_DISTINCT, Sizes
 
 _MOST_INTEGER_CATEGORIES = 100
 # A difference is listed if it is this large, and for shares and means, also more than chance would give.

@@ -15,6 +15,7 @@ import numpy as np
 from keras_dsops import storage
 from keras_dsops.catalog.indexing import MAX_FAULTS_PER_FILE
 from keras_dsops.catalog.inference import stored_schema
+from keras_dsops.catalog.tallies import Histogram, Sizes, Tally
 from keras_dsops.messages import DataError, json_value, progress
 from keras_dsops.records import framing, wire
 from keras_dsops.records.columns import ColumnReader, ColumnSpec, Lists
@@ -25,7 +26,6 @@ from keras_dsops.records.kernels.layouts import MALFORMED, SOUND, UNSET
 from keras_dsops.schema.features.headers import image_format, sizes_or_none
 from keras_dsops.schema.schema import Schema
 from keras_dsops.schema.written import as_written, widened
-from keras_dsops.tools.tallies import Numbers, Sizes, Tally
 
 _COMMONEST = 10
 _LONGEST_KEPT = 100
@@ -45,7 +45,7 @@ class Summary:
 
     def __init__(self, dtype: str) -> None:
         self.dtype, self.records = dtype, 0
-        self.numbers, self.tally, self.lengths, self.string_sizes = Numbers(), Tally(), Sizes(), Sizes()
+        self.numbers, self.tally, self.lengths, self.string_sizes = Histogram(), Tally(), Sizes(), Sizes()
         self.formats, self.heights, self.widths = collections.Counter[str](), Sizes(), Sizes()
         self.unreadable_images = 0
 

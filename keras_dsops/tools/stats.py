@@ -6,12 +6,12 @@ from typing import Any
 
 from rich.console import Console
 
+from keras_dsops.catalog.tallies import MOST_DISTINCT
 from keras_dsops.messages import DataError, counted, listing
 from keras_dsops.records import naming
 from keras_dsops.tools.comparison import differences
 from keras_dsops.tools.feature_stats import Stats, gather_stats
 from keras_dsops.tools.output import brief, line, show_damage, table
-from keras_dsops.tools.tallies import MOST_DISTINCT
 
 _BARS, _ASCII_BARS = " ▁▂▃▄▅▆▇█", " .:-=+*#@"
 _PERCENTS = ["least", "median", "90%", "99%", "most"]

@@ -10,10 +10,9 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from keras_dsops import ClassLabel, Schema, write_tfrecords
+from keras_dsops.catalog import tallies
 from keras_dsops.catalog.inference import schema_path
 from keras_dsops.records import framing
-from keras_dsops.tools import tallies
-from keras_dsops.tools.tallies import Numbers
 from tests.support.quick import examples
 from tests.support.records import flipped, frames, sequence_example, write
 from tests.support.samples import encoded, picture
@@ -39,7 +38,7 @@ def assert_numbers_agree(found, values):
 @settings(max_examples=examples(200))
 @given(arrays(st.sampled_from(["float32", "int64", "uint64"]), st.integers(0, 30)), st.integers(1, 5))
 def test_numbers_in_any_parts(values, parts):
-    numbers = Numbers()
+    numbers = tallies.Histogram()
     for part in np.array_split(values, parts):
         numbers.add(part)
     assert_numbers_agree(numbers.report(), values)

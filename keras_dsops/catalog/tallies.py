@@ -1,7 +1,4 @@
-"""How often each value comes.
-
-MERGED: The range, mean and histogram of a stream of numbers.
-"""
+"""Summaries of a stream of values, in memory that does not grow with it."""
 
 import collections
 import math
@@ -9,21 +6,40 @@ from typing import Any
 
 import numpy as np
 
+MOST_DISTINCT = 10_000
+
 _MOST_BINS = 16
 _MANTISSA_BITS = 52
+_PERCENTILES = (0, 50, 90, 99, 100)
 
 
-class Numbers:
-    """All but the counts of NaN and infinity are of the finite values.
+class Moments:
+    """The running mean and variance of finite numbers."""
+
+    def __init__(self) -> None:
+        self.count, self.mean, self.variance = 0, 0.0, 0.0
+
+    def add(self, values: np.ndarray) -> None:
+        """Takes a vector of at least one number."""
+        self.count += len(values)
+        with np.errstate(over="ignore", invalid="ignore"):  # Chan's formula for joining two samples.
+            share, shift = len(values) / self.count, values.mean(dtype=np.float64) - self.mean
+            own = values.var(dtype=np.float64)
+            self.variance = float((1 - share) * (self.variance + share * shift * shift) + share * own)
+            self.mean = float(self.mean + share * shift)
+
+
+class Histogram(Moments):
+    """Also their range and bins. NaN and infinity are only counted.
 
     A bin is a power of two wide, and starts at a multiple of that. So when the range grows, each old bin lies within
     one new bin, and the histogram is exact without a second pass.
     """
 
     def __init__(self) -> None:
-        self.count = self.nan = self.infinite = 0
+        super().__init__()
+        self.nan = self.infinite = 0
         self.low, self.high = math.inf, -math.inf
-        self.mean = self.variance = 0.0
         self._bins, self._exponent, self._are_integers = collections.Counter[int](), -1074, True
 
     def add(self, values: np.ndarray) -> None:
@@ -32,16 +48,10 @@ class Numbers:
             self.nan += int(np.isnan(values).sum())
             self.infinite += int(np.isinf(values).sum())
             values = values[np.isfinite(values)]
-        if not len(values):
-            return
-        self.low, self.high = min(self.low, values.min().item()), max(self.high, values.max().item())
-        self._add_to_bins(values)
-        self.count += len(values)
-        with np.errstate(over="ignore", invalid="ignore"):  # Chan's formula for joining two samples.
-            share, shift = len(values) / self.count, values.mean(dtype=np.float64) - self.mean
-            own = values.var(dtype=np.float64)
-            self.variance = float((1 - share) * (self.variance + share * shift * shift) + share * own)
-            self.mean = float(self.mean + share * shift)
+        if len(values):
+            super().add(values)
+            self.low, self.high = min(self.low, values.min().item()), max(self.high, values.max().item())
+            self._add_to_bins(values)
 
     def _add_to_bins(self, values: np.ndarray) -> None:
         finest = 0 if self._are_integers else math.frexp(max(-self.low, self.high))[1] - _MANTISSA_BITS
@@ -76,13 +86,8 @@ class Numbers:
         }
 
 
-MOST_DISTINCT = 10_000
-
-_PERCENTILES = (0, 50, 90, 99, 100)
-
-
 class Tally:
-    """Exact for up to `MOST_DISTINCT` values.
+    """How often each value comes. It is exact for up to `MOST_DISTINCT` values.
 
     Beyond that it is Misra and Gries's summary: each count is too low by at most a `MOST_DISTINCT`th of the total, and
     so no value that is commoner than that is lost.
@@ -117,7 +122,7 @@ class Tally:
 
 
 class Sizes:
-    """Exact at any scale: `n` different sizes take records of at least `n * n / 2` values."""
+    """How often each size comes. They are few: `n` different sizes take records of at least `n * n / 2` values."""
 
     def __init__(self) -> None:
         self.counts = collections.Counter[int]()
