@@ -1,20 +1,15 @@
-"""How a `keras.distribution` lays a batch out over its devices.
-
-MERGED: How Keras takes in a distributed dataset, and how to keep it from doing so unnoticed.
-
-MERGED: How the JAX and torch trainers take in batches that are already shared among processes.
-"""
+"""How Keras takes in distributed input, and how a `keras.distribution` lays a batch out over its devices."""
 
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import keras
+import tensorflow as tf
 from keras.src.trainers.data_adapters import data_adapter_utils, tf_dataset_adapter
 from keras.src.trainers.data_adapters.data_adapter import DataAdapter
-from tensorflow.python.distribute import input_lib
 
-from keras_dsops.internals.fit import frame_of
+from keras_dsops.internals.fit import running_call
 from keras_dsops.ops.internals import DistributedDataset
 
 
@@ -47,7 +42,7 @@ def devices_needing_even_batches() -> int:
     return replica_count(distribution)
 
 
-class GuardedInput(input_lib._IterableInput):
+class GuardedInput(tf.distribute.DistributedDataset):
     """Distributed input that Keras accepts only if `admits_keras` says so. Custom loops can always read it.
 
     Keras recognises distributed input by the names of the bases of its `__class__`. This class has none of those
@@ -55,8 +50,7 @@ class GuardedInput(input_lib._IterableInput):
     type", with the input's `repr`. So a failure to find the model is an error, and never a wrong result.
     """
 
-    def __init__(self) -> None:
-        pass
+    reduce = DistributedDataset.reduce  # AutoGraph runs a `for` loop with it.
 
     def admits_keras(self) -> bool:
         raise NotImplementedError
@@ -96,9 +90,9 @@ class SharedInput(DataAdapter):
 
     @property
     def num_batches(self) -> int | None:
-        if (setup := frame_of("keras.src.trainers.epoch_iterator", "__init__")) is None:
+        if (call := running_call()) is None or not call.setup:
             self._refuse()
-        loop, class_weight = setup.f_locals["self"], setup.f_locals["class_weight"]
+        loop, class_weight = call.setup["self"], call.setup["class_weight"]
         adapter = loop.data_adapter = object.__new__(tf_dataset_adapter.TFDatasetAdapter)
         adapter._dataset = self.map(tf_dataset_adapter.make_class_weight_map_fn(class_weight)) if class_weight else self
         steps = loop.steps_per_execution

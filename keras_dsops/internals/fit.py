@@ -1,9 +1,4 @@
-"""The private parts of Keras that are used.
-
-MERGED: The private parts of Keras's callbacks that are used.
-
-MERGED: What Keras is about to do with a dataset. Keras has no hook for this, so it is read from the call stack.
-"""
+"""The `fit`, `evaluate` or `predict` that is running. Keras has no hook for this, so it is read from the call stack."""
 
 import collections
 import contextlib
@@ -26,6 +21,131 @@ from keras_dsops.ops import internals
 from keras_dsops.ops.internals import is_default_strategy, spec_of_one_replica
 
 Steps = Iterator[tuple[int, int, Any]]
+_DATASET_ADAPTER = "keras.src.trainers.data_adapters.tf_dataset_adapter"
+
+
+@dataclasses.dataclass(frozen=True)
+class KerasCall:
+    """A call of a model's method, as it is seen from some code that runs inside it.
+
+    Attributes:
+        method: `"fit"`, `"evaluate"` or `"predict"`.
+        variables: The method's local variables.
+        path: The functions from that code out to the method, each as `"module.function"`.
+        setup: While Keras takes in a dataset, the arguments with which it is making the loop over it.
+    """
+
+    method: str
+    variables: Mapping[str, Any]
+    path: Sequence[str]
+    setup: Mapping[str, Any]
+
+    @property
+    def model(self) -> Any:
+        return self.variables.get("self")
+
+    @property
+    def loop(self) -> Any:
+        """The object that hands out the method's steps, once there is one."""
+        return self.variables.get("epoch_iterator")
+
+    @property
+    def dataset(self) -> Any:
+        """What that loop reads, if it is a `tf.data.Dataset` or the result of `distribute`."""
+        return None if self.loop is None else getattr(self.loop.data_adapter, "_dataset", None)
+
+    @property
+    def purpose(self) -> str:
+        """What the dataset that is being taken in is for. `fit` takes in its validation data second."""
+        return self.method if self.loop is None else "evaluate"
+
+    @property
+    def steps_per_epoch(self) -> int | None:
+        """The batches that an epoch will take from that dataset, if the user gave a number."""
+        loop = self.setup["self"]
+        return loop.steps_per_epoch and -(-loop.steps_per_epoch // loop.steps_per_execution) * loop.steps_per_execution
+
+    def read_instead(self, dataset: Any) -> None:
+        self.setup["self"].data_adapter._dataset = dataset
+
+    def comes_through(self, prefix: str) -> bool:
+        return any(function.startswith(prefix) for function in self.path)
+
+
+def running_call(
+    methods: Sequence[str] = ("fit", "evaluate", "predict"), start: FrameType | None = None
+) -> KerasCall | None:
+    """The nearest call of one of the methods that this code, or the code at `start`, is inside."""
+    caller = start or inspect.currentframe()
+    path: list[str] = []
+    setup: Mapping[str, Any] = {}
+    while caller:
+        module, function = caller.f_globals.get("__name__", ""), caller.f_code.co_name
+        if module.startswith("keras.src.backend.") and function in methods:
+            return KerasCall(function, caller.f_locals, path, setup)
+        if (module, function) == ("keras.src.trainers.epoch_iterator", "__init__"):
+            setup = caller.f_locals
+        path.append(f"{module}.{function}")
+        caller = caller.f_back
+    return None
+
+
+def model_that_asks() -> Any:
+    """The model, if Keras itself called into this package to set up or open its input; else `None`."""
+    if (call := running_call()) is None:
+        return None
+    callers = (name for name in call.path if not name.startswith(("keras_dsops.", "tensorflow.python.autograph.")))
+    return call.model if next(callers, "").startswith("keras.src.trainers.") else None
+
+
+def keras_call() -> KerasCall | None:
+    """The call, if Keras is taking in a dataset. That is the one moment at which both model and data are known."""
+    call = running_call()
+    return call if call and call.setup and model_that_asks() is not None else None
+
+
+def training_data_if_in_callback() -> Any:
+    """What the nearest `fit` trains on, if this code runs in one of its callbacks; else `None`."""
+    call = running_call(["fit"])
+    return call.dataset if call and call.comes_through(f"{keras.callbacks.CallbackList.__module__}.") else None
+
+
+def data_of_main_thread() -> Any:
+    """What Keras is reading there, if anything."""
+    call = running_call(start=sys._current_frames().get(threading.main_thread().ident or 0))
+    return call and call.dataset
+
+
+def is_keras_sharding() -> bool:
+    """Whether Keras is cutting a dataset up for the processes of a `keras.distribution`."""
+    call = running_call()
+    return call is not None and call.comes_through(f"{_DATASET_ADAPTER}._distribute_dataset")
+
+
+def applies_class_weights(map_func: object) -> bool:
+    """Whether this is the function that `fit` maps a dataset with if it has a `class_weight`."""
+    return getattr(map_func, "__module__", None) == _DATASET_ADAPTER
+
+
+def calls_are_visible() -> bool:
+    """Tries `keras_call` on the installed Keras, with a `predict` that is broken off before it reads anything."""
+    found = []
+
+    class Probe(internals.VariantDataset):
+        def cardinality(self) -> tf.Tensor:
+            call = keras_call()
+            found.append(call and hasattr(call.setup["self"].data_adapter, "_dataset"))
+            raise InterruptedError
+
+    batches = tf.data.Dataset.range(1).batch(1)
+    distribution = keras.distribution.distribution()
+    keras.distribution.set_distribution(None)  # Keras would refuse to share this dataset among processes.
+    try:
+        with contextlib.suppress(Exception):
+            keras.Model(name="probe").predict(Probe(tf.data.experimental.to_variant(batches), batches.element_spec))
+    finally:
+        keras.distribution.set_distribution(distribution)
+    return any(found)
 
 
 def replace_first_build(model: Any, build: Callable[[Any], None]) -> None:
@@ -47,56 +167,11 @@ def pass_inputs_unconverted(layer: Any) -> None:
     layer._allow_non_tensor_positional_args = True
 
 
-def _keras_locals(
-    calls: Sequence[str] = ("fit", "evaluate", "predict"), frame: FrameType | None = None
-) -> Mapping[str, Any]:
-    """The variables of the `fit`, `evaluate` or `predict` call that this one, or `frame`, is inside."""
-    frame = frame or inspect.currentframe()
-    while frame:
-        in_trainer = frame.f_globals.get("__name__", "").startswith("keras.src.backend.")
-        if in_trainer and frame.f_code.co_name in calls:
-            return frame.f_locals
-        frame = frame.f_back
-    return {}
-
-
-def model_that_asks() -> Any:
-    """The model, if Keras called our caller directly to set up its input; else `None`.
-
-    Keras has no hook for this, and it is the one moment at which both the model and the data are known.
-    """
-    frame = inspect.currentframe()
-    while frame and frame.f_globals.get("__name__", "").startswith(("keras_dsops.", "tensorflow.python.autograph.")):
-        frame = frame.f_back
-    is_keras = frame and frame.f_globals.get("__name__", "").startswith("keras.src.trainers.")
-    return _keras_locals().get("self") if is_keras else None
-
-
-def training_data_if_in_callback() -> Any:
-    """What the nearest `fit` trains on, if this call comes from one of its callbacks; else `None`."""
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        module = frame.f_globals.get("__name__", "")
-        if module == keras.callbacks.CallbackList.__module__:
-            loop = _keras_locals(["fit"]).get("epoch_iterator")
-            return None if loop is None else _dataset_of(loop)
-        if module.startswith("keras.src.backend.") and frame.f_code.co_name == "fit":
-            break
-    return None
-
-
-def data_of_main_thread() -> Any:
-    """What Keras is reading there, if anything."""
-    loop = _keras_locals(frame=sys._current_frames().get(threading.main_thread().ident or 0)).get("epoch_iterator")
-    return None if loop is None else _dataset_of(loop)
-
-
-def _dataset_of(loop: Any) -> Any:
-    return getattr(loop.data_adapter, "_dataset", None)
-
-
 def running_callback_list() -> keras.callbacks.CallbackList:
     """The callbacks of the `fit` that is running."""
-    return _keras_locals(["fit"])["callbacks"]
+    call = running_call(["fit"])
+    assert call
+    return call.variables["callbacks"]
 
 
 def _call_in_step(callbacks: keras.callbacks.CallbackList) -> None:
@@ -118,12 +193,12 @@ class EpochLoop:
     """
 
     def __init__(self) -> None:
-        fit = _keras_locals(["fit"])
-        if (loop := fit.get("epoch_iterator")) is None:
+        if (call := running_call(["fit"])) is None or call.loop is None:
             raise RuntimeError("This callback works only in Keras's own `model.fit`.")
+        fit, loop = call.variables, call.loop
         self._reference = weakref.ref(loop)  # It holds an iterator, whose threads should end with `fit`.
         self.arguments = {"steps_per_epoch": loop.steps_per_epoch, "steps_per_execution": loop.steps_per_execution}
-        self.dataset: Any = _dataset_of(loop)
+        self.dataset: Any = call.dataset
         self.epochs: int = fit["epochs"]
         # Keras makes an adapter for the validation data only when it first validates.
         self.validation_data: Any = None if fit["validation_data"] is None else fit["val_x"]
@@ -157,7 +232,8 @@ class EpochLoop:
         return {"length": self._loop._num_batches, "has_iterator": self._loop._current_iterator is not None}
 
     def is_running(self) -> bool:
-        return self._loop is not None and _keras_locals(["fit"]).get("epoch_iterator") is self._loop
+        call = running_call(["fit"])
+        return call is not None and self._loop is not None and call.loop is self._loop
 
     def wrap_next_epoch(self, wrapper: Callable[[Callable[[], Steps]], Steps], innermost: bool = False) -> None:
         """`wrapper` gets the function that starts the epoch's steps. A step is (first, last, iterator)."""
@@ -237,76 +313,3 @@ def callback_that_raised(error: BaseException) -> Any:
             if callback is not None and not isinstance(callback, keras.callbacks.CallbackList):
                 return callback
     return None
-
-
-@dataclasses.dataclass(frozen=True)
-class KerasCall:
-    """Keras is setting up its input.
-
-    Attributes:
-        model: The model that will read it.
-        purpose: `"fit"`, `"evaluate"` (also for the validation data of `fit`) or `"predict"`.
-        steps_per_epoch: The batches that an epoch will take, if the user gave a number.
-        adapter: The object of Keras's that holds the dataset.
-    """
-
-    model: Any
-    purpose: str
-    steps_per_epoch: int | None
-    adapter: Any
-
-    def read_instead(self, dataset: Any) -> None:
-        self.adapter._dataset = dataset
-
-
-def keras_call() -> KerasCall | None:
-    """The request, if our caller is being asked for its length by Keras, for the first time in a call."""
-    model = model_that_asks()
-    setup, call = frame_of("keras.src.trainers.epoch_iterator", "__init__"), frame_of(*_TRAINER_CALLS)
-    if model is None or setup is None or call is None:
-        return None
-    loop = setup.f_locals["self"]
-    # `fit` sets up its training data first.
-    is_validation = "epoch_iterator" in call.f_locals
-    steps = loop.steps_per_epoch and -(-loop.steps_per_epoch // loop.steps_per_execution) * loop.steps_per_execution
-    return KerasCall(model, "evaluate" if is_validation else call.f_code.co_name, steps, loop.data_adapter)
-
-
-_TRAINER_CALLS = ("keras.src.backend.", "fit", "evaluate", "predict")
-
-
-def frame_of(module: str, *functions: str) -> FrameType | None:
-    frame = inspect.currentframe()
-    while frame and not (frame.f_code.co_name in functions and frame.f_globals.get("__name__", "").startswith(module)):
-        frame = frame.f_back
-    return frame
-
-
-def is_keras_sharding() -> bool:
-    """Whether Keras is cutting a dataset up for the processes of a `keras.distribution`."""
-    return frame_of("keras.src.trainers.data_adapters", "_distribute_dataset") is not None
-
-
-def applies_class_weights(map_func: object) -> bool:
-    """Whether this is the function that `fit` maps a dataset with if it has a `class_weight`."""
-    return getattr(map_func, "__module__", None) == "keras.src.trainers.data_adapters.tf_dataset_adapter"
-
-
-def calls_are_visible() -> bool:
-    """Tries `keras_call` on the installed Keras, with a `predict` that is broken off before it reads anything."""
-    requests = []
-
-    class Probe(internals.VariantDataset):
-        def cardinality(self) -> tf.Tensor:
-            requests.append(keras_call())
-            raise InterruptedError
-
-    batches = tf.data.Dataset.range(1).batch(1)
-    distribution = keras.distribution.distribution()
-    keras.distribution.set_distribution(None)  # Keras would refuse to share this dataset among processes.
-    try:
-        with contextlib.suppress(Exception):
-            keras.Model(name="probe").predict(Probe(tf.data.experimental.to_variant(batches), batches.element_spec))
-    finally:
-        keras.distribution.set_distribution(distribution)
-    return any(request and hasattr(request.adapter, "_dataset") for request in requests)

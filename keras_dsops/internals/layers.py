@@ -1,7 +1,4 @@
-"""Control over the Keras layers that a user's function calls, wherever it keeps them.
-
-MERGED: Mends Keras's image layers while they are traced: boxes that would not follow the pixels, and a slow histogram.
-"""
+"""Control over the Keras layers that a user's function calls: their mode, their random state, and their faults."""
 
 import contextlib
 import functools
@@ -58,24 +55,31 @@ def layers_within(layer: keras.Layer) -> list[keras.Layer]:
 
 
 @contextlib.contextmanager
-def mended(layers: Sequence[keras.Layer]) -> Iterator[None]:
-    """In this scope the layers take boxes as `"xyxy"`. Several are right only in that format."""
-    every = [inner for layer in layers for inner in layers_within(layer) if hasattr(inner, "bounding_box_format")]
-    formats = [layer.bounding_box_format for layer in every]
+def overriding(target: Any, **replacements: Any) -> Iterator[None]:
+    """Gives one object other attributes or methods for a while, unseen by Keras's tracking of attributes."""
+    attributes = vars(target)
+    hidden = {name: attributes[name] for name in replacements if name in attributes}
+    attributes.update(replacements)
     try:
-        for layer in every:
-            vars(layer).update(_mends_for(layer), bounding_box_format="xyxy")
-            # On JAX and torch, a layer goes back to that backend once it has moved the boxes, and then fails on masks.
-            layer.backend.set_backend("tensorflow")
-            layer.backend.reset = lambda: None
         yield
     finally:
-        for layer, format in zip(every, formats, strict=True):
-            layer.bounding_box_format = format
-            vars(layer.backend).pop("reset", None)
-            layer.backend.reset()
-            for method in _mends_for(layer):
-                vars(layer).pop(method, None)
+        for name in replacements:
+            del attributes[name]
+        attributes.update(hidden)
+
+
+@contextlib.contextmanager
+def mended(layers: Sequence[keras.Layer]) -> Iterator[None]:
+    """Mends image layers while they are traced. They take boxes as `"xyxy"`, as several are right only in that."""
+    every = [inner for layer in layers for inner in layers_within(layer) if hasattr(inner, "bounding_box_format")]
+    with contextlib.ExitStack() as changes:
+        for layer in every:
+            changes.enter_context(overriding(layer, bounding_box_format="xyxy", **_mends_for(layer)))
+            # On JAX and torch, a layer goes back to that backend once it has moved the boxes, and then fails on masks.
+            layer.backend.set_backend("tensorflow")
+            changes.callback(layer.backend.reset)
+            changes.enter_context(overriding(layer.backend, reset=lambda: None))
+        yield
 
 
 def _mends_for(layer: keras.Layer) -> dict[str, Any]:

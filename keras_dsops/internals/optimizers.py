@@ -11,6 +11,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_dsops.internals.layers import overriding
+
+_OPTIONS_THAT_NEED_THE_SUM = ("clipnorm", "global_clipnorm", "clipvalue", "gradient_accumulation_steps")
+
 
 @contextlib.contextmanager
 def whole_batch_gradients(model: keras.Model) -> Iterator[None]:
@@ -19,8 +23,8 @@ def whole_batch_gradients(model: keras.Model) -> Iterator[None]:
         for optimizer in _optimizers_in(model, []):
             if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
                 check = functools.partial(_finite_on_all_replicas, optimizer.check_finite)
-                changes.enter_context(_with_methods(optimizer, check_finite=check))
-            elif _clips(optimizer) or optimizer.gradient_accumulation_steps:
+                changes.enter_context(overriding(optimizer, check_finite=check))
+            elif any(getattr(optimizer, option) for option in _OPTIONS_THAT_NEED_THE_SUM):
                 changes.enter_context(_summing_first(optimizer))
         yield
 
@@ -33,23 +37,6 @@ def _optimizers_in(holder: Any, found: list[Any]) -> list[Any]:
                 found.append(value)
                 _optimizers_in(value, found)
     return found
-
-
-def _clips(optimizer: Any) -> bool:
-    return bool(optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue)
-
-
-@contextlib.contextmanager
-def _with_methods(target: Any, **methods: Callable[..., Any]) -> Iterator[None]:
-    attributes = vars(target)
-    hidden = {name: attributes[name] for name in methods if name in attributes}
-    attributes.update(methods)
-    try:
-        yield
-    finally:
-        for name in methods:
-            del attributes[name]
-        attributes.update(hidden)
 
 
 def _finite_on_all_replicas(check_finite: Callable[[Any], tf.Tensor], gradients: Any) -> tf.Tensor:
@@ -67,7 +54,7 @@ def _summing_first(optimizer: Any) -> contextlib.AbstractContextManager[None]:
     def sum_and_apply(gradients: list[Any], variables: list[Any]) -> None:
         apply([gradient for gradient, _ in all_reduce(zip(gradients, variables, strict=True))], variables)
 
-    return _with_methods(optimizer, _backend_apply_gradients=sum_and_apply, _all_reduce_sum_gradients=list)
+    return overriding(optimizer, _backend_apply_gradients=sum_and_apply, _all_reduce_sum_gradients=list)
 
 
 def _accumulate_and_apply(optimizer: Any, gradients: list[Any], variables: list[Any]) -> None:

@@ -1,7 +1,4 @@
-"""Finds a tf.data service, and waits for its workers.
-
-MERGED: The gRPC methods of a tf.data service. Unlike TensorFlow's own calls, these have deadlines.
-"""
+"""Finds a tf.data service and its workers, by gRPC calls that have deadlines. TensorFlow's own calls have none."""
 
 import re
 import time
@@ -11,6 +8,8 @@ import grpc
 import tensorflow as tf
 
 _CALL_SECONDS = 2.0
+_PAUSE_SECONDS = 0.2
+_ADDRESS = re.compile(r"((?P<protocol>[a-z][a-z0-9+]*)://)?(?P<address>[^/\s]+:(?P<port>\d{1,5}))/?")
 
 
 def _call(address: str, method: str, request: bytes = b"") -> bytes | None:
@@ -40,10 +39,6 @@ def live_workers(address: str) -> set[str] | None:
 def has_dataset(address: str, dataset_id: str) -> bool:
     request = tf.train.BytesList(value=[dataset_id.encode()]).SerializeToString()
     return _call(address, "DispatcherService/GetDataServiceMetadata", request) is not None
-
-
-_PAUSE_SECONDS = 0.2
-_ADDRESS = re.compile(r"((?P<protocol>[a-z][a-z0-9+]*)://)?(?P<address>[^/\s]+:(?P<port>\d{1,5}))/?")
 
 
 def split_address(service: object) -> tuple[str, str]:

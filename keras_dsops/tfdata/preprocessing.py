@@ -62,7 +62,7 @@ def feature_space(x: tf.data.Dataset) -> keras.utils.FeatureSpace:
             f"A FeatureSpace takes one value a feature, under a name without '/'. That rules out {listing(unfit)}. "
             "Choose or rename features with `inputs={new_name: name}`."
         )
-    numbers = {name: _Numbers() for name, spec in specs.items() if spec.dtype != tf.string}
+    numbers = {name: _ColumnSummary() for name, spec in specs.items() if spec.dtype != tf.string}
     for batch in x.as_numpy_iterator():
         for name, summary in numbers.items():
             if not np.isfinite(batch[name]).all():
@@ -86,7 +86,7 @@ def feature_space(x: tf.data.Dataset) -> keras.utils.FeatureSpace:
     return adapted
 
 
-class _Numbers:
+class _ColumnSummary:
     """Statistics of all numeric columns come from one pass; `FeatureSpace.adapt` would make one for each."""
 
     def __init__(self) -> None:

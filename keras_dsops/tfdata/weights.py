@@ -1,4 +1,4 @@
-"""Sample weights that make filler rows count for nothing."""
+"""Sample weights that make padding rows count for nothing."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,7 @@ import tensorflow as tf
 
 
 def zero_weights(label: Any, weight: Any, is_real: tf.Tensor) -> Any:
-    """`weight`, or ones if it is `None`, with zeros on the filler rows."""
+    """`weight`, or ones if it is `None`, with zeros on the padding rows."""
     if weight is None:
         return tf.nest.map_structure(lambda part: _by_row(tf.cast(is_real, tf.float32), _weight_rank(part)), label)
 
@@ -18,7 +18,7 @@ def zero_weights(label: Any, weight: Any, is_real: tf.Tensor) -> Any:
 
 
 def with_class_weights(add_class_weights: Callable[..., Any]) -> Callable[..., Any]:
-    """Keras's function refuses data that has weights already, even if they only mark fillers."""
+    """Keras's function refuses data that has weights already, even if they only mark padding rows."""
 
     def weighted(x: Any, y: Any, is_real: tf.Tensor | None = None) -> Any:
         x, y, weight = add_class_weights(x, y)

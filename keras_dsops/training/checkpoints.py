@@ -1,6 +1,6 @@
-"""The files of `Resume`: `checkpoint-<number>.npz`, with a JSON `state` and the bytes of each variable.
+"""The files of `Resume`, and the arrays that they hold of a model: weights, optimizers, metrics and random state.
 
-MERGED: The arrays in a checkpoint that belong to the model: weights, optimizers, metrics and random state.
+A file is `checkpoint-<number>.npz`, with a JSON `state` and the bytes of each array.
 """
 
 import contextlib
@@ -9,9 +9,8 @@ import io
 import json
 import re
 import sys
-import uuid
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, BinaryIO
 
 import keras
@@ -25,7 +24,6 @@ from keras_dsops.tfdata.workers import Workers
 VERSION = 2
 
 _NAME = re.compile(r"checkpoint-([0-9]{8}|[1-9][0-9]{8,})\.npz")
-_PARTIAL_NAME = re.compile(r"\.resume-[0-9a-f]{32}\.partial")
 # Every version is a zip archive that begins with `state.npy`, whose JSON begins with these two keys.
 _START = re.compile(rb'PK.{28}state\.npy.*?\{"version": \d+, "position": \{', re.DOTALL)
 _START_BYTES = 512
@@ -68,42 +66,21 @@ class CheckpointDirectory:
 
     def prepare(self) -> None:
         """Fails now, and not after hours of training, if nothing can be saved here."""
-        # What a kill in the middle of a save left.
-        for name in filter(_PARTIAL_NAME.fullmatch, storage.names_in(self._directory)):
-            storage.remove(storage.join(self._directory, name))
+        for name in filter(storage.is_temporary, storage.names_in(self._directory)):
+            if _is_own(path := storage.join(self._directory, name)):  # A kill in the middle of a save left it.
+                storage.remove(path)
         storage.check_writable(self._directory)
 
     def save(self, state: dict[str, Any], values: dict[str, list[np.ndarray]]) -> None:
         """Keeps the new checkpoint, and the last whole one before it."""
         number = 1 + max((number for number, _ in self._numbered()), default=0)
         path = storage.join(self._directory, f"checkpoint-{number:08d}.npz")
-        if storage.is_in_bucket(path):
-            with storage.open_file(path, "wb") as file:
-                _write(file, state, values)
-        else:
-            self._write_and_rename(path, state, values)
+        with storage.replacing(path, durable=True) as file:
+            _write(file, state, values)
         for old in self._own:
             if old not in (self._last_whole, path):
                 storage.remove(old)
         self._own, self._last_whole = [*filter(None, [self._last_whole]), path], path
-
-    def _write_and_rename(self, path: str, state: dict[str, Any], values: dict[str, list[np.ndarray]]) -> None:
-        with self._partial_file() as partial:
-            with storage.open_file(partial, "wb", known_as=path) as file:
-                _write(file, state, values)
-                if storage.is_local(path):
-                    storage.sync(file, known_as=path)
-            storage.move(partial, path)
-
-    @contextlib.contextmanager
-    def _partial_file(self) -> Iterator[str]:
-        """A path to write to, which is gone afterwards. Its name tells it from those of the package's other writers."""
-        storage.make_directories(self._directory)
-        partial = storage.join(self._directory, f".resume-{uuid.uuid4().hex}.partial")
-        try:
-            yield partial
-        finally:
-            storage.remove(partial)
 
     def latest_position(self) -> dict[str, Any] | None:
         """From the first bytes of a checkpoint, and so unchecked."""
@@ -148,19 +125,18 @@ def _write(file: BinaryIO, state: dict[str, Any], values: dict[str, list[np.ndar
     layout = {group: [[value.dtype.name, value.shape] for value in arrays] for group, arrays in values.items()}
     text = json.dumps({"version": VERSION, "position": state["position"], **state, "variables": layout})
     members = {f"{group}_{n}": value.tobytes() for group, arrays in values.items() for n, value in enumerate(arrays)}
-    with zipfile.ZipFile(_Forwards(file), "w") as archive:  # type: ignore[call-overload]
-        for name, data in {"state": text.encode(), **members}.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, np.frombuffer(data, np.uint8), allow_pickle=False)
+    members = {"state": text.encode(), **members}
+    as_bytes: dict[str, Any] = {name: np.frombuffer(data, np.uint8) for name, data in members.items()}
+    np.savez(_Unseekable(file), **as_bytes)
 
 
-class _Forwards:
-    """Remote files cannot seek while they are written; zipfile copes if it sees no `seek`."""
+class _Unseekable(io.RawIOBase):
+    """Remote files cannot seek while they are written, and zipfile copes with a file that says so."""
 
-    def __init__(self, file: Any) -> None:
-        self._file, self.flush = file, file.flush
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
 
-    def write(self, data: bytes) -> int:
+    def write(self, data: Any) -> int:
         self._file.write(bytes(data))
         return len(data)
 

@@ -42,13 +42,11 @@ def prepare_model(model: keras.Model) -> keras.Model:
     """
     if not isinstance(model, keras.Model):
         raise TypeError(f"`model` must be a `keras.Model`. Received: {type(model).__name__}")
-    if keras.backend.backend() != "tensorflow" or is_prepared(model):
+    if keras.backend.backend() != "tensorflow" or isinstance(getattr(model.compute_loss, "__self__", None), _Steps):
         return model
     steps = _Steps(model)
     model.compute_loss = steps.compute_loss
-    for kind in ("train", "test", "predict"):
-        setattr(model, f"{kind}_function", None)
-        setattr(model, f"make_{kind}_function", functools.partial(steps.make_function, kind))
+    replace_step_functions(model, steps.function)
     replace_first_build(model, functools.partial(build_from_spec, model))
     claim_input_before_build(model)
     for name in ("fit", "evaluate", "predict"):
@@ -72,8 +70,16 @@ def _claiming_input(model: keras.Model, name: str) -> Callable[..., Any]:
     return method
 
 
-def is_prepared(model: keras.Model) -> bool:
-    return isinstance(getattr(model.compute_loss, "__self__", None), _Steps)
+def replace_step_functions(model: keras.Model, make: Callable[[str], Callable[[Any], Any]]) -> None:
+    """Has the model take its `train_function` from `make("train")`, and likewise for "test" and "predict"."""
+
+    def make_function(kind: str, force: bool = False) -> None:
+        if force or getattr(model, f"{kind}_function") is None:
+            setattr(model, f"{kind}_function", make(kind))
+
+    for kind in ("train", "test", "predict"):
+        setattr(model, f"{kind}_function", None)
+        setattr(model, f"make_{kind}_function", functools.partial(make_function, kind))
 
 
 def has_summed_loss(model: keras.Model) -> bool:
@@ -133,22 +139,27 @@ class _Steps:
 
         return weighted(loss)
 
-    def make_function(self, kind: str, force: bool = False) -> None:
-        model = self._model
-        if force or getattr(model, f"{kind}_function") is None:
-            run = self._predict if kind == "predict" else functools.partial(self._update, kind)
-            with_xla = run
-            if not model.run_eagerly:
-                with_xla = tf.function(run, reduce_retracing=True, jit_compile=True)
-                run = tf.function(run, reduce_retracing=True)
+    def function(self, kind: str) -> Callable[[Any], Any]:
+        run = with_xla = self._predict if kind == "predict" else functools.partial(self._update, kind)
+        if not self._model.run_eagerly:
+            with_xla = tf.function(run, reduce_retracing=True, jit_compile=True)
+            run = tf.function(run, reduce_retracing=True)
 
-            def run_step(batch: Any) -> Any:
-                step = batch if isinstance(batch, Step) else Step(batch)
-                chosen = with_xla if kind != "predict" and self._uses_xla(step.data) else run
-                return chosen(step.data, step.rows, step.size, step.has_padding_rows)
+        def run_step(batch: Any) -> Any:
+            step = batch if isinstance(batch, Step) else Step(batch)
+            chosen = with_xla if kind != "predict" and self._uses_xla(step.data) else run
+            return chosen(step.data, step.rows, step.size, step.has_padding_rows)
 
-            over = _predict_batches if kind == "predict" else self._update_from
-            setattr(model, f"{kind}_function", functools.partial(over, run_step))
+        def predict(batches: list[Any]) -> Any:
+            return tf.nest.map_structure(_concat, *map(run_step, batches))
+
+        def update(iterator: Iterator[Any]) -> Any:
+            logs = [run_step(batch) for batch in itertools.islice(iterator, self._model.steps_per_execution)]
+            if not logs:
+                raise StopIteration
+            return logs[-1]
+
+        return predict if kind == "predict" else update
 
     def _uses_xla(self, data: Any) -> bool:
         if not self._model.jit_compile:
@@ -160,12 +171,6 @@ class _Steps:
                 "can be slower. Leave them out with `inputs=`, or turn them into numbers with `transform=`."
             )
         return not has_strings
-
-    def _update_from(self, run_step: Callable[[Any], Any], iterator: Iterator[Any]) -> Any:
-        logs = [run_step(batch) for batch in itertools.islice(iterator, self._model.steps_per_execution)]
-        if not logs:
-            raise StopIteration
-        return logs[-1]
 
     @tf.autograph.experimental.do_not_convert
     def _update(self, kind: str, data: Any, rows: Any, size: Any, has_padding_rows: bool) -> Any:
@@ -225,14 +230,9 @@ class _Steps:
 
     def _gather(self, output: Any) -> Any:
         local = self._strategy.experimental_local_results(output)
-        return (
-            _concat(*local) if len(local) == self._strategy.num_replicas_in_sync else self._strategy.gather(output, 0)
-        )
+        has_all_replicas = len(local) == self._strategy.num_replicas_in_sync
+        return _concat(*local) if has_all_replicas else self._strategy.gather(output, 0)
 
 
 def _concat(*parts: Any) -> Any:
     return tf.sparse.concat(0, parts) if isinstance(parts[0], tf.SparseTensor) else tf.concat(parts, 0)
-
-
-def _predict_batches(run_step: Callable[[Any], Any], batches: list[Any]) -> Any:
-    return tf.nest.map_structure(_concat, *map(run_step, batches))

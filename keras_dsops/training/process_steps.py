@@ -16,7 +16,7 @@ from keras_dsops.internals.distribution import replica_count, replicated
 from keras_dsops.messages import warn
 from keras_dsops.plan.window import Share
 from keras_dsops.tfdata.workers import Workers
-from keras_dsops.training.model import has_summed_loss, moving_statistics
+from keras_dsops.training.model import has_summed_loss, moving_statistics, replace_step_functions
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -96,10 +96,8 @@ def prepare(model: keras.Model, distribution: Any, purpose: str) -> None:
             "torch averages over its processes, so a summed loss and its gradient are smaller than on one. Use a mean."
         )
     if keras.backend.backend() == "torch":
-        for kind in ("train", "test", "predict"):
-            if f"make_{kind}_function" not in vars(model):
-                setattr(model, f"make_{kind}_function", functools.partial(_make_torch_function, model, kind))
-                setattr(model, f"{kind}_function", None)
+        if "make_train_function" not in vars(model):
+            replace_step_functions(model, functools.partial(_torch_function, model))
     elif "predict_step" not in vars(model):
         model.predict_step, model.predict_function = functools.partial(_predict_everywhere, model), None
 
@@ -116,11 +114,10 @@ def _predict_everywhere(model: keras.Model, state: Any, data: Any) -> Any:
     return keras.tree.map_structure(everywhere, outputs), state
 
 
-def _make_torch_function(model: keras.Model, kind: str, force: bool = False) -> None:
-    if force or getattr(model, f"{kind}_function") is None:
-        getattr(type(model), f"make_{kind}_function")(model, force=True)
-        run = _predict if kind == "predict" else functools.partial(_update, model, kind)
-        setattr(model, f"{kind}_function", functools.partial(run, getattr(model, f"{kind}_function")))
+def _torch_function(model: keras.Model, kind: str) -> Callable[[list[Any]], Any]:
+    getattr(type(model), f"make_{kind}_function")(model, force=True)
+    stock = getattr(model, f"{kind}_function")
+    return functools.partial(_predict, stock) if kind == "predict" else functools.partial(_update, model, kind, stock)
 
 
 def _label_of(batch: Any) -> _Label | None:

@@ -290,7 +290,7 @@ def test_fit_runs_on_the_multi_device_ops(monkeypatch):
     used, step = [], replicas.KerasSteps.__next__
     monkeypatch.setattr(replicas.KerasSteps, "__next__", lambda self: used.append(self.iterator) or step(self))
     mirrored().fit(distribute(parsed_tfrecords(shards([8]), label="y", batch_size=4), STRATEGY), verbose=0)
-    found = {op for dataset in used[0]._shards.shard_datasets for op in used_ops(dataset)}
+    found = {op for dataset in used[0]._shard_datasets for op in used_ops(dataset)}
     assert len(used) == 2 and {"MultiDeviceIteratorFromStringHandle", "MultiDeviceIteratorGetNextFromShard"} <= found
 
 
@@ -353,7 +353,7 @@ class TestStockFaults:
 
 @two_devices_suffice
 def test_no_reader_starts_the_tuner_whose_sleep_would_hold_up_its_end():
-    readers = ops.MultiDeviceIterator(Dataset.range(4), DEVICES)._shards.shard_datasets
+    readers = ops.MultiDeviceIterator(Dataset.range(4), DEVICES)._shard_datasets
     assert [dataset.options().autotune.enabled for dataset in readers] == [False, False]
 
 

@@ -198,12 +198,12 @@ def odd_batch_size():
 
 
 def lookup_disabled():
-    train, stock = distribute(data(), data_parallel()), distribution.frame_of
-    distribution.frame_of = lambda *_: None
+    train, stock = distribute(data(), data_parallel()), distribution.running_call
+    distribution.running_call = lambda *_: None
     try:
         compiled(Regressor()).fit(train, verbose=0)
     finally:
-        distribution.frame_of = stock
+        distribution.running_call = stock
 
 
 report = {}
