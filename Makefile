@@ -8,7 +8,10 @@ unexport PYTHONDONTWRITEBYTECODE
 export NO_GCE_CHECK := true
 export TF_CPP_MIN_LOG_LEVEL ?= 3
 
-.PHONY: demo quick test test-all test-gpu test-oldest lint bench backends peers
+# `make test` runs pytest once for each set-up of devices or backend. tests/support/setups.py says which files each has.
+RUNS := test-tensorflow test-core test-devices test-torch test-jax
+
+.PHONY: demo quick test $(RUNS) test-gpu test-oldest lint bench backends peers
 
 $(VENV)/.dev: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -18,19 +21,21 @@ $(VENV)/.dev: pyproject.toml
 demo: $(VENV)/.dev
 	$(BIN)/python examples/digits.py
 
+# The first run is the longest. It has two processes, and the others take turns beside it.
 test: $(VENV)/.dev
-	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
+	$(MAKE) --jobs 2 --keep-going --no-print-directory $(RUNS)
 
-test-all: $(VENV)/.dev
-	TEST_ALL=1 $(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
+test-tensorflow: PYTEST_OPTIONS := --numprocesses 2 --dist worksteal
+$(RUNS): test-%: $(VENV)/.dev
+	TEST_SETUP=$* $(BIN)/pytest --quiet $(PYTEST_OPTIONS)
 
-# One case of each test that needs no second process.
+# The tests of the core, which never import TensorFlow.
 quick: $(VENV)/.dev
-	TEST_QUICKLY=1 $(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
+	TEST_SETUP=core $(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
 
 # Checks for a machine with GPUs. Without one they are skipped.
 test-gpu: $(VENV)/.dev
-	$(BIN)/pytest --quiet -rs tests/gpu
+	TEST_SETUP=gpu $(BIN)/pytest --quiet -rs
 
 # The oldest supported TensorFlow and Keras. TensorFlow 2.19's protobuf cannot import a newer tensorflow-metadata.
 $(OLDEST)/.dev: pyproject.toml
@@ -39,7 +44,7 @@ $(OLDEST)/.dev: pyproject.toml
 	touch $@
 
 test-oldest: $(OLDEST)/.dev
-	$(OLDEST)/bin/pytest --quiet --numprocesses 2 --dist worksteal
+	$(MAKE) test VENV=$(OLDEST)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

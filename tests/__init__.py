@@ -1,7 +1,17 @@
 """These are set here, before any module of the tests can import TensorFlow or Keras."""
 
 import os
+import pathlib
 
+SETUP = os.environ.get("TEST_SETUP")
+_ROOT = str(pathlib.Path(__file__).parents[1])
+
+os.environ["KERAS_BACKEND"] = SETUP if SETUP in ("jax", "torch") else "tensorflow"
 os.environ["NO_GCE_CHECK"] = "true"
-os.environ["KERAS_BACKEND"] = os.environ.get("TEST_BACKEND", "tensorflow")
+os.environ["PYTHONPATH"] = os.pathsep.join([_ROOT, os.environ.get("PYTHONPATH", _ROOT)])
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ["REPLICAS"] = "2"
+if SETUP in ("jax", "torch"):
+    os.environ.setdefault("XLA_FLAGS", "--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0")
+if SETUP != "gpu":  # The other tests, and the processes they start, expect a CPU's devices and rounding.
+    os.environ.update(CUDA_VISIBLE_DEVICES="-1", JAX_PLATFORMS="cpu")

@@ -14,7 +14,7 @@ ARGUMENTS = {"tfds_images.py": ["--offline"], "service.py": ["--allow-unauthenti
 def test_example_learns(name):
     if (library := name.partition("_")[0]) in ("jax", "torch") and not importlib.util.find_spec(library):
         pytest.skip(f"{library} is not installed")
-    output = run_python(f"examples/{name}", *ARGUMENTS.get(name, ()))
+    output = run_python(f"examples/{name}", *ARGUMENTS.get(name, ()), fresh=False)
     if name == "packed_transformer.py":
         assert_learnt(output)
     else:

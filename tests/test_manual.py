@@ -10,7 +10,7 @@ GUIDES = [ROOT / "README.md", *sorted((ROOT / "docs" / "guides").glob("*.md"))]
 
 @pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.name)
 def test_every_block_runs_with_no_warning(page, tmp_path):
-    output = run_python("-m", "tests.programs.page", page, tmp_path, env={"MPLBACKEND": "agg"})
+    output = run_python("-m", "tests.programs.page", page, tmp_path, env={"MPLBACKEND": "agg"}, fresh=False)
     assert int(output.split()[-1]) == page.read_text().count("```python")
 
 

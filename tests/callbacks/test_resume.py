@@ -13,7 +13,7 @@ from keras_dsops.callbacks import InputMonitor, Resume
 from tests.support.datasets import id_batches
 from tests.support.modes import every_file_mode, open_in
 from tests.support.paths import FIXTURES
-from tests.support.processes import finish, last_json, run_python, start_python, start_workers
+from tests.support.processes import finish, fork_python, last_json, run_python, start_workers
 from tests.support.records import write_shards
 from tests.support.resuming import CALLBACKS, VALIDATIONS, Crash, Job, assert_resumes_exactly, train
 from tests.support.shapes import drawing
@@ -203,7 +203,9 @@ try:
 except OSError as error:
     print(error)
 """
-    assert str(tmp_path / "saved" / "checkpoint-00000007.npz") in run_python("-c", script, files, tmp_path / "saved")
+    assert str(tmp_path / "saved" / "checkpoint-00000007.npz") in run_python(
+        "-c", script, files, tmp_path / "saved", fresh=False
+    )
     assert sorted(path.name[-5] for path in (tmp_path / "saved").iterdir()) == ["5", "6"]
 
 
@@ -250,10 +252,10 @@ def test_accepts_the_distributed_dataset_too(files, tmp_path):
 def test_killed_twice_ends_with_identical_weights(files, tmp_path, mode):
     if mode == "pictures":
         files = write_shards(tmp_path / "p", [30, 13], make=lambda n: {"id": n, "x": drawing(n)["image"], "y": n % 2})
-    uninterrupted = start_python(*PROGRAM, files, tmp_path / "whole", mode)
+    uninterrupted = fork_python(*PROGRAM, files, tmp_path / "whole", mode)
     # Saves fall after steps 4, 6 (an epoch's end), 10 and 12. The second kill comes in the save after step 12.
     for fate in [(5, "SIGKILL"), (7, "SAVING")]:
-        finish(start_python(*PROGRAM, files, tmp_path / "broken", mode, *fate), status=-signal.SIGKILL)
+        finish(fork_python(*PROGRAM, files, tmp_path / "broken", mode, *fate), status=-signal.SIGKILL)
     resumed = last_json(run_python(*PROGRAM, files, tmp_path / "broken", mode, fresh=mode in ("one", "mix")))
     whole = last_json(finish(uninterrupted))
     assert resumed["weights"] == whole["weights"] and resumed["logs"] == whole["logs"]
@@ -269,7 +271,7 @@ def test_two_workers_to_one_and_back(files, tmp_path):
 
     first = two_workers(3, "SIGTERM")
     second = last_json(
-        finish(start_python(*PROGRAM, files, tmp_path / "saved", "one", 5, "SIGTERM"), status=-signal.SIGTERM)
+        finish(fork_python(*PROGRAM, files, tmp_path / "saved", "one", 5, "SIGTERM"), status=-signal.SIGTERM)
     )["seen"]
     assert len(first) == 24 and sorted(first + second[:19]) == list(range(43))
     assert sorted(second[19:] + two_workers()) == sorted([*range(43)] * 2)
@@ -289,5 +291,5 @@ dataset = keras_dsops.parsed_tfrecords(sys.argv[1], label="y", batch_size=4)
 terminate = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: signal.raise_signal(signal.SIGTERM))
 compiled(Regressor()).fit(dataset, callbacks=[terminate, keras_dsops.callbacks.Resume(sys.argv[2], dataset)], verbose=0)
 """
-    finish(start_python("-c", script, files, tmp_path / "saved"), status=-signal.SIGTERM)
+    finish(fork_python("-c", script, files, tmp_path / "saved"), status=-signal.SIGTERM)
     assert [path.name for path in (tmp_path / "saved").iterdir()] == ["checkpoint-00000001.npz"]

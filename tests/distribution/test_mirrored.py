@@ -1,6 +1,5 @@
-"""Run with REPLICAS logical devices."""
+"""`MirroredStrategy` on two logical CPUs, and where their number matters, on four."""
 
-import os
 import re
 import zipfile
 
@@ -12,15 +11,15 @@ import tensorflow as tf
 from keras_dsops import distribute, ops, parsed_tfrecords, prepare_model
 from keras_dsops.ops import internals
 from keras_dsops.training import replicas
-from tests.support.devices import use_logical_cpus
+from tests.support.devices import mirrored_on, use_logical_cpus
 from tests.support.models import Regressor, Seen, Words, assert_same_outcome, compiled, outcome, words
 from tests.support.records import shards
 
-REPLICAS = int(os.environ["REPLICAS"])
-DEVICES = use_logical_cpus(REPLICAS)
-STRATEGY = tf.distribute.MirroredStrategy(DEVICES)
+DEVICES = use_logical_cpus(2)
+STRATEGY = mirrored_on(DEVICES)
+ON_FOUR = mirrored_on(use_logical_cpus(4))
+on_two_and_four = pytest.mark.parametrize("strategy", [STRATEGY, ON_FOUR], ids=["2 replicas", "4 replicas"])
 Dataset, SGD = tf.data.Dataset, keras.optimizers.SGD
-two_devices_suffice = pytest.mark.only_with("2 replicas")
 
 
 def mirrored(note=None, prepare=True, strategy=STRATEGY, **keywords):
@@ -38,7 +37,8 @@ def mirrored(note=None, prepare=True, strategy=STRATEGY, **keywords):
         ([90, 8, 3], "", {"remainder": "pad"}),
     ],
 )
-def test_equals_one_device(sizes, compression, options):
+@on_two_and_four
+def test_equals_one_device(strategy, sizes, compression, options):
     files, seen = shards(sizes, [compression]), Seen()
 
     def data():
@@ -46,23 +46,24 @@ def test_equals_one_device(sizes, compression, options):
         return parsed_tfrecords(files, seed=0, **keywords), parsed_tfrecords(files, shuffle=False, **keywords)
 
     expected = outcome(compiled(Regressor()), *data())
-    train, test = (distribute(dataset, STRATEGY) for dataset in data())
-    model = mirrored(seen.note)
+    train, test = (distribute(dataset, strategy) for dataset in data())
+    model = mirrored(seen.note, strategy=strategy)
     assert_same_outcome(outcome(model, train, test), expected)
     seen.take()
     model.fit(train, verbose=0)
-    fillers = 19 if "remainder" in options else max(REPLICAS - 101 % options.get("batch_size", 20), 0)
-    assert set(found := seen.take()) == set(range(101)) and len(found) == 101 + fillers
+    padding = (
+        19 if "remainder" in options else max(strategy.num_replicas_in_sync - 101 % options.get("batch_size", 20), 0)
+    )
+    assert set(found := seen.take()) == set(range(101)) and len(found) == 101 + padding
 
     real = []
     for step in train:
-        for x, _, *weight in STRATEGY.experimental_local_results(step):
+        for x, _, *weight in strategy.experimental_local_results(step):
             assert len(x["id"])
             real += x["id"].numpy()[weight[0].numpy() > 0 if weight else ...].tolist()
     assert sorted(real) == list(range(101))
 
 
-@two_devices_suffice
 @pytest.mark.parametrize(
     ("strategy", "compiling", "fitting"),
     [
@@ -83,9 +84,8 @@ def test_other_ways_to_fit(strategy, compiling, fitting):
     assert_same_outcome(found, outcome(compiled(Regressor()), *data(), **fitting))
 
 
-@two_devices_suffice
 class TestWithoutTheStackLookup:
-    """As if Keras had moved the code that the lookup knows. The last batch has one row, so it needs a filler."""
+    """As if Keras had moved the code that the lookup knows. The last batch has one row, so it needs a padding row."""
 
     def data(self):
         files = shards([17])
@@ -135,7 +135,6 @@ class TestWithoutTheStackLookup:
         assert_same_outcome(two.get_weights(), one.get_weights())
 
 
-@two_devices_suffice
 def test_a_method_of_the_users_own_can_loop_over_its_input():
     class Counting(Regressor):
         def evaluate(self, x, **keywords):
@@ -148,7 +147,6 @@ def test_a_method_of_the_users_own_can_loop_over_its_input():
     assert count == 11 and scores == pytest.approx(compiled(Regressor()).evaluate(dataset, verbose=0))
 
 
-@two_devices_suffice
 def test_a_summed_loss_has_the_same_gradient():
     dataset, loss = (
         parsed_tfrecords(shards([7]), label="y", batch_size=4, shuffle=False),
@@ -160,7 +158,6 @@ def test_a_summed_loss_has_the_same_gradient():
     np.testing.assert_allclose(two.get_weights()[1], one.get_weights()[1], rtol=1e-4)
 
 
-@two_devices_suffice
 def test_a_prepared_model_weights_tensorflows_own_uneven_split():
     dataset = parsed_tfrecords(shards([9]), label="y", batch_size=4, shuffle=False).prefetch(1)
     one, two = compiled(Regressor()), mirrored()
@@ -202,20 +199,19 @@ def tokens():
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=() if n == "global_clipnorm" else two_devices_suffice) for n in OPTIMIZERS]
+    ("name", "strategy"), [*((name, STRATEGY) for name in OPTIMIZERS), ("global_clipnorm", ON_FOUR)]
 )
-def test_the_optimizer_sees_the_gradient_of_the_whole_batch(name):
+def test_the_optimizer_sees_the_gradient_of_the_whole_batch(name, strategy):
     one = embedder(OPTIMIZERS[name]())
-    with STRATEGY.scope():
+    with strategy.scope():
         several = embedder(OPTIMIZERS[name]())
     several.set_weights(one.get_weights())
     one.fit(tokens(), epochs=2, verbose=0)
-    several.fit(distribute(tokens(), STRATEGY), epochs=2, verbose=0)
+    several.fit(distribute(tokens(), strategy), epochs=2, verbose=0)
     assert_same_outcome(several.get_weights(), one.get_weights())
     assert_same_outcome(*([v.numpy() for v in model.optimizer.variables] for model in (several, one)))
 
 
-@two_devices_suffice
 def test_clipping_leaves_the_optimizer_and_the_saved_file_as_they_were(tmp_path):
     def after_fit(dataset):
         with STRATEGY.scope():
@@ -229,7 +225,6 @@ def test_clipping_leaves_the_optimizer_and_the_saved_file_as_they_were(tmp_path)
     assert after_fit(distribute(tokens(), STRATEGY)) == after_fit(tokens().take(2))
 
 
-@two_devices_suffice
 def test_an_overflow_on_the_second_replica_skips_the_step():
     with STRATEGY.scope():
         model = compiled(Regressor(), optimizer=keras.optimizers.LossScaleOptimizer(SGD(0.1), initial_scale=8.0))
@@ -238,7 +233,6 @@ def test_an_overflow_on_the_second_replica_skips_the_step():
     assert model.optimizer.dynamic_scale.numpy() == 4 and np.allclose(model.get_weights()[0], 0.3)
 
 
-@two_devices_suffice
 @pytest.mark.parametrize("remainder", ["drop", "pad"])
 def test_the_advice_for_another_strategy_works(remainder):
     strategy, seen = tf.distribute.experimental.CentralStorageStrategy(DEVICES), Seen()
@@ -249,14 +243,15 @@ def test_the_advice_for_another_strategy_works(remainder):
     assert set(seen.take()) == set(range(9 if remainder == "pad" else 8))
 
 
-def test_batch_normalization_and_saving(tmp_path):
+@on_two_and_four
+def test_batch_normalization_and_saving(tmp_path, strategy):
     dataset = parsed_tfrecords(shards([9]), inputs="x", label="y", batch_size=8)
-    with STRATEGY.scope():
+    with strategy.scope():
         model = prepare_model(
             keras.Sequential([keras.Input([2]), keras.layers.BatchNormalization(), keras.layers.Dense(1)])
         )
         model.compile("adam", "mse")
-    model.fit(distribute(dataset, STRATEGY).repeat(), steps_per_epoch=3, epochs=2, verbose=0)
+    model.fit(distribute(dataset, strategy).repeat(), steps_per_epoch=3, epochs=2, verbose=0)
     assert all(np.isfinite(weights).all() for weights in model.get_weights())
     model.save(tmp_path / "model.keras")
     assert b"dsops" not in (tmp_path / "model.keras").read_bytes()
@@ -264,7 +259,6 @@ def test_batch_normalization_and_saving(tmp_path):
     np.testing.assert_allclose(loaded.predict(np.ones((2, 2)), verbose=0), model.predict(np.ones((2, 2)), verbose=0))
 
 
-@two_devices_suffice
 def test_strings_ragged_and_sparse():
     with STRATEGY.scope():
         model = prepare_model(compiled(Words()))
@@ -275,7 +269,6 @@ def test_strings_ragged_and_sparse():
     )
 
 
-@two_devices_suffice
 def test_straight_to_fit_is_exact_or_points_to_distribute():
     seen = Seen()
     mirrored(seen.note, prepare=False).fit(parsed_tfrecords(shards([20, 2]), label="y", batch_size=8), verbose=0)
@@ -285,7 +278,6 @@ def test_straight_to_fit_is_exact_or_points_to_distribute():
             mirrored(prepare=False).fit(dataset, verbose=0)
 
 
-@two_devices_suffice
 def test_fit_runs_on_the_multi_device_ops(monkeypatch):
     used, step = [], replicas.KerasSteps.__next__
     monkeypatch.setattr(replicas.KerasSteps, "__next__", lambda self: used.append(self.iterator) or step(self))
@@ -301,7 +293,6 @@ def used_ops(dataset):
     return {node.op for inner in function.graph.as_graph_def().library.function for node in inner.node_def}
 
 
-@two_devices_suffice
 class TestStockFaults:
     """When one of these fails, Keras has mended a fault and its workaround can go."""
 
@@ -351,13 +342,11 @@ class TestStockFaults:
         assert np.abs(one.get_weights()[0] - two.get_weights()[0]).max() > 1e-4
 
 
-@two_devices_suffice
 def test_no_reader_starts_the_tuner_whose_sleep_would_hold_up_its_end():
     readers = ops.MultiDeviceIterator(Dataset.range(4), DEVICES)._shard_datasets
     assert [dataset.options().autotune.enabled for dataset in readers] == [False, False]
 
 
-@two_devices_suffice
 def test_moving_statistics_of_several_dtypes():
     with STRATEGY.scope():
         options = {"momentum": 0.0, "center": False, "scale": False}

@@ -16,13 +16,13 @@ from tensorflow.python.framework import kernels, op_callbacks, op_def_registry
 from keras_dsops import distribute, ops, parsed_tfrecords, prepare_model
 from keras_dsops.callbacks import InputMonitor, Resume
 from keras_dsops.ops import multi_device
-from tests.support.devices import DEVICE_DTYPES, HOST_KINDS, rows_of_kind, use_logical_cpus
+from tests.support.devices import DEVICE_DTYPES, HOST_KINDS, mirrored_on, rows_of_kind, use_logical_cpus
 from tests.support.models import Regressor, compiled, outcome
 from tests.support.records import shards
 
 pytestmark = pytest.mark.skipif(not tf.test.is_built_with_cuda(), reason="needs the kernel registry of a CUDA build")
 STAND_INS = use_logical_cpus(3)[1:]
-STRATEGY = tf.distribute.MirroredStrategy(STAND_INS)
+STRATEGY = mirrored_on(STAND_INS)
 # The only dataset ops that belong on a device, with the arguments that hold a dataset. One cannot be copied to a GPU.
 DATASET_ARGUMENTS = {
     "GeneratorDataset": {"handle"},

@@ -10,7 +10,6 @@ import pytest
 from keras_dsops import build_index
 from tests.support.models import assert_same_outcome
 from tests.support.processes import finish, last_json, start_job
-from tests.support.quick import IS_ALL
 from tests.support.records import numbered_row, write_shards
 
 EXACT = [
@@ -26,8 +25,6 @@ EXACT = [
     "split_model",
     "split_model_and_batch",
 ]
-# Each case costs three processes a model of their own, so `make test` runs one of each kind.
-EXACT = EXACT if IS_ALL else ["one_row_left", "padded", "bucketed", "split_model_and_batch"]
 COMPARED = [*EXACT, "batch_statistics", "split_model_resumed"]
 REFUSED = {
     "undistributed_with_a_short_batch": r"fixed size. Pass `keras_dsops\.distribute",

@@ -1,14 +1,13 @@
-"""Checks for a machine with GPUs: `make test-gpu`. With TEST_DEVICE=CPU, logical CPUs stand in for the GPUs.
+"""Checks for a machine with GPUs: `make test-gpu`. In any other run, logical CPUs stand in for the GPUs.
 
 Devices can be set up only before TensorFlow first uses one, so nothing here may make a tensor on import.
 """
 
-import os
-
 import pytest
 import tensorflow as tf
 
-from tests.support.devices import use_logical_cpus
+from tests.support.devices import mirrored_on, use_logical_cpus
+from tests.support.setups import SETUP
 
 _MEGABYTES_A_LOGICAL_GPU = 512
 
@@ -16,7 +15,7 @@ _MEGABYTES_A_LOGICAL_GPU = 512
 @pytest.fixture(scope="session", autouse=True)
 def devices():
     """The names of two or more devices, none of which is the host."""
-    if os.environ.get("TEST_DEVICE") == "CPU":
+    if SETUP != "gpu":
         return use_logical_cpus(3)[1:]
     gpus = tf.config.list_physical_devices("GPU")
     if not gpus:
@@ -33,4 +32,4 @@ def devices():
 
 @pytest.fixture(scope="session")
 def strategy(devices):
-    return tf.distribute.MirroredStrategy(devices)
+    return mirrored_on(devices)

@@ -1,4 +1,4 @@
-"""Run with KERAS_BACKEND set to jax (on four host devices) or torch."""
+"""Run with TEST_SETUP set to jax (on four host devices) or torch."""
 
 import os
 import threading
@@ -25,7 +25,7 @@ from tests.support.transformer import assert_learnt, assert_packed_loss_equals_p
 
 
 def test_the_backend_is_the_one_that_was_asked_for():
-    assert keras.backend.backend() == os.environ["TEST_BACKEND"] != "tensorflow"
+    assert keras.backend.backend() == os.environ["TEST_SETUP"] != "tensorflow"
 
 
 def test_equals_training_on_arrays():
@@ -58,7 +58,7 @@ def test_stock_keras_wraps_large_integers():
     assert model.predict(tf.data.Dataset.from_tensors(np.array([[2**32 + 5]])), verbose=0) == 5
 
 
-@pytest.mark.only_with("jax")
+@pytest.mark.only_on("jax")
 def test_data_parallel_equals_one_device():
     files = shards([30, 13])
 
@@ -121,13 +121,13 @@ def test_a_packed_loss_equals_the_padded_one():
     assert_packed_loss_equals_padded()
 
 
-@pytest.mark.only_with("jax")  # One other backend will do.
+@pytest.mark.only_on("jax")  # One other backend will do.
 def test_the_packed_transformer_learns(capsys):
     packed_transformer.main()
     assert_learnt(capsys.readouterr().out)
 
 
-@pytest.mark.only_with("jax")  # Only JAX stacks the batches of a call.
+@pytest.mark.only_on("jax")  # Only JAX stacks the batches of a call.
 @pytest.mark.parametrize("keywords", [{}, {"batching": Bucket("tokens")}, {"features": {"tokens": Padded(3)}}])
 def test_several_steps_a_call_on_varying_widths(tmp_path, recwarn, keywords):
     files, weights = write_lists(tmp_path, [2, 2, 3, 3] * 3), []

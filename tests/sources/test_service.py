@@ -1,4 +1,4 @@
-"""Run in a network namespace of its own. Every server is a real process."""
+"""Every server is a real process."""
 
 import contextlib
 import gc
@@ -23,10 +23,9 @@ from keras_dsops.tfdata import service
 from keras_dsops.tools.cluster import running_server, wait_until_ready
 from tests.support.datasets import graph_nodes, ids
 from tests.support.devices import use_logical_cpus
-from tests.support.forking import Python
 from tests.support.models import Recorder
 from tests.support.paths import FIXTURES
-from tests.support.processes import finish, free_port, last_json, start_python, start_workers
+from tests.support.processes import Forked, finish, fork_python, free_port, last_json, start_python, start_workers
 from tests.support.records import shards
 from tests.support.released_orders import CASES, describe_service_order, open_case, write_files
 
@@ -50,7 +49,7 @@ class Cluster:
                 else ["worker", "--dispatcher", self.address]
             )
             port = str(self.ports.setdefault(name, free_port()))
-            with mock.patch("subprocess.Popen", Python):
+            with mock.patch("subprocess.Popen", Forked):
                 self.servers[name] = self.stack.enter_context(running_server(*role, "--port", port))
         for name in names:
             wait_until_ready(self.servers[name])
@@ -331,9 +330,9 @@ list(iterator)
 def test_servers_need_consent_refuse_a_used_port_and_stop_cleanly(shared_cluster):
     with pytest.raises(PermissionError, match="no authentication"), local_cluster():
         pass
-    finish(start_python("-m", "keras_dsops", "dispatcher"), status=2)
+    finish(fork_python("-m", "keras_dsops", "dispatcher"), status=2)
     shared_cluster.start(*{"dispatcher"} - shared_cluster.servers.keys())
-    second = start_python(
+    second = fork_python(
         "-m",
         "keras_dsops",
         "dispatcher",
@@ -353,7 +352,7 @@ with keras_dsops.service.local_cluster(1, allow_unauthenticated_access=True) as 
     print(cluster.address, flush=True)
     time.sleep(100)
 """
-    parent = start_python("-c", script)
+    parent = fork_python("-c", script)
     address = parent.stdout.readline().strip().removeprefix("grpc://")
     assert len(service_probe.live_workers(address)) == 1
     parent.kill()

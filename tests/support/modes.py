@@ -1,19 +1,18 @@
-"""Every way of reading. The service needs a network namespace, so it is the one mode of a process of its own."""
+"""Every way of reading."""
 
 import atexit
 import contextlib
 import functools
-import os
 from unittest import mock
 
 import pytest
 
 from keras_dsops import Tuning, parsed_tfrecords
 from keras_dsops.tools.cluster import local_cluster
-from tests.support.forking import Python
+from tests.support.processes import Forked
 
 FILE_MODES = ["fast", "portable", "streamed"]
-MODES = ["service"] if os.environ.get("TEST_SERVICE") else [*FILE_MODES, "compiled", "cached"]
+MODES = [*FILE_MODES, "compiled", "cached", "service"]
 every_file_mode = pytest.mark.parametrize("mode", FILE_MODES)
 every_mode = pytest.mark.parametrize("mode", MODES)
 every_seeking_mode = pytest.mark.parametrize("mode", [mode for mode in MODES if mode != "streamed"])
@@ -24,7 +23,7 @@ def service():
     """Two real workers, until this process ends."""
     stack = contextlib.ExitStack()
     atexit.register(stack.close)
-    with mock.patch("subprocess.Popen", Python):
+    with mock.patch("subprocess.Popen", Forked):
         return stack.enter_context(local_cluster(2, allow_unauthenticated_access=True))
 
 

@@ -1,47 +1,77 @@
-"""Writes test data with stock TensorFlow, and reads it back with protobuf."""
+"""Writes test data, and reads it back, with the protobuf runtime and none of the package's code.
+
+tests/test_test_setup.py checks that the files are those that stock TensorFlow writes.
+"""
 
 import pathlib
+import struct
 import tempfile
+import zlib
 
+import crc32c
 import numpy as np
-import tensorflow as tf
-
-from keras_dsops.records import checksums
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 
 
-def feature(value):
-    if isinstance(value, tf.train.Feature):
-        return value
-    if value is None:
-        return tf.train.Feature()
-    values = [value] if isinstance(value, bytes) else value if isinstance(value, list) else np.ravel(value).tolist()
-    if values and isinstance(values[0], bytes):
-        return tf.train.Feature(bytes_list=tf.train.BytesList(value=values))
-    if values and isinstance(values[0], float):
-        return tf.train.Feature(float_list=tf.train.FloatList(value=values))
-    return tf.train.Feature(int64_list=tf.train.Int64List(value=values))
+def _message_classes(*names):
+    text = pathlib.Path(__file__).with_name("example.pbtxt").read_text()
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(text_format.Parse(text, descriptor_pb2.FileDescriptorProto()))
+    return [message_factory.GetMessageClass(pool.FindMessageTypeByName(name)) for name in names]
 
 
-def features(values):
-    return tf.train.Features(feature={name: feature(value) for name, value in values.items()})
+Example, SequenceExample = _message_classes("Example", "SequenceExample")
+
+
+def _fill(feature, value):
+    if hasattr(value, "SerializeToString"):  # A `tf.train.Feature`.
+        feature.MergeFromString(value.SerializeToString())
+    elif value is not None:
+        values = [value] if isinstance(value, bytes) else value if isinstance(value, list) else np.ravel(value).tolist()
+        first = values[0] if values else 0
+        kind = "bytes_list" if isinstance(first, bytes) else "float_list" if isinstance(first, float) else "int64_list"
+        getattr(feature, kind).SetInParent()
+        getattr(feature, kind).value.extend(values)
+
+
+def _fill_all(features, values):
+    features.SetInParent()
+    for name, value in values.items():
+        _fill(features.feature[name], value)
 
 
 def example(values):
-    return tf.train.Example(features=features(values)).SerializeToString()
+    message = Example()
+    _fill_all(message.features, values)
+    return message.SerializeToString()
 
 
 def sequence_example(context, lists):
-    lists = {name: tf.train.FeatureList(feature=map(feature, steps)) for name, steps in lists.items()}
-    return tf.train.SequenceExample(
-        context=features(context), feature_lists=tf.train.FeatureLists(feature_list=lists)
-    ).SerializeToString()
+    message = SequenceExample(feature_lists={})
+    _fill_all(message.context, context)
+    for name, steps in lists.items():
+        stored = message.feature_lists.feature_list[name]
+        for step in steps:
+            _fill(stored.feature.add(), step)
+    return message.SerializeToString()
+
+
+def _with_checksum(data):
+    crc = crc32c.crc32c(data)
+    return data + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
+def frame(payload):
+    return _with_checksum(struct.pack("<Q", len(payload))) + _with_checksum(payload)
 
 
 def write(path, rows, compression=""):
+    data = b"".join(frame(row if isinstance(row, bytes) else example(row)) for row in rows)
+    if compression:
+        compressor = zlib.compressobj(wbits={"ZLIB": 15, "GZIP": 31}[compression], memLevel=9)
+        data = compressor.compress(data) + compressor.flush()
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tf.io.TFRecordWriter(str(path), compression) as writer:
-        for row in rows:
-            writer.write(row if isinstance(row, bytes) else example(row))
+    path.write_bytes(data)
     return path
 
 
@@ -70,8 +100,10 @@ def stored_records(source):
         end = 12 + int.from_bytes(source[:8], "little")
         payloads, source = [*payloads, source[12:end]], source[end + 4 :]
     if not isinstance(source, bytes):
+        import tensorflow as tf  # It is the judge of whether a file is sound.
+
         payloads = tf.data.TFRecordDataset(str(source), "GZIP" * str(source).endswith(".gz")).as_numpy_iterator()
-    each = (tf.train.Example.FromString(payload).features.feature for payload in payloads)
+    each = (Example.FromString(payload).features.feature for payload in payloads)
     return [{name: values for name in features if (values := values_of(features[name]))} for features in each]
 
 
@@ -80,7 +112,7 @@ def shards(sizes, compressions=("",), **keywords):
 
 
 def frames(count):
-    return [checksums.frame(example(numbered_row(number))) for number in range(count)]
+    return [frame(example(numbered_row(number))) for number in range(count)]
 
 
 def flipped(data, position, bits=0xFF):

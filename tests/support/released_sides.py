@@ -14,15 +14,15 @@ from keras_dsops import Split, mix, parsed_tfrecords
 from keras_dsops.callbacks import Resume
 from tests.support.datasets import ids
 from tests.support.models import Regressor, Seen, compiled
-from tests.support.records import features, numbered_row, write_shards
+from tests.support.records import Example, example, numbered_row, write_shards
 
 SPLITS = {"fraction": 0.3, "fold": Split(fold=(1, 3)), "float groups": Split(0.4, by="user")}
 
 
 def write_files(directory):
     def record(number):
-        example = tf.train.Example(features=features(numbered_row(number) | {"user": float(number % 23)}))
-        return example.SerializeToString(deterministic=True)
+        message = Example.FromString(example(numbered_row(number) | {"user": float(number % 23)}))
+        return message.SerializeToString(deterministic=True)
 
     return write_shards(directory, [50, 31], make=record)
 

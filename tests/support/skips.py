@@ -2,8 +2,8 @@
 
 import pytest
 
+# What a machine may lack.
 EXPECTED = {
-    # What a machine may lack.
     "jax is not installed",
     "torch is not installed",
     "the corpus of real files is absent",
@@ -15,9 +15,6 @@ EXPECTED = {
     "counts bytes in /proc",
     "counts threads in /proc",
     "there is no device that is always full",
-    # What `make test` and `make quick` leave to a longer run.
-    "it is long; `make test-all` runs it",
-    "needs a second process",
 }
 
 

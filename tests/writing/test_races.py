@@ -11,11 +11,10 @@ import pytest
 from keras_dsops import write_tfrecords
 from keras_dsops.records import naming
 from tests.support.processes import finish, start_python
-from tests.support.quick import IS_ALL
 from tests.support.records import stored_records
 from tests.support.stores import client, new_bucket, running_s3
 
-TRIES = 200 if IS_ALL else 6
+TRIES = 200
 REFUSED = 3
 
 pytestmark = [pytest.mark.filterwarnings("ignore:An earlier write"), pytest.mark.timeout(20 * TRIES + 300)]

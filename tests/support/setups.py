@@ -1,0 +1,77 @@
+"""Which files run in which set-up. `make test` runs pytest once for each, with TEST_SETUP set to its name.
+
+A process can choose its devices and its Keras backend only once. Without TEST_SETUP, pytest runs the files of
+"core" and "tensorflow".
+"""
+
+import importlib.util
+import os
+import sys
+
+import pytest
+
+from benchmarks.confined import confinement
+from tests.support.paths import ROOT
+
+SETUP = os.environ.get("TEST_SETUP")
+
+_ON_OTHER_BACKENDS = ["keras_support/test_backends.py", "distribution/test_processes.py"]
+# The set-up "tensorflow" has every file that is not listed.
+PATHS = {
+    # The process never imports TensorFlow or Keras.
+    "core": ["test_threads.py"],
+    # Four logical CPUs.
+    "devices": [
+        "distribution/test_mirrored.py",
+        "distribution/test_placement.py",
+        "gpu",
+        "ops/test_multi_device.py",
+        "sources/test_service.py",
+    ],
+    "jax": _ON_OTHER_BACKENDS,
+    "torch": _ON_OTHER_BACKENDS,
+    "gpu": ["gpu"],
+}
+
+
+def setups_of(path):
+    listed = [name for name, paths in PATHS.items() if any(path.is_relative_to(ROOT / "tests" / p) for p in paths)]
+    return listed or ["tensorflow"]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config):
+    """Starts the run again in a network namespace that has only loopback, where the system allows one."""
+    if prefix := confinement():
+        config.pluginmanager.getplugin("capturemanager").stop_global_capturing()
+        os.execvp(prefix[0], [*prefix, sys.executable, *sys.orig_argv[1:]])
+
+
+def pytest_configure(config):
+    if SETUP not in (None, "tensorflow", *PATHS):
+        raise pytest.UsageError(f"TEST_SETUP must be one of {['tensorflow', *PATHS]}, but it is {SETUP!r}.")
+    if SETUP in ("jax", "torch") and not importlib.util.find_spec(SETUP):
+        pytest.exit(f"{SETUP} is not installed, so its tests are skipped. `make backends` installs it.", returncode=0)
+    for argument in config.args:
+        if "jax" in setups_of(config.invocation_params.dir / argument.split("::")[0]) and SETUP not in ("jax", "torch"):
+            raise pytest.UsageError(f"{argument} needs TEST_SETUP=jax or TEST_SETUP=torch in the environment.")
+
+
+def pytest_ignore_collect(collection_path):
+    """pytest does not ask about a file that is named on the command line."""
+    wanted = {SETUP} if SETUP else {"core", "tensorflow"}
+    if collection_path.match("test_*.py") and wanted.isdisjoint(setups_of(collection_path)):
+        return True
+    return None
+
+
+def pytest_collection_modifyitems(config, items):
+    others = [item for item in items if (mark := item.get_closest_marker("only_on")) and mark.args[0] != SETUP]
+    config.hook.pytest_deselected(items=others)
+    items[:] = [item for item in items if item not in others]
+
+
+@pytest.fixture(autouse=True)
+def core_needs_no_tensorflow():
+    yield
+    assert SETUP != "core" or not {"tensorflow", "keras"} & sys.modules.keys(), "This run has imported TensorFlow."
