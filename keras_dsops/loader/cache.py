@@ -1,39 +1,28 @@
-"""The caches in a directory that was given as `cache`: what they are called, and when they are removed.
+"""Where the arrays of `cache=` live: in memory, or in a memory-mapped file that later runs reuse.
 
-MERGED: Where the cache's arrays live: in memory, or in a memory-mapped file that later runs reuse.
-
-On disk, `.npy` arrays lie one after another in a single file, because each mapped file stays open and a process
-may open only so many. The manifest says where each starts. It is written last, and has a checksum of its own.
+All arrays of a cache lie in one file, because each mapped file stays open and a process may open only so many.
 """
 
-import contextlib
-import functools
+import collections
 import io
-import json
-import math
 import os
-import pathlib
 import re
-import time
-import uuid
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
 from keras_dsops import storage
-from keras_dsops.records import checksums, user_cache
-from keras_dsops.storage.text import parse_json
+from keras_dsops.records import array_files, checksums, user_cache
 
-MANIFEST, ARRAYS = "manifest.json", "arrays.npy"
 CHOICES_KEPT = 4
 UNUSED_SECONDS = 30 * 24 * 3600
+MOST_BYTES_CHECKED = 2**30
 
-# Those two, and the file of each array of a `ColumnFormat`, as it is while the cache is filled and was in version 1.
-_OWN_FILE = re.compile(r"manifest\.json|(arrays|column\d+(-offsets\d+)?|bool|(q?u?int|b?float|complex)\d+)\.npy")
-_FINISHED = re.compile(r"columns(-[0-9a-f]{16}){2}((-[0-9a-f]{16}){2})?")  # Release 0.2.0 had two parts.
-_PARTIAL = re.compile(rf"\.{_FINISHED.pattern}\.[0-9a-f]{{32}}")
-_ABANDONED_SECONDS = 24 * 3600
+_FILE_NAME = re.compile(r"columns(-[0-9a-f]{16}){4}\.cache")
+_TAG = "columns-"
+
+Parts = Iterable[tuple[str, np.ndarray]]  # The name of an array, and its next rows.
 
 
 class Name(NamedTuple):
@@ -51,182 +40,77 @@ class Name(NamedTuple):
     part: str
     contents: str
 
-    def __str__(self) -> str:
-        return "-".join(["columns", *self])
-
-
-def remove_outdated(root: pathlib.Path, current: Name) -> None:
-    """Makes room for a new cache. The parts of one split, such as folds, never displace each other."""
-    idle_seconds: dict[Name, float] = {}
-    for directory in root.glob("*columns-*"):
-        parts = directory.name.split("-")[1:]
-        is_finished = _FINISHED.fullmatch(directory.name)
-        if is_finished and len(parts) == len(current):
-            idle_seconds[Name(*parts)] = _idle_seconds(directory)
-        elif is_finished or (_PARTIAL.fullmatch(directory.name) and _idle_seconds(directory) > _ABANDONED_SECONDS):
-            remove_own_files(directory)
-    newest_first = sorted((name for name in idle_seconds if name.data == current.data), key=idle_seconds.__getitem__)
-    choices = list(dict.fromkeys(name.choice for name in (current, *newest_first)))[:CHOICES_KEPT]
-    for name, idle in idle_seconds.items():
-        is_displaced = name.data == current.data and (name.choice not in choices or name[:3] == current[:3])
-        if name != current and (is_displaced or idle > UNUSED_SECONDS):
-            remove_own_files(root / str(name))
-
-
-def _idle_seconds(directory: pathlib.Path) -> float:
-    try:
-        return time.time() - max(path.stat().st_mtime for path in (directory, *directory.iterdir()))
-    except OSError:  # Its process has just finished.
-        return 0
-
-
-def remove_own_files(directory: pathlib.Path) -> None:
-    """The directory goes too, unless somebody has put other files in it. A link is not followed."""
-    if directory.is_symlink():
-        return
-    with contextlib.suppress(OSError):
-        for path in list(directory.iterdir()):
-            if _OWN_FILE.fullmatch(path.name):
-                path.unlink(missing_ok=True)
-        directory.rmdir()
-
-
-VERSION = 3
-MOST_BYTES_CHECKED = 2**30
-
-_ALIGNMENT = 64
-_MOVE_BYTES = 2**22
-
-Parts = Iterable[tuple[str, np.ndarray]]
-
-
-def _npy_header(dtype: str, shape: Iterable[int]) -> bytes:
-    header = io.BytesIO()
-    np.lib.format.write_array_header_1_0(header, {"descr": dtype, "fortran_order": False, "shape": tuple(shape)})
-    return header.getvalue()
-
 
 class _GrowingArray:
-    """NumPy leaves room in a header for the first size to grow, so it can be written again at the end."""
+    def __init__(self, first: np.ndarray) -> None:
+        self.dtype, self.shape, self.size, self.crc = first.dtype, (0, *first.shape[1:]), 0, 0
 
-    def __init__(self, write: Callable[[bytes], object], first: np.ndarray) -> None:
-        self._write, self.dtype, self.shape, self.crc = write, first.dtype, (0, *first.shape[1:]), 0
-        write(self.header)
-
-    @property
-    def header(self) -> bytes:
-        return _npy_header(self.dtype.str, self.shape)
-
-    def append(self, rows: np.ndarray) -> None:
-        self._write(data := rows.tobytes())
-        self.shape = (self.shape[0] + len(rows), *self.shape[1:])
+    def append(self, rows: np.ndarray) -> bytes:
+        """Returns their bytes, which the caller stores."""
+        data = rows.tobytes()
+        self.shape, self.size = (self.shape[0] + len(rows), *self.shape[1:]), self.size + len(data)
         self.crc = checksums.extend_crc(self.crc, data)
-
-
-def _grow(parts: Parts, append_to: Callable[[str, bytes], object]) -> dict[str, _GrowingArray]:
-    arrays: dict[str, _GrowingArray] = {}
-    for name, rows in parts:
-        if name not in arrays:
-            arrays[name] = _GrowingArray(functools.partial(append_to, name), rows)
-        arrays[name].append(rows)
-    return arrays
+        return data
 
 
 def in_memory(parts: Parts) -> dict[str, np.ndarray]:
-    buffers: dict[str, io.BytesIO] = {}
-    arrays = _grow(parts, lambda name, data: buffers.setdefault(name, io.BytesIO()).write(data))
+    arrays: dict[str, _GrowingArray] = {}
+    buffers = collections.defaultdict[str, io.BytesIO](io.BytesIO)
+    for name, rows in parts:
+        buffers[name].write(arrays.setdefault(name, _GrowingArray(rows)).append(rows))
     return {
-        name: np.frombuffer(buffers[name].getbuffer()[len(array.header) :], array.dtype).reshape(array.shape)
-        for name, array in arrays.items()
+        name: np.frombuffer(buffers[name].getbuffer(), each.dtype).reshape(each.shape) for name, each in arrays.items()
     }
 
 
 def on_disk(root: str, name: Name, make_parts: Callable[[], Parts]) -> dict[str, np.ndarray]:
-    """Only the user can read its files, which hold the data's values."""
-    directory = pathlib.Path(root, str(name))
-    was_finished = (directory / MANIFEST).exists()
-    if (arrays := _load(directory)) is not None:
-        user_cache.mark_as_used(str(directory))
+    """Only the user can read its file, which holds the data's values."""
+    path = os.path.join(root, f"columns-{'-'.join(name)}.cache")
+    if (arrays := _load(path)) is not None:
         return arrays
     storage.check_writable(root)
-    if was_finished:
-        remove_own_files(directory)
-    remove_outdated(directory.parent, name)
-    partial = directory.with_name(f".{directory.name}.{uuid.uuid4().hex}")
-    partial.mkdir(parents=True)
-    try:
-        _write(make_parts(), partial)
-        # Processes that fill the same cache at once write the same bytes, so it does not matter whose stay.
-        directory.mkdir(exist_ok=True)
-        for file in (ARRAYS, MANIFEST):
-            (partial / file).replace(directory / file)
-    finally:
-        remove_own_files(partial)
-    if (arrays := _load(directory)) is None:
-        raise OSError(f"The cache in {str(directory)!r} does not read back. Remove it, or choose another directory.")
+    _remove_outdated(root, name)
+    # Processes that fill the same cache at once write the same bytes, so it does not matter whose stay.
+    with storage.scratch_file(root) as spool:
+        _write(make_parts(), spool, path)
+    if (arrays := _load(path)) is None:
+        raise OSError(f"The cache {path!r} does not read back. Remove it, or choose another directory.")
     return arrays
 
 
-def _write(parts: Parts, directory: pathlib.Path) -> None:
-    def file_of(name: str) -> pathlib.Path:
-        return directory / f"{name}.npy"
-
-    def append_to(name: str, data: bytes) -> None:
-        with storage.open_file(str(file_of(name)), "ab", access=storage.PRIVATE) as file:
-            file.write(data)
-
-    arrays, packed = _grow(parts, append_to), directory / ARRAYS
-    largest, *others = sorted(arrays, key=lambda name: -file_of(name).stat().st_size)
-    file_of(largest).rename(packed)
-    offsets = {largest: 0} | {name: _move_to_end(file_of(name), packed) for name in others}
-    with storage.open_file(str(packed), "r+b") as file:
-        for name, array in arrays.items():
-            file.seek(offsets[name])
-            file.write(array.header)
-        storage.sync(file, str(packed))
-    entries = {
-        name: {"offset": offsets[name], "dtype": array.dtype.str, "shape": array.shape, "crc": array.crc}
-        for name, array in arrays.items()
-    }
-    with storage.open_file(str(directory / MANIFEST), "wb", access=storage.PRIVATE) as file:
-        file.write(_manifest(entries))
+def _load(path: str) -> dict[str, np.ndarray] | None:
+    stored = array_files.load(path, MOST_BYTES_CHECKED)
+    return None if stored is None else dict(zip(*stored, strict=True))
 
 
-def _move_to_end(source: pathlib.Path, target: pathlib.Path) -> int:
-    """Returns where its bytes start. They move back to front, so that the disk never holds them twice."""
-    offset = math.ceil(target.stat().st_size / _ALIGNMENT) * _ALIGNMENT
-    with storage.open_file(str(target), "r+b") as file:
-        for start in reversed(range(0, source.stat().st_size, _MOVE_BYTES)):
-            file.seek(offset + start)
-            file.write(storage.read_file(str(source), start))
-            os.truncate(source, start)
-    source.unlink()
-    return offset
+def _write(parts: Parts, spool: BinaryIO, path: str) -> None:
+    """Where an array starts is known only once all parts are made, so until then they wait in the `spool`."""
+    arrays: dict[str, _GrowingArray] = {}
+    spooled = []
+    for name, rows in parts:
+        array = arrays.setdefault(name, _GrowingArray(rows))
+        spooled.append((name, array.size, spool.tell()))
+        spool.write(array.append(rows))
+    with storage.replacing(path, durable=True, access=storage.PRIVATE, tag=_TAG) as file:
+        writer = array_files.ArrayWriter(file)
+        offsets = {name: writer.reserve(array.dtype, array.shape, array.crc) for name, array in arrays.items()}
+        # They move back to front, so that the spool shrinks, and the disk never holds them twice.
+        for name, offset_in_array, offset_in_spool in reversed(spooled):
+            spool.seek(offset_in_spool)
+            file.seek(offsets[name] + offset_in_array)
+            file.write(spool.read())
+            spool.truncate(offset_in_spool)
+        writer.finish(list(arrays))
 
 
-def _manifest(entries: dict[str, Any]) -> bytes:
-    crc = checksums.crc(json.dumps(entries).encode())
-    return json.dumps({"version": VERSION, "arrays": entries, "crc": crc}).encode()
-
-
-def _load(directory: pathlib.Path) -> dict[str, np.ndarray] | None:
-    """`None` if the cache is absent, damaged or of another version. Headers are compared, and never parsed."""
-    try:
-        text = (directory / MANIFEST).read_bytes()
-        entries = parse_json(text)["arrays"]
-        if text != _manifest(entries):
-            return None
-        packed = np.asarray(np.memmap(directory / ARRAYS, np.uint8, "r"))
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
-    arrays = {}
-    for name, entry in entries.items():
-        header = _npy_header(entry["dtype"], entry["shape"])
-        start = entry["offset"] + len(header)
-        stop = start + math.prod(entry["shape"]) * np.dtype(entry["dtype"]).itemsize
-        if stop > len(packed) or packed[entry["offset"] : start].tobytes() != header:
-            return None
-        if len(packed) <= MOST_BYTES_CHECKED and checksums.crc(packed[start:stop]) != entry["crc"]:
-            return None
-        arrays[name] = packed[start:stop].view(entry["dtype"]).reshape(entry["shape"])
-    return arrays
+def _remove_outdated(root: str, current: Name) -> None:
+    """Makes room for a new cache. The parts of one split, such as folds, never displace each other."""
+    files = sorted(user_cache.derived_files(root, _FILE_NAME, _TAG), key=lambda file: file.idle_seconds)
+    user_cache.remove(file for file in files if not file.digests and file.is_abandoned)
+    caches = {Name(*file.digests): file for file in files if file.digests}
+    latest = dict.fromkeys(name.choice for name in (current, *caches) if name.data == current.data)
+    choices = list(latest)[:CHOICES_KEPT]
+    for name, file in caches.items():
+        is_displaced = name.data == current.data and (name.choice not in choices or name[:3] == current[:3])
+        if name != current and (is_displaced or file.idle_seconds > UNUSED_SECONDS):
+            user_cache.remove([file])

@@ -1,6 +1,6 @@
 """Copies of the indexes of one directory of a store, in one object, so that thousands load in a few requests.
 
-A copy is used only while its stamp is the shard's. So a bundle that is outdated, torn or lost costs only time.
+A copy is used only while its `FileStat` is the shard's. So a bundle that is outdated, torn or lost costs only time.
 """
 
 import collections

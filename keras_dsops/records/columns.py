@@ -1,7 +1,4 @@
-"""Reads chosen features of checked records straight into arrays.
-
-MERGED: One feature of some records, as it is stored: flat values, and how many each record has.
-"""
+"""Reads chosen features of checked records straight into arrays, and shows a stored column as users get it."""
 
 import dataclasses
 import itertools
@@ -15,6 +12,9 @@ from keras_dsops.messages import DataError
 from keras_dsops.records.kernels import layouts
 from keras_dsops.records.wire import NameTable, Records
 from keras_dsops.storage.buffers import ALIGNMENT, Buffers, aligned_bytes
+from keras_dsops.storage.text import text_of
+
+_SPARE_CHUNKS = 8
 
 
 class Strings(NamedTuple):
@@ -31,7 +31,10 @@ class Strings(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Values:
-    """`items` are numbers, or positions in `strings`. A record that lacks the feature has a count of 0."""
+    """One feature of some records: flat values, and how many each record has, which is 0 if it lacks the feature.
+
+    `items` are numbers, or positions in `strings`.
+    """
 
     counts: np.ndarray
     items: np.ndarray
@@ -53,7 +56,7 @@ class Values:
         rows = np.zeros((len(self.counts), size), items.dtype)
         if self.strings:
             fill = default or [b""]
-            rows[:] = [each.decode(errors="replace") for each in fill] if self.strings.is_text else fill
+            rows[:] = list(map(text_of, fill)) if self.strings.is_text else fill
         elif default:
             rows[:] = default
         rows[self.counts > 0] = items.reshape(-1, size)
@@ -70,10 +73,7 @@ class Values:
             return self.items.copy()  # The caller may write to it.
         if not self.strings.is_text:
             return self.as_bytes()
-        return np.array([each.decode() for each in self.strings.as_bytes()], np.dtypes.StringDType()).take(self.items)
-
-
-_SPARE_CHUNKS = 8
+        return np.array(list(map(text_of, self.strings.as_bytes())), np.dtypes.StringDType()).take(self.items)
 
 
 class ColumnSpec(NamedTuple):
@@ -98,9 +98,9 @@ class Lists(NamedTuple):
 class ColumnReader:
     """It may be used by several threads at once."""
 
-    def __init__(self, wanted: Sequence[ColumnSpec]) -> None:
-        features = [(name, each) for each in wanted for name in each.names]
-        self._wanted, self._table = wanted, NameTable([name for name, _ in features])
+    def __init__(self, specs: Sequence[ColumnSpec]) -> None:
+        features = [(name, each) for each in specs for name in each.names]
+        self._specs, self._table = specs, NameTable([name for name, _ in features])
         self._buffers = Buffers(_SPARE_CHUNKS)
         self._layout = np.zeros(len(features) + 1, layouts.WANTED)
         self._layout["default"] = self._layout["done_for"] = -1
@@ -137,7 +137,7 @@ class ColumnReader:
             raise DataError("A record does not fit the schema, although it did when its file was checked.")
         columns: list[np.ndarray | Lists] = []
         first = 0
-        for each in self._wanted:
+        for each in self._specs:
             count = len(each.names)
             part = out[begins[first] :][: count * rooms[first] if count > 1 else sizes[first]]
             if each.size:

@@ -1,19 +1,16 @@
-"""The shards of a directory. Whoever names one means all that is in it, as one whole set.
-
-MERGED: Tells the splits of a data set apart, by the names of their directories and files.
-"""
+"""What a directory holds: its splits, told apart by their names, and the shards of one whole set."""
 
 import collections
+import itertools
 import os
 import re
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 from keras_dsops import storage
 from keras_dsops.messages import DataError
 from keras_dsops.records import journals, shard_names
 from keras_dsops.records.journals import UNFINISHED_SUFFIX
-from keras_dsops.records.shard_names import is_hidden_directory, is_sidecar, set_name, set_path, starts_with_record
+from keras_dsops.records.shard_names import is_sidecar, set_name, set_path, starts_with_record
 
 _TRAINING, _VALIDATION = "train|training|trainval", "val|valid|validation|dev|eval|evaluation"
 _TEST = "test|testing|holdout"
@@ -21,6 +18,8 @@ _HELD_OUT = f"{_VALIDATION}|{_TEST}"
 _WORDS = f"{_TRAINING}|{_HELD_OUT}|unsupervised"
 _SPLIT_IN_NAME = re.compile(rf"(?:^|[-_.])({_WORDS})\d*(?=$|[-_.])", re.IGNORECASE)
 _MOST_LEVELS = 4
+_FILES_PROBED = 3  # For each suffix in a directory.
+_MOST_DIRECTORIES_SEARCHED = 200
 
 
 def is_split_name(name: str) -> bool:
@@ -61,14 +60,10 @@ def describe_pooling(directory: str, files: Sequence[str]) -> str | None:
 
 def splits_in(directory: str, level: int = 0) -> dict[str, tuple[str | list[str], list[str]]]:
     """For each split: what names it in a call, and its files. The name of a directory's only set of files is ""."""
-    paths = [storage.join(directory, name) for name in storage.names_in(directory)]
-    storage.look_up(paths)
-    inner = dict.fromkeys(filter(storage.is_directory, paths))
-    found = _by_name(directory, [path for path in paths if path not in inner and not is_sidecar(path)])
+    shards, inner = shards_and_directories(paths_in(directory))
+    found = _by_name(directory, shards)
     for path in inner if level < _MOST_LEVELS else ():
-        if is_hidden_directory(own := storage.name_of(path)) or own.endswith(UNFINISHED_SUFFIX):
-            continue
-        below = splits_in(path, level + 1)
+        own, below = storage.name_of(path), splits_in(path, level + 1)
         is_partition = "=" in own and not (is_training_split(own) or is_held_out(own))
         if is_partition and list(below) == [""] and found.get("", [directory])[0] == directory:
             found[""] = directory, [*found.get("", ("", []))[1], *below.pop("")[1]]
@@ -81,8 +76,11 @@ def splits_in(directory: str, level: int = 0) -> dict[str, tuple[str | list[str]
 
 def glob_for(directory: str, files: Sequence[str]) -> str | list[str]:
     """What names these files of a directory, if the directory itself does not."""
-    is_flat = all(len(storage.names_below(directory, path)) == 1 for path in files)
-    return storage.join(directory, "*") if is_flat else list(files)
+    return storage.join(directory, "*") if _is_flat(directory, files) else list(files)
+
+
+def _is_flat(directory: str, files: Sequence[str]) -> bool:
+    return all(len(storage.names_below(directory, path)) == 1 for path in files)
 
 
 def _by_name(directory: str, files: list[str]) -> dict[str, tuple[str | list[str], list[str]]]:
@@ -105,48 +103,33 @@ def _shortest_name(own: list[str], every: list[str]) -> str | list[str]:
     return own[0] if len(own) == 1 else f"{start}*" if is_exact else own
 
 
-_FILES_PROBED = 3  # For each suffix in a directory.
-_MOST_DIRECTORIES_SEARCHED = 200
+def paths_in(directory: str) -> list[str]:
+    return [storage.join(directory, name) for name in storage.names_in(directory)]
 
 
-class Contents(NamedTuple):
-    """The files of a directory and of its partitions, and the other directories that are in those."""
-
-    files: list[str]
-    others: list[str]
-
-
-def contents_of(directory: str) -> Contents:
-    contents, seen = Contents([], []), set[str]()
-
-    def add(directory: str, depth: int) -> None:
-        storage.check_depth(directory, depth)
-        if (real := os.path.realpath(directory) if storage.is_local(directory) else directory) in seen:
-            return
-        seen.add(real)
-        for path, is_directory in _entries(directory):
-            if not is_directory:
-                contents.files.append(path)
-            elif "=" in storage.name_of(path):
-                add(path, depth + 1)
-            else:
-                contents.others.append(path)
-        journals.refuse_unfinished(directory, lambda name: True)
-
-    add(directory, 0)
-    return contents
-
-
-def _entries(directory: str) -> Iterator[tuple[str, bool]]:
-    """Each path in it that is not hidden, and whether that is a directory."""
-    paths = [storage.join(directory, name) for name in storage.names_in(directory) if not name.startswith(".")]
+def shards_and_directories(paths: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Sidecars and hidden directories are in neither list."""
     storage.look_up(paths)
-    for path in paths:
-        name = storage.name_of(path)
-        if not storage.is_directory(path):
-            yield path, False
-        elif not (is_hidden_directory(name) or name.endswith(journals.UNFINISHED_SUFFIX)):
-            yield path, True
+    inner = dict.fromkeys(filter(storage.is_directory, paths))
+    return [path for path in paths if path not in inner and not is_sidecar(path)], list(filter(_is_visible, inner))
+
+
+def contents_of(directory: str) -> tuple[list[str], list[str]]:
+    """The shards of a directory and of its partitions, and the other directories that are in those."""
+
+    def is_partition(path: str) -> bool:
+        return "=" in storage.name_of(path) and _is_visible(path)
+
+    paths = journals.settled(lambda: [path for path, _ in storage.walk(directory, is_partition)])
+    shards, inner = shards_and_directories(paths)
+    return shards, [path for path in inner if not is_partition(path)]
+
+
+def _is_visible(directory: str) -> bool:
+    """Not so `.git` or a job's `_temporary`. `_day=3` is a partition."""
+    name = storage.name_of(directory)
+    is_hidden = name.startswith(".") or (name.startswith("_") and "=" not in name)
+    return not (is_hidden or name in storage.SYSTEM_DIRECTORIES or name.endswith(UNFINISHED_SUFFIX))
 
 
 def describe_faults(shards: Sequence[str]) -> str:
@@ -154,12 +137,12 @@ def describe_faults(shards: Sequence[str]) -> str:
 
 
 def check_one_set(directory: str, shards: Sequence[str], others: Sequence[str], may_pool_splits: bool) -> None:
-    is_flat = all(len(storage.names_below(directory, shard)) == 1 for shard in shards)
     beside, below = storage.join(directory, "*"), storage.join(directory, "**")
+    every = beside if _is_flat(directory, shards) else below
     if faults := describe_faults(shards):
         raise DataError(
             f"{directory!r} is not one whole set of shards: {faults} Restore what is missing, and move copies away. "
-            f"To read the files as they are, pass a list or a glob, such as {beside if is_flat else below!r}."
+            f"To read the files as they are, pass a list or a glob, such as {every!r}."
         )
     if unread := _describe_unread(others):
         raise DataError(
@@ -169,25 +152,23 @@ def check_one_set(directory: str, shards: Sequence[str], others: Sequence[str], 
     if not may_pool_splits and (pooled := describe_pooling(directory, shards)):
         raise DataError(
             f"{pooled} Name the files of one; `keras-dsops inspect` on the directory prints a call for each. To read "
-            f"them as one set, pass a list or a glob, such as {beside if is_flat else below!r}."
+            f"them as one set, pass a list or a glob, such as {every!r}."
         )
 
 
 def _describe_unread(directories: Sequence[str]) -> str:
     """Empty only if a short search shows that they hold no records, as a folder of pictures or of logs does."""
-    waiting = collections.deque((directory, directory) for directory in directories)
-    for _ in range(_MOST_DIRECTORIES_SEARCHED):
-        if not waiting:
-            break
-        top, directory = waiting.popleft()
-        by_suffix = collections.defaultdict(list)
-        journals.refuse_unfinished(directory, lambda name: True)
-        for path, is_directory in _entries(directory):
+    searched, probes = 0, collections.Counter[tuple[str, str]]()
+    for top in directories:
+        for path, is_directory in itertools.chain([(top, True)], storage.walk(top, _is_visible)):
+            journals.refuse_unfinished([path])
             if is_directory:
-                waiting.append((top, path))
-            elif ".tfevents." not in (name := storage.name_of(path)):  # TensorBoard's logs are TFRecords too.
-                by_suffix[os.path.splitext(name)[1]].append(path)
-        for path in (path for paths in by_suffix.values() for path in paths[:_FILES_PROBED]):
-            if starts_with_record(path) and not is_sidecar(path):
-                return f"more in the directory {top!r}, such as {path!r}"
-    return f"may have more in {waiting[0][0]!r}, which holds too many directories to search" if waiting else ""
+                searched += _is_visible(path)
+                if searched > _MOST_DIRECTORIES_SEARCHED:
+                    return f"may have more in {top!r}, which holds too many directories to search"
+            # TensorBoard's logs are TFRecords too.
+            elif not (name := storage.name_of(path)).startswith(".") and ".tfevents." not in name:
+                probes[group := (storage.parent(path), os.path.splitext(name)[1])] += 1
+                if probes[group] <= _FILES_PROBED and starts_with_record(path) and not is_sidecar(path):
+                    return f"more in the directory {top!r}, such as {path!r}"
+    return ""

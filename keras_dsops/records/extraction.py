@@ -1,6 +1,6 @@
 """Takes single features out of records that need not fit any schema.
 
-MERGED: Refuses to look into a record whose values would take many times its size in memory. A dataset still reads it.
+It refuses to look into a record whose values would take many times its size in memory. A dataset still reads that.
 """
 
 from collections.abc import Callable, Collection
@@ -14,9 +14,13 @@ from keras_dsops.records.columns import ColumnReader, ColumnSpec, Lists, Strings
 from keras_dsops.records.feature_counts import FeatureCounts
 from keras_dsops.records.framing import Run
 from keras_dsops.records.kernels import layouts
-from keras_dsops.records.kernels.layouts import BYTES
 from keras_dsops.records.tensor_protos import declared_by
 from keras_dsops.records.wire import Key, Table
+from keras_dsops.storage.text import is_text
+
+MAX_BYTES = 2**28
+MAX_NUMBERS = 2**25
+MAX_STRINGS = 2**20  # Each is a Python object, and so is each step of a feature list.
 
 # Says what is wrong with a string, if anything.
 Judge = Callable[[bytes], str | None]
@@ -94,19 +98,11 @@ def _with_strings(counts: np.ndarray, strings: list[bytes]) -> Values:
     positions: dict[bytes, int] = {}
     items = np.array([positions.setdefault(string, len(positions)) for string in strings], np.int64)
     data, ends = np.frombuffer(b"".join(positions), np.uint8), np.cumsum(np.fromiter(map(len, positions), np.int64))
-    apart = b"\n".join(positions)
-    return Values(
-        _narrowed(counts), _narrowed(items), Strings(data, ends, apart.decode(errors="ignore").encode() == apart)
-    )
+    return Values(_narrowed(counts), _narrowed(items), Strings(data, ends, is_text(b"\n".join(positions))))
 
 
 def _narrowed(numbers: np.ndarray) -> np.ndarray:
     return numbers.astype(np.min_scalar_type(numbers.max(initial=0)))
-
-
-MAX_BYTES = 2**28
-MAX_NUMBERS = 2**25
-MAX_STRINGS = 2**20  # Each is a Python object, and so is each step of a feature list.
 
 
 class OversizedError(DataError):
@@ -122,7 +118,7 @@ def refuse_oversized(path: str, run: Run, table: Table, only: Collection[Key] | 
     if run.lengths.max() <= MAX_STRINGS:  # Each value takes at least a byte.
         return
     is_list = np.isin(table.column, [column for (_, is_list), column in table.columns.items() if is_list])
-    strings, numbers = table.total * (table.kind == BYTES), table.total * (table.kind != BYTES)
+    strings, numbers = table.total * (table.kind == layouts.BYTES), table.total * (table.kind != layouts.BYTES)
     is_counted = only is None or np.isin(table.column, [table.columns.get(key, -1) for key in only])
 
     def of_each_record(counts: np.ndarray) -> np.ndarray:

@@ -100,12 +100,12 @@ def scan(
     With a `watch`, a changed file is an error. `edges` sees the bytes as stored. `ahead` is as for `open_stream`.
     """
     ahead = max(ahead, run_bytes)
-    with contextlib.closing(watch.open(ahead) if watch else storage.open_stream(path, "", ahead)) as stored:
+    with watch.open(ahead) if watch else storage.open_stream(path, "", ahead) as stored:
         file = (edges or storage.Edges()).of(stored)
         if path.lower().endswith((".gz", ".zz", ".zlib")) and not file.head:
             cause = "the file is cut short: it has no bytes, and even an empty compressed file has some"
             yield Damage(path, 0, 0, cause)
-        stream: storage.Stream = storage.Inflater(file) if compression_of(file.head) else file
+        stream = storage.Inflater(file) if compression_of(file.head) else file
         scanner = _Scanner(path, stream, buffers or Buffers(spares=2))
         try:
             yield from scanner.scan(run_bytes)
@@ -135,7 +135,7 @@ def _describe_other_format(head: bytes) -> str:
 
 
 class _Scanner:
-    def __init__(self, path: str, stream: storage.Stream, buffers: Buffers) -> None:
+    def __init__(self, path: str, stream: storage.ByteStream, buffers: Buffers) -> None:
         self._path = path
         self._buffers = buffers
         self._stream = stream
@@ -171,7 +171,7 @@ class _Scanner:
         held = len(self._buffer)
         room = self._buffers.lend(max(limit, held))
         room[:held] = np.frombuffer(self._buffer, np.uint8)
-        data = room[: held + (storage.fill(self._stream, room[held:]) if held < limit else 0)]
+        data = room[: held + (self._stream.readinto(room[held:]) if held < limit else 0)]
         starts, lengths = _sound_frames(data, limit)
         size = int(starts[-1] + lengths[-1]) + FRAME_OVERHEAD - HEADER_BYTES if len(lengths) else 0
         run = Run(data[:size], starts, lengths, self._offset, self._sound, self._lost)
@@ -229,19 +229,21 @@ class _Scanner:
 
     def _seek_header(self) -> tuple[bool, bool]:
         """Moves to the next sound header. Tells if there is one, and if one sound payload lay before it."""
+        from keras_dsops.records.kernels import scanner
+
         start, payload_crc, held = self._offset, 0, b""
         self._drop(1)
         step = _CAUTIOUS_BYTES
         while True:
             at_end = self._fill(step) < step
             view = self._buffer[:step]
-            position = checksums.find_header(view)
-            passed = position if position is not None else len(view) if at_end else step - HEADER_BYTES
+            position = scanner.find_header(np.frombuffer(view, np.uint8))
+            passed = position if position >= 0 else len(view) if at_end else step - HEADER_BYTES
             held += view[max(start + HEADER_BYTES - self._offset, 0) : passed]
             payload_crc, held = checksums.extend_crc(payload_crc, held[:-4]), held[-4:]
             self._drop(passed)
-            if position is not None or at_end or self._offset - start > MAX_RECORD_BYTES:
-                return position is not None, held == checksums.stored_form(payload_crc)
+            if position >= 0 or at_end or self._offset - start > MAX_RECORD_BYTES:
+                return position >= 0, held == checksums.stored_form(payload_crc)
             step = min(step * 4, RUN_BYTES)
 
 
@@ -263,9 +265,9 @@ def compression_of(head: bytes) -> str:
 
 def first_header(path: str) -> bytes | None:
     """The bytes that would be the first record's header; `None` if the file cannot be unpacked that far."""
-    with contextlib.closing(storage.open_stream(path, "")) as stored:
+    with storage.open_stream(path, "") as stored:
         file = storage.Edges().of(stored)
-        stream: storage.Stream = storage.Inflater(file) if compression_of(file.head) else file
+        stream = storage.Inflater(file) if compression_of(file.head) else file
         try:
             head = stream.read(HEADER_BYTES)
         except storage.InflateError:
@@ -282,5 +284,5 @@ def first_checksum(path: str) -> int:
             return int.from_bytes(first.data[end - 4 : end].tobytes(), "little")
         if (second := next(items, None)) is None or second.offset < FRAME_OVERHEAD:
             return 0
-    with contextlib.closing(storage.open_stream(path, detect_compression(path), RUN_BYTES)) as stream:
+    with storage.open_stream(path, detect_compression(path), RUN_BYTES) as stream:
         return int.from_bytes(stream.read(second.offset)[-4:], "little")

@@ -13,7 +13,6 @@ from keras_dsops.storage import EDGE_BYTES
 from keras_dsops.storage.text import parse_json
 
 VERSION = 2
-_FIRST_VERSION = 1  # It differs only in its survey, which merged some names and misjudged some records.
 
 # A mark is a record boundary with the CRC of all sound bytes before it, so that the bytes between any two
 # marks can be checked in one call. Two marks with the same record number enclose damage.
@@ -29,7 +28,7 @@ class FileIndex:
     lengths: np.ndarray
     marks: np.ndarray
     damage: tuple[Damage, ...]
-    contents: Any  # The survey as JSON; `None` in an index of the first version, which only tells what the file held.
+    contents: Any  # Its `FeatureCounts`, as JSON.
     first_checksum: int | None = None  # As `framing.first_checksum` gives it, if the first record is sound.
 
     def to_bytes(self) -> bytes:
@@ -48,12 +47,12 @@ class FileIndex:
 
     @classmethod
     def from_bytes(cls, path: str, data: bytes) -> "FileIndex | None":
-        """`None` if the index is torn or of an unknown version."""
+        """`None` if the index is torn or of another version."""
         if not checksums.has_sound_payload(data):
             return None
         line, _, arrays = data[checksums.HEADER_BYTES : -4].partition(b"\n")
         header = parse_json(line)
-        if header["version"] not in (VERSION, _FIRST_VERSION):
+        if header["version"] != VERSION:
             return None
         marks = np.frombuffer(arrays, MARK, header["marks"])
         return cls(
@@ -64,13 +63,13 @@ class FileIndex:
             np.frombuffer(arrays, header["length_type"], offset=marks.nbytes),
             marks,
             tuple(Damage(path, *fields) for fields in header["damage"]),
-            header["contents"] if header["version"] == VERSION else None,
+            header["contents"],
             header.get("first_checksum"),
         )
 
 
 def edge_checksums(path: str, size: int) -> tuple[int, int]:
-    """Identifies a file that was copied, and so has a new stamp."""
+    """Identifies a file that was copied, and so has a new `FileStat`."""
     head, tail = (storage.read_file(path, start, EDGE_BYTES) for start in (0, max(size - EDGE_BYTES, 0)))
     return checksums.crc(head), checksums.crc(tail)
 

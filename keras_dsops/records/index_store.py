@@ -1,6 +1,6 @@
 """Where indexes are kept: in the user's cache directory, or beside the data.
 
-MERGED: Notices a file that has lost its end. If it was cut between two records, only an earlier index shows that.
+An earlier index also shows that a file has lost its end. If it was cut between two records, nothing else does.
 """
 
 import contextlib

@@ -1,18 +1,19 @@
 """The journal that a writer keeps while it swaps shards. Until it is gone, readers may not trust the directory."""
 
-import contextlib
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from keras_dsops import storage
-from keras_dsops.records.shard_names import SIDECAR_DIRECTORY
+from keras_dsops.records.shard_names import SIDECAR_DIRECTORY, describe_gaps
 from keras_dsops.storage.text import parse_json
 
 VERSION = 1
 UNFINISHED_SUFFIX = ".unfinished-write"
 JOURNAL_NAME = ".journal.json"
+
+_MOST_LISTINGS = 4
 
 
 class Journal(NamedTuple):
@@ -53,21 +54,33 @@ def _checked(name: str) -> str:
     return name
 
 
-def refuse_unfinished(directories: str, is_wanted: Callable[[str], bool]) -> None:
-    """Raises if a swap moves a file whose name `is_wanted`. `directories` is a path or a glob."""
-    for directory in _unfinished_in(directories):
+def refuse_unfinished(paths: Iterable[str], is_wanted: Callable[[str], bool] = lambda name: True) -> bool:
+    """Raises if one of the paths is a writer's directory of work, whose swap moves a file whose name `is_wanted`.
+
+    Returns whether there is any directory of work among them.
+    """
+    directories = [path for path in paths if path.endswith(UNFINISHED_SUFFIX)]
+    for directory in directories:
         storage.forget()  # If the swap has just ended, what was listed during it is out of date.
         if (journal := load(directory)) and any(map(is_wanted, [*journal.leaving, *journal.arriving])):
             raise FileNotFoundError(
                 f"{directory!r} shows that `write_tfrecords` is at work on these shards, or was interrupted. Wait for "
                 "it, or call it again with the same path, which first puts the earlier shards back."
             )
+    return bool(directories)
 
 
-def _unfinished_in(directories: str) -> list[str]:
-    with contextlib.suppress(PermissionError):  # Some users may read objects, but not list them.
-        if storage.is_directory(directories):
-            names = storage.names_in(directories)
-            return [storage.join(directories, name) for name in names if name.endswith(UNFINISHED_SUFFIX)]
-        return storage.glob(storage.join(directories, f"*{UNFINISHED_SUFFIX}"))
-    return []
+def settled(look: Callable[[], list[str]], is_wanted: Callable[[str], bool] = lambda name: True) -> list[str]:
+    """The paths that `look` lists, at a moment when no wanted shard is being swapped.
+
+    A swap may end between a listing and the look for its journal, or during a long listing, which then has gaps. In
+    both cases the next listing differs.
+    """
+    earlier = None
+    for _ in range(_MOST_LISTINGS):
+        paths = look()
+        is_in_doubt = refuse_unfinished(paths, is_wanted) or describe_gaps(paths)
+        if not is_in_doubt or paths == earlier:
+            break
+        earlier = paths
+    return paths

@@ -1,12 +1,12 @@
 """Turns the `files` argument into a list of shards."""
 
 import collections
+import contextlib
 import fnmatch
 import os
 import re
 import stat
-from collections.abc import Callable, Iterable, Mapping
-from typing import TypeVar
+from collections.abc import Iterable, Mapping
 
 from keras_dsops import storage
 from keras_dsops.messages import listing, suggest, warn
@@ -15,7 +15,6 @@ from keras_dsops.records.shard_names import (
     RECORD_SUFFIX,
     SHARD,
     describe_gaps,
-    is_hidden_directory,
     is_sidecar,
     set_name,
     starts_with_record,
@@ -25,8 +24,6 @@ Files = storage.Path | Iterable[storage.Path]
 
 _AT_COUNT = re.compile(r"(?P<stem>.*)@(?P<total>\d+|\*)(?P<suffix>\..*|)")
 _SHARDS_PROBED = 3
-_MOST_LISTINGS = 4
-_Listing = TypeVar("_Listing")
 
 
 @storage.listing_once()
@@ -78,67 +75,52 @@ def _refuse_unfinished_list(paths: list[str]) -> None:
         by_directory[storage.parent(path)].append(path)
     for directory, own in by_directory.items():
         if describe_gaps(own):
-            journals.refuse_unfinished(directory, set(map(storage.name_of, own)).__contains__)
+            with contextlib.suppress(PermissionError):  # Some users may read objects, but not list them.
+                journals.refuse_unfinished(directories.paths_in(directory), set(map(storage.name_of, own)).__contains__)
 
 
-def numbered_shards(directory: str, stem: str) -> list[re.Match[str]]:
-    """The names in it of the form `<stem>-00000-of-00004`, with any suffix."""
-    shards = filter(None, map(SHARD.fullmatch, storage.names_in(directory)))
-    return [shard for shard in shards if shard["stem"] == stem and not is_sidecar(storage.join(directory, shard[0]))]
+def numbered_shards(paths: Iterable[str], stem: str) -> dict[str, re.Match[str]]:
+    """Those whose names have the form `<stem>-00000-of-00004`, with any suffix."""
+    shards = {path: SHARD.fullmatch(storage.name_of(path)) for path in paths}
+    return {path: shard for path, shard in shards.items() if shard and shard["stem"] == stem and not is_sidecar(path)}
 
 
 def _expand(entry: str, may_pool_splits: bool) -> list[str]:
-    if storage.is_directory(entry):
-        files, others = _settled(lambda: directories.contents_of(entry))
-        found = _shards_among(files, others, entry)
-        directories.check_one_set(entry, found, others, may_pool_splits)
-    elif storage.exists(entry):
-        found = [entry]
+    if is_directory := storage.is_directory(entry):
+        found, inner = directories.contents_of(entry)
     else:
-        _refuse_unfinished(entry)
-        found = _whole_set(entry) or _matches(entry)
+        found, inner = ([entry], []) if storage.exists(entry) else _set_or_matches(entry)
+    if not found:
+        advice = f" Name a directory in it, such as {inner[-1]!r}, or all of them with a glob of **." if inner else ""
+        raise FileNotFoundError(f"No TFRecord files match {entry!r}. {_describe_nearby(entry)}{advice}")
+    if is_directory:
+        directories.check_one_set(entry, found, inner, may_pool_splits)
     for path in filter(storage.is_local, found):
         if not stat.S_ISREG(os.stat(path).st_mode):
             raise ValueError(f"{path!r} is a pipe or a device. Save the records to a file first.")
     return [storage.absolute(path) for path in found]
 
 
-def _settled(look: Callable[[], _Listing]) -> _Listing:
-    """A swap of shards may end between a listing and the look for its journal. The next listing then differs."""
-    found = look()
-    for _ in range(_MOST_LISTINGS - 1):
-        earlier, found = found, look()
-        if found == earlier:
-            break
-    return found
-
-
-def _matches(pattern: str) -> list[str]:
-    def look() -> list[str]:
-        paths = storage.glob(pattern)
-        _refuse_unfinished(pattern)
-        return paths
-
-    storage.look_up(paths := _settled(look))
-    inner = dict.fromkeys(filter(storage.is_directory, paths))
-    visible = [path for path in inner if not is_hidden_directory(storage.name_of(path))]
-    return _shards_among([path for path in paths if path not in inner], visible, pattern)
-
-
-def _refuse_unfinished(pattern: str) -> None:
-    """For a glob, or the name of a set."""
-    last = storage.name_of(pattern)
+def _set_or_matches(entry: str) -> tuple[list[str], list[str]]:
+    """The shards that the name of a set or a glob stands for, and the directories that the glob matches."""
+    pattern = storage.absolute(entry)
+    directory, last = storage.parent(pattern), storage.name_of(pattern)
     stem = set_name(_AT_COUNT.sub(r"\g<stem>\g<suffix>", last))
 
-    def is_wanted(name: str) -> bool:
-        return fnmatch.fnmatchcase(name, last) or set_name(name) == stem
+    def matches(name: str) -> bool:
+        return fnmatch.fnmatchcase(name, last)
 
-    journals.refuse_unfinished(pattern if last == "**" else storage.parent(storage.absolute(pattern)), is_wanted)
+    # One listing shows the shards of a set, the matches of a glob, and whether a writer is at work on either.
+    everything = pattern if last == "**" else storage.join(directory, "*")
+    paths = journals.settled(lambda: storage.glob(everything), lambda name: matches(name) or set_name(name) == stem)
+    if shards := _whole_set(entry, [path for path in paths if storage.parent(path) == directory]):
+        return shards, []
+    return directories.shards_and_directories([path for path in paths if matches(storage.name_of(path))])
 
 
-def _whole_set(entry: str) -> list[str]:
+def _whole_set(entry: str, siblings: list[str]) -> list[str]:
     """The shards of `name@N`, or of a name given to `write_tfrecords`. All must be there."""
-    directory, name = storage.parent(entry), storage.name_of(entry)
+    name = storage.name_of(entry)
     counted = _AT_COUNT.fullmatch(name)
     total = int(counted["total"]) if counted and counted["total"] != "*" else None
     if counted:
@@ -147,11 +129,12 @@ def _whole_set(entry: str) -> list[str]:
         spellings = [(RECORD_SUFFIX.sub("", name), ""), *_spellings(name)]
     sets = []
     for stem, suffix in dict.fromkeys(spellings):
-        shards = numbered_shards(directory, stem)
-        sets.append([shard for shard in shards if total in (None, int(shard["total"])) and shard[0].endswith(suffix)])
+        shards = numbered_shards(siblings, stem).items()
+        sets.append(
+            {path: shard for path, shard in shards if total in (None, int(shard["total"])) and path.endswith(suffix)}
+        )
     # If there are only files of other formats, reading them gives the error that says what they are.
-    readable = [shards for each in sets if (shards := _of_record_formats(directory, each))] or sets[:1]
-    candidates = [[storage.join(directory, shard[0]) for shard in shards] for shards in readable]
+    candidates = [found for shards in sets if (found := _of_record_formats(shards))] or [list(sets[0])]
     for found in candidates:
         if not describe_gaps(found):
             return found
@@ -165,24 +148,17 @@ def _spellings(name: str) -> list[tuple[str, str]]:
     return [(name[:cut], name[cut:]) for cut in (*cuts, len(name))]
 
 
-def _of_record_formats(directory: str, shards: list[re.Match[str]]) -> list[re.Match[str]]:
+def _of_record_formats(shards: dict[str, re.Match[str]]) -> list[str]:
     """Leaves out a set such as `-of-00002.parquet`. A suffix is judged as a whole, so a damaged shard stays."""
     by_suffix = collections.defaultdict(list)
-    for shard in shards:
-        by_suffix[shard["suffix"]].append(storage.join(directory, shard[0]))
+    for path, shard in shards.items():
+        by_suffix[shard["suffix"]].append(path)
     suffixes = {
         suffix
         for suffix, files in by_suffix.items()
         if not suffix or RECORD_SUFFIX.fullmatch(suffix) or any(map(starts_with_record, files[:_SHARDS_PROBED]))
     }
-    return [shard for shard in shards if shard["suffix"] in suffixes]
-
-
-def _shards_among(files: list[str], inner: list[str], entry: str) -> list[str]:
-    if shards := [path for path in files if not is_sidecar(path)]:
-        return shards
-    advice = f" Name a directory in it, such as {inner[-1]!r}, or all of them with a glob of **." if inner else ""
-    raise FileNotFoundError(f"No TFRecord files match {entry!r}. {_describe_nearby(entry)}{advice}")
+    return [path for path, shard in shards.items() if shard["suffix"] in suffixes]
 
 
 def _describe_nearby(entry: str) -> str:

@@ -1,7 +1,4 @@
-"""What the names of files say: which shards make up a set, and whether one is missing or doubled.
-
-MERGED: Tells shards from the files that tools leave beside them.
-"""
+"""What the names of files say: which are shards, which make up a set, and whether one is missing or doubled."""
 
 import collections
 import re
@@ -11,12 +8,18 @@ from keras_dsops import storage
 from keras_dsops.messages import listing
 from keras_dsops.records import checksums, framing
 
+SIDECAR_DIRECTORY = "_keras_dsops"
 RECORD_SUFFIX = re.compile(r"\.tfr(ec(ords?)?)?(\.(gz|zlib|zz|z))?$|\.records?$|\.gz$", re.IGNORECASE)
 SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d+)-of-(?P<total>\d+)(?P<suffix>\D.*|)", re.DOTALL)
 
 _NUMBERED = re.compile(r"(?P<start>.*\D|)(?P<number>\d{1,18})(?P<end>[-_]of[-_](?P<total>\d{1,18}))(\D.*|)", re.DOTALL)
 # What editors, browsers and file managers add to the name of a copy.
 _MARKS_OF_A_COPY = [re.compile(mark) for mark in (r"\.[^.]*$", r"~$", r" ?\(\d+\)", r"(?i)[-_ ]+\(?copy( \d+)?\)?")]
+_SIDECAR_NAME = re.compile(
+    r"(.*\.(jsonl?|crc|pb|pbtxt|txt|md|csv|tsv|ya?ml|xml|html|idx|index|tfindex|md5|sha\d*|lock|log|ini|db|py|ipynb)"
+    r"|.*:Zone\.Identifier|.*_\$folder\$|readme|license|icon\r)",
+    re.IGNORECASE | re.DOTALL,
+)
 
 
 def shard_name(path: str, number: int, total: int) -> str:
@@ -80,15 +83,6 @@ def _gaps(directory: str, names: Sequence[str]) -> Iterator[str]:
             yield f"{storage.join(directory, start)!r} has shards of {count} different totals."
 
 
-SIDECAR_DIRECTORY = "_keras_dsops"
-
-_SIDECAR_NAME = re.compile(
-    r"(.*\.(jsonl?|crc|pb|pbtxt|txt|md|csv|tsv|ya?ml|xml|html|idx|index|tfindex|md5|sha\d*|lock|log|ini|db|py|ipynb)"
-    r"|.*:Zone\.Identifier|.*_\$folder\$|readme|license|icon\r)",
-    re.IGNORECASE | re.DOTALL,
-)
-
-
 def is_sidecar(path: str) -> bool:
     """Goes by name, so that a damaged shard is never taken for one."""
     name = storage.name_of(path)
@@ -101,11 +95,6 @@ def is_sidecar(path: str) -> bool:
         return False
     head = storage.read_file(path, size=checksums.HEADER_BYTES)
     return not (checksums.is_header(head) or head.startswith(b"\x1f\x8b"))
-
-
-def is_hidden_directory(name: str) -> bool:
-    """Such as `.git` or a job's `_temporary`. `_day=3` is a partition."""
-    return name.startswith(".") or name in storage.SYSTEM_DIRECTORIES or (name.startswith("_") and "=" not in name)
 
 
 def starts_with_record(path: str) -> bool:

@@ -22,22 +22,32 @@ INDEXES, COLUMNS, LOCKS, _SOURCES = "index", "columns", "locks", "sources"
 
 _ABANDONED_SECONDS = 24 * 3600
 _NAMES = {
-    INDEXES: re.compile(r"(?P<source>[0-9a-f]{40})\.index"),
-    COLUMNS: re.compile(r"(?P<source>[0-9a-f]{40})(-(?P<contents>[0-9a-f]{16})-[0-9a-f]{16})?\.column"),
-    LOCKS: re.compile(r"(?P<source>[0-9a-f]{40})\.index\.lock"),
-    _SOURCES: re.compile(r"(?P<source>[0-9a-f]{40})\.path"),
+    INDEXES: re.compile(r"[0-9a-f]{40}\.index"),
+    COLUMNS: re.compile(r"[0-9a-f]{40}(-[0-9a-f]{16})*\.column"),
+    LOCKS: re.compile(r"[0-9a-f]{40}\.index\.lock"),
+    _SOURCES: re.compile(r"[0-9a-f]{40}\.path"),
 }
 
 
-class Entry(NamedTuple):
-    """A file that the package wrote. `source` is "" while it is being written, and only a column has `contents`."""
+class DerivedFile(NamedTuple):
+    """A file that the package made from data. Its name is made of `digests`; while it is being written, it has none."""
 
-    kind: str
     path: str
-    source: str
-    contents: str | None
+    digests: tuple[str, ...]
     size: int
-    last_used: float
+    idle_seconds: float
+
+    @property
+    def kind(self) -> str:
+        return os.path.basename(os.path.dirname(self.path))
+
+    @property
+    def source(self) -> str:
+        return self.digests[0] if self.digests else ""
+
+    @property
+    def is_abandoned(self) -> bool:
+        return self.idle_seconds > _ABANDONED_SECONDS
 
 
 def directory() -> str:
@@ -74,7 +84,6 @@ def mark_as_used(path: str) -> None:
 
 
 def data_path_of(source: str) -> str | None:
-    """`None` for what release 0.2.0 left."""
     try:
         return os.fsdecode(storage.read_file(os.path.join(directory(), _SOURCES, f"{source}.path")))
     except OSError:
@@ -86,17 +95,21 @@ def is_gone(data_path: str | None) -> bool:
     return data_path is not None and storage.is_local(data_path) and not os.path.exists(data_path)
 
 
-def entries() -> list[Entry]:
-    found = []
-    for kind, pattern in _NAMES.items():
-        with contextlib.suppress(OSError), os.scandir(os.path.join(directory(), kind)) as files:
-            for file in files:
-                if (match := pattern.fullmatch(file.name)) or storage.is_temporary(file.name):
-                    parts = match.groupdict() if match else {"source": ""}
-                    with contextlib.suppress(FileNotFoundError):
-                        size, used = file.stat().st_size, file.stat().st_mtime
-                        found.append(Entry(kind, file.path, parts["source"], parts.get("contents"), size, used))
+def derived_files(place: str, names: re.Pattern[str], tag: str = "") -> list[DerivedFile]:
+    """The files in a directory that have such names, or that `storage.replacing` is writing with that `tag`."""
+    found, now = [], time.time()
+    with contextlib.suppress(OSError), os.scandir(place) as files:
+        for file in files:
+            is_whole = names.fullmatch(file.name)
+            if (is_whole or storage.is_temporary(file.name, tag)) and file.is_file(follow_symlinks=False):
+                digests = tuple(re.findall("[0-9a-f]{16,}", file.name) if is_whole else ())
+                with contextlib.suppress(FileNotFoundError):
+                    found.append(DerivedFile(file.path, digests, file.stat().st_size, now - file.stat().st_mtime))
     return found
+
+
+def entries() -> list[DerivedFile]:
+    return [file for kind, names in _NAMES.items() for file in derived_files(os.path.join(directory(), kind), names)]
 
 
 def tidy(in_use: Collection[str] = ()) -> None:
@@ -107,40 +120,39 @@ def tidy(in_use: Collection[str] = ()) -> None:
     """
     found = entries()
     useless = set(_useless(found))
-    _remove(useless)
-    kept = [entry for entry in found if entry not in useless]
-    excess = sum(entry.size for entry in kept) - most_bytes()
-    for entry in sorted(kept, key=lambda entry: entry.last_used) if excess > 0 else ():
-        is_spare = entry.kind == COLUMNS or (entry.kind == INDEXES and is_gone(data_path_of(entry.source)))
-        if excess > 0 and is_spare and entry.source and entry.path not in in_use:
-            _remove([entry])
-            excess -= entry.size
+    remove(useless)
+    kept = [file for file in found if file not in useless]
+    excess = sum(file.size for file in kept) - most_bytes()
+    for file in sorted(kept, key=lambda file: file.idle_seconds, reverse=True):
+        if excess <= 0:
+            break
+        is_spare = file.kind == COLUMNS or (file.kind == INDEXES and is_gone(data_path_of(file.source)))
+        if is_spare and file.source and file.path not in in_use:
+            excess -= remove([file])
 
 
-def _useless(found: list[Entry]) -> Iterator[Entry]:
+def _useless(found: list[DerivedFile]) -> Iterator[DerivedFile]:
     by_source = collections.defaultdict(list)
-    for entry in found:
-        by_source[entry.source].append(entry)
+    for file in found:
+        by_source[file.source].append(file)
     for source, own in by_source.items():
-        is_described = bool(source) and any(entry.kind in (INDEXES, COLUMNS) for entry in own)
-        litter = [entry for entry in own if entry.kind == LOCKS or not is_described]
-        yield from (entry for entry in litter if time.time() - entry.last_used > _ABANDONED_SECONDS)
-        if source and (columns := [entry for entry in own if entry.kind == COLUMNS]):
-            current = max(columns, key=lambda entry: entry.last_used).contents
-            is_orphan = current is None or is_gone(data_path_of(source))
-            yield from (entry for entry in columns if is_orphan or entry.contents != current)
+        is_described = bool(source) and any(file.kind in (INDEXES, COLUMNS) for file in own)
+        yield from (file for file in own if file.is_abandoned and (file.kind == LOCKS or not is_described))
+        if source and (columns := [file for file in own if file.kind == COLUMNS]):
+            # The second digest of a column is that of the data file's contents.
+            latest, is_orphan = min(columns, key=lambda file: file.idle_seconds), is_gone(data_path_of(source))
+            yield from (file for file in columns if is_orphan or file.digests[:2] != latest.digests[:2])
 
 
 def clear() -> int:
     """Returns the bytes that it freed. What other processes are writing stays."""
-    oldest = time.time() - _ABANDONED_SECONDS
-    return _remove(entry for entry in entries() if entry.source or entry.last_used < oldest)
+    return remove(file for file in entries() if file.source or file.is_abandoned)
 
 
-def _remove(unwanted: Iterable[Entry]) -> int:
+def remove(unwanted: Iterable[DerivedFile]) -> int:
     freed = 0
-    for entry in unwanted:
+    for file in unwanted:
         with contextlib.suppress(OSError):  # Another process was quicker, or on Windows has it open.
-            os.remove(entry.path)
-            freed += entry.size
+            os.remove(file.path)
+            freed += file.size
     return freed

@@ -17,9 +17,9 @@ class FileChanged(DataError):
 
 
 class Watch:
-    """What has been seen of one file: its stamp, its last bytes, and a checksum of all that was read from its start.
+    """What has been seen of one file: its `FileStat`, its last bytes, and a checksum of all read from its start.
 
-    A new stamp is only a reason to look. If the size and all those bytes are the same, the file was touched or
+    A new `FileStat` is only a reason to look. If the size and all those bytes are the same, the file was touched or
     replaced by a copy, and reading goes on.
     """
 
@@ -31,11 +31,11 @@ class Watch:
         self._seen_bytes, self._seen_crc = 0, 0
         self._lock = threading.Lock()  # The training and validation parts share a watch.
 
-    def open(self, ahead: int) -> storage.Stream:
+    def open(self, ahead: int) -> storage.ByteStream:
         """The file's bytes as stored. Reading them raises `FileChanged` if they are not those seen before."""
         with contextlib.ExitStack() as stack:
-            # First, so that a store sends the bytes and the stamp at the same time.
-            file = stack.enter_context(contextlib.closing(_WatchedFile(self, ahead)))
+            # First, so that a store sends the bytes and the `FileStat` at the same time.
+            file = stack.enter_context(_WatchedFile(self, ahead))
             self.check_stat()
             stack.pop_all()
         return file
@@ -81,28 +81,24 @@ class Watch:
         return checksums.crc_of_start(self.path, "", self._seen_bytes)
 
 
-class _WatchedFile:
+class _WatchedFile(storage.ByteStream):
     def __init__(self, watch: Watch, ahead: int) -> None:
         self._watch = watch
         self._file = storage.open_stream(watch.path, "", ahead, watch.size)
         self._needs_last_stat = not (watch.has_seen_all and storage.is_in_store(watch.path))
         self._offset, self._crc = 0, 0
 
-    def read(self, size: int) -> bytes:
-        room = np.empty(size, np.uint8)
-        return room[: self.readinto(room)].tobytes()
-
     def readinto(self, room: np.ndarray) -> int:
         try:
-            data = room[: storage.fill(self._file, room)]
+            data = room[: self._file.readinto(room)]
         except FileNotFoundError:
             raise self._watch.changed("it is gone") from None
         is_at_end = len(data) < len(room)
-        # A stamp costs a remote file a request. So there it waits for the end, if no checksum covers that.
+        # A `FileStat` costs a remote file a request. So there it waits for the end, if no checksum covers that.
         if storage.is_local(self._watch.path) or (is_at_end and self._needs_last_stat):
             self._needs_last_stat = False
             self._watch.check_stat()
-        # A stamp can lag behind, as on a network file system, so the bytes themselves are checked too.
+        # A file's times can lag behind, as on a network file system, so the bytes themselves are checked too.
         self._crc = self._watch.note(self._offset, self._crc, data)
         self._offset += len(data)
         if is_at_end and self._offset != self._watch.size:

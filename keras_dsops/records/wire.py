@@ -1,7 +1,4 @@
-"""Lists the features of serialized Examples and SequenceExamples, fast enough to check every record.
-
-MERGED: The names of features, in the arrays in which kernels look them up.
-"""
+"""Lists the features of serialized Examples and SequenceExamples, fast enough to check every record."""
 
 import contextlib
 import dataclasses
@@ -12,12 +9,15 @@ import numpy as np
 
 from keras_dsops.records.feature_counts import FeatureCounts, Usage, check_feature_count
 from keras_dsops.records.kernels import layouts
+from keras_dsops.storage import text
+
+KIND_NAMES = ("unset", "bytes", "float32", "int64", "malformed")
 
 Key = tuple[str, bool]  # A name, and whether it is that of a feature list.
 
 
 class NameTable:
-    """Name `i` of `known` is column `i + 1`. The arrays are described in `kernels/layouts.py`."""
+    """The arrays in which kernels look up names (see `kernels/layouts.py`). Name `i` of `known` is column `i + 1`."""
 
     def __init__(self, known: Sequence[str] = ()) -> None:
         encoded = [name.encode() for name in known]
@@ -40,11 +40,7 @@ class NameTable:
         """Also whether the name is text. If not, no spec can ask for it."""
         start, _, code, *_ = self.names[column].item()
         spelling = self.spellings[start : start + code // 2].tobytes()
-        name = spelling.decode(errors="backslashreplace")
-        return (name, bool(code % 2)), name.encode() == spelling
-
-
-KIND_NAMES = ("unset", "bytes", "float32", "int64", "malformed")
+        return (text.text_of(spelling), bool(code % 2)), text.is_text(spelling)
 
 
 class Records(Protocol):
@@ -63,7 +59,7 @@ class Table:
     """One row for each feature of each record.
 
     Attributes:
-        survey: The summary of the rows.
+        feature_counts: The summary of the rows.
         verdicts: One for each record. A foreign one is neither an Example nor a SequenceExample, and has no rows.
         columns: The number of each name, by it and whether it is a feature list's.
         record, column, kind: Whose feature a row is, which, and of what kind.
@@ -96,7 +92,7 @@ def tabulate(records: Records) -> Table:
 
 
 class FeatureCounter:
-    """Adds up a survey in arrays, since one of Python objects would cost more than a run's records do."""
+    """Adds up `FeatureCounts` in arrays, since Python objects would cost more than a run's records do."""
 
     def __init__(self) -> None:
         self._table, self._columns, self._spelled = NameTable(), 1, 0
@@ -130,7 +126,7 @@ class FeatureCounter:
         self._rows = np.append(self._rows[:rows], np.empty(rows + room, layouts.ROW))
 
     def has_news(self) -> bool:
-        """Whether the survey has changed, since this was last asked, in more than its counts."""
+        """Whether more than the numbers of records has changed since this was last asked."""
         usage, (sound, foreign, broken_lists) = self._usage[: self._columns], self._verdict_counts.tolist()
         used_by, filled = usage["records"], usage["filled"]
         facts = (

@@ -1,6 +1,6 @@
-"""Reading, writing and replacing files, wherever they are.
+"""Opens and writes files, wherever they are. `replacing` is how the package makes a file appear whole.
 
-MERGED: Who may read a local file. What is made from a file, or takes its place, is open to nobody else.
+What is made from a local file, or takes its place, is open to nobody who could not read that file.
 """
 
 import contextlib
@@ -16,12 +16,8 @@ import uuid
 from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO, NamedTuple
 
-import numpy as np
-
-from keras_dsops.storage import listings, transfers
-from keras_dsops.storage.directories import make_directories, move, remove
+from keras_dsops.storage.changes import make_directories, move, remove, upload
 from keras_dsops.storage.drivers import is_in_store
-from keras_dsops.storage.listings import FileStat
 from keras_dsops.storage.paths import is_in_bucket, is_local, join, parent
 
 
@@ -48,7 +44,7 @@ def _without_group(mode: int) -> int:
     return mode & ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3
 
 
-def create(path: str, flags: int, access: Access | None) -> int:
+def _create(path: str, flags: int, access: Access | None) -> int:
     """An opener for `io.FileIO`. The file is never more open than `access`, even for a moment."""
     if access is None:
         return os.open(path, flags, 0o666)
@@ -63,20 +59,8 @@ def create(path: str, flags: int, access: Access | None) -> int:
     return descriptor
 
 
-_WHOLE_OBJECT_AHEAD = 2**27
-
-
-def file_stat(path: str) -> FileStat:
-    if not is_in_store(path):
-        status = os.stat(path)
-        return FileStat(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    if (found := listings.entry_at(path).file_stat) is None:
-        raise FileNotFoundError(errno.ENOENT, "No such object", path)
-    return found
-
-
 @contextlib.contextmanager
-def naming_errors(path: str) -> Iterator[None]:
+def _naming_errors(path: str) -> Iterator[None]:
     """Adds the path to the system's errors. Those about a file that is already open have none."""
     try:
         yield
@@ -90,17 +74,17 @@ def naming_errors(path: str) -> Iterator[None]:
 class _NamedOutput(io.FileIO):
     """Lies under a buffer, so it sees each failure to write, and no error of the code that makes the data."""
 
-    def __init__(self, path: str, mode: str, known_as: str, access: Access | None) -> None:
+    def __init__(self, file: str | int, mode: str, known_as: str, **options: Any) -> None:
         self._known_as = known_as
-        with naming_errors(known_as):
-            super().__init__(path, mode, opener=functools.partial(create, access=access))
+        with _naming_errors(known_as):
+            super().__init__(file, mode, **options)
 
     def write(self, data: Any, /) -> int:
-        with naming_errors(self._known_as):
+        with _naming_errors(self._known_as):
             return super().write(data)
 
     def close(self) -> None:
-        with naming_errors(self._known_as):
+        with _naming_errors(self._known_as):
             super().close()
 
 
@@ -115,7 +99,9 @@ def open_file(
         return _uploading(path)
     if mode == "rb":
         return open(path, "rb", io.DEFAULT_BUFFER_SIZE)  # A given size saves asking whether it is a terminal.
-    return io.BufferedWriter(_NamedOutput(path, mode, known_as or path, access))
+    return io.BufferedWriter(
+        _NamedOutput(path, mode, known_as or path, opener=functools.partial(_create, access=access))
+    )
 
 
 @contextlib.contextmanager
@@ -124,48 +110,33 @@ def _uploading(path: str) -> Iterator[BinaryIO]:
     with tempfile.TemporaryDirectory(prefix="keras_dsops-") as directory:
         with open_file(staged := os.path.join(directory, "upload"), "wb") as file:
             yield file
-        transfers.upload(staged, path)
+        upload(staged, path)
+
+
+@contextlib.contextmanager
+def scratch_file(directory: str) -> Iterator[BinaryIO]:
+    """A file to write and read back. It goes when it is closed, even by a kill."""
+    with (
+        tempfile.TemporaryFile(buffering=0, dir=directory) as unnamed,
+        io.BufferedRandom(_NamedOutput(unnamed.fileno(), "r+b", directory, closefd=False)) as file,
+    ):
+        yield file
 
 
 def sync(file: BinaryIO, known_as: str) -> None:
     """Waits until a local file is on the disk. Some file systems report only now that they are full."""
     file.flush()
-    with naming_errors(known_as):
+    with _naming_errors(known_as):
         os.fsync(file.fileno())
 
 
-def read_file(path: str, offset: int = 0, size: int = -1) -> bytes:
-    if is_in_store(path):
-        length = file_stat(path).size
-        stop = length if size < 0 else min(offset + size, length)
-        with contextlib.closing(transfers.Download(path, offset, stop, _WHOLE_OBJECT_AHEAD)) as download:
-            return download.read(max(stop - offset, 0))
-    with open_file(path) as file:
-        file.seek(offset)
-        return file.read(size)
-
-
-def read_into(file: Any, offset: int, room: np.ndarray) -> int:
-    file.seek(offset)
-    return fill(file, room)
-
-
-def fill(file: Any, room: np.ndarray) -> int:
-    """Reads on into `room`, and returns how many bytes there were."""
-    if hasattr(file, "readinto"):
-        return file.readinto(room)
-    data = file.read(len(room))
-    room[: len(data)] = np.frombuffer(data, np.uint8)
-    return len(data)
-
-
-def temporary_name(path: str) -> str:
+def temporary_name(path: str, tag: str = "") -> str:
     """A hidden sibling, which no directory or glob of ours picks up."""
-    return join(parent(path), f".{uuid.uuid4().hex}.partial")
+    return join(parent(path), f".{tag}{uuid.uuid4().hex}.partial")
 
 
-def is_temporary(name: str) -> bool:
-    return bool(re.fullmatch(r"\.[0-9a-f]{32}\.partial", name))
+def is_temporary(name: str, tag: str = "") -> bool:
+    return bool(re.fullmatch(rf"\.{tag}[0-9a-f]{{32}}\.partial", name))
 
 
 def check_writable(directory: str) -> None:
@@ -190,14 +161,17 @@ def check_writable(directory: str) -> None:
 
 
 @contextlib.contextmanager
-def replacing(path: str, durable: bool = False, access: Access | None = None) -> Iterator[BinaryIO]:
-    """Opens a file that takes the place of `path` only once it is whole. By default it keeps that file's `access`."""
+def replacing(path: str, durable: bool = False, access: Access | None = None, tag: str = "") -> Iterator[BinaryIO]:
+    """Opens a file that takes the place of `path` only once it is whole. By default it keeps that file's `access`.
+
+    With a `tag`, a writer can tell what a kill left of its own files from what others are writing there.
+    """
     if is_in_bucket(path):
         with open_file(path, "wb") as file:
             yield file
         return
     make_directories(parent(path))
-    partial = temporary_name(path)
+    partial = temporary_name(path, tag)
     try:
         with open_file(partial, "wb", path, access or access_of([path])) as file:
             yield file

@@ -1,26 +1,34 @@
-"""What is in a store. One call of the user's asks about the same objects many times, so it remembers the answers.
+"""What is at a path, and in a directory.
 
-MERGED: What tells one state of a file from another.
+One call of the user's asks a store about the same objects many times, so `listing_once` remembers the answers.
 """
 
 import collections
 import contextlib
 import contextvars
 import dataclasses
+import errno
 import fnmatch
 import hashlib
+import os
 import posixpath
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from keras_dsops import threads
 from keras_dsops.storage import requests
 from keras_dsops.storage.drivers import REQUESTS_AT_ONCE, is_in_store
-from keras_dsops.storage.paths import check_depth, is_on_web, join, parent
+from keras_dsops.storage.paths import check_depth, is_local, is_on_web, join, name_of, names_below, parent
+
+# For fewer objects than this, a request for each is cheaper than listing a directory that may be huge.
+MANY_OBJECTS = 16
+# They lie at the top of a disk, and only the system may look into them.
+SYSTEM_DIRECTORIES = ("lost+found", "System Volume Information", "$RECYCLE.BIN")
 
 # What fsspec's drivers call an object's version, best first.
 _VERSION_KEYS = ("generation", "ETag", "etag", "blob_id", "Last-Modified", "mtime")
+_WILDCARD = re.compile(r"[*?[]")
 
 
 class FileStat(NamedTuple):
@@ -39,23 +47,8 @@ class FileStat(NamedTuple):
         return self.modified == newer.modified and self != newer
 
 
-def stat_of_object(path: str, details: Mapping[str, Any]) -> FileStat:
-    version = next((str(details[key]).strip('"') for key in _VERSION_KEYS if details.get(key)), "")
-    return FileStat(details["size"], _digest(path.partition("://")[2]), _digest(version))
-
-
-def _digest(text: str) -> int:
-    return int.from_bytes(hashlib.sha256(text.encode(errors="surrogateescape")).digest()[:7])
-
-
-# For fewer objects than this, a request for each is cheaper than listing a directory that may be huge.
-MANY_OBJECTS = 16
-
-_WILDCARD = re.compile(r"[*?[]")
-
-
 @dataclasses.dataclass(frozen=True)
-class Entry:
+class StoreEntry:
     """With neither, there is nothing at the path. A bucket can have an object and a directory of one name."""
 
     file_stat: FileStat | None = None
@@ -65,8 +58,8 @@ class Entry:
 
 @dataclasses.dataclass
 class _Known:
-    entries: dict[str, Entry] = dataclasses.field(default_factory=dict)
-    directories: dict[str, dict[str, Entry]] = dataclasses.field(default_factory=dict)
+    entries: dict[str, StoreEntry] = dataclasses.field(default_factory=dict)
+    directories: dict[str, dict[str, StoreEntry]] = dataclasses.field(default_factory=dict)
 
 
 _known: contextvars.ContextVar[_Known | None] = contextvars.ContextVar("known", default=None)
@@ -108,7 +101,7 @@ def look_up(paths: Iterable[str]) -> None:
     threads.in_parallel(try_asking, unknown, REQUESTS_AT_ONCE)
 
 
-def _recalled(path: str) -> Entry | None:
+def _recalled(path: str) -> StoreEntry | None:
     if not (known := _known.get()):
         return None
     path = path.rstrip("/")
@@ -117,23 +110,23 @@ def _recalled(path: str) -> Entry | None:
     if (directory := parent(path)) == path:
         return None
     if (listed := known.directories.get(directory)) is not None:
-        return listed.get(posixpath.basename(path), Entry())
+        return listed.get(posixpath.basename(path), StoreEntry())
     above = _recalled(directory)
-    return above if above == Entry() else None
+    return above if above == StoreEntry() else None
 
 
-def entry_at(path: str) -> Entry:
+def entry_at(path: str) -> StoreEntry:
     if entry := _recalled(path):
         return entry
     try:
         details = requests.run(path, lambda driver, url: driver._info(url))
     except FileNotFoundError:
-        entry = Entry()
+        entry = StoreEntry()
     else:
         is_directory = details["type"] == "directory" or details.get("mimetype") == "text/html"
         if not is_directory and details["size"] is None:
             raise OSError(f"The server does not tell the size of {path!r}. Download the file, or use another server.")
-        entry = Entry(is_directory=True) if is_directory else _object_entry(path, details)
+        entry = StoreEntry(is_directory=True) if is_directory else _object_entry(path, details)
         # Tools mark a directory with an empty object, and the driver then reports only that.
         if entry.file_stat and (not entry.file_stat.size or path.endswith("/")) and not is_on_web(path):
             with contextlib.suppress(PermissionError):
@@ -143,12 +136,18 @@ def entry_at(path: str) -> Entry:
     return entry
 
 
-def _object_entry(path: str, details: dict[str, Any]) -> Entry:
+def _object_entry(path: str, details: dict[str, Any]) -> StoreEntry:
     encoding = details.get("contentEncoding") or (details.get("content_settings") or {}).get("content_encoding")
-    return Entry(stat_of_object(path, details), is_gzip_encoded=encoding == "gzip")
+    version = next((str(details[key]).strip('"') for key in _VERSION_KEYS if details.get(key)), "")
+    found = FileStat(details["size"], _digest(path.partition("://")[2]), _digest(version))
+    return StoreEntry(found, is_gzip_encoded=encoding == "gzip")
 
 
-def entries_in(directory: str) -> dict[str, Entry]:
+def _digest(text: str) -> int:
+    return int.from_bytes(hashlib.sha256(text.encode(errors="surrogateescape")).digest()[:7])
+
+
+def entries_in(directory: str) -> dict[str, StoreEntry]:
     """By name; empty if there is no such directory. A web page gives only names. The driver joins a bucket's pages."""
     known, key = _known.get() or _Known(), directory.rstrip("/")
     if (listed := known.directories.get(key)) is not None:
@@ -162,7 +161,7 @@ def entries_in(directory: str) -> dict[str, Entry]:
     with contextlib.suppress(FileNotFoundError):
         for details in requests.run(directory, below, is_brief=is_on_web(directory)):
             name = posixpath.basename(details["name"].rstrip("/"))
-            entry = listed.get(name, Entry())
+            entry = listed.get(name, StoreEntry())
             if details["type"] == "directory":
                 listed[name] = dataclasses.replace(entry, is_directory=True)
             elif not is_on_web(directory):
@@ -174,25 +173,90 @@ def entries_in(directory: str) -> dict[str, Entry]:
     return listed
 
 
+def file_stat(path: str) -> FileStat:
+    if not is_in_store(path):
+        status = os.stat(path)
+        return FileStat(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    if (found := entry_at(path).file_stat) is None:
+        raise FileNotFoundError(errno.ENOENT, "No such object", path)
+    return found
+
+
+def exists(path: str) -> bool:
+    return entry_at(path) != StoreEntry() if is_in_store(path) else os.path.exists(path)
+
+
+def is_file(path: str) -> bool:
+    """Not a directory, a pipe or a device."""
+    if not is_in_store(path):
+        return os.path.isfile(path)
+    return entry_at(path).file_stat is not None and not is_directory(path)
+
+
+def is_directory(path: str) -> bool:
+    """Where an object has a directory's name, it is the directory if the object is empty or `path` ends in a slash."""
+    if not is_in_store(path):
+        return os.path.isdir(path)
+    try:
+        entry = entry_at(path)
+    except PermissionError:
+        if is_on_web(path):  # Servers that give out files often refuse to show their directories.
+            return False
+        raise
+    return entry.is_directory and (entry.file_stat is None or not entry.file_stat.size or path.endswith("/"))
+
+
+def names_in(directory: str) -> list[str]:
+    """Sorted; none if there is no such directory."""
+    return sorted(_children(directory))
+
+
+def _children(directory: str) -> dict[str, bool]:
+    """Whether each name in it is that of a directory."""
+    if is_in_store(directory):
+        entries = entries_in(directory) if not is_on_web(directory) or is_directory(directory) else {}
+        return {name: entry.is_directory for name, entry in entries.items()}
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(directory or ".") as files:
+        return {file.name: os.path.isdir(file) if file.is_symlink() else file.is_dir() for file in files}
+    return {}
+
+
+def walk(directory: str, may_enter: Callable[[str], bool], above: tuple[str, ...] = ()) -> Iterator[tuple[str, bool]]:
+    """Each path in a directory, sorted by name, and whether it is a directory. If it `may_enter` one, its paths follow.
+
+    Links are followed, but not in a circle: `above` has the real paths of the directories that led to this one.
+    """
+    check_depth(directory, len(above))
+    real = os.path.realpath(directory) if is_local(directory) else directory
+    for name, has_children in sorted(_children(directory).items()) if real not in above else ():
+        yield (path := join(directory, name)), has_children
+        if has_children and may_enter(path):
+            yield from walk(path, may_enter, (*above, real))
+
+
 def glob(pattern: str) -> list[str]:
-    """As for local files: `*` stays within a name, and `**` goes into directories."""
-    root = pattern
-    while _WILDCARD.search(root) and root != parent(root):
+    """The sorted matches by fsspec's rules: `*` stays within a name, and `**` goes into directories.
+
+    The part of the path that exists is literal, even if it holds brackets, and wildcards pass over hidden names.
+    fsspec's `glob` itself would also list the directories that cannot match, and pass over one that fails to list.
+    """
+    from fsspec.utils import glob_translate
+
+    root = parent(pattern)
+    while _WILDCARD.search(root) and root != parent(root) and not is_directory(root):
         root = parent(root)
-    parts = [part for part in pattern[len(root) :].split("/") if part]
-    return sorted(set(_matches(root, parts))) if parts else []
+    parts = [part if part == "**" else re.sub(r"\*+", "*", part) for part in names_below(root, pattern)]
+    parts += ["*"] * (parts[-1:] == ["**"])
+    # A path matches the whole pattern, and each directory on the way to it matches a start of the pattern.
+    starts = [re.compile(glob_translate("/".join(parts[: count + 1]))) for count in range(len(parts))]
+    hidden_parts = [part for part in parts if part.startswith(".") or part in SYSTEM_DIRECTORIES]
 
+    def matches(path: str, rules: list[re.Pattern[str]]) -> bool:
+        is_hidden = (name := name_of(path)).startswith(".") or name in SYSTEM_DIRECTORIES
+        if is_hidden and not any(fnmatch.fnmatchcase(name, part) for part in hidden_parts):
+            return False
+        relative = "/".join(names_below(root, path))
+        return any(rule.match(relative) for rule in rules)
 
-def _matches(directory: str, parts: list[str], depth: int = 0) -> Iterator[str]:
-    check_depth(directory, depth)
-    part, *rest = parts
-    if part == "**":
-        yield from _matches(directory, rest or ["*"], depth)
-    for name, entry in entries_in(directory).items():
-        is_hidden = name.startswith(".") and not part.startswith(".")
-        if is_hidden or not (name == part or fnmatch.fnmatchcase(name, part)):
-            continue
-        if part != "**" and not rest:
-            yield join(directory, name)
-        elif entry.is_directory:
-            yield from _matches(join(directory, name), parts if part == "**" else rest, depth + 1)
+    found = walk(root, lambda path: matches(path, starts[:-1]))
+    return sorted(path for path, _ in found if matches(path, starts[-1:]))

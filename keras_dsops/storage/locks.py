@@ -21,7 +21,7 @@ import uuid
 from collections.abc import Iterator
 
 from keras_dsops.messages import progress
-from keras_dsops.storage import directories, files, listings, transfers
+from keras_dsops.storage import changes, files, listings, streams
 from keras_dsops.storage.paths import join
 
 LEASE_SECONDS = 60.0
@@ -42,13 +42,13 @@ def locked(directory: str) -> Iterator[None]:
     _own_claims.add(name)
     try:
         claim.acquire()
-        with claim.renewed(), transfers.checking_each_change(claim.check):
+        with claim.renewed(), changes.checking_each_change(claim.check):
             yield
     finally:
         _own_claims.discard(name)
         with contextlib.suppress(OSError):  # What is left counts as dead.
-            directories.remove(claim.path)
-            directories.remove_if_empty(directory)
+            changes.remove(claim.path)
+            changes.remove_if_empty(directory)
 
 
 class _Claim:
@@ -81,14 +81,14 @@ class _Claim:
         rivals = self._living_rivals()
         self._stands = all(self._name < rival for rival in rivals)
         if not self._stands:
-            directories.remove(self.path)
+            changes.remove(self.path)
         return rivals
 
     def _write(self) -> None:
         began = time.time()
         for attempts_left in reversed(range(_ATTEMPTS)):
             try:
-                directories.make_directories(self._directory)
+                changes.make_directories(self._directory)
                 with files.open_file(self.path, "wb") as file:
                     file.write(secrets.token_hex(8).encode())
                 break
@@ -100,10 +100,10 @@ class _Claim:
     def _living_rivals(self) -> list[str]:
         """The claims of the dead are removed."""
         listings.forget()
-        rivals = [name for name in directories.names_in(self._directory) if _CLAIM.fullmatch(name)]
+        rivals = [name for name in listings.names_in(self._directory) if _CLAIM.fullmatch(name)]
         living = [name for name in rivals if name != self._name and self._is_alive(name)]
         for name in set(rivals) - {self._name, *living}:
-            directories.remove(join(self._directory, name))
+            changes.remove(join(self._directory, name))
         return living
 
     def _is_alive(self, name: str) -> bool:
@@ -111,7 +111,7 @@ class _Claim:
         if machine == _machine():
             return name in _own_claims if int(process) == os.getpid() else _is_running(int(process))
         try:
-            content = files.read_file(join(self._directory, name))
+            content = streams.read_file(join(self._directory, name))
         except FileNotFoundError:
             return True  # It was taken back, and may be made again. The next look will tell.
         if self._sightings.get(name, (None,))[0] != content:

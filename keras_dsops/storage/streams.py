@@ -1,14 +1,18 @@
-"""A file's bytes from front to back, plain or compressed."""
+"""Reads the bytes of a file or an object: all of them, chosen ranges, or front to back and uncompressed."""
 
-import contextlib
-from typing import Any, Protocol
+import abc
+import collections
+import math
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from keras_dsops.storage import listings
+from keras_dsops import threads
+from keras_dsops.storage import drivers, listings, requests
 from keras_dsops.storage.drivers import is_in_store
-from keras_dsops.storage.files import file_stat, fill, open_file, read_file, read_into
-from keras_dsops.storage.transfers import Download
+from keras_dsops.storage.files import open_file
 
 try:
     from isal import isal_zlib as inflating  # Twice as fast, but not built for every machine.
@@ -17,65 +21,80 @@ except ImportError:
 
 EDGE_BYTES = 4096
 
+_USUAL_REQUEST_BYTES = 2**21
+_WHOLE_OBJECT_AHEAD = 2**27
 _COMPRESSED_READ_BYTES = 2**16
 _MAX_DOCUMENT_BYTES = 2**28
 _DAMAGED: Any = inflating.error
 _GZIP_OR_ZLIB = inflating.MAX_WBITS | 32
 
 
-class Stream(Protocol):
-    def read(self, size: int, /) -> bytes: ...
+class ByteStream(abc.ABC):
+    @abc.abstractmethod
+    def readinto(self, room: np.ndarray) -> int:
+        """Returns how many bytes there were, which is fewer than `room` holds only at the end."""
+
+    @abc.abstractmethod
     def close(self) -> None: ...
 
-
-class InflateError(Exception):
-    """A compressed stream cannot be read further."""
-
-
-class Inflater:
-    """Reads any number of concatenated gzip or zlib streams, with bounded memory."""
-
-    def __init__(self, file: Stream) -> None:
-        self._file = file
-        self._decoder = inflating.decompressobj(_GZIP_OR_ZLIB)
-        self._input = b""
-        self.is_cut = False
-
     def read(self, size: int) -> bytes:
-        parts = []
-        while size > 0:
-            self._input = self._input or self._file.read(_COMPRESSED_READ_BYTES)
-            if self._decoder.eof:
-                if not self._input:
-                    break
-                self._decoder = inflating.decompressobj(_GZIP_OR_ZLIB)
-            try:
-                part = self._decoder.decompress(self._input, size)
-            except _DAMAGED as error:
-                raise InflateError(str(error)) from error
-            if not (part or self._input or self._decoder.eof):
-                self.is_cut = True
-                break
-            self._input = self._decoder.unused_data if self._decoder.eof else self._decoder.unconsumed_tail
-            parts.append(part)
-            size -= len(part)
-        return b"".join(parts)
+        room = np.empty(size, np.uint8)
+        return room[: self.readinto(room)].tobytes()
 
-    def close(self) -> None:
-        self._file.close()
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
 
-class _Reopened:
-    """Open only during each read, so that any number of files can be read side by side."""
+def open_stream(path: str, compression: str, ahead: int = 0, size: int | None = None) -> ByteStream:
+    """The uncompressed bytes of a file, front to back.
+
+    From a store, up to `ahead` bytes are fetched early, and a `size` that is known saves a request.
+    """
+    file: ByteStream
+    if is_in_store(path):
+        stop = listings.file_stat(path).size if size is None else size
+        file = _download(path, 0, stop, max(ahead, _COMPRESSED_READ_BYTES))
+    else:
+        file = _Reopened(path)
+    return Inflater(file) if compression else file
+
+
+def read_file(path: str, offset: int = 0, size: int = -1) -> bytes:
+    if is_in_store(path):
+        length = listings.file_stat(path).size
+        stop = length if size < 0 else min(offset + size, length)
+        with _download(path, offset, stop, _WHOLE_OBJECT_AHEAD) as download:
+            return download.read(max(stop - offset, 0))
+    with open_file(path) as file:
+        file.seek(offset)
+        return file.read(size)
+
+
+def read_document(path: str) -> bytes:
+    """All of a small file, such as a schema. If it was compressed on its way into a store, it is unpacked."""
+    if not (is_in_store(path) and listings.entry_at(path).is_gzip_encoded):
+        return read_file(path)
+    with open_stream(path, "GZIP") as stream:
+        try:
+            return stream.read(_MAX_DOCUMENT_BYTES)
+        except InflateError as error:
+            raise OSError(f"{path!r} is marked as gzip, but cannot be unpacked ({error}). Upload it again.") from None
+
+
+def read_into(file: Any, offset: int, room: np.ndarray) -> int:
+    file.seek(offset)
+    return file.readinto(room)
+
+
+class _Reopened(ByteStream):
+    """A local file that is open only during each read, so that any number of files can be read side by side."""
 
     def __init__(self, path: str) -> None:
         self._path = path
         self._offset = 0
-
-    def read(self, size: int) -> bytes:
-        data = read_file(self._path, self._offset, size)
-        self._offset += len(data)
-        return data
 
     def readinto(self, room: np.ndarray) -> int:
         with open_file(self._path) as file:
@@ -87,55 +106,145 @@ class _Reopened:
         """Nothing is open between reads."""
 
 
-class Edges:
+class InflateError(Exception):
+    """A compressed stream cannot be read further."""
+
+
+class Inflater(ByteStream):
+    """Reads any number of concatenated gzip or zlib streams, with bounded memory."""
+
+    def __init__(self, file: ByteStream) -> None:
+        self._file = file
+        self._decoder = inflating.decompressobj(_GZIP_OR_ZLIB)
+        self._input = b""
+        self.is_cut = False
+
+    def readinto(self, room: np.ndarray) -> int:
+        filled = 0
+        while filled < len(room):
+            self._input = self._input or self._file.read(_COMPRESSED_READ_BYTES)
+            if self._decoder.eof:
+                if not self._input:
+                    break
+                self._decoder = inflating.decompressobj(_GZIP_OR_ZLIB)
+            try:
+                part = self._decoder.decompress(self._input, len(room) - filled)
+            except _DAMAGED as error:
+                raise InflateError(str(error)) from error
+            if not (part or self._input or self._decoder.eof):
+                self.is_cut = True
+                break
+            self._input = self._decoder.unused_data if self._decoder.eof else self._decoder.unconsumed_tail
+            room[filled : filled + len(part)] = np.frombuffer(part, np.uint8)
+            filled += len(part)
+        return filled
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class Edges(ByteStream):
     """A stream that keeps its first and last bytes, so that they need no reads of their own."""
 
     def __init__(self) -> None:
         self.head, self.tail, self.size = b"", b"", 0
 
-    def of(self, file: Stream) -> "Edges":
+    def of(self, file: ByteStream) -> Self:
         self._file = file
-        self._unread = self.head = file.read(EDGE_BYTES)
-        self._note(self.head)
+        self._unread = self.head = self.tail = file.read(EDGE_BYTES)
+        self.size = len(self.head)
         return self
-
-    def _note(self, data: Any) -> None:
-        self.tail, self.size = (self.tail + bytes(data[-EDGE_BYTES:]))[-EDGE_BYTES:], self.size + len(data)
-
-    def read(self, size: int) -> bytes:
-        early, self._unread = self._unread[:size], self._unread[size:]
-        self._note(late := self._file.read(size - len(early)) if size > len(early) else b"")
-        return early + late
 
     def readinto(self, room: np.ndarray) -> int:
         early, self._unread = self._unread[: len(room)], self._unread[len(room) :]
         room[: len(early)], rest = np.frombuffer(early, np.uint8), room[len(early) :]
-        self._note(late := rest[: fill(self._file, rest) if len(rest) else 0])
+        late = rest[: self._file.readinto(rest) if len(rest) else 0]
+        self.tail, self.size = (self.tail + late[-EDGE_BYTES:].tobytes())[-EDGE_BYTES:], self.size + len(late)
         return len(early) + len(late)
 
     def close(self) -> None:
         self._file.close()
 
 
-def open_stream(path: str, compression: str, ahead: int = 0, size: int | None = None) -> Stream:
-    """The uncompressed bytes of a file, front to back.
-
-    From a store, up to `ahead` bytes are fetched early, and a `size` that is known saves a request.
-    """
-    file: Stream
-    if is_in_store(path):
-        file = Download(path, 0, file_stat(path).size if size is None else size, max(ahead, _COMPRESSED_READ_BYTES))
-    else:
-        file = _Reopened(path)
-    return Inflater(file) if compression else file
+class Range(NamedTuple):
+    path: str
+    offset: int
+    size: int
 
 
-def read_document(path: str) -> bytes:
-    """All of a small file, such as a schema. If it was compressed on its way into a store, it is unpacked."""
-    if not (is_in_store(path) and listings.entry_at(path).is_gzip_encoded):
-        return read_file(path)
-    with contextlib.closing(open_stream(path, "GZIP")) as stream:
+class _Fetched(ByteStream):
+    """Ranges of objects, end to end, with a request for each. Up to `ahead` bytes are fetched before they are read."""
+
+    def __init__(self, ranges: Iterator[Range], ahead: float) -> None:
+        self._ranges, self._next, self._allowance = ranges, next(ranges, None), ahead
+        self._waiting: collections.deque[tuple[int, Future[bytes]]] = collections.deque()
+        self._at_hand = memoryview(b"")
+        self._request()
+
+    def _request(self) -> None:
+        while (wanted := self._next) and wanted.size <= self._allowance:
+            self._waiting.append((wanted.size, _fetch(*wanted)))
+            self._next, self._allowance = next(self._ranges, None), self._allowance - wanted.size
+
+    def readinto(self, room: np.ndarray) -> int:
+        filled = 0
+        while (size := len(room) - filled) and (self._at_hand or self._waiting):
+            if not self._at_hand:
+                expected, future = self._waiting.popleft()
+                self._at_hand = memoryview(threads.wait_for(future))
+                if len(self._at_hand) < expected:  # The object has shrunk, so the stream ends here.
+                    self.close()
+            # Even an empty view would keep the whole answer in memory.
+            part, self._at_hand = self._at_hand[:size], self._at_hand[size:] or memoryview(b"")
+            room[filled : filled + len(part)] = np.frombuffer(part, np.uint8)
+            filled, self._allowance = filled + len(part), self._allowance + len(part)
+            self._request()
+        return filled
+
+    def close(self) -> None:
+        self._next = None
+        while self._waiting:
+            self._waiting.pop()[1].cancel()
+
+
+class Ranges(_Fetched):
+    """Ranges that are all under way at once, to be read in turn. Neighbours are joined, to make few requests."""
+
+    def __init__(self, wanted: Iterable[Range]) -> None:
+        joined: list[Range] = []
+        for each in wanted:
+            last = joined[-1] if joined else None
+            adjoins = last and (each.path, each.offset) == (last.path, last.offset + last.size)
+            if last and adjoins and last.size < _USUAL_REQUEST_BYTES:
+                joined[-1] = last._replace(size=last.size + each.size)
+            else:
+                joined.append(each)
+        super().__init__(iter(joined), math.inf)
+
+
+def _download(path: str, offset: int, stop: int, ahead: int) -> ByteStream:
+    # Two requests or more, so that one is under way while another is read.
+    step = max(min(ahead if stop - offset <= ahead else ahead // 2, _USUAL_REQUEST_BYTES), ahead // 8)
+    return _Fetched((Range(path, start, min(step, stop - start)) for start in range(offset, stop, step)), ahead)
+
+
+def _fetch(path: str, offset: int, size: int) -> Future[bytes]:
+    """Exactly these bytes, or fewer if the object has shrunk."""
+
+    async def request(driver: Any, url: str) -> bytes:
+        failure: Exception
         try:
-            return stream.read(_MAX_DOCUMENT_BYTES)
-        except InflateError as error:
-            raise OSError(f"{path!r} is marked as gzip, but cannot be unpacked ({error}). Upload it again.") from None
+            data = await drivers.read(driver, path, range(offset, offset + size))
+        except Exception as error:
+            # Each driver has its own error for a range past the end.
+            is_past_end = any(sign in str(error).lower() for sign in ("satisfiable", "invalidrange"))
+            if not (is_past_end or requests.status_of(error) == 416):
+                raise
+            data, failure = b"", error
+        else:
+            failure = requests.ShortAnswer(f"it gave {len(data):,} of {size:,} bytes")
+        if len(data) < size and (await driver._info(url))["size"] > offset + len(data):
+            raise failure
+        return data
+
+    return requests.start(path, request)

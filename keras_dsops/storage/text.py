@@ -1,9 +1,19 @@
-"""Reads JSON that may have come from anywhere."""
+"""Reads text and JSON that may have come from anywhere."""
 
 import json
 from typing import Any
 
 MAX_DEPTH = 100
+
+
+def text_of(data: bytes) -> str:
+    """The one way in which bytes become text: as UTF-8, with an escape such as `\\xff` for each byte that is not."""
+    return data.decode(errors="backslashreplace")
+
+
+def is_text(data: bytes) -> bool:
+    """Whether `text_of` needs no escape."""
+    return text_of(data).encode() == data
 
 
 def parse_json(data: bytes | str) -> Any:

@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def _about(directory: str | None, files: list[tuple[str | None, list[user_cache.Entry]]]) -> dict[str, Any]:
+def _about(directory: str | None, files: list[tuple[str | None, list[user_cache.DerivedFile]]]) -> dict[str, Any]:
     def size_of(kind: str) -> int:
         return sum(entry.size for _, entries in files for entry in entries if entry.kind == kind)
 

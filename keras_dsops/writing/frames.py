@@ -1,7 +1,4 @@
-"""Records in their stored form, many at a time, and a temporary file that holds those that memory cannot.
-
-MERGED: A uniform shuffle of more records than memory holds: deal them into random piles, and shuffle each pile.
-"""
+"""Records in their stored form, many at a time. A spool holds, and shuffles, more of them than memory can."""
 
 import contextlib
 import os
@@ -15,8 +12,11 @@ from keras_dsops import storage
 from keras_dsops.records import checksums
 
 BYTES_AT_A_TIME = 2**21
+MEMORY_BYTES = 2**25
 
 _ROWS_AT_A_TIME = 1024
+_SHUFFLED_ROWS_AT_A_TIME = 4096
+_PILES = 128
 
 
 class Frames(NamedTuple):
@@ -48,16 +48,14 @@ def _joined(frames: list[bytes]) -> Frames:
 
 
 class Spool:
-    def __init__(self, file: BinaryIO, directory: str) -> None:
-        self._file, self._directory = file, directory
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
         self.records = 0
 
     def add(self, frames: Frames) -> int:
         """Returns what `read` takes."""
         offset = self._file.seek(0, os.SEEK_END)
-        with storage.naming_errors(self._directory):
-            self._file.writelines([np.append(len(frames.ends), frames.ends).astype(np.int64).data, frames.data.data])
-            self._file.flush()
+        self._file.writelines([np.append(len(frames.ends), frames.ends).astype(np.int64).data, frames.data.data])
         self.records += len(frames.ends)
         return offset
 
@@ -72,18 +70,15 @@ class Spool:
 def spool_beside(target: str) -> Iterator[Spool]:
     """The target's disk must have room for such data, and the system's temporary directory may be in memory."""
     directory = storage.parent(target) if storage.is_local(target) else tempfile.gettempdir()
-    with tempfile.TemporaryFile(dir=directory) as file:
-        yield Spool(file, directory)
-
-
-MEMORY_BYTES = 2**25
-
-_PILES = 128
-_SHUFFLED_ROWS_AT_A_TIME = 4096
+    with storage.scratch_file(directory) as file:
+        yield Spool(file)
 
 
 def shuffled(records: Iterable[Frames], random: np.random.Generator, target: str) -> Iterator[Frames]:
-    """A pile that is still too large is dealt again, so each level serves `_PILES` times as much data."""
+    """A uniform shuffle: the records are dealt into random piles, and each pile is shuffled.
+
+    A pile that is still too large is dealt again, so each level serves `_PILES` times as much data.
+    """
     loads = _loads(records)
     if (load := next(loads, None)) is None:
         return

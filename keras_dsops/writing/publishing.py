@@ -9,7 +9,7 @@ Writers of one set of shards take turns, under a lock. The work is done in `<tar
 
 At every moment one set is whole in one directory: the new until the old has moved, and then the old.
 
-MERGED: Which existing files a write may replace: TFRecord shards of its name, and their schema. Never anything else.
+A write replaces only TFRecord shards of its own name, and their schema.
 """
 
 import contextlib
@@ -23,11 +23,19 @@ from keras_dsops import storage
 from keras_dsops.catalog.indexing import for_each_file, save_beside, scan_files
 from keras_dsops.catalog.inference import schema_path
 from keras_dsops.messages import listing, warn
-from keras_dsops.records import checksums, framing, index_store, journals, naming
+from keras_dsops.records import checksums, directories, framing, index_store, journals, naming
 from keras_dsops.records.index import FileIndex, edge_checksums
 from keras_dsops.records.journals import JOURNAL_NAME, UNFINISHED_SUFFIX, Journal
 from keras_dsops.records.shard_names import RECORD_SUFFIX, set_name
 from keras_dsops.schema.schema import Schema
+
+_NEW, _OLD, _NOTE = ".new", ".old", "keras_dsops_README.txt"
+_NOTE_TEXT = b"""keras_dsops.write_tfrecords is at work here, or was interrupted.
+
+If it was interrupted, the shards beside this directory may be incomplete, but nothing is lost. Do not delete this
+directory: it may hold the earlier shards, in .old. Call write_tfrecords with the same path again. It first puts the
+earlier shards back, unless the new ones were complete. Without overwrite=True, it then leaves them as they are.
+"""
 
 
 def shards_to_replace(target: str, overwrite: bool) -> list[str]:
@@ -40,8 +48,8 @@ def shards_to_replace(target: str, overwrite: bool) -> list[str]:
 def _existing_shards(target: str) -> list[str]:
     """A target with a suffix, such as `a.tfrecord`, claims only the shards with that suffix."""
     stem = RECORD_SUFFIX.sub("", name := storage.name_of(target))
-    shards = naming.numbered_shards(storage.parent(target), stem)
-    named = [storage.sibling(target, shard[0]) for shard in shards if shard[0].endswith(name[len(stem) :])]
+    shards = naming.numbered_shards(directories.paths_in(storage.parent(target)), stem)
+    named = [path for path in shards if path.endswith(name[len(stem) :])]
     candidates = [target, *filter(_is_named_as_records, named)]
     return list(itertools.compress(candidates, for_each_file(_holds_records, candidates)))
 
@@ -69,8 +77,8 @@ def needs_schema_file(schema_file: str, schema: Schema, old: Sequence[str]) -> b
             f"The schema belongs in {schema_file!r}, which already exists and is not a schema that this package can "
             "read. Move it away, or write to another name."
         ) from error
-    directory, replaced = storage.parent(schema_file), set(old)
-    for path in (storage.join(directory, name) for name in storage.names_in(directory)):
+    replaced = set(old)
+    for path in directories.paths_in(storage.parent(schema_file)):
         shares_it = path not in replaced and schema_path(path) == schema_file
         if shares_it and _is_named_as_records(path) and _holds_records(path):
             raise FileExistsError(f"{path!r} has other features but would share {schema_file!r}. Use another name.")
@@ -94,15 +102,6 @@ def _holds_records(path: str) -> bool:
         return False
     head = framing.first_header(path)
     return head is not None and (checksums.is_header(head) or not head)
-
-
-_NEW, _OLD, _NOTE = ".new", ".old", "keras_dsops_README.txt"
-_NOTE_TEXT = b"""keras_dsops.write_tfrecords is at work here, or was interrupted.
-
-If it was interrupted, the shards beside this directory may be incomplete, but nothing is lost. Do not delete this
-directory: it may hold the earlier shards, in .old. Call write_tfrecords with the same path again. It first puts the
-earlier shards back, unless the new ones were complete. Without overwrite=True, it then leaves them as they are.
-"""
 
 
 def publish(target: str, partials: Sequence[str], names: Sequence[str], schema: Schema, overwrite: bool) -> None:
@@ -207,8 +206,8 @@ class _Swap:
             _remove_index(shard, beside=False)
         for group in (schema_files, names):
             _move_all({self._in(_NEW, path): path for path in group})
-        stamped = zip(new.values(), names, for_each_file(storage.file_stat, names), strict=True)
-        save_beside([dataclasses.replace(index, path=name, file_stat=file_stat) for index, name, file_stat in stamped])
+        placed = zip(new.values(), names, for_each_file(storage.file_stat, names), strict=True)
+        save_beside([dataclasses.replace(index, path=name, file_stat=file_stat) for index, name, file_stat in placed])
         storage.remove(self._journal)
 
     def undo(self) -> bool:

@@ -1,4 +1,3 @@
-import json
 import os
 import shutil
 
@@ -11,7 +10,7 @@ from hypothesis import strategies as st
 from keras_dsops import Image, Skip, Split, Tuning, parsed_tfrecords
 from keras_dsops.loader import cache
 from keras_dsops.loader.cache import Name
-from keras_dsops.records import checksums
+from keras_dsops.records import array_files, checksums
 from keras_dsops.tfdata import cached
 from tests.support.datasets import ids, plain
 from tests.support.processes import finish, start_python
@@ -93,11 +92,11 @@ def test_a_directory_is_reused_until_stale_or_damaged(tmp_path, monkeypatch):
     assert read() == read(batch_size=1) == ([1, 2], 1, 1)
     write(tmp_path / "a", [{"id": 3}, {"id": 4}])
     assert read() == ([3, 4], 2, 1)
-    for count, harm in enumerate([lambda data: data[:-1], lambda data: data[:-1] + b"\x01"], 3):
-        [array] = (tmp_path / "c").rglob("*.npy")
+    for count, harm in enumerate([lambda data: data[:-1], lambda data: b"\x01" + data[1:]], 3):
+        [array] = (tmp_path / "c").iterdir()
         array.write_bytes(harm(array.read_bytes()))
         assert read() == ([3, 4], count, 1)
-    monkeypatch.setattr(cache, "VERSION", cache.VERSION + 1)
+    monkeypatch.setattr(array_files, "VERSION", array_files.VERSION + 1)
     assert read() == ([3, 4], 5, 1)
     assert read(tf.io.FixedLenFeature([1], tf.int64)) == ([[3], [4]], 6, 1)
 
@@ -114,46 +113,37 @@ def as_lists(arrays):
 
 
 @pytest.mark.parametrize("most_bytes_checked", [2**30, 0], ids=["small", "large"])
-def test_sweep_of_every_bit_of_the_headers_and_manifest(tmp_path, monkeypatch, most_bytes_checked):
+def test_sweep_of_every_bit_that_is_checked(tmp_path, monkeypatch, most_bytes_checked):
     monkeypatch.setattr(cache, "MOST_BYTES_CHECKED", most_bytes_checked)
     stored(tmp_path)
-    [directory], flips = tmp_path.iterdir(), 0
-    for path in directory.iterdir():
-        sound = path.read_bytes()
-        headers = [
-            start + n for start in range(len(sound)) if sound.startswith(b"\x93NUMPY", start) for n in range(128)
-        ]
-        with path.open("r+b", buffering=0) as file:
-            for position in headers or range(len(sound)):
-                for bit in range(8):
-                    os.pwrite(file.fileno(), bytes([sound[position] ^ 1 << bit]), position)
-                    assert cache._load(directory) is None, (path.name, position, bit)
-                    flips += 1
-                os.pwrite(file.fileno(), sound[position : position + 1], position)
-    assert flips > 8 * 128 * (len(ARRAYS) + 1) and as_lists(cache._load(directory)) == as_lists(ARRAYS)
+    [path] = tmp_path.iterdir()
+    sound = path.read_bytes()
+    values = [*range(48), *range(64, 64 + 56)]
+    with path.open("r+b", buffering=0) as file:
+        for position in [*(values if most_bytes_checked else ()), *range(values[-1] + 1, len(sound))]:
+            for bit in range(8):
+                os.pwrite(file.fileno(), bytes([sound[position] ^ 1 << bit]), position)
+                assert cache._load(str(path)) is None, (position, bit)
+            os.pwrite(file.fileno(), sound[position : position + 1], position)
+    assert as_lists(cache._load(str(path))) == as_lists(ARRAYS)
+    for cut in (sound[1:], sound[:-1], sound[:5], b""):
+        path.write_bytes(cut)
+        assert cache._load(str(path)) is None
 
 
 def test_a_header_of_the_other_byte_order_is_rebuilt(tmp_path):
     file = write(tmp_path / "a", [{"list": [n] * n} for n in range(1, 4)])
     parsed_tfrecords(file, cache=tmp_path / "c")
-    for path in (tmp_path / "c").rglob("*.npy"):
-        path.write_bytes(path.read_bytes().replace(b"<i8", b">i8"))
+    [path] = (tmp_path / "c").iterdir()
+    path.write_bytes(path.read_bytes().replace(b"<i8", b">i8"))
     cached, uncached = (parsed_tfrecords(file, shuffle=False, cache=place) for place in (tmp_path / "c", False))
     assert epochs(cached) == epochs(uncached)
 
 
-def test_arrays_are_packed_in_pieces(tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "_MOVE_BYTES", 50)
-    assert as_lists(stored(tmp_path)) == as_lists(ARRAYS)
-
-
-def test_a_cache_of_version_1_is_replaced(tmp_path):
-    directory = tmp_path / f"columns-{'a' * 16}-{'0' * 16}"
-    directory.mkdir()
-    np.save(directory / "int64.npy", other := ARRAYS["int64"] + 1)
-    manifest = {"version": 1, "arrays": {"int64": [other.shape, checksums.crc(other)]}}
-    (directory / "manifest.json").write_text(json.dumps(manifest))
-    assert as_lists(stored(tmp_path)) == as_lists(ARRAYS) and not (directory / "int64.npy").exists()
+def test_arrays_are_joined_from_their_parts(tmp_path):
+    parts = [(name, array[start : start + 2]) for start in range(0, 10, 2) for name, array in ARRAYS.items()]
+    on_disk = cache.on_disk(str(tmp_path), Name(*["a" * 16] * 4), lambda: parts)
+    assert as_lists(on_disk) == as_lists(cache.in_memory(parts)) == as_lists(ARRAYS)
 
 
 @pytest.mark.filterwarnings("ignore:Skipped")
@@ -172,21 +162,20 @@ def test_only_what_the_cache_wrote_is_removed(tmp_path):
     root = tmp_path / "cache"
     stored(root)
     [first] = root.iterdir()
-    copies = [root / name for name in (f"{first.name}.bak", f"my-{first.name}", f".{first.name}.kept")]
-    copies.append(tmp_path / "elsewhere")
-    abandoned = root / f".{first.name}.{'f' * 32}"
-    for copy in (*copies, abandoned):
-        for path in (*shutil.copytree(first, copy).iterdir(), copy):
-            os.utime(path, (1, 1))
-    (root / f"{first.name[:-1]}2").symlink_to(tmp_path / "elsewhere")
-    (root / f"{first.name[:-1]}3").write_text("a file")
-    (first / "mine.npy").write_text("mine")
-    theirs = [first / "mine.npy", root / f"{first.name[:-1]}3", *(path for copy in copies for path in copy.iterdir())]
+    names = (f"{first.name}.bak", f"my-{first.name}", f".{first.name}.kept", f".{'e' * 32}.partial")
+    theirs, abandoned = (
+        [*(root / name for name in names), tmp_path / "elsewhere"],
+        root / f".columns-{'f' * 32}.partial",
+    )
+    for copy in (*theirs, abandoned):
+        os.utime(shutil.copy(first, copy), (1, 1))
+    theirs += [root / f"{first.stem[:-1]}{digit}.cache" for digit in "23"]
+    theirs[-2].symlink_to(tmp_path / "elsewhere")
+    theirs[-1].mkdir()
 
-    (first / "manifest.json").write_text("damaged")
+    first.write_text("damaged")
     assert as_lists(stored(root)) == as_lists(stored(root, "1" * 16)) == as_lists(ARRAYS)
-    assert all(path.exists() for path in theirs)
-    assert os.listdir(first) == ["mine.npy"] and not abandoned.exists()
+    assert all(path.exists() for path in theirs) and not (first.exists() or abandoned.exists())
 
 
 def test_a_killed_build_leaves_nothing_that_is_trusted(tmp_path):
@@ -194,12 +183,11 @@ def test_a_killed_build_leaves_nothing_that_is_trusted(tmp_path):
     script = """
 import os, sys, keras_dsops
 from keras_dsops.loader import cache as store
-append = store._GrowingArray.append
-store._GrowingArray.append = lambda self, rows: os.kill(os.getpid(), 9) if self.shape[0] else append(self, rows)
+store.array_files.ArrayWriter.finish = lambda *_: os.kill(os.getpid(), 9)
 keras_dsops.parsed_tfrecords(sys.argv[1], cache=sys.argv[2])
 """
     finish(start_python("-c", script, files, tmp_path / "c"), status=-9)
-    assert list((tmp_path / "c").rglob("*.npy"))
+    assert list((tmp_path / "c").glob("*.partial"))
     assert sorted(ids(parsed_tfrecords(files, cache=tmp_path / "c", batch_size=1000))) == list(range(40_000))
 
 
@@ -207,12 +195,6 @@ def test_too_large_for_memory(tmp_path, monkeypatch):
     monkeypatch.setattr(cached, "_memory_limit", lambda: 100_000)
     with pytest.raises(ValueError, match=r"about 180\.0 kB.*Pass a directory"):
         parsed_tfrecords(write_shards(tmp_path, [9000]), cache=True)
-
-
-def test_arrays_are_ordinary_npy_files(tmp_path):
-    parsed_tfrecords(write_shards(tmp_path / "data", [5]), inputs="id", cache=tmp_path / "c")
-    [path] = (tmp_path / "c").rglob("*.npy")
-    assert np.load(path).view(np.int64).ravel().tolist() == [0, 1, 2, 3, 4]
 
 
 def test_folds_keep_their_caches_and_only_the_latest_filters_do(tmp_path):

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from keras_dsops import mix, parsed_tfrecords
+from keras_dsops import mix, parsed_tfrecords, storage
 from keras_dsops.records.naming import resolve
 from tests.support.datasets import ids, ids_in
 from tests.support.records import example, write, write_shards
@@ -117,3 +117,16 @@ def test_a_file_that_is_named_twice_is_read_once(tmp_path):
     (tmp_path / ".latest").symlink_to(tmp_path)
     with pytest.warns(UserWarning, match="more than once"):
         assert ids_in([tmp_path, tmp_path / ".latest"]) == [0, 1, 2]
+
+
+def test_a_glob_lists_only_the_directories_that_can_match(tmp_path, monkeypatch):
+    for name in ("a1/x/1", "a2/x/2", "a2/y/3", "b/x/4", ".a3/x/5", "a1/x/.6"):
+        write(tmp_path / name, [])
+    listed, scandir = [], os.scandir
+    monkeypatch.setattr(os, "scandir", lambda path: listed.append(os.path.relpath(path, tmp_path)) or scandir(path))
+    monkeypatch.chdir(tmp_path)
+    assert storage.glob("*a?/x/*") == ["a1/x/1", "a2/x/2"] and listed == [".", "a1", "a1/x", "a2", "a2/x"]
+    assert storage.glob("**/[34]") == ["a2/y/3", "b/x/4"] and storage.glob(".a**/x/*") == [".a3/x/5"]
+    for files in ("a2/y", "a2/y/*"):
+        listed.clear()
+        assert resolve(files) == [str(tmp_path / "a2/y/3")] and listed == ["a2/y"]

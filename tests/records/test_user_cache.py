@@ -32,7 +32,6 @@ def test_only_the_user_can_read_what_is_cached(tmp_path, cache_directory):
 
 def test_columns_go_when_their_data_does(tmp_path, cache_directory):
     with_columns(tmp_path / "gone"), with_columns(tmp_path / "changed", "a")
-    (cache_directory / "columns" / f"{'0' * 40}.column").write_text("of release 0.2.0")
     outdated = stored(cache_directory, "column")
     (theirs := cache_directory / "columns" / "mine.txt").write_text("mine")
     (tmp_path / "gone").unlink()

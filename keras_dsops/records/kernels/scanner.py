@@ -56,6 +56,16 @@ def find_frames(data: np.ndarray, last_start: int, starts: np.ndarray, lengths: 
     return count
 
 
+@kernel(BYTES_IN)
+def find_header(data: np.ndarray) -> int:
+    """The position of the first sound header of a record below 4 GiB, or -1."""
+    for at in range(len(data) - 11):
+        stored = half_word_at(data, at + 8)
+        if stored and not half_word_at(data, at + 4) and masked_crc(data, at, 8) == stored:
+            return at
+    return -1
+
+
 @kernel(BYTES_IN, types.int64, types.int64, BYTES_IN, types.boolean)
 def find_first_string(data: np.ndarray, at: int, limit: int, name: np.ndarray, is_list: bool) -> tuple[int, int]:
     """Where the first string of a feature begins and ends in one record; both are 0 if it has none."""
