@@ -5,6 +5,7 @@ An earlier index also shows that a file has lost its end. If it was cut between 
 
 import contextlib
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import filelock
 import numpy as np
@@ -32,6 +33,15 @@ def load(path: str, *, beside: bool) -> FileIndex | None:
         if beside and storage.is_in_store(path):  # A fault that passes must not decide the order of an epoch.
             raise
         return None
+
+
+class StoredIndexes(NamedTuple):
+    beside: FileIndex | None
+    cached: FileIndex | None
+
+
+def load_both(path: str) -> StoredIndexes:
+    return StoredIndexes(load(path, beside=True), load(path, beside=False))
 
 
 def save(index: FileIndex, *, beside: bool) -> None:
@@ -65,16 +75,18 @@ def claim(path: str, seconds: float) -> Iterator[bool]:
         yield is_free
 
 
-def find_cut(new: FileIndex) -> Damage | None:
-    for beside in (True, False):
-        old = load(new.path, beside=beside)
+def find_cut(new: FileIndex, stored: StoredIndexes | None = None) -> Damage | None:
+    """A caller that has loaded the file's earlier indexes passes them as `stored`."""
+    stored = stored or load_both(new.path)
+    for old in stored:
         if old and old.file_stat == new.file_stat and len(old.lengths) == len(new.lengths):
             return None
         if old and _is_start_of(old, new):
             count, lost = len(new.lengths), sum(fault.lost or 0 for fault in inner_damage(new))
+            arguments = "files, beside=True" if old is stored.beside else "files"
             cause = (
                 f"the file is cut short: it had {len(old.lengths):,} records when indexed, and now has {count:,}; "
-                f"restore it, or if that is intended, call `build_index(files{', beside=True' * beside})`"
+                f"restore it, or if that is intended, call `build_index({arguments})`"
             )
             return Damage(new.path, count + lost, int(new.marks["offset"][-1]), cause, len(old.lengths) - count)
     return None
@@ -85,9 +97,9 @@ def inner_damage(index: FileIndex) -> list[Damage]:
     return [fault for fault in index.damage if fault.offset < index.marks["offset"][-1]]
 
 
-def may_be_cut(path: str) -> bool:
+def may_be_cut(path: str, stored: StoredIndexes | None = None) -> bool:
     """A quick look, for a file that would otherwise not be indexed."""
-    for old in filter(None, (load(path, beside=beside) for beside in (True, False))):
+    for old in filter(None, stored or load_both(path)):
         if (file_stat := storage.file_stat(path)) == old.file_stat:
             return False
         if file_stat.size < old.file_stat.size and (
