@@ -9,21 +9,21 @@ __version__ = "0.2.0"
 # Each name is imported when it is first used, so a program that needs no TensorFlow does not wait for it.
 _SUBMODULES = ("callbacks", "layers", "ops", "service")
 _MODULE_OF = {
-    "Boxes": "schema.features.boxes",
+    "Boxes": "schema.pictures",
     "Bucket": "options",
-    "ClassLabel": "schema.features.class_label",
+    "ClassLabel": "schema.class_label",
     "Damage": "records.framing",
     "DataError": "messages",
-    "Image": "schema.features.image",
-    "Mask": "schema.features.mask",
+    "Image": "schema.pictures",
+    "Mask": "schema.pictures",
     "Pack": "options",
-    "Padded": "schema.features.padded",
+    "Padded": "schema.lists",
     "RecordDataset": "tfdata.record_dataset",
     "Schema": "schema.schema",
     "Service": "options",
     "Skip": "options",
     "Split": "options",
-    "Tensor": "schema.features.tensor",
+    "Tensor": "schema.tensor",
     "Tuning": "options",
     "build_index": "catalog.indexing",
     "distribute": "training.distribute",
@@ -46,13 +46,11 @@ if _typing.TYPE_CHECKING:
     from keras_dsops.messages import DataError
     from keras_dsops.options import Bucket, Pack, Service, Skip, Split, Tuning
     from keras_dsops.records.framing import Damage
-    from keras_dsops.schema.features.boxes import Boxes
-    from keras_dsops.schema.features.class_label import ClassLabel
-    from keras_dsops.schema.features.image import Image
-    from keras_dsops.schema.features.mask import Mask
-    from keras_dsops.schema.features.padded import Padded
-    from keras_dsops.schema.features.tensor import Tensor
+    from keras_dsops.schema.class_label import ClassLabel
+    from keras_dsops.schema.lists import Padded
+    from keras_dsops.schema.pictures import Boxes, Image, Mask
     from keras_dsops.schema.schema import Schema
+    from keras_dsops.schema.tensor import Tensor
     from keras_dsops.tfdata.factory import parsed_tfrecords
     from keras_dsops.tfdata.mixing import mix
     from keras_dsops.tfdata.record_dataset import RecordDataset

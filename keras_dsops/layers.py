@@ -1,15 +1,11 @@
-"""Keras layers."""
+"""Keras layers. TensorFlow is imported only when one is used, since loading a model imports this on any backend."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import keras
-import tensorflow as tf
 
-from keras_dsops.internals.fit import pass_inputs_unconverted
 from keras_dsops.schema.schema import Schema
-from keras_dsops.tfdata.decoding.parser import Parser
-from keras_dsops.tfdata.preprocessing import keras_tensor_arguments
 
 __all__ = ["ParseExample"]
 
@@ -28,6 +24,9 @@ class ParseExample(keras.layers.Layer):
     """
 
     def __init__(self, schema: Mapping[str, Any], **keywords: Any) -> None:
+        from keras_dsops.internals.fit import pass_inputs_unconverted
+        from keras_dsops.tfdata.decoding.parser import Parser
+
         super().__init__(autocast=False, **keywords)
         if not isinstance(schema, Mapping) or not schema:
             raise TypeError(f"`schema` must be a `Schema` or a dict of specs. Received: {schema!r}")
@@ -40,6 +39,8 @@ class ParseExample(keras.layers.Layer):
         return self._parser.schema
 
     def call(self, records: Any) -> dict[str, Any]:
+        import tensorflow as tf
+
         records = tf.reshape(tf.convert_to_tensor(records, tf.string), [-1])
         features = self._parser.function(records)
         for value in tf.nest.flatten(features):
@@ -48,6 +49,10 @@ class ParseExample(keras.layers.Layer):
         return features
 
     def compute_output_spec(self, records: keras.KerasTensor) -> dict[str, keras.KerasTensor]:
+        import tensorflow as tf
+
+        from keras_dsops.tfdata.preprocessing import keras_tensor_arguments
+
         outputs = self._parser.function.get_concrete_function().structured_outputs
         return tf.nest.map_structure(
             lambda spec: keras.KerasTensor((None, *spec.shape[1:]), **keras_tensor_arguments(spec)),

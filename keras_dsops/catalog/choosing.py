@@ -9,7 +9,7 @@ import numpy as np
 from keras_dsops import storage
 from keras_dsops.catalog import faults, record_functions
 from keras_dsops.catalog.classes import NotClassesError, class_numbers
-from keras_dsops.catalog.columns import Catalog, Column, Part
+from keras_dsops.catalog.columns import Catalog, Column, ShardPart
 from keras_dsops.catalog.record_functions import RecordFunction
 from keras_dsops.catalog.shards import Shard, describe_files, first_checksums
 from keras_dsops.messages import DataError, warn
@@ -18,7 +18,9 @@ from keras_dsops.plan.sampling import Sample
 from keras_dsops.plan.split import FoldSide, FractionSide, Side
 from keras_dsops.records import checksums
 from keras_dsops.records.columns import Values
-from keras_dsops.schema.features.class_label import ClassLabelFeature
+from keras_dsops.schema.class_label import numbers_of
+from keras_dsops.schema.dtypes import is_floating
+from keras_dsops.schema.feature import Feature
 from keras_dsops.schema.requirements import Requirement
 
 _LOPSIDED = 2
@@ -85,7 +87,7 @@ class Chooser:
     @property
     def has_new_sides(self) -> bool:
         """Whether the split has other sides than it had in release 0.2.0."""
-        return bool(self._split) and (self._groups is None or self._groups.feature.dtype.is_floating)
+        return bool(self._split) and (self._groups is None or is_floating(self._groups.feature.dtype))
 
     def side(self, shards: Sequence[Shard], subset: str | None, as_first_released: bool) -> Sequence[Shard]:
         if not (subset and (split := self._split)):
@@ -142,7 +144,7 @@ class Chooser:
                 return shards, result
 
 
-def whole_column(catalog: Catalog, name: str, shards: Sequence[Shard], label: ClassLabelFeature | None) -> np.ndarray:
+def whole_column(catalog: Catalog, name: str, shards: Sequence[Shard], label: Feature | None) -> np.ndarray:
     """Text is an array of `str` objects, which pandas and scikit-learn take. With a `label`, it gives class numbers."""
     column = catalog.column(name)
     faults.refuse_misfits(shards, [column.requirement])
@@ -151,8 +153,8 @@ def whole_column(catalog: Catalog, name: str, shards: Sequence[Shard], label: Cl
         values = part.values(column.key)
         missing += int(np.sum(values.counts == 0))
         if label:
-            numbers = Values(values.counts, label.numbers_of(values))
-            array = numbers.lists() if label.stored.list_length else numbers.rows([], None)
+            numbers = Values(values.counts, numbers_of(label, values))
+            array = numbers.lists() if label.inner.list_length else numbers.rows([], None)
         else:
             array = column.feature.as_array(values)
         arrays.append(array.astype(object) if array.dtype.kind == "T" else array)
@@ -164,7 +166,7 @@ def whole_column(catalog: Catalog, name: str, shards: Sequence[Shard], label: Cl
     return np.concatenate(arrays)
 
 
-def _with_chosen(shard: Shard, answers: Iterable[tuple[Part, np.ndarray]]) -> Shard:
+def _with_chosen(shard: Shard, answers: Iterable[tuple[ShardPart, np.ndarray]]) -> Shard:
     is_chosen = np.zeros(shard.feature_counts.records + shard.feature_counts.foreign, bool)
     for part, answer in answers:
         is_chosen[part.stored.start : part.stored.stop][part.is_kept] = answer
@@ -188,7 +190,7 @@ def _not_one_group(name: str) -> ValueError:
     return ValueError(f"`Split(by=)` needs a feature with one value a record, but {name!r} is a list. Name another.")
 
 
-def _group_keys(part: Part, column: Column, as_first_released: bool) -> np.ndarray:
+def _group_keys(part: ShardPart, column: Column, as_first_released: bool) -> np.ndarray:
     groups = part.array(column).reshape(-1)
     if len(groups) != part.size or isinstance(groups[0], np.ndarray):
         raise _not_one_group(column.key.name)

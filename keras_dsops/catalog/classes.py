@@ -10,12 +10,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
+from google.protobuf import message_factory
 from google.protobuf.message import DecodeError
 from rich.filesize import decimal
 
 from keras_dsops import storage
-from keras_dsops.catalog.columns import Catalog, Column, Part, length_key
+from keras_dsops.catalog.columns import Catalog, Column, ShardPart, length_key
 from keras_dsops.catalog.faults import FaultLog, without_faults
 from keras_dsops.catalog.indexing import AUTO_INDEX_BYTES
 from keras_dsops.catalog.lists import Lengths
@@ -25,9 +25,13 @@ from keras_dsops.plan.epoch import EpochPlan
 from keras_dsops.plan.sampling import MAX_STRATA
 from keras_dsops.plan.window import Epoch, windows_for
 from keras_dsops.records import framing
-from keras_dsops.schema.features.boxes import BoxesFeature
-from keras_dsops.schema.features.class_label import MAX_CLASSES, ClassLabelFeature
-from keras_dsops.schema.schema import Schema, features_of, required_by, requiring
+from keras_dsops.records.columns import Values
+from keras_dsops.schema.class_label import MAX_CLASSES, ClassLabel, distinct_in, known_values, numbers_of
+from keras_dsops.schema.feature import Feature
+from keras_dsops.schema.pictures import BOX_RULES, Boxes
+from keras_dsops.schema.plain import feature_of, list_of
+from keras_dsops.schema.schema import Schema, features_of, required_by, requiring, specs_of
+from keras_dsops.schema.serialized import Messages, described
 
 _FILES_PROBED = 4
 _RECORDS_PROBED = 256
@@ -35,6 +39,12 @@ _PROBE_BYTES = 2**16
 _SHORTEST_SORTED_RUN = 4
 _STEPS_TRIED = 7
 _FAR_FEWER = 0.65
+# As much of `tf.train.Example` as it takes to tell whether two records have the same value of a feature.
+_EXAMPLE: Messages = {
+    "Example": {"features": (1, "Features", False)},
+    "Features": {"entries": (1, "Entry", True)},
+    "Entry": {"name": (1, "bytes", False), "value": (2, "bytes", False)},
+}
 
 
 class NotClassesError(ValueError):
@@ -95,12 +105,13 @@ def _look_sorted(shards: Sequence[Shard], label: str) -> bool:
 
 def _first_labels(path: str, label: str) -> list[bytes]:
     """By protobuf, since a warm start does not wait for the kernels."""
-    labels = []
+    labels, example = [], message_factory.GetMessages([described(_EXAMPLE)])["Example"]
     with contextlib.closing(framing.scan(path, _PROBE_BYTES)) as items:
         payloads = (payload for run in items if isinstance(run, framing.Run) for payload in run.payloads())
         for payload in itertools.islice(payloads, _RECORDS_PROBED):
             with contextlib.suppress(DecodeError):
-                labels.append(tf.train.Example.FromString(payload).features.feature[label].SerializeToString())
+                entries = example.FromString(payload).features.entries
+                labels.append(next((entry.value for entry in entries if entry.name == label.encode()), b""))
     return labels
 
 
@@ -131,20 +142,20 @@ def with_class_names(catalog: Catalog, schema: Schema, shards: Sequence[Shard]) 
         if label.spec.names is None
     }
     return (
-        requiring(Schema({**schema, **named}, feature_lists=schema.feature_lists), required_by(schema))
+        requiring(Schema({**specs_of(schema), **named}, feature_lists=schema.feature_lists), required_by(schema))
         if named
         else schema
     )
 
 
-def _class_labels(schema: Schema) -> list[ClassLabelFeature]:
-    return [feature for feature in features_of(schema) if isinstance(feature, ClassLabelFeature)]
+def _class_labels(schema: Schema) -> list[Feature]:
+    return [feature for feature in features_of(schema) if isinstance(feature.spec, ClassLabel)]
 
 
-def _names_in(catalog: Catalog, label: ClassLabelFeature, shards: Sequence[Shard]) -> list[Any]:
+def _names_in(catalog: Catalog, label: Feature, shards: Sequence[Shard]) -> list[Any]:
     key, names = catalog.values_key(label), set[Any]()
     for part in (part for shard in shards for part in catalog.parts(shard, [key])):
-        names.update(label.distinct_in(part.values(key))[0])
+        names.update(distinct_in(label, part.values(key))[0])
         if len(names) > MAX_CLASSES:
             raise DataError(f"Feature {label.name!r} has over {MAX_CLASSES:,} values, which is the limit for classes.")
     if not names:
@@ -160,35 +171,47 @@ def _names_in(catalog: Catalog, label: ClassLabelFeature, shards: Sequence[Shard
 def without_wrong_labels(catalog: Catalog, log: FaultLog, schema: Schema, shards: Sequence[Shard]) -> Sequence[Shard]:
     for label in _class_labels(schema):
         shards = _without_unknown_classes(catalog, log, label, shards)
-    for boxes in (feature for feature in features_of(schema) if isinstance(feature, BoxesFeature)):
-        shards = _without_wrong_boxes(catalog, log, boxes, shards)
+    features = {feature.name: feature for feature in features_of(schema)}
+    for boxes in (feature for feature in features.values() if isinstance(feature.spec, Boxes)):
+        shards = _without_wrong_boxes(catalog, log, boxes, features.get(boxes.spec.labels), shards)
     return shards
 
 
 def _without_wrong_boxes(
-    catalog: Catalog, log: FaultLog, boxes: BoxesFeature, shards: Sequence[Shard]
+    catalog: Catalog, log: FaultLog, boxes: Feature, labels: Feature | None, shards: Sequence[Shard]
 ) -> Sequence[Shard]:
-    lengths, sides = Lengths(catalog, log), list(map(catalog.values_key, boxes.sides))
-    catalog.prepare([*sides, *map(length_key, boxes.lists)])  # In one reading of the files.
-    first, *others = boxes.lists
+    coordinates = [feature_of(key, list_of("float32")) for key in boxes.stored_keys]
+    lengths, sides = Lengths(catalog, log), list(map(catalog.values_key, coordinates))
+    first, *others = lists = [*coordinates, *filter(None, [labels])]
+    catalog.prepare([*sides, *map(length_key, lists)])  # In one reading of the files.
     for other in others:
         shards = lengths.without_disagreement(first, other, "each box needs one of both", shards)
     if limit := boxes.spec.max_boxes:
         shards = lengths.without_longer(first, limit, f"but `max_boxes` is {limit:,}; raise that", shards)
-    return without_faults(catalog, log, sides, lambda part: boxes.faults_in(list(map(part.values, sides))), shards)
+    return without_faults(catalog, log, sides, lambda part: _wrong_boxes(boxes, [*map(part.values, sides)]), shards)
+
+
+def _wrong_boxes(boxes: Feature, sides: Sequence[Values]) -> list[tuple[int, str]]:
+    """The records that decoding would refuse, each with the cause. All `sides` have the same counts."""
+    corners, causes = np.stack([side.items for side in sides], 1), dict[int, str]()
+    records = np.repeat(np.arange(len(sides[0].counts)), sides[0].counts)
+    for problem, holds in BOX_RULES.items():
+        for record in np.unique(records[~holds(corners).all(1)]).tolist():
+            causes.setdefault(record, f"a box of {boxes.name!r} {problem}")
+    return sorted(causes.items())
 
 
 def _without_unknown_classes(
-    catalog: Catalog, log: FaultLog, label: ClassLabelFeature, shards: Sequence[Shard]
+    catalog: Catalog, log: FaultLog, label: Feature, shards: Sequence[Shard]
 ) -> Sequence[Shard]:
     key, names = catalog.values_key(label), label.spec.names
-    is_numbered = label.spec.has_words and not isinstance(label.known_values[0], bytes)
+    is_numbered = label.spec.has_words and not isinstance(known_values(label)[0], bytes)
     known = f"a number below {len(names):,}" if is_numbered else f"one of {listing(names, 6)}"
 
-    def faults(part: Part) -> Iterable[tuple[int, str]]:
+    def faults(part: ShardPart) -> Iterable[tuple[int, str]]:
         values = part.values(key)
-        unknown = np.flatnonzero(label.numbers_of(values) < 0)
-        distinct, positions = label.distinct_in(values) if len(unknown) else ([], unknown)
+        unknown = np.flatnonzero(numbers_of(label, values) < 0)
+        distinct, positions = distinct_in(label, values) if len(unknown) else ([], unknown)
         rows, firsts = np.unique(np.searchsorted(np.cumsum(values.counts), unknown, "right"), return_index=True)
         for row, position in zip(rows.tolist(), positions[unknown[firsts]].tolist(), strict=True):
             value = distinct[position]

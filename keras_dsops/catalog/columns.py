@@ -16,10 +16,10 @@ from keras_dsops.records import column_files, user_cache
 from keras_dsops.records.columns import Values
 from keras_dsops.records.extraction import ColumnKey, Judge, extract
 from keras_dsops.records.kernels.layouts import INT64, UNSET
-from keras_dsops.schema.features.base import Feature
+from keras_dsops.schema.dtypes import is_floating
+from keras_dsops.schema.feature import Feature, Origin, origin_of
 from keras_dsops.schema.inference import SchemaInference
-from keras_dsops.schema.origins import Origin, origin_of
-from keras_dsops.schema.requirements import DTYPES, KINDS, Requirement
+from keras_dsops.schema.requirements import Requirement
 from keras_dsops.schema.schema import features_of
 
 _PART_BYTES = 2**23  # Of records. Another size needs a new version of the column files.
@@ -44,7 +44,7 @@ class Column:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Part:
+class ShardPart:
     """Some records of one shard that belong to the dataset.
 
     Attributes:
@@ -72,7 +72,7 @@ class Part:
         record = self.shard.numbers_in_file(self.stored.start + np.flatnonzero(self.is_kept)[[row]])[0]
         return f"{self.shard.path!r}, record {record}"
 
-    def halves(self) -> list["Part"]:
+    def halves(self) -> list["ShardPart"]:
         is_early = np.cumsum(self.is_kept) <= self.size // 2
         return [dataclasses.replace(self, is_kept=self.is_kept & side) for side in (is_early, ~is_early)]
 
@@ -98,11 +98,9 @@ class Catalog:
             if feature.stored_keys != [name]:
                 raise DataError(f"Feature {name!r} is put together from {listing(feature.stored_keys)}. Look those up.")
             stored_kind, _ = self.inference.feature_counts.main_usage(name)
-            any_list = Requirement(name, DTYPES[INT64 if stored_kind == UNSET else stored_kind], feature.is_list)
+            any_list = Requirement(name, INT64 if stored_kind == UNSET else stored_kind, feature.is_list)
             requirement = dataclasses.replace([*feature.requirements(), any_list][0], optional=True)
-            self._columns[name] = Column(
-                feature, ColumnKey(name, feature.is_list, KINDS[requirement.dtype]), requirement
-            )
+            self._columns[name] = Column(feature, ColumnKey(name, feature.is_list, requirement.kind), requirement)
         return self._columns[name]
 
     def _feature(self, name: str) -> Feature:
@@ -110,7 +108,7 @@ class Catalog:
 
     @staticmethod
     def values_key(feature: Feature) -> ColumnKey:
-        return ColumnKey(feature.name, feature.is_list, KINDS[feature.requirements()[0].dtype])
+        return ColumnKey(feature.name, feature.is_list, feature.requirements()[0].kind)
 
     def _length_column(self, name: str) -> Column:
         # Chosen together, so that the source is read as a list even if its own spec is sparse or ragged.
@@ -134,13 +132,13 @@ class Catalog:
         if self.inference.feature_counts.main_usage(name)[1].most != 1 or self.inference.feature_counts.is_list(name):
             return False
         feature = self.column(name).feature
-        return feature.dtype.is_floating and feature.describe()[0] == "[]"
+        return is_floating(feature.dtype) and not feature.shape
 
     def is_in_all(self, name: str, shards: Sequence[Shard]) -> bool:
         key = self.counts_key(name)
         return all(part.values(key).counts.all() for shard in shards for part in self.parts(shard, [key]))
 
-    def parts(self, shard: Shard, keys: Collection[ColumnKey]) -> Iterator[Part]:
+    def parts(self, shard: Shard, keys: Collection[ColumnKey]) -> Iterator[ShardPart]:
         """Those that have records. A key that is not among `keys` costs a reading of the files of its own."""
         self.prepare(keys)
         index, mapped = shard.indexed, functools.cache(functools.partial(self._mapped, shard))
@@ -157,7 +155,7 @@ class Catalog:
             if (part := _part(shard, stored, functools.partial(read, stored))).size:
                 yield part
 
-    def trial_part(self) -> Part:
+    def trial_part(self) -> ShardPart:
         """One for finding out what a function looks up, so that all of that can be read in one go."""
         shard = next(shard for shard in self._shards.values() if shard.feature_counts.records)
         index = shard.indexed
@@ -173,7 +171,7 @@ class Catalog:
             return extract(key, first_frames(), index.lengths[stored.start : stored.stop], shard.feature_counts)
 
         stored = block_ranges(index, _PART_BYTES)[0]
-        return Part(shard, stored, np.ones(len(stored), bool), read)
+        return ShardPart(shard, stored, np.ones(len(stored), bool), read)
 
     def prepare(self, keys: Collection[ColumnKey]) -> None:
         """Reads each file once for all of the columns that it has not stored yet."""
@@ -262,9 +260,9 @@ def length_key(feature: Feature) -> ColumnKey:
     return ColumnKey(rule.key, feature.is_list, None, rule.measure)
 
 
-def _part(shard: Shard, stored: range, read: Callable[[ColumnKey], Values]) -> Part:
+def _part(shard: Shard, stored: range, read: Callable[[ColumnKey], Values]) -> ShardPart:
     is_kept = shard.keeps(stored.start, len(stored))
-    return Part(shard, stored, np.ones(len(stored), bool) if is_kept is None else is_kept, read)
+    return ShardPart(shard, stored, np.ones(len(stored), bool) if is_kept is None else is_kept, read)
 
 
 def _is_text(parts: column_files.Parts | None) -> bool | None:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from keras_dsops.catalog.columns import Catalog, Part
+from keras_dsops.catalog.columns import Catalog, ShardPart
 from keras_dsops.catalog.shards import Shard
 from keras_dsops.messages import DataError, warn
 from keras_dsops.options import Skip
@@ -128,7 +128,7 @@ def exclude_misfits(shards: Sequence[Shard], requirements: Sequence[Requirement]
 
 
 # From a part to its rows that are at fault, each once and with the cause.
-Faults = Callable[[Part], Iterable[tuple[int, str]]]
+Faults = Callable[[ShardPart], Iterable[tuple[int, str]]]
 
 
 def without_faults(

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from keras_dsops import storage
 from keras_dsops.catalog import faults, indexing, shards
@@ -20,10 +19,10 @@ from keras_dsops.records.feature_counts import FeatureCounts, Usage
 from keras_dsops.records.framing import Run
 from keras_dsops.records.kernels.layouts import BYTES
 from keras_dsops.records.shard_names import set_name
-from keras_dsops.schema.features.class_label import ClassLabel
-from keras_dsops.schema.features.tensor import Tensor
+from keras_dsops.schema.class_label import ClassLabel
 from keras_dsops.schema.inference import SchemaInference
-from keras_dsops.schema.schema import Schema, record_requirements
+from keras_dsops.schema.schema import Schema, record_requirements, specs_of
+from keras_dsops.schema.tensor import Tensor
 
 _LOOK_BYTES = 2**15
 
@@ -66,7 +65,7 @@ def stored_schema(files: Sequence[str]) -> Schema:
     paths = list(dict.fromkeys(map(schema_path, files)))
     storage.look_up(paths)
     for schema in for_each_file(_schema_at, paths):
-        for name, feature in schema.items():
+        for name, feature in specs_of(schema).items():
             if feature not in versions.setdefault(name, []):
                 versions[name].append(feature)
     for name, features in versions.items():
@@ -100,7 +99,7 @@ def _all_classes(name: str, labels: list[ClassLabel]) -> list[ClassLabel]:
     """One spec for sets that know different classes, unless they differ in how they store them too."""
     longest = max(labels, key=lambda label: len(label.names))
     other = next((label for label in labels if label.names != longest.names[: len(label.names)]), None)
-    if other and any(label.has_words and label.stored_as.dtype != tf.string for label in labels):
+    if other and any(label.has_words and label.stored_as.dtype != "string" for label in labels):
         raise DataError(
             f"Feature {name!r} holds class numbers, which stand for {listing(longest.names, 4)} in some files and for "
             f"{listing(other.names, 4)} in others. Read those files apart, or write them with the same `ClassLabel`."

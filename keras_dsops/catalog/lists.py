@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from keras_dsops.catalog.columns import Catalog, Part, length_key
+from keras_dsops.catalog.columns import Catalog, ShardPart, length_key
 from keras_dsops.catalog.faults import FaultLog, Faults, without_faults
 from keras_dsops.catalog.shards import Shard, describe_files
 from keras_dsops.messages import DataError, listing, warn
@@ -18,9 +18,8 @@ from keras_dsops.plan.bucketing import Bucketing, best_widths
 from keras_dsops.plan.epoch import EpochPlan
 from keras_dsops.plan.packing import Packing
 from keras_dsops.plan.window import Arranger
-from keras_dsops.schema.features.base import Feature
-from keras_dsops.schema.features.derived import DerivedFeature
-from keras_dsops.schema.features.padded import Padded
+from keras_dsops.schema.feature import Feature
+from keras_dsops.schema.lists import Padded
 from keras_dsops.schema.schema import Schema, features_of
 
 
@@ -51,7 +50,7 @@ class Lengths:
         if self._is_plainly_within(feature, limit):
             return shards
 
-        def faults(part: Part) -> Iterable[tuple[int, str]]:
+        def faults(part: ShardPart) -> Iterable[tuple[int, str]]:
             lengths = _lengths(feature, part)
             for row in np.flatnonzero(lengths > limit).tolist():
                 yield row, f"feature {feature.name!r} has length {lengths[row]:,}, {advice}"
@@ -61,7 +60,7 @@ class Lengths:
     def without_disagreement(
         self, one: Feature, other: Feature, advice: str, shards: Sequence[Shard]
     ) -> Sequence[Shard]:
-        def faults(part: Part) -> Iterable[tuple[int, str]]:
+        def faults(part: ShardPart) -> Iterable[tuple[int, str]]:
             own, theirs = _lengths(one, part), _lengths(other, part)
             for row in np.flatnonzero(own != theirs).tolist():
                 found = f"feature {one.name!r} has length {own[row]:,} and {other.name!r} {theirs[row]:,}"
@@ -76,7 +75,7 @@ class Lengths:
             return False
         return self._catalog.inference.feature_counts.main_usage(key.name)[1].most <= limit * rule.unit
 
-    def _parts(self, features: Sequence[Feature], shards: Sequence[Shard]) -> Iterable[Part]:
+    def _parts(self, features: Sequence[Feature], shards: Sequence[Shard]) -> Iterable[ShardPart]:
         keys = [length_key(feature) for feature in features]
         return (part for shard in shards for part in self._catalog.parts(shard, keys))
 
@@ -84,19 +83,19 @@ class Lengths:
         return without_faults(self._catalog, self._log, list(map(length_key, features)), faults, shards)
 
 
-def _lengths(feature: Feature, part: Part) -> np.ndarray:
+def _lengths(feature: Feature, part: ShardPart) -> np.ndarray:
     return feature.lengths_in(part.values(length_key(feature)))
 
 
 _GROUPS_A_WINDOW = 8
 
 
-class Lists:
+class ListPlanner:
     """The lists of one schema, in indexed files. `window_bytes` is what the memory budget allows."""
 
     def __init__(self, lengths: Lengths, schema: Schema, batching: Bucket | Pack | None, window_bytes: int) -> None:
         self._lengths, self._batching, self._window_bytes = lengths, batching, window_bytes
-        stored = {each.name: each for each in features_of(schema) if not isinstance(each, DerivedFeature)}
+        stored = {each.name: each for each in features_of(schema) if not each.is_derived}
         self._named = [stored[name] for name in names_of_lists(batching)]
         others = [each for name, each in stored.items() if name not in names_of_lists(batching)]
         self._other_lists = [each for each in others if each.list_length]
@@ -192,7 +191,7 @@ def _how_to_truncate(feature: Feature, length: int) -> str:
 
 
 def _refuse_unpackable(features: Sequence[Feature]) -> None:
-    if names := [each.name for each in features if not (each.is_dense and each.describe()[0] == "[]")]:
+    if names := [each.name for each in features if each.shape or not each.is_dense]:
         raise ValueError(
             f"`Pack` has no place for {listing(names)}: a row holds lists of one length, and beside them features with "
             "one value a record. Leave the others out with `inputs`, give a list the spec `Padded()`, or use `Bucket`."

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_dsops.catalog.columns import Catalog, Column, Part
+from keras_dsops.catalog.columns import Catalog, Column, ShardPart
 from keras_dsops.catalog.shards import Shard
 from keras_dsops.messages import DataError, listing, warn
 from keras_dsops.plan.sampling import MAX_RATE
@@ -95,7 +95,7 @@ _EXAMPLES = {
 class Features(Mapping[str, np.ndarray]):
     """What `where` and `sample` are given: for each feature, an array with an entry for each of some records."""
 
-    def __init__(self, record_function: "RecordFunction", part: Part) -> None:
+    def __init__(self, record_function: "RecordFunction", part: ShardPart) -> None:
         self._record_function, self._part = record_function, part
 
     def __getitem__(self, name: str) -> np.ndarray:
@@ -146,14 +146,14 @@ class RecordFunction:
     def requirements(self) -> list[Requirement]:
         return [column.requirement for column in self.columns.values()]
 
-    def look_up(self, name: str, part: Part) -> np.ndarray:
+    def look_up(self, name: str, part: ShardPart) -> np.ndarray:
         column = self.columns[name] = self.catalog.column(name)
         values = part.values(column.key)
         if column.fills_unasked and not values.counts.all():
             self.gaps.add(name)
         return column.feature.as_array(values)
 
-    def test_for(self, name: str, part: Part) -> np.ndarray:
+    def test_for(self, name: str, part: ShardPart) -> np.ndarray:
         key = self.catalog.counts_key(name)
         self.tested.add(name)
         has_values = part.values(key).counts > 0
@@ -161,13 +161,13 @@ class RecordFunction:
             has_values &= ~np.isnan(self.look_up(name, part))
         return has_values
 
-    def try_out(self, part: Part) -> None:
+    def try_out(self, part: ShardPart) -> None:
         """Notes what the function looks up. The part may hold records that it is not meant for, and will never see."""
         with warnings.catch_warnings(), contextlib.suppress(Exception):
             warnings.simplefilter("ignore")
             self.function(Features(self, part))
 
-    def answers(self, shard: Shard) -> Iterator[tuple[Part, np.ndarray]]:
+    def answers(self, shard: Shard) -> Iterator[tuple[ShardPart, np.ndarray]]:
         for part in self.catalog.parts(shard, self.keys):
             answer = self._answer(part)
             if not self._is_checked and part.size > 1:
@@ -181,7 +181,7 @@ class RecordFunction:
                 f"with `f.has({names[0]!r})`, or give it a default in `features`."
             )
 
-    def _answer(self, part: Part) -> np.ndarray:
+    def _answer(self, part: ShardPart) -> np.ndarray:
         try:
             answer = np.asarray(self.function(Features(self, part)))
         except Exception as error:
@@ -205,7 +205,7 @@ class RecordFunction:
         answer = np.broadcast_to(answer.reshape(-1), part.size)
         return answer if is_where else _checked_rates(answer.astype(np.float64), part)
 
-    def _refuse_dependence(self, answer: np.ndarray, part: Part) -> None:
+    def _refuse_dependence(self, answer: np.ndarray, part: ShardPart) -> None:
         """Otherwise the result would change with the sharding, or from run to run."""
         self._is_checked = True
         if not np.allclose(answer, np.concatenate([self._answer(half) for half in part.halves()]), atol=0):
@@ -216,7 +216,7 @@ class RecordFunction:
             )
 
 
-def _checked_rates(rates: np.ndarray, part: Part) -> np.ndarray:
+def _checked_rates(rates: np.ndarray, part: ShardPart) -> np.ndarray:
     if len(wrong := np.flatnonzero(~((rates >= 0) & (rates <= MAX_RATE)))):
         raise ValueError(
             f"`sample` gave the rate {rates[wrong[0]]} for {part.place_of(wrong[0])}. A rate is how often a record "

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from keras_dsops.catalog.columns import Catalog, Part
+from keras_dsops.catalog.columns import Catalog, ShardPart
 from keras_dsops.catalog.faults import FaultLog, without_faults
 from keras_dsops.catalog.shards import Shard, digest
 from keras_dsops.messages import progress
@@ -14,9 +14,9 @@ from keras_dsops.records.checksums import HEADER_BYTES
 from keras_dsops.records.columns import Values
 from keras_dsops.records.extraction import ColumnKey, Judge, extract, refuse_oversized
 from keras_dsops.records.framing import Damage, Run
-from keras_dsops.schema.features.base import Feature
+from keras_dsops.schema.feature import Feature
 
-_RULES = 2  # Verdicts are stored, so this goes up whenever a value may get another.
+_RULES = 3  # Verdicts are stored, so this goes up whenever a value may get another.
 
 
 def judges_of(features: Iterable[Feature]) -> dict[ColumnKey, Judge]:
@@ -35,7 +35,7 @@ def without_undecodable(
     judges = judges_of(features)
     catalog.judges.update(judges)
 
-    def faults(part: Part) -> Iterable[tuple[int, str]]:
+    def faults(part: ShardPart) -> Iterable[tuple[int, str]]:
         return _first_causes(map(part.values, judges))
 
     return without_faults(catalog, log, judges, faults, shards) if judges else shards

@@ -13,9 +13,9 @@ from keras_dsops.records import index_store, naming
 from keras_dsops.records.extraction import ColumnKey, Judge
 from keras_dsops.records.framing import Damage
 from keras_dsops.records.kernels.layouts import BYTES
-from keras_dsops.schema.features.headers import image_format
-from keras_dsops.schema.features.image import Image
+from keras_dsops.schema.headers import image_format
 from keras_dsops.schema.inference import SchemaInference
+from keras_dsops.schema.pictures import Image
 from keras_dsops.schema.requirements import requirements_of_any_reader
 from keras_dsops.schema.schema import features_of
 

@@ -1,26 +1,25 @@
-"""Chooses a spec for each feature from a survey, and fills in what a user's spec leaves open."""
+"""Chooses a spec for each feature from what the records hold, and fills in what a user's spec leaves open."""
 
 import dataclasses
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-import tensorflow as tf
-
 from keras_dsops.messages import DataError, close_matches, listing, suggest, warn
-from keras_dsops.records.feature_counts import FeatureCounts
-from keras_dsops.records.kernels.layouts import UNSET
-from keras_dsops.schema.features.base import Feature
-from keras_dsops.schema.features.boxes import Boxes
-from keras_dsops.schema.features.class_label import ClassLabel
-from keras_dsops.schema.features.derived import SUFFIXES, Derived
-from keras_dsops.schema.features.kinds import feature_of
-from keras_dsops.schema.features.tensor import LIST_ENCODING_OF, LIST_ENCODINGS, Tensor
-from keras_dsops.schema.origins import Origin, origin_of, with_origin
+from keras_dsops.records.feature_counts import FeatureCounts, list_title
+from keras_dsops.records.kernels.layouts import BYTES, UNSET
+from keras_dsops.records.wire import Key
+from keras_dsops.schema.class_label import ClassLabel
+from keras_dsops.schema.dtypes import STRING
+from keras_dsops.schema.feature import Feature, Origin, is_plain_zero, origin_of, with_origin
+from keras_dsops.schema.lists import SUFFIXES, Derived, shape_text
+from keras_dsops.schema.pictures import Boxes
+from keras_dsops.schema.plain import FixedLenFeature, feature_of, list_of, normalise
 from keras_dsops.schema.requirements import DTYPES
-from keras_dsops.schema.schema import Schema, normalise, requiring
-from keras_dsops.schema.targets import is_plain_zero, is_required
+from keras_dsops.schema.schema import Schema, requiring, specs_of
+from keras_dsops.schema.targets import is_required
+from keras_dsops.schema.tensor import LIST_ENCODING_OF, Tensor
 
-_FILL = {tf.int64: 0, tf.float32: 0.0, tf.string: b""}
+_FILL = {"int64": 0, "float32": 0.0, "string": b""}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +27,7 @@ class SchemaInference:
     """What is known of the data.
 
     Attributes:
-        survey: Of all records if `is_exact`, else of a sample.
+        feature_counts: Of all records if `is_exact`, else of a sample.
         stored: The schema that was written with the data, if any.
         is_described: Whether `stored` is complete and to be believed, as TFDS's metadata is.
         first_strings: From a key, and whether it is a feature list's, to its first value in each record and where
@@ -44,6 +43,9 @@ class SchemaInference:
     first_strings: Callable[[str, bool], Iterator[tuple[bytes, str]]]
     where: str
     has_one_record_a_batch: bool = False
+
+    def stored_spec(self, name: str) -> Any:
+        return specs_of(self.stored).get(name)
 
     def stored_bytes(self, name: str) -> Iterator[tuple[bytes, str]]:
         return self.first_strings(name, self.feature_counts.is_list(name))
@@ -71,8 +73,8 @@ class SchemaInference:
         if not (clashes := set(self.feature_counts.clashes)):
             return self
         unmeant = set[tuple[str, bool]]()
-        for name, spec in given.items():
-            if isinstance(given, Schema) or _is_of_fixed_size(spec):
+        for name, spec in specs_of(given).items():
+            if isinstance(given, Schema) or _is_of_fixed_size(normalise(name, spec)):
                 is_list = name in getattr(given, "feature_lists", ())
                 unmeant |= {(key, not is_list) for key in feature_of(name, spec).stored_keys if key in clashes}
         if twice := sorted(name for name, is_list in unmeant if is_list and (name, False) in unmeant):
@@ -90,8 +92,8 @@ class SchemaInference:
         return with_origin(feature, Origin.INFERRED) if is_ours else feature
 
     def _spec_for(self, name: str, is_target: bool) -> Any:
-        if (stored := self._stored_spec(name, is_target)) is not None:
-            return self.complete(name, stored)
+        if (stored := self._usable_stored_spec(name, is_target)) is not None:
+            return stored.completed(name, self)
         if not self.feature_counts.has(name):
             raise self._unknown(name)
         kind, usage = self.feature_counts.main_usage(name)
@@ -104,20 +106,16 @@ class SchemaInference:
         is_fixed, is_everywhere = usage.fewest == usage.most, not self.feature_counts.missing(name)
         if self.feature_counts.is_list(name):
             if is_fixed or not usage.filled:
-                return tf.io.FixedLenSequenceFeature(shape, dtype, allow_missing=True)
+                return list_of(dtype, shape)
             return Tensor(dtype, (None, None), LIST_ENCODING_OF[dtype])
         if is_fixed and (is_target or (is_everywhere and (shape or self.is_exact))):
-            return tf.io.FixedLenFeature(shape, dtype)
+            return FixedLenFeature(shape, dtype)
         if is_fixed and not shape:
-            return tf.io.FixedLenFeature([], dtype, _FILL[dtype])
-        return tf.io.FixedLenSequenceFeature([], dtype, allow_missing=True)
+            return FixedLenFeature([], dtype, _FILL[dtype])
+        return list_of(dtype)
 
-    def complete(self, name: str, spec: Any) -> Any:
-        """Tells what the spec leaves open, such as an `Image`'s size, from the data."""
-        return feature_of(name, spec).completed(self)
-
-    def _stored_spec(self, name: str, is_target: bool) -> Any:
-        stored = self.stored.get(name)
+    def _usable_stored_spec(self, name: str, is_target: bool) -> Any:
+        stored = self.stored_spec(name)
         if stored is None or self.is_described:
             return stored
         if not self._fits(name, stored):
@@ -126,13 +124,11 @@ class SchemaInference:
         has_gaps = self.feature_counts.has(name) and self.feature_counts.missing(name) > 0
         if not isinstance(stored, Tensor):
             is_grid = (
-                not is_target
-                and len(getattr(stored, "shape", ())) > 0
-                and not isinstance(stored, tf.io.FixedLenFeature)
+                not is_target and len(getattr(stored, "shape", ())) > 0 and not isinstance(stored, FixedLenFeature)
             )
             return None if has_gaps and not is_grid else stored
         _, usage = self.feature_counts.main_usage(name)
-        if is_target and has_gaps and stored.encoding in LIST_ENCODINGS and usage.fewest == usage.most:
+        if is_target and has_gaps and stored.is_flat_list and usage.fewest == usage.most:
             stored = dataclasses.replace(
                 stored, shape=[size or usage.most // stored.step_size for size in stored.shape]
             )
@@ -143,7 +139,7 @@ class SchemaInference:
         kind, usage = self.feature_counts.main_usage(name)
         requirement = feature_of(name, feature, name in self.stored.feature_lists).requirements()[-1]
         fits_count = not (requirement.size and usage.filled) or usage.fewest <= requirement.size <= usage.most
-        return kind == UNSET or (DTYPES[kind] == requirement.dtype and fits_count)
+        return kind == UNSET or (kind == requirement.kind and fits_count)
 
     def _unknown(self, name: str) -> DataError:
         scope = "record" if self.is_exact else "sampled record"
@@ -154,19 +150,19 @@ class SchemaInference:
 
     def complete_list(self, name: str, spec: Any) -> Any:
         """The completed spec, or with `None` the inferred one, as a list of any length."""
-        found = self.infer(name) if spec is None else self.complete(name, spec)
+        found = self.infer(name) if spec is None else normalise(name, spec).completed(name, self)
         feature = feature_of(name, found, self.feature_counts.is_list(name))
         if spec is None and feature.list_length is None and not self.feature_counts.missing(name):
             self._warn_of_single_values(name)
-        if (as_list := feature.list_spec()) is None:
+        if (as_list := feature.as_list()) is None:
             raise DataError(
-                f"Feature {name!r} is needed as a list, but is read as {feature.describe()[0]}. Give it a spec whose "
+                f"Feature {name!r} is needed as a list, but is read as {shape_text(feature)}. Give it a spec whose "
                 "first size varies, such as `Padded()` or `Tensor(dtype, (None,))`."
             )
         return found if as_list is found else with_origin(normalise(name, as_list), origin_of(found))
 
     def _warn_of_single_values(self, name: str) -> None:
-        is_bytes = DTYPES.get(self.feature_counts.main_usage(name)[0]) == tf.string
+        is_bytes = self.feature_counts.main_usage(name)[0] == BYTES
         fix = (
             "If it is text, store its tokens as a list. If it holds a tensor's bytes, say which, as in "
             "`Padded(of=Tensor('int16', (None,)))`."
@@ -178,7 +174,7 @@ class SchemaInference:
     def derived(self, name: str, given: Mapping[str, Any]) -> Derived | None:
         """Its spec, if it is a name such as `"tokens:mask"`. A stored feature of that name wins."""
         if name in given:
-            return given[name] if isinstance(given[name], Derived) else None
+            return spec if isinstance(spec := specs_of(given)[name], Derived) else None
         return None if self.feature_counts.has(name) or name in self.stored else Derived.named(name)
 
     def choose(
@@ -192,14 +188,14 @@ class SchemaInference:
         derived = {name: self.derived(name, given) for name in names}
         sources = {spec.source for spec in derived.values() if spec}
         stored = list(dict.fromkeys(spec.source if spec else name for name, spec in derived.items()))
-        box_labels = {spec.labels for spec in given.values() if isinstance(spec, Boxes)}
+        box_labels = {spec.labels for spec in specs_of(given).values() if isinstance(spec, Boxes)}
         for name in stored:  # It grows by the features that those in it need.
             features[name] = spec = self._chosen(name, given, name in targets)
-            stored += [source for source in feature_of(name, spec).sources if source not in stored]
+            stored += [source for source in spec.sources if source not in stored]
             if name in box_labels:
                 features[name] = self._box_labels(name, spec)
             if name in lists or (name in sources and feature_of(name, spec).list_length is None):
-                features[name] = with_origin(self.complete_list(name, given.get(name)), origin_of(spec))
+                features[name] = with_origin(self.complete_list(name, specs_of(given).get(name)), origin_of(spec))
             is_known_list = any(name in getattr(known, "feature_lists", ()) for known in (given, self.stored))
             last_key = feature_of(name, spec).stored_keys[-1]
             if self.feature_counts.is_list(last_key) or (
@@ -217,16 +213,16 @@ class SchemaInference:
     def _box_labels(self, name: str, spec: Any) -> Any:
         """A list, even if each of these records has one box."""
         feature = feature_of(name, spec)
-        if feature.dtype == tf.string:
-            feature = feature_of(name, ClassLabel(of=feature.list_spec()))
-        return feature.list_spec() or spec
+        if feature.dtype == STRING:
+            feature = feature_of(name, ClassLabel(of=feature.as_list()))
+        return feature.as_list() or spec
 
     def _chosen(self, name: str, given: Mapping[str, Any], is_target: bool) -> Any:
         if name not in given:
             return self.infer(name, is_target)
-        spec = normalise(name, given[name])
+        spec = normalise(name, specs_of(given)[name])
         self._check_present(feature_of(name, spec), given, is_target)
-        return with_origin(self.complete(name, spec), origin_of(spec))
+        return with_origin(spec.completed(name, self), origin_of(spec))
 
     def _check_present(self, feature: Feature, given: Mapping[str, Any], is_target: bool) -> None:
         required = feature.must_be_stored or (is_target and origin_of(feature.spec) is Origin.INFERRED)
@@ -243,5 +239,34 @@ class SchemaInference:
 
 
 def _is_of_fixed_size(spec: Any) -> bool:
-    is_flat_tensor = isinstance(spec, Tensor) and spec.encoding in LIST_ENCODINGS and not spec.varies
-    return is_flat_tensor or isinstance(spec, tf.io.FixedLenFeature)
+    return isinstance(spec, FixedLenFeature) or (isinstance(spec, Tensor) and spec.is_flat_list and not spec.varies)
+
+
+class Assumptions:
+    """What a schema that was inferred from a sample takes for granted. Streamed records may show it to be wrong.
+
+    Args:
+        always_present: Features that no sampled record lacked, and that a record would get a made-up zero for.
+        known: The keys that are read, or that had values in the sample.
+        inferred: The names whose specs came from the sample. `None` if the user asked for all features.
+    """
+
+    def __init__(self, always_present: set[str], known: set[Key], inferred: set[str] | None) -> None:
+        self._always_present, self._known, self._inferred = always_present, known, inferred
+
+    def check(self, feature_counts: FeatureCounts, path: str) -> None:
+        new = sorted(feature_counts.keys_with_values - self._known)
+        if unread := [key for key in new if self._inferred is None or key[0] in self._inferred]:
+            names = [list_title(name) if is_list else name for name, is_list in unread]
+            raise DataError(
+                f"{path!r} has values of {listing(names)}, which would not be read, since the features were inferred "
+                "from a sample that has none. Pass `index=True` to infer them from all records, or pass `features`."
+            )
+        # Only a context feature gets a zero.
+        feature_counts = feature_counts.without({(name, True) for name in feature_counts.clashes})
+        if missing := {name for name in self._always_present.copy() if feature_counts.missing(name)}:
+            self._always_present -= missing
+            warn(
+                f"{listing(sorted(missing))} missing from some records of {path!r} "
+                f"({max(map(feature_counts.missing, missing)):,} so far), and filled with 0, 0.0 or b''."
+            )

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-import tensorflow as tf
 from google.protobuf import message, text_format
 
 from keras_dsops.messages import listing
-from keras_dsops.schema.features.tensor import LIST_ENCODING_OF, Tensor
-from keras_dsops.schema.origins import Origin, with_origin
+from keras_dsops.schema.feature import Origin, with_origin
+from keras_dsops.schema.plain import FixedLenFeature, list_of
+from keras_dsops.schema.tensor import LIST_ENCODING_OF, Tensor
 
-_DTYPES = {"INT": tf.int64, "FLOAT": tf.float32, "BYTES": tf.string}
+_DTYPES = {"INT": "int64", "FLOAT": "float32", "BYTES": "string"}
 _FEATURE_LISTS = "##SEQUENCE##"
 _UNUSED_STAGES = ("DEPRECATED", "PLANNED", "ALPHA", "DEBUG_ONLY", "DISABLED", "VALIDATION_DERIVED")
 
@@ -65,8 +65,8 @@ def _is_used(feature: Any) -> bool:
     return not (feature.deprecated or stage in _UNUSED_STAGES or feature.HasField("validation_derived_source"))
 
 
-def _dtype(feature: Any) -> tf.DType | None:
-    return _DTYPES.get(_schema_pb2().FeatureType.Name(feature.type))
+def _dtype(feature: Any) -> str:
+    return _DTYPES.get(_schema_pb2().FeatureType.Name(feature.type), "")
 
 
 def _spec(feature: Any) -> Any:
@@ -77,12 +77,12 @@ def _spec(feature: Any) -> Any:
     is_everywhere = feature.presence.min_fraction >= 1 and (feature.HasField("shape") or count.min > 0)
     shape = [] if shape == [1] else shape
     if shape is not None and all(size > 0 for size in shape) and (is_everywhere or not shape):
-        return tf.io.FixedLenFeature(shape, dtype, None if is_everywhere else b"" if dtype == tf.string else 0)
-    return tf.io.FixedLenSequenceFeature([], dtype, allow_missing=True)
+        return FixedLenFeature(shape, dtype, None if is_everywhere else b"" if dtype == "string" else 0)
+    return list_of(dtype)
 
 
 def _list_spec(feature: Any) -> Any:
     dtype, counts = _dtype(feature), feature.value_counts.value_count
     if len(counts) == 2 and 0 < counts[1].min == counts[1].max:
-        return tf.io.FixedLenSequenceFeature([counts[1].max] if counts[1].max > 1 else [], dtype, allow_missing=True)
+        return list_of(dtype, [counts[1].max] if counts[1].max > 1 else [])
     return Tensor(dtype, (None, None), LIST_ENCODING_OF[dtype])

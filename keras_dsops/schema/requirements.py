@@ -5,25 +5,24 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from keras_dsops.records import wire
 from keras_dsops.records.feature_counts import FeatureCounts
 from keras_dsops.records.kernels.layouts import BROKEN_LISTS, BYTES, FLOAT, FOREIGN, INT64, MALFORMED, UNSET
 
-KINDS = {tf.string: BYTES, tf.float32: FLOAT, tf.int64: INT64}
-DTYPES = {kind: dtype for dtype, kind in KINDS.items()}
+KINDS = {"string": BYTES, "float32": FLOAT, "int64": INT64}
+DTYPES: dict[int | None, str] = {kind: dtype for dtype, kind in KINDS.items()}
 
 
 @dataclasses.dataclass(frozen=True)
 class Requirement:
-    """One key must hold `dtype`: exactly `size` values (each step, in a feature list), or any `multiple`.
+    """One key must hold `kind`: exactly `size` values (each step, in a feature list), or any `multiple`.
 
     A record may lack it if it is `optional`. It is then parsed as the `size` values of `default`, if there is one.
     """
 
     key: str
-    dtype: tf.DType | None  # `None` takes any kind that is not malformed.
+    kind: int | None  # `None` takes any kind that is not malformed.
     is_list: bool
     size: int | None = None
     multiple: int = 1
@@ -39,10 +38,10 @@ class Requirement:
 
     def rejects(self, kind: Any, fewest: Any, most: Any, divisor: Any) -> Any:
         """Works on one summary, or on arrays with a row for each record."""
-        if self.dtype is None:
+        if self.kind is None:
             return kind == MALFORMED
         wrong_count = (fewest != self.size) | (most != self.size) if self.size else divisor % self.multiple != 0
-        return ((kind != UNSET) & (kind != KINDS[self.dtype])) | ((most > 0) & wrong_count)
+        return ((kind != UNSET) & (kind != self.kind)) | ((most > 0) & wrong_count)
 
     def is_met_by(self, feature_counts: FeatureCounts) -> bool:
         kinds = feature_counts.features.get((self.key, self.is_list), {})
@@ -52,15 +51,15 @@ class Requirement:
 
     def __str__(self) -> str:
         count = str(self.size) if self.size else f"a multiple of {self.multiple}" if self.multiple > 1 else "a list of"
-        return _values(count, KINDS[self.dtype], self.is_list and bool(self.size))
+        return _values(count, self.kind or UNSET, self.is_list and bool(self.size))
 
 
 def filled_key(key: str) -> str:
-    """Where a need with a default is found among the parsed values. Another spec may read the same key as it is."""
+    """Where a key with a default is found among the parsed values. Another spec may read the same key as it is."""
     return f"{key}\0filled"
 
 
-def dense_requirement(name: str, dtype: tf.DType, size: int, varies: bool, is_list: bool) -> Requirement:
+def dense_requirement(name: str, dtype: str, size: int, varies: bool, is_list: bool) -> Requirement:
     """For `size` values, or if the feature `varies`, for any number of steps of that size."""
     if is_list and not varies:
         raise ValueError(
@@ -68,8 +67,8 @@ def dense_requirement(name: str, dtype: tf.DType, size: int, varies: bool, is_li
             "Use `tf.io.FixedLenSequenceFeature` with the shape of one step, or leave it to be inferred."
         )
     if varies and not is_list:
-        return Requirement(name, dtype, False, multiple=size)
-    return Requirement(name, dtype, is_list, size, optional=is_list)
+        return Requirement(name, KINDS[dtype], False, multiple=size)
+    return Requirement(name, KINDS[dtype], is_list, size, optional=is_list)
 
 
 def all_met(requirements: Sequence[Requirement], feature_counts: FeatureCounts) -> bool:
@@ -81,7 +80,7 @@ def all_met(requirements: Sequence[Requirement], feature_counts: FeatureCounts) 
 
 
 def requirements_of_any_reader(feature_counts: FeatureCounts) -> list[Requirement]:
-    """Needs that a record fails only if a feature that the records have could not be read from it."""
+    """Requirements that a record fails only if a feature that the records have could not be read from it."""
     broken = [key for key, kinds in feature_counts.features.items() if MALFORMED in kinds]
     broken += [("", True)] * bool(
         feature_counts.broken_lists and any(is_list for _, is_list in feature_counts.features)
@@ -121,7 +120,7 @@ def misfits(requirements: Sequence[Requirement], table: wire.Table) -> Iterator[
         else:
             count = " to ".join(map(str, sorted({int(table.fewest[row]), int(table.most[row])})))
             found = f"{_values(count, table.kind[row], requirement.is_list)}; correct the record or `features`"
-            if requirement.size and not requirement.is_list and table.kind[row] == KINDS[requirement.dtype]:
+            if requirement.size and not requirement.is_list and table.kind[row] == requirement.kind:
                 found += (
                     f". For lists of varying length, give it `Padded()`, or `Padded({requirement.size}, truncate=True)`"
                 )

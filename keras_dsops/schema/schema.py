@@ -6,23 +6,30 @@ import json
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-import tensorflow as tf
-
 from keras_dsops import storage
 from keras_dsops.messages import listing, suggest
-from keras_dsops.schema import metadata, targets
-from keras_dsops.schema.features.base import Feature, item_of
-from keras_dsops.schema.features.derived import Derived
-from keras_dsops.schema.features.kinds import JSON_TYPES, feature_of
-from keras_dsops.schema.features.tensor import Tensor
-from keras_dsops.schema.origins import Origin, origin_of, with_origin
+from keras_dsops.records.kernels.layouts import FLOAT, INT64
+from keras_dsops.schema import metadata
+from keras_dsops.schema.class_label import ClassLabel
+from keras_dsops.schema.dtypes import dtype_name
+from keras_dsops.schema.feature import Feature, Origin, is_plain_zero, with_origin
+from keras_dsops.schema.lists import Derived, Padded, Repeated, item_of, shape_text
+from keras_dsops.schema.pictures import Boxes, Image, Mask
+from keras_dsops.schema.plain import PARTITION_TYPES, TF_IO_TYPES, FixedLenFeature, for_users, normalise
 from keras_dsops.schema.requirements import Requirement
+from keras_dsops.schema.tensor import Tensor
 from keras_dsops.storage.text import parse_json
 from keras_dsops.tables import TextTable
 
 VERSION = 1
+# The kinds of feature, and the classes that those contain, by their names in JSON.
+SPEC_TYPES: dict[str, Any] = {
+    kind.__name__: kind
+    for kind in (*TF_IO_TYPES, Image, Mask, Boxes, Tensor, Derived, Repeated, Padded, ClassLabel, *PARTITION_TYPES)
+}
 
 _FORMAT = "keras_dsops.Schema"
+_NUMBER_BYTES = {FLOAT: 4, INT64: 8}
 
 
 class Schema(Mapping[str, Any]):
@@ -38,24 +45,27 @@ class Schema(Mapping[str, Any]):
     """
 
     def __init__(self, features: Mapping[str, Any], *, feature_lists: Iterable[str] = ()) -> None:
-        self._features = {name: normalise(name, feature) for name, feature in features.items()}
+        self._specs = {name: normalise(name, spec) for name, spec in specs_of(features).items()}
         inherited = features.feature_lists if isinstance(features, Schema) else ()
-        self.feature_lists: frozenset[str] = frozenset((*feature_lists, *inherited)) & self._features.keys()
+        self.feature_lists: frozenset[str] = frozenset((*feature_lists, *inherited)) & self._specs.keys()
         self._required: frozenset[str] = frozenset()
 
     def __getitem__(self, name: str) -> Any:
-        if name not in self._features:
-            raise KeyError(f"The schema has no feature {name!r}. {suggest(str(name), self._features)}")
-        return self._features[name]
+        return for_users(self._spec(name))
+
+    def _spec(self, name: str) -> Any:
+        if name not in self._specs:
+            raise KeyError(f"The schema has no feature {name!r}. {suggest(str(name), self._specs)}")
+        return self._specs[name]
 
     def __contains__(self, name: object) -> bool:
-        return name in self._features
+        return name in self._specs
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._features)
+        return iter(self._specs)
 
     def __len__(self) -> int:
-        return len(self._features)
+        return len(self._specs)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Schema):
@@ -68,6 +78,9 @@ class Schema(Mapping[str, Any]):
     def _repr_html_(self) -> str:
         return self._table()._repr_html_()
 
+    def _unlinked(self) -> dict[str, Feature]:
+        return {name: spec.feature(name, name in self.feature_lists, None) for name, spec in self._specs.items()}
+
     def _table(self) -> TextTable:
         rows = [(feature.name, *describe(feature)) for feature in features_of(self)]
         return TextTable(("feature", "dtype", "shape", ""), rows)
@@ -77,19 +90,19 @@ class Schema(Mapping[str, Any]):
         features: dict[str, Any] = {}
         for name in [names] if isinstance(names, str) else names:
             derived = Derived.named(name)
-            spec = derived if name not in self and derived and derived.source in self else self[name]
-            features |= {**self.select(feature_of(name, spec).sources), name: spec}
+            spec = derived if name not in self and derived and derived.source in self else self._spec(name)
+            features |= {**self.select(spec.sources)._specs, name: spec}
         return Schema(features, feature_lists=self.feature_lists)
 
     def to_json(self) -> str:
-        if foreign := [feature.name for feature in features_of(self) if not feature.can_be_saved]:
+        if foreign := [feature.name for feature in self._unlinked().values() if feature.is_delegated]:
             raise ValueError(
                 f"{listing(foreign)} can be decoded only by TFDS, so cannot be saved. `select` the others."
             )
         document = {
             "format": _FORMAT,
             "version": VERSION,
-            "features": {name: _encode(feature) for name, feature in self.items()},
+            "features": {name: _encode(spec) for name, spec in self._specs.items()},
             "feature_lists": sorted(self.feature_lists),
         }
         return json.dumps(document, indent=2)
@@ -106,7 +119,7 @@ class Schema(Mapping[str, Any]):
             return cls(features, feature_lists=document.get("feature_lists", ()))
         except (KeyError, TypeError, AttributeError) as error:
             raise ValueError(
-                f"The schema is malformed ({error!r}). Feature types are {listing(JSON_TYPES)}."
+                f"The schema is malformed ({error!r}). Feature types are {listing(SPEC_TYPES)}."
             ) from error
 
     def save(self, path: storage.Path) -> None:
@@ -131,7 +144,7 @@ def requiring(schema: Schema, names: Iterable[str]) -> Schema:
     """The schema of one dataset, whose records must all have `names`, even those with a default.
 
     The specs stay as they are, since saved positions and caches are matched by them. No copy of the schema inherits
-    the requirement, so a request to a `ParseExample` made from it may still leave the label out.
+    the requirement, so records for a `ParseExample` made from it may still leave the label out.
     """
     strict = Schema(schema)
     strict._required = frozenset(names)
@@ -142,9 +155,18 @@ def required_by(schema: Schema) -> frozenset[str]:
     return schema._required
 
 
+def specs_of(features: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The specs of a schema as it holds them, which needs no TensorFlow. Those of a user's dict stay as they are."""
+    return features._specs if isinstance(features, Schema) else features
+
+
 def features_of(schema: Schema) -> list[Feature]:
-    features = {name: feature_of(name, spec, name in schema.feature_lists) for name, spec in schema.items()}
-    return [feature.linked(features) for feature in features.values()]
+    features = schema._unlinked()
+    # A derived feature comes last, since its list may itself be `like` an image.
+    for each in sorted(features.values(), key=lambda feature: feature.is_derived):
+        if each.spec.sources:
+            features[each.name] = each.spec.feature(each.name, each.is_list, features)
+    return list(features.values())
 
 
 def record_requirements(schema: Schema) -> list[Requirement]:
@@ -156,42 +178,41 @@ def record_requirements(schema: Schema) -> list[Requirement]:
     ]
 
 
-def normalise(name: str, spec: Any) -> Any:
-    return with_origin(feature_of(name, spec).normalised(), origin_of(spec))
+def decoded_bytes(schema: Schema) -> int:
+    """The bytes that a record's images and fixed-length numbers take, once they are parsed and decoded."""
+    numbers = sum((each.size or 1) * _NUMBER_BYTES.get(each.kind or 0, 0) for each in record_requirements(schema))
+    return numbers + sum(feature.decoded_bytes for feature in features_of(schema))
 
 
 def describe(feature: Feature) -> tuple[str, str, str]:
     """The dtype, the shape in one record, and a remark."""
-    shape, remark = feature.describe()
-    return feature.dtype.name, shape, ", ".join(filter(None, [remark, "feature list" * feature.is_list]))
+    remarks = filter(None, [feature.remark, "feature list" * feature.is_list])
+    return dtype_name(feature.dtype), shape_text(feature), ", ".join(remarks)
 
 
 def canonical(schema: Schema) -> str:
     """Equal for equal schemas, whatever their order, and even with a default of NaN."""
-    features = {name: _encode(feature) for name, feature in schema.items()}
+    features = {name: _encode(spec) for name, spec in schema._specs.items()}
     return json.dumps([features, sorted(schema.feature_lists)], sort_keys=True, default=repr)
 
 
 def _encode(value: Any) -> Any:
-    for name, kind in JSON_TYPES.items():
+    for name, kind in SPEC_TYPES.items():
         if isinstance(value, kind):
-            fields = getattr(kind, "_fields", None) or [
-                field.name
-                for field in dataclasses.fields(kind)
-                if not field.metadata.get("optional") or getattr(value, field.name) is not None
-            ]
-            return {"type": name, **{field: _encode(getattr(value, field)) for field in fields}}
+            fields = {field: getattr(value, field.name) for field in dataclasses.fields(kind)}
+            kept = (field for field, item in fields.items() if item is not None or not field.metadata.get("optional"))
+            return {"type": name, **{_json_name(field): _encode(fields[field]) for field in kept}}
     if isinstance(value, list | tuple):
         return [_encode(item) for item in value]
     if isinstance(value, bytes):
         return {"base64": base64.b64encode(value).decode()}
-    return value.name if isinstance(value, tf.DType) else value
+    return value
 
 
 def _loaded(feature: Any) -> Any:
     """JSON does not say who chose a default. Inference makes up only zeros, and only for these two types."""
     item = item_of(feature)
-    is_doubtful = isinstance(item, tf.io.FixedLenFeature | Tensor) and targets.is_plain_zero(item.default_value)
+    is_doubtful = isinstance(item, FixedLenFeature | Tensor) and is_plain_zero(item.default_value)
     return with_origin(feature, Origin.UNKNOWN) if is_doubtful else feature
 
 
@@ -202,4 +223,10 @@ def _decode(value: Any) -> Any:
         return value
     if "base64" in value:
         return base64.b64decode(value["base64"])
-    return JSON_TYPES[value["type"]](**{field: _decode(item) for field, item in value.items() if field != "type"})
+    kind = SPEC_TYPES[value["type"]]
+    names = {_json_name(field): field.name for field in dataclasses.fields(kind)}
+    return kind(**{names[key]: _decode(item) for key, item in value.items() if key != "type"})
+
+
+def _json_name(field: dataclasses.Field[Any]) -> str:
+    return field.metadata.get("json", field.name)

@@ -10,10 +10,9 @@ import tensorflow as tf
 from keras_dsops.internals.layers import SeededLayers, mended
 from keras_dsops.loader.selectors import Path, Selectors
 from keras_dsops.messages import listing, warn
-from keras_dsops.schema.features.base import Feature
-from keras_dsops.schema.features.boxes import BoxesFeature, from_format, in_format
-from keras_dsops.schema.features.mask import MaskFeature
-from keras_dsops.schema.features.picture import Picture
+from keras_dsops.schema.feature import Feature
+from keras_dsops.schema.pictures import Boxes, Mask, picture_in
+from keras_dsops.tfdata.decoding.geometry import from_format, in_format
 
 MIXING: tuple[type, ...] = (keras.layers.MixUp, keras.layers.CutMix, keras.layers.Mosaic)
 MOVING: tuple[type, ...] = tuple(
@@ -24,7 +23,7 @@ _RESIZING = (keras.layers.Resizing, keras.layers.CenterCrop)
 _USE_A_FUNCTION = "For anything else, `augment` takes a function of `(batch, seed)`."
 
 
-class _Part(NamedTuple):
+class _LayerInput(NamedTuple):
     """What lies at `path` in the element, as the layers take it under `key`. `restore` gets the dict that they give."""
 
     path: Path
@@ -39,8 +38,8 @@ class ImageLayers:
     def __init__(self, layers: Sequence[keras.Layer], selectors: Selectors, features: Mapping[str, Feature]) -> None:
         self._layers = [inner for layer in layers for inner in _steps_of(layer)]
         parts = {path: features[name] for path, name in selectors.paths().items()}
-        self._pictures = {path: each.decoder for path, each in parts.items() if isinstance(each.decoder, Picture)}
-        self._boxes = {path: each for path, each in parts.items() if isinstance(each, BoxesFeature)}
+        self._pictures = {path: picture for path, each in parts.items() if (picture := picture_in(each))}
+        self._boxes = {path: each for path, each in parts.items() if isinstance(each.spec, Boxes)}
         if clips := [parts[path].name for path in self._pictures if parts[path].list_length]:
             raise ValueError(f"Keras's layers take one image a record, but {clips[0]!r} has several. {_USE_A_FUNCTION}")
         followers = {path: each for path, each in (self._pictures | self._boxes).items() if each.leader}
@@ -57,7 +56,7 @@ class ImageLayers:
             )
         self._image = leaders[0]
         self._followers = [path for path in followers if path in self._pictures]
-        targets = [path for path in self._followers if path[0] and not isinstance(self._pictures[path], MaskFeature)]
+        targets = [path for path in self._followers if path[0] and not isinstance(self._pictures[path].spec, Mask)]
         recolouring = [layer for layer in self._layers if not isinstance(layer, (*MIXING, *MOVING, *_RESIZING))]
         if targets and recolouring:
             warn(
@@ -100,16 +99,16 @@ class ImageLayers:
                 f"`{type(found[0]).__name__}` changes images in a way that {part} cannot follow. Leave it out."
             )
 
-    def _picture(self, images: tf.Tensor, path: Path, picture: tf.Tensor) -> _Part:
+    def _picture(self, images: tf.Tensor, path: Path, picture: tf.Tensor) -> _LayerInput:
         if path != self._image and picture.shape[1:3] != images.shape[1:3]:
             raise ValueError(f"Layers move pixels, so {self._pictures[path].name!r} needs the `size` of its image.")
-        is_mask = path != self._image and isinstance(self._pictures[path], MaskFeature)
+        is_mask = path != self._image and isinstance(self._pictures[path].spec, Mask)
         if is_mask:
             self._refuse(keras.layers.MixUp | keras.layers.AugMix, "a mask")
         key = "segmentation_masks" if is_mask else "images"
-        return _Part(path, key, picture, lambda result: _as_type_of(picture, result[key]))
+        return _LayerInput(path, key, picture, lambda result: _as_type_of(picture, result[key]))
 
-    def _box_part(self, images: tf.Tensor, path: Path, given: Any) -> _Part:
+    def _box_part(self, images: tf.Tensor, path: Path, given: Any) -> _LayerInput:
         self._refuse(
             (keras.layers.MixUp, keras.layers.CutMix, keras.layers.AugMix, keras.layers.RandomElasticTransform), "boxes"
         )
@@ -131,10 +130,10 @@ class ImageLayers:
             }
 
         in_pixels = in_format(from_format(given["boxes"], format, _size_of(images)), "xyxy", _size_of(images))
-        return _Part(path, "bounding_boxes", {"boxes": in_pixels, "labels": given["labels"]}, restore)
+        return _LayerInput(path, "bounding_boxes", {"boxes": in_pixels, "labels": given["labels"]}, restore)
 
 
-def _label_part(path: Path, label: Any) -> _Part:
+def _label_part(path: Path, label: Any) -> _LayerInput:
     if not (isinstance(label, tf.Tensor) and label.dtype.is_floating and label.shape[1:].is_fully_defined()):
         raise ValueError(
             "`MixUp`, `CutMix` and `Mosaic` blend labels, which must be floats of one shape, not class numbers. Give "
@@ -144,7 +143,7 @@ def _label_part(path: Path, label: Any) -> _Part:
     def restore(result: dict[str, Any]) -> tf.Tensor:
         return tf.ensure_shape(tf.reshape(tf.cast(result["labels"], label.dtype), tf.shape(label)), label.shape)
 
-    return _Part(path, "labels", tf.reshape(label, [-1, label.shape[1:].num_elements()]), restore)
+    return _LayerInput(path, "labels", tf.reshape(label, [-1, label.shape[1:].num_elements()]), restore)
 
 
 def _steps_of(layer: Any) -> list[Any]:

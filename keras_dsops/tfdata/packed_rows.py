@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from keras_dsops.schema.features.base import Feature
-from keras_dsops.schema.features.derived import DerivedFeature
-from keras_dsops.schema.features.shaping import as_ragged, pad_value, padded_to
+from keras_dsops.schema.feature import Feature
 from keras_dsops.tfdata.decoding.parser import Columns
+from keras_dsops.tfdata.decoding.shaping import as_ragged, pad_value, padded_to
 
 
-class Pieces(NamedTuple):
+class BatchPieces(NamedTuple):
     """As in `Arrangement`, for one batch. `records` are rows of the columns, and `row_starts` begins with 0."""
 
     row_starts: tf.Tensor
@@ -22,21 +21,21 @@ class Pieces(NamedTuple):
     continues: tf.Tensor
 
     @classmethod
-    def one_to_a_row(cls, lengths: tf.Tensor) -> "Pieces":
+    def one_to_a_row(cls, lengths: tf.Tensor) -> "BatchPieces":
         count, zeros = tf.size(lengths, tf.int64), tf.zeros_like(lengths)
         return cls(tf.range(count + 1), tf.range(count), zeros, lengths, zeros)
 
 
 def packed(
-    features: Sequence[Feature], columns: Columns, lists: Collection[str], pieces: Pieces, width: int
+    features: Sequence[Feature], columns: Columns, lists: Collection[str], pieces: BatchPieces, width: int
 ) -> dict[str, Any]:
     """The features that are not `lists` have one value a record, which is repeated beside each of the list's."""
-    layout = _Layout(pieces, width)
+    layout = _RowLayout(pieces, width)
     rows = {each.name: PackedRows(layout, columns[each.name], each.padding) for each in features if each.name in lists}
 
     def finished(feature: Feature) -> tf.Tensor:
-        if isinstance(feature, DerivedFeature):
-            return feature.of_rows(rows[feature.spec.source])
+        if feature.is_derived:
+            return getattr(rows[feature.spec.source], feature.spec.kind)()
         if feature.name in rows:
             return rows[feature.name].values()
         return layout.in_rows(layout.repeated(tf.gather(columns[feature.name], pieces.records)))
@@ -44,10 +43,10 @@ def packed(
     return {feature.name: finished(feature) for feature in features}
 
 
-class _Layout:
+class _RowLayout:
     """Where a batch's real values go. They are counted row after row, without the padding."""
 
-    def __init__(self, pieces: Pieces, width: int) -> None:
+    def __init__(self, pieces: BatchPieces, width: int) -> None:
         self.pieces, self._width = pieces, width
         self.piece_starts = tf.concat([tf.zeros([1], tf.int64), tf.cumsum(pieces.taken)], 0)
         self.count = self.piece_starts[-1]
@@ -79,7 +78,7 @@ class _Layout:
 class PackedRows:
     """Lists that share rows. Its methods are those of `PaddedRows`."""
 
-    def __init__(self, layout: _Layout, column: Any, padding: Any) -> None:
+    def __init__(self, layout: _RowLayout, column: Any, padding: Any) -> None:
         self._layout, self._pieces, self._lists, self._padding = layout, layout.pieces, as_ragged(column), padding
 
     @functools.cached_property

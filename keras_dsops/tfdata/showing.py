@@ -19,20 +19,18 @@ import tensorflow as tf
 from keras_dsops import storage
 from keras_dsops.loader.selectors import Path, Selectors
 from keras_dsops.messages import counted, printable, text_of, warn
-from keras_dsops.schema.features.base import item_of
-from keras_dsops.schema.features.boxes import Boxes, from_format
-from keras_dsops.schema.features.class_label import ClassLabel
-from keras_dsops.schema.features.headers import image_format
-from keras_dsops.schema.features.image import Image
-from keras_dsops.schema.features.mask import Mask
-from keras_dsops.schema.features.padded import Padded
+from keras_dsops.schema.class_label import ClassLabel
+from keras_dsops.schema.headers import image_format
+from keras_dsops.schema.lists import Padded, item_of
+from keras_dsops.schema.pictures import Boxes, Image, Mask
 from keras_dsops.tables import TextTable
+from keras_dsops.tfdata.decoding.geometry import from_format
 
 _VALUES_SHOWN = 6
 _CHARACTERS_SHOWN = 40
 
 
-class Part(NamedTuple):
+class BatchPart(NamedTuple):
     """`role` is 0, 1 or 2 for `x`, `y` and `w`. `values` is an array, or for boxes, a dict of arrays."""
 
     role: int
@@ -78,11 +76,11 @@ def parts_of(
     schema: Mapping[str, Any],
     changed: Collection[int],
     class_names: Sequence[Any] | None,
-) -> list[Part]:
+) -> list[BatchPart]:
     """`changed` has the roles that a transform was run on. `class_names` are the dataset's."""
     # Those of a `ClassLabel` belong to that feature alone. Others are TFDS's, for the label.
     class_names = None if any(isinstance(spec, ClassLabel) for spec in schema.values()) else class_names
-    sources, parts = selectors.parts(), list[Part]()
+    sources, parts = selectors.parts(), list[BatchPart]()
 
     def add(path: Path, value: Any) -> None:
         source = sources.get(path)
@@ -92,16 +90,16 @@ def parts_of(
         is_changed = path[0] in changed
         if isinstance(spec, Boxes) and isinstance(value, dict) and value.keys() == {"boxes", "labels"}:
             names = getattr(schema.get(spec.labels or ""), "names", None) or class_names
-            parts.append(Part(path[0], name, keras.tree.map_structure(_array, value), spec, names))
+            parts.append(BatchPart(path[0], name, keras.tree.map_structure(_array, value), spec, names))
         elif isinstance(value, dict | list | tuple):
             for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
                 add((*path, key), inner)
         elif isinstance(source, list | tuple) and not is_changed and value.shape[1:] == [len(source)]:
-            parts.extend(Part(path[0], *column) for column in zip(source, _array(value).T, strict=True))
+            parts.extend(BatchPart(path[0], *column) for column in zip(source, _array(value).T, strict=True))
         else:
             names = spec.names if isinstance(spec, ClassLabel) else class_names if path == (1,) else None
             spec = None if isinstance(spec, Boxes) else spec
-            parts.append(Part(path[0], name, _array(value), spec, None if is_changed else names, str(source)))
+            parts.append(BatchPart(path[0], name, _array(value), spec, None if is_changed else names, str(source)))
 
     for role, value in enumerate([element] if selectors.label is None else element):
         is_as_named = isinstance(value, dict) and value.keys() == {path[-1] for path in sources if path[0] == role}
@@ -123,7 +121,7 @@ _LEAST_SIDE = 8
 _TITLE_WIDTH = 22
 
 
-def images_in(parts: Sequence[Part]) -> list[np.ndarray]:
+def images_in(parts: Sequence[BatchPart]) -> list[np.ndarray]:
     """Each of `[rows, height, width, channels]`. A clip gives a few frames. One that has masks or boxes is first."""
     found, leaders = [], {getattr(part.spec, "like", None) for part in parts}
     for part in sorted(parts, key=lambda part: part.feature not in leaders - {None}):
@@ -139,7 +137,7 @@ def images_in(parts: Sequence[Part]) -> list[np.ndarray]:
     return found
 
 
-def draw(parts: Sequence[Part], rows: int, path: storage.Path | None) -> None:
+def draw(parts: Sequence[BatchPart], rows: int, path: storage.Path | None) -> None:
     try:
         from matplotlib import pyplot
     except ImportError as error:
@@ -189,7 +187,7 @@ def _resized(images: np.ndarray, size: Sequence[int]) -> np.ndarray:
     return tf.image.resize(images, size, "nearest").numpy()
 
 
-def _with_mask(images: np.ndarray, mask: Part, colours: Sequence[Any]) -> np.ndarray:
+def _with_mask(images: np.ndarray, mask: BatchPart, colours: Sequence[Any]) -> np.ndarray:
     """Id 0 stays clear, and the colours come round again after ten ids."""
     values = mask.values[: len(images), 0] if mask.values.ndim == 5 else mask.values[: len(images)]
     values = values[..., None] if values.ndim == 3 else values
@@ -202,7 +200,7 @@ def _with_mask(images: np.ndarray, mask: Part, colours: Sequence[Any]) -> np.nda
     )
 
 
-def _draw_boxes(axes: Any, part: Part, row: int, size: Sequence[int], colours: Sequence[Any]) -> None:
+def _draw_boxes(axes: Any, part: BatchPart, row: int, size: Sequence[int], colours: Sequence[Any]) -> None:
     """Keras's own function needs OpenCV, which writes only ASCII, and into the pixels of a small image."""
     from matplotlib.patches import Rectangle
 
@@ -226,7 +224,7 @@ _ROLES = ("", " (label)", " (weight)")
 _WIDEST = 120
 
 
-def show_batch(parts: Sequence[Part], rows: int, path: storage.Path | None) -> None:
+def show_batch(parts: Sequence[BatchPart], rows: int, path: storage.Path | None) -> None:
     if images_in(parts):
         draw(parts, rows, path)
         return

@@ -10,11 +10,11 @@ import numpy as np
 import tensorflow as tf
 from tensorflow_datasets import features as theirs
 
-from keras_dsops.schema.features.base import Repeated
-from keras_dsops.schema.features.delegated import Delegated
-from keras_dsops.schema.features.image import Image, UnconvertedImage
-from keras_dsops.schema.features.tensor import Tensor
+from keras_dsops.schema.lists import Repeated
+from keras_dsops.schema.pictures import Image, UnconvertedImage
+from keras_dsops.schema.plain import Delegated
 from keras_dsops.schema.schema import Schema
+from keras_dsops.schema.tensor import Tensor
 
 Wrap = Callable[[Any], Any]
 

@@ -9,8 +9,8 @@ from rich.console import Console
 
 from keras_dsops.ops import internals, stages
 from keras_dsops.ops.rows import row_count
-from keras_dsops.schema.features.headers import image_format
-from keras_dsops.schema.features.image import Image
+from keras_dsops.schema.headers import image_format
+from keras_dsops.schema.pictures import Image
 from keras_dsops.tfdata.access import stages_of
 from keras_dsops.tfdata.factory import parsed_tfrecords
 from keras_dsops.tools.output import line, table

@@ -23,9 +23,9 @@ from keras_dsops.records.extraction import ColumnKey, extract, refuse_oversized
 from keras_dsops.records.feature_counts import FeatureCounts, list_title
 from keras_dsops.records.framing import Damage, Run
 from keras_dsops.records.kernels.layouts import MALFORMED, SOUND, UNSET
-from keras_dsops.schema.features.headers import image_format, sizes_or_none
-from keras_dsops.schema.schema import Schema
-from keras_dsops.schema.written import as_written, widened
+from keras_dsops.schema.headers import image_format, image_size
+from keras_dsops.schema.schema import Schema, specs_of
+from keras_dsops.schema.tensor import as_written, widened
 
 _COMMONEST = 10
 _LONGEST_KEPT = 100
@@ -65,7 +65,7 @@ class Summary:
         formats = {string: image_format(string) for string in set(strings)}
         if images := [string for string in strings if formats[string]]:
             self.formats.update(formats[image] or "" for image in images)
-            sizes = [size for size in sizes_or_none(images) if size]
+            sizes = [size for size in map(image_size, images) if size]
             self.unreadable_images += len(images) - len(sizes)
             self.heights.add([height for height, _ in sizes])
             self.widths.add([width for _, width in sizes])
@@ -125,7 +125,7 @@ class Stats:
         self.feature_counts.add(table.feature_counts)
         for key, counts, values in _columns(run, table):
             dtype = "string" if isinstance(values, list) else values.dtype.name
-            if written := as_written(self.stored.get(key.name), dtype, counts, values):
+            if written := as_written(specs_of(self.stored).get(key.name), dtype, counts, values):
                 dtype, counts, values = written
             own = self._summaries.setdefault((key.name, key.is_list), {})
             (own.get(dtype) or own.setdefault(dtype, Summary(dtype))).add(counts, values)

@@ -16,10 +16,9 @@ from keras_dsops.messages import DataError, json_value
 from keras_dsops.records import framing, naming, wire
 from keras_dsops.records.extraction import OversizedError, refuse_oversized
 from keras_dsops.records.feature_counts import list_title
-from keras_dsops.schema.features.class_label import ClassLabelFeature
-from keras_dsops.schema.features.tensor import LIST_ENCODINGS
-from keras_dsops.schema.schema import describe, features_of
-from keras_dsops.schema.written import as_written, widened
+from keras_dsops.schema.class_label import ClassLabel
+from keras_dsops.schema.schema import describe, features_of, specs_of
+from keras_dsops.schema.tensor import LIST_ENCODINGS, as_written, widened
 from keras_dsops.tools.output import VALUES_SHOWN, brief, joined, line, table
 
 _MOST_JSON_VALUES = 2**22
@@ -57,9 +56,8 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def _records(path: str) -> Iterator[dict[str, Any]]:
     stored = stored_schema([path])
-    as_stored = (
-        feature.stored if isinstance(feature, ClassLabelFeature) else feature for feature in features_of(stored)
-    )
+    specs = specs_of(stored)
+    as_stored = (feature.inner if isinstance(feature.spec, ClassLabel) else feature for feature in features_of(stored))
     types = {feature.name: " ".join(describe(feature)[:2]) for feature in as_stored}
     for run in framing.scan(path, 2**16):
         if isinstance(run, framing.Damage):
@@ -81,7 +79,7 @@ def _records(path: str) -> Iterator[dict[str, Any]]:
             yield {
                 "path": path,
                 "record": run.first + row,
-                "features": {n: _values(each, stored.get(n)) for n, each in sorted(proto.context.feature.items())},
+                "features": {n: _values(each, specs.get(n)) for n, each in sorted(proto.context.feature.items())},
                 "feature_lists": {name: [_values(step) for step in steps.feature] for name, steps in lists},
                 "written_as": types,
             }
@@ -90,7 +88,7 @@ def _records(path: str) -> Iterator[dict[str, Any]]:
 def _values(feature: tf.train.Feature, written: Any = None) -> _Values:
     if not (kind := feature.WhichOneof("kind")):
         return _Values("string", [])
-    dtype, values = LIST_ENCODINGS[kind].name, getattr(feature, kind).value
+    dtype, values = LIST_ENCODINGS[kind], getattr(feature, kind).value
     if written is not None:
         stored = list(values) if dtype == "string" else np.fromiter(values, dtype, len(values))
         if decoded := as_written(written, dtype, np.array([len(values)]), stored):

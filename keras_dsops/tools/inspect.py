@@ -26,11 +26,11 @@ from keras_dsops.records.extraction import OversizedError
 from keras_dsops.records.feature_counts import list_title
 from keras_dsops.records.kernels.layouts import BYTES, UNSET
 from keras_dsops.records.tensor_protos import declared_by
-from keras_dsops.schema.features.headers import image_format, sizes_or_none
-from keras_dsops.schema.features.kinds import feature_of
-from keras_dsops.schema.features.tensor import is_tensor_proto
+from keras_dsops.schema.headers import image_format, image_size
 from keras_dsops.schema.inference import SchemaInference
+from keras_dsops.schema.plain import feature_of
 from keras_dsops.schema.schema import describe
+from keras_dsops.schema.serialized import is_tensor_proto
 from keras_dsops.tools.output import line, show_call, show_damage, table
 from keras_dsops.tools.suggesting.call import Call, Code
 from keras_dsops.tools.suggesting.inputs import suggested_call
@@ -158,7 +158,7 @@ def _feature(inference: SchemaInference, name: str) -> dict[str, Any]:
         notes.append("mixed types: " + ", ".join(f"{count:,} {stored}" for stored, count in kinds.items()))
     value = inference.first_bytes(name)[0] if about["dtype"] == "string" and kind == BYTES and usage.filled else b""
     if found := image_format(value):
-        [size] = sizes_or_none([value])
+        size = image_size(value)
         about["image"] = size and {"format": found, "size": size}
         notes.append(f"looks like {found} images" + ", but the first cannot be decoded" * (size is None))
     if is_tensor_proto(value):

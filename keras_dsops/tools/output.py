@@ -12,7 +12,7 @@ from rich.text import Text
 
 from keras_dsops.messages import counted, printable
 from keras_dsops.records.framing import Damage
-from keras_dsops.schema.features.headers import image_format
+from keras_dsops.schema.headers import image_format
 
 VALUES_SHOWN = 8
 

@@ -7,7 +7,8 @@ import numpy as np
 import tensorflow as tf
 
 from keras_dsops.records.kernels.layouts import BYTES, FLOAT, INT64
-from keras_dsops.schema.features.tensor import LIST_ENCODINGS, Tensor
+from keras_dsops.schema.plain import FixedLenFeature, list_of
+from keras_dsops.schema.tensor import LIST_ENCODINGS, Tensor
 from keras_dsops.writing.rounding import Float32Rounding, as_float64
 from keras_dsops.writing.values import as_array, in_microseconds
 
@@ -175,14 +176,12 @@ class ColumnEncoder:
     def feature(self, has_gaps: bool) -> Any:
         assert self.dtype is not None and self.shape is not None
         encoding = _encoding(self.dtype)
-        dtype = (
-            tf.string if encoding == "bytes_list" else tf.as_dtype(_INT64 if self.dtype.kind in "mM" else self.dtype)
-        )
+        dtype = "string" if encoding == "bytes_list" else "int64" if self.dtype.kind in "mM" else self.dtype.name
         if dtype != LIST_ENCODINGS.get(encoding):
             return Tensor(dtype, self.shape, encoding, default_value=0 if has_gaps else None)
         if None in self.shape or (has_gaps and self.shape):
-            return tf.io.FixedLenSequenceFeature(self.shape[1:], dtype, allow_missing=True)
-        return tf.io.FixedLenFeature(self.shape, dtype, (b"" if dtype == tf.string else 0) if has_gaps else None)
+            return list_of(dtype, self.shape[1:])
+        return FixedLenFeature(self.shape, dtype, (b"" if dtype == "string" else 0) if has_gaps else None)
 
 
 def _as_int64(array: np.ndarray) -> np.ndarray:

@@ -7,14 +7,13 @@ from typing import Any
 import tensorflow as tf
 
 from keras_dsops.loader.selectors import Selectors, names_in
-from keras_dsops.schema.features.boxes import Boxes
-from keras_dsops.schema.features.class_label import ClassLabel
-from keras_dsops.schema.features.derived import Derived
-from keras_dsops.schema.features.kinds import feature_of
-from keras_dsops.schema.features.padded import Padded
-from keras_dsops.schema.features.tensor import Tensor
-from keras_dsops.schema.origins import Origin, origin_of
+from keras_dsops.schema.class_label import ClassLabel
+from keras_dsops.schema.feature import Origin, origin_of
+from keras_dsops.schema.lists import Derived, Padded
+from keras_dsops.schema.pictures import Boxes
+from keras_dsops.schema.plain import feature_of
 from keras_dsops.schema.schema import Schema
+from keras_dsops.schema.tensor import Tensor
 from keras_dsops.tfdata.access import changes_batches, one_at_a_time, selectors_of, traits_of
 from keras_dsops.tfdata.record_dataset import RecordDataset
 

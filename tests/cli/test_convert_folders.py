@@ -13,7 +13,7 @@ import pytest
 import tensorflow as tf
 
 from keras_dsops import infer_schema
-from keras_dsops.schema.features.headers import DECODES_WEBP
+from keras_dsops.tfdata.decoding.formats import DECODES_WEBP
 from tests.support.records import stored_records
 from tests.support.samples import encoded, folder, picture
 

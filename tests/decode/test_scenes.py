@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from keras_dsops import Boxes, DataError, Image, Mask, Schema, Skip, export, mix, parsed_tfrecords
 from keras_dsops.layers import ParseExample
-from keras_dsops.schema.features import boxes as box_formats
+from keras_dsops.schema.pictures import BOX_FORMATS
+from keras_dsops.tfdata.decoding.geometry import from_format
 from tests.support.datasets import first
 from tests.support.paths import CORPUS, FIXTURES, needs_corpus
 from tests.support.quick import examples
@@ -113,7 +114,7 @@ def test_a_mask_of_another_size_than_its_image(file):
     assert np.mean((images[:, 2::4, 2::4].max(-1) > 127) != (masks[..., 0] > 0)) < 0.04
 
 
-@pytest.mark.parametrize("format", box_formats.FORMATS)
+@pytest.mark.parametrize("format", BOX_FORMATS)
 def test_box_formats_are_those_of_keras(file, format):
     def boxes(format):
         return first(file, image_group(Image((40, 60)), format=format, max_boxes=4), inputs="boxes")
@@ -127,7 +128,7 @@ def test_box_formats_are_those_of_keras(file, format):
         and (np.array(found["boxes"])[~is_real] == -1).all()
     )
     np.testing.assert_allclose(np.array(found["boxes"])[is_real], np.array(expected)[is_real], atol=1e-4)
-    back = box_formats.from_format(tf.constant(found["boxes"]), format, tf.constant([40.0, 60.0]))
+    back = from_format(tf.constant(found["boxes"]), format, tf.constant([40.0, 60.0]))
     np.testing.assert_allclose(back.numpy()[is_real], np.array(plain["boxes"])[is_real], atol=1e-5)
 
 

@@ -10,8 +10,8 @@ import pytest
 import tensorflow as tf
 
 from keras_dsops import Image, Mask, Tensor, export, parsed_tfrecords, verify
-from keras_dsops.schema.features.headers import DECODES_WEBP
-from keras_dsops.schema.features.image import UnconvertedImage
+from keras_dsops.schema.pictures import UnconvertedImage
+from keras_dsops.tfdata.decoding.formats import DECODES_WEBP
 from tests.support.bombs import filled
 from tests.support.datasets import first
 from tests.support.pictures import bmp, gif, gif_frame
@@ -60,7 +60,7 @@ def test_bmps_have_the_colours_that_pillow_gives(tmp_path, channels, mode, dtype
 
 @pytest.mark.parametrize(("kind", "mode"), [("grey", "L"), ("unused alpha", "RGB"), ("8 bits", "RGB")])
 def test_an_unconverted_bmp_has_its_own_channels(tmp_path, kind, mode):
-    from keras_dsops.schema.features.pixels import as_stored
+    from keras_dsops.tfdata.decoding.formats import as_stored
 
     expected = by_pillow(BMPS[kind], mode).tolist()
     assert decoded(tmp_path, [BMPS[kind]], UnconvertedImage(channels=len(mode))).tolist() == [expected]

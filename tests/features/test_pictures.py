@@ -10,7 +10,8 @@ import pytest
 import tensorflow as tf
 
 from keras_dsops import Image, Mask, Skip, Tensor, parsed_tfrecords, verify, write_tfrecords
-from keras_dsops.schema.features.headers import DECODES_WEBP, declared_sizes
+from keras_dsops.schema.headers import image_size
+from keras_dsops.tfdata.decoding.formats import DECODES_WEBP, declared_sizes
 from tests.support.datasets import first, ids
 from tests.support.records import sequence_example, write, write_shards
 from tests.support.samples import encoded, picture
@@ -86,6 +87,8 @@ def test_sizes_are_read_from_headers():
     images = [encoded(picture(300, 517), format, **options) for format, options in forms]
     images.append(images[3][:22] + struct.pack("<i", -300) + images[3][26:])
     assert declared_sizes("a", tf.constant(images)).numpy().tolist() == [[300, 517]] * len(images)
+    assert list(map(image_size, images)) == [(300, 517)] * len(images)
+    assert [image_size(value) for value in (b"", b"text", images[0][:170], images[1][:14])] == [None] * 4
 
 
 def test_one_record_a_batch_may_have_any_size(tmp_path):

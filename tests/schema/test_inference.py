@@ -134,7 +134,7 @@ def test_a_feature_that_never_has_a_kind(tmp_path):
 class TestBeyondTheSample:
     @pytest.fixture(autouse=True)
     def small_sample(self, monkeypatch):
-        monkeypatch.setattr(keras_dsops.catalog.shards, "EXACT_SURVEY_BYTES", 1000)
+        monkeypatch.setattr(keras_dsops.catalog.shards, "EXACT_COUNT_BYTES", 1000)
 
     def stream(self, tmp_path, last, usual=lambda n: {"id": n, "v": 1}, **keywords):
         write_shards(tmp_path, [3000, 3000], make=lambda n: last if n == 5999 else usual(n))

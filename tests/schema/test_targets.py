@@ -42,7 +42,7 @@ def advised(warning, dataset):
 
 @pytest.fixture
 def small_sample(monkeypatch):
-    monkeypatch.setattr(keras_dsops.catalog.shards, "EXACT_SURVEY_BYTES", 1000)
+    monkeypatch.setattr(keras_dsops.catalog.shards, "EXACT_COUNT_BYTES", 1000)
     monkeypatch.setattr(keras_dsops.catalog.indexing, "AUTO_INDEX_BYTES", 0)
 
 

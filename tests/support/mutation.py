@@ -138,7 +138,7 @@ def _by_protobuf(record, names):
 
 @functools.cache
 def _reader():
-    return ColumnReader([ColumnSpec([name], KINDS[dtype]) for name, dtype in _CONTEXT.items()])
+    return ColumnReader([ColumnSpec([name], KINDS[dtype.name]) for name, dtype in _CONTEXT.items()])
 
 
 def judge(record, with_lists):
@@ -161,7 +161,7 @@ def judge(record, with_lists):
             return "holds no feature"
         assert _by_protobuf(record, found) != found, f"refused, but TensorFlow reads it: {record!r}"
         return "would lose values"
-    lists = [read_feature_list(records, name, KINDS[dtype])[0] for name, dtype in _LISTS.items() if with_lists]
+    lists = [read_feature_list(records, name, KINDS[dtype.name])[0] for name, dtype in _LISTS.items() if with_lists]
     for (name, dtype), (values, _) in zip((_CONTEXT | _LISTS).items(), [*columns, *lists], strict=False):
         values = [record[begin:end] for begin, end in values] if dtype == tf.string else _plain(values)
         assert values == parsed[name][0], f"other values for {name}: {record!r}"

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from keras_dsops.messages import printable
 from keras_dsops.ops.common import require
-from keras_dsops.schema.requirements import Requirement, filled_key
+from keras_dsops.schema.requirements import DTYPES, Requirement, filled_key
 
 
 class StoredSpecs:
@@ -32,24 +32,24 @@ class StoredSpecs:
 
     def _spec_for(self, requirement: Requirement, is_only_reader: bool, is_never_empty: bool) -> Any:
         if not requirement.optional:
-            return tf.io.FixedLenFeature(_shape(requirement), requirement.dtype)
+            return tf.io.FixedLenFeature(_shape(requirement), _dtype(requirement))
         if requirement.default is not None:
             if is_only_reader and is_never_empty:
                 self._filled_by_op.append(requirement.key)
                 return tf.io.FixedLenFeature(
                     _shape(requirement),
-                    requirement.dtype,
+                    _dtype(requirement),
                     requirement.default if _shape(requirement) else requirement.default[0],
                 )
             if is_only_reader and len(set(map(repr, requirement.default))) == 1:
-                self._alike.setdefault((requirement.dtype, requirement.size, repr(requirement.default[0])), []).append(
-                    requirement
-                )
+                self._alike.setdefault(
+                    (_dtype(requirement), requirement.size, repr(requirement.default[0])), []
+                ).append(requirement)
                 return tf.io.FixedLenSequenceFeature(
-                    _shape(requirement), requirement.dtype, True, requirement.default[0]
+                    _shape(requirement), _dtype(requirement), True, requirement.default[0]
                 )
             self._others.append(requirement)
-        return tf.io.RaggedFeature(requirement.dtype, row_splits_dtype=tf.int64)
+        return tf.io.RaggedFeature(_dtype(requirement), row_splits_dtype=tf.int64)
 
     def with_defaults(self, parsed: dict[str, Any]) -> dict[str, Any]:
         filled = {key: parsed[key] for key in self._filled_by_op}
@@ -61,12 +61,16 @@ class StoredSpecs:
         return parsed | {filled_key(key): values for key, values in filled.items()}
 
 
+def _dtype(requirement: Requirement) -> tf.DType:
+    return tf.as_dtype(DTYPES[requirement.kind])
+
+
 def _shape(requirement: Requirement) -> list[int]:
     return [] if requirement.size in (None, 1) else [requirement.size or 1]
 
 
 def _default(requirement: Requirement) -> tf.Tensor:
-    return tf.constant(requirement.default, requirement.dtype, _shape(requirement))
+    return tf.constant(requirement.default, _dtype(requirement), _shape(requirement))
 
 
 def _fill_alike(requirements: list[Requirement], parsed: dict[str, Any]) -> list[tf.Tensor]:

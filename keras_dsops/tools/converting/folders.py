@@ -20,9 +20,11 @@ from PIL import ExifTags, JpegImagePlugin
 from keras_dsops import storage, threads
 from keras_dsops.messages import DataError, listing, text_of, warn
 from keras_dsops.records.framing import MAX_RECORD_BYTES
-from keras_dsops.schema.features.class_label import ClassLabel
-from keras_dsops.schema.features.headers import BMP, FORMATS, PNG_DEPTH_AT, image_format
-from keras_dsops.schema.features.image import Image, ImageFeature
+from keras_dsops.schema.class_label import ClassLabel
+from keras_dsops.schema.feature import Feature
+from keras_dsops.schema.headers import BMP, FORMATS, PNG_DEPTH_AT, image_format
+from keras_dsops.schema.pictures import Image
+from keras_dsops.schema.plain import feature_of
 from keras_dsops.schema.schema import Schema
 from keras_dsops.tools.converting.classes import has_classes
 from keras_dsops.tools.converting.sources import Input, Snapshot, files_under, is_clutter
@@ -137,7 +139,7 @@ def folder_input(folder: str, random: np.random.Generator | None, are_classes: b
     if random is not None:
         random.shuffle(images)
     encoder, left_out, filled = Encoder(), [(_as_text(path), cause) for path, cause in faults.items()], set[str]()
-    judge = ImageFeature("image", Image(1, dtype="float32"))  # Floats have room for any depth.
+    judge = feature_of("image", Image(1, dtype="float32"))  # Floats have room for any depth.
 
     def read(part: list[str]) -> list[bytes | str]:
         with warnings.catch_warnings():  # Here, since it is not safe in threads.
@@ -178,7 +180,7 @@ def _as_text(name: str) -> str:
     return unicodedata.normalize("NFC", text_of(os.fsencode(name)))
 
 
-def _image_or_fault(folder: str, name: str, judge: ImageFeature) -> bytes | str:
+def _image_or_fault(folder: str, name: str, judge: Feature) -> bytes | str:
     path = pathlib.Path(folder, name)
     try:
         if not path.is_file():

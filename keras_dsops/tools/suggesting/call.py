@@ -9,12 +9,10 @@ import math
 import re
 from typing import Any
 
-import tensorflow as tf
-
 from keras_dsops.records.tensor_protos import declared_by
-from keras_dsops.schema.features.headers import has_16_bits
-from keras_dsops.schema.features.tensor import is_tensor_proto
+from keras_dsops.schema.headers import has_16_bits
 from keras_dsops.schema.inference import SchemaInference
+from keras_dsops.schema.serialized import is_tensor_proto
 from keras_dsops.tools.feature_stats import Summary
 
 _ID_WORDS = {"id", "uid", "uuid", "guid", "key", "index", "idx", "path", "filename", "url"}
@@ -114,7 +112,7 @@ def image_spec(call: Call, name: str) -> Code:
             f"{name!r} is {spans[0]} high and {spans[1]} wide, and is stretched to {height}. "
             '`resize="crop"` or `"pad"` keeps its proportions.'
         )
-    is_deep = bool(tf.reduce_any(has_16_bits(tf.constant(_first_values(call, name), tf.string))))
+    is_deep = any(map(has_16_bits, _first_values(call, name)))
     return code("Image", height if height == width else (height, width), dtype="float32" if is_deep else None)
 
 
@@ -130,13 +128,13 @@ def serialized_tensor(call: Call, name: str) -> tuple[str, tuple[int | None, ...
     # If all that were looked at have one length, another length in the sample suggests another shape.
     shape, has_one_length = min(shapes), len(set(map(len, values))) == 1
     varies = len(shapes) > 1 or (shape and has_one_length and call.sample[name].string_sizes.varies)
-    return declared[0].dtype.name, (None, *shape[1:]) if varies else shape
+    return declared[0].dtype, (None, *shape[1:]) if varies else shape
 
 
 def padded_spec(call: Call, name: str, of: Code | None = None) -> Code:
     """A static width, so that XLA compiles once."""
     (_, usage), lengths = call.inference.feature_counts.main_usage(name), call.sample[name].lengths
-    is_feature_list, stored = call.inference.feature_counts.is_list(name), call.inference.stored.get(name)
+    is_feature_list, stored = call.inference.feature_counts.is_list(name), call.inference.stored_spec(name)
     step = usage.most if is_feature_list else math.prod(getattr(stored, "step_shape", getattr(stored, "shape", ())))
     is_counted = call.inference.is_exact and not is_feature_list and usage.most > 1
     longest = (usage.most if is_counted else lengths.percentile(100)) // step

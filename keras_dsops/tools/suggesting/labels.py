@@ -1,7 +1,7 @@
 """Guesses the label of a data set from its names and values."""
 
 from keras_dsops.messages import listing, suggest
-from keras_dsops.schema.features.class_label import ClassLabel
+from keras_dsops.schema.class_label import ClassLabel
 from keras_dsops.tools.suggesting.call import (
     Call,
     Code,
@@ -32,7 +32,7 @@ def choose_label(call: Call, image: str | None, given: str | None) -> None:
     """`image` is the input that masks and boxes would be `like`."""
     if given is not None and given not in call.sample:
         raise UnknownLabelError(f"No record has a value of the label {given!r}. {suggest(given, call.sample)}")
-    stored = [name for name in call.sample if isinstance(call.inference.stored.get(name), ClassLabel)]
+    stored = [name for name in call.sample if isinstance(call.inference.stored_spec(name), ClassLabel)]
     if name := given or next(iter(stored), None):
         _use(call, name, image)
         _leave_out(call, [other for other in call.sample if {*words_in(name)} & {*words_in(other)} & {*_LABEL_WORDS}])
@@ -98,7 +98,7 @@ def _use(call: Call, name: str, image: str | None) -> None:
         call.features[name] = like if image else image_spec(call, name)
     elif tensor := serialized_tensor(call, name):
         call.features[name] = code("Tensor", *tensor)
-    elif isinstance(call.inference.stored.get(name), ClassLabel):
+    elif isinstance(call.inference.stored_spec(name), ClassLabel):
         call.numbers_classes = True
     elif summary.dtype == "string" or (not varies and _are_other_integers(call, name)):
         call.features[name] = code("ClassLabel", one_hot=varies or not summary.is_scalar or None)

@@ -1,7 +1,8 @@
-"""Parses serialized tensors in graph ops alone, after checking the size that each declares."""
+"""Decodes the strings of a `Tensor` in graph ops alone. The size that a serialized one declares is checked first."""
 
 import functools
 import math
+from typing import Any
 
 import tensorflow as tf
 from google.protobuf import descriptor_pb2, wrappers_pb2
@@ -10,27 +11,42 @@ from tensorflow.core.framework import tensor_pb2
 from keras_dsops.ops import internals, stages
 from keras_dsops.ops.common import require, scope_for
 from keras_dsops.records.tensor_protos import MAX_FILLED_BYTES, MAX_FILLED_BYTES_TOGETHER, STRING_BYTES
-
-ADVICE = "Write all of the values, as `tf.io.serialize_tensor` does"
+from keras_dsops.schema.serialized import ADVICE, Messages, described, too_much_together
+from keras_dsops.schema.tensor import Tensor
 
 _MOST_SHAPE_BYTES = 2**10
 _CONTENT_TAG = b"\x22"
-_Field = descriptor_pb2.FieldDescriptorProto
-_ONCE, _REPEATED = _Field.LABEL_OPTIONAL, _Field.LABEL_REPEATED
 # The parts of TensorProto that decide its size. Protobuf joins a shape that comes in several pieces, of which
 # `decode_proto` would give only the last if it were not told that the field repeats.
-_MESSAGES = {
-    "Tensor": [("dtype", 1, _Field.TYPE_INT32, _ONCE), ("shape", 2, _Field.TYPE_BYTES, _REPEATED)],
-    "Strings": [("strings", 8, _Field.TYPE_BYTES, _REPEATED)],
-    "Shape": [("dims", 2, _Field.TYPE_BYTES, _REPEATED)],
-    "Dim": [("size", 1, _Field.TYPE_INT64, _ONCE)],
+_MESSAGES: Messages = {
+    "Tensor": {"dtype": (1, "int32", False), "shape": (2, "bytes", True)},
+    "Strings": {"strings": (8, "bytes", True)},
+    "Shape": {"dims": (2, "bytes", True)},
+    "Dim": {"size": (1, "int64", False)},
 }
-_DTYPES = {_Field.TYPE_INT32: tf.int32, _Field.TYPE_INT64: tf.int64, _Field.TYPE_BYTES: tf.string}
 
 
-def parse_tensors(name: str, encoded: tf.Tensor, dtype: tf.DType, shape: tuple[int | None, ...]) -> tf.Tensor:
+def decode_tensors(name: str, spec: Tensor, encoded: tf.Tensor) -> Any:
     """From a vector of strings. The result is ragged if the first size varies."""
+    if spec.encoding == "serialized":
+        return _parse_tensors(name, encoded, tf.as_dtype(spec.dtype), spec.shape)
+    return _from_raw_bytes(name, spec, encoded)
 
+
+def _from_raw_bytes(name: str, spec: Tensor, encoded: tf.Tensor) -> Any:
+    dtype = tf.as_dtype(spec.dtype)
+    lengths, size = tf.cast(tf.strings.length(encoded), tf.int64), spec.step_size * dtype.size
+    expected = f"{'a multiple of ' * spec.varies}{size} bytes, for {spec.dtype} of shape {spec.shape}"
+    fits = lengths % size == 0 if spec.varies else lengths == size
+    found = tf.as_string(tf.reduce_max(tf.where(fits, tf.zeros_like(lengths), lengths)))
+    with require(fits, f"Feature {name!r} must hold {expected}, but a record has ", found):
+        data = tf.io.decode_raw(tf.strings.reduce_join(encoded), tf.uint8)
+    data = tf.reshape(data, [-1, *spec.step_shape, *[dtype.size] * (dtype.size > 1)])
+    values = tf.cast(data, dtype) if dtype.is_bool else tf.bitcast(data, dtype)
+    return tf.RaggedTensor.from_row_lengths(values, lengths // size, validate=False) if spec.varies else values
+
+
+def _parse_tensors(name: str, encoded: tf.Tensor, dtype: tf.DType, shape: tuple[int | None, ...]) -> tf.Tensor:
     def parse(one: tf.Tensor) -> tf.Tensor:
         return tf.ensure_shape(tf.io.parse_tensor(one, dtype), shape)
 
@@ -39,13 +55,6 @@ def parse_tensors(name: str, encoded: tf.Tensor, dtype: tf.DType, shape: tuple[i
         if None in shape:
             return tf.map_fn(parse, checked, fn_output_signature=tf.RaggedTensorSpec(shape, dtype, 0))
         return stages.map_rows(parse, checked)
-
-
-def too_much_together(name: str) -> str:
-    return (
-        f"Feature {name!r} has many serialized tensors that repeat one value. Those that are read together take over "
-        f"{MAX_FILLED_BYTES_TOGETHER:,} bytes, which is the limit. {ADVICE}."
-    )
 
 
 def _are_plain(encoded: tf.Tensor, dtype: tf.DType, shape: tuple[int | None, ...]) -> tf.Tensor:
@@ -99,9 +108,7 @@ def _head(dtype: tf.DType, one: tf.Tensor) -> tf.Tensor:
 
 def _fields(message: str, encoded: tf.Tensor) -> tuple[tf.Tensor, list[tf.Tensor]]:
     """How often each field comes, and its values."""
-    fields = [
-        _Field(name=name, number=number, type=kind, label=label) for name, number, kind, label in _MESSAGES[message]
-    ]
-    file = descriptor_pb2.FileDescriptorProto(name=message, message_type=[{"name": message, "field": fields}])
-    source = b"bytes://" + descriptor_pb2.FileDescriptorSet(file=[file]).SerializeToString()
-    return tf.io.decode_proto(encoded, message, [f.name for f in fields], [_DTYPES[f.type] for f in fields], source)
+    fields = _MESSAGES[message]
+    source = b"bytes://" + descriptor_pb2.FileDescriptorSet(file=[described(_MESSAGES)]).SerializeToString()
+    dtypes = [tf.string if kind == "bytes" else tf.as_dtype(kind) for _, kind, _ in fields.values()]
+    return tf.io.decode_proto(encoded, message, list(fields), dtypes, source)

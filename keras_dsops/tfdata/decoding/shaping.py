@@ -1,5 +1,6 @@
-"""From parsed lists to rows of a given shape."""
+"""From parsed lists to rows of a given shape, and what can be derived from those rows."""
 
+import functools
 import math
 from typing import Any
 
@@ -45,3 +46,51 @@ def padded_to(lists: tf.RaggedTensor, width: int | tf.Tensor, padding: Any) -> t
     dense = lists.to_tensor(pad_value(padding, lists.dtype), shape=shape)
     dense.set_shape([None, width if isinstance(width, int) else None, *step_shape])
     return dense
+
+
+def longest_of(lists: tf.RaggedTensor) -> tf.Tensor:
+    """At least 1, so that no batch is without width."""
+    return tf.reduce_max(tf.concat([lists.row_lengths(), [1]], 0))
+
+
+class PaddedRows:
+    """Lists that have a row each. `values` is their padded tensor, in which a list may have been cut short."""
+
+    def __init__(self, values: tf.Tensor, column: Any, padding: Any) -> None:
+        self._values, self._column, self._padding = values, column, padding
+
+    @functools.cached_property
+    def _places(self) -> tf.Tensor:
+        width = self._values.shape[1]
+        return tf.range(tf.shape(self._values)[1] if width is None else width)
+
+    @functools.cached_property
+    def _lengths(self) -> tf.Tensor:
+        width = tf.size(self._places)
+        if not isinstance(self._column, tf.RaggedTensor):
+            return tf.fill(tf.shape(self._column)[:1], tf.minimum(tf.shape(self._column)[1], width))
+        return tf.minimum(tf.cast(self._column.row_lengths(), tf.int32), width)
+
+    def _is_before(self, ends: tf.Tensor) -> tf.Tensor:
+        return self._places < tf.expand_dims(ends, 1)
+
+    def length(self) -> tf.Tensor:
+        return self._lengths
+
+    def mask(self) -> tf.Tensor:
+        return self._is_before(self._lengths)
+
+    def segments(self) -> tf.Tensor:
+        return tf.cast(self.mask(), tf.int32)
+
+    def positions(self) -> tf.Tensor:
+        return self._places * self.segments()
+
+    def has_next(self) -> tf.Tensor:
+        return tf.cast(self._is_before(self._lengths - 1), tf.float32)
+
+    def next(self) -> tf.Tensor:
+        """What follows a list's last value is padding already."""
+        values = self._values
+        last = tf.fill(tf.shape(values[:, :1]), pad_value(self._padding, values.dtype))
+        return tf.ensure_shape(tf.concat([values[:, 1:], last], 1), values.shape)

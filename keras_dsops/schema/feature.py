@@ -1,0 +1,183 @@
+"""`Spec`, which says how something is stored, and `Feature`, which holds what follows from that."""
+
+import abc
+import copy
+import dataclasses
+import enum
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from keras_dsops.records.columns import Values
+from keras_dsops.schema.dtypes import item_bytes
+from keras_dsops.schema.requirements import Requirement
+
+if TYPE_CHECKING:
+    from keras_dsops.schema.inference import SchemaInference
+
+MAX_VALUES = 2**27
+
+_ORIGIN_ATTRIBUTE = "_keras_dsops_origin"
+
+# The other features of a schema, by name. `None` for a feature that is looked at alone.
+Others = Mapping[str, "Feature"] | None
+
+
+class Spec(abc.ABC):
+    """A kind of feature, such as `Image`. Each is a frozen dataclass, whose class name and fields are its JSON.
+
+    A new kind is a subclass, an entry in `schema.SPEC_TYPES`, and an entry in each front end's table of decodings.
+    """
+
+    @abc.abstractmethod
+    def feature(self, name: str, is_list: bool, others: Others) -> "Feature":
+        """What follows from it. This must work even while the spec leaves something open."""
+
+    @abc.abstractmethod
+    def requirements(self, feature: "Feature") -> list[Requirement]:
+        """What each of its stored keys must hold. That also decides how they are parsed."""
+
+    @property
+    def sources(self) -> list[str]:
+        """The other features that it needs. A schema that has it has those too."""
+        return []
+
+    def normalised(self, name: str) -> "Spec":
+        """Itself, checked and in one comparable form."""
+        return self
+
+    def completed(self, name: str, inference: "SchemaInference") -> "Spec":
+        """Itself, with what it left open told from the data."""
+        return self
+
+    def as_list(self, feature: "Feature") -> "Spec | None":
+        """The spec that reads the same values as a list of any length; `None` if there is none."""
+        return self if feature.list_length else None
+
+    def as_array(self, feature: "Feature", values: Values) -> np.ndarray:
+        """An entry for each record, for `where`, `sample` and `column`. By default, a list of the stored values."""
+        return values.lists()
+
+    def fault_in(self, feature: "Feature", value: bytes) -> str | None:
+        """For a kind that is encoded: why this string cannot be decoded, as the cause of a `Damage`."""
+        return None
+
+
+class ListLength(NamedTuple):
+    """How many steps a record's list has, without decoding it: the `measure` of the stored `key`, over `unit`.
+
+    With no `key`, only decoding tells. `step_shape` is the shape of one step.
+    """
+
+    step_shape: tuple[int | None, ...]
+    key: str | None
+    unit: int = 1
+    measure: str = "count"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Feature:
+    """A spec under its name in a schema, and the facts that follow from it.
+
+    Attributes:
+        is_list: Whether it is a feature list of a SequenceExample.
+        dtype, shape: Of what one record delivers.
+        remark: For the table that a schema prints as.
+        parts: The keys that it is stored under, if that is not just its name.
+        list_length: `None` unless it is a list: a dense tensor whose first axis in a record is its steps.
+        padding: What a batch is padded with; `None` for 0 or an empty string.
+        must_be_stored: Whether it is a mistake to ask for it from data that never has it.
+        is_dense: Whether each row of a batch is the same whatever the other rows are.
+        is_derived: Whether it is made from the rows of a batch, as `"tokens:mask"` is.
+        is_encoded: Whether it is stored as strings, which may fail to decode.
+        is_delegated: Whether another library decodes it, from the whole record.
+        decoded_bytes: What decoding adds to a record's size in memory.
+        inner: The feature that it is made from, such as the list that a `Padded` pads.
+        leader: The image that it is `like`.
+    """
+
+    name: str
+    spec: Any
+    is_list: bool
+    dtype: np.dtype
+    shape: tuple[int | None, ...]
+    remark: str = ""
+    _: dataclasses.KW_ONLY
+    parts: tuple[str, ...] | None = None
+    list_length: ListLength | None = None
+    padding: Any = None
+    has_default: bool = False
+    must_be_stored: bool = False
+    is_dense: bool = False
+    is_derived: bool = False
+    is_encoded: bool = False
+    is_delegated: bool = False
+    is_random: bool = False
+    decodes_one_by_one: bool = False
+    decoded_bytes: int = 0
+    inner: Any = None
+    leader: "Feature | None" = None
+
+    def requirements(self) -> list[Requirement]:
+        return self.spec.requirements(self)
+
+    def as_list(self) -> Any:
+        return self.spec.as_list(self)
+
+    def as_array(self, values: Values) -> np.ndarray:
+        return self.spec.as_array(self, values)
+
+    def fault_in(self, value: bytes) -> str | None:
+        return self.spec.fault_in(self, value)
+
+    def lengths_in(self, measures: Values) -> np.ndarray:
+        """From what `list_length` measures to each record's number of steps."""
+        return measures.counts.astype(np.int64) // (self.list_length.unit if self.list_length else 1)
+
+    @property
+    def stored_keys(self) -> list[str]:
+        return [self.name] if self.parts is None else list(self.parts)
+
+    @property
+    def decoder(self) -> "Feature | None":
+        """If it is encoded, the feature that decodes one of its strings."""
+        if not self.is_encoded:
+            return None
+        return self.inner.decoder if self.inner else self
+
+    @property
+    def step_bytes(self) -> int:
+        """Of a list, once it is decoded. A size that varies counts as 1."""
+        sizes = self.list_length.step_shape if self.list_length else ()
+        return math.prod(size or 1 for size in sizes) * item_bytes(self.dtype)
+
+
+class Origin(enum.Enum):
+    """Who decided that a feature's gaps are filled with 0: a label is filled in silence only if the user did.
+
+    It is an attribute of the spec, not a field. So it follows the spec into `{**schema}`, it changes neither equality
+    nor JSON, and a spec that the user alters (`_replace`, `dataclasses.replace`) becomes the user's own.
+    """
+
+    USER = "written by the user, or by TFDS"
+    INFERRED = "made up by this package"
+    UNKNOWN = "read from JSON, which does not say"
+
+
+def origin_of(spec: Any) -> Origin:
+    return getattr(spec, _ORIGIN_ATTRIBUTE, Origin.USER)
+
+
+def with_origin(spec: Any, origin: Origin) -> Any:
+    if origin is origin_of(spec):
+        return spec
+    marked = copy.copy(spec)
+    vars(marked)[_ORIGIN_ATTRIBUTE] = origin
+    return marked
+
+
+def is_plain_zero(default: Any) -> bool:
+    """Whether it is a default that this package could have made up."""
+    return default in (0, b"")

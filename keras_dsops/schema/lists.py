@@ -1,0 +1,240 @@
+"""Specs that make something of a list: `Padded`, `Repeated`, and names such as `"tokens:mask"`."""
+
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from keras_dsops.messages import check_choice, check_int
+from keras_dsops.options import MAX_WIDTH
+from keras_dsops.records.columns import Values
+from keras_dsops.schema.dtypes import STRING, can_hold, dtype_name
+from keras_dsops.schema.feature import Feature, ListLength, Others, Spec
+from keras_dsops.schema.plain import feature_of, list_of, normalise
+from keras_dsops.schema.requirements import Requirement
+
+if TYPE_CHECKING:
+    from keras_dsops.schema.inference import SchemaInference
+
+# `None` is the list's own. Each name is also a method of the front end's `PaddedRows` and `PackedRows`.
+_DERIVED_DTYPES = {
+    "mask": "bool",
+    "length": "int32",
+    "segments": "int32",
+    "positions": "int32",
+    "next": None,
+    "has_next": "float32",
+}
+SUFFIXES = tuple(f":{kind}" for kind in _DERIVED_DTYPES)
+
+
+@dataclasses.dataclass(frozen=True)
+class Padded(Spec):
+    """A list of varying length, padded at its end. `"name:mask"` marks its real values.
+
+    >>> features = {"tokens": Padded(128, truncate=True)}
+
+    Args:
+        length: The width of every batch, or with `Bucket` or `Pack`, the most values that a record may have. A longer
+            list is an error when the dataset is built. `None`: a batch is as wide as its longest list.
+        multiple: Rounds a width that varies up to a multiple of this.
+        value: What it is padded with. For strings, 0 stands for `""`.
+        truncate: Keep the first `length` values of a longer list.
+        of: How the list is stored, as in `Tensor("int16", (None,), "raw")`, or `Image(64)` for frames.
+            `None`: told from the data.
+    """
+
+    length: int | None = None
+    _: dataclasses.KW_ONLY
+    multiple: int | None = None
+    value: Any = 0
+    truncate: bool = False
+    of: Any = None
+
+    def __post_init__(self) -> None:
+        for name in ("length", "multiple"):
+            if (size := getattr(self, name)) is not None:
+                object.__setattr__(self, name, check_int(name, size, 1, MAX_WIDTH))
+        check_choice("truncate", self.truncate, (True, False))
+        if self.truncate and self.length is None:
+            raise ValueError("`truncate` needs a length to cut lists to, as in `Padded(128, truncate=True)`.")
+        value = self.value.item() if isinstance(self.value, np.generic) else self.value
+        if not isinstance(value, int | float | str | bytes):
+            raise TypeError(f"`value` must be a number or a string. Received: {self.value!r}")
+        object.__setattr__(self, "value", value.encode() if isinstance(value, str) else value)
+
+    @property
+    def stored_as(self) -> Any:
+        """`of`, or while there is no data to tell it from, a plain list of values like `value`."""
+        return self.of or list_of({float: "float32", bytes: "string"}.get(type(self.value), "int64"))
+
+    def feature(self, name: str, is_list: bool, others: Others) -> Feature:
+        stored = feature_of(name, self.stored_as, is_list, others)
+        step_shape = stored.list_length.step_shape if stored.list_length else ()
+        remarks = [
+            f"padded with {self.value!r}" if self.value else "padded",
+            f" to a multiple of {self.multiple}" if self.multiple else "",
+            ", truncated" * self.truncate,
+        ]
+        return dataclasses.replace(
+            stored,
+            spec=self,
+            inner=stored,
+            shape=(self.length, *step_shape),
+            remark="".join(remarks),
+            padding=self.value or None,
+            has_default=False,
+            must_be_stored=self.of is None or stored.must_be_stored,
+            is_dense=bool(self.length and stored.list_length) and None not in step_shape,
+            decoded_bytes=(self.length or 1) * stored.step_bytes,
+        )
+
+    def requirements(self, feature: Feature) -> list[Requirement]:
+        name, dtype, value = feature.name, feature.dtype, self.value
+        if feature.list_length is None:
+            raise ValueError(
+                f"`Padded` takes a list, but feature {name!r} is stored as {shape_text(feature.inner)}. Give `of` "
+                "a spec whose first size varies, as in `Padded(of=Tensor('float32', (None, 3)))`."
+            )
+        if dtype == STRING:
+            fits = isinstance(value, bytes) or not value
+        else:
+            fits = not isinstance(value, bytes) and can_hold(dtype, value)
+        if not fits:
+            raise ValueError(
+                f"Feature {name!r} holds {dtype_name(dtype)}, so it cannot be padded with `value={value!r}`."
+            )
+        return feature.inner.requirements()
+
+    @property
+    def sources(self) -> list[str]:
+        return getattr(self.of, "sources", [])
+
+    def normalised(self, name: str) -> Spec:
+        return dataclasses.replace(self, of=self.of and normalise(name, self.of))
+
+    def completed(self, name: str, inference: "SchemaInference") -> Spec:
+        return dataclasses.replace(self, of=inference.complete_list(name, self.of))
+
+    def as_list(self, feature: Feature) -> Spec:
+        return self
+
+    def as_array(self, feature: Feature, values: Values) -> np.ndarray:
+        return feature.inner.as_array(values)
+
+
+class Repeatable(Spec):
+    """A spec of something that can be stored as one string of bytes, of which a record may also hold several."""
+
+    def completed_item(self, name: str, inference: "SchemaInference") -> "Repeatable":
+        """Like `completed`, for one of the strings."""
+        return self
+
+    def completed(self, name: str, inference: "SchemaInference") -> Spec:
+        item, (_, usage) = self.completed_item(name, inference), inference.feature_counts.main_usage(name)
+        if inference.feature_counts.is_list(name):
+            return Repeated(item, None)
+        return Repeated(item, usage.most if usage.fewest == usage.most else None) if usage.most > 1 else item
+
+    @property
+    def stored_default(self) -> Any:
+        """The default as a record would store it."""
+        return None
+
+
+@dataclasses.dataclass(frozen=True)
+class Repeated(Spec):
+    """Several images or encoded tensors in one record: always `length`, or any number if that is `None`."""
+
+    item: Any = dataclasses.field(metadata={"json": "feature"})
+    length: int | None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.item, Repeatable):
+            raise TypeError(f"Only an image, a mask or a tensor can be repeated. Received: {self.item!r}")
+
+    def feature(self, name: str, is_list: bool, others: Others) -> Feature:
+        item = self.item.feature(name, is_list, others)
+        return dataclasses.replace(
+            item,
+            spec=self,
+            inner=item,
+            shape=(self.length, *item.shape),
+            list_length=ListLength(item.shape, name),
+            must_be_stored=False,
+            is_dense=self.length is not None and item.is_dense,
+            decoded_bytes=(self.length or 1) * item.decoded_bytes,
+        )
+
+    def requirements(self, feature: Feature) -> list[Requirement]:
+        [requirement] = feature.inner.requirements()
+        if feature.is_list:
+            return [requirement]
+        requirement = dataclasses.replace(requirement, size=self.length, optional=self.length is None, default=None)
+        return [requirement if self.length is None else requirement.with_default(self.item.stored_default)]
+
+    @property
+    def sources(self) -> list[str]:
+        return self.item.sources
+
+    def completed(self, name: str, inference: "SchemaInference") -> Spec:
+        return Repeated(self.item.completed_item(name, inference), self.length)
+
+    def as_list(self, feature: Feature) -> Spec:
+        return Repeated(self.item, None)
+
+
+@dataclasses.dataclass(frozen=True)
+class Derived(Spec):
+    """The spec of `"source:kind"`, whose values follow from the list `source` and from where that lies in its row."""
+
+    source: str
+    kind: str
+
+    def __post_init__(self) -> None:
+        check_choice("kind", self.kind, _DERIVED_DTYPES)
+
+    @classmethod
+    def named(cls, name: object) -> "Derived | None":
+        source, _, kind = str(name).rpartition(":")
+        return cls(source, kind) if source and kind in _DERIVED_DTYPES else None
+
+    def feature(self, name: str, is_list: bool, others: Others) -> Feature:
+        source = feature_of(self.source, list_of("int64")) if others is None else others.get(self.source)
+        if source is None or source.list_length is None:
+            raise ValueError(
+                f"{name!r} needs {self.source!r} to be a list that is padded. Give it the spec `Padded()`."
+            )
+        is_next = self.kind == "next"
+        shape = source.shape if is_next else () if self.kind == "length" else source.shape[:1]
+        return Feature(
+            *(name, self, is_list, np.dtype(_DERIVED_DTYPES[self.kind] or source.dtype), shape, "derived"),
+            inner=source,
+            parts=(),
+            padding=source.padding if is_next else None,
+            is_dense=source.is_dense,
+            is_derived=True,
+            decoded_bytes=source.decoded_bytes if is_next or source.is_dense else 0,
+        )
+
+    def requirements(self, feature: Feature) -> list[Requirement]:
+        return []
+
+    @property
+    def sources(self) -> list[str]:
+        return [self.source]
+
+    def as_array(self, feature: Feature, values: Values) -> np.ndarray:
+        return feature.inner.lengths_in(values)
+
+
+def item_of(spec: Any) -> Any:
+    """What is repeated, or else the spec itself."""
+    return spec.item if isinstance(spec, Repeated) else spec
+
+
+def shape_text(feature: Feature) -> str:
+    """The shape in one record, for people."""
+    if isinstance(feature.spec, Repeated):
+        return f"{feature.spec.length or 'any number'} of {list(feature.shape[1:])}"
+    return str(list(feature.shape))

@@ -1,0 +1,379 @@
+"""`Image`, and what can be `like` one: other images, `Mask` and `Boxes`."""
+
+import dataclasses
+import itertools
+import math
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from keras_dsops.messages import DataError, check_choice, check_int, listing, warn
+from keras_dsops.options import MAX_WIDTH
+from keras_dsops.records.columns import Values
+from keras_dsops.records.kernels.layouts import BYTES, FLOAT
+from keras_dsops.schema.dtypes import dtype_name
+from keras_dsops.schema.feature import Feature, ListLength, Others, Spec
+from keras_dsops.schema.headers import FORMATS, image_size
+from keras_dsops.schema.lists import Repeatable, Repeated, item_of
+from keras_dsops.schema.requirements import Requirement
+
+if TYPE_CHECKING:
+    from keras_dsops.schema.inference import SchemaInference
+
+MAX_SIDE = 2**14
+
+_IMAGES_LOOKED_AT = 32
+_BOX_SHAPES = ("yxyx", "xyxy", "xywh", "center_xywh", "center_yxhw")
+BOX_FORMATS = (*_BOX_SHAPES, *(f"rel_{shape}" for shape in _BOX_SHAPES if shape != "center_yxhw"))
+_FURTHEST_OUTSIDE = 1.0  # In sides of the image. Coordinates beyond that are pixels.
+# What is wrong with a box that breaks each rule. They take arrays and tensors alike.
+BOX_RULES: dict[str, Callable[[Any], Any]] = {
+    "is not in fractions from 0 to 1; divide pixels by the image size": (
+        lambda corners: (corners >= -_FURTHEST_OUTSIDE) & (corners <= 1 + _FURTHEST_OUTSIDE)
+    ),
+    "has a `min` above its `max`; store two corners, not a corner and a size": (
+        lambda corners: corners[:, 2:] >= corners[:, :2]
+    ),
+}
+
+
+class Picture(Repeatable):
+    """What images and masks have in common: each is decoded, cut to a region, resized, padded and mirrored."""
+
+    size: Any
+    channels: int
+    dtype: Any
+    like: str | None
+
+    def feature(self, name: str, is_list: bool, others: Others) -> Feature:
+        leader = _leader_in(others, name, self.like) if self.like and others is not None else None
+        geometry, dtype = leader.spec if leader else self, np.dtype(self.dtype)
+        size, kind = self.size or geometry.size, "mask" if isinstance(self, Mask) else "image"
+        remark = f"{kind} like {self.like!r}" if self.like else kind
+        return Feature(
+            *(name, self, is_list, dtype, (*(size or (None, None)), self.channels), remark),
+            leader=leader,
+            padding=self.fill if isinstance(self, Mask) else None,
+            must_be_stored=True,
+            is_dense=size is not None,
+            is_encoded=True,
+            is_random=isinstance(geometry, Image) and (geometry.is_cropped_at_random or geometry.random_flip),
+            decodes_one_by_one=True,
+            decoded_bytes=math.prod(size or ()) * self.channels * dtype.itemsize,
+        )
+
+    def requirements(self, feature: Feature) -> list[Requirement]:
+        if self.size is None and not self.like and geometry_of(feature).resize != "keep":
+            raise ValueError(f"Feature {feature.name!r} needs a `size`, since there is no data to tell it from.")
+        return [Requirement(feature.name, BYTES, feature.is_list, 1, optional=feature.is_list)]
+
+    @property
+    def sources(self) -> list[str]:
+        return [self.like] if self.like else []
+
+    def as_list(self, feature: Feature) -> Spec:
+        return Repeated(self, None)
+
+    def as_array(self, feature: Feature, values: Values) -> np.ndarray:
+        return values.rows([], None)
+
+    def fault_in(self, feature: Feature, value: bytes) -> str | None:
+        return _image_decoding().fault_in(feature, value)
+
+
+@dataclasses.dataclass(frozen=True)
+class Image(Picture):
+    """A JPEG, PNG, GIF (its first frame), BMP or WebP image, decoded to `[height, width, channels]`.
+
+    >>> features = {"image": Image(224, random_crop=0.3, random_flip=True, prescale=256)}
+
+    Args:
+        size: `(height, width)`, or one number for both. `None`: the stored size, which may vary only at `batch_size=1`.
+        channels: 1, 3 or 4. Grey, RGB, RGBA and CMYK images are all converted to it.
+        dtype: `"uint8"`, `"uint16"` (for 16-bit PNG), or a float type. Floats run from 0 to 255, as in Keras.
+        resize: `"stretch"`; `"crop"` or `"pad"`, which keep the aspect ratio; `"none"`, to refuse other sizes; or
+            `"keep"`, for batches that each have the stored size of their images.
+        random_crop: Use a random part of each image, with at least this fraction of the area.
+        random_flip: Mirror half of the images. All randomness follows the seed, changes each epoch, and applies only
+            to training data: never to a validation subset, in a layer or in an exported model.
+        random_aspect: Make a crop up to this many times as wide for its height, or as high for its width, such as 4/3.
+        prescale: First shrink the shorter side to this. Crops come from that, and `cache` keeps it decoded.
+        like: The name of another image of the record, whose size, crop and flip this one shares.
+    """
+
+    size: Any = None
+    channels: int = 3
+    dtype: Any = "uint8"
+    _: dataclasses.KW_ONLY
+    resize: str = "stretch"
+    random_crop: float | None = None
+    random_flip: bool = False
+    # Positions and caches are matched by a spec's JSON, so that leaves these out unless they are set.
+    random_aspect: float | None = dataclasses.field(default=None, metadata={"optional": True})
+    prescale: int | None = dataclasses.field(default=None, metadata={"optional": True})
+    like: str | None = dataclasses.field(default=None, metadata={"optional": True})
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "size", _checked_size(self.size))
+        object.__setattr__(self, "dtype", dtype_name(self.dtype))
+        check_choice("channels", self.channels, (1, 3, 4))
+        check_choice("dtype", self.dtype, ("uint8", "uint16", "float16", "bfloat16", "float32", "float64"))
+        check_choice("resize", self.resize, ("stretch", "crop", "pad", "none", "keep"))
+        check_choice("random_flip", self.random_flip, (True, False))
+        if self.random_crop is not None:
+            crop = self.random_crop
+            if isinstance(crop, bool) or not (isinstance(crop, numbers.Real) and 0 < float(crop) <= 1):
+                raise ValueError(f"`random_crop` must be a fraction of the area, such as 0.5. Received: {crop!r}")
+            object.__setattr__(self, "random_crop", float(crop))
+        if self.random_aspect is not None:
+            if not (isinstance(self.random_aspect, numbers.Real) and 1 <= float(self.random_aspect) <= 100):
+                raise ValueError(
+                    f"`random_aspect` must be from 1 to 100, such as 4/3. Received: {self.random_aspect!r}"
+                )
+            object.__setattr__(self, "random_aspect", float(self.random_aspect))
+        if self.prescale is not None:
+            object.__setattr__(self, "prescale", check_int("prescale", self.prescale, 1, MAX_SIDE))
+        self._check_geometry()
+
+    def _check_geometry(self) -> None:
+        resizing = [name for name in ("random_crop", "random_aspect", "prescale") if getattr(self, name)]
+        if self.like is not None:
+            _check_name("like", self.like)
+            if own := [*resizing, *["random_flip"] * self.random_flip, *["resize"] * (self.resize != "stretch")]:
+                raise ValueError(f"An image that is `like` another takes its `{own[0]}` from that. Leave it out here.")
+        elif resizing and (self.size is None or self.resize == "none"):
+            raise ValueError(f"`{resizing[0]}` needs a `size` to resize the crops to.")
+        elif self.resize == "keep" and self.size is not None:
+            raise ValueError('With `resize="keep"`, images have their stored size. Leave out `size`.')
+
+    @property
+    def is_cropped_at_random(self) -> bool:
+        return bool(self.random_crop or self.random_aspect)
+
+    def completed_item(self, name: str, inference: "SchemaInference") -> "Image":
+        image = self
+        if isinstance(self, UnconvertedImage) and self == item_of(inference.stored_spec(name)):
+            image = dataclasses.replace(self, channels=_stored_channels(name, inference) or self.channels)
+        if self.size is not None or self.like or self.resize == "keep":
+            return image
+        sizes = _stored_sizes(name, inference)
+        if len(set(sizes)) > 1:
+            return dataclasses.replace(image, resize="keep")
+        return dataclasses.replace(image, size=sizes[0], resize="none")
+
+
+class UnconvertedImage(Image):
+    """An image that keeps the channels it is stored with. The first one sets `channels`; others must agree."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Mask(Picture):
+    """A class id for each pixel, from a grey or palette PNG of any depth, as int32 of `[height, width, 1]`.
+
+    It is resized by nearest neighbour, so it has only ids that were stored.
+
+    >>> features = {"image": Image(256, random_flip=True), "mask": Mask(like="image")}
+
+    Args:
+        like: The name of the `Image` whose size, crop and flip it shares.
+        size: `(height, width)`, or one number for both. `None`: that image's, or else the first mask's.
+        fill: The id of the margins that `resize="pad"` adds, such as one that the loss ignores.
+    """
+
+    like: str | None = None
+    _: dataclasses.KW_ONLY
+    size: Any = None
+    fill: int = 0
+
+    dtype = "int32"
+    channels = 1
+
+    def __post_init__(self) -> None:
+        if self.like is not None:
+            _check_name("like", self.like)
+        object.__setattr__(self, "size", _checked_size(self.size))
+        object.__setattr__(self, "fill", check_int("fill", self.fill, -(2**24), 2**24))
+
+    def completed_item(self, name: str, inference: "SchemaInference") -> "Mask":
+        return self if self.like or self.size else dataclasses.replace(self, size=_stored_sizes(name, inference)[0])
+
+
+@dataclasses.dataclass(frozen=True)
+class Boxes(Spec):
+    """The boxes of an image, as Keras's `{"boxes": [n, 4], "labels": [n]}`, padded with -1.
+
+    They move with the image, and are clipped to it. One that leaves the picture goes, with its label.
+
+    >>> boxes = Boxes("image/object/bbox", like="image/encoded", labels="image/object/class/label")
+
+    Args:
+        prefix: What comes before `/xmin`, `/ymin`, `/xmax` and `/ymax`, which are lists of floats from 0 to 1.
+        like: The name of the `Image` that they lie in.
+        labels: The name of a list with a class for each box. Strings become a `ClassLabel`. `None`: all are 0.
+        format: One of Keras's, such as `"xyxy"` for pixels of the delivered image, or `"rel_yxyx"` for fractions of it.
+        max_boxes: A static `n`. A record with more is an error. `None`: the most that a record of the batch has.
+    """
+
+    prefix: str
+    _: dataclasses.KW_ONLY
+    like: str
+    labels: str | None = None
+    format: str = "rel_yxyx"
+    max_boxes: int | None = None
+
+    dtype = "float32"
+
+    def __post_init__(self) -> None:
+        for name in ("prefix", "like", *["labels"] * (self.labels is not None)):
+            _check_name(name, getattr(self, name))
+        check_choice("format", self.format, BOX_FORMATS)
+        if self.max_boxes is not None:
+            object.__setattr__(self, "max_boxes", check_int("max_boxes", self.max_boxes, 1, MAX_WIDTH))
+
+    def feature(self, name: str, is_list: bool, others: Others) -> Feature:
+        prefix, remark = self.prefix.rstrip("/"), f"{self.format} boxes and labels like {self.like!r}"
+        return Feature(
+            *(name, self, is_list, np.dtype(self.dtype), (self.max_boxes, 4), remark),
+            leader=None if others is None else self._checked_leader(name, others),
+            parts=tuple(f"{prefix}/{side}" if prefix else side for side in ("ymin", "xmin", "ymax", "xmax")),
+            padding={"boxes": -1, "labels": -1},
+            is_dense=self.max_boxes is not None,
+        )
+
+    def _checked_leader(self, name: str, others: Mapping[str, Feature]) -> Feature:
+        leader, labels = _leader_in(others, name, self.like), others.get(self.labels or "")
+        if others[self.like].list_length:
+            raise ValueError(f"The boxes {name!r} need one image a record, but {leader.name!r} has several.")
+        is_list_of_numbers = labels and labels.dtype.kind in "iu" and labels.list_length == ListLength((), labels.name)
+        if self.labels and not is_list_of_numbers:
+            raise ValueError(
+                f"The boxes {name!r} need a class number for each, so give {self.labels!r} the spec "
+                "`ClassLabel()`, without `one_hot`, or that of a list of integers."
+            )
+        return leader
+
+    def requirements(self, feature: Feature) -> list[Requirement]:
+        return [Requirement(key, FLOAT, False) for key in feature.stored_keys]
+
+    @property
+    def sources(self) -> list[str]:
+        return [self.like, *filter(None, [self.labels])]
+
+
+def geometry_of(picture: Feature) -> Image:
+    """The `Image` that says how it is cropped and resized."""
+    spec = (picture.leader or picture).spec
+    return spec if isinstance(spec, Image) else Image(spec.size)
+
+
+def picture_in(feature: Feature) -> Feature | None:
+    """If it holds images or masks, the feature that decodes one of them."""
+    decoder = feature.decoder
+    return decoder if decoder and isinstance(decoder.spec, Picture) else None
+
+
+def _leaders(features: Sequence[Feature]) -> list[Feature]:
+    return [picture for picture in map(picture_in, features) if picture and not picture.leader]
+
+
+def random_images(features: Sequence[Feature]) -> list[str]:
+    """The images that training crops or flips at random, each along with all that is `like` it."""
+    return [image.name for image in _leaders(features) if image.is_random]
+
+
+def describe_draws(features: Sequence[Feature]) -> list[str]:
+    """What is done to each of the `random_images`."""
+    texts = []
+    for image in (each for each in _leaders(features) if each.is_random):
+        draws = [
+            image.spec.random_crop and f"cropped to {image.spec.random_crop:.0%} or more",
+            image.spec.random_aspect and f"stretched up to {image.spec.random_aspect:.3g} times",
+            image.spec.random_flip and "flipped",
+        ]
+        texts.append(f"{image.name!r} is {', '.join(filter(None, draws))}")
+    return texts
+
+
+def check_pictures(features: Sequence[Feature], is_training: bool, is_cached: bool) -> None:
+    """Warns of pictures that would be moved apart, or decoded in every epoch, without the user knowing."""
+    leaders = _leaders(features)
+    images = [each for each in leaders if isinstance(each.spec, Image)]
+    for image in images:
+        others = [each for each in leaders if each is not image]
+        if not (is_training and image.is_random):
+            others = [each for each in others if isinstance(each.spec, Mask) and image.spec.resize in ("crop", "pad")]
+        if others:
+            warn(
+                f"{image.name!r} is cropped, padded or flipped apart from {listing([each.name for each in others])}. "
+                f"If they show one scene, give the others `like={image.name!r}`."
+            )
+            break
+    for image in images if is_training and is_cached else ():
+        if image.spec.is_cropped_at_random and not image.spec.prescale:
+            warn(
+                f"{image.name!r} is cropped at random, so the cache keeps it encoded, and each epoch decodes it again. "
+                f"With `Image(..., prescale={max(image.spec.size) * 8 // 7})` it would keep pixels, and be about "
+                "five times as fast."
+            )
+
+
+def _checked_size(size: Any) -> tuple[int, ...] | None:
+    if size is None:
+        return None
+    sides = list(size) if isinstance(size, list | tuple) else [size] * 2
+    if len(sides) != 2:
+        raise ValueError(f"`size` must be (height, width). Received: size={size!r}")
+    return tuple(check_int("size", side, 1, MAX_SIDE) for side in sides)
+
+
+def _check_name(argument: str, name: object) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"`{argument}` must be the name of a feature. Received: {name!r}")
+
+
+def _leader_in(features: Mapping[str, Feature], follower: str, like: str) -> Feature:
+    leader = features[like].decoder if like in features else None
+    if not (leader and isinstance(leader.spec, Image) and leader.spec.like is None):
+        raise ValueError(
+            f"Feature {follower!r} is `like={like!r}`, so `features` must give {like!r} an `Image` that is not itself "
+            "`like` another."
+        )
+    return leader
+
+
+def _image_decoding() -> Any:
+    """Only TensorFlow's decoder can say what it makes of an image. This is the core's one import of a front end."""
+    from keras_dsops.tfdata.decoding import images
+
+    return images
+
+
+def _first_values(name: str, inference: "SchemaInference") -> list[tuple[bytes, str]]:
+    kind, usage = inference.feature_counts.main_usage(name)
+    has_bytes = kind == BYTES and usage.filled
+    return list(itertools.islice(inference.stored_bytes(name), _IMAGES_LOOKED_AT)) if has_bytes else []
+
+
+def _stored_sizes(name: str, inference: "SchemaInference") -> list[tuple[int, int]]:
+    """Of the first image, or if a batch has one record, of the first few. One that is damaged is passed over."""
+    if not (found := _first_values(name, inference)):
+        return [(1, 1)]  # Any will do: the check of the records reports the cause.
+    if not (sizes := [size for value, _ in found if (size := image_size(value))]):
+        raise DataError(
+            f"{found[0][1]}: feature {name!r} is not a {FORMATS} image that can be decoded; it starts with "
+            f"{found[0][0][:12]!r}. For raw pixels use `Tensor`; else re-encode or remove the record."
+        )
+    return sizes if inference.has_one_record_a_batch else sizes[:1]
+
+
+def _stored_channels(name: str, inference: "SchemaInference") -> int | None:
+    images = (value for value, _ in _first_values(name, inference) if image_size(value))
+    channels = next(filter(None, map(_image_decoding().channels_in, images)), None)
+    if channels == 2:
+        raise DataError(
+            f"Feature {name!r} of {inference.where} holds grey images with transparency, which cannot be read "
+            f"as they are. To convert them to RGBA, pass `features={{{name!r}: Image(channels=4)}}`."
+        )
+    return channels

@@ -1,0 +1,243 @@
+"""`Tensor`."""
+
+import dataclasses
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from keras_dsops.messages import DataError, check_choice, check_int
+from keras_dsops.records.columns import Values
+from keras_dsops.records.kernels.layouts import BYTES
+from keras_dsops.records.tensor_protos import MAX_FILLED_BYTES, MAX_FILLED_BYTES_TOGETHER, declared_by
+from keras_dsops.schema import serialized
+from keras_dsops.schema.dtypes import can_hold, dtype_name, item_bytes, numpy_dtype
+from keras_dsops.schema.feature import MAX_VALUES, Feature, ListLength, Others, Spec
+from keras_dsops.schema.lists import Repeatable
+from keras_dsops.schema.requirements import DTYPES, KINDS, Requirement, dense_requirement
+
+if TYPE_CHECKING:
+    from keras_dsops.schema.inference import SchemaInference
+
+LIST_ENCODINGS = {"int64_list": "int64", "float_list": "float32", "bytes_list": "string"}
+LIST_ENCODING_OF = {dtype: encoding for encoding, dtype in LIST_ENCODINGS.items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class Tensor(Repeatable):
+    """An array of any dtype, stored as bytes or as a flat list.
+
+    >>> features = {"pixels": Tensor("float32", (28, 28)), "audio": Tensor("int16", (None,), "raw")}
+
+    Args:
+        dtype: The dtype delivered. An integer that does not fit it is an error.
+        shape: The shape in one record. The first size may be `None`: it is padded to the batch's longest.
+        encoding: `"raw"` (little-endian bytes), `"serialized"` (`tf.io.serialize_tensor`), `"int64_list"`,
+            `"float_list"` or `"bytes_list"`. `None`: told from the data.
+        default_value: A number that fills the tensor of a record that lacks it, and pads a size that varies.
+            `None`: padding is 0, and a missing tensor is an error unless it is a list of varying length.
+    """
+
+    dtype: Any
+    shape: Any = ()
+    encoding: str | None = None
+    _: dataclasses.KW_ONLY
+    default_value: float | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "dtype", dtype_name(self.dtype))
+        sizes = [self.shape] if isinstance(self.shape, int) else self.shape
+        shape = tuple(None if size in (None, -1) else check_int("shape", size, 1, MAX_VALUES) for size in sizes)
+        object.__setattr__(self, "shape", shape)
+        if None in shape[1:] and shape != (None, None):
+            raise ValueError(f"Only the first size of a `Tensor` may be unknown. Received: shape={shape}")
+        check_int("the size of `shape`", self.step_size, 1, MAX_VALUES)
+        check_choice("encoding", self.encoding, (None, "raw", "serialized", *LIST_ENCODINGS))
+        if self.encoding not in (None, "serialized") and (self.dtype == "string") != (self.encoding == "bytes_list"):
+            raise ValueError(f"A `Tensor` of {self.dtype} cannot have the encoding {self.encoding!r}.")
+        if self.encoding == "serialized":
+            check_choice("dtype", self.dtype, serialized.SERIALIZABLE)
+        if self.default_value is not None and (
+            self.dtype == "string" or not isinstance(self.default_value, int | float)
+        ):
+            raise ValueError(f"`default_value` must be a number, for a numeric dtype. Received: {self.default_value!r}")
+        if (default := self.default_value) and self.dtype != "bool" and not can_hold(np.dtype(self.dtype), default):
+            raise ValueError(f"{self.dtype} cannot hold `default_value={default!r}`. Choose another dtype or default.")
+
+    @property
+    def varies(self) -> bool:
+        return None in self.shape
+
+    @property
+    def step_shape(self) -> list[int]:
+        return [size for size in self.shape if size is not None]
+
+    @property
+    def step_size(self) -> int:
+        return math.prod(self.step_shape)
+
+    @property
+    def is_flat_list(self) -> bool:
+        """Whether a record holds its values themselves, and not one string that encodes them."""
+        return self.encoding in LIST_ENCODINGS
+
+    @property
+    def stored_default(self) -> Any:
+        """One number of a list, or the bytes of the whole tensor."""
+        if self.default_value is None:
+            return None
+        shape = [] if self.is_flat_list else [size or 0 for size in self.shape]
+        filled = np.full(shape, self.default_value, self.dtype)
+        if self.encoding in LIST_ENCODINGS:
+            return filled.astype(LIST_ENCODINGS[self.encoding])
+        return filled.tobytes() if self.encoding == "raw" else serialized.serialize(filled)
+
+    def feature(self, name: str, is_list: bool, others: Others) -> Feature:
+        dtype, is_serialized = numpy_dtype(self.dtype), self.encoding == "serialized"
+        return Feature(
+            *(name, self, is_list, dtype, self.shape, "padded" * self.varies),
+            list_length=self._list_length(name, is_list) if self.shape else None,
+            padding=self.default_value,
+            has_default=self.default_value is not None,
+            must_be_stored=self.default_value is None,
+            is_dense=not self.varies,
+            is_encoded=not self.is_flat_list,
+            decodes_one_by_one=is_serialized,
+            # A serialized tensor may be much larger than its record.
+            decoded_bytes=self.step_size * item_bytes(dtype) if is_serialized else 0,
+        )
+
+    def _list_length(self, name: str, is_list: bool) -> ListLength:
+        step_shape = self.shape[1:]
+        step_size = math.prod(size or 1 for size in step_shape)
+        if self.encoding == "raw":
+            return ListLength(step_shape, name, step_size * np.dtype(self.dtype).itemsize, "bytes")
+        if self.encoding == "serialized":
+            return ListLength(step_shape, name, 1, "first size")
+        return ListLength(step_shape, name, 1 if is_list else step_size)
+
+    def requirements(self, feature: Feature) -> list[Requirement]:
+        name, is_list = feature.name, feature.is_list
+        if self.encoding is None:
+            raise ValueError(f"Feature {name!r} needs an `encoding`, since there is no data to tell it from.")
+        if not self.is_flat_list:
+            requirement = Requirement(name, BYTES, is_list, 1, optional=is_list)
+            return [requirement if is_list else requirement.with_default(self.stored_default)]
+        if self.shape == (None, None):
+            if not is_list:
+                raise ValueError(f"Feature {name!r} has two unknown sizes, which only a feature list can have.")
+            return [Requirement(name, KINDS[LIST_ENCODINGS[self.encoding]], True)]
+        requirement = dense_requirement(name, LIST_ENCODINGS[self.encoding], self.step_size, self.varies, is_list)
+        return [requirement if self.varies else requirement.with_default(self.stored_default)]
+
+    def completed(self, name: str, inference: "SchemaInference") -> Spec:
+        item = self.completed_item(name, inference)
+        return item if item.is_flat_list else super().completed(name, inference)
+
+    def completed_item(self, name: str, inference: "SchemaInference") -> "Tensor":
+        written = inference.stored_spec(name)
+        if isinstance(written, Tensor) and written.encoding == "raw" and written.dtype != self.dtype:
+            raise DataError(
+                f"Feature {name!r} was written as raw {written.dtype}, whose bytes cannot be read as {self.dtype}. "
+                "Leave it to be inferred, and cast it in `transform`."
+            )
+        if self.encoding:
+            return self
+        kind, usage = inference.feature_counts.main_usage(name)
+        if kind == BYTES and usage.filled and serialized.is_tensor_proto(inference.first_bytes(name)[0]):
+            return dataclasses.replace(self, encoding="serialized")
+        if self.dtype == "string":
+            return dataclasses.replace(self, encoding="bytes_list")
+        return dataclasses.replace(self, encoding=LIST_ENCODING_OF[DTYPES[kind]] if kind > BYTES else "raw")
+
+    def as_list(self, feature: Feature) -> Spec | None:
+        if not (self.shape or self.is_flat_list):
+            return None
+        return self if self.varies else dataclasses.replace(self, shape=(None, *self.shape[1:]))
+
+    def as_array(self, feature: Feature, values: Values) -> np.ndarray:
+        if not self.is_flat_list:
+            values = _decoded_values(feature, values)
+        elif self.dtype != "string":
+            values = Values(values.counts, values.items.astype(feature.dtype))
+        default = None if self.default_value is None else [self.default_value]
+        return values.lists(self.step_shape) if self.varies else values.rows(self.shape, default)
+
+    def fault_in(self, feature: Feature, value: bytes) -> str | None:
+        decoded = _decoded(feature, value)
+        return decoded if isinstance(decoded, str) else None
+
+
+def _decoded(feature: Feature, value: bytes) -> np.ndarray | str:
+    """The values, or what is wrong with them. A serialized tensor is made only if what it declares is in order."""
+    spec = feature.spec
+    expected = f"feature {feature.name!r} must be {spec.dtype} of shape {spec.shape}"
+    if spec.encoding == "raw":
+        size = spec.step_size * feature.dtype.itemsize
+        if len(value) % size == 0 if spec.varies else len(value) == size:
+            return np.frombuffer(value, feature.dtype)
+        return f"{expected}, in {'a multiple of ' * spec.varies}{size} bytes, but has {len(value)}"
+    if (declared := declared_by(value)) and declared.dtype == spec.dtype:
+        sizes = zip(spec.shape, declared.shape, strict=True)
+        if len(declared.shape) != len(spec.shape) or any(own not in (None, size) for own, size in sizes):
+            return f"{expected}, but has the shape {declared.shape}"
+        if declared.is_too_large:
+            return (
+                f"feature {feature.name!r} repeats a value to fill the shape {declared.shape}, which takes "
+                f"{declared.filled_bytes:,} bytes; the limit is {MAX_FILLED_BYTES:,}. {serialized.ADVICE}"
+            )
+        if (array := serialized.parse(value, feature.dtype)) is not None:
+            return array.ravel()
+    return f"{expected}, but is no serialized tensor of that dtype"
+
+
+def _decoded_values(feature: Feature, encoded: Values) -> Values:
+    """Each record has one string, or none."""
+    name, spec, strings = feature.name, feature.spec, encoded.as_bytes().tolist()
+    if spec.encoding == "raw":
+        lengths, step_bytes = np.fromiter(map(len, strings), np.int64), spec.step_size * feature.dtype.itemsize
+        if np.any(lengths % step_bytes if spec.varies else lengths != step_bytes):
+            raise DataError(
+                f"A record's {name!r} is not {spec.dtype} of shape {spec.shape}. Correct it, or `features`."
+            )
+        sizes, items = lengths // feature.dtype.itemsize, np.frombuffer(b"".join(strings), feature.dtype)
+    else:
+        declared = filter(None, map(declared_by, strings))
+        if sum(each.filled_bytes for each in declared if not each.is_too_large) > MAX_FILLED_BYTES_TOGETHER:
+            raise DataError(serialized.too_much_together(name))
+        arrays: list[Any] = [_decoded(feature, string) for string in strings]
+        if fault := next((each for each in arrays if isinstance(each, str)), None):
+            raise DataError(f"In a record, {fault}. `verify(files, decode=features)` names the record.")
+        sizes, items = np.fromiter(map(len, arrays), np.int64), np.concatenate([np.zeros(0, feature.dtype), *arrays])
+    counts = encoded.counts.astype(np.int64)
+    counts[counts > 0] = sizes
+    return Values(counts, items)
+
+
+def as_written(
+    spec: Any, stored_dtype: str, counts: np.ndarray, values: Any
+) -> tuple[str, np.ndarray, np.ndarray] | None:
+    """Stored values as the writer was given them, for showing them without a parse.
+
+    It gives the dtype, each record's count and all values; `None` if the spec adds nothing, or does not fit them.
+    """
+    if not isinstance(spec, Tensor) or spec.dtype in ("string", "complex64", "complex128"):
+        return None
+    dtype = np.dtype(spec.dtype)
+    if (spec.encoding, stored_dtype) in (("int64_list", "int64"), ("float_list", "float32")):
+        return spec.dtype, counts, values.view(dtype) if dtype == np.uint64 else values
+    if (spec.encoding, stored_dtype) != ("raw", "string") or counts.max(initial=0) > 1:
+        return None
+    sizes = np.fromiter(map(len, values), np.int64)
+    if np.any(sizes % (dtype.itemsize * spec.step_size)):
+        return None
+    own_counts = counts.copy()
+    own_counts[counts > 0] = sizes // dtype.itemsize
+    return spec.dtype, own_counts, np.frombuffer(b"".join(values), dtype)
+
+
+def widened(numbers: np.ndarray) -> np.ndarray:
+    """In a type that sums and JSON can take. That may be eight times as large, so widen a part at a time."""
+    if numbers.dtype in (np.uint64, np.float32):
+        return numbers
+    return numbers.astype(np.int64 if numbers.dtype.kind in "biu" else float, copy=False)

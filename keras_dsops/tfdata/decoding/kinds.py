@@ -1,0 +1,232 @@
+"""How each kind of feature is decoded in the graph. A record's values go through three forms:
+
+1. Parsed: as the parse op gives them, under each of the feature's stored keys.
+2. A column, with its rows still apart: dense, or ragged where lengths vary. Columns can be cached and gathered.
+3. Finished: after whatever depends on the other rows of the batch, such as padding.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from keras_dsops.ops import internals
+from keras_dsops.ops.common import require
+from keras_dsops.schema import plain
+from keras_dsops.schema.class_label import ClassLabel, known_values
+from keras_dsops.schema.feature import Feature
+from keras_dsops.schema.lists import Padded, Repeated
+from keras_dsops.schema.pictures import Boxes, Image, Mask, picture_in
+from keras_dsops.schema.requirements import filled_key
+from keras_dsops.schema.tensor import Tensor
+from keras_dsops.tfdata.decoding import geometry
+from keras_dsops.tfdata.decoding.shaping import as_ragged, in_steps, longest_of, pad_value, padded_to, shaped
+from keras_dsops.tfdata.decoding.tensors import decode_tensors
+
+WHOLE_RECORD = "\0record"  # The parsed key under which the record itself is kept.
+
+Parsed = Mapping[str, Any]
+
+
+def column_of(feature: Feature, parsed: Parsed) -> Any:
+    """That of a picture is still its strings, and that of boxes their stored corners. An `ImageGroup` places those."""
+    return _decoding_of(feature).column(feature, parsed)
+
+
+def finished(feature: Feature, column: Any) -> Any:
+    return _decoding_of(feature).finish(feature, column)
+
+
+def strings_of(feature: Feature, parsed: Parsed) -> Any:
+    """Of a feature that is encoded: one for each record, or a ragged tensor of them."""
+    name, spec = feature.name, feature.spec
+    if isinstance(spec, Padded):
+        return strings_of(feature.inner, parsed)
+    if not isinstance(spec, Repeated):
+        return _stored(feature, parsed)
+    if spec.length is None:
+        return in_steps(name, parsed[name], [], spec.item.stored_default)
+    flat = tf.reshape(_stored(feature, parsed), [-1])
+    return tf.RaggedTensor.from_row_splits(flat, tf.range(0, tf.size(flat, tf.int64) + 1, spec.length), validate=False)
+
+
+def stacked(feature: Feature, decoded: Any) -> Any:
+    """The column, from what `strings_of` decodes to. It is dense where every record has as many items of one shape."""
+    if isinstance(feature.spec, Padded):
+        return stacked(feature.inner, decoded)
+    is_uniform = isinstance(feature.spec, Repeated) and feature.is_dense
+    return shaped(decoded.values, feature.shape) if is_uniform else decoded
+
+
+def _stored(feature: Feature, parsed: Parsed) -> Any:
+    return parsed[filled_key(feature.name) if feature.has_default else feature.name]
+
+
+def _dense(feature: Feature, column: Any) -> Any:
+    return column.to_tensor() if isinstance(column, tf.RaggedTensor) else column
+
+
+def _fixed_column(feature: Feature, parsed: Parsed) -> tf.Tensor:
+    return shaped(_stored(feature, parsed), feature.shape)
+
+
+def _sequence_column(feature: Feature, parsed: Parsed) -> tf.RaggedTensor:
+    stored = parsed[feature.name]
+    return in_steps(feature.name, stored, feature.spec.shape, pad_value(feature.padding, stored.dtype))
+
+
+def _finish_sequence(feature: Feature, column: tf.RaggedTensor) -> tf.Tensor:
+    return column.to_tensor(pad_value(feature.padding, column.dtype))
+
+
+def _parts_column(feature: Feature, parsed: Parsed) -> dict[str, tf.RaggedTensor]:
+    return {key: parsed[key] for key in feature.stored_keys}
+
+
+def _finish_ragged(feature: Feature, column: Parsed) -> tf.RaggedTensor:
+    splits = tf.as_dtype(feature.spec.row_splits_dtype)
+    return _composed(feature, {key: part.with_row_splits_dtype(splits) for key, part in column.items()})
+
+
+def _finish_sparse(feature: Feature, column: Parsed) -> tf.SparseTensor:
+    return _composed(feature, {key: part.to_sparse() for key, part in column.items()})
+
+
+def _composed(feature: Feature, parts: Parsed) -> Any:
+    return internals.compose_features({feature.name: plain.for_users(feature.spec)}, parts)[feature.name]
+
+
+def _tensor_column(feature: Feature, parsed: Parsed) -> Any:
+    name, spec = feature.name, feature.spec
+    if feature.is_encoded:
+        return decode_tensors(name, spec, strings_of(feature, parsed))
+    if spec.shape == (None, None):
+        stored = parsed[name]
+    elif spec.varies:
+        stored = in_steps(name, parsed[name], spec.step_shape, spec.stored_default)
+    else:
+        stored = shaped(_stored(feature, parsed), spec.shape)
+    return tf.ragged.map_flat_values(lambda values: _cast(name, values, tf.as_dtype(spec.dtype)), stored)
+
+
+def _cast(name: str, values: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    converted = values if values.dtype == dtype else tf.cast(values, dtype)
+    if values.dtype == dtype or not (dtype.is_integer or dtype.is_bool):
+        return converted
+    message = f"Feature {name!r} holds a value that {dtype.name} cannot represent. Choose a wider dtype."
+    with require(tf.cast(converted, values.dtype) == values, message):
+        return tf.identity(converted)
+
+
+def _finish_tensor(feature: Feature, column: Any) -> tf.Tensor:
+    """The default also pads, so a record that lacks the tensor is all default, like one of a fixed shape."""
+    if not (isinstance(column, tf.RaggedTensor) and feature.padding):
+        return _dense(feature, column)
+    # If no record of the batch has values, one step is kept for the default to show in.
+    shape = column.bounding_shape()
+    shape = tf.concat([shape[:1], tf.maximum(shape[1:], 1)], 0)
+    return tf.ensure_shape(column.to_tensor(pad_value(feature.padding, column.dtype), shape=shape), column.shape)
+
+
+def _repeated_column(feature: Feature, parsed: Parsed) -> Any:
+    strings = strings_of(feature, parsed)
+    if picture_in(feature):
+        return strings
+    return stacked(feature, strings.with_values(decode_tensors(feature.name, feature.spec.item, strings.values)))
+
+
+def _inner_column(feature: Feature, parsed: Parsed) -> Any:
+    return column_of(feature.inner, parsed)
+
+
+def _finish_inner(feature: Feature, column: Any) -> Any:
+    return finished(feature.inner, column)
+
+
+def _finish_padded(feature: Feature, column: Any) -> tf.Tensor:
+    lists, length, multiple = as_ragged(column), feature.spec.length, feature.spec.multiple or 1
+    longest = longest_of(lists)
+    if length is None:
+        return padded_to(lists, longest + -longest % multiple, feature.padding)
+    if feature.spec.truncate:
+        return padded_to(lists, length, feature.padding)
+    problem = f" values, but may have {length}. Raise that, or pass `Padded({length}, truncate=True)`."
+    with require(longest <= length, f"A list of feature {feature.name!r} has ", tf.as_string(longest), problem):
+        return padded_to(lists, length, feature.padding)
+
+
+def _class_column(label: Feature, parsed: Parsed) -> Any:
+    return tf.ragged.map_flat_values(lambda values: _class_numbers(label, values), _inner_column(label, parsed))
+
+
+def _class_numbers(label: Feature, values: tf.Tensor) -> tf.Tensor:
+    """By a search among constants, since a table could be sent neither to a service nor into every export."""
+    is_text, flat = values.dtype == tf.string, tf.reshape(values, [-1])
+    flat = flat if is_text else tf.cast(flat, tf.int64)
+    with tf.init_scope():
+        keys = _sortable(tf.constant(known_values(label), flat.dtype)).numpy()
+    order = np.argsort(keys).astype(np.int32)
+    found = tf.gather(order, tf.minimum(tf.searchsorted(keys[order], _sortable(flat)), len(order) - 1))
+    is_known = tf.gather(keys, found) == _sortable(flat)
+    unknown = tf.strings.reduce_join((flat if is_text else tf.as_string(flat))[~is_known][:1])
+    with require(is_known, f"Feature {label.name!r} holds the unknown class ", unknown, ". Add it to `names`."):
+        return tf.ensure_shape(tf.reshape(found, tf.shape(values)), values.shape)
+
+
+def _sortable(values: tf.Tensor) -> tf.Tensor:
+    """FarmHash, which TensorFlow promises never to change."""
+    return tf.strings.to_hash_bucket_fast(values, 2**62) if values.dtype == tf.string else values
+
+
+def _finish_classes(label: Feature, column: Any) -> tf.Tensor:
+    if not label.spec.one_hot:
+        return padded_to(column, longest_of(column), -1) if isinstance(column, tf.RaggedTensor) else column
+    count = len(known_values(label))
+    if column.shape.rank == 1:
+        return tf.one_hot(column, count)
+    marks = tf.math.bincount(column, minlength=count, maxlength=count, dtype=tf.float32, axis=-1, binary_output=True)
+    return tf.ensure_shape(marks, [None, count])
+
+
+def _delegated_column(feature: Feature, parsed: Parsed) -> Any:
+    """Every dimension up to the last that varies is made ragged, so that records can be stacked."""
+    spec, records = feature.spec.spec, parsed[WHOLE_RECORD]
+    varying = [axis for axis, size in enumerate(spec.shape) if size is None]
+    if not varying:
+        return tf.map_fn(feature.spec.decode, records, fn_output_signature=spec)
+
+    def decode(record: tf.Tensor) -> Any:
+        value = feature.spec.decode(record)
+        if isinstance(value, tf.RaggedTensor):
+            value = value.to_tensor(shape=spec.shape)
+        return tf.RaggedTensor.from_tensor(value, ragged_rank=varying[-1]) if varying[-1] else value
+
+    return tf.map_fn(decode, records, fn_output_signature=tf.RaggedTensorSpec(spec.shape, spec.dtype, varying[-1]))
+
+
+class _Decoding(NamedTuple):
+    column: Callable[[Feature, Parsed], Any]
+    finish: Callable[[Feature, Any], Any] = _dense
+
+
+# A derived feature has no column. It is made from the rows of its list, once those are finished.
+_DECODINGS: dict[type, _Decoding] = {
+    plain.FixedLenFeature: _Decoding(_fixed_column),
+    plain.FixedLenSequenceFeature: _Decoding(_sequence_column, _finish_sequence),
+    plain.VarLenFeature: _Decoding(_parts_column, _finish_sparse),
+    plain.SparseFeature: _Decoding(_parts_column, _finish_sparse),
+    plain.RaggedFeature: _Decoding(_parts_column, _finish_ragged),
+    plain.Delegated: _Decoding(_delegated_column),
+    Tensor: _Decoding(_tensor_column, _finish_tensor),
+    Repeated: _Decoding(_repeated_column, _finish_inner),
+    Padded: _Decoding(_inner_column, _finish_padded),
+    ClassLabel: _Decoding(_class_column, _finish_classes),
+    Image: _Decoding(strings_of),
+    Mask: _Decoding(strings_of),
+    Boxes: _Decoding(geometry.boxes_column, geometry.finish_boxes),
+}
+
+
+def _decoding_of(feature: Feature) -> _Decoding:
+    return next(_DECODINGS[kind] for kind in type(feature.spec).__mro__ if kind in _DECODINGS)
