@@ -33,7 +33,7 @@ from keras_dsops.records.index import FileIndex, IndexBuilder
 from keras_dsops.records.kernels.layouts import UNSET
 from keras_dsops.records.watch import FileChanged
 from keras_dsops.records.wire import SharedFeatureCounter
-from keras_dsops.schema.assumptions import Assumptions
+from keras_dsops.schema.inference import Assumptions
 from keras_dsops.schema.requirements import Requirement, all_met
 from keras_dsops.storage.buffers import Buffers
 from keras_dsops.tfdata.base import Reading

@@ -10,9 +10,9 @@ from keras_dsops.ops.rows import rows_of
 from keras_dsops.plan.bucketing import Bucketing
 from keras_dsops.plan.packing import Packing
 from keras_dsops.plan.window import NO_ARRANGEMENT, Arrangement, Arranger
-from keras_dsops.schema.features.shaping import as_ragged
 from keras_dsops.tfdata.decoding.parser import Columns, Parser
-from keras_dsops.tfdata.packed_rows import Pieces, packed
+from keras_dsops.tfdata.decoding.shaping import as_ragged
+from keras_dsops.tfdata.packed_rows import BatchPieces, packed
 
 ARRANGEMENT_SPEC = Arrangement(*(tf.TensorSpec([None, *table.shape[1:]], table.dtype) for table in NO_ARRANGEMENT))
 
@@ -35,7 +35,7 @@ class ArrangedChunk(NamedTuple):
         (_, first_row, _), (_, stop_row, _) = self._bounds(batch)
         starts = tf.cast(self.window.row_starts[first_row : stop_row + 1], tf.int64)
         entries, *rest = tf.unstack(tf.cast(self.window.pieces[starts[0] : starts[-1]], tf.int64), axis=1)
-        pieces = Pieces(starts - starts[0], entries - tf.cast(self.window.batches[self.first, 0], tf.int64), *rest)
+        pieces = BatchPieces(starts - starts[0], entries - tf.cast(self.window.batches[self.first, 0], tf.int64), *rest)
         return packed(parser.features, columns, plan.limits, pieces, plan.width)
 
     def _bounds(self, batch: tf.Tensor) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
@@ -67,7 +67,7 @@ def one_record_a_row(parser: Parser, arranger: Arranger, columns: Columns) -> di
             longest = tf.identity(longest)
         problem = f" values, but the model takes rows of {arranger.width}. Send a shorter one."
         with require(longest <= arranger.width, f"A list of feature {name!r} has ", tf.as_string(longest), problem):
-            pieces = Pieces.one_to_a_row(tf.identity(kept[0]))
+            pieces = BatchPieces.one_to_a_row(tf.identity(kept[0]))
         return packed(parser.features, columns, lengths, pieces, arranger.width)
     if not isinstance(arranger, Bucketing):
         raise TypeError(f"Unknown arranger: {type(arranger).__name__}")

@@ -12,7 +12,7 @@ from keras_dsops.loader.selectors import Selectors, names_in
 from keras_dsops.messages import warn
 from keras_dsops.ops import internals, stages
 from keras_dsops.ops.python_calls import calls_python
-from keras_dsops.schema.features.base import Feature
+from keras_dsops.schema.feature import Feature
 from keras_dsops.tfdata.decoding.image_groups import ImageGroup
 from keras_dsops.tfdata.image_layers import MIXING, MOVING, ImageLayers
 from keras_dsops.tfdata.transform import Transform, can_be_sent, has_state

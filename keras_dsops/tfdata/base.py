@@ -17,6 +17,7 @@ from keras_dsops.tfdata.arranged import ARRANGEMENT_SPEC
 from keras_dsops.tfdata.assembly import Assembly
 from keras_dsops.tfdata.chunking import Chunking
 from keras_dsops.tfdata.chunks import Chunks, PassStart, Suspects
+from keras_dsops.tfdata.decoding.kinds import strings_of
 from keras_dsops.tfdata.decoding.parser import Parser
 
 PlanType = TypeVar("PlanType", bound=Plan)
@@ -49,7 +50,7 @@ class Selection:
 def parsed_chunks(parsed: tf.data.Dataset, parser: Parser) -> Chunks:
     def strings(chunk: dict[str, Any]) -> list[Any]:
         filled = parser.stored.with_defaults(chunk)
-        return [feature.encoded(filled) for feature in parser.encoded_features]
+        return [strings_of(feature, filled) for feature in parser.encoded_features]
 
     return Chunks(parsed, parser.columns, suspects=Suspects(parser.encoded_features, strings))
 

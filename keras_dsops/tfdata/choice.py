@@ -16,7 +16,7 @@ from keras_dsops.messages import check_choice, warn
 from keras_dsops.ops import service_probe
 from keras_dsops.options import Service, Skip, Tuning, window_bytes
 from keras_dsops.records.index import FileIndex
-from keras_dsops.schema.assumptions import Assumptions
+from keras_dsops.schema.inference import Assumptions
 from keras_dsops.tfdata.base import Selection, Source
 from keras_dsops.tfdata.cached import CachedSource
 from keras_dsops.tfdata.decoding.parser import Parser

@@ -13,7 +13,7 @@ from keras_dsops.ops.explaining import apply_or_explain
 from keras_dsops.ops.python_calls import call_python
 from keras_dsops.options import Tuning, parallel_calls
 from keras_dsops.plan.window import Epoch, Share
-from keras_dsops.schema.features.base import Feature
+from keras_dsops.schema.feature import Feature
 from keras_dsops.tfdata.decoding.parser import Parser
 
 

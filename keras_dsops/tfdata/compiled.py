@@ -35,7 +35,7 @@ class CompiledParser:
             columns = tf.nest.flatten(self._reader.read(records))
             return [np.int32(len(records.starts)), *columns, *(pack(records) if self.has_others else ())]
 
-        dtypes = [[DTYPES[each.kind]] if each.size else [DTYPES[each.kind], tf.int64] for each in self._wanted]
+        dtypes = [[tf.as_dtype(DTYPES[each.kind]), *[tf.int64] * (not each.size)] for each in self._wanted]
         count, *rest = call_python(
             read, [chunk_id], tf.nest.flatten([tf.int32, dtypes, PACKED_DTYPES * self.has_others])
         )
@@ -64,6 +64,6 @@ def _grouped(specs: dict[str, Any]) -> list[ColumnSpec]:
     }
     groups = collections.defaultdict(list)
     for key, spec in fixed.items():
-        groups[KINDS[spec.dtype], math.prod(spec.shape)].append(key)
-    lists = [ColumnSpec([key], KINDS[spec.dtype]) for key, spec in specs.items() if key not in fixed]
+        groups[KINDS[spec.dtype.name], math.prod(spec.shape)].append(key)
+    lists = [ColumnSpec([key], KINDS[spec.dtype.name]) for key, spec in specs.items() if key not in fixed]
     return [ColumnSpec(keys, kind, size, defaults) for (kind, size), keys in groups.items()] + lists

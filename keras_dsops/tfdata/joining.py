@@ -12,9 +12,9 @@ from keras_dsops.ops.rows import row_count
 from keras_dsops.plan.mixing import MixPlan
 from keras_dsops.plan.sampling import PERIOD
 from keras_dsops.plan.window import Epoch, Share
-from keras_dsops.schema.features.shaping import pad_value
 from keras_dsops.tfdata.chunking import Chunking
 from keras_dsops.tfdata.chunks import PassStart
+from keras_dsops.tfdata.decoding.shaping import pad_value
 
 
 class Portions(NamedTuple):

@@ -18,7 +18,7 @@ from keras_dsops.plan.packing import Packing
 from keras_dsops.plan.sampling import Sample
 from keras_dsops.plan.window import WHOLE, BatchSpec, Plan, Share
 from keras_dsops.records.framing import Damage
-from keras_dsops.schema.features.image import ImageFeature
+from keras_dsops.schema.pictures import describe_draws
 from keras_dsops.schema.schema import canonical
 from keras_dsops.tfdata.assembly import Assembly
 from keras_dsops.tfdata.augment import Augment
@@ -120,8 +120,7 @@ class Recipe:
 
     def _describe_changes(self) -> dict[str, str]:
         """In the order that they are made."""
-        images = [feature.decoder for feature in self.parser.features if self.parser.augments]
-        draws = [each.describe_draws() for each in images if isinstance(each, ImageFeature) and each.can_lead]
+        draws = describe_draws(self.parser.features) if self.parser.augments else []
         first, transform = self.augment and self.augment.first, self.transform
         steps = [
             ("label_transform", first and first.label_function),

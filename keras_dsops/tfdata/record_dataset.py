@@ -17,9 +17,9 @@ from keras_dsops.loader.positions import Positions
 from keras_dsops.loader.selectors import Selector, Selectors, names_in
 from keras_dsops.messages import check_int
 from keras_dsops.ops import internals
-from keras_dsops.schema.features.class_label import ClassLabelFeature
-from keras_dsops.schema.features.kinds import feature_of
-from keras_dsops.schema.features.padded import Padded
+from keras_dsops.schema.class_label import ClassLabel
+from keras_dsops.schema.lists import Padded
+from keras_dsops.schema.plain import feature_of
 from keras_dsops.schema.schema import Schema
 from keras_dsops.tables import TextTable
 from keras_dsops.tfdata import preprocessing, workers
@@ -172,7 +172,7 @@ class RecordDataset(DerivedDataset):
         if not isinstance(name, str):
             raise TypeError(f"`name` must be that of one feature. Received: {name!r}")
         recipe = self._indexed("`column`")._recipe
-        labels = (each for each in self._recipe.parser.features if isinstance(each, ClassLabelFeature))
+        labels = (each for each in self._recipe.parser.features if isinstance(each.spec, ClassLabel))
         label = next((each for each in labels if each.name == name), None)
         return whole_column(recipe.catalog, name, recipe.source.shards, label)
 

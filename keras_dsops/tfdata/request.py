@@ -12,7 +12,7 @@ from keras_dsops.catalog.choosing import Chooser
 from keras_dsops.catalog.classes import warn_of_unmixed_classes, with_class_names, without_wrong_labels
 from keras_dsops.catalog.columns import Catalog
 from keras_dsops.catalog.inference import prepare_inference
-from keras_dsops.catalog.lists import Lengths, Lists
+from keras_dsops.catalog.lists import Lengths, ListPlanner
 from keras_dsops.catalog.shards import Shard, describe_files
 from keras_dsops.catalog.undecodable import without_undecodable
 from keras_dsops.internals.fit import calls_are_visible
@@ -23,16 +23,13 @@ from keras_dsops.messages import DataError, check_choice, check_int, listing, wa
 from keras_dsops.options import Bucket, Pack, Service, Skip, Split, Tuning, names_of_lists, window_bytes
 from keras_dsops.plan.epoch import EpochPlan
 from keras_dsops.plan.window import BatchSpec
-from keras_dsops.schema.alignment import check_pictures
-from keras_dsops.schema.assumptions import Assumptions
-from keras_dsops.schema.features.boxes import Boxes
-from keras_dsops.schema.features.class_label import ClassLabel
-from keras_dsops.schema.features.kinds import feature_of
-from keras_dsops.schema.features.padded import Padded
-from keras_dsops.schema.inference import SchemaInference
-from keras_dsops.schema.list_targets import check_targets
-from keras_dsops.schema.schema import Schema, features_of, record_requirements, required_by
-from keras_dsops.schema.targets import may_fill_unasked
+from keras_dsops.schema.class_label import ClassLabel
+from keras_dsops.schema.inference import Assumptions, SchemaInference
+from keras_dsops.schema.lists import Padded
+from keras_dsops.schema.pictures import Boxes, check_pictures
+from keras_dsops.schema.plain import feature_of
+from keras_dsops.schema.schema import Schema, features_of, record_requirements, required_by, specs_of
+from keras_dsops.schema.targets import check_targets, may_fill_unasked
 from keras_dsops.tfdata.augment import Augment, check_augment, warn_of_augmenting_in_transform
 from keras_dsops.tfdata.base import Selection
 from keras_dsops.tfdata.choice import SourceOptions
@@ -199,7 +196,7 @@ class Request:
         shards = chooser.kept(shards)
         _warn_of_gaps(gaps - chooser.without_gaps(gaps, shards))
         shards = chooser.fitting(shards, record_requirements(schema))
-        lists = Lists(Lengths(catalog, skipped), schema, self.batching, window_bytes(options.tuning))
+        lists = ListPlanner(Lengths(catalog, skipped), schema, self.batching, window_bytes(options.tuning))
         if all(shard.index for shard in shards):
             shards = lists.fitting(shards)
             schema = with_class_names(catalog, schema, shards)
@@ -214,7 +211,7 @@ class Request:
             skipped.report()
             batching = BatchSpec(int(self.batch_size), self.remainder, shuffle)
             _refuse_no_batch(sample.rows if sample else _records_up_to(batching.batch_size, part), batching)
-            check_pictures(schema, bool(training), self.cache is not False)
+            check_pictures(features_of(schema), bool(training), self.cache is not False)
             parser = Parser(schema, bool(training), never_empty, self.cache is not False)
             selection = Selection([shard.chosen for shard in shards], repr(self.split), subset)
             source = options.source(part, parser, assumptions, selection)
@@ -268,7 +265,9 @@ class Request:
         if not inputs:
             raise DataError(f"No feature of {inference.where} is left for `x`. Name some in `inputs`.")
         optional = set(schema) - required_by(schema)
-        filled = {name for name in optional if name not in given and feature_of(name, schema[name]).has_default}
+        filled = {
+            name for name in optional if name not in given and feature_of(name, specs_of(schema)[name]).has_default
+        }
         feature_counts = inference.feature_counts
         gaps = {name for name in filled if feature_counts.missing(name)}
         known = feature_counts.keys_with_values | {
@@ -276,7 +275,7 @@ class Request:
         }
         wants_all = not (self.features or self.inputs or inference.is_described)
         inferred = None if wants_all else set(schema) - set(given)
-        filled |= {name for name in targets if name in optional and may_fill_unasked(schema[name])}
+        filled |= {name for name in targets if name in optional and may_fill_unasked(specs_of(schema)[name])}
         assumed_present = {name for name in filled if not feature_counts.missing(name)}
         assumptions = Assumptions(assumed_present, known, inferred)
         return Selectors(inputs, self.label, self.sample_weight), schema, assumptions, gaps

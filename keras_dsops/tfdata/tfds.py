@@ -16,8 +16,8 @@ from keras_dsops.catalog.shards import open_shards
 from keras_dsops.loader.selectors import Selector
 from keras_dsops.messages import DataError, suggest
 from keras_dsops.options import names_of_lists
-from keras_dsops.schema.features.class_label import ClassLabel
-from keras_dsops.schema.features.derived import Derived
+from keras_dsops.schema.class_label import ClassLabel
+from keras_dsops.schema.lists import Derived
 from keras_dsops.schema.schema import Schema
 from keras_dsops.storage.text import parse_json
 from keras_dsops.tfdata.choice import SourceOptions

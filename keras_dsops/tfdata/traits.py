@@ -7,9 +7,8 @@ from keras_dsops.loader.selectors import names_in
 from keras_dsops.plan.bucketing import Bucketing
 from keras_dsops.plan.packing import Packing
 from keras_dsops.plan.window import BatchSpec
-from keras_dsops.schema.features.base import Feature
-from keras_dsops.schema.features.class_label import ClassLabel
-from keras_dsops.schema.features.derived import DerivedFeature
+from keras_dsops.schema.class_label import ClassLabel
+from keras_dsops.schema.feature import Feature
 from keras_dsops.tfdata.mixture import Mixture
 from keras_dsops.tfdata.recipe import Recipe
 
@@ -118,9 +117,9 @@ def _of_unplanned_width(recipe: Recipe) -> list[Feature]:
         )
 
     delivered = {name for role, selector in vars(recipe.selectors).items() for name in names_in(selector, role)}
-    delivered |= {f.spec.source for f in recipe.parser.features if isinstance(f, DerivedFeature)}
+    delivered |= {f.spec.source for f in recipe.parser.features if f.is_derived}
     features = (feature for feature in recipe.parser.features if feature.name in delivered)
-    return [f for f in features if not (f.is_dense or isinstance(f, DerivedFeature) or is_planned(f))]
+    return [f for f in features if not (f.is_dense or f.is_derived or is_planned(f))]
 
 
 def _class_names(recipe: Recipe) -> tuple[Any, ...] | None:
