@@ -41,9 +41,9 @@ def directory_at(workload, scheme, server):
 
 
 def first_epoch(workload, scheme, server):
-    """With the defaults and no index, so it is streamed."""
+    """Streamed, with no index."""
     with no_index():
-        return epoch_of(ours(moved(workload, directory_at(workload, scheme, server))))()
+        return epoch_of(ours(moved(workload, directory_at(workload, scheme, server)), index=False))()
 
 
 def later_epoch(workload, scheme, server):

@@ -1,10 +1,12 @@
 """Spreads work that holds no GIL over the cores."""
 
+import collections
 import contextlib
 import contextvars
+import functools
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
@@ -23,19 +25,59 @@ def cores() -> int:
     return min(count or 1, 64)
 
 
+def in_background(function: Callable[[], _Result], is_unwanted: threading.Event | None = None) -> Future[_Result]:
+    """Runs on a thread of its own, which Python does not wait for when it exits."""
+    context, future = contextvars.copy_context(), Future[_Result]()
+    if is_unwanted:
+        context.run(_reasons_to_stop.set, (*_reasons_to_stop.get(), is_unwanted))
+
+    def run(future: Future[_Result]) -> None:
+        try:
+            future.set_result(context.run(function))
+        except BaseException as error:
+            future.set_exception(error)
+            del future  # The error refers to this frame.
+
+    threading.Thread(target=run, args=(future,), daemon=True).start()
+    return future
+
+
 def in_parallel(
     function: Callable[[_Item], _Result], items: Sequence[_Item], threads: int, may_abandon: bool = True
 ) -> list[_Result]:
     """After an error or Ctrl-C, no more calls begin. If it `may_abandon` those under way, it does not wait for them."""
     if min(threads, len(items)) <= 1:
         return [function(item) for item in items]
-    pool, context, is_abandoned = ThreadPoolExecutor(threads), contextvars.copy_context(), threading.Event()
-    context.run(_reasons_to_stop.set, (*_reasons_to_stop.get(), is_abandoned))
+    results = [Future[_Result]() for _ in items]
+    left, is_abandoned = iter(list(zip(items, results, strict=True))), threading.Event()
+
+    def work() -> None:
+        for item, result in left:
+            try:
+                result.set_result(function(item))
+            except BaseException as error:
+                result.set_exception(error)
+
+    workers = [in_background(work, is_abandoned) for _ in range(min(threads, len(items)))]
     try:
-        return list(map(result_of, [pool.submit(context.copy().run, function, item) for item in items]))
+        return list(map(result_of, results))
     finally:
-        pool.shutdown(wait=not may_abandon, cancel_futures=True)
+        collections.deque(left, maxlen=0)
+        if not may_abandon:
+            wait(workers)
         is_abandoned.set()
+
+
+def one_ahead(items: Iterator[_Item]) -> Iterator[_Item]:
+    """Makes the next item on another thread, while the one before is in use."""
+    is_dropped, make = threading.Event(), functools.partial(next, items, None)
+    try:
+        coming = in_background(make, is_dropped)
+        while (item := result_of(coming)) is not None:
+            coming = in_background(make, is_dropped)
+            yield item
+    finally:
+        is_dropped.set()
 
 
 def result_of(future: Future[_Result]) -> _Result:

@@ -8,6 +8,8 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
+from rich.filesize import decimal
+
 from keras_dsops import storage, threads
 from keras_dsops.messages import progress, warn
 from keras_dsops.records import bundles, framing, index_store, naming, user_cache
@@ -17,7 +19,7 @@ from keras_dsops.records.wire import SharedFeatureCounter
 from keras_dsops.storage.buffers import Buffers
 from keras_dsops.threads import Helpers
 
-AUTO_INDEX_BYTES = 8 * 2**30
+AUTO_INDEX_BYTES = 8 * 2**30  # Local data of this size is read in seconds.
 MAX_FAULTS_PER_FILE = 100_000
 
 _REMOTE_THREADS = 16
@@ -32,7 +34,7 @@ _Result = TypeVar("_Result")
 def build_index(files: naming.Files, *, beside: bool = False) -> int:
     """Reads and checks the files once, so that later runs know their length and can seek in them.
 
-    `parsed_tfrecords` does this by itself for up to 8 GiB of local data. Damage is an error.
+    `parsed_tfrecords` does this by itself. Damage is an error.
 
     >>> build_index("data/train-*", beside=True)
 
@@ -81,17 +83,21 @@ def scanning_threads() -> int:
     return max(min(threads.cores(), os.sysconf("SC_OPEN_MAX") // 8 if hasattr(os, "sysconf") else 64), 1)
 
 
-def find_indexes(files: Sequence[str], build: bool | str) -> list[FileIndex | None]:
-    """An index for every file, or else for none. `build` is `True`, `False` or `"auto"`."""
+def is_quick_to_read(files: Sequence[str]) -> bool:
+    return all(map(storage.is_local, files)) and _total_size(files) <= AUTO_INDEX_BYTES
+
+
+def _total_size(files: Sequence[str]) -> int:
+    return sum(stat.size for stat in for_each_file(storage.file_stat, files))
+
+
+def find_indexes(files: Sequence[str], build: bool, could_stream: bool = False) -> list[FileIndex | None]:
+    """An index for every file, or else for none. If the caller `could_stream`, a long wait for them says so."""
     storage.look_up(files)
     indexes = {path: _if_fresh(index_store.load(path, beside=False)) for path in files}
 
     def missing() -> list[str]:
         return [path for path, index in indexes.items() if index is None]
-
-    def is_quick() -> bool:
-        local = all(map(storage.is_local, missing()))
-        return local and sum(storage.file_stat(path).size for path in missing()) <= AUTO_INDEX_BYTES
 
     indexes.update({path: _if_fresh(index) for path, index in bundles.load(missing()).items()})
     storage.look_up(index_store.location(path, beside=True) for path in missing())
@@ -99,12 +105,16 @@ def find_indexes(files: Sequence[str], build: bool | str) -> list[FileIndex | No
         zip(missing(), for_each_file(functools.partial(index_store.load, beside=True), missing()), strict=True)
     )
     indexes.update({path: _if_fresh(index) for path, index in beside.items()})
-    if not (build and is_quick()):
+    if not (build and is_quick_to_read(missing())):
         indexes.update(zip(missing(), for_each_file(lambda path: _if_copied(beside[path]), missing()), strict=True))
-    # Data that had an index in an earlier release gets one again, since its saved positions rely on that.
-    if missing() and not (build is True or (build and is_quick()) or all(map(_has_outdated_index, missing()))):
+    if missing() and not build:
         _refuse_cut(missing())
         return [None] * len(files)
+    if could_stream and (size := _total_size(missing())) > AUTO_INDEX_BYTES:
+        warn(
+            f"Indexing {decimal(size)} of records, which reads them once. Later runs reuse the index. To start at once "
+            "without one, pass `index=False`: the length is then unknown, and the shuffle is weaker."
+        )
     indexes.update(_build(missing()))
     return [indexes[path] for path in files]
 
@@ -126,23 +136,19 @@ def _build(files: Sequence[str]) -> dict[str, FileIndex]:
             seconds = _PATIENCE_SECONDS + storage.file_stat(path).size / _SLOWEST_BYTES_A_SECOND if must_finish else 0
             with index_store.claim(path, seconds) as is_free:
                 if is_free or must_finish:
-                    built[path] = fresh_index(path) or keep(scan(path), failures)
+                    built[path] = fresh_index(path) or _keep(scan(path), failures)
 
         for must_finish in (False, True):
             left = [path for path in files if path not in built]
             for_each_file(functools.partial(build, must_finish=must_finish), left, scanning_threads())
     if failures:
-        warn_of_unsaved_index(failures[0])
+        warn(
+            f"Cannot save the index in {user_cache.directory()!r} ({failures[0]}), so the next run will not have it. "
+            "Run `keras-dsops cache --clear`, or set KERAS_DSOPS_CACHE to a writable directory."
+        )
     if built:
         user_cache.tidy()
     return built
-
-
-def warn_of_unsaved_index(error: Exception) -> None:
-    warn(
-        f"Cannot save the index in {user_cache.directory()!r} ({error}), so the next run will not have it. "
-        "Run `keras-dsops cache --clear`, or set KERAS_DSOPS_CACHE to a writable directory."
-    )
 
 
 def scan_files(files: Sequence[str], activity: str) -> list[FileIndex]:
@@ -153,25 +159,18 @@ def scan_files(files: Sequence[str], activity: str) -> list[FileIndex]:
 @contextlib.contextmanager
 def _scanning(files: Sequence[str], activity: str) -> Iterator[Callable[[str], FileIndex]]:
     """Yields a function that indexes one of the files. If they are few, other cores help to survey their records."""
-    sizes = dict(zip(files, (file_stat.size for file_stat in for_each_file(storage.file_stat, files)), strict=True))
     buffers = Buffers(spares=2 * threads.cores())
     ahead = _SCANNING_AHEAD_BYTES // max(min(len(files), max(scanning_threads(), _REMOTE_THREADS)), 1)
-    with progress(activity, sum(sizes.values())) as advance, contextlib.closing(Helpers(len(files))) as helpers:
+    with progress(activity, _total_size(files)) as advance, contextlib.closing(Helpers(len(files))) as helpers:
 
         def scan(path: str) -> FileIndex:
-            builder, feature_counter, countings, faults, left = (
-                IndexBuilder(path),
-                SharedFeatureCounter(),
-                [],
-                0,
-                sizes[path],
-            )
+            builder, feature_counter, countings = IndexBuilder(path), SharedFeatureCounter(), []
+            faults = shown = 0
             for item in framing.scan(path, buffers=buffers, edges=builder.edges, ahead=ahead):
                 if isinstance(item, Run):
                     countings.append(helpers.submit(feature_counter.add, item))
-                    # Runs are uncompressed bytes, so for a compressed file the bar gets ahead and then waits.
-                    advance(step := min(len(item.data), left))
-                    left -= step
+                    advance(builder.edges.size - shown)  # Stored bytes, so that the time left is right for gzip too.
+                    shown = builder.edges.size
                 elif (faults := faults + 1) > MAX_FAULTS_PER_FILE:
                     builder.add(
                         dataclasses.replace(item, cause=f"over {MAX_FAULTS_PER_FILE:,} faults so far", lost=None)
@@ -183,13 +182,6 @@ def _scanning(files: Sequence[str], activity: str) -> Iterator[Callable[[str], F
             return builder.finish(feature_counter.feature_counts().to_json())
 
         yield scan
-
-
-def _has_outdated_index(path: str) -> bool:
-    stored = (index_store.load(path, beside=beside) for beside in (False, True))
-    return any(
-        index and index.contents is None and index.file_stat.size == storage.file_stat(path).size for index in stored
-    )
 
 
 def fresh_index(path: str) -> FileIndex | None:
@@ -224,7 +216,7 @@ def _refuse_cut(files: Sequence[str]) -> None:
         index_store.discard(index.path)
 
 
-def keep(index: FileIndex, failures: list[Exception]) -> FileIndex:
+def _keep(index: FileIndex, failures: list[Exception]) -> FileIndex:
     """Saves a new index, unless an older one shows that the file has been cut short. That stays, as the evidence."""
     if cut := index_store.find_cut(index):
         return dataclasses.replace(index, damage=(*index_store.inner_damage(index), cut))

@@ -114,13 +114,12 @@ def _all_classes(name: str, labels: list[ClassLabel]) -> list[ClassLabel]:
 def infer_schema(files: naming.Files) -> Schema:
     """The schema that `parsed_tfrecords` would infer for these files.
 
-    It covers every record of indexed data and of up to 64 MiB of other data. Above that, it covers the start
-    of every file.
+    It covers every record, so it indexes files that have no index.
 
     >>> print(infer_schema("data/train-*"))
     """
     found = naming.resolve(files)
-    opened = shards.open_shards(found, indexing.find_indexes(found, "auto"))
+    opened = shards.open_shards(found, indexing.find_indexes(found, True))
     faults.refuse_unreadable(opened, None)
     inference = prepare_inference(opened)
     schema = inference.choose({}, inference.available())

@@ -51,26 +51,26 @@ class Cursor:
         self._free_passes = 0
         self.is_seeded = is_seeded
         self.is_agreed = False  # Whether the processes of a job have made sure that they have one order.
-        self.seek(seed, 0, 0)
+        self.reset(seed, 0, 0)
 
-    def seek(self, seed: int, epoch: int, step: int) -> None:
+    def reset(self, seed: int, epoch: int, step: int) -> None:
         """Makes the next pass start here, and forgets the passes so far."""
         with self._lock:
             self.seed = seed
             self._newest: Pass | None = None
             self._last_read: Pass | None = None
             self._counted: list[Pass] = []
-            self.aim(epoch, step)
+            self.seek(epoch, step)
         for fork in self._forks:
-            fork.seek(seed, epoch, step)
+            fork.reset(seed, epoch, step)
 
-    def aim(self, epoch: int, step: int = 0, following_epoch: int | None = None) -> None:
+    def seek(self, epoch: int, step: int = 0, following_epoch: int | None = None) -> None:
         """Makes the next pass start here, and the one after it take `following_epoch`. Open passes carry on."""
         with self._lock:
             self.epoch, self.step = epoch, step
-            self._following_epoch, self._is_aimed = following_epoch, True
+            self._following_epoch, self._was_moved = following_epoch, True
         for fork in self._forks:
-            fork.aim(epoch, step, following_epoch)
+            fork.seek(epoch, step, following_epoch)
 
     @property
     def current(self) -> Pass | None:
@@ -82,7 +82,7 @@ class Cursor:
         """The epoch and step at which a pass would start now, or once the current one is over."""
         with self._lock:
             current = self.current
-            if self._is_aimed or current is None or current is self._newest:
+            if self._was_moved or current is None or current is self._newest:
                 return self.epoch, self.step
             if not (current.is_over or (current_is_over and current.is_open)):
                 return self.epoch, self.step
@@ -98,7 +98,7 @@ class Cursor:
             else:
                 self._newest = self._last_read = Pass(epoch, step)
                 self.epoch, self.step = self._following_epoch or epoch + 1, 0
-                self._following_epoch, self._is_aimed = None, False
+                self._following_epoch, self._was_moved = None, False
             return Epoch(hashing.derive(self.seed, epoch), epoch, hashing.derive(self.seed, "run")), step
 
     @contextlib.contextmanager
@@ -142,7 +142,7 @@ class Cursor:
         return self._forks[-1] if self._forks else self
 
     def fork(self) -> "Cursor":
-        """A cursor that follows `seek` but counts its own passes, so one worker's peek cannot put it out of step."""
+        """A cursor that follows `reset` but counts its own passes, so one worker's peek cannot put it out of step."""
         self._forks.append(fork := Cursor(self.seed, self.is_seeded))
-        fork.seek(self.seed, *self.next_start())
+        fork.reset(self.seed, *self.next_start())
         return fork

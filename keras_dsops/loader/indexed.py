@@ -3,58 +3,53 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_dsops import storage
+from keras_dsops import storage, threads
 from keras_dsops.catalog.blocks import Layout, StoredBlock, explain_change
-from keras_dsops.loader.raw import RecordBuffers
-from keras_dsops.loader.streamed import StreamedSource
+from keras_dsops.catalog.shards import Shard
+from keras_dsops.loader.arguments import Arguments
+from keras_dsops.loader.raw import LoadedWindow, RawRecords, RecordBuffers
+from keras_dsops.options import window_bytes
 from keras_dsops.plan.blocks import OPEN_FILES
-from keras_dsops.plan.window import WHOLE, Epoch, Window, WindowPlan, windows_for
+from keras_dsops.plan.epoch import EpochPlan
+from keras_dsops.plan.window import BatchSpec, Epoch, Share, Window, windows_for
 from keras_dsops.records import checksums, framing
 from keras_dsops.records.index import FileIndex
-from keras_dsops.tfdata.base import Reading, Source
-from keras_dsops.tfdata.seekable import SeekableSource
-from keras_dsops.tfdata.window_graph import LoadedWindow, WindowLoader, WindowSource
 
 _PARTS_PER_WINDOW = 8
 _MIN_PART_BYTES = 2**20
 _MOST_INFLATERS = 4 * OPEN_FILES
+_MIN_WINDOWS_ON_A_SERVICE = 16
 
 
-class IndexedSource(SeekableSource, WindowSource[WindowPlan]):
-    _followed: StreamedSource | None = None
+class IndexedReader:
+    """It takes any plan of windows, and so can also read one worker's share, or begin at any step."""
 
-    def follow(self, streamed: Source[Any] | None) -> bool:
-        self._followed = streamed if isinstance(streamed, StreamedSource) else None
-        return True
+    def __init__(self, shards: Sequence[Shard], arguments: Arguments) -> None:
+        self._window_bytes, self._open_files = window_bytes(arguments.tuning), OPEN_FILES
+        if arguments.service:
+            # A worker takes a whole window at a time, so even small data needs several. It unpacks a compressed file
+            # from its start for every window, so a window takes few of them.
+            sizes = [shard.counted_bytes for shard in shards]
+            self._window_bytes = min(self._window_bytes, sum(sizes) // _MIN_WINDOWS_ON_A_SERVICE + 1)
+            self._open_files = min(max(2 * self._window_bytes // max(sizes), 2), OPEN_FILES)
+        self.shards, self.layout = shards, Layout.of(shards, self._window_bytes)
+        self.is_remote = not all(storage.is_local(shard.path) for shard in shards)
+        self.num_records = int(self.layout.blocks.records.sum())
+        self._threads, self._buffers = arguments.tuning.cycle_length, RecordBuffers()
 
-    def loaders(self, reading: Reading[WindowPlan]) -> Callable[[Epoch, int], Iterator[WindowLoader]]:
-        buffers = RecordBuffers()
+    def plan(self, batch_spec: BatchSpec) -> EpochPlan:
+        return EpochPlan(self.layout.blocks, batch_spec, self._window_bytes, self._open_files)
 
-        def own(epoch: Epoch, first_step: int) -> Iterator[WindowLoader]:
-            with contextlib.closing(_CompressedFiles(self.window_bytes // OPEN_FILES)) as compressed:
-                for window in windows_for(reading.plan, epoch, first_step, reading.share):
-                    loader = _Loader(self.layout, window, reading.chunking.batches, compressed, buffers)
-                    with contextlib.closing(loader):
-                        yield loader
-
-        def own_or_followed(epoch: Epoch, first_step: int) -> Iterator[WindowLoader]:
-            if (streamed := self._followed) is None:
-                return own(epoch, first_step)
-            if reading.share != WHOLE:
-                raise ValueError(
-                    "This run began on streamed files, which workers cannot share. Finish it on one machine."
-                )
-            plan = streamed.plan(reading.plan.batch_spec)
-            return streamed.loaders(Reading(plan, WHOLE, reading.parser, reading.chunking, reading.tuning))(
-                epoch, first_step
-            )
-
-        return own_or_followed
+    def windows(self, plan: Any, epoch: Epoch, first_step: int, share: Share) -> Iterator[LoadedWindow]:
+        with contextlib.closing(_CompressedFiles(self._window_bytes // OPEN_FILES)) as compressed:
+            for window in windows_for(plan, epoch, first_step, share):
+                yield _WindowReader(self.layout, window, compressed, self._buffers).read(self._threads)
+                compressed.close(all_but=_MOST_INFLATERS)
 
 
 class _CompressedFile:
@@ -123,19 +118,11 @@ class _PlacedBlock(NamedTuple):
     records: slice
 
 
-class _Loader:
-    """Each part reads some of a window's blocks, in file order. A compressed file lies within one part."""
+class _WindowReader:
+    """Each part is some of a window's blocks, in file order. A compressed file lies within one part."""
 
-    def __init__(
-        self,
-        layout: Layout,
-        window: Window,
-        batches_per_chunk: int,
-        compressed: _CompressedFiles,
-        buffers: RecordBuffers,
-    ) -> None:
+    def __init__(self, layout: Layout, window: Window, compressed: _CompressedFiles, buffers: RecordBuffers) -> None:
         self._indexes, self._window, self._compressed = layout.indexes, window, compressed
-        self._chunk_starts = window.chunk_starts(batches_per_chunk)
         blocks = list(layout.stored_blocks(window.blocks))
         bounds = np.append(0, np.cumsum(window.block_records)).tolist()
         self._parts: list[list[_PlacedBlock]] = []
@@ -149,11 +136,16 @@ class _Loader:
                 part_start = position
             self._parts[-1].append(_PlacedBlock(block, position, slice(bounds[number], bounds[number + 1])))
             position, file = position + block.size, block.file
-        self.parts = len(self._parts)
         self._data = buffers.lend(position)
         self._starts, self._lengths = np.empty(bounds[-1], np.int64), np.empty(bounds[-1], np.int32)
-        # A store is slow to answer, so all that the window needs from one is asked for at once.
-        self._ranges = [self._request(part) for part in self._parts]
+
+    def read(self, thread_count: int) -> LoadedWindow:
+        with contextlib.ExitStack() as stack:
+            # A store is slow to answer, so all that the window needs from one is asked for at once.
+            parts = [(part, stack.enter_context(contextlib.closing(self._request(part)))) for part in self._parts]
+            threads.in_parallel(lambda each: self._read_part(*each), parts, thread_count)
+        records = RawRecords(self._data, self._starts, self._lengths)
+        return LoadedWindow(records, self._window.order, self._window.batch_starts)
 
     def _request(self, part: list[_PlacedBlock]) -> storage.Ranges:
         ranges = []
@@ -166,10 +158,10 @@ class _Loader:
                 ranges += [storage.Range(index.path, placed.block.offset, placed.block.size) for placed in group]
         return storage.Ranges(ranges)
 
-    def read(self, part: int) -> None:
-        for file, group in itertools.groupby(self._parts[part], lambda placed: placed.block.file):
+    def _read_part(self, part: list[_PlacedBlock], ranges: storage.Ranges) -> None:
+        for file, group in itertools.groupby(part, lambda placed: placed.block.file):
             index, placed = self._indexes[file], list(group)
-            with self._opened(index, placed[-1].records, self._ranges[part]) as read_into:
+            with self._opened(index, placed[-1].records, ranges) as read_into:
                 for block, position, records in placed:
                     room = self._data[position : position + block.size]
                     if (
@@ -194,17 +186,9 @@ class _Loader:
             with storage.open_file(index.path) as opened:
                 yield functools.partial(storage.read_into, opened)
 
-    def close(self) -> None:
-        for ranges in self._ranges:
-            ranges.close()
-
     @functools.cached_property
     def _is_delivered(self) -> np.ndarray:
         """If a block has records that this window does not deliver, the next one may want it too."""
         is_delivered = np.zeros(len(self._starts), bool)
         is_delivered[self._window.order] = True
         return is_delivered
-
-    def finish(self) -> LoadedWindow:
-        self._compressed.close(all_but=_MOST_INFLATERS)
-        return LoadedWindow(self._data, self._starts, self._lengths, self._window.order, self._chunk_starts)

@@ -4,70 +4,53 @@ from typing import Any
 
 from keras_dsops.loader import sides
 from keras_dsops.loader.cursor import Cursor
+from keras_dsops.loader.description import Description
+from keras_dsops.loader.streamed import StreamedReader
 from keras_dsops.messages import check_int, differences, warn
-from keras_dsops.tfdata.recipe import Recipe
 
 VERSION = 1
-
 # A position leaves them out if they are `None`.
 _OPTIONAL_FACTS = dict.fromkeys(("chosen_records", "sides", "sample", "batching"))
 
 
 class Positions:
-    """Describes and restores the places of one dataset.
+    """Describes and restores the places of one dataset. A dataset that is rebuilt gives it the new `description`."""
 
-    A streamed pass leaves an index, so the next run finds the same files indexed. If it then seeks a position that was
-    saved while streaming, it takes on the streamed order, and describes its positions as that run did.
-    """
-
-    def __init__(self, recipe: Recipe, cursor: Cursor) -> None:
-        self._recipe, self._ordering, self.cursor = recipe, recipe, cursor
-
-    def follow(self, recipe: Recipe) -> None:
-        """For a dataset that was rebuilt."""
-        self._recipe = self._ordering = recipe
-
-    @property
-    def has_sides(self) -> bool:
-        return bool(self._recipe.sides)
+    def __init__(self, description: Description, cursor: Cursor) -> None:
+        self.description, self.cursor = description, cursor
 
     def take_sides_of(self, position: dict[str, Any]) -> None:
-        for each in self._recipe.sides:
+        for each in self.description.sides:
             each.switch(sides.version_in(position["data"]))
-
-    @property
-    def facts(self) -> dict[str, Any]:
-        """All but the seed that decides which values each batch holds."""
-        return self._ordering.facts()
 
     @property
     def known_steps(self) -> int | None:
         """The length of an epoch. For streamed files too, once a pass has reached their end."""
-        plan, records = self._recipe.plan, self.counted_records
+        plan, records = self.description.plan, self.counted_records
         return plan.batch_spec.steps_for(records) if plan.steps is None and records is not None else plan.steps
 
     @property
     def counted_records(self) -> int | None:
-        return self._recipe.source.counted_records
+        reader = self.description.members[0].reader
+        return reader.counted_records if isinstance(reader, StreamedReader) else reader.num_records
 
     def recall_count(self, records: int | None) -> None:
-        """Takes what an earlier run counted, for a source that does not know."""
-        if self._recipe.source.num_records is None:
-            self._recipe.source.counted_records = records
-
-    @property
-    def cause_of_unfixed_order(self) -> str | None:
-        return self._recipe.cause_of_unfixed_order
+        """Takes what an earlier run counted, for streamed files of unknown length."""
+        reader = self.description.members[0].reader
+        if isinstance(reader, StreamedReader) and reader.num_records is None:
+            reader.counted_records = records
 
     def refuse_unfixed_order(self) -> None:
-        if cause := self.cause_of_unfixed_order:
+        if cause := self.description.cause_of_unfixed_order:
             raise ValueError(
                 f"With {cause}, batches come in no fixed order, so a count of steps does not say which records are "
                 "left. Do without it to resume exactly."
             )
 
-    def describe(self, epoch: int, step: int) -> dict[str, Any]:
-        facts = {name: value for name, value in self.facts.items() if value or name not in _OPTIONAL_FACTS}
+    def at(self, epoch: int, step: int) -> dict[str, Any]:
+        facts = {
+            name: value for name, value in self.description.facts().items() if value or name not in _OPTIONAL_FACTS
+        }
         return {"version": VERSION, "seed": self.cursor.seed, "epoch": epoch, "step": step, "data": facts}
 
     def current(self, steps: int | None) -> dict[str, Any]:
@@ -83,23 +66,28 @@ class Positions:
             taken = (current.delivered or 0) if steps is None else check_int("steps", steps, 0, 2**62)
             if current.step + taken != self.known_steps:
                 epoch, step = current.epoch, current.step + taken
-        return self.describe(epoch, step)
+        return self.at(epoch, step)
 
-    def seek(self, position: Any) -> None:
+    def restore(self, position: Any) -> None:
         """Makes the next pass start there, if the position is one of this dataset."""
         self.refuse_unfixed_order()
         if not isinstance(position, dict) or not position.keys() >= {"version", "seed", "epoch", "step", "data"}:
             raise ValueError(f"`position` must be a value from `get_position`. Received: {position!r}")
         if position["version"] != VERSION:
             raise ValueError(f"The position has version {position['version']!r}, not {VERSION}. Upgrade keras_dsops.")
-        with sides.switched(self._recipe.sides, sides.version_in(position["data"])):
-            self._seek(position)
+        with sides.switched(self.description.sides, sides.version_in(position["data"])):
+            self.cursor.reset(*self._checked(position))
 
-    def _seek(self, position: dict[str, Any]) -> None:
-        seed, steps = check_int("seed", position["seed"], -(2**63), 2**64 - 1), self._recipe.plan.steps
-        ordering = self._recipe if position["data"].get("indexed", True) else self._streamed_twin()
-        current = ordering.facts() | {"seed": self.cursor.seed if self.cursor.is_seeded else seed}
+    def _checked(self, position: dict[str, Any]) -> tuple[int, int, int]:
+        """Its seed, epoch and step."""
+        seed, steps = check_int("seed", position["seed"], -(2**63), 2**64 - 1), self.description.plan.steps
+        current = self.description.facts() | {"seed": self.cursor.seed if self.cursor.is_seeded else seed}
         saved, step = _OPTIONAL_FACTS | position["data"] | {"seed": seed}, position["step"]
+        if current.get("indexed") and not saved.get("indexed", True):
+            raise ValueError(
+                "The position was saved while the files were streamed, and an index gives another order. Pass "
+                "`index=False` to carry on as before, or start afresh."
+            )
         if "lost_records" in current and "lost_records" not in saved:
             warn(
                 "This position is from release 0.1.0, in which a damaged record moved others in or out of a split. "
@@ -110,23 +98,4 @@ class Positions:
             raise ValueError(
                 f"The position was saved for other data or arguments: {changes}. Change them back, or start afresh."
             )
-        epoch, step = check_int("epoch", position["epoch"], 0, 2**62), check_int("step", step, 0, steps or 2**62)
-        if not self._recipe.source.follow(None if ordering is self._recipe else ordering.source):
-            raise ValueError(
-                "The position was saved while the files were streamed, which `cache`, `service` and the portable "
-                "reader cannot do. Leave those out, or start afresh."
-            )
-        self._ordering = ordering
-        self.cursor.seek(seed, epoch, step)
-
-    def _streamed_twin(self) -> Recipe:
-        recipe = self._recipe
-        if not (recipe.source.can_seek and recipe.twin):
-            return recipe
-        twin = recipe.twin()
-        if twin.parser.column_specs != recipe.parser.column_specs:
-            raise ValueError(
-                "The position was saved while the files were streamed, and their index shows other features than the "
-                "sample did. Pass `index=False` to carry on as before, or start afresh."
-            )
-        return twin
+        return seed, check_int("epoch", position["epoch"], 0, 2**62), check_int("step", step, 0, steps or 2**62)

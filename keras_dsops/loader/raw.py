@@ -1,9 +1,8 @@
-"""Records that lie in NumPy memory, and how they get into the graph without holding the GIL."""
+"""Records that lie in NumPy memory, and how they are copied out of it without holding the GIL."""
 
 from typing import NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
 from keras_dsops.plan.blocks import starts_of
 from keras_dsops.storage.buffers import ALIGNMENT, Buffers
@@ -19,6 +18,17 @@ class RawRecords(NamedTuple):
     starts: np.ndarray
     lengths: np.ndarray
 
+    def take(self, numbers: np.ndarray) -> "RawRecords":
+        return RawRecords(self.data, self.starts.take(numbers), self.lengths.take(numbers).astype(np.int64))
+
+
+class LoadedWindow(NamedTuple):
+    """The records of a window's blocks. `order` and `batch_starts` are as in `Window`."""
+
+    records: RawRecords
+    order: np.ndarray
+    batch_starts: np.ndarray
+
 
 class RecordBuffers(Buffers):
     """One window is served while the next is read, and the last chunks of the one before may still be in use."""
@@ -29,9 +39,6 @@ class RecordBuffers(Buffers):
     def lend(self, size: int) -> np.ndarray:
         """A tile may reach past the last record."""
         return super().lend(size + _LONGEST_TILE)
-
-
-PACKED_DTYPES = [tf.uint8, tf.int32, tf.int32, tf.string]
 
 
 def copy_records(records: RawRecords) -> RawRecords:
@@ -54,18 +61,10 @@ def copy_records(records: RawRecords) -> RawRecords:
 
 
 def pack(records: RawRecords) -> list[np.ndarray]:
-    """Arrays for `unpack`. Only if the records are too large for one array are they Python strings."""
+    """Bytes, starts, lengths and strings, for a graph. Only records too large for one array are Python strings."""
     if records.lengths.sum() <= _MOST_PACKED_BYTES:
         data, starts, lengths = copy_records(records)
         return [data, starts.astype(np.int32), lengths.astype(np.int32), np.zeros(0, object)]
     bounds = zip(records.starts.tolist(), (records.starts + records.lengths).tolist(), strict=True)
     strings = np.array([records.data[start:stop].tobytes() for start, stop in bounds], object)
     return [np.zeros(0, np.uint8), np.zeros(0, np.int32), np.zeros(0, np.int32), strings]
-
-
-def unpack(packed: tf.Tensor, starts: tf.Tensor, lengths: tf.Tensor, strings: tf.Tensor) -> tf.Tensor:
-    """A vector of records. No op turns bytes into a string, but a serialized tensor is a string that ends in them."""
-    whole = tf.io.serialize_tensor(packed)
-    header = tf.strings.length(whole) - tf.size(packed)
-    cut = tf.strings.substr(whole, tf.reshape(starts, [-1]) + header, tf.reshape(lengths, [-1]))
-    return tf.cond(tf.size(strings) > 0, lambda: tf.reshape(strings, [-1]), lambda: cut)

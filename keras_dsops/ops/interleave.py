@@ -6,8 +6,8 @@ import tensorflow as tf
 from tensorflow.core.framework import dataset_metadata_pb2
 
 from keras_dsops.messages import check_int
-from keras_dsops.ops import internals
-from keras_dsops.ops.common import check_dataset, determinism, variant_of
+from keras_dsops.ops import stages
+from keras_dsops.ops.common import check_dataset
 from keras_dsops.options import MAX_THREADS
 
 
@@ -54,21 +54,16 @@ def parallel_interleave(
             raise TypeError(f"`map_func` must return a `tf.data.Dataset`. It returned: {type(inner).__name__}")
         return inner.prefetch(1)
 
-    source = dataset.prefetch(1)
-    traced, result = internals.trace(surfacing_errors, dataset.element_spec)
-    variant = tf.raw_ops.LegacyParallelInterleaveDatasetV2(
-        input_dataset=variant_of(source),
-        other_arguments=traced.captured_inputs,
+    return stages.interleave(
+        dataset.prefetch(1),
+        surfacing_errors,
+        deterministic,
         cycle_length=cycle_length,
         block_length=block_length,
         buffer_output_elements=_count("buffer_output_elements", buffered, 1, 2**31),
         prefetch_input_elements=_count("prefetch_input_elements", opened, 0, MAX_THREADS),
-        f=traced,
-        deterministic=determinism(deterministic),
         metadata=dataset_metadata_pb2.Metadata(name=(name or "").encode()).SerializeToString(),
-        **internals.output_signature(result.element_spec),
     )
-    return internals.VariantDataset(variant, result.element_spec, [source], traced)
 
 
 def _count(name: str, value: int, low: int, high: int) -> int:

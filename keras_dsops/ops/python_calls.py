@@ -5,20 +5,19 @@ waits for ever. So at exit the sources run dry, and the interpreter waits for th
 """
 
 import atexit
+import collections
 import contextlib
-import contextvars
 import functools
+import inspect
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
 from typing import Any, TypeVar
 
-import numpy as np
 import tensorflow as tf
 
 from keras_dsops import threads
-from keras_dsops.storage.buffers import watched_integer
+from keras_dsops.messages import DataError
 
 _QUIET_SECONDS = 0.05
 _LONGEST_CALL_SECONDS = 10
@@ -27,6 +26,7 @@ _Result = TypeVar("_Result")
 _changed = threading.Condition()
 _under_way: list[object] = []
 
+_data_errors = collections.deque[str](maxlen=16)
 is_exiting = threads.exiting.is_set
 
 
@@ -44,60 +44,52 @@ def under_way() -> Iterator[None]:
 
 def interruptibly(function: Callable[[], _Result]) -> _Result:
     """Waits for a blocking op from another thread, because Ctrl-C is not heard inside one."""
-    result: Future[_Result] = Future()
-
-    def run(result: Future[_Result]) -> None:
-        with under_way():
-            try:
-                result.set_result(function())
-            except BaseException as error:
-                result.set_exception(error)
-
-    threading.Thread(target=run, args=(result,), daemon=True).start()
-    try:
-        return threads.result_of(result)
-    finally:
-        del result  # An exception in it refers to this frame, and would keep the iterator alive.
+    return threads.result_of(threads.in_background(under_way()(function)))
 
 
-class FunctionOwner:
-    """Owns the Python functions of the graphs that are traced in `with owner.collecting()`.
+def weakly(method: Callable[..., _Result]) -> Callable[..., _Result]:
+    """A bound method that does not keep its object alive. Any other function is left as it is.
 
-    A traced graph is full of reference cycles. If it owned the functions, the buffers and caches that they use would
+    A traced graph is full of reference cycles. If it owned the buffers and caches that its functions use, those would
     outlive their dataset until the next full collection, which in a process that has imported TensorFlow is rare.
     """
-
-    def __init__(self) -> None:
-        self.functions: list[Callable[..., Any]] = []
-
-    def kept_alive_by(self, value: int) -> np.ndarray:
-        """The value, for a Python call to return. This owner lives for as long as TensorFlow holds it."""
-        return watched_integer(value, lambda: self)
-
-    @contextlib.contextmanager
-    def collecting(self) -> Iterator[None]:
-        token = _owner.set(self)
-        try:
-            yield
-        finally:
-            _owner.reset(token)
-
-
-_owner: contextvars.ContextVar[FunctionOwner | None] = contextvars.ContextVar("owner", default=None)
+    if not inspect.ismethod(method):
+        return method
+    reference: Any = weakref.WeakMethod(method)
+    return lambda *arguments: reference()(*arguments)
 
 
 def call_python(function: Callable[..., Any], arguments: Sequence[tf.Tensor], dtypes: Any, eager: bool = False) -> Any:
-    """`tf.numpy_function`, or `tf.py_function` if `eager`."""
+    """`tf.numpy_function`, or `tf.py_function` if `eager`. A bound method is held `weakly`."""
     _drain_at_exit()
-    if owner := _owner.get():
-        owner.functions.append(function)
-        function = weakref.proxy(function)
+    function = weakly(function)
 
     def counted(*values: Any) -> Any:
         with under_way():
-            return function(*values)
+            try:
+                return function(*values)
+            except DataError as error:
+                _data_errors.append(str(error))
+                raise
 
     return (tf.py_function if eager else tf.numpy_function)(counted, list(arguments), dtypes)
+
+
+class ReadError(DataError, tf.errors.InvalidArgumentError):
+    """A `DataError` that came through a graph. It is an `OpError` too, as all errors of tf.data are."""
+
+    def __init__(self, message: str) -> None:
+        tf.errors.InvalidArgumentError.__init__(self, None, None, message)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ReadError, (self.message,)
+
+
+def raise_if_data_error(error: tf.errors.OpError) -> None:
+    """TensorFlow wraps what a Python function raises in an error of its own, and buries the message in a traceback."""
+    for message in reversed(_data_errors.copy()):
+        if message in error.message:
+            raise ReadError(message) from None
 
 
 @functools.cache

@@ -1,17 +1,13 @@
 """Stages for the pipeline's own use. Unlike the `Dataset` methods, they start quickly: see `internals.tracing`."""
 
 import functools
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from keras_dsops.ops import internals
 from keras_dsops.ops.common import determinism, variant_of
-from keras_dsops.ops.python_calls import call_python, is_exiting
-from keras_dsops.storage.buffers import watched_integer
 
 
 def _stage(op: Callable[..., tf.Tensor], dataset: tf.data.Dataset, traced: Any, spec: Any, **options: Any) -> Any:
@@ -75,40 +71,20 @@ def map_rows(function: Callable[..., tf.Tensor], *rows: Any) -> tf.Tensor:
     )[0]
 
 
-def from_python(
-    generate: Callable[..., Iterator[Any]], arguments: Sequence[tf.Tensor], spec: Any, eager: bool = False
+def apply_until_stop(dataset: tf.data.Dataset, function: Callable[..., Any], spec: Any = None) -> tf.data.Dataset:
+    """A map that ends when Python that it calls raises StopIteration. `spec` declares its elements."""
+    traced, traced_spec = internals.trace(function, dataset.element_spec)
+    spec = traced_spec if spec is None else spec
+    return _stage(tf.raw_ops.MapDataset, dataset, traced, spec, use_inter_op_parallelism=False)
+
+
+def interleave(
+    dataset: tf.data.Dataset, function: Callable[..., tf.data.Dataset], deterministic: bool | None, **options: Any
 ) -> tf.data.Dataset:
-    """What `generate(*integers)` yields: arrays in the structure of `spec`, or if `eager`, flat lists of tensors.
-
-    The generator is dropped soon after its iterator, when TensorFlow lets go of the array that holds its number.
-    `GeneratorDataset` is avoided because it calls `mallopt`: from then on, the whole process gets fresh pages
-    from the system for every tensor over 128 KiB.
-    """
-    running: dict[int, Iterator[Any]] = {}
-    numbers = itertools.count()
-    dtypes = internals.output_signature(spec)["output_types"]
-
-    def begin(*values: np.ndarray) -> np.ndarray:
-        number = next(numbers)
-        running[number] = generate(*map(int, values))
-        return watched_integer(number, functools.partial(running.pop, number))
-
-    def advance(number: np.ndarray) -> list[np.ndarray]:
-        if is_exiting():
-            raise StopIteration
-        values = tf.nest.flatten(next(running[int(number)]))
-        return [
-            np.asarray(value, dtype.as_numpy_dtype) if np.isscalar(value) else value
-            for value, dtype in zip(values, dtypes, strict=True)
-        ]
-
-    def elements(_: tf.Tensor) -> tf.data.Dataset:
-        number, steps = call_python(begin, arguments, tf.int64), tf.data.Dataset.range(2**62)
-        step, _ = internals.trace(lambda _: call_python(advance, [number], dtypes, eager), steps.element_spec)
-        # A map that need not preserve the cardinality ends at StopIteration.
-        return _stage(tf.raw_ops.MapDataset, steps, step, spec, use_inter_op_parallelism=False)
-
-    return flat_map(tf.data.Dataset.range(1), elements)
+    """The bare parallel interleave. It drops an error that comes with the end of a sequence."""
+    traced, result = internals.trace(function, dataset.element_spec)
+    op = tf.raw_ops.LegacyParallelInterleaveDatasetV2
+    return _stage(op, dataset, traced, result.element_spec, deterministic=determinism(deterministic), **options)
 
 
 def records_from(path: tf.Tensor, compression: tf.Tensor, offset: tf.Tensor) -> tf.data.Dataset:
@@ -147,6 +123,10 @@ def cancellable_reader(dataset: tf.data.Dataset, cancellation: Any) -> Callable[
 
 
 def untuned(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    return dataset.with_options(untuned_options())
+
+
+def untuned_options() -> tf.data.Options:
     """Our stages have their sizes and shapes already.
 
     The tuner's thread would hold up an iterator's end while it sleeps, and rewriting the graph would delay its start.
@@ -154,4 +134,32 @@ def untuned(dataset: tf.data.Dataset) -> tf.data.Dataset:
     options = tf.data.Options()
     options.autotune.enabled = False
     options.experimental_optimization.apply_default_optimizations = False
-    return dataset.with_options(options)
+    return options
+
+
+def apply_or_explain(
+    dataset: tf.data.Dataset,
+    function: Callable[[Any], Any],
+    explain: Callable[[Any], tf.Tensor],
+    calls: int,
+    deterministic: bool,
+    one_thread: bool,
+) -> tf.data.Dataset:
+    """A parallel map. If `function` fails on an element, `explain` may raise a better error before it fails again.
+
+    A graph has no other way to catch an error.
+    """
+    traced, spec = internals.trace(function, dataset.element_spec)
+
+    def explained(element: Any) -> Any:
+        with tf.control_dependencies([explain(element)]):
+            return tf.nest.map_structure(tf.identity, element, expand_composites=True)
+
+    def attempts(element: Any) -> tf.data.Dataset:
+        one = tf.data.Dataset.from_tensors(element)
+        first = apply_traced(one, traced, spec, one_thread=one_thread)
+        second = apply_traced(apply(one, explained), traced, spec, one_thread=one_thread)
+        return first.ignore_errors().concatenate(second).take(1).prefetch(1)
+
+    sizes = {"cycle_length": calls, "block_length": 1, "buffer_output_elements": 1, "prefetch_input_elements": calls}
+    return interleave(dataset.prefetch(1), attempts, deterministic, **sizes)

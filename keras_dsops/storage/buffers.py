@@ -2,7 +2,6 @@
 
 import collections
 import weakref
-from collections.abc import Callable
 
 import numpy as np
 
@@ -16,14 +15,6 @@ def aligned_bytes(size: int) -> np.ndarray:
     """TensorFlow adopts an aligned array that a Python call returns, and copies any other."""
     room = np.empty(size + ALIGNMENT, np.uint8)
     return room[-room.ctypes.data % ALIGNMENT :][:size]
-
-
-def watched_integer(value: int, on_release: Callable[[], object]) -> np.ndarray:
-    """An int64 for a Python call to return. `on_release` is kept until TensorFlow has let go of it, and then called."""
-    array = aligned_bytes(8).view(np.int64).reshape(())
-    array[()] = value
-    weakref.finalize(array, on_release).atexit = False
-    return array
 
 
 class Buffers:

@@ -105,7 +105,7 @@ class ColumnFormat:
                 gathered.append(taken.view(group.dtype.as_numpy_dtype))
         return gathered
 
-    def rebuild(self, gathered: list[tf.Tensor]) -> Any:
+    def rebuild(self, *gathered: tf.Tensor) -> Any:
         """From what `gather` gave to the structure of columns, in the graph."""
         tensors, flat = iter(gathered), [None] * len(self._specs)
         for group in self._groups:

@@ -52,7 +52,7 @@ class DerivedDataset(internals.VariantDataset):
             self._add_follower(self)
 
     def _add_follower(self, follower: Follower) -> None:
-        for sides in (self if self._origin is None else self._origin)._recipe.sides:
+        for sides in (self if self._origin is None else self._origin)._description.sides:
             sides.add(follower)
 
     def _rebuild(self) -> None:
@@ -71,7 +71,9 @@ class DerivedDataset(internals.VariantDataset):
     _map = _remembered("map")
 
     def map(self, map_func: Callable[..., Any], *arguments: Any, **keywords: Any) -> "DerivedDataset":
-        return self._map(keras_checks.beside_padding(map_func, (self._origin or self)._traits), *arguments, **keywords)
+        return self._map(
+            keras_checks.beside_padding(map_func, (self._origin or self)._description), *arguments, **keywords
+        )
 
     @property
     def element_spec(self) -> Any:
@@ -82,7 +84,7 @@ class DerivedDataset(internals.VariantDataset):
         return spec
 
     def __iter__(self) -> Any:
-        may_block = tf.executing_eagerly() and (self._origin or self)._traits.may_block
+        may_block = tf.executing_eagerly() and (self._origin or self)._description.may_block
         return PlainIterator(self, may_block=True) if may_block else super().__iter__()
 
     def as_numpy_iterator(self) -> ArrayIterator:
@@ -115,7 +117,7 @@ def offer_of(dataset: DerivedDataset) -> keras_checks.Offer:
         length = int(tf.data.Dataset.cardinality(dataset))
     return keras_checks.Offer(
         dataset,
-        origin._traits,
+        origin,
         tuple(call.name for call in calls),
         dataset.element_spec,
         length,

@@ -1,10 +1,12 @@
 """The parts of an `(x, y, w)` element, and the integers in them that a backend would change."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from keras_dsops.loader.selectors import Selector, Selectors
 from keras_dsops.ops.common import require
 
 
@@ -37,3 +39,44 @@ def check_integers(*parts: Any) -> Any:
             with require(tf.cast(narrowed, value.dtype) == value, message):
                 element = tf.nest.map_structure(lambda part: tf.identity(part) if part is value else part, element)  # noqa: B023
     return element
+
+
+def with_batch_size(element_spec: Any, rows: int | None) -> Any:
+    """Only a dense tensor can declare its number of rows."""
+
+    def resized(spec: Any) -> Any:
+        return tf.TensorSpec([rows, *spec.shape[1:]], spec.dtype) if isinstance(spec, tf.TensorSpec) else spec
+
+    return tf.nest.map_structure(resized, element_spec)
+
+
+def assemble(selectors: Selectors, features: Mapping[str, Any]) -> tuple[Any, ...]:
+    """`(x,)`, `(x, y)` or `(x, y, w)`."""
+    return tuple(select(selector, features) for selector in vars(selectors).values() if selector is not None)
+
+
+def select(selector: Selector, features: Mapping[str, Any]) -> Any:
+    if isinstance(selector, str):
+        return features[selector]
+    if isinstance(selector, Mapping):
+        return {key: select(part, features) for key, part in selector.items()}
+    return _side_by_side(list(selector), [features[name] for name in selector])
+
+
+def _side_by_side(names: list[str], columns: list[Any]) -> tf.Tensor:
+    for name, column in zip(names, columns, strict=True):
+        if not isinstance(column, tf.Tensor) or not column.shape[1:].is_fully_defined():
+            raise ValueError(f"Feature {name!r} varies in length, so it cannot be put beside others. Use a dict.")
+        if (column.dtype == tf.string) != (columns[0].dtype == tf.string):
+            raise ValueError(
+                f"Features {names[0]!r} and {name!r} cannot be put side by side, as one holds strings. "
+                "Use a dict, such as {'numbers': [...], 'text': ...}."
+            )
+    dtypes = {column.dtype for column in columns}
+    if len(dtypes) > 1:
+        common = tf.float32 if any(dtype.is_floating for dtype in dtypes) else tf.int64
+        columns = [tf.cast(column, common) for column in columns]
+    if all(column.shape.rank == 1 for column in columns):
+        # Whole-column copies and one transpose are much faster than a stack along the last axis.
+        return tf.transpose(tf.stack(columns))
+    return tf.concat([tf.reshape(column, [-1, column.shape[1:].num_elements()]) for column in columns], 1)

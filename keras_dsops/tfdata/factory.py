@@ -1,16 +1,29 @@
 """`parsed_tfrecords`."""
 
-import dataclasses
-import inspect
-from collections.abc import Callable, Mapping
+import functools
+import random
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import tensorflow as tf
+
 from keras_dsops import storage
-from keras_dsops.catalog.shards import open_shards
+from keras_dsops.catalog.shards import Shard, open_shards
+from keras_dsops.internals.fit import calls_are_visible
+from keras_dsops.loader.arguments import Arguments
+from keras_dsops.loader.building import Builder, indexes_for
+from keras_dsops.loader.cursor import Cursor
 from keras_dsops.loader.selectors import Selector
+from keras_dsops.messages import warn
+from keras_dsops.ops import service_probe
 from keras_dsops.options import Bucket, Pack, Service, Skip, Split, Tuning
 from keras_dsops.records import naming
-from keras_dsops.tfdata.request import Request
+from keras_dsops.schema.schema import Schema
+from keras_dsops.tfdata.augment import check_augment, warn_of_augmenting_in_transform
+from keras_dsops.tfdata.pipeline import Pipeline
+from keras_dsops.tfdata.record_dataset import RecordDataset
+from keras_dsops.tfdata.service import ServicePipeline
+from keras_dsops.tfdata.transform import TAKE_TRAINING
 
 
 def parsed_tfrecords(
@@ -78,21 +91,72 @@ def parsed_tfrecords(
         cache: `True` keeps the parsed, decoded features in memory; a local directory keeps them on disk, for later
             runs too. The batches are the same as without it.
         on_error: `"raise"`, or `Skip(max_records=...)`.
-        index: `"auto"` uses an index that exists, builds one for up to 8 GiB of local data, and else streams.
-            `True` and `False` force it. `where`, `sample`, `Split(by=)`, `batching`, `cache` and `service` always
-            build one.
+        index: `"auto"` and `True` read the files once to index them, unless they have an index. `False` streams them
+            and leaves nothing behind, but the length is then unknown, and `where`, `sample`, `Split(by=)`, `batching`,
+            `cache` and `service` are errors.
         service: The address of a tf.data service, or a `Service`, whose workers then read, decode and transform.
         tuning: A `Tuning`.
 
     Returns:
         A `RecordDataset` of `x`, `(x, y)` or `(x, y, w)`; two of them for `subset="both"`.
     """
-    request = Request(**{name: value for name, value in locals().items() if name != "files"})
+    arguments = Arguments(**{name: value for name, value in locals().items() if name != "files"})
     with storage.listing_once():
         found = naming.resolve(files)
-        return request.datasets(lambda options: open_shards(found, options.indexes(found, build="auto")))
+        check_before_indexing(arguments, found)
+        return datasets_of(arguments, open_shards(found, indexes_for(arguments, found)))
 
 
-def request_with_defaults(**keywords: Any) -> Request:
-    parameters = inspect.signature(parsed_tfrecords).parameters
-    return Request(**{field.name: parameters[field.name].default for field in dataclasses.fields(Request)} | keywords)
+def check_before_indexing(arguments: Arguments, files: Sequence[str]) -> None:
+    """What only this front end can check, so that a mistake such as a wrong address fails soon."""
+    check_augment(arguments.augment)
+    urls = [path for path in files if arguments.reads_with_tensorflow and not storage.is_local(path)]
+    if unknown := [url for url in urls if storage.scheme_of(url) not in tf.io.gfile.get_registered_schemes()]:
+        raise ValueError(
+            f"A `service`'s workers and the portable reader have only TensorFlow's file systems, which cannot read "
+            f"{unknown[0]!r}. Copy or mount the files where the workers see them, or read them in this process."
+        )
+    if urls:
+        warn(
+            "TensorFlow's own file systems fetch far more than each read asks for, so an epoch may download these "
+            "files many times over. A `service` and the portable reader have no others: give them a local copy."
+        )
+    if service := arguments.service:
+        service_probe.wait_for_workers(service_probe.split_address(service.address)[1], service.timeout)
+
+
+def datasets_of(arguments: Arguments, shards: Sequence[Shard], stored: Schema | None = None) -> Any:
+    """One dataset, or a pair for `subset="both"`."""
+    builder = Builder(arguments, shards, stored)
+    seed = random.randrange(2**31) if arguments.seed is None else int(arguments.seed)
+    if arguments.remainder == "pad" and not calls_are_visible():
+        warn(
+            "This version of Keras does not show what it reads a dataset for, so `evaluate` and `predict` will "
+            'count the rows that `remainder="pad"` adds. Use `remainder="keep"` for those, or upgrade keras_dsops.'
+        )
+    datasets = []
+    for own in arguments.by_subset():
+        remake = functools.partial(_pipeline, builder, own)
+        datasets.append(RecordDataset(pipeline := remake(), Cursor(seed, arguments.seed is not None), remake))
+        _warn_of_transform(pipeline)
+    return tuple(datasets) if arguments.subset == "both" else datasets[0]
+
+
+def _pipeline(builder: Builder, arguments: Arguments) -> Pipeline:
+    return (ServicePipeline if arguments.service else Pipeline)(builder.description(arguments))
+
+
+def _warn_of_transform(pipeline: Pipeline) -> None:
+    """After tracing, which shows whether it is random."""
+    description, is_random = pipeline.description, pipeline.transform and pipeline.transform.is_random
+    training = description.arguments.is_training
+    if training:
+        transform = description.arguments.transform
+        warn_of_augmenting_in_transform(transform, description.selectors, pipeline.parser.image_groups)
+    elif is_random and training is None:
+        warn(
+            "`transform` is random, and runs on unshuffled data, which is usually for testing. Pass `training=False` "
+            "to switch its randomness off, or `training=True` if this is training data."
+        )
+    elif is_random:
+        warn(f"`transform` is random even on data that is not for training. {TAKE_TRAINING}")

@@ -1,6 +1,5 @@
 """The iterators of a `RecordDataset`, and of what is made from one."""
 
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -10,7 +9,7 @@ import tensorflow as tf
 from keras_dsops.internals.fit import training_data_if_in_callback
 from keras_dsops.loader.cursor import Cursor, Pass
 from keras_dsops.ops import internals, stages
-from keras_dsops.ops.python_calls import interruptibly
+from keras_dsops.ops.python_calls import interruptibly, raise_if_data_error
 
 
 class PlainIterator(internals.EagerIterator):
@@ -18,10 +17,15 @@ class PlainIterator(internals.EagerIterator):
 
     def __init__(self, dataset: tf.data.Dataset, may_block: bool) -> None:
         super().__init__(dataset)
-        self._next_tensors = stages.next_tensors(self)
-        if may_block:
-            self._next_tensors = functools.partial(interruptibly, self._next_tensors)
+        self._get_next, self._may_block = stages.next_tensors(self), may_block
         self._build = _builder(self.element_spec)
+
+    def _next_tensors(self) -> list[tf.Tensor]:
+        try:
+            return interruptibly(self._get_next) if self._may_block else self._get_next()
+        except tf.errors.InvalidArgumentError as error:
+            raise_if_data_error(error)
+            raise
 
     def fetch(self) -> Any:
         return self._build(iter(self._next_tensors()))

@@ -1,32 +1,86 @@
-"""Puts the rows that several sources deliver into the batches of a mix."""
+"""Puts the rows that several datasets deliver into the batches of a mix."""
 
 import functools
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 import tensorflow as tf
 
+from keras_dsops.loader.chunks import Chunking
+from keras_dsops.loader.description import MixDescription
+from keras_dsops.loader.selectors import Selector
 from keras_dsops.ops import stages
 from keras_dsops.ops.rows import row_count
-from keras_dsops.plan.mixing import MixPlan
+from keras_dsops.options import parallel_calls
 from keras_dsops.plan.sampling import PERIOD
-from keras_dsops.plan.window import Epoch, Share
-from keras_dsops.tfdata.chunking import Chunking
-from keras_dsops.tfdata.chunks import PassStart
+from keras_dsops.plan.window import Epoch
 from keras_dsops.tfdata.decoding.shaping import pad_value
+from keras_dsops.tfdata.elements import with_batch_size
+from keras_dsops.tfdata.passes import PassStart
+from keras_dsops.tfdata.pipeline import Pipeline, cut_into_batches
 
 
-class Portions(NamedTuple):
-    """One source's rows. Unless they all have one shape, each element is one step's.
+class MixPipeline:
+    """Each of `members` gives its rows of each batch. Unless they all have one shape, an element is one step's."""
 
-    `paddings` has a value for each tensor of an element, or `None` for 0 or an empty string. With
-    `has_planned_widths`, a portion is as wide for a worker that has only a filler of it as for the others.
-    """
+    def __init__(self, description: MixDescription, alone: Sequence[Pipeline]) -> None:
+        self.description = description
+        self.members = [pipeline.like(description.portions_of(number)) for number, pipeline in enumerate(alone)]
 
-    dataset: tf.data.Dataset
-    paddings: Sequence[Any]
-    has_planned_widths: bool
+    def like(self, description: MixDescription) -> Self:
+        return type(self)(description, self.members)
+
+    def one_pass(self, start: PassStart) -> tf.data.Dataset:
+        """Rows are joined a chunk at a time, and the chunks cut into batches."""
+        # No two members may draw alike.
+        seeds = (tf.bitwise.bitwise_xor(start.epoch_seed, number << 40) for number in range(len(self.members)))
+        portions = [each.one_pass(start._replace(epoch_seed=next(seeds))) for each in self.members]
+        spec = _common_spec([each.element_spec for each in portions])
+        self._chunking = chunking = self._chunking_for(spec)
+        paddings = [_paddings(member, each.element_spec) for member, each in zip(self.members, portions, strict=True)]
+        # A worker that has only a padding row of these portions still knows their width.
+        planned = [number for number, member in enumerate(self.members) if member.description.plan.arranger]
+
+        def joined(order: tf.Tensor, *chunks: Any) -> Any:
+            tensors = zip(*map(tf.nest.flatten, chunks), strict=True)
+            parts = map(functools.partial(_joined, order, planned), tensors, zip(*paddings, strict=True))
+            return tf.nest.pack_sequence_as(spec, list(parts))
+
+        def chunks(sizes: tf.Tensor) -> tf.data.Dataset:
+            aligned = [
+                each.rebatch(sizes[:, number]).prefetch(1) if has_one_shape(each.element_spec) else each
+                for number, each in enumerate(portions)
+            ]
+            orders = start.from_python(self._orders, tf.TensorSpec([None], tf.int32)).prefetch(2)
+            calls = parallel_calls(self.description.first.arguments.tuning)
+            mixed = stages.apply(tf.data.Dataset.zip(orders, *aligned), joined, calls, one_thread=has_one_shape(spec))
+            return stages.with_spec(mixed, spec)
+
+        sizes = start.from_python(self._chunk_sizes, tf.TensorSpec([None, len(portions)], tf.int64))
+        batches = cut_into_batches(stages.flat_map(sizes, chunks), chunking)
+        rows = None if self.description.batch_spec.remainder == "keep" else chunking.batch_rows
+        return stages.with_spec(batches, with_batch_size(spec, rows)).prefetch(2 * chunking.batches)
+
+    def _chunking_for(self, spec: Any) -> Chunking:
+        description = self.description
+        rows = len(description.share.rows(description.batch_spec.batch_size))
+        row_bytes, tuning = max(each.row_bytes for each in description.members), description.first.arguments.tuning
+        most = Chunking.within_budget(rows, row_bytes, tuning, holds_windows=True).batches
+        # A power of two divides the period, so the sizes of the chunks repeat too.
+        return Chunking(rows, row_bytes, min(1 << most.bit_length() - 1, PERIOD) if has_one_shape(spec) else 1)
+
+    def _chunk_sizes(self, epoch: Epoch, first_step: int) -> Iterator[np.ndarray]:
+        plan = self.description.plan
+        if steps := plan.steps_of(epoch, first_step)[:PERIOD]:
+            firsts = np.arange(0, len(steps), self._chunking.batches)
+            yield np.add.reduceat(plan.delivered_rows(steps, self.description.share), firsts)
+
+    def _orders(self, epoch: Epoch, first_step: int) -> Iterator[np.ndarray]:
+        plan, batches = self.description.plan, self._chunking.batches
+        steps = plan.steps_of(epoch, first_step)
+        for first in range(0, len(steps), batches):
+            yield plan.order(steps[first : first + batches], self.description.share)
 
 
 def has_one_shape(element_spec: Any) -> bool:
@@ -34,58 +88,38 @@ def has_one_shape(element_spec: Any) -> bool:
     return all(isinstance(spec, tf.TensorSpec) and spec.shape[1:].is_fully_defined() for spec in specs)
 
 
-def common_spec(element_specs: Sequence[Any], rows: int | None = None) -> Any:
+def _common_spec(element_specs: Sequence[Any]) -> Any:
     """That of elements which are joined from these."""
 
     def common(*specs: Any) -> Any:
-        first, *others = (_with_rows(spec, rows) for spec in specs)
+        first, *others = map(_with_any_rows, specs)
         return first.most_specific_common_supertype(others)
 
     return tf.nest.map_structure(common, *element_specs)
 
 
-def _with_rows(spec: Any, rows: int | None) -> Any:
-    if isinstance(spec, tf.TensorSpec):
-        return tf.TensorSpec([rows, *spec.shape[1:]], spec.dtype)
-    if isinstance(spec, tf.SparseTensorSpec):
-        return tf.SparseTensorSpec([None, *spec.shape[1:]], spec.dtype)
-    return tf.RaggedTensorSpec([None, *spec.shape[1:]], spec.dtype, spec.ragged_rank, spec.row_splits_dtype)
+def _with_any_rows(spec: Any) -> Any:
+    if isinstance(spec, tf.RaggedTensorSpec):
+        return tf.RaggedTensorSpec([None, *spec.shape[1:]], spec.dtype, spec.ragged_rank, spec.row_splits_dtype)
+    return type(spec)([None, *spec.shape[1:]], spec.dtype)
 
 
-def mixed_batches(
-    sources: Sequence[Portions], plan: MixPlan, share: Share, chunking: Chunking, calls: int, start: PassStart
-) -> tf.data.Dataset:
-    """Rows are joined a chunk at a time, and the chunks cut into batches."""
-    spec = common_spec([source.dataset.element_spec for source in sources])
-    # A power of two divides the period, so the sizes of the chunks repeat too.
-    batches = min(1 << chunking.batches.bit_length() - 1, PERIOD) if has_one_shape(spec) else 1
-    chunking = Chunking(chunking.batch_rows, chunking.row_bytes, batches)
+def _paddings(member: Pipeline, element_spec: Any) -> list[Any]:
+    """A value for each tensor of an element, or `None` for 0 or an empty string."""
+    by_name = {feature.name: feature.padding for feature in member.description.features}
 
-    def chunk_sizes(epoch: Epoch, first_step: int) -> Iterator[np.ndarray]:
-        if steps := plan.steps_of(epoch, first_step)[:PERIOD]:
-            yield np.add.reduceat(plan.delivered_rows(steps, share), np.arange(0, len(steps), batches))
+    def of_selector(selector: Selector) -> Any:
+        if isinstance(selector, Mapping):
+            return {key: of_selector(part) for key, part in selector.items()}
+        return by_name[selector] if isinstance(selector, str) else None
 
-    def orders(epoch: Epoch, first_step: int) -> Iterator[np.ndarray]:
-        steps = plan.steps_of(epoch, first_step)
-        return (plan.order(steps[first : first + batches], share) for first in range(0, len(steps), batches))
-
-    def joined(order: tf.Tensor, *chunks: Any) -> Any:
-        paddings = zip(*(source.paddings for source in sources), strict=True)
-        tensors = zip(*map(tf.nest.flatten, chunks), strict=True)
-        planned = [number for number, source in enumerate(sources) if source.has_planned_widths]
-        return tf.nest.pack_sequence_as(spec, list(map(functools.partial(_joined, order, planned), tensors, paddings)))
-
-    def chunks(sizes: tf.Tensor) -> tf.data.Dataset:
-        aligned = [
-            each.rebatch(sizes[:, number]).prefetch(1) if has_one_shape(each.element_spec) else each
-            for number, (each, *_) in enumerate(sources)
-        ]
-        zipped = tf.data.Dataset.zip(start.from_python(orders, tf.TensorSpec([None], tf.int32)).prefetch(2), *aligned)
-        return stages.with_spec(stages.apply(zipped, joined, calls, one_thread=has_one_shape(spec)), spec)
-
-    mixed = stages.flat_map(start.from_python(chunk_sizes, tf.TensorSpec([None, len(sources)], tf.int64)), chunks)
-    rows = None if plan.batch_spec.remainder == "keep" else chunking.batch_rows
-    return stages.with_spec(chunking.cut(mixed), common_spec([spec], rows)).prefetch(2 * batches)
+    selectors, paddings = member.description.selectors, list[Any]()
+    specs = (element_spec,) if selectors.label is None else element_spec
+    changes = (member.transform.function, member.transform.label_function, None) if member.transform else [None] * 3
+    for spec, selector, change in zip(specs, vars(selectors).values(), changes, strict=False):
+        own, count = tf.nest.flatten(of_selector(selector)), len(tf.nest.flatten(spec))
+        paddings += own if selector is not None and not change and len(own) == count else [None] * count
+    return paddings
 
 
 def _joined(order: tf.Tensor, planned: list[int], tensors: Sequence[Any], paddings: Sequence[Any]) -> Any:

@@ -13,22 +13,27 @@ import tensorflow as tf
 
 from keras_dsops.internals.distribution import devices_needing_even_batches
 from keras_dsops.internals.fit import KerasCall, applies_class_weights
+from keras_dsops.loader.description import Description, MixDescription
 from keras_dsops.messages import listing, warn
 from keras_dsops.ops import stages
+from keras_dsops.plan.bucketing import Bucketing
+from keras_dsops.plan.packing import Packing
 from keras_dsops.tfdata.elements import named_parts
-from keras_dsops.tfdata.traits import Traits
 from keras_dsops.tfdata.weights import with_class_weights
 
 _warned = weakref.WeakSet[keras.Model]()
 
 
-def warn_of_compiling_often(model: keras.Model, traits: Traits, element_spec: Any) -> None:
+def warn_of_compiling_often(model: keras.Model, description: Description, element_spec: Any) -> None:
     is_compiled = keras.backend.backend() != "torch" and model.jit_compile and not model.run_eagerly
-    if not is_compiled or traits.has_few_widths or model in _warned or not (varying := _varying(element_spec)):
+    lists = [feature for feature in description.features_of_unplanned_width if feature.list_length]
+    of_any_width = [feature.name for feature in lists if not getattr(feature.spec, "multiple", None)]
+    has_few_widths = not of_any_width and (lists or description.is_arranged_by(Bucketing))
+    if not is_compiled or has_few_widths or model in _warned or not (varying := _varying(element_spec)):
         return
     _warned.add(model)
-    if traits.lists_of_any_width:
-        name = traits.lists_of_any_width[0]
+    if of_any_width:
+        name = of_any_width[0]
         fix = (
             f"Pass `batching=keras_dsops.Bucket({name!r})` for a few widths, or for one, "
             f"`features={{{name!r}: keras_dsops.Padded(length)}}`."
@@ -74,7 +79,7 @@ class Offer:
 
     Attributes:
         dataset: A `RecordDataset`, or something made from one.
-        traits: Those of the `RecordDataset`.
+        origin: The `RecordDataset`.
         calls: The names of the methods that were called on the way, such as `("map", "prefetch")`.
         element_spec: Of a global batch.
         length: Its cardinality.
@@ -82,34 +87,39 @@ class Offer:
     """
 
     dataset: Any
-    traits: Traits
+    origin: Any
     calls: tuple[str, ...]
     element_spec: Any
     length: int
     without_padding_rows: Callable[[], Any]
 
+    @property
+    def description(self) -> Description:
+        return self.origin._description
+
 
 def fit_to_call(request: KerasCall, offer: Offer) -> Any:
     """Checks the dataset against the model, and gives Keras another form of it where that makes a result right."""
     _check_label(request, offer.element_spec)
-    _check_classes(request, offer.traits)
+    _check_classes(request, offer.description)
     _check_types(request, offer.element_spec)
-    _check_weights(request, offer.traits, offer.element_spec)
-    _check_order(request, offer.traits)
-    warn_of_compiling_often(request.model, offer.traits, offer.element_spec)
+    _check_weights(request, offer.description, offer.element_spec)
+    _check_order(request, offer.origin._pipeline)
+    warn_of_compiling_often(request.model, offer.description, offer.element_spec)
     dataset = offer.dataset
     if request.purpose == "fit":
-        _warn_of_padding_rows_in_logs(offer.traits)
+        _warn_of_padding_rows_in_logs(offer.description)
         dataset = _with_even_epochs(request, offer)
-    elif offer.traits.batch_spec.remainder == "pad" and _padding_row_count(offer.traits) != 0:
+    elif offer.description.batch_spec.remainder == "pad" and _padding_row_count(offer.description) != 0:
         dataset = _unpadded(request, offer)
     request.read_instead(for_several_steps_a_call(request.model, dataset))
     return dataset
 
 
-def beside_padding(map_func: Callable[..., Any], traits: Traits) -> Callable[..., Any]:
+def beside_padding(map_func: Callable[..., Any], description: Description) -> Callable[..., Any]:
     """`map_func`, or if it is how Keras applies `class_weight`, a form of it that accepts the weights of fillers."""
-    marks_padding_rows = traits.batch_spec.remainder == "pad" and not traits.has_weights
+    has_weights = any(member.selectors.sample_weight is not None for member in description.members)
+    marks_padding_rows = description.batch_spec.remainder == "pad" and not has_weights
     return with_class_weights(map_func) if marks_padding_rows and applies_class_weights(map_func) else map_func
 
 
@@ -127,15 +137,15 @@ def _with_even_epochs(request: KerasCall, offer: Offer) -> Any:
     return dataset.repeat()
 
 
-def _padding_row_count(traits: Traits) -> int | None:
-    return None if traits.num_rows is None else -traits.num_rows % traits.batch_spec.batch_size
+def _padding_row_count(description: Description) -> int | None:
+    return None if description.num_rows is None else -description.num_rows % description.batch_spec.batch_size
 
 
-def _warn_of_padding_rows_in_logs(traits: Traits) -> None:
-    fillers = _padding_row_count(traits) if traits.batch_spec.remainder == "pad" else None
-    if fillers and fillers > _NOTABLE_PADDING_SHARE * (traits.num_rows or 0):
+def _warn_of_padding_rows_in_logs(description: Description) -> None:
+    fillers = _padding_row_count(description) if description.batch_spec.remainder == "pad" else None
+    if fillers and fillers > _NOTABLE_PADDING_SHARE * (description.num_rows or 0):
         warn(
-            f'`remainder="pad"` adds {fillers:,} rows to {traits.num_rows:,}. They are not trained on, but `fit` '
+            f'`remainder="pad"` adds {fillers:,} rows to {description.num_rows:,}. They are not trained on, but `fit` '
             "counts them in the loss that it logs, and in `metrics`. `evaluate` and `weighted_metrics` leave them out."
         )
 
@@ -163,26 +173,29 @@ def _needs_full_batches(model: keras.Model, offer: Offer) -> str | None:
     return None
 
 
-def _check_order(request: KerasCall, traits: Traits) -> None:
-    if request.purpose == "predict" and traits.is_mixed:
+def _check_order(request: KerasCall, pipeline: Any) -> None:
+    description = pipeline.description
+    is_deterministic = description.first.arguments.tuning.deterministic
+    is_training = any(member.arguments.is_training for member in description.members)
+    if request.purpose == "predict" and isinstance(description, MixDescription):
         warn("`predict` was given a mix, which has other records on every pass. Predict on each of its datasets.")
-    elif request.purpose == "predict" and traits.is_packed:
+    elif request.purpose == "predict" and description.is_arranged_by(Packing):
         warn(
             "`predict` was given packed data, so its rows are not the records, nor in their order. For a row a "
             "record, leave out `batching`, and give the list the spec `Padded(length)`."
         )
-    elif request.purpose == "predict" and (traits.batch_spec.shuffle or not traits.is_deterministic):
-        fix = "`shuffle=False`" if traits.is_deterministic else "`shuffle=False` and `Tuning(deterministic=True)`"
+    elif request.purpose == "predict" and (description.batch_spec.shuffle or not is_deterministic):
+        fix = "`shuffle=False`" if is_deterministic else "`shuffle=False` and `Tuning(deterministic=True)`"
         warn(
             "`predict` was given data in a new order on every pass, so its rows match neither the files nor any "
             f"other loop over the dataset. Build the dataset with {fix}."
         )
-    elif request.purpose != "fit" and traits.training and traits.is_augmented:
+    elif request.purpose != "fit" and is_training and any(member.is_augmented for member in pipeline.members):
         warn(
             f"Random augmentation is on in the data given to `{request.purpose}`, since that counts as training data. "
             "Build the dataset with `training=False`."
         )
-    elif request.purpose != "fit" and traits.is_sampled:
+    elif request.purpose != "fit" and any(member.sample for member in description.members):
         warn(
             f"`sample` repeats or leaves out records in the data given to `{request.purpose}`, since that counts as "
             "training data. Build the dataset with `training=False`."
@@ -211,11 +224,11 @@ _NUMBER_THE_LABELS = "Turn it into class numbers, with `features={label_name: ke
 _trained_classes = weakref.WeakKeyDictionary[keras.Model, tuple[Any, ...]]()
 
 
-def _check_classes(request: KerasCall, traits: Traits) -> None:
+def _check_classes(request: KerasCall, description: Description) -> None:
     """Each dataset that tells its classes from its own records may number them in its own way."""
     if request.purpose == "fit":
-        _trained_classes[request.model] = traits.class_names or ()
-    trained, own = _trained_classes.get(request.model), traits.class_names
+        _trained_classes[request.model] = description.class_names or ()
+    trained, own = _trained_classes.get(request.model), description.class_names
     if request.purpose == "evaluate" and trained and own and own != trained[: len(own)]:
         warn(
             f"The model was trained on the classes {listing(trained, 5)}, but this data numbers {listing(own, 5)}, so "
@@ -252,7 +265,7 @@ def _switch_off_xla(model: keras.Model) -> None:
             getattr(model, f"make_{kind}_function")(force=True)
 
 
-def _check_weights(request: KerasCall, traits: Traits, element_spec: Any) -> None:
+def _check_weights(request: KerasCall, description: Description, element_spec: Any) -> None:
     """Keras lines weights up with the last axis of a loss. That fails, unless the axis is as long as the batch."""
     if request.purpose == "predict" or type(element_spec) is not tuple or len(element_spec) != 3:
         return
@@ -262,7 +275,7 @@ def _check_weights(request: KerasCall, traits: Traits, element_spec: Any) -> Non
     is_sparse = "sparse" in str(getattr(request.model.loss, "__name__", request.model.loss)).lower()
     loss_axes = (label.shape.as_list() if label.shape.rank else [])[1:]
     loss_axes = loss_axes if is_sparse and loss_axes[-1:] != [1] else loss_axes[:-1]
-    if loss_axes and loss_axes[-1] in (None, traits.batch_spec.batch_size):
+    if loss_axes and loss_axes[-1] in (None, description.batch_spec.batch_size):
         rows = ", ".join([":", *["None"] * len(loss_axes)])
         warn(
             f"The weights have one value a row, but a label of shape {label.shape} can give a loss several, and Keras "
@@ -272,16 +285,16 @@ def _check_weights(request: KerasCall, traits: Traits, element_spec: Any) -> Non
 
 def check_devices(request: KerasCall, offer: Offer) -> None:
     """For a dataset that has not been through `distribute`."""
-    model, replicas, traits = request.model, _replica_count(request.model), offer.traits
+    model, replicas, description = request.model, _replica_count(request.model), offer.description
     specs = tf.nest.flatten(offer.element_spec)
     is_dense = all(isinstance(spec, tf.TensorSpec) and spec.dtype != tf.string for spec in specs if spec is not None)
-    if not _is_even(traits, devices_needing_even_batches()):
+    if not _is_even(description, devices_needing_even_batches()):
         problem = f"JAX cannot split the short last batch among the devices. {_DISTRIBUTE}"
     elif replicas == 1:
         return
     elif len(model.distribute_strategy.extended.worker_devices) < replicas:
         raise ValueError(f"TensorFlow would lose records in sharing this dataset among workers. {_DISTRIBUTE}")
-    elif is_dense and _is_even(traits, replicas):
+    elif is_dense and _is_even(description, replicas):
         return
     else:
         fix = _ON_TPUS if _is_tpu(model.distribute_strategy) else _DISTRIBUTE
@@ -299,6 +312,8 @@ def _replica_count(model: keras.Model) -> int:
     return model.distribute_strategy.num_replicas_in_sync if keras.backend.backend() == "tensorflow" else 1
 
 
-def _is_even(traits: Traits, replicas: int) -> bool:
-    records = 0 if traits.batch_spec.remainder != "keep" else traits.num_rows
-    return replicas == 1 or (records is not None and traits.batch_spec.batch_size % replicas == records % replicas == 0)
+def _is_even(description: Description, replicas: int) -> bool:
+    records = 0 if description.batch_spec.remainder != "keep" else description.num_rows
+    return replicas == 1 or (
+        records is not None and description.batch_spec.batch_size % replicas == records % replicas == 0
+    )

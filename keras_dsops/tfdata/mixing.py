@@ -1,8 +1,7 @@
 """`mix`."""
 
-import copy
-import dataclasses
 import functools
+import itertools
 import math
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,16 +10,14 @@ from typing import Any
 import tensorflow as tf
 
 from keras_dsops.loader.cursor import Cursor
+from keras_dsops.loader.description import MixDescription
 from keras_dsops.loader.selectors import names_in
 from keras_dsops.messages import check_int, listing
 from keras_dsops.plan import hashing
-from keras_dsops.plan.mixing import MixPlan
 from keras_dsops.plan.sampling import PERIOD
 from keras_dsops.schema.schema import features_of
 from keras_dsops.tfdata.elements import named_parts
-from keras_dsops.tfdata.joining import has_one_shape
-from keras_dsops.tfdata.mixture import Mixture
-from keras_dsops.tfdata.recipe import Recipe
+from keras_dsops.tfdata.joining import MixPipeline, has_one_shape
 from keras_dsops.tfdata.record_dataset import RecordDataset
 
 MAX_STEPS = 2**36
@@ -47,32 +44,26 @@ def mix(datasets: Iterable[RecordDataset], weights: Iterable[float], *, steps: i
         raise ValueError(f"`weights` needs a number for each of the {len(given)} datasets. Received: {len(shares)}")
     cursors = [dataset._cursor for dataset in given]
     cursor = Cursor(hashing.derive(*(each.seed for each in cursors)), all(each.is_seeded for each in cursors))
-    remake = functools.partial(_mixture, given, shares, steps)
+    remake = functools.partial(_mix_pipeline, given, shares, steps)
     mixed = RecordDataset(remake(), cursor, remake)
     mixed.class_names = next((dataset.class_names for dataset in given if dataset.class_names), None)
     return mixed
 
 
-def _mixture(given: Sequence[RecordDataset], shares: Sequence[float], steps: int | None) -> Mixture:
-    indexed = [dataset._indexed("`mix`") for dataset in given]
-    for number, dataset in enumerate(indexed):
-        _check_match(indexed[0], dataset, number)
+def _mix_pipeline(given: Sequence[RecordDataset], weights: Sequence[float], steps: int | None) -> MixPipeline:
+    for number, dataset in enumerate(given):
+        dataset._require_index("`mix`")
+        _check_match(given[0], dataset, number)
         _check_padding(dataset, number)
-    length = sum(map(len, indexed)) if steps is None else check_int("steps", steps, 1, MAX_STEPS)
-    members, shares = _members(indexed, shares)
-    first = indexed[0]._recipe
-    batching = dataclasses.replace(
-        first.plan.batch_spec, shuffle=any(member.plan.batch_spec.shuffle for member in members)
-    )
-    if not (plan := MixPlan(shares, batching, length)).mean_rows.all():
+    length = sum(map(len, given)) if steps is None else check_int("steps", steps, 1, MAX_STEPS)
+    description = MixDescription.of([dataset._description for dataset in given], weights, length)
+    if not description.plan.mean_rows.all():
         raise ValueError(
             f"A weight is too small to give a row in {PERIOD:,} batches. Raise it, or leave its dataset out."
         )
-
-    fields: dict[str, Any] = vars(_unshared(first)) | {"plan": plan, "sample": None, "twin": None}
-    fields["skipped"] = [fault for member in members for fault in member.skipped]
-    fields["sides"] = list(dict.fromkeys(sides for member in members for sides in member.sides))
-    return Mixture(**{field.name: fields[field.name] for field in dataclasses.fields(Recipe)}, members=members)
+    return MixPipeline(
+        description, [each for dataset in itertools.compress(given, weights) for each in dataset._pipeline.members]
+    )
 
 
 def _checked_datasets(datasets: Any) -> list[RecordDataset]:
@@ -98,27 +89,9 @@ def _checked_weights(weights: Any) -> list[float]:
     return [float(share) / float(max(shares)) for share in shares]
 
 
-def _members(datasets: Sequence[RecordDataset], weights: Sequence[float]) -> tuple[list[Recipe], list[float]]:
-    """A mix in a mix counts as its own datasets. One with no weight is left out."""
-    members, shares = list[Recipe](), list[float]()
-    for dataset, weight in zip(datasets, weights, strict=True):
-        if weight:
-            recipe = dataset._recipe
-            members += map(_unshared, recipe.ingredients)
-            shares += (recipe.plan.weights * weight).tolist() if isinstance(recipe, Mixture) else [weight]
-    return members, shares
-
-
-def _unshared(recipe: Recipe) -> Recipe:
-    """The dataset itself may yet resume a streamed run, which changes its source's order."""
-    source = copy.copy(recipe.source)
-    source.follow(None)
-    return dataclasses.replace(recipe, source=source)
-
-
 def _check_match(first: RecordDataset, other: RecordDataset, number: int) -> None:
     both = f"`datasets[0]` and `datasets[{number}]`"
-    sizes = [dataset._traits.batch_spec.batch_size for dataset in (first, other)]
+    sizes = [dataset._description.batch_spec.batch_size for dataset in (first, other)]
     if sizes[0] != sizes[1]:
         raise ValueError(f"{both} have the batch sizes {sizes[0]} and {sizes[1]}. Give all that of the mix.")
     own, theirs = (dict(named_parts(dataset.element_spec)) for dataset in (first, other))
@@ -137,15 +110,10 @@ def _brief(spec: Any) -> str:
 
 def _check_padding(dataset: RecordDataset, number: int) -> None:
     """Nothing says what a transform has made of its input's padding."""
-    recipe, spec = dataset._recipe, dataset.element_spec
-    inputs = features_of(dataset.schema.select(names_in(recipe.selectors.inputs, "inputs")))
+    first, spec = dataset._description.first, dataset.element_spec
+    inputs = features_of(dataset.schema.select(names_in(first.selectors.inputs, "inputs")))
     padded = [feature.name for feature in inputs if feature.padding and not feature.is_dense]
-    if (
-        recipe.transform
-        and recipe.transform.function
-        and padded
-        and not has_one_shape(spec if recipe.selectors.label is None else spec[0])
-    ):
+    if first.arguments.transform and padded and not has_one_shape(spec if first.selectors.label is None else spec[0]):
         raise ValueError(
             f"A mix pads what a `transform` returns with 0, but `datasets[{number}]` pads {listing(padded)} with "
             "another value. Let the transform return one width, or call `map` on the mix in its place."

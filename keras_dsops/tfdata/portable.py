@@ -1,10 +1,8 @@
 """Reads a window with TensorFlow's ops alone, so that a process without this package can run it.
 
-MERGED: How the portable reader tells that it reads the files that were indexed.
+It must read the files that were indexed, but no TensorFlow op computes the index's CRCs. So the check has two halves:
 
-The index has CRCs, which no TensorFlow op computes. So the check has two halves:
-
-- This process looks at each file's stamp, and compares the file with its index whenever that has moved.
+- This process looks at each file's size and times, and compares the file with its index whenever those move.
 - The reader, which on a worker may see another copy, compares a fingerprint of each span. That covers the length
   of every record, and the bytes of a sample: all of up to 64 MiB, else the start of each file. To cover more, the
   trainer would have to read the data that it has workers for.
@@ -20,17 +18,18 @@ import tensorflow as tf
 from keras_dsops import ops, storage
 from keras_dsops.catalog import indexing
 from keras_dsops.catalog.blocks import Layout, StoredBlock, checked_blocks
-from keras_dsops.catalog.shards import Shard, sample_bytes_for
+from keras_dsops.catalog.shards import sample_bytes_for
+from keras_dsops.loader.description import FilesDescription
 from keras_dsops.ops import stages
 from keras_dsops.ops.common import require
 from keras_dsops.plan import hashing
-from keras_dsops.plan.window import Epoch, Window, WindowPlan, windows_for
+from keras_dsops.plan.window import Epoch, Window
 from keras_dsops.records import framing
 from keras_dsops.records.index import FileIndex
 from keras_dsops.tfdata.arranged import ARRANGEMENT_SPEC
-from keras_dsops.tfdata.base import Reading
-from keras_dsops.tfdata.chunks import PassStart
-from keras_dsops.tfdata.seekable import SeekableSource
+from keras_dsops.tfdata.decoding.parser import Parser
+from keras_dsops.tfdata.passes import PassStart
+from keras_dsops.tfdata.sources import Source
 
 # A record counts as its length, plus its hash, plus its place in the span times this. No length is as large.
 _PLACE_STEP = 2**32
@@ -124,19 +123,24 @@ WINDOW_SPEC = {
 }
 
 
-class PortableSource(SeekableSource):
-    def __init__(self, shards: Sequence[Shard], window_bytes: int) -> None:
-        super().__init__(shards, window_bytes)
-        self._fingerprints = Fingerprints(self.layout.indexes)
+class PortableSource(Source):
+    def __init__(self, description: FilesDescription, parser: Parser) -> None:
+        super().__init__(description, parser)
+        self._layout: Layout = description.reader.layout  # type: ignore[union-attr]
+        self._fingerprints = Fingerprints(self._layout.indexes)
 
-    def records(self, reading: Reading[WindowPlan], start: PassStart) -> tf.data.Dataset:
-        def encoded_windows(epoch: Epoch, first_step: int) -> Iterator[dict[str, np.ndarray]]:
-            encoder = WindowEncoder(self.layout, self._fingerprints, reading.chunking.batches)
-            return map(encoder.encode, windows_for(reading.plan, epoch, first_step, reading.share))
+    def records(self, start: PassStart) -> tf.data.Dataset:
+        windows = start.from_python(self._encoded_windows, WINDOW_SPEC)
+        return cut_into_chunks(stages.flat_map(windows, self.load).prefetch(1)).prefetch(1)
 
-        windows = start.from_python(encoded_windows, WINDOW_SPEC)
-        loaded = stages.flat_map(windows, lambda window: load_window(window, reading.tuning.cycle_length))
-        return cut_into_chunks(loaded.prefetch(1))
+    def load(self, window: dict[str, tf.Tensor]) -> tf.data.Dataset:
+        return load_window(window, self.description.tuning.cycle_length)
+
+    def new_encoder(self) -> "WindowEncoder":
+        return WindowEncoder(self._layout, self._fingerprints, self.chunking.batches)
+
+    def _encoded_windows(self, epoch: Epoch, first_step: int) -> Iterator[dict[str, np.ndarray]]:
+        return map(self.new_encoder().encode, self.description.windows(epoch, first_step))
 
 
 class WindowEncoder:
@@ -177,7 +181,7 @@ class WindowEncoder:
         return {name: np.array(fields[name], spec.dtype.as_numpy_dtype) for name, spec in WINDOW_SPEC.items()}
 
     def _check_files(self, files: set[int]) -> None:
-        """A stamp costs a remote file a request, so there it is looked at only once a pass."""
+        """A `FileStat` costs a remote file a request, so there it is looked at only once a pass."""
         self._fingerprints.check_files(files - self._checked_remote_files)
         self._checked_remote_files |= {file for file in files if not storage.is_local(self._layout.indexes[file].path)}
 

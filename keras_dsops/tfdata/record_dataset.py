@@ -12,8 +12,11 @@ import tensorflow as tf
 from keras_dsops import storage
 from keras_dsops.catalog.choosing import whole_column
 from keras_dsops.internals.fit import data_of_main_thread
+from keras_dsops.loader.chunks import bulk_rows
 from keras_dsops.loader.cursor import Cursor
+from keras_dsops.loader.description import Description, FilesDescription, MixDescription
 from keras_dsops.loader.positions import Positions
+from keras_dsops.loader.report import report
 from keras_dsops.loader.selectors import Selector, Selectors, names_in
 from keras_dsops.messages import check_int
 from keras_dsops.ops import internals
@@ -23,14 +26,11 @@ from keras_dsops.schema.plain import feature_of
 from keras_dsops.schema.schema import Schema
 from keras_dsops.tables import TextTable
 from keras_dsops.tfdata import preprocessing, workers
-from keras_dsops.tfdata.chunking import bulk_rows
-from keras_dsops.tfdata.decoding.parser import Parser
 from keras_dsops.tfdata.derived import DerivedDataset
-from keras_dsops.tfdata.graph import passes
 from keras_dsops.tfdata.iterator import BatchIterator
-from keras_dsops.tfdata.recipe import Recipe
+from keras_dsops.tfdata.passes import passes
+from keras_dsops.tfdata.pipeline import Pipeline
 from keras_dsops.tfdata.showing import parts_of, show_batch
-from keras_dsops.tfdata.traits import Traits
 
 _MOST_ROWS_SHOWN = 1000
 _Layer = TypeVar("_Layer")
@@ -39,24 +39,24 @@ _Layer = TypeVar("_Layer")
 class RecordDataset(DerivedDataset):
     """The `tf.data.Dataset` that `parsed_tfrecords` and `mix` return. Each pass over it is the next epoch."""
 
-    def __init__(self, recipe: Recipe, cursor: Cursor, remake: Callable[[], Recipe] | None = None) -> None:
-        """`remake` gives the recipe again, once a position has switched the sides of a split."""
-        self._cursor, self._positions = cursor, Positions(recipe, cursor)
-        self._build(recipe)
-        self.class_names = list(self._traits.class_names or ()) or None
-        if remake and recipe.sides:
+    def __init__(self, pipeline: Any, cursor: Cursor, remake: Callable[[], Any] | None = None) -> None:
+        """`pipeline` is a `Pipeline` or a `MixPipeline`. `remake` gives it anew once a position has switched sides."""
+        self._cursor, self._positions = cursor, Positions(pipeline.description, cursor)
+        self._build(pipeline)
+        self.class_names = list(self._description.class_names or ()) or None
+        if remake and self._description.sides:
             self._remake, self._outdated = remake, list[tf.data.Dataset]()
             self._add_follower(self)
 
-    def _build(self, recipe: Recipe) -> None:
-        self._recipe, cursor = recipe, self._cursor
+    def _build(self, pipeline: Any) -> None:
+        description, cursor = pipeline.description, self._cursor
+        self._pipeline, self._positions.description = pipeline, description
         self._unpadded: RecordDataset | None = None
-        self._indexed_twin: RecordDataset | None = None
-        needs_agreement = workers.is_sharded_by_keras() and recipe.plan.batch_spec.shuffle and not cursor.is_seeded
-        versions = [sides.version for sides in recipe.sides]
+        needs_agreement = workers.is_sharded_by_keras() and description.batch_spec.shuffle and not cursor.is_seeded
+        versions = [sides.version for sides in description.sides]
 
-        def check(cursor: Cursor) -> None:
-            if versions != [sides.version for sides in recipe.sides]:
+        def check() -> None:
+            if versions != [sides.version for sides in description.sides]:
                 raise ValueError(
                     "A saved position has changed the sides of the validation split since this dataset or iterator "
                     "was made from it. Call `set_position`, or make the `Resume`, first."
@@ -64,41 +64,42 @@ class RecordDataset(DerivedDataset):
             if needs_agreement:
                 _refuse_unagreed_order(cursor)
 
-        super().__init__(passes(cursor, recipe.one_pass, recipe.plan.steps, check))
-        self._traits = Traits.of(recipe)  # Tracing has shown whether `transform` is random.
+        super().__init__(passes(cursor, pipeline.one_pass, description.plan.steps, check))
 
     def _rebuild(self) -> None:
         self._outdated += self._inputs()  # Whatever still reads them gets the error above, and not a dead reference.
         self._build(self._remake())
-        self._positions.follow(self._recipe)
+
+    @property
+    def _description(self) -> Description:
+        return self._positions.description
 
     @property
     def schema(self) -> Schema:
         """The features that are parsed."""
-        return self._recipe.parser.schema
+        return self._description.first.schema
 
     @property
     def num_records(self) -> int | None:
         """The records in an epoch, with any that `remainder="drop"` leaves out; `None` if it is unknown."""
-        return self._traits.num_records
+        return self._description.num_records
 
     def __iter__(self) -> Any:
-        return (
-            BatchIterator(self, self._cursor, may_block=self._traits.may_block)
-            if tf.executing_eagerly()
-            else super().__iter__()
-        )
+        if not tf.executing_eagerly():
+            return super().__iter__()
+        return BatchIterator(self, self._cursor, self._description.may_block)
 
     def _without_padding_rows(self) -> "RecordDataset":
         """The same passes, with the last batch cut back to its real rows."""
         if self._unpadded is None:
-            self._unpadded = RecordDataset(dataclasses.replace(self._recipe, drops_padding_rows=True), self._cursor)
+            description = dataclasses.replace(self._description, drops_padding_rows=True)
+            self._unpadded = RecordDataset(self._pipeline.like(description), self._cursor)
         return self._unpadded
 
     def __len__(self) -> int:
-        if self._traits.steps is None:
-            raise TypeError("The length is unknown, because the files are streamed. Pass `index=True` to count them.")
-        return self._traits.steps
+        if (steps := self._description.plan.steps) is None:
+            raise TypeError("The length is unknown, because the files are streamed. Leave out `index=False`.")
+        return steps
 
     def get_position(self, steps: int | None = None) -> dict[str, Any]:
         """Where a custom loop is in the data, as a small JSON value: just after the last batch it took.
@@ -111,12 +112,12 @@ class RecordDataset(DerivedDataset):
 
     def set_position(self, value: dict[str, Any]) -> None:
         """Makes the next pass start at a value from `get_position`. Other data or arguments are an error."""
-        self._positions.seek(value)
+        self._positions.restore(value)
 
     def keras_inputs(self) -> Any:
         """`keras.Input`s in the structure of `x`, after `transform`, for a Functional model."""
         spec = self.element_spec
-        return preprocessing.keras_inputs(spec if self._recipe.selectors.label is None else spec[0])
+        return preprocessing.keras_inputs(spec if self._description.first.selectors.label is None else spec[0])
 
     def adapt(self, layer: _Layer, inputs: Selector | None = None) -> _Layer:
         """Adapts a preprocessing layer on `x` as it is before `transform`, and returns it. This uses up no epoch.
@@ -137,11 +138,11 @@ class RecordDataset(DerivedDataset):
 
     def _padded_list(self, inputs: Selector | None) -> str | None:
         """The name of the one feature that `inputs`, or else `x`, stands for, if that is a list with padding."""
-        name = inputs or self._recipe.selectors.inputs
-        for recipe in self._recipe.ingredients:
-            if not isinstance(name, str) or name != (inputs or recipe.selectors.inputs):
+        name = inputs or self._description.first.selectors.inputs
+        for member in self._description.members:
+            if not isinstance(name, str) or name != (inputs or member.selectors.inputs):
                 return None
-            feature = feature_of(name, recipe.parser.schema.select(name)[name])
+            feature = feature_of(name, member.schema.select(name)[name])
             if not feature.list_length or (feature.is_dense and not isinstance(feature.spec, Padded)):
                 return None
         return str(name)
@@ -155,7 +156,7 @@ class RecordDataset(DerivedDataset):
 
     def _only(self, inputs: Selector | None) -> tf.data.Dataset:
         """Each record once, whatever `sample` and a mix's weights say, so that a vocabulary misses none."""
-        each = [RecordDataset(_inputs_in_bulk(recipe, inputs), Cursor(0, True)) for recipe in self._recipe.ingredients]
+        each = [_inputs_in_bulk(member, inputs or member.selectors.inputs) for member in self._description.members]
         return functools.reduce(tf.data.Dataset.concatenate, each)
 
     def column(self, name: str) -> np.ndarray:
@@ -164,26 +165,20 @@ class RecordDataset(DerivedDataset):
         >>> table = pandas.DataFrame({"id": test.column("id"), "score": model.predict(test)[:, 0]})
 
         Each record is there once, whatever `sample` says. Text is `str`, and lists of varying length are an array of
-        arrays. A `ClassLabel` gives class numbers. The first call for a feature reads the files, and builds their
-        index if they have none.
+        arrays. A `ClassLabel` gives class numbers. The first call for a feature reads the files.
         """
-        if self._traits.is_mixed:
+        if isinstance(self._description, MixDescription):
             raise ValueError("A mix has no file order. Call `column` on each of its datasets.")
         if not isinstance(name, str):
             raise TypeError(f"`name` must be that of one feature. Received: {name!r}")
-        recipe = self._indexed("`column`")._recipe
-        labels = (each for each in self._recipe.parser.features if isinstance(each.spec, ClassLabel))
-        label = next((each for each in labels if each.name == name), None)
-        return whole_column(recipe.catalog, name, recipe.source.shards, label)
+        self._require_index("`column`")
+        files = self._description.first
+        label = next((each for each in files.features if isinstance(each.spec, ClassLabel) and each.name == name), None)
+        return whole_column(files.catalog, name, files.reader.shards, label)
 
-    def _indexed(self, user: str) -> "RecordDataset":
-        """Itself, or if its files are streamed, the same call's result once they have an index."""
-        if self._traits.can_seek:
-            return self
-        if self._recipe.twin is None:
+    def _require_index(self, user: str) -> None:
+        if self._description.first.arguments.index is False:
             raise ValueError(f"{user} needs an index of the files. Build the dataset without `index=False`.")
-        self._indexed_twin = self._indexed_twin or RecordDataset(self._recipe.twin(), Cursor(0, True))
-        return self._indexed_twin
 
     def show(self, rows: int = 12, *, path: storage.Path | None = None) -> None:
         """Shows the first batch as the model gets it, after `augment` and `transform`. This uses up no epoch.
@@ -194,43 +189,41 @@ class RecordDataset(DerivedDataset):
             rows: The most rows of the batch to show.
             path: A file to save the picture in, such as `"batch.png"`. `None` shows it in a window or a notebook.
         """
-        rows, recipe = check_int("rows", rows, 1, _MOST_ROWS_SHOWN), self._recipe
-        element = next(iter(RecordDataset(recipe, Cursor(self._cursor.seed, True))))
-        transforms = [each for each in (recipe.transform, recipe.augment and recipe.augment.first) if each]
-        changed = {role for each in transforms for role in (0, 1) if (each.function, each.label_function)[role]}
-        show_batch(parts_of(element, recipe.selectors, self.schema, changed, self.class_names), rows, path)
+        rows, files = check_int("rows", rows, 1, _MOST_ROWS_SHOWN), self._description.first
+        element = next(iter(RecordDataset(self._pipeline, Cursor(self._cursor.seed, True))))
+        transforms = (files.arguments.transform, files.arguments.label_transform)
+        changed = {role for role, function in enumerate(transforms) if function is not None}
+        show_batch(parts_of(element, files.selectors, self.schema, changed, self.class_names), rows, path)
 
     def describe(self) -> str:
         """What is read and how, for people. The wording may change."""
-        return "\n".join([*(f"{name}: {text}" for name, text in self._description()), "", str(self.schema)])
+        return "\n".join([*(f"{name}: {text}" for name, text in self._report()), "", str(self.schema)])
 
     def _repr_html_(self) -> str:
-        rows = [(name, line.strip()) for name, text in self._description() for line in text.split("\n")]
+        rows = [(name, line.strip()) for name, text in self._report() for line in text.split("\n")]
         return TextTable((), rows)._repr_html_() + self.schema._repr_html_()
 
-    def _description(self) -> list[tuple[str, str]]:
-        recipe, batching = self._recipe, self._traits.batch_spec
-        lines = {
-            **recipe.describe(),
-            "records": "unknown" if self.num_records is None else f"{self.num_records:,}, in {len(self):,} batches",
-            "batch_size": f"{batching.batch_size}, remainder={batching.remainder!r}",
-            "order": f"shuffled each epoch, seed {self._cursor.seed}" if batching.shuffle else "as in the files",
-        }
-        return [*lines.items(), *(("skipped", str(fault)) for fault in recipe.skipped)]
+    def _report(self) -> list[tuple[str, str]]:
+        return report(self._description, self._cursor.seed, [member.report() for member in self._pipeline.members])
 
 
-def _inputs_in_bulk(recipe: Recipe, inputs: Selector | None) -> Recipe:
-    inputs = inputs or recipe.selectors.inputs
-    return dataclasses.replace(
-        recipe,
-        source=recipe.source.direct(),
-        sample=None,
-        parser=Parser(recipe.parser.schema.select(names_in(inputs, "inputs")), never_empty=recipe.parser.never_empty),
-        selectors=Selectors(inputs),
-        augment=None,
-        transform=None,
-        feeds_model=False,
-    ).rebatched(batch_size=bulk_rows(recipe.row_bytes), remainder="keep", shuffle=False)
+def check_record_dataset(dataset: object) -> RecordDataset:
+    if not isinstance(dataset, RecordDataset):
+        raise TypeError(f"`dataset` must be what `parsed_tfrecords` returned. Received: {type(dataset).__name__}")
+    return dataset
+
+
+def one_at_a_time(dataset: RecordDataset, selectors: Selectors, schema: Schema) -> RecordDataset:
+    """The dataset's next epochs in batches of one record, which need no padding, with other selectors and specs."""
+    singles = dataset._description.first.reading(selectors, schema).rebatched(batch_size=1, remainder="keep")
+    return RecordDataset(Pipeline(singles, feeds_model=False), dataset._cursor)
+
+
+def _inputs_in_bulk(files: FilesDescription, inputs: Selector) -> RecordDataset:
+    once = dataclasses.replace(files, sample=None).with_arguments(training=False)
+    only = once.reading(Selectors(inputs), files.schema.select(names_in(inputs, "inputs")))
+    in_bulk = only.rebatched(batch_size=bulk_rows(files.row_bytes), remainder="keep", shuffle=False)
+    return RecordDataset(Pipeline(in_bulk, feeds_model=False), Cursor(0, True))
 
 
 def _refuse_unagreed_order(cursor: Cursor) -> None:

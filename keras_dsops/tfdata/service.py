@@ -5,119 +5,118 @@ windows that still lack batches round again.
 """
 
 import contextlib
-import dataclasses
 import itertools
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from keras_dsops.catalog.shards import Shard
 from keras_dsops.catalog.undecodable import first_undecodable, judges_of
 from keras_dsops.messages import warn
 from keras_dsops.ops import internals, service_probe, stages
 from keras_dsops.ops.common import variant_of
 from keras_dsops.ops.python_calls import is_exiting
 from keras_dsops.ops.service import refuse_python
-from keras_dsops.options import Service, Tuning, parallel_calls
-from keras_dsops.plan.blocks import OPEN_FILES
-from keras_dsops.plan.epoch import EpochPlan
-from keras_dsops.plan.window import Arrangement, BatchSpec, Epoch, Window, WindowPlan, windows_for
-from keras_dsops.tfdata.assembly import Assembly
-from keras_dsops.tfdata.base import Reading, Source
-from keras_dsops.tfdata.chunks import PassStart
-from keras_dsops.tfdata.decoding.parser import Parser
-from keras_dsops.tfdata.portable import WINDOW_SPEC, Fingerprints, WindowEncoder, cut_into_chunks, load_window
-from keras_dsops.tfdata.seekable import SeekableSource
+from keras_dsops.options import Service, parallel_calls
+from keras_dsops.plan.window import Arrangement, Epoch, Window
+from keras_dsops.tfdata.passes import PassStart
+from keras_dsops.tfdata.pipeline import Pipeline
+from keras_dsops.tfdata.portable import WINDOW_SPEC, cut_into_chunks
 from keras_dsops.tfdata.service_job import Batch, Ledger, read_job
 
-_MIN_WINDOWS = 16
 _FRUITLESS_JOBS = 2
 # Every worker is sent the order of every window in a job, so a job has only so many records.
 _MOST_WINDOWS_PER_JOB = 256
 _RECORDS_PER_JOB = 2**22
 
 
-def small_enough_to_share(window_bytes: int, shards: Sequence[Shard]) -> int:
-    """A worker takes a whole window at a time, so even small data needs several."""
-    return min(window_bytes, sum(shard.counted_bytes for shard in shards) // _MIN_WINDOWS + 1)
+class ServicePipeline(Pipeline):
+    """Its first stages run on the workers. Whatever of `augment` and `transform` cannot be sent to them runs here."""
 
+    source: Any
 
-class ServiceSource(Source[WindowPlan]):
-    def __init__(self, files: SeekableSource, service: Service) -> None:
-        super().__init__(files.shards, files.num_records)
-        self._files, self._service, self.may_block = files, service, True
-        self._fingerprints = Fingerprints(files.layout.indexes)
+    def one_pass(self, start: PassStart) -> tf.data.Dataset:
+        self._work = work = _Work(self)
+        self._is_service_gone = False
+        batches = start.from_python(self._receive, work.batch_spec, eager=True)
+        batches = batches if work.is_augmented else self.augmented(batches, start)
+        return self.finished(batches if work.is_transformed else self.transformed(batches)).prefetch(2)
 
-    def plan(self, batching: BatchSpec) -> WindowPlan:
-        # A worker unpacks a compressed file from its start for every window, so a window takes few of them.
-        size, largest = self._files.window_bytes, max(shard.counted_bytes for shard in self.shards)
-        return EpochPlan(self._files.layout.blocks, batching, size, min(max(2 * size // largest, 2), OPEN_FILES))
+    @property
+    def _service(self) -> Service:
+        service: Any = self.description.arguments.service
+        return service
 
-    def direct(self) -> SeekableSource:
-        return self._files
+    def _receive(self, epoch: Epoch, first_step: int) -> Iterator[Batch]:
+        try:
+            yield from self._run_jobs(epoch, first_step)
+        except (ValueError, tf.errors.OpError) as error:  # A worker cannot say which record it failed to decode.
+            judges = judges_of(self.parser.features)
+            is_about_values = isinstance(error.__cause__ or error, tf.errors.InvalidArgumentError)
+            if judges and is_about_values and (fault := first_undecodable(self.description.reader.shards, judges)):
+                raise fault.error() from None
+            raise
 
-    def describe(self) -> dict[str, str]:
-        return self._files.describe() | {"service": self._service.address}
+    def _run_jobs(self, epoch: Epoch, first_step: int) -> Iterator[Batch]:
+        """Sends windows to the service, job by job, and does their work here while the service is gone."""
+        description, encoder = self.description, self.source.new_encoder()
+        windows, paths = description.windows(epoch, first_step), {shard.path for shard in description.reader.shards}
+        in_order = not (description.batch_spec.shuffle and self.chunking.is_cut)
+        capacity = max(description.tuning.memory_budget // self.chunking.batch_bytes, 1)
+        address, has_warned, workers = service_probe.split_address(self._service.address)[1], False, set[str]()
+        while group := _next_job(windows, len(workers)):
+            ledger, fruitless, was_lost = Ledger(group, in_order, capacity), 0, False
+            while (missing := ledger.open_windows()) and not is_exiting():
+                workers = self._find_workers(address, fruitless)
+                if workers and was_lost and not has_warned:
+                    warn(f"The tf.data service at {address!r} lost a worker's batches, which are being redone.")
+                    has_warned = True
+                work, received = self._work.dataset(epoch.seed, list(map(encoder.encode, missing))), ledger.received
+                batches = read_job(work, self._service, workers, paths) if workers else _read_here(work)
+                with contextlib.closing(batches):
+                    was_lost = yield from ledger.tick_off(batches)
+                fruitless = 0 if ledger.received > received else fruitless + 1
 
-    def facts(self) -> dict[str, Any]:
-        return super().facts() | {"service": True}
-
-    def cause_of_unfixed_order(self, batching: BatchSpec) -> str | None:
-        return "`service` with `shuffle=True`" if batching.shuffle else None
-
-    def ways_to_speed_up(self, parser: Parser, tuning: Tuning) -> list[str]:
-        return ["more service workers"]
-
-    def batches(self, reading: Reading[WindowPlan], assembly: Assembly, start: PassStart) -> tf.data.Dataset:
-        # Batches are matched to their step numbers by position.
-        in_order = dataclasses.replace(reading.tuning, deterministic=True)
-        one_step_each = dataclasses.replace(reading.chunking, batches=reading.chunking.elements)
-        reading = dataclasses.replace(reading, tuning=in_order, chunking=one_step_each)
-        assembly = dataclasses.replace(assembly, tuning=in_order, chunking=one_step_each)
-        work = _Work(reading, assembly)
-        trainer = _Trainer(self._service, work, {shard.path for shard in self.shards})
-
-        def one_pass(epoch: Epoch, first_step: int) -> Iterator[Batch]:
-            encoder = WindowEncoder(self._files.layout, self._fingerprints, reading.chunking.batches)
-            try:
-                yield from trainer.receive(reading, encoder, epoch, first_step)
-            except (ValueError, tf.errors.OpError) as error:  # A worker cannot say which record it failed to decode.
-                judges = judges_of(reading.parser.features)
-                is_about_values = isinstance(error.__cause__ or error, tf.errors.InvalidArgumentError)
-                if judges and is_about_values and (fault := first_undecodable(self.shards, judges)):
-                    raise fault.error() from None
+    def _find_workers(self, address: str, fruitless: int) -> set[str]:
+        """None, if the service is gone and this process is to take over."""
+        try:
+            if fruitless >= _FRUITLESS_JOBS:
+                raise ConnectionError(f"The tf.data service at {address!r} delivers nothing.")
+            workers = service_probe.wait_for_workers(address, 0 if self._is_service_gone else self._service.timeout)
+        except ConnectionError as error:
+            if self._service.on_failure == "raise":
                 raise
-
-        batches = start.from_python(one_pass, work.batch_spec, eager=True)
-        batches = batches if work.is_augmented else assembly.augmented(batches, start, reading.share)
-        return assembly.finished(batches if work.is_transformed else assembly.transformed(batches)).prefetch(2)
+            if not self._is_service_gone:
+                warn(f"{error} Its work is being redone on the trainer, until the service is back.")
+            workers = set()
+        self._is_service_gone = not workers
+        return workers
 
 
 class _Work:
     """The graph that workers run, traced once. It gives each batch with its step."""
 
-    def __init__(self, reading: Reading[WindowPlan], assembly: Assembly) -> None:
+    def __init__(self, pipeline: ServicePipeline) -> None:
         self.is_augmented = self.is_transformed = False
+        description, source, transform = pipeline.description, pipeline.source, pipeline.transform
 
         def run_window(epoch_seed: tf.Tensor, fields: tf.Tensor) -> tf.data.Dataset:
             window = {
                 name: tf.ensure_shape(tf.io.parse_tensor(fields[number], spec.dtype), spec.shape)
                 for number, (name, spec) in enumerate(WINDOW_SPEC.items())
             }
-            start, transform = PassStart(epoch_seed, window["first_step"]), assembly.transform
-            records = cut_into_chunks(load_window(window, reading.tuning.cycle_length))
+            start = PassStart(epoch_seed, window["first_step"])
+            chunks = source.parsed(cut_into_chunks(source.load(window)).prefetch(1))
             arrangements = tf.data.Dataset.from_tensors(Arrangement(*(window[name] for name in Arrangement._fields)))
-            batches = assembly.batches(reading.parsed(records), start, arrangements if assembly.arranger else None)
-            if assembly.augment is None or assembly.augment.can_run_on_workers(batches.element_spec):
-                batches, self.is_augmented = assembly.augmented(batches, start, reading.share), True
+            batches = pipeline.batches(chunks, start, arrangements if description.plan.arranger else None)
+            if pipeline.augment is None or pipeline.augment.can_run_on_workers(batches.element_spec):
+                batches, self.is_augmented = pipeline.augmented(batches, start), True
             if self.is_augmented and transform and transform.can_run_on_workers(batches.element_spec):
-                batches = transform.over_seeded(
-                    batches, start.step_seeds(reading.share), parallel_calls(reading.tuning)
-                )
+                seeds = start.step_seeds(description.share)
+                batches = transform.over_seeded(batches, seeds, parallel_calls(description.tuning))
                 self.is_transformed = True
-            return tf.data.Dataset.zip(assembly.with_thread_limit(batches), start.steps())
+            return tf.data.Dataset.zip(pipeline.with_thread_limit(batches), start.steps())
 
         def run_windows(epoch_seed: tf.Tensor, windows: tf.Tensor) -> tf.Tensor:
             with internals.tracing(own_code=True):
@@ -140,51 +139,6 @@ class _Work:
         table = tf.constant(fields, tf.string, [len(windows), len(WINDOW_SPEC)])
         variant = self._make(tf.constant(epoch_seed, tf.int64), table)
         return stages.untuned(internals.VariantDataset(variant, self._traced.element_spec))
-
-
-class _Trainer:
-    """Sends windows to the service, job by job, and does their work itself while the service is gone."""
-
-    def __init__(self, service: Service, work: _Work, paths: set[str]) -> None:
-        self._service, self._work, self._paths = service, work, paths
-        self._address = service_probe.split_address(service.address)[1]
-        self._is_gone = False
-
-    def receive(
-        self, reading: Reading[WindowPlan], encoder: WindowEncoder, epoch: Epoch, first_step: int
-    ) -> Iterator[Batch]:
-        windows = windows_for(reading.plan, epoch, first_step, reading.share)
-        capacity = max(reading.tuning.memory_budget // reading.chunking.batch_bytes, 1)
-        has_warned, workers = False, set[str]()
-        while group := _next_job(windows, len(workers)):
-            ledger = Ledger(group, not (reading.plan.batch_spec.shuffle and reading.chunking.is_cut), capacity)
-            fruitless, was_lost = 0, False
-            while (missing := ledger.open_windows()) and not is_exiting():
-                workers = self._find_workers(fruitless)
-                if workers and was_lost and not has_warned:
-                    warn(f"The tf.data service at {self._address!r} lost a worker's batches, which are being redone.")
-                    has_warned = True
-                work, received = self._work.dataset(epoch.seed, list(map(encoder.encode, missing))), ledger.received
-                with contextlib.closing(
-                    read_job(work, self._service, workers, self._paths) if workers else _read_here(work)
-                ) as batches:
-                    was_lost = yield from ledger.tick_off(batches)
-                fruitless = 0 if ledger.received > received else fruitless + 1
-
-    def _find_workers(self, fruitless: int) -> set[str]:
-        """None, if the service is gone and the trainer is to take over."""
-        try:
-            if fruitless >= _FRUITLESS_JOBS:
-                raise ConnectionError(f"The tf.data service at {self._address!r} delivers nothing.")
-            workers = service_probe.wait_for_workers(self._address, 0 if self._is_gone else self._service.timeout)
-        except ConnectionError as error:
-            if self._service.on_failure == "raise":
-                raise
-            if not self._is_gone:
-                warn(f"{error} Its work is being redone on the trainer, until the service is back.")
-            workers = set()
-        self._is_gone = not workers
-        return workers
 
 
 def _read_here(work: tf.data.Dataset) -> Generator[Batch, None, None]:

@@ -2,18 +2,22 @@
 
 import pathlib
 import tempfile
+from collections.abc import Callable
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from keras_dsops import storage
-from keras_dsops.loader.selectors import select
+from keras_dsops.loader.description import FilesDescription
+from keras_dsops.loader.selectors import names_in
 from keras_dsops.messages import warn
 from keras_dsops.ops import internals
 from keras_dsops.ops.python_calls import calls_python
-from keras_dsops.tfdata.access import request_parser, selectors_of, transform_of
-from keras_dsops.tfdata.record_dataset import RecordDataset
+from keras_dsops.tfdata.arranged import one_record_a_row
+from keras_dsops.tfdata.decoding.parser import Parser
+from keras_dsops.tfdata.elements import select
+from keras_dsops.tfdata.record_dataset import RecordDataset, check_record_dataset
 from keras_dsops.tfdata.transform import TAKE_TRAINING, Transform, is_random
 
 
@@ -27,13 +31,14 @@ def export(model: keras.Model, path: storage.Path, dataset: RecordDataset) -> No
     >>> export(model, "serving/1", train)
     >>> tf.saved_model.load("serving/1").signatures["serving_default"](examples=records)
     """
-    inputs, function = selectors_of(dataset).inputs, transform_of(dataset)
+    files = check_record_dataset(dataset)._description.first
+    inputs, function = files.selectors.inputs, files.arguments.transform
     if not isinstance(model, keras.Model) or not model.built:
         raise ValueError("`model` must be a `keras.Model` that has been built or trained.")
     if keras.backend.backend() not in ("tensorflow", "jax"):
         raise ValueError("Export needs the TensorFlow or JAX backend. Save the model as `.keras`, and load it on one.")
     transform = None if function is None else Transform(function, training=False)
-    parse = request_parser(dataset)
+    parse = _parser_of_inputs(files)
 
     @tf.function
     def prepare(examples: tf.Tensor) -> Any:
@@ -57,6 +62,22 @@ def export(model: keras.Model, path: storage.Path, dataset: RecordDataset) -> No
     traced = root.serve.get_concrete_function()
     root.weights, root.tables = list(traced.variables), internals.tables_used_by(traced)
     _save(root, storage.normalise(path), {"serving_default": traced})
+
+
+def _parser_of_inputs(files: FilesDescription) -> Callable[[tf.Tensor], dict[str, Any]]:
+    """From serialized records, which need no label, to the features that `x` is made of, with a row for each."""
+    names, arranger = names_in(files.selectors.inputs, "inputs"), files.plan.arranger
+    parser = Parser(files.schema.select(names))
+    if arranger is None:
+        return parser.function
+    if parser.schema.keys().isdisjoint(arranger.limits):
+        parser = Parser(files.schema.select([*names, next(iter(arranger.limits))]))
+
+    def features(records: tf.Tensor) -> dict[str, Any]:
+        with internals.tracing(own_code=True):
+            return one_record_a_row(parser, arranger, parser.drawn(parser.columns(parser.parse(records))))
+
+    return tf.function(features, autograph=False)
 
 
 def _save(root: tf.Module, path: str, signatures: dict[str, Any]) -> None:

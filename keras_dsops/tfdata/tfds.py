@@ -13,6 +13,8 @@ from google.protobuf import json_format
 
 from keras_dsops import storage
 from keras_dsops.catalog.shards import open_shards
+from keras_dsops.loader.arguments import Arguments
+from keras_dsops.loader.building import indexes_for
 from keras_dsops.loader.selectors import Selector
 from keras_dsops.messages import DataError, suggest
 from keras_dsops.options import names_of_lists
@@ -20,9 +22,7 @@ from keras_dsops.schema.class_label import ClassLabel
 from keras_dsops.schema.lists import Derived
 from keras_dsops.schema.schema import Schema
 from keras_dsops.storage.text import parse_json
-from keras_dsops.tfdata.choice import SourceOptions
-from keras_dsops.tfdata.factory import request_with_defaults
-from keras_dsops.tfdata.request import Request, checks_values
+from keras_dsops.tfdata.factory import check_before_indexing, datasets_of
 
 _SAMPLE_BYTES = 2**12
 
@@ -39,7 +39,7 @@ def from_tfds(
 ) -> Any:
     """Reads a TensorFlow Datasets data set as `parsed_tfrecords` would. It needs the `tfds` extra.
 
-    Nested features get names joined with `/`. The length comes from TFDS's metadata, with no scan.
+    Nested features get names joined with `/`. With `index=False`, the length comes from TFDS's metadata.
 
     >>> train, test = from_tfds("mnist", ["train", "test"], as_supervised=True, batch_size=128)
 
@@ -62,28 +62,28 @@ def from_tfds(
         ) from error
     from keras_dsops.tfdata.tfds_features import leaves, schema_of
 
-    request = request_with_defaults(**keywords)
+    arguments = Arguments(**keywords)
     info = _prepared_builder(tfds, name_or_dir, data_dir, download).info
     if info.file_format not in (None, tfds.core.FileFormat.TFRECORD):
         raise ValueError(
             f"{info.name!r} is stored as {info.file_format.value}. Prepare it with `file_format='tfrecord'`."
         )
-    schema = schema_of(info.features, _wanted(request, info.supervised_keys if as_supervised else None))
+    schema = schema_of(info.features, _names_read(arguments, info.supervised_keys if as_supervised else None))
     if as_supervised:
-        if not info.supervised_keys or request.inputs or request.label:
+        if not info.supervised_keys or arguments.inputs or arguments.label:
             raise ValueError(
                 f"{info.name!r} has no `supervised_keys`, or they would override yours. Use `inputs` and `label`."
             )
         selectors = zip(("inputs", "label", "sample_weight"), info.supervised_keys, strict=False)
-        request = dataclasses.replace(request, **{role: _selector(keys, schema) for role, keys in selectors})  # type: ignore[arg-type]
+        arguments = dataclasses.replace(arguments, **{role: _selector(keys, schema) for role, keys in selectors})  # type: ignore[arg-type]
     classes = {
         name: leaf.names for name, leaf, _ in leaves(info.features) if isinstance(leaf, tfds.features.ClassLabel)
     }
-    request = _with_specs_completed(request, schema, classes)
-    label = request.label or (next(iter(classes)) if len(classes) == 1 else None)
+    arguments = _with_class_names(arguments, classes)
+    label = arguments.label or (next(iter(classes)) if len(classes) == 1 else None)
 
     def load(name: Any) -> Any:
-        datasets = request.datasets(lambda options: _shards(options, info, name), schema)
+        datasets = datasets_of(arguments, _shards(arguments, info, name), schema)
         for dataset in datasets if isinstance(datasets, tuple) else [datasets]:
             dataset.class_names = dataset.class_names or (classes.get(label) if isinstance(label, str) else None)
         return datasets
@@ -91,21 +91,26 @@ def from_tfds(
     return tf.nest.map_structure(load, {name: name for name in info.splits} if split is None else split)
 
 
-def _with_specs_completed(request: Request, schema: Schema, classes: Mapping[str, Any]) -> Request:
-    """Each `ClassLabel` gets TFDS's names. With `Skip`, TFDS's images need an index as the user's own do."""
-    given = request.features or {}
+def _with_class_names(arguments: Arguments, classes: Mapping[str, Any]) -> Arguments:
+    """Each `ClassLabel` gets TFDS's names."""
+    given = arguments.features or {}
     unnamed = (name for name, spec in given.items() if isinstance(spec, ClassLabel) and not spec.names)
     named = {name: dataclasses.replace(given[name], names=classes[name]) for name in unnamed if classes.get(name)}
-    index = True if request.index == "auto" and checks_values(schema, request.source_options.skip) else request.index
-    return dataclasses.replace(request, features={**given, **named} if named else request.features, index=index)
+    return dataclasses.replace(arguments, features={**given, **named} if named else arguments.features)
 
 
-def _wanted(request: Request, supervised_keys: Any) -> set[str] | None:
+def _names_read(arguments: Arguments, supervised_keys: Any) -> set[str] | None:
     """The names that the call reads; `None` for all."""
-    if not (request.inputs or request.features or supervised_keys):
+    if not (arguments.inputs or arguments.features or supervised_keys):
         return None
-    given = [request.inputs, request.label, request.sample_weight, list(request.features or ()), supervised_keys]
-    names = {name for name in tf.nest.flatten([given, names_of_lists(request.batching)]) if isinstance(name, str)}
+    given = [
+        arguments.inputs,
+        arguments.label,
+        arguments.sample_weight,
+        list(arguments.features or ()),
+        supervised_keys,
+    ]
+    names = {name for name in tf.nest.flatten([given, names_of_lists(arguments.batching)]) if isinstance(name, str)}
     return names | {derived.source for name in names if (derived := Derived.named(name))}
 
 
@@ -167,7 +172,7 @@ def _selector(keys: Any, schema: Schema) -> Selector:
     )
 
 
-def _shards(options: SourceOptions, info: Any, split: Any) -> Sequence[Any]:
+def _shards(arguments: Arguments, info: Any, split: Any) -> Sequence[Any]:
     try:
         instructions = [instruction for instruction in info.splits[split].file_instructions if instruction.take]
     except (KeyError, ValueError, AssertionError) as error:
@@ -177,7 +182,8 @@ def _shards(options: SourceOptions, info: Any, split: Any) -> Sequence[Any]:
     if not instructions:
         raise ValueError(f"The split {split!r} has no records.")
     files = list(dict.fromkeys(storage.absolute(instruction.filename) for instruction in instructions))
-    opened = dict(zip(files, open_shards(files, options.indexes(files, build=False), _SAMPLE_BYTES), strict=True))
+    check_before_indexing(arguments, files)
+    opened = dict(zip(files, open_shards(files, indexes_for(arguments, files), _SAMPLE_BYTES), strict=True))
     shards = []
     for instruction in instructions:
         shard, declared = opened[storage.absolute(instruction.filename)], instruction.examples_in_shard

@@ -149,11 +149,11 @@ def is_sharded_by_keras() -> bool:
 def agree_on_order(workers: Workers, positions: Positions) -> None:
     """All take the chief's seed, unless one was given, and its place."""
     cursor = positions.cursor
-    facts = positions.facts | {"seed": cursor.seed if cursor.is_seeded else None}
+    facts = positions.description.facts() | {"seed": cursor.seed if cursor.is_seeded else None}
     workers.agree(facts, "Give all the same data and arguments.")
     own = [cursor.seed, *cursor.leader.next_start()]
     if (chiefs := workers.exchange(own)[0]) != own:
-        cursor.seek(*chiefs)
+        cursor.reset(*chiefs)
     cursor.is_agreed = True
 
 
@@ -163,11 +163,11 @@ def check_processes(purpose: str, positions: Positions, calls: Sequence[str], le
     workers = processes_under(distribution)
     if workers.is_alone or not (purpose == "fit" or is_sharded_by_keras()):
         return
-    records = digest([positions.facts[name] for name in FACTS_OF_RECORDS])
+    records = digest([positions.description.facts()[name] for name in FACTS_OF_RECORDS])
     rows = workers.number if distribution is None else distribution.data_shard_id
     all_records, all_rows, lengths = map(set, zip(*workers.exchange([records, rows, length]), strict=True))
     if is_sharded_by_keras() or len(all_rows) == 1 or ("shard" in calls and len(all_records) == 1):
-        if cause := "`shuffle`" if "shuffle" in calls else positions.cause_of_unfixed_order:
+        if cause := "`shuffle`" if "shuffle" in calls else positions.description.cause_of_unfixed_order:
             raise ValueError(
                 f"With {cause}, each process would get other batches, and records would be lost. {DISTRIBUTE}"
             )

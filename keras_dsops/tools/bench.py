@@ -9,10 +9,11 @@ from rich.console import Console
 
 from keras_dsops.ops import internals, stages
 from keras_dsops.ops.rows import row_count
-from keras_dsops.schema.headers import image_format
-from keras_dsops.schema.pictures import Image
-from keras_dsops.tfdata.access import stages_of
+from keras_dsops.schema.features.headers import image_format
+from keras_dsops.schema.features.image import Image
 from keras_dsops.tfdata.factory import parsed_tfrecords
+from keras_dsops.tfdata.passes import PassStart, passes
+from keras_dsops.tfdata.record_dataset import RecordDataset
 from keras_dsops.tools.output import line, table
 
 _ADVICE = {
@@ -35,7 +36,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         options["inputs"] = {name: name for name in dataset.schema}
         dataset = parsed_tfrecords(arguments.files, images, **options)
     with internals.tracing(own_code=True):
-        rates = {name: _rate(output, arguments.seconds) for name, output in stages_of(dataset).items()}
+        rates = {name: _rate(output, arguments.seconds) for name, output in _stages_of(dataset).items()}
         whole = _rate(dataset.repeat(), arguments.seconds)
     slowest = min(rates, key=rates.__getitem__)
     return {
@@ -44,6 +45,19 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
         "images": list(images),
         "advice": _ADVICE[slowest],
     }
+
+
+def _stages_of(dataset: RecordDataset) -> dict[str, tf.data.Dataset]:
+    """Each stage without end. A later one repeats a chunk that is in memory, so nothing holds it up."""
+    pipeline, zero = dataset._pipeline, tf.constant(0, tf.int64)
+    read = passes(dataset._cursor, pipeline.source.records, None)
+    parsed = pipeline.source.parsed(_first_repeated(read))
+    decoded = pipeline.batches(_first_repeated(parsed), PassStart(zero, zero), None)
+    return {"read": read.repeat(), "parse": parsed, "decode": decoded}
+
+
+def _first_repeated(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    return tf.data.Dataset.from_tensors(next(iter(dataset))).repeat()
 
 
 def _rate(dataset: tf.data.Dataset, seconds: float) -> int:

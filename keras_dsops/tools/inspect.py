@@ -80,7 +80,7 @@ def _split(
     """A later split is read as the `first` is, so that one model fits both."""
     if (gaps := describe_faults(paths)) and isinstance(files, str) and storage.is_directory(storage.normalise(files)):
         files = glob_for(files, paths)
-    opened = shards.open_shards(paths, indexing.find_indexes(paths, "auto"))
+    opened = shards.open_shards(paths, indexing.find_indexes(paths, indexing.is_quick_to_read(paths)))
     foreign = [faults.foreign_file(shard) for shard in opened]
     readable = [shard for shard, fault in zip(opened, foreign, strict=True) if not fault]
     inference, is_exact = prepare_inference(readable), all(shard.is_counted for shard in opened)

@@ -33,7 +33,7 @@ def warn_of_caveats(training: Feed, loop: EpochLoop, callbacks: Sequence[keras.c
 
 
 def _of_functions(role: str, given: Any) -> Iterator[str]:
-    if any(feed.traits.has_stateful_transform for feed in feeds_of(given)):
+    if any(member.has_state for feed in feeds_of(given) for member in feed.dataset._pipeline.members):
         yield f"the {role} data has a `transform` or `augment` with state that is not saved. {_MAKE_IT_STATELESS}"
     maps = [stage for stage in _users_stages(given) if internals.stage_name(stage) in ("map", "parallelmap")]
     if any(has_state(function) for stage in maps for function in internals.functions_of(stage)):
@@ -53,7 +53,7 @@ def _users_stages(given: Any) -> list[tf.data.Dataset]:
 def _of_shared_dataset(training: Feed, loop: EpochLoop) -> Iterator[str]:
     shared = [feed for feed in feeds_of(loop.validation_data) if feed.cursor is training.cursor]
     is_race = shared and any(feed.begins_passes_early(loop.reads_ahead) for feed in [training, *shared])
-    if is_race and training.traits.batch_spec.shuffle:
+    if is_race and training.description.batch_spec.shuffle:
         yield (
             "training and validation read one repeated dataset, and prefetching decides which gets which epoch. "
             "Call `parsed_tfrecords` a second time for `validation_data`."
@@ -73,7 +73,9 @@ def _of_partial_validation(given: Any, steps: int | None) -> Iterator[str]:
             "on a dataset from `parsed_tfrecords`."
         )
     for feed in feeds_of(given):
-        if (cause := feed.positions.cause_of_unfixed_order) and any(stage is feed.dataset for stage in read_in_part):
+        if (cause := feed.positions.description.cause_of_unfixed_order) and any(
+            stage is feed.dataset for stage in read_in_part
+        ):
             yield f"validation reads part of a dataset with {cause}, which has no fixed order. Do without that."
 
 

@@ -12,7 +12,6 @@ from keras_dsops.ops import internals
 from keras_dsops.ops.common import check_dataset
 from keras_dsops.ops.multi_device import HOST
 from keras_dsops.plan.window import Share
-from keras_dsops.tfdata.access import positions_of, traits_of
 from keras_dsops.tfdata.record_dataset import RecordDataset
 from keras_dsops.tfdata.workers import StrategyWorkers, Workers, agree_on_order, processes_under
 from keras_dsops.training.process_steps import ProcessShares
@@ -62,7 +61,7 @@ def distribute(dataset: tf.data.Dataset, strategy: Any) -> Any:
         with tf.device(HOST):
             return _on_one_machine(dataset, strategy, share)
     cursor = _agreed_cursor(dataset, workers)
-    _check_batch_size(traits_of(dataset).batch_spec.batch_size, share)
+    _check_batch_size(dataset._description.batch_spec.batch_size, share)
     with tf.device(HOST):
         return _among_workers(dataset, strategy, share, cursor)
 
@@ -73,12 +72,13 @@ def _agreed_cursor(dataset: tf.data.Dataset, workers: Workers) -> Cursor:
             "Only what `parsed_tfrecords` returns can be shared exactly among workers. Use `transform=`, or call "
             "`map`, `repeat` or `take` on the result of `distribute`."
         )
-    agree_on_order(workers, positions_of(dataset))
-    if not traits_of(dataset).can_seek:
+    agree_on_order(workers, dataset._positions)
+    if dataset._description.first.arguments.index is False:
         raise ValueError(
-            "Streamed files cannot be shared exactly among workers, as their length is unknown. Pass `index=True`."
+            "Streamed files cannot be shared exactly among workers, as their length is unknown. "
+            "Leave out `index=False`."
         )
-    return positions_of(dataset).cursor.fork()
+    return dataset._cursor.fork()
 
 
 def _check_batch_size(batch_size: int, share: Share) -> None:
@@ -92,9 +92,9 @@ def _on_one_machine(dataset: tf.data.Dataset, strategy: tf.distribute.Strategy, 
         raise ValueError(f"`dataset` must hold batches. Its elements are {dataset.element_spec}.")
     smallest, may_block = specs[0].shape[0], False
     if isinstance(dataset, RecordDataset):
-        traits = traits_of(dataset)
-        _check_batch_size(traits.batch_spec.batch_size, share)
-        smallest, may_block = traits.last_batch_size, traits.may_block
+        description = dataset._description
+        _check_batch_size(description.batch_spec.batch_size, share)
+        smallest, may_block = description.last_batch_size, description.may_block
     again = functools.partial(_on_one_machine, strategy=strategy, share=share)
     return DistributedDataset(
         whole_batches(dataset), Sharing(strategy, share, (smallest or 1) < share.replicas, may_block, again), dataset
@@ -104,9 +104,11 @@ def _on_one_machine(dataset: tf.data.Dataset, strategy: tf.distribute.Strategy, 
 def _among_workers(
     dataset: RecordDataset, strategy: tf.distribute.Strategy, share: Share, cursor: Cursor
 ) -> DistributedDataset:
-    traits = traits_of(dataset)
+    description = dataset._description
     again = functools.partial(_among_workers, strategy=strategy, share=share, cursor=cursor)
-    sharing = Sharing(strategy, share, (traits.last_batch_size or 0) < share.replicas, traits.may_block, again)
+    sharing = Sharing(
+        strategy, share, (description.last_batch_size or 0) < share.replicas, description.may_block, again
+    )
     return DistributedDataset(own_rows(dataset, share, cursor), sharing, dataset)
 
 
@@ -120,7 +122,7 @@ def _for_distribution(dataset: tf.data.Dataset, distribution: Any) -> Any:
             "`keras.distribution.initialize()` before the distribution is made."
         )
     cursor = None if workers.is_alone else _agreed_cursor(dataset, workers)
-    if isinstance(dataset, RecordDataset) and (batch_size := traits_of(dataset).batch_spec.batch_size) % replicas:
+    if isinstance(dataset, RecordDataset) and (batch_size := dataset._description.batch_spec.batch_size) % replicas:
         raise ValueError(f"`batch_size` must be a multiple of the {replicas} devices. Received: {batch_size}")
     if cursor is None:
         allow_uneven_batches(distribution)

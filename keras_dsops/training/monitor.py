@@ -8,8 +8,8 @@ from typing import Any
 import keras
 
 from keras_dsops.internals.fit import EpochLoop
-from keras_dsops.tfdata.access import traits_of
 from keras_dsops.tfdata.record_dataset import RecordDataset
+from keras_dsops.tfdata.sources import Source, numeric_keys
 from keras_dsops.training.sized import SizedDataset
 
 _NOTABLE_SHARE = 0.2
@@ -67,5 +67,25 @@ def _advice(given: Any) -> str:
     given = given.origin if isinstance(given, SizedDataset) else given
     if not isinstance(given, RecordDataset):
         return "Try `keras-dsops bench FILES`, to see if reading is slow or what you do after it."
-    ways = [*traits_of(given).ways_to_speed_up, "`keras-dsops bench FILES`, which names the slowest stage"]
+    ways = [*_ways_to_speed_up(given), "`keras-dsops bench FILES`, which names the slowest stage"]
     return f"Try {'; or '.join(ways)}."
+
+
+def _ways_to_speed_up(dataset: RecordDataset) -> list[str]:
+    """Phrases that follow "Try"."""
+    ways, members = [], dataset._pipeline.members
+    for member in members:
+        arguments, decodes = member.description.arguments, member.parser.decodes_one_by_one
+        if arguments.service:
+            ways.append("more service workers")
+        elif arguments.cache is False:
+            if type(member.source) is Source and numeric_keys(member.parser) and not decodes:
+                ways.append('`Tuning(parser="compiled")`')
+            ways.append("`cache=True` or a cache directory")
+            if decodes:
+                ways.append("`service=`, to decode on other machines")
+    if any(member.description.arguments.transform for member in members):
+        ways.append("moving `transform` into the model")
+    if dataset._description.batch_spec.batch_size < 256 and not any(each.parser.decodes_one_by_one for each in members):
+        ways.append("a larger `batch_size`")
+    return list(dict.fromkeys(ways))

@@ -1,6 +1,6 @@
 """Holds the order of training and validation batches to what a checkpoint can say.
 
-Whatever reads a dataset moves its cursor: Keras, to build a model, or a callback. So the cursor is aimed at the
+Whatever reads a dataset moves its cursor: Keras, to build a model, or a callback. So the cursor is moved to the
 right epoch just before Keras reads, and the order follows from `Progress` alone.
 
 MERGED: How what Keras reads is made from a `RecordDataset`.
@@ -18,11 +18,10 @@ from typing import Any
 
 from keras_dsops.internals.fit import EpochLoop
 from keras_dsops.loader.cursor import Cursor
+from keras_dsops.loader.description import Description
 from keras_dsops.loader.positions import Positions
 from keras_dsops.ops import internals
-from keras_dsops.tfdata.access import positions_of, traits_of
 from keras_dsops.tfdata.record_dataset import RecordDataset
-from keras_dsops.tfdata.traits import Traits
 from keras_dsops.training.sized import SizedDataset
 
 _READING_AHEAD = {"prefetch", "parallelmap", "distribute"}
@@ -38,12 +37,12 @@ class Feed:
     stages: tuple[str, ...] | None
 
     @property
-    def traits(self) -> Traits:
-        return traits_of(self.dataset)
+    def description(self) -> Description:
+        return self.dataset._description
 
     @property
     def positions(self) -> Positions:
-        return positions_of(self.dataset)
+        return self.dataset._positions
 
     @property
     def cursor(self) -> Cursor:
@@ -159,38 +158,25 @@ class TrainingOrder:
     def state(self) -> dict[str, Any]:
         positions, progress = self.feed.positions, self.progress
         return {
-            "position": positions.describe(progress.data_epoch, progress.data_step),
+            "position": positions.at(progress.data_epoch, progress.data_step),
             "records_per_epoch": positions.counted_records,
             "fit": progress.to_saved() | {"arguments": self._loop.arguments, "memory": self._loop.memory()},
         }
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.feed.positions.seek(state["position"])
+        self.feed.positions.restore(state["position"])
         self.feed.positions.recall_count(state["records_per_epoch"])
         self.progress = Progress.from_saved(state["fit"], state["position"])
-        has_gained_length = state["position"]["data"]["records"] is None and self.feed.traits.num_records
-        if has_gained_length and self._length and self._loop.arguments["steps_per_epoch"]:
-            self._leave_repetition()
-
-    def _leave_repetition(self) -> None:
-        """Streamed files of unknown length are repeated to fill any `steps_per_epoch`. Now they have a length."""
-        steps, length = self._loop.arguments["steps_per_epoch"], self._length or 1
-        if steps > length:
-            raise ValueError(
-                f"This run began on streamed files, which were repeated to fill `steps_per_epoch={steps}`. They now "
-                f"have an index and {length} steps. Pass `index=False` to carry on as before."
-            )
-        self.progress.seen %= length
 
     def begin_epoch(self, epoch: int) -> None:
         self.progress.epoch = epoch
         if self._iterator_is_unread:
-            self._aim()
+            self._seek()
 
     def correct(self) -> None:
         """Undoes what callbacks did to the cursor, unless a pass may have begun that training has yet to reach."""
         if not self.begins_passes_early:
-            self._aim()
+            self._seek()
 
     def advance_to(self, step: int) -> None:
         self._iterator_is_unread = False
@@ -212,17 +198,17 @@ class TrainingOrder:
         self.correct()
 
     def end_fit(self) -> None:
-        self.feed.cursor.aim(self.progress.next_unread_epoch)
+        self.feed.cursor.seek(self.progress.next_unread_epoch)
 
     def _carry(self) -> None:
         self.progress.carry(self.feed.positions.known_steps, self.feed.repeats)
 
-    def _aim(self) -> None:
+    def _seek(self) -> None:
         progress = self.progress
         if self._iterator_is_unread:
-            self.feed.cursor.aim(progress.data_epoch, progress.data_step, progress.following_epoch)
+            self.feed.cursor.seek(progress.data_epoch, progress.data_step, progress.following_epoch)
         else:
-            self.feed.cursor.aim(progress.next_unread_epoch)
+            self.feed.cursor.seek(progress.next_unread_epoch)
 
 
 class ValidationOrder:
@@ -243,7 +229,7 @@ class ValidationOrder:
         """Validation data is free to change between runs, so nothing is checked."""
         for number, (feed, saved) in enumerate(zip(self._own, state, strict=False)):
             cursor = feed.cursor
-            cursor.seek(cursor.seed if cursor.is_seeded else saved["seed"], saved["epoch"], 0)
+            cursor.reset(cursor.seed if cursor.is_seeded else saved["seed"], saved["epoch"], 0)
             self._next_epochs[number] = saved["epoch"]
 
     def take_sides_of(self, position: dict[str, Any]) -> None:
@@ -253,12 +239,12 @@ class ValidationOrder:
 
     def begin_validation(self) -> None:
         for number, feed in enumerate(self._own):
-            feed.cursor.aim(self._next_epochs[number])
+            feed.cursor.seek(self._next_epochs[number])
             self._next_epochs[number] += self._passes_over(feed)
         if self._shared and not self._training.begins_passes_early:
-            self._shared.cursor.aim(self._training.progress.give_away(self._passes_over(self._shared)))
+            self._shared.cursor.seek(self._training.progress.give_away(self._passes_over(self._shared)))
 
     def _passes_over(self, feed: Feed) -> int:
         """The epochs that one validation uses up. Not `known_steps`: a rerun would not know it at the same time."""
-        steps_per_pass = feed.traits.steps
+        steps_per_pass = feed.description.plan.steps
         return math.ceil(self._steps / steps_per_pass) if feed.repeats and self._steps and steps_per_pass else 1

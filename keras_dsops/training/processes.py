@@ -14,9 +14,9 @@ import tensorflow as tf
 from keras_dsops.internals.distribution import SharedInput, on_devices, replicated
 from keras_dsops.internals.fit import keras_call
 from keras_dsops.loader.cursor import Cursor
+from keras_dsops.loader.description import Description
 from keras_dsops.messages import listing, warn
 from keras_dsops.plan.window import WHOLE, Share
-from keras_dsops.tfdata.access import follow_sides, positions_of, traits_of
 from keras_dsops.tfdata.derived import MethodCall
 from keras_dsops.tfdata.elements import named_parts
 from keras_dsops.tfdata.iterator import PlainIterator
@@ -41,20 +41,20 @@ class ProcessDataset(SizedDataset, SharedInput):
     calls: tuple[MethodCall, ...] = ()
 
     def __post_init__(self) -> None:
-        follow_sides(self, self.origin)
+        self.origin._add_follower(self)
 
     @classmethod
     def of(cls, dataset: RecordDataset, shares: ProcessShares, cursor: Cursor) -> "ProcessDataset":
         specs = [spec for _, spec in named_parts(dataset.element_spec)]
         has_one_shape = all(isinstance(spec, tf.TensorSpec) and spec.shape[1:].is_fully_defined() for spec in specs)
         # Else a batch is as wide as its longest row, which a process would not know from its own rows.
-        read = shares.own if has_one_shape or traits_of(dataset).has_planned_widths else WHOLE
+        read = shares.own if has_one_shape or _has_planned_widths(dataset._description) else WHOLE
         is_read_twice = shares.overlap or read.is_whole
-        if is_read_twice and (cause := positions_of(dataset).cause_of_unfixed_order):
+        if is_read_twice and (cause := dataset._description.cause_of_unfixed_order):
             raise ValueError(
                 f"These processes must read the same batches, but with {cause} their order is not fixed. Do without it."
             )
-        if shares.overlap and traits_of(dataset).has_stateful_transform:
+        if shares.overlap and any(member.has_state for member in dataset._pipeline.members):
             warn(
                 "`transform` is random or has state, so the processes that hold one replica of the model may get "
                 "different inputs. Move it into the model."
@@ -88,7 +88,7 @@ class ProcessDataset(SizedDataset, SharedInput):
                 f"Processes can share only dense numbers, which these are not: {listing(names)}. Leave them out with "
                 "`inputs=`, or convert them with `ClassLabel`, `Padded` or `transform=`."
             )
-        for batch, size in PlainIterator(self.sized, traits_of(self.origin).may_block):
+        for batch, size in PlainIterator(self.sized, self.origin._description.may_block):
             rows = self.shares.own.rows(int(size))
             own = slice(rows.start, rows.stop) if self.read.is_whole else slice(len(rows))
             yield tf.nest.map_structure(lambda part, own=own: np.asarray(part)[own].copy(), batch), int(size)
@@ -104,6 +104,12 @@ class ProcessDataset(SizedDataset, SharedInput):
             else:
                 batch = on_devices(batch, distribution.get_data_layout)
             yield process_steps.labelled(batch, shares, is_whole)
+
+
+def _has_planned_widths(description: Description) -> bool:
+    """Whether a worker's own rows of a batch are as wide as the whole batch."""
+    is_changed = any(member.arguments.changes_batches for member in description.members)
+    return not (description.features_of_unplanned_width or is_changed)
 
 
 def _is_plain(spec: Any) -> bool:

@@ -13,8 +13,7 @@ from keras_dsops.ops.multi_device import HOST, MultiDeviceIterator
 from keras_dsops.ops.python_calls import interruptibly
 from keras_dsops.ops.rows import rows_of
 from keras_dsops.plan.window import Share
-from keras_dsops.tfdata.access import follow_sides
-from keras_dsops.tfdata.derived import MethodCall
+from keras_dsops.tfdata.derived import DerivedDataset, MethodCall
 from keras_dsops.tfdata.weights import zero_weights
 from keras_dsops.training.model import Step, prepare_model
 from keras_dsops.training.sized import SizedDataset
@@ -52,7 +51,8 @@ class DistributedDataset(SizedDataset, GuardedInput):
         self.origin, self.calls = origin, calls
         self._by_replica: dict[bool, tf.data.Dataset] = {}
         self._is_for_model = False
-        follow_sides(self, origin)
+        if isinstance(origin, DerivedDataset):
+            origin._add_follower(self)
 
     def __repr__(self) -> str:
         # Keras quotes this when it rejects the dataset.

@@ -13,8 +13,7 @@ from keras_dsops import storage
 from keras_dsops.internals.fit import EpochLoop, set_initial_epoch
 from keras_dsops.messages import differences, warn
 from keras_dsops.ops import internals
-from keras_dsops.tfdata.access import positions_of
-from keras_dsops.tfdata.record_dataset import RecordDataset
+from keras_dsops.tfdata.record_dataset import RecordDataset, check_record_dataset
 from keras_dsops.tfdata.workers import StrategyWorkers, Workers, is_sharded_by_keras, processes_under
 from keras_dsops.training import checkpoints
 from keras_dsops.training.callback_states import CallbackStates
@@ -51,12 +50,13 @@ class Resume(keras.callbacks.Callback):
     ) -> None:
         super().__init__()
         self._dataset: RecordDataset = dataset.origin if isinstance(dataset, SizedDataset) else dataset
-        positions_of(self._dataset).refuse_unfixed_order()
-        self._cursor = positions_of(self._dataset).cursor
+        check_record_dataset(self._dataset)
+        self._dataset._positions.refuse_unfixed_order()
+        self._cursor = self._dataset._cursor
         self._directory = CheckpointDirectory(storage.absolute(storage.normalise(directory)))
         # Now, since Keras takes in the training data before it calls any callback.
-        if positions_of(self._dataset).has_sides and (position := self._directory.latest_position()):
-            positions_of(self._dataset).take_sides_of(position)
+        if self._dataset._description.sides and (position := self._directory.latest_position()):
+            self._dataset._positions.take_sides_of(position)
         self._schedule = Schedule(save_freq)
         self._termination = Termination()
         self._events: Events | None = None
@@ -115,7 +115,7 @@ class Resume(keras.callbacks.Callback):
         if changes := differences(checkpoint.state["fit"]["arguments"], self._loop.arguments, "was", "is"):
             raise ValueError(f"{checkpoint.path!r} was saved with other arguments: {changes}.")
         self._validation.restore(checkpoint.state.get("validation", []))  # Version 1 has none.
-        if positions_of(self._dataset).has_sides:
+        if self._dataset._description.sides:
             self._validation.take_sides_of(checkpoint.state["position"])
         if keras.backend.backend() == "tensorflow":
             build_from_spec(self.model, internals.spec_of_one_replica(self._loop.dataset.element_spec))

@@ -13,10 +13,8 @@ from keras_dsops.ops.multi_device import HOST
 from keras_dsops.ops.rows import row_count
 from keras_dsops.plan.window import Share
 from keras_dsops.tfdata import keras_checks
-from keras_dsops.tfdata.access import share_of, traits_of
-from keras_dsops.tfdata.chunks import PassStart
 from keras_dsops.tfdata.derived import DerivedDataset, MethodCall, after_calls, offer_of
-from keras_dsops.tfdata.graph import passes
+from keras_dsops.tfdata.passes import PassStart, passes
 from keras_dsops.tfdata.record_dataset import RecordDataset
 from keras_dsops.tfdata.weights import zero_weights
 
@@ -31,9 +29,16 @@ def whole_batches(dataset: tf.data.Dataset) -> tf.data.Dataset:
 
 def own_rows(dataset: RecordDataset, share: Share, cursor: Cursor) -> tf.data.Dataset:
     """Only those rows are read. A worker that has none in a batch gets one filler."""
-    traits, own_pass = traits_of(dataset), share_of(dataset, share)
-    batch_size, steps, last = traits.batch_spec.batch_size, traits.steps or 0, traits.last_batch_size or 0
-    ends_with_only_padding_rows = traits.is_padded and traits.short_rows and not share.rows(traits.short_rows)
+    description = dataset._description
+    own_pass = dataset._pipeline.like(description.for_share(share)).one_pass
+    batch_size, steps, last = (
+        description.batch_spec.batch_size,
+        description.plan.steps or 0,
+        description.last_batch_size or 0,
+    )
+    ends_with_only_padding_rows = (
+        description.is_padded and description.short_rows and not share.rows(description.short_rows)
+    )
 
     def with_size(element: Any, step: tf.Tensor) -> Any:
         if ends_with_only_padding_rows:
@@ -99,12 +104,12 @@ class SizedDataset:
         with tf.device(HOST):
             length = int(self.sized.cardinality())
         calls, spec = (*undistributed.calls, *self.later_stages), self.sized.element_spec[0]
-        return keras_checks.Offer(self, undistributed.traits, calls, spec, length, without_padding_rows)
+        return keras_checks.Offer(self, undistributed.origin, calls, spec, length, without_padding_rows)
 
     def map(self, map_func: Callable[..., Any], *arguments: Any, **keywords: Any) -> Self:
         """Maps batches before they are cut up. It must keep their number of rows."""
         if isinstance(self.origin, DerivedDataset):
-            map_func = keras_checks.beside_padding(map_func, offer_of(self.origin).traits)
+            map_func = keras_checks.beside_padding(map_func, offer_of(self.origin).description)
 
         def mapped(element: Any, size: tf.Tensor) -> Any:
             return map_func(*element) if type(element) is tuple else map_func(element), size

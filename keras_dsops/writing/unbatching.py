@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_dsops.loader.description import MixDescription
 from keras_dsops.loader.selectors import Selectors, names_in
 from keras_dsops.schema.class_label import ClassLabel
 from keras_dsops.schema.feature import Origin, origin_of
@@ -14,8 +15,7 @@ from keras_dsops.schema.pictures import Boxes
 from keras_dsops.schema.plain import feature_of
 from keras_dsops.schema.schema import Schema
 from keras_dsops.schema.tensor import Tensor
-from keras_dsops.tfdata.access import changes_batches, one_at_a_time, selectors_of, traits_of
-from keras_dsops.tfdata.record_dataset import RecordDataset
+from keras_dsops.tfdata.record_dataset import RecordDataset, one_at_a_time
 
 _ADVICE = (
     'Build it with `batch_size=1` and `remainder="keep"`, so that nothing is padded, and write `data.unbatch()`, '
@@ -25,11 +25,13 @@ _ADVICE = (
 
 def records_of(data: RecordDataset) -> Iterator[dict[str, Any]]:
     """One pass, in batches of one record, which need no padding and no filler rows."""
-    if traits_of(data).is_mixed:
+    if isinstance(data._description, MixDescription):
         raise ValueError(f"`data` is a mix, whose datasets may store a feature in different ways. {_ADVICE}")
-    if changes_batches(data) or any(isinstance(spec, Boxes) for spec in data.schema.values()):
+    if data._description.first.arguments.changes_batches or any(
+        isinstance(spec, Boxes) for spec in data.schema.values()
+    ):
         raise ValueError(f"`data` has a `transform`, `augment` or `Boxes`, so it cannot be taken apart. {_ADVICE}")
-    names, schema = _names(selectors_of(data), data.schema), _unpadded(data.schema)
+    names, schema = _names(data._description.first.selectors, data.schema), _unpadded(data.schema)
     limits = {name: spec.length for name, spec in data.schema.items() if isinstance(spec, Padded) and spec.truncate}
     # A 0 that stands for a gap would be read from the copy as a real value. Read as a list, a gap is an empty one.
     gaps = {name: spec for name, feature in schema.items() if (spec := _as_list_of_one_or_none(feature))}
@@ -49,7 +51,10 @@ def records_of(data: RecordDataset) -> Iterator[dict[str, Any]]:
 
 def with_classes_of(data: RecordDataset, written: Schema) -> Schema:
     """The copy numbers its classes as `data` does."""
-    specs = {key: _without(Padded, data.schema[name]) for key, name in _names(selectors_of(data), data.schema).items()}
+    specs = {
+        key: _without(Padded, data.schema[name])
+        for key, name in _names(data._description.first.selectors, data.schema).items()
+    }
     labels = {key: spec for key, spec in specs.items() if isinstance(spec, ClassLabel) and key in written}
     return Schema({**written, **{key: ClassLabel(spec.names, of=written[key]) for key, spec in labels.items()}})
 

@@ -18,6 +18,6 @@ def test_large_batches_are_sliced_from_larger_chunks(tmp_path, remainder):
 @pytest.mark.parametrize("calls", [2, 64])
 def test_chunks_in_flight_fit_the_budget_on_any_number_of_cores(tmp_path, calls):
     files = write_shards(tmp_path, [9], make=lambda n: {"v": [n] * 200})
-    chunking = parsed_tfrecords(files, tuning=Tuning(num_parallel_calls=calls))._recipe.chunking
+    chunking = parsed_tfrecords(files, tuning=Tuning(num_parallel_calls=calls))._pipeline.chunking
     assert chunking.batches > 1
     assert 2 * calls * chunking.batches * chunking.batch_bytes <= Tuning().memory_budget / 4

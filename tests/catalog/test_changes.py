@@ -50,7 +50,7 @@ CHANGES = {
 
 @pytest.fixture
 def small_sample(monkeypatch):
-    monkeypatch.setattr(keras_dsops.catalog.shards, "EXACT_SURVEY_BYTES", 1000)
+    monkeypatch.setattr(keras_dsops.catalog.shards, "EXACT_COUNT_BYTES", 1000)
     monkeypatch.setattr(keras_dsops.catalog.shards, "_MIN_SAMPLE_BYTES", 1000)
 
 

@@ -351,10 +351,8 @@ class TestStoredColumns:
         with pytest.raises(TypeError, match="not UTF-8"):
             kept(files, lambda f: f["t"] == "a")
 
-    def test_column_indexes_streamed_files(self, tmp_path, monkeypatch):
-        monkeypatch.setattr("keras_dsops.catalog.indexing.AUTO_INDEX_BYTES", 0)
-        streamed = parsed_tfrecords(files := write_shards(tmp_path, [9]))
-        assert streamed.num_records is None and streamed.column("id").tolist() == list(range(9))
+    def test_column_needs_an_index(self, tmp_path):
+        files = write_shards(tmp_path, [9])
         with pytest.raises(ValueError, match="without `index=False`"):
             parsed_tfrecords(files, index=False).column("id")
 

@@ -6,7 +6,6 @@ import pytest
 import tensorflow as tf
 
 from keras_dsops import Skip, build_index, parsed_tfrecords, verify
-from keras_dsops.catalog import indexing
 from tests.support.datasets import ids, ids_in
 from tests.support.records import flipped, write
 
@@ -22,13 +21,11 @@ def cut(path, left, of):
 
 
 @pytest.mark.parametrize("left", [0, 3, 400])
-@pytest.mark.parametrize("index", ["auto", False, "too large for one"])
-def test_it_is_an_error_until_it_is_accepted(tmp_path, monkeypatch, left, index):
+@pytest.mark.parametrize("index", ["auto", False])
+def test_it_is_an_error_until_it_is_accepted(tmp_path, left, index):
     files = [write(tmp_path / "a", rows(range(1000))), write(tmp_path / "b", rows([5000]))]
     parsed_tfrecords(files)
     cut(files[0], left, 1000)
-    if index == "too large for one":
-        monkeypatch.setattr(indexing, "AUTO_INDEX_BYTES", -1)
     for _ in range(2):
         with pytest.raises(ValueError, match=rf"had 1,000 records when indexed, and now has {left};.*build_index"):
             parsed_tfrecords(files, index=index and "auto")

@@ -20,9 +20,11 @@ import keras_dsops.catalog.shards
 from keras_dsops import DataError, Skip, Tuning, build_index, parsed_tfrecords, verify
 from keras_dsops.catalog import indexing
 from keras_dsops.catalog.shards import open_shards
+from keras_dsops.loader.arguments import Arguments
+from keras_dsops.loader.building import indexes_for
 from keras_dsops.plan.split import FractionSide
 from keras_dsops.records import checksums, framing
-from keras_dsops.tfdata.factory import request_with_defaults
+from keras_dsops.tfdata.factory import datasets_of
 from tests.support.datasets import ids, ids_in
 from tests.support.models import Recorder
 from tests.support.modes import every_file_mode, open_in
@@ -177,7 +179,7 @@ WAYS_TO_SELECT = {
 @pytest.mark.parametrize("way", WAYS_TO_SELECT)
 def test_lost_records_move_no_other_across_a_split_or_slice(tmp_path, monkeypatch, way):
     monkeypatch.setattr(
-        keras_dsops.catalog.shards, "EXACT_SURVEY_BYTES", 1000
+        keras_dsops.catalog.shards, "EXACT_COUNT_BYTES", 1000
     )  # The last two losses lie beyond the sample.
     lost, options = [0, 150, 151, 700, 999], {"on_error": Skip(5), "batch_size": 500, **WAYS_TO_SELECT[way]}
     path = str(with_losses(tmp_path / "a", 1000, lost))
@@ -187,10 +189,10 @@ def test_lost_records_move_no_other_across_a_split_or_slice(tmp_path, monkeypatc
     assert ids(validation) == [n for n in range(1000) if is_validation[n] and n not in lost]
     assert sorted(ids(training)) == [n for n in range(1000) if not is_validation[n] and n not in lost]
 
-    request = request_with_defaults(shuffle=False, **options)
-    [shard] = open_shards([path], request.source_options.indexes([path], build=False))
+    arguments = Arguments(shuffle=False, **options)
+    [shard] = open_shards([path], indexes_for(arguments, [path]))
     for rows in (range(100), range(100, 800), range(800, 1000)):
-        sliced = request.datasets(lambda _, rows=rows: [dataclasses.replace(shard, declared_records=1000, rows=rows)])
+        sliced = datasets_of(arguments, [dataclasses.replace(shard, declared_records=1000, rows=rows)])
         assert ids(sliced) == [n for n in rows if n not in lost]
 
 
@@ -213,7 +215,7 @@ def test_a_source_tells_whether_counting_lost_records_moves_any(tmp_path, lost, 
 
 
 def test_skip_beyond_the_sample(tmp_path, monkeypatch):
-    monkeypatch.setattr(keras_dsops.catalog.shards, "EXACT_SURVEY_BYTES", 1000)
+    monkeypatch.setattr(keras_dsops.catalog.shards, "EXACT_COUNT_BYTES", 1000)
     records = frames(3000)
     records[2000], records[2900] = BAD_RECORDS["dtype"], BAD_RECORDS["length"]
     (tmp_path / "a").write_bytes(b"".join(records))

@@ -39,12 +39,14 @@ def test_an_index_is_reused_until_it_is_stale_torn_or_old(tmp_path, scans, cache
     assert (ids_in(file), ids_in(file), len(scans)) == ([3, 4], [3, 4], 4)
 
 
-def test_large_data_is_streamed_unless_it_has_an_index(tmp_path, monkeypatch):
+def test_large_data_is_indexed_too_and_says_once_how_to_skip_that(tmp_path, monkeypatch):
     monkeypatch.setattr(indexing, "AUTO_INDEX_BYTES", 10)
     data = write_shards(tmp_path / "data", [3, 4])
-    assert parsed_tfrecords(data).num_records is None
-    with pytest.raises(TypeError, match="index=True"):
-        len(parsed_tfrecords(data))
+    with pytest.raises(TypeError, match="Leave out `index=False`"):
+        len(parsed_tfrecords(data, index=False))
+    with pytest.warns(UserWarning, match="Indexing .* pass `index=False`") as notices:
+        assert [parsed_tfrecords(data).num_records for _ in range(2)] == [7, 7]
+    assert len(notices) == 1
     build_index(data, beside=True)
     copy = shutil.copytree(data, tmp_path / "copy")
     assert parsed_tfrecords(copy).num_records == parsed_tfrecords(f"file://{copy}").num_records == 7
@@ -105,10 +107,9 @@ def test_a_process_that_has_stalled_is_not_waited_for(tmp_path, monkeypatch):
         assert build_index(path) == 1
 
 
-def test_large_data_with_an_index_of_the_first_release_gets_a_new_one(tmp_path, monkeypatch, scans):
+def test_an_index_of_the_first_release_is_rebuilt(tmp_path, scans):
     files = write_shards(tmp_path, [5])
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(index, "VERSION", 1)
         build_index(files, beside=True)
-    monkeypatch.setattr(indexing, "AUTO_INDEX_BYTES", 0)
     assert [parsed_tfrecords(files).num_records for _ in range(2)] == [5, 5] and len(scans) == 2

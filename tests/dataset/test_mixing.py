@@ -152,9 +152,8 @@ def test_lists_are_joined_as_one_dataset_would_give_them(tmp_path, spec):
         assert tf.nest.map_structure(plain, batch) == tf.nest.map_structure(plain, expected)
 
 
-def test_streamed_files_are_indexed(root, monkeypatch):
-    monkeypatch.setattr("keras_dsops.catalog.indexing.AUTO_INDEX_BYTES", 0)
-    assert len(mix([web(root), books(root)], [1, 1])) == 13
+def test_the_first_dataset_gives_the_schema_even_with_no_weight(root):
+    assert mix([first := web(root), books(root)], [0, 1]).schema == first.schema
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ REFUSED = {
     "undistributed_and_unsharded": "would each train on all of these records",
     "other_files": "disagree: files on one is 3 and on another 2",
     "other_seeds": "seed on one is 0 and on another 1",
-    "streamed": "index=True",
+    "streamed": "index=False",
     "odd_batch_size": "must be a multiple of the . devices",
     "lookup_disabled": "cannot read what `distribute` returns",
 }

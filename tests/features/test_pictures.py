@@ -133,7 +133,7 @@ def test_a_value_that_does_not_decode_is_named_skipped_and_verified(tmp_path, fa
         with pytest.warns(UserWarning, match=f"Skipped 1 bad record:\n.*record 5 .*{cause}"):
             dataset = parsed_tfrecords(files, {"value": spec}, on_error=Skip(1), **options)
     assert len(dataset) == 7 and sorted(ids(dataset)) == [*range(12), *range(13, 20)]
-    assert not verify(files) and verify(files, decode={"value": spec}) == list(dataset._recipe.skipped)
+    assert not verify(files) and verify(files, decode={"value": spec}) == list(dataset._description.skipped)
 
 
 def test_the_error_is_short_inside_fit(tmp_path):

@@ -43,7 +43,6 @@ def advised(warning, dataset):
 @pytest.fixture
 def small_sample(monkeypatch):
     monkeypatch.setattr(keras_dsops.catalog.shards, "EXACT_COUNT_BYTES", 1000)
-    monkeypatch.setattr(keras_dsops.catalog.indexing, "AUTO_INDEX_BYTES", 0)
 
 
 @pytest.mark.parametrize("schema_of", MADE_UP.values(), ids=MADE_UP)
@@ -66,7 +65,7 @@ def test_a_label_that_is_missing_beyond_the_sample(tmp_path, small_sample, schem
         index.unlink()
     if not has_schema_file:
         (tmp_path / "_data.schema.json").unlink()
-    dataset = parsed_tfrecords(tmp_path, schema_of(tmp_path), label="y", batch_size=500)
+    dataset = parsed_tfrecords(tmp_path, schema_of(tmp_path), label="y", batch_size=500, index=False)
     with pytest.raises(tf.errors.OpError, match=r"record 2999 .*'y'.*missing"):
         list(dataset)
 
@@ -94,7 +93,9 @@ def test_a_loaded_zero_warns_when_it_fills(tmp_path, value):
 
 def test_a_loaded_zero_warns_when_it_fills_beyond_the_sample(tmp_path, small_sample):
     file = write(tmp_path / "a", [{"x": n, "y": None if n == 2999 else 1.0} for n in range(3000)])
-    dataset = parsed_tfrecords(file, Schema.from_json(infer_schema(file).to_json()), label="y", batch_size=500)
+    dataset = parsed_tfrecords(
+        file, Schema.from_json(infer_schema(file).to_json()), label="y", batch_size=500, index=False
+    )
     with pytest.warns(UserWarning, match=r"'y' missing from some records of .*\(1 so far\)"):
         list(dataset)
 
@@ -147,4 +148,6 @@ def test_only_padding_that_can_happen_is_warned_of(tmp_path):
 def test_padding_beyond_the_sample_is_warned_of(tmp_path, small_sample):
     file = write(tmp_path / "a", [{"x": n, "y": [1] if n == 2999 else [1, 2]} for n in range(3000)])
     with pytest.warns(UserWarning, match="'y' is a list"):
-        parsed_tfrecords(file, {"y": tf.io.FixedLenSequenceFeature([], tf.int64, True)}, inputs="x", label="y")
+        parsed_tfrecords(
+            file, {"y": tf.io.FixedLenSequenceFeature([], tf.int64, True)}, inputs="x", label="y", index=False
+        )

@@ -27,7 +27,7 @@ class HandMadePlan:
     blocks: Blocks
     records: list
     has_full_batches: bool
-    batching = BatchSpec(4, shuffle=False)
+    batch_spec = BatchSpec(4, shuffle=False)
     arranger = None
 
     @property
@@ -47,9 +47,10 @@ def files(tmp_path_factory):
 
 
 def planned(mode, files, records, share=WHOLE, **keywords):
-    recipe = open_in(mode, files, batch_size=4, shuffle=False, **keywords)._recipe
-    plan = HandMadePlan(recipe.plan.blocks, records, has_full_batches=records is EVEN)
-    return RecordDataset(dataclasses.replace(recipe, plan=plan).for_share(share), Cursor(0, is_seeded=True))
+    pipeline = open_in(mode, files, batch_size=4, shuffle=False, **keywords)._pipeline
+    plan = HandMadePlan(pipeline.description.plan.blocks, records, has_full_batches=records is EVEN)
+    description = dataclasses.replace(pipeline.description, plan=plan).for_share(share)
+    return RecordDataset(pipeline.like(description), Cursor(0, is_seeded=True))
 
 
 @every_seeking_mode

@@ -152,8 +152,10 @@ def test_chosen_records_with_skip_from_any_step_and_among_workers(faulty_clicks,
         dataset.set_position(position | {"step": step})
         assert id_batches(dataset) == epochs[1][step:]
     for share in (Share(0, 1, 2), Share(1, 2, 2)):
-        own = RecordDataset(dataset._recipe.for_share(share), cursor := Cursor(position["seed"], True))
-        cursor.aim(1)
+        own = RecordDataset(
+            dataset._pipeline.like(dataset._description.for_share(share)), cursor := Cursor(position["seed"], True)
+        )
+        cursor.seek(1)
         for mine, batch in zip(id_batches(own), epochs[1], strict=True):
             assert mine == [batch[row] for row in share.rows(len(batch))] or len(batch) == 1
 
@@ -232,8 +234,10 @@ def test_arranged_lists_from_any_step_and_among_workers(lists, mode, batching, i
         dataset.set_position(position | {"step": step})
         assert as_lists(dataset) == expected[step:]
     for share in (Share(0, 1, 2), Share(1, 2, 2)):
-        own = RecordDataset(dataset._recipe.for_share(share), cursor := Cursor(position["seed"], True))
-        cursor.aim(1)
+        own = RecordDataset(
+            dataset._pipeline.like(dataset._description.for_share(share)), cursor := Cursor(position["seed"], True)
+        )
+        cursor.seek(1)
         for mine, batch in zip(as_lists(own), expected, strict=True):
             rows = share.rows(len(batch["tokens"]))
             assert mine == {name: part[rows.start : rows.stop] for name, part in batch.items()} or not rows

@@ -30,8 +30,10 @@ def test_orders_and_positions_are_those_of_the_first_release(directory, case, mo
 
 
 @pytest.mark.parametrize("case", ["mixed", "split"])
-def test_a_streamed_position_of_the_first_release_resumes_on_indexed_files(directory, case):
-    dataset, released = open_case(directory, case, "indexed"), RELEASED[f"{case}, streamed"]
+def test_a_streamed_position_of_the_first_release_resumes_only_without_an_index(directory, case):
+    dataset, released = open_case(directory, case, "streamed"), RELEASED[f"{case}, streamed"]
+    with pytest.raises(ValueError, match=r"saved while the files were streamed.*Pass `index=False`"):
+        open_case(directory, case, "indexed").set_position(released["position"])
     dataset.set_position(released["position"])
     assert digest_of(batches_of(dataset)) == released["resumed"]
 

@@ -92,9 +92,8 @@ def test_an_empty_object_with_a_directorys_name_hides_nothing(tmp_path, s3, buck
 
 
 @on_each_store
-def test_a_streamed_pass_leaves_the_index(tmp_path, bucket):
-    streamed = parsed_tfrecords(upload(write_shards(tmp_path, [30, 13], ["", "GZIP"]), bucket))
-    assert streamed.num_records is None and sorted(ids(streamed)) == list(range(43))
+def test_a_bucket_is_indexed_first_and_gives_the_order_of_a_disk(tmp_path, bucket):
+    upload(write_shards(tmp_path, [30, 13], ["", "GZIP"]), bucket)
     indexed, local = parsed_tfrecords(bucket, seed=0), parsed_tfrecords(tmp_path, seed=0)
     assert indexed.num_records == 43 and ids(indexed) == ids(local) and len(contents(bucket)) == 2
 

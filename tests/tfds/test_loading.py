@@ -117,12 +117,12 @@ def assert_same_values(dataset, builder, split):
             assert np.count_nonzero(padded) == np.count_nonzero(value), name
 
 
-@pytest.mark.parametrize("index", ["auto", True])
+@pytest.mark.parametrize("index", ["auto", False])
 def test_every_feature_type(builder, index):
     assert_same_values(from_tfds(builder, "train", shuffle=False, batch_size=16, index=index), builder, "train")
 
 
-@pytest.mark.parametrize("index", ["auto", True])
+@pytest.mark.parametrize("index", ["auto", False])
 @pytest.mark.parametrize(
     "split",
     ["train[:80%]", "train[5:29]", "train[-3:]", "train[10%:50%]+test", "train[:9]+train[:4]", "train[1shard]", "all"],

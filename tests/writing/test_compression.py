@@ -2,11 +2,11 @@ import os
 import pathlib
 import zlib
 
-import keras_dsops.writing.destination
 import numpy as np
 import pytest
 import tensorflow as tf
 
+import keras_dsops.writing.destination
 from keras_dsops import write_tfrecords
 
 

@@ -1,0 +1,159 @@
+"""The arguments of `parsed_tfrecords`, checked before any file is opened."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from keras_dsops import storage
+from keras_dsops.loader.selectors import Selector, names_in
+from keras_dsops.messages import check_choice, check_int
+from keras_dsops.options import Bucket, Pack, Service, Skip, Split, Tuning
+
+MAX_BATCH_SIZE = 2**26
+_SHORT_FORMS = {"validation_split": Split, "service": Service}
+
+
+@dataclasses.dataclass(frozen=True)
+class Arguments:
+    """A fraction for `validation_split` becomes a `Split`, and an address for `service` a `Service`."""
+
+    features: Mapping[str, Any] | None = None
+    inputs: Selector | None = None
+    label: Selector | None = None
+    sample_weight: Selector | None = None
+    batch_size: int = 32
+    batching: Bucket | Pack | None = None
+    remainder: str = "keep"
+    shuffle: bool = True
+    seed: int | None = None
+    where: Callable[..., Any] | None = None
+    validation_split: Split | None = None
+    subset: str | None = None
+    sample: Callable[..., Any] | str | None = None
+    augment: Any = None
+    transform: Callable[..., Any] | None = None
+    label_transform: Callable[..., Any] | None = None
+    training: bool | None = None
+    cache: bool | storage.Path = False
+    on_error: str | Skip = "raise"
+    index: bool | str = "auto"
+    service: Service | None = None
+    tuning: Tuning = dataclasses.field(default_factory=Tuning)
+
+    def __post_init__(self) -> None:
+        for name, option in _SHORT_FORMS.items():
+            if not isinstance(value := getattr(self, name), option | None):
+                object.__setattr__(self, name, option(value))
+        if self.tuning is None:
+            object.__setattr__(self, "tuning", Tuning())
+        self._check_batches()
+        self._check_choice_of_records()
+        self._check_reading()
+
+    @property
+    def is_training(self) -> bool | None:
+        """`None` if nothing says."""
+        if self.subset == "validation":
+            return False
+        return (self.shuffle or None) if self.training is None else self.training
+
+    @property
+    def skip(self) -> Skip | None:
+        return self.on_error if isinstance(self.on_error, Skip) else None
+
+    @property
+    def sample_in_use(self) -> Callable[..., Any] | str | None:
+        return self.sample if self.is_training else None
+
+    @property
+    def changes_batches(self) -> bool:
+        augment = self.augment if self.is_training else None
+        return any(each is not None for each in (augment, self.transform, self.label_transform))
+
+    @property
+    def reads_with_tensorflow(self) -> bool:
+        return self.service is not None or self.tuning.reader == "portable"
+
+    @property
+    def needs_index(self) -> bool:
+        by = self.validation_split and self.validation_split.by
+        reads_columns = any(each is not None for each in (self.where, self.sample_in_use, by, self.batching))
+        return reads_columns or self.cache is not False or self.reads_with_tensorflow
+
+    def by_subset(self) -> list["Arguments"]:
+        """The arguments of each dataset that the call returns."""
+        if self.subset != "both":
+            return [self]
+        for_subset = functools.partial(dataclasses.replace, self)
+        return [for_subset(subset="training"), for_subset(subset="validation", shuffle=False, training=False)]
+
+    def _check_batches(self) -> None:
+        if not (self.features is None or (isinstance(self.features, Mapping) and self.features)):
+            raise TypeError(
+                f"`features` must be None, a `Schema` or a dict from name to spec. Received: {self.features!r}. "
+                "To choose features by name, use `inputs`."
+            )
+        for role in ("inputs", "label", "sample_weight"):
+            names_in(getattr(self, role), role)
+        check_int("batch_size", self.batch_size, 1, MAX_BATCH_SIZE)
+        check_choice("remainder", self.remainder, ("keep", "drop", "pad"))
+        if self.label is None and (self.sample_weight is not None or self.remainder == "pad"):
+            raise ValueError('`sample_weight` and `remainder="pad"` give `(x, y, w)`, so they need a `label`.')
+        for name in ("transform", "label_transform"):
+            if not ((function := getattr(self, name)) is None or callable(function)):
+                raise TypeError(f"`{name}` must be a function or a Keras layer. Received: {function!r}")
+        if self.label is None and self.label_transform is not None:
+            raise ValueError("`label_transform` needs a `label`.")
+        if not isinstance(self.batching, Bucket | Pack | None):
+            raise TypeError(
+                f"`batching` must be a `Bucket` or a `Pack`, as in `Bucket('tokens')`. Received: {self.batching!r}"
+            )
+
+    def _check_choice_of_records(self) -> None:
+        check_choice("shuffle", self.shuffle, (True, False))
+        check_choice("training", self.training, (None, True, False))
+        if self.seed is not None:
+            check_int("seed", self.seed, -(2**63), 2**64 - 1)
+        if self.validation_split:
+            check_choice("subset", self.subset, ("training", "validation", "both"))
+        elif self.subset is not None:
+            raise ValueError("`subset` needs a `validation_split` between 0 and 1, or a `Split`. Received: None")
+        if self.training and self.subset == "validation":
+            raise ValueError("A validation subset is never trained on. Leave out `training=True` or `subset`.")
+        if not (self.where is None or callable(self.where)):
+            raise TypeError(f"`where` must be a function, as in `lambda f: f['day'] < 20`. Received: {self.where!r}")
+        is_balanced = isinstance(self.sample, str) and self.sample == "balanced"
+        if not (self.sample is None or callable(self.sample) or is_balanced):
+            raise ValueError(
+                '`sample` must be "balanced" or a function that gives rates, as in `lambda f: 0.1` for a new tenth '
+                f"each epoch. Received: {self.sample!r}"
+            )
+        if isinstance(self.batching, Pack) and self.sample_in_use is not None:
+            raise ValueError(
+                "`sample` takes other records each epoch, which `Pack` would put into another number of rows. Choose "
+                "the records of each rate with `where`, pack them apart, and `mix` those datasets."
+            )
+
+    def _check_reading(self) -> None:
+        if self.on_error != "raise" and not self.skip:
+            raise ValueError(f'`on_error` must be "raise" or `Skip(max_records=...)`. Received: {self.on_error!r}')
+        if not isinstance(self.tuning, Tuning):
+            raise TypeError(f"`tuning` must be a `Tuning`. Received: {self.tuning!r}")
+        check_choice("index", self.index, ("auto", True, False))
+        is_directory = isinstance(self.cache, str | os.PathLike) and storage.is_local(os.fspath(self.cache))
+        if not (isinstance(self.cache, bool) or is_directory):
+            shown = storage.normalise(self.cache) if isinstance(self.cache, str) else self.cache
+            raise ValueError(f"`cache` must be True, False or a local directory. Received: {shown!r}")
+        if self.cache is not False and self.service is not None:
+            raise ValueError("With a `cache` there is no work left for a `service`. Pass only one of them.")
+        if self.tuning.parser == "compiled" and self.reads_with_tensorflow:
+            raise ValueError(
+                'A `service` and the portable reader use only TensorFlow\'s ops. Leave out `Tuning(parser="compiled")`.'
+            )
+        if self.index is False and self.needs_index:
+            raise ValueError(
+                '`where`, `sample`, `Split(by=)`, `batching`, `cache`, `service` and `Tuning(reader="portable")` need '
+                "an index. Leave out `index=False`."
+            )

@@ -1,0 +1,142 @@
+"""Cuts an epoch into chunks, reads ahead, and gives chunk `i` to any thread that asks for it.
+
+A call and a tensor cost much, so a chunk is several batches that are parsed together and then cut apart.
+"""
+
+import dataclasses
+import itertools
+import math
+import threading
+from collections.abc import Iterator
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from keras_dsops import threads
+from keras_dsops.loader.description import FilesDescription
+from keras_dsops.loader.raw import LoadedWindow, RawRecords
+from keras_dsops.options import Tuning, parallel_calls
+from keras_dsops.plan.mixing import PortionPlan
+from keras_dsops.plan.packing import Packing
+from keras_dsops.plan.window import Epoch
+
+_MOST_ROWS = 16384
+_MOST_BYTES = 2**23
+_GROWTH_OF_LISTS = 4  # A token takes about two bytes in a record, and eight once it is parsed.
+_SMALL_BATCH_BYTES = 2**20
+_Item = TypeVar("_Item")
+
+
+@dataclasses.dataclass(frozen=True)
+class Chunking:
+    """A chunk is `batches` batches of `batch_rows` rows, each of which takes about `row_bytes` of memory.
+
+    A source of a mix has `is_cut` false. Its `batch_rows` is a mean, and its chunks are passed on whole, and in order.
+    A chunk that is not `is_finished_whole` stays in columns until it is cut, since each batch has a width of its own.
+    """
+
+    batch_rows: int
+    row_bytes: int
+    batches: int = 1
+    is_cut: bool = True
+    is_finished_whole: bool = True
+
+    @classmethod
+    def within_budget(cls, batch_rows: int, row_bytes: int, tuning: Tuning, holds_windows: bool) -> "Chunking":
+        # Parsing and decoding each work on `parallel_calls` chunks, and two more wait before and after each.
+        in_flight = 2 * (parallel_calls(tuning) + 2)
+        # Two windows take half of the budget, and chunks a quarter. With no windows, chunks can be twice as large.
+        room = min(_MOST_BYTES, tuning.memory_budget // 4 // in_flight) * (1 if holds_windows else 2)
+        return cls(batch_rows, row_bytes, max(min(_MOST_ROWS // batch_rows, room // (batch_rows * row_bytes)), 1))
+
+    @property
+    def batch_bytes(self) -> int:
+        return self.batch_rows * self.row_bytes
+
+    @property
+    def elements(self) -> int:
+        """How many are made of a chunk."""
+        return 1 if self.is_finished_whole and not self.is_cut else self.batches
+
+    @property
+    def elements_ahead(self) -> int:
+        """How many to keep ready: those of two chunks, unless a chunk is a whole window."""
+        return min(2 * self.elements, max(4 * _MOST_BYTES // self.batch_bytes, 2))
+
+
+def chunking_of(description: FilesDescription) -> Chunking:
+    plan, arguments, features = description.plan, description.arguments, description.features
+    packing = plan.arranger if isinstance(plan.arranger, Packing) else None
+    is_dense = all(feature.is_dense for feature in features) and not plan.arranger
+    rows = len(description.share.rows(plan.batch_spec.batch_size))
+    row_bytes = packing.row_bytes if packing else description.row_bytes * (1 if is_dense else _GROWTH_OF_LISTS)
+    may_have_several = plan.has_full_batches  # Otherwise nothing says where its batches start.
+    if isinstance(plan, PortionPlan):  # The mix cuts its chunks anew, but a transform must get one step's rows.
+        rows = math.ceil(rows * plan.mean_rows / plan.batch_spec.batch_size)
+        may_have_several = plan.arranger is not None or (is_dense and not arguments.changes_batches)
+    # One thread pads all batches that share a chunk, and nothing says how large decoded pictures will be.
+    are_cheap_to_cut = is_dense or (
+        rows * row_bytes <= _SMALL_BATCH_BYTES and not any(feature.decodes_one_by_one for feature in features)
+    )
+    batches = 1
+    if packing and packing.has_long_records:
+        batches = plan.steps or 1
+    elif may_have_several and are_cheap_to_cut and not description.draws_by_step:
+        batches = Chunking.within_budget(rows, row_bytes, arguments.tuning, arguments.cache is False).batches
+    is_whole = is_dense or (batches == 1 and not plan.arranger)
+    chunking = Chunking(rows, row_bytes, batches, not isinstance(plan, PortionPlan), is_whole)
+    # A service's trainer matches each element to one step.
+    return dataclasses.replace(chunking, batches=chunking.elements) if arguments.service else chunking
+
+
+def bulk_rows(row_bytes: int) -> int:
+    """A batch size for passes whose batches no model sees."""
+    return min(max(_MOST_BYTES // row_bytes, 1), _MOST_ROWS)
+
+
+class Chunk(NamedTuple):
+    """Some whole batches of a window. It is cheap to make, so the thread that takes it does the work."""
+
+    window: LoadedWindow
+    batch_starts: np.ndarray
+
+    def records(self) -> RawRecords:
+        return self.window.records.take(self.window.order[self.batch_starts[0] : self.batch_starts[-1]])
+
+
+def read_chunks(description: FilesDescription, epoch: Epoch, first_step: int) -> Iterator[Chunk]:
+    """The records of this process's share, from `first_step` on. Each window is read while the one before is served."""
+    batches = chunking_of(description).batches
+    windows = description.reader.windows(description.plan, epoch, first_step, description.share)
+    for window in threads.one_ahead(windows):
+        for first in range(0, len(window.batch_starts) - 1, batches):
+            yield Chunk(window, window.batch_starts[first : first + batches + 1])
+
+
+class SharedIterator(Generic[_Item]):
+    """Lets several threads take an iterator's items by their numbers, each once."""
+
+    def __init__(self, items: Iterator[_Item]) -> None:
+        self._items, self._numbers, self._lock = items, itertools.count(), threading.Lock()
+        self._waiting: dict[int, _Item] = {}
+        self._error: Exception | None = None
+
+    def take(self, number: int) -> _Item:
+        """Raises StopIteration past the end."""
+        while number not in self._waiting:
+            with self._lock:
+                if number not in self._waiting:
+                    self._advance()
+        return self._waiting.pop(number)
+
+    def _advance(self) -> None:
+        if self._error:  # A generator that has failed would look to the next thread as if it had ended.
+            raise self._error
+        try:
+            item = next(self._items)
+        except StopIteration:
+            raise
+        except Exception as error:
+            self._error = error
+            raise
+        self._waiting[next(self._numbers)] = item

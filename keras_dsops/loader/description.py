@@ -1,0 +1,308 @@
+"""The one description of a dataset. It is made once from the arguments, and all other code asks it."""
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from keras_dsops.catalog.columns import Catalog
+from keras_dsops.catalog.shards import FACTS_OF_RECORDS, content_facts, digest, record_bytes
+from keras_dsops.loader.arguments import Arguments
+from keras_dsops.loader.indexed import IndexedReader
+from keras_dsops.loader.selectors import Selectors, names_in
+from keras_dsops.loader.sides import Sides, fact_of
+from keras_dsops.loader.streamed import StreamedReader
+from keras_dsops.options import Tuning
+from keras_dsops.plan.bucketing import Bucketing
+from keras_dsops.plan.epoch import EpochPlan
+from keras_dsops.plan.mixing import MixPlan, PortionPlan
+from keras_dsops.plan.packing import Packing
+from keras_dsops.plan.sampling import Sample
+from keras_dsops.plan.window import WHOLE, BatchSpec, Epoch, Plan, Share, Window, windows_for
+from keras_dsops.records.framing import Damage
+from keras_dsops.schema.class_label import ClassLabel
+from keras_dsops.schema.feature import Feature
+from keras_dsops.schema.pictures import random_images
+from keras_dsops.schema.schema import Schema, canonical, decoded_bytes, features_of
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Description(abc.ABC):
+    """What is true of a dataset, whether it reads files or mixes others.
+
+    Attributes:
+        plan: Which records make each batch.
+        sides: Those of its validation splits that a position can switch.
+        share: The rows of each batch that this process reads.
+        drops_padding_rows: Whether the rows that `remainder="pad"` adds are taken out again at the end.
+    """
+
+    plan: Plan
+    sides: Sequence[Sides]
+    share: Share = WHOLE
+    drops_padding_rows: bool = False
+
+    @property
+    @abc.abstractmethod
+    def members(self) -> Sequence["FilesDescription"]:
+        """Those that read files for it."""
+
+    @property
+    @abc.abstractmethod
+    def first(self) -> "FilesDescription":
+        """The one whose features and `transform` stand for all, as in `export`."""
+
+    @property
+    @abc.abstractmethod
+    def num_records(self) -> int | None:
+        """In an epoch; `None` if that is unknown."""
+
+    @property
+    @abc.abstractmethod
+    def cause_of_unfixed_order(self) -> str | None:
+        """Why one seed may give several orders, if it may."""
+
+    @abc.abstractmethod
+    def facts(self) -> dict[str, Any]:
+        """All but the seed that decides which values each batch holds. A position holds them."""
+
+    def for_share(self, share: Share) -> Self:
+        return dataclasses.replace(self, share=share)
+
+    @property
+    def batch_spec(self) -> BatchSpec:
+        return self.plan.batch_spec
+
+    @property
+    def num_rows(self) -> int | None:
+        return self.plan.arranger.rows if isinstance(self.plan.arranger, Packing) else self.num_records
+
+    @property
+    def short_rows(self) -> int | None:
+        """The rows that are left after the last full batch."""
+        return None if self.num_rows is None else self.num_rows % self.batch_spec.batch_size
+
+    @property
+    def is_padded(self) -> bool:
+        """Whether the short last batch arrives filled up with rows of zero weight."""
+        return self.batch_spec.remainder == "pad" and not self.drops_padding_rows
+
+    @property
+    def last_batch_size(self) -> int | None:
+        if self.is_padded or self.batch_spec.remainder == "drop":
+            return self.batch_spec.batch_size
+        return None if self.short_rows is None else self.short_rows or self.batch_spec.batch_size
+
+    @property
+    def may_block(self) -> bool:
+        """Whether a read can wait on other machines, where Ctrl-C would not be heard."""
+        return any(
+            member.arguments.service or (member.arguments.cache is False and member.reader.is_remote)
+            for member in self.members
+        )
+
+    def is_arranged_by(self, kind: type[Bucketing | Packing]) -> bool:
+        return any(isinstance(member.plan.arranger, kind) for member in self.members)
+
+    @property
+    def features_of_unplanned_width(self) -> list[Feature]:
+        """Those whose shape in a batch depends on which records it has."""
+        return [feature for member in self.members for feature in _of_unplanned_width(member)]
+
+    @property
+    def class_names(self) -> tuple[Any, ...] | None:
+        """Of the label's `ClassLabel`, or else of the only one."""
+        first = self.first
+        for part in (first.schema.select(names_in(first.selectors.label, "label")), first.schema):
+            if len(labels := [each.spec for each in features_of(part) if isinstance(each.spec, ClassLabel)]) == 1:
+                return labels[0].names
+        return None
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class FilesDescription(Description):
+    """What `parsed_tfrecords` reads.
+
+    Attributes:
+        arguments: Those of the call, for this subset.
+        catalog: The columns of the files.
+        selectors: Which features make `x`, `y` and the weights.
+        never_empty: As in `FeatureCounts`.
+        skipped: The faults that `Skip` allowed.
+        chosen: For each file, the records that `where` kept, before any split.
+        reader: Where the records come from.
+        sample: How often each comes, if not once.
+    """
+
+    arguments: Arguments
+    catalog: Catalog
+    schema: Schema
+    selectors: Selectors
+    never_empty: frozenset[str]
+    skipped: Sequence[Damage]
+    chosen: Sequence[np.ndarray | None]
+    reader: IndexedReader | StreamedReader
+    sample: Sample | None
+
+    @property
+    def members(self) -> Sequence["FilesDescription"]:
+        return [self]
+
+    @property
+    def first(self) -> "FilesDescription":
+        return self
+
+    @property
+    def num_records(self) -> int | None:
+        return self.sample.rows if self.sample else self.reader.num_records
+
+    @property
+    def cause_of_unfixed_order(self) -> str | None:
+        if not self.arguments.tuning.deterministic:
+            return "`Tuning(deterministic=False)`"
+        return "`service` with `shuffle=True`" if self.arguments.service and self.batch_spec.shuffle else None
+
+    def facts(self) -> dict[str, Any]:
+        return {
+            **content_facts(self.reader.shards),
+            "records": self.reader.num_records,
+            "indexed": self.arguments.index is not False,
+            "service": self.arguments.service is not None,
+            "sides": fact_of(self.sides),
+            "sample": self.sample and digest([self.sample.strata, self.sample.means.round(6)]),
+            "batching": self.plan.arranger and self.plan.arranger.facts(),
+            "features": digest([canonical(self.schema), vars(self.selectors)]),
+            **dataclasses.asdict(self.batch_spec),
+            "memory_budget": int(self.arguments.tuning.memory_budget),
+        }
+
+    @functools.cached_property
+    def features(self) -> list[Feature]:
+        return features_of(self.schema)
+
+    @property
+    def row_bytes(self) -> int:
+        """The memory that a record takes, stored and decoded."""
+        return record_bytes(self.reader.shards) + decoded_bytes(self.schema)
+
+    @property
+    def tuning(self) -> Tuning:
+        """The user's, but in order where batches meet their steps or arrangements by position."""
+        tuning, arranger = self.arguments.tuning, self.plan.arranger
+        if isinstance(arranger, Packing) and arranger.has_long_records:  # Then a chunk is a whole window.
+            tuning = dataclasses.replace(tuning, num_parallel_calls=1)
+        return dataclasses.replace(tuning, deterministic=True) if arranger or self.arguments.service else tuning
+
+    @property
+    def draws_by_step(self) -> bool:
+        """Whether images draw anew for each step, as they must if an epoch repeats them."""
+        repeats_records = self.sample or isinstance(self.plan, PortionPlan)
+        is_random = self.arguments.is_training and random_images(self.features)
+        return bool(is_random and repeats_records and not isinstance(self.plan.arranger, Packing))
+
+    def windows(self, epoch: Epoch, first_step: int) -> Iterator[Window]:
+        """What this process has to read of indexed files."""
+        plan: Any = self.plan
+        return windows_for(plan, epoch, first_step, self.share)
+
+    def with_arguments(self, **changes: Any) -> Self:
+        """Only for those that change neither the records nor their order."""
+        return dataclasses.replace(self, arguments=dataclasses.replace(self.arguments, **changes))
+
+    def reading(self, selectors: Selectors, schema: Schema) -> Self:
+        """Other features of the same records, straight from their files and as they are stored."""
+        plain = self.with_arguments(cache=False, service=None, augment=None, transform=None, label_transform=None)
+        return dataclasses.replace(plain, selectors=selectors, schema=schema)
+
+    def in_order(self) -> Self:
+        return self.with_arguments(tuning=dataclasses.replace(self.arguments.tuning, deterministic=True))
+
+    def for_share(self, share: Share) -> Self:
+        """All workers must be at the same step, so no batch may overtake."""
+        return super().for_share(share).in_order()
+
+    def rebatched(self, **changes: Any) -> Self:
+        """With other fields of `BatchSpec`, and a row for each record."""
+        batch_spec = dataclasses.replace(self.batch_spec, **changes)
+        return dataclasses.replace(self, plan=plan_for(self.reader, batch_spec, self.sample))
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class MixDescription(Description):
+    """What `mix` reads. `sources` are the datasets that it draws from, as they are alone.
+
+    `first_given` is the first dataset of the call, even if it has no weight.
+    """
+
+    plan: MixPlan
+    sources: Sequence[FilesDescription]
+    first_given: FilesDescription
+
+    @classmethod
+    def of(cls, parts: Sequence[Description], weights: Sequence[float], steps: int) -> Self:
+        """A mix in a mix counts as its own datasets. One with no weight is left out."""
+        sources, shares = list[FilesDescription](), list[float]()
+        for part, weight in zip(parts, weights, strict=True):
+            if weight:
+                sources += part.members
+                shares += (part.plan.weights * weight).tolist() if isinstance(part, MixDescription) else [weight]
+        batch_spec = dataclasses.replace(parts[0].batch_spec, shuffle=any(each.batch_spec.shuffle for each in sources))
+        sides = list(dict.fromkeys(sides for source in sources for sides in source.sides))
+        return cls(plan=MixPlan(shares, batch_spec, steps), sides=sides, sources=sources, first_given=parts[0].first)
+
+    @property
+    def members(self) -> Sequence[FilesDescription]:
+        return self.sources
+
+    @property
+    def first(self) -> FilesDescription:
+        return self.first_given
+
+    @property
+    def num_records(self) -> int:
+        return self.plan.steps * self.batch_spec.batch_size
+
+    @property
+    def cause_of_unfixed_order(self) -> None:
+        """Each source delivers its steps in order, a service too."""
+
+    def facts(self) -> dict[str, Any]:
+        each = [source.facts() for source in self.sources]
+        return {
+            **{name: digest([facts[name] for facts in each]) for name in FACTS_OF_RECORDS},
+            "sides": fact_of(self.sides),
+            "sample": None,
+            "records": self.num_records,
+            "weights": self.plan.weights.round(12).tolist(),
+            "steps": self.plan.steps,
+            **{f"{name} of source {n}": value for n, facts in enumerate(each) for name, value in facts.items()},
+        }
+
+    def portions_of(self, number: int) -> FilesDescription:
+        """A source, with the plan that gives its rows of each batch of the mix."""
+        source = self.sources[number]
+        if not isinstance(source.plan, EpochPlan):
+            raise TypeError("A mix needs sources that can seek.")
+        return dataclasses.replace(source, plan=PortionPlan(self.plan, number, source.plan)).for_share(self.share)
+
+
+def plan_for(reader: IndexedReader | StreamedReader, batch_spec: BatchSpec, sample: Sample | None) -> Plan:
+    plan: Any = reader.plan(batch_spec)
+    return dataclasses.replace(plan, sample=sample) if sample else plan
+
+
+def _of_unplanned_width(description: FilesDescription) -> list[Feature]:
+    arranged = description.plan.arranger.limits if description.plan.arranger else ()
+
+    def is_planned(feature: Feature) -> bool:
+        return (
+            feature.name in arranged and feature.list_length is not None and None not in feature.list_length.step_shape
+        )
+
+    delivered = {name for role, selector in vars(description.selectors).items() for name in names_in(selector, role)}
+    delivered |= {each.spec.source for each in description.features if each.is_derived}
+    features = (feature for feature in description.features if feature.name in delivered)
+    return [f for f in features if not (f.is_dense or f.is_derived or is_planned(f))]

@@ -1,0 +1,65 @@
+"""What a dataset reads and how, in lines for people."""
+
+import collections
+import math
+from typing import Any
+
+from rich.filesize import decimal
+
+from keras_dsops.catalog.shards import describe_files
+from keras_dsops.loader.description import Description, FilesDescription, MixDescription
+from keras_dsops.loader.selectors import Selector
+from keras_dsops.messages import listing, printable
+
+
+def report(description: Description, seed: int, extras: list[dict[str, str]]) -> list[tuple[str, str]]:
+    """Each line has a name. `extras` has those that only a front end knows, for each member."""
+    each = [_of_files(member) | extra for member, extra in zip(description.members, extras, strict=True)]
+    lines = _of_mix(description, each) if isinstance(description, MixDescription) else each[0]
+    batch_spec, records = description.batch_spec, description.num_records
+    lines["records"] = "unknown" if records is None else f"{records:,}, in {description.plan.steps:,} batches"
+    lines["batch_size"] = f"{batch_spec.batch_size}, remainder={batch_spec.remainder!r}"
+    lines["order"] = f"shuffled each epoch, seed {seed}" if batch_spec.shuffle else "as in the files"
+    return [*lines.items(), *(("skipped", str(fault)) for member in description.members for fault in member.skipped)]
+
+
+def _of_mix(description: MixDescription, each: list[dict[str, str]]) -> dict[str, str]:
+    plan, lines = description.plan, {}
+    for number, (member, own) in enumerate(zip(description.members, each, strict=True)):
+        passes = plan.mean_rows[number] * plan.steps / (member.num_rows or math.inf)
+        details = "".join(f"\n  {name}: {text}" for name, text in own.items())
+        lines[f"source {number}"] = (
+            f"{plan.weights[number]:.4g} of the rows; {passes:,.2f} passes an epoch over its "
+            f"{member.num_records:,} records{details}"
+        )
+    return lines
+
+
+def _of_files(description: FilesDescription) -> dict[str, str]:
+    shards, records = description.reader.shards, description.reader.num_records
+    kinds = collections.Counter(shard.index.compression or "plain" for shard in shards if shard.index)
+    how = "indexed; " + ", ".join(f"{count} {kind}" for kind, count in kinds.items()) if kinds else "streamed"
+    lines = {"files": f"{describe_files(shards)} ({decimal(sum(shard.size for shard in shards))}); {how}"}
+    if service := description.arguments.service:
+        lines["service"] = service.address
+    if shards[0].chosen is not None:
+        lines["chosen"] = f"{records:,} of {sum(shard.feature_counts.records for shard in shards):,} records"
+    if description.sample:
+        lines["sample"] = f"{description.sample.rows:,} rows an epoch from {records:,} records"
+    if description.plan.arranger:
+        lines["batching"] = description.plan.arranger.describe()
+    selectors = vars(description.selectors).items()
+    return lines | {role: _brief(selector) for role, selector in selectors if selector is not None}
+
+
+def _brief(selector: Selector) -> str:
+    is_plain_dict = isinstance(selector, dict) and all(key == name for key, name in selector.items())
+    return f"a dict of {listing(selector)}" if is_plain_dict else repr(selector)
+
+
+def name_of(step: Any) -> str:
+    """Of a user's function or layers."""
+    if isinstance(inner := getattr(step, "layers", step), list | tuple):
+        return ", then ".join(map(name_of, inner))
+    step = getattr(step, "func", step)
+    return printable(getattr(step, "__name__", type(step).__name__)).replace("<lambda>", "a lambda")

@@ -1,0 +1,140 @@
+"""A dataset whose every pass is the next epoch, and how the stages of a pass get their elements from Python.
+
+Python feeds the graph through maps, and not through `GeneratorDataset`. That op calls `mallopt`, after which the whole
+process takes fresh pages from the system for every tensor over 128 KiB.
+"""
+
+import dataclasses
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from keras_dsops.loader.chunks import SharedIterator
+from keras_dsops.loader.cursor import Cursor
+from keras_dsops.ops import internals, stages
+from keras_dsops.ops.common import variant_of
+from keras_dsops.ops.python_calls import call_python, is_exiting, weakly
+from keras_dsops.plan.window import Epoch, Share
+from keras_dsops.storage.buffers import aligned_bytes
+
+_ENDLESS = 2**62
+_open_passes = weakref.WeakValueDictionary[int, "_OpenPass"]()
+# From an epoch and a first step to the items of that pass. The graph holds a bound method weakly.
+Generate = Callable[[Epoch, int], Iterator[Any]]
+
+
+class _OpenPass:
+    """The Python side of one pass. It keeps `owner` alive, whose methods the graph calls."""
+
+    def __init__(self, epoch: Epoch, first_step: int, owner: object) -> None:
+        self._start, self._owner = (epoch, first_step), owner
+        self._iterators: dict[Generate, SharedIterator[Any]] = {}
+        self._lock = threading.Lock()
+
+    def handle(self) -> np.ndarray:
+        """A number for the graph. TensorFlow adopts its memory, so the pass lives as long as a stage holds it."""
+        handle = aligned_bytes(8).view(np.int64).reshape(())
+        handle[()], _open_passes[id(self)] = id(self), self
+        weakref.finalize(handle, lambda: self).atexit = False
+        return handle
+
+    def take(self, generate: Generate, number: int) -> Any:
+        if is_exiting():
+            raise StopIteration
+        with self._lock:
+            if generate not in self._iterators:
+                self._iterators[generate] = SharedIterator(generate(*self._start))
+        return self._iterators[generate].take(number)
+
+
+class PassStart(NamedTuple):
+    """Where a pass begins, as tensors. A service's workers have no Python, and so no `handle`."""
+
+    epoch_seed: tf.Tensor
+    first_step: tf.Tensor
+    handle: tf.Tensor | None = None
+
+    def steps(self) -> tf.data.Dataset:
+        """The number of each batch, to zip with batches that come in order."""
+        return tf.data.Dataset.range(self.first_step, _ENDLESS)
+
+    def step_seeds(self, share: Share) -> tf.data.Dataset:
+        """A seed for each batch, which no other step, epoch or worker has."""
+        return stages.apply(self.steps(), lambda step: tf.stack([self.epoch_seed, step * share.replicas + share.first]))
+
+    def fetch(
+        self,
+        generate: Generate,
+        load: Callable[[Any], list[Any]],
+        dtypes: Sequence[tf.DType],
+        build: Callable[..., Any],
+        threads: int,
+    ) -> tf.data.Dataset:
+        """The chunks that `generate` yields, in order, through the parallel interleave.
+
+        Thread `i` takes chunks `i`, `i + threads` and so on. It turns each into arrays of `dtypes` with `load`, in
+        Python, and those into an element with `build`, in the graph.
+        """
+        take = self._taker(generate, load, dtypes)
+
+        def own_chunks(thread: tf.Tensor) -> tf.data.Dataset:
+            numbers = tf.data.Dataset.range(thread, _ENDLESS, threads)
+            return stages.apply_until_stop(numbers, lambda number: build(*take(number)))
+
+        sizes = {"cycle_length": threads, "block_length": 1, "buffer_output_elements": 1, "prefetch_input_elements": 0}
+        return stages.interleave(tf.data.Dataset.range(threads), own_chunks, deterministic=True, **sizes)
+
+    def from_python(self, generate: Generate, spec: Any, eager: bool = False) -> tf.data.Dataset:
+        """What `generate` yields: arrays in the structure of `spec`, or if `eager`, flat lists of tensors."""
+        take = self._taker(generate, tf.nest.flatten, internals.output_signature(spec)["output_types"], eager)
+        return stages.apply_until_stop(tf.data.Dataset.range(_ENDLESS), take, spec)
+
+    def _taker(
+        self, generate: Generate, load: Callable[[Any], list[Any]], dtypes: Sequence[tf.DType], eager: bool = False
+    ) -> Callable[[tf.Tensor], list[tf.Tensor]]:
+        generate, load = weakly(generate), weakly(load)
+
+        def take(handle: Any, number: Any) -> list[Any]:
+            return load(_open_passes[int(handle)].take(generate, int(number)))
+
+        return lambda number: call_python(take, [self.handle, number], list(dtypes), eager)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Passes:
+    cursor: Cursor
+    build: Callable[[PassStart], tf.data.Dataset]
+    check: Callable[[], None] | None
+
+    def begin(self) -> list[Any]:
+        if self.check:
+            self.check()
+        epoch, first_step = self.cursor.begin_pass()
+        return [np.int64(epoch.seed), np.int64(first_step), _OpenPass(epoch, first_step, self).handle()]
+
+    def one_pass(self, _: tf.Tensor) -> tf.data.Dataset:
+        fields = call_python(self.begin, [], [tf.int64] * len(PassStart._fields))
+        return self.build(PassStart(*(tf.reshape(field, []) for field in fields)))
+
+
+def passes(
+    cursor: Cursor,
+    build: Callable[[PassStart], tf.data.Dataset],
+    steps: int | None,
+    check: Callable[[], None] | None = None,
+) -> tf.data.Dataset:
+    """A dataset that is `build(start)` for the cursor's next epoch, each time it is read. `check` comes first."""
+    owner = _Passes(cursor, build, check)
+    with internals.tracing(own_code=True):
+        once = tf.data.Dataset.range(1, name="for_several_workers_use_keras_dsops_distribute")
+        dataset = stages.flat_map(once, owner.one_pass)
+        dataset = dataset if steps is None else stages.with_length(dataset, steps)
+    dataset = internals.VariantDataset(variant_of(dataset), dataset.element_spec, [dataset], keep=owner)
+    options = stages.untuned_options()
+    # There are no files for TensorFlow to find, so among several workers it fails rather than lose records.
+    options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.FILE
+    return dataset.with_options(options)

@@ -1,0 +1,202 @@
+"""The graph of one pass: fetch and parse chunks, decode them, cut them into batches, and transform those."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
+
+import tensorflow as tf
+from rich.filesize import decimal
+
+from keras_dsops import ops
+from keras_dsops.loader.chunks import Chunking
+from keras_dsops.loader.description import FilesDescription
+from keras_dsops.loader.report import name_of
+from keras_dsops.loader.selectors import names_in
+from keras_dsops.ops import stages
+from keras_dsops.ops.rows import in_slices, row_count, rows_of
+from keras_dsops.options import parallel_calls
+from keras_dsops.plan.packing import Packing
+from keras_dsops.plan.window import Arrangement, Epoch
+from keras_dsops.schema.pictures import describe_draws
+from keras_dsops.tfdata.arranged import ARRANGEMENT_SPEC, ArrangedChunk, arranged_chunks
+from keras_dsops.tfdata.augment import Augment
+from keras_dsops.tfdata.cached import Cache, CachedSource, for_filling
+from keras_dsops.tfdata.decoding.parser import Columns, Parser
+from keras_dsops.tfdata.elements import assemble, check_integers, with_batch_size, wraps_integers
+from keras_dsops.tfdata.passes import PassStart
+from keras_dsops.tfdata.portable import PortableSource
+from keras_dsops.tfdata.sources import CompiledSource, Source, numeric_keys
+from keras_dsops.tfdata.transform import Transform
+from keras_dsops.tfdata.weights import zero_weights
+
+_LARGE_TENSOR_BYTES = 2**16
+
+
+class Pipeline:
+    """The stages that turn a description into batches. It owns all that their Python functions use.
+
+    Args:
+        cache: One that another pipeline of the same records has filled.
+        feeds_model: Whether the batches must suit Keras's backend.
+    """
+
+    def __init__(self, description: FilesDescription, cache: Cache | None = None, feeds_model: bool = True) -> None:
+        self.description, self._feeds_model, arguments = description, feeds_model, description.arguments
+        is_cached = arguments.cache is not False
+        self.parser = parser = Parser(
+            description.schema, bool(arguments.is_training), description.never_empty, is_cached
+        )
+        self.augment, self.transform = _augment_and_transform(description, parser)
+        if is_cached and cache is None:
+            cache = Cache(description, _source_of_files(for_filling(description), parser))
+        self.cache = cache
+        self.source = CachedSource(description, parser, cache) if cache else _source_of_files(description, parser)
+        self.chunking, self._calls = self.source.chunking, parallel_calls(description.tuning)
+
+    @property
+    def members(self) -> Sequence["Pipeline"]:
+        """Those that read files for it, as in `Description`."""
+        return [self]
+
+    def like(self, description: FilesDescription) -> Self:
+        """The pipeline of the same records in other batches, such as one worker's share."""
+        return type(self)(description, self.cache, self._feeds_model)
+
+    def report(self) -> dict[str, str]:
+        """Lines for `RecordDataset.describe`: the cache, and the changes to batches in the order that they are made."""
+        lines = {"cache": decimal(self.cache.size)} if self.cache else {}
+        if self.parser.augments:
+            lines["at random"] = "; ".join(describe_draws(self.parser.features))
+        first, transform = self.augment and self.augment.first, self.transform
+        steps = [
+            ("label_transform", first and first.label_function),
+            ("augment", self.augment and self.augment.given),
+            ("transform", transform and transform.function),
+            ("label_transform", transform and transform.label_function),
+        ]
+        return lines | {name: name_of(step) for name, step in steps if step is not None}
+
+    @property
+    def is_augmented(self) -> bool:
+        """Whether `augment` is at work, or an image or the `transform` is random. Tracing shows that."""
+        return bool(self.parser.augments or self.augment or (self.transform and self.transform.is_random))
+
+    @property
+    def has_state(self) -> bool:
+        """Whether `augment` or `transform` may depend on the batches before. Tracing shows that."""
+        return any(stage and stage.has_state for stage in (self.augment, self.transform))
+
+    def one_pass(self, start: PassStart) -> tf.data.Dataset:
+        arrangements = None
+        if self.description.plan.arranger:
+            arrangements = start.from_python(self._arrangements, ARRANGEMENT_SPEC).prefetch(1)
+        batches = self.batches(self.source.chunks(start), start, arrangements)
+        return self.finished(self.transformed(self.augmented(batches, start))).prefetch(self.chunking.elements_ahead)
+
+    def _arrangements(self, epoch: Epoch, first_step: int) -> Iterator[Arrangement]:
+        """A plan gives the same windows each time, so a source need not pass these on with its chunks."""
+        return (window.arrangement for window in self.description.windows(epoch, first_step))
+
+    def batches(self, chunks: tf.data.Dataset, start: PassStart, arrangements: tf.data.Dataset | None) -> Any:
+        """For `Bucket` and `Pack`, `arrangements` has that of each window."""
+        chunking = self.chunking
+        beside = {"step": start.steps()} if self.description.draws_by_step else {}  # A chunk is then one batch.
+
+        def drawn(columns: Columns, parts: dict[str, Any]) -> Columns:
+            return self.parser.drawn(columns, start.epoch_seed + parts.get("step", 0))
+
+        if arrangements is not None:
+            beside["arranged"] = arranged_chunks(arrangements, chunking.batches)
+            pairs = self.source.decoded(
+                chunks, lambda columns, parts: (drawn(columns, parts), parts["arranged"]), beside
+            )
+            batches = stages.flat_map(pairs, self._arranged_batches)
+        elif chunking.is_finished_whole:
+            whole = self.source.decoded(chunks, lambda columns, parts: self._element(drawn(columns, parts)), beside)
+            batches = cut_into_batches(whole, chunking)
+        else:
+            batches = stages.flat_map(self.source.decoded(chunks, drawn, beside), self._batches_of)
+        has_one_size = self.description.batch_spec.remainder != "keep" and chunking.is_cut
+        size = chunking.batch_rows if has_one_size else None
+        return stages.with_spec(batches, with_batch_size(batches.element_spec, size))
+
+    def augmented(self, batches: tf.data.Dataset, start: PassStart) -> tf.data.Dataset:
+        if self.augment is None:
+            return batches
+        seeds = start.step_seeds(self.description.share)
+        return self.augment.over(batches, seeds, self._calls, self.description.tuning.deterministic)
+
+    def transformed(self, batches: tf.data.Dataset) -> tf.data.Dataset:
+        if self.transform is None:
+            return batches
+        return self.transform.over(batches, self._calls, self.description.tuning.deterministic)
+
+    def finished(self, batches: tf.data.Dataset) -> tf.data.Dataset:
+        if self.description.drops_padding_rows:  # Only now, because `transform` may rely on a static batch size.
+            batches = stages.apply(batches, lambda x, y, w, real: rows_of((x, y, w), 0, tf.math.count_nonzero(real)))
+        if self._feeds_model and wraps_integers(batches.element_spec):
+            batches = stages.apply(batches, check_integers)
+        return self.with_thread_limit(batches)
+
+    def with_thread_limit(self, batches: tf.data.Dataset) -> tf.data.Dataset:
+        threads = self.description.tuning.intra_op_parallelism
+        return batches if threads is None else ops.max_intra_op_parallelism(batches, threads)
+
+    def _batches_of(self, columns: Columns) -> tf.data.Dataset:
+        size = self.chunking.batch_rows
+        firsts = tf.data.Dataset.range(0, row_count(columns), size)
+        return stages.apply(firsts, lambda first: self._element(rows_of(columns, first, first + size)))
+
+    def _arranged_batches(self, columns: Columns, chunk: ArrangedChunk) -> tf.data.Dataset:
+        def element(batch: tf.Tensor) -> Any:
+            if isinstance(self.description.plan.arranger, Packing):
+                return self._element(
+                    chunk.packed(columns, batch, self.description.plan.arranger, self.parser), lambda rows: rows
+                )
+            own, widths = chunk.bucket(columns, batch, self.description.plan.arranger)
+            return self._element(own, functools.partial(self.parser.finish, widths=widths))
+
+        return stages.apply(tf.data.Dataset.range(chunk.first, chunk.stop), element)
+
+    def _element(self, columns: Columns, finish: Callable[[Columns], dict[str, Any]] | None = None) -> Any:
+        finish = finish or self.parser.finish
+        if self.description.batch_spec.remainder != "pad":
+            parts = assemble(self.description.selectors, finish(columns))
+            return parts if len(parts) > 1 else parts[0]
+        # Copies of real rows are valid for any lookup downstream, which zeros might not be.
+        count = row_count(columns)
+        rows = tf.range(count + -count % (self.chunking.batch_rows if self.chunking.is_cut else 1))
+        padded = tf.nest.map_structure(lambda column: tf.gather(column, rows % count), columns)
+        x, y, *weight = assemble(self.description.selectors, finish(padded))
+        element = x, y, zero_weights(y, weight[0] if weight else None, rows < count)
+        return (*element, rows < count) if self.description.drops_padding_rows else element
+
+
+def cut_into_batches(chunks: tf.data.Dataset, chunking: Chunking) -> tf.data.Dataset:
+    """`rebatch` copies, but costs less for each tensor than slices do."""
+    rows = chunking.batch_rows
+    if chunking.elements == 1:
+        return chunks
+    if chunking.batch_bytes < _LARGE_TENSOR_BYTES * len(tf.nest.flatten(chunks.element_spec)):
+        return chunks.rebatch(rows)
+    return stages.flat_map(chunks, lambda *parts: in_slices(parts if len(parts) > 1 else parts[0], rows))
+
+
+def _source_of_files(description: FilesDescription, parser: Parser) -> Source:
+    if description.arguments.reads_with_tensorflow:
+        return PortableSource(description, parser)
+    is_compiled = description.tuning.parser == "compiled" and numeric_keys(parser)
+    return (CompiledSource if is_compiled else Source)(description, parser)
+
+
+def _augment_and_transform(description: FilesDescription, parser: Parser) -> tuple[Augment | None, Transform | None]:
+    """Classes are made one-hot before they are blended, but masks and boxes are moved before they are encoded."""
+    arguments, training = description.arguments, description.arguments.is_training
+    augment, later = None, arguments.label_transform
+    if training and arguments.augment is not None:
+        moved = {name for group in parser.image_groups for name in group.names}
+        is_first = later is not None and moved.isdisjoint(names_in(arguments.label, "label"))
+        first, later = (Transform(None, training, later), None) if is_first else (None, later)
+        augment = Augment(arguments.augment, description.selectors, parser.features, first)
+    has_transform = arguments.transform is not None or later is not None
+    return augment, Transform(arguments.transform, training, later) if has_transform else None

@@ -1,0 +1,156 @@
+"""From the loader's chunks of records to columns, in the graph."""
+
+import collections
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_dsops.catalog import undecodable
+from keras_dsops.loader.chunks import Chunk, chunking_of, read_chunks
+from keras_dsops.loader.description import FilesDescription
+from keras_dsops.loader.raw import pack
+from keras_dsops.messages import DataError
+from keras_dsops.ops import stages
+from keras_dsops.ops.python_calls import call_python
+from keras_dsops.options import parallel_calls
+from keras_dsops.plan.window import Epoch
+from keras_dsops.records.columns import ColumnReader, ColumnSpec
+from keras_dsops.schema.requirements import DTYPES, KINDS
+from keras_dsops.storage.buffers import reuse_temporaries
+from keras_dsops.tfdata.decoding.kinds import strings_of
+from keras_dsops.tfdata.decoding.parser import Columns, Parser
+from keras_dsops.tfdata.passes import PassStart
+
+_PACKED_DTYPES = [tf.uint8, tf.int32, tf.int32, tf.string]
+_COPIES_OF_A_CHUNK = 3
+
+
+class Source:
+    """Fetches chunks of records through the parallel interleave, and parses them with the parse op.
+
+    Each subclass gets the same columns in another way.
+    """
+
+    def __init__(self, description: FilesDescription, parser: Parser) -> None:
+        self.description, self.parser = description, parser
+        self.chunking, self._calls = chunking_of(description), parallel_calls(description.tuning)
+
+    def records(self, start: PassStart) -> tf.data.Dataset:
+        """Chunks of serialized records."""
+        reuse_temporaries(_COPIES_OF_A_CHUNK * self.chunking.batches * self.chunking.batch_bytes)
+        return start.fetch(self._read, lambda chunk: pack(chunk.records()), _PACKED_DTYPES, unpack, self._calls)
+
+    def _read(self, epoch: Epoch, first_step: int) -> Iterator[Chunk]:
+        return read_chunks(self.description, epoch, first_step)
+
+    def parsed(self, records: tf.data.Dataset) -> tf.data.Dataset:
+        return self.parser.parse_dataset(records, self._calls, self.description.tuning.deterministic)
+
+    def chunks(self, start: PassStart) -> tf.data.Dataset:
+        """What `columns` takes. Each is a whole number of batches."""
+        return self.parsed(self.records(start))
+
+    def columns(self, chunk: Any) -> Columns:
+        return self.parser.columns(chunk)
+
+    @property
+    def encoded_features(self) -> list[Any]:
+        """Those of a chunk that may fail to decode."""
+        return self.parser.encoded_features
+
+    def _strings(self, chunk: Any) -> list[Any]:
+        filled = self.parser.stored.with_defaults(chunk)
+        return [strings_of(feature, filled) for feature in self.encoded_features]
+
+    def decoded(
+        self, chunks: tf.data.Dataset, finish: Callable[[Columns, Any], Any], beside: dict[str, tf.data.Dataset]
+    ) -> tf.data.Dataset:
+        """One parallel map, which gives `finish` each chunk's columns and an element of each dataset `beside`."""
+
+        def decode(parts: dict[str, Any]) -> Any:
+            return finish(self.columns(parts["chunk"]), parts)
+
+        def explain(parts: dict[str, Any]) -> tf.Tensor:
+            flat = [getattr(each, "values", each) for each in self._strings(parts["chunk"])]
+            return call_python(self._raise_if_undecodable, flat, tf.bool)
+
+        zipped = tf.data.Dataset.zip({"chunk": chunks, **beside})
+        options = self._calls, self.description.tuning.deterministic, not self.parser.decodes_one_by_one
+        if self.encoded_features and not self.description.arguments.service:
+            return stages.apply_or_explain(zipped, decode, explain, *options)
+        return stages.apply(zipped, decode, *options)
+
+    def _raise_if_undecodable(self, *strings: np.ndarray) -> bool:
+        """Looks for the value in the files, so that the error can name its record."""
+        if message := undecodable.explain(self.description.reader.shards, self.encoded_features, *strings):
+            raise DataError(message)
+        return False
+
+
+def unpack(packed: tf.Tensor, starts: tf.Tensor, lengths: tf.Tensor, strings: tf.Tensor) -> tf.Tensor:
+    """A vector of records. No op turns bytes into a string, but a serialized tensor is a string that ends in them."""
+    whole = tf.io.serialize_tensor(packed)
+    header = tf.strings.length(whole) - tf.size(packed)
+    cut = tf.strings.substr(whole, tf.reshape(starts, [-1]) + header, tf.reshape(lengths, [-1]))
+    return tf.cond(tf.size(strings) > 0, lambda: tf.reshape(strings, [-1]), lambda: cut)
+
+
+def numeric_keys(parser: Parser) -> frozenset[str]:
+    return frozenset(key for key, spec in parser.stored.context.items() if spec.dtype != tf.string)
+
+
+class CompiledSource(Source):
+    """`Tuning(parser="compiled")`: a kernel takes numbers straight from a window, and TensorFlow parses the rest."""
+
+    def __init__(self, description: FilesDescription, parser: Parser) -> None:
+        self._keys = numeric_keys(parser)
+        # The kernel's defaults cover empty lists too.
+        parser = Parser(parser.schema, bool(parser.augments), parser.never_empty | self._keys, parser.is_cached)
+        super().__init__(description, parser)
+        stored = parser.stored
+        self._has_others = bool(len(stored.context) > len(self._keys) or stored.lists or parser.needs_whole_record)
+        self._specs = _grouped({key: spec for key, spec in stored.context.items() if key in self._keys})
+        self._reader = ColumnReader(self._specs)
+
+    def chunks(self, start: PassStart) -> tf.data.Dataset:
+        of_columns = [[DTYPES[each.kind]] if each.size else [DTYPES[each.kind], tf.int64] for each in self._specs]
+        dtypes = tf.nest.flatten([tf.int32, of_columns, _PACKED_DTYPES * self._has_others])
+        return start.fetch(self._read, self._load, list(map(tf.as_dtype, dtypes)), self._as_parsed, self._calls)
+
+    def _load(self, chunk: Chunk) -> list[Any]:
+        records = chunk.records()
+        columns = tf.nest.flatten(self._reader.read(records))
+        return [np.int32(len(records.starts)), *columns, *(pack(records) if self._has_others else ())]
+
+    def _as_parsed(self, count: tf.Tensor, *loaded: tf.Tensor) -> dict[str, Any]:
+        count.set_shape([])
+        tensors, parsed = iter(loaded), dict[str, Any]()
+        for each in self._specs:
+            if each.size:
+                shape = [len(each.names), count, *[each.size] * (each.size > 1)]
+                matrix = tf.reshape(tf.slice(next(tensors), [0, 0], [-1, count * each.size]), shape)
+                parsed |= zip(each.names, tf.unstack(matrix), strict=True)
+            else:
+                values, splits = (tf.reshape(next(tensors), [-1]) for _ in range(2))
+                parsed[each.names[0]] = tf.RaggedTensor.from_row_splits(values, splits, validate=False)
+        if self._has_others:
+            parsed |= self.parser.parse(unpack(*tensors), but=self._keys)
+        return parsed
+
+
+def _grouped(specs: dict[str, Any]) -> list[ColumnSpec]:
+    """Each array that goes from Python to the graph costs as much as hundreds of numbers, so there are few."""
+    fixed = {key: spec for key, spec in specs.items() if isinstance(spec, tf.io.FixedLenFeature)}
+    defaults = {
+        key: np.array(spec.default_value, object).ravel().tolist()
+        for key, spec in fixed.items()
+        if spec.default_value is not None
+    }
+    groups = collections.defaultdict(list)
+    for key, spec in fixed.items():
+        groups[KINDS[spec.dtype.name], math.prod(spec.shape)].append(key)
+    lists = [ColumnSpec([key], KINDS[spec.dtype.name]) for key, spec in specs.items() if key not in fixed]
+    return [ColumnSpec(keys, kind, size, defaults) for (kind, size), keys in groups.items()] + lists
