@@ -74,11 +74,6 @@ def edge_checksums(path: str, size: int) -> tuple[int, int]:
     return checksums.crc(head), checksums.crc(tail)
 
 
-def _ends_of(run: Run) -> np.ndarray:
-    """The offset in the file at which each frame ends."""
-    return run.starts + run.lengths + (run.offset + checksums.FRAME_OVERHEAD - checksums.HEADER_BYTES)
-
-
 class IndexBuilder:
     """Collects what `framing.scan` yields. Given `edges`, the scan saves it some reads.
 
@@ -86,12 +81,10 @@ class IndexBuilder:
     order of an epoch, so where they go never changes.
     """
 
-    def __init__(self, path: str, file_stat: storage.FileStat | None = None) -> None:
-        self._path, self._file_stat, self.edges = path, file_stat or storage.file_stat(path), storage.Edges()
+    def __init__(self, path: str) -> None:
+        self._path, self._file_stat, self.edges = path, storage.file_stat(path), storage.Edges()
         self._spacing = min(max(self._file_stat.size // 256, 512), 2**18)
         self._marks = [(0, 0, 0)]
-        self._end = self._marks[0]  # What a mark after the last record would be.
-        self._run_offset = 0
         self._lengths = [np.zeros(0, np.uint8)]
         self._damage: list[Damage] = []
         self._first_checksum: int | None = None
@@ -101,57 +94,28 @@ class IndexBuilder:
         if isinstance(item, Damage):
             self._damage.append(item)
             return
-        self._end_run()
-        if item.offset != self._end[1]:
-            self._end = (item.first, item.offset, self._end[2])
-            self._end_run()
-        self._extend(item, _ends_of(item), 0, len(item.lengths))
+        ends = item.starts + item.lengths + (checksums.FRAME_OVERHEAD - checksums.HEADER_BYTES)  # Within the run.
+        if not item.offset:
+            self._first_checksum = int.from_bytes(item.data[ends[0] - 4 : ends[0]].tobytes(), "little")
+        self._lengths.append(item.lengths.astype(np.min_scalar_type(item.lengths.max())))
+        self._add_marks(item, ends)
 
-    def add_smaller(self, run: Run) -> None:
-        """For a scan of a sound file with smaller runs. The marks go where runs of the usual size would put them."""
-        ends, done = _ends_of(run), 0
-        while done < len(ends):
-            # A run takes the records that end within its size, or else one that is larger than that.
-            stop = int(np.searchsorted(ends, self._run_offset + framing.RUN_BYTES, "right"))
-            stop = max(stop, done + (self._end[1] == self._run_offset))
-            if stop > done:
-                self._extend(run, ends, done, stop)
-            if (done := stop) < len(ends):
-                self._end_run()
-
-    def _extend(self, run: Run, ends: np.ndarray, first: int, stop: int) -> None:
-        """Takes in these records of the run."""
-        _, offset, value = self._end
-        origin, spacing = self._run_offset, self._spacing
-        if not run.offset:
-            self._first_checksum = int.from_bytes(run.data[ends[0] - 4 : ends[0]].tobytes(), "little")
-        # A record gets a mark if it is the first to end at or beyond a multiple of the spacing.
-        multiples = np.arange(origin + ((offset - origin) // spacing + 1) * spacing, ends[stop - 1] + 1, spacing)
-        for record in dict.fromkeys(np.searchsorted(ends, multiples).tolist()):
+    def _add_marks(self, run: Run, ends: np.ndarray) -> None:
+        _, offset, crc = self._marks[-1]
+        if run.offset != offset:  # Damage lies between.
+            self._marks.append((run.first, run.offset, crc))
+        # A record gets a mark if it is the first to end at or beyond a multiple of the spacing, or is the last.
+        marked = np.searchsorted(ends, np.arange(self._spacing, ends[-1] + 1, self._spacing)).tolist()
+        start = 0
+        for record in dict.fromkeys([*marked, len(ends) - 1]):
             end = int(ends[record])
-            value = checksums.extend_crc(value, run.data[offset - run.offset : end - run.offset])
-            self._marks.append((run.first + record + 1, offset := end, value))
-        end = int(ends[stop - 1])
-        self._end = (
-            run.first + stop,
-            end,
-            checksums.extend_crc(value, run.data[offset - run.offset : end - run.offset]),
-        )
-        lengths = run.lengths[first:stop]
-        self._lengths.append(lengths.astype(np.min_scalar_type(lengths.max())))
-
-    def _end_run(self) -> None:
-        if self._marks[-1] != self._end:
-            self._marks.append(self._end)
-        self._run_offset = self._end[1]
+            crc, start = checksums.extend_crc(crc, run.data[start:end]), end
+            self._marks.append((run.first + record + 1, run.offset + end, crc))
 
     def finish(self, contents: Any) -> FileIndex:
-        self._end_run()
-        if (edges := self.edges).size == self._file_stat.size:
-            crcs, compression = (
-                (checksums.crc(edges.head), checksums.crc(edges.tail)),
-                framing.compression_of(edges.head),
-            )
+        if self.edges.size == self._file_stat.size:
+            crcs = checksums.crc(self.edges.head), checksums.crc(self.edges.tail)
+            compression = framing.compression_of(self.edges.head)
         else:
             crcs, compression = edge_checksums(self._path, self._file_stat.size), framing.detect_compression(self._path)
         return FileIndex(

@@ -1,25 +1,25 @@
-import pytest
+import itertools
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from keras_dsops.records import framing
+from keras_dsops.records import checksums, framing
 from keras_dsops.records.index import IndexBuilder
-from tests.support.quick import examples
 from tests.support.records import write
 
+SPACING = 512  # That of small files.
 
-@settings(max_examples=examples(20))
-@given(
-    sizes=st.lists(st.sampled_from([0, 30, 700, 4070, 4080, 9000]), min_size=1, max_size=60),
-    run_bytes=st.integers(20, 4096),
-)
-def test_marks_do_not_depend_on_the_size_of_the_runs_that_were_read(tmp_path_factory, sizes, run_bytes):
-    path = str(write(tmp_path_factory.mktemp("data") / "a", [bytes(size) for size in sizes]))
-    usual, streamed = IndexBuilder(path), IndexBuilder(path)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(framing, "RUN_BYTES", 4096)
-        for run in framing.scan(path, 4096):
-            usual.add(run)
-        for run in framing.scan(path, run_bytes):
-            streamed.add_smaller(run)
-    assert streamed.finish(None).to_bytes() == usual.finish(None).to_bytes()
+
+@settings(max_examples=40)
+@given(sizes=st.lists(st.sampled_from([0, 30, 496, 700, 4070, 4080]), min_size=1, max_size=30))
+def test_marks_lie_at_the_spacing_within_each_run_and_at_its_end(tmp_path_factory, sizes):
+    path = write(tmp_path_factory.mktemp("data") / "a", [bytes(size) for size in sizes])
+    builder, data, expected = IndexBuilder(str(path)), path.read_bytes(), [(0, 0, 0)]
+    for run in framing.scan(str(path), 4096):
+        builder.add(run)
+        bounds = itertools.pairwise([0, *itertools.accumulate(size + 16 for size in run.lengths.tolist())])
+        for count, (start, end) in enumerate(bounds, run.first + 1):
+            if start // SPACING < end // SPACING or end == len(run.data):
+                expected.append((count, run.offset + end, checksums.crc(data[: run.offset + end])))
+    index = builder.finish(None)
+    assert index.marks.tolist() == expected and index.lengths.tolist() == sizes
