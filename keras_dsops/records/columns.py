@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_dsops.messages import DataError
 from keras_dsops.records.kernels import layouts
-from keras_dsops.records.wire import NameTable, Records
+from keras_dsops.records.wire import NameTable, SerializedRecords
 from keras_dsops.storage.buffers import ALIGNMENT, Buffers, aligned_bytes
 from keras_dsops.storage.text import text_of
 
@@ -116,7 +116,7 @@ class ColumnReader:
         self._item_bytes = np.array([4 if each.size and each.kind == layouts.FLOAT else 8 for _, each in features])
         self._record_bytes = self._item_bytes * [each.size or 3 for _, each in features]
 
-    def read(self, records: Records) -> list[np.ndarray | Lists]:
+    def read(self, records: SerializedRecords) -> list[np.ndarray | Lists]:
         """For features of fixed size, a matrix with a row for each. If there are several, a row ends in unused values.
 
         All values are aligned, so TensorFlow takes them as they are.
@@ -148,7 +148,7 @@ class ColumnReader:
         return columns
 
 
-def read_feature_list(records: Records, name: str, kind: int) -> tuple[Lists, np.ndarray]:
+def read_feature_list(records: SerializedRecords, name: str, kind: int) -> tuple[Lists, np.ndarray]:
     """The values of each step, and `splits`: record `i` has the steps from `splits[i]` up to `splits[i + 1]`."""
     from keras_dsops.records.kernels import parser
 

@@ -33,18 +33,10 @@ _TENSOR_PROTO = """
 """
 
 
-class _Name(str):
-    """For callers that still take it for a `tf.DType`."""
-
-    @property
-    def name(self) -> str:
-        return str(self)
-
-
 class Declared(NamedTuple):
     """`filled_bytes` is the memory that it takes if it is filled by repeating a value, and else 0."""
 
-    dtype: _Name
+    dtype: str
     shape: tuple[int, ...]
     filled_bytes: int
 
@@ -64,7 +56,7 @@ def declared_by(serialized: bytes) -> Declared | None:
     dims = tensor.shape.dims
     if not 1 <= tensor.dtype <= len(_DTYPES) or len(dims) > _MOST_DIMENSIONS or any(dim.size < 0 for dim in dims):
         return None
-    dtype, shape = _Name(_DTYPES[tensor.dtype - 1]), tuple(dim.size for dim in dims)
+    dtype, shape = _DTYPES[tensor.dtype - 1], tuple(dim.size for dim in dims)
     count = max((math.prod(shape), *shape[:1]))  # Steps of no values still count, since a batch is padded to them.
     # A stored value takes at least a byte. Only a string can be repeated into much more than that allows.
     is_filled = count > len(serialized) or (dtype == "string" and 0 < len(tensor.strings) < count)

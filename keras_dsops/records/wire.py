@@ -43,7 +43,7 @@ class NameTable:
         return (text.text_of(spelling), bool(code % 2)), text.is_text(spelling)
 
 
-class Records(Protocol):
+class SerializedRecords(Protocol):
     """Record `i` is `lengths[i]` bytes of `data` from `starts[i]`. A `Run` is one."""
 
     @property
@@ -80,7 +80,7 @@ class Table:
     total: np.ndarray
 
 
-def tabulate(records: Records) -> Table:
+def tabulate(records: SerializedRecords) -> Table:
     feature_counter = FeatureCounter()
     verdicts, rows = feature_counter.add(records, keeps_rows=True)
     return Table(
@@ -101,7 +101,7 @@ class FeatureCounter:
         self._verdict_counts = np.zeros(3, np.int64)
         self._outline = b""
 
-    def add(self, records: Records, keeps_rows: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    def add(self, records: SerializedRecords, keeps_rows: bool = False) -> tuple[np.ndarray, np.ndarray]:
         """Returns their verdicts, and their rows if it keeps those."""
         from keras_dsops.records.kernels import scanner
 
@@ -175,7 +175,7 @@ class SharedFeatureCounter:
         yield feature_counter
         self._idle.append(feature_counter)
 
-    def add(self, records: Records) -> None:
+    def add(self, records: SerializedRecords) -> None:
         with self.borrow() as feature_counter:
             feature_counter.add(records)
 

@@ -12,7 +12,6 @@ from keras_dsops.storage.files import (
     open_file,
     replacing,
     scratch_file,
-    sync,
     temporary_name,
 )
 from keras_dsops.storage.listings import (

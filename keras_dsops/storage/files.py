@@ -123,13 +123,6 @@ def scratch_file(directory: str) -> Iterator[BinaryIO]:
         yield file
 
 
-def sync(file: BinaryIO, known_as: str) -> None:
-    """Waits until a local file is on the disk. Some file systems report only now that they are full."""
-    file.flush()
-    with _naming_errors(known_as):
-        os.fsync(file.fileno())
-
-
 def temporary_name(path: str, tag: str = "") -> str:
     """A hidden sibling, which no directory or glob of ours picks up."""
     return join(parent(path), f".{tag}{uuid.uuid4().hex}.partial")
@@ -176,7 +169,9 @@ def replacing(path: str, durable: bool = False, access: Access | None = None, ta
         with open_file(partial, "wb", path, access or access_of([path])) as file:
             yield file
             if durable and is_local(path):
-                sync(file, path)
+                file.flush()
+                with _naming_errors(path):  # Some file systems report only now that they are full.
+                    os.fsync(file.fileno())
         move(partial, path)
     finally:
         remove(partial)
