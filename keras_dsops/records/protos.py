@@ -43,6 +43,14 @@ message_type {
   field { number: 1 name: "context" type_name: "Features" }
   field { number: 2 name: "feature_lists" type_name: "FeatureLists" }
 }
+message_type {
+  name: "TensorHead"
+  field { number: 1 name: "dtype" type: TYPE_INT32 }
+  field { number: 2 name: "shape" type_name: "Shape" }
+  field { number: 8 name: "strings" type: TYPE_BYTES label: LABEL_REPEATED }
+}
+message_type { name: "Shape" field { number: 2 name: "dims" type_name: "Dim" label: LABEL_REPEATED } }
+message_type { name: "Dim" field { number: 1 name: "size" type: TYPE_INT64 } }
 """
 
 _pool = descriptor_pool.DescriptorPool()  # Its own, so that nothing is registered beside TensorFlow's classes.
@@ -51,3 +59,5 @@ _pool.Add(text_format.Parse(_DESCRIPTOR, descriptor_pb2.FileDescriptorProto()))
 Feature: Any = message_factory.GetMessageClass(_pool.FindMessageTypeByName("Feature"))
 # One with no feature lists has the same bytes as an Example.
 SequenceExample: Any = message_factory.GetMessageClass(_pool.FindMessageTypeByName("SequenceExample"))
+# A `TensorProto` with no fields for its numbers, so that parsing does not unpack them.
+TensorHead: Any = message_factory.GetMessageClass(_pool.FindMessageTypeByName("TensorHead"))

@@ -3,10 +3,9 @@
 One may store fewer values than its shape has, and TensorFlow repeats the last. So a few bytes can stand for gigabytes.
 """
 
-import functools
 import math
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 MAX_FILLED_BYTES = 2**22  # It is low because a whole batch is padded to its longest tensor.
 MAX_FILLED_BYTES_TOGETHER = 2**28
@@ -19,18 +18,6 @@ _DTYPES = """
     uint16 complex128 float16 resource variant uint32 uint64 float8_e5m2 float8_e4m3fn float8_e4m3fnuz
     float8_e4m3b11fnuz float8_e5m2fnuz int4 uint4 int2 uint2
 """.split()  # noqa: SIM905
-# The part of `TensorProto` that is needed here. Parsing does not unpack the numbers, since it has no field for them.
-_TENSOR_PROTO = """
-    name: "tensor"
-    message_type {
-        name: "Tensor"
-        field { name: "dtype" number: 1 type: TYPE_INT32 }
-        field { name: "shape" number: 2 type_name: "Shape" }
-        field { name: "strings" number: 8 type: TYPE_BYTES label: LABEL_REPEATED }
-    }
-    message_type { name: "Shape" field { name: "dims" number: 2 type_name: "Dim" label: LABEL_REPEATED } }
-    message_type { name: "Dim" field { name: "size" number: 1 type: TYPE_INT64 } }
-"""
 
 
 class Declared(NamedTuple):
@@ -49,8 +36,10 @@ def declared_by(serialized: bytes) -> Declared | None:
     """`None` if it is no tensor. The graph that decodes tensors has the same rules."""
     from google.protobuf.message import DecodeError
 
+    from keras_dsops.records.protos import TensorHead
+
     try:
-        tensor = _tensor_class().FromString(serialized)
+        tensor = TensorHead.FromString(serialized)
     except DecodeError:
         return None
     dims = tensor.shape.dims
@@ -67,11 +56,3 @@ def declared_by(serialized: bytes) -> Declared | None:
 def _bytes_of(dtype: str) -> int:
     bits = re.search(r"\d+", dtype)
     return max(int(bits[0]) // 8, 1) if bits else 1
-
-
-@functools.cache
-def _tensor_class() -> Any:
-    from google.protobuf import descriptor_pb2, message_factory, text_format
-
-    description = text_format.Parse(_TENSOR_PROTO, descriptor_pb2.FileDescriptorProto())
-    return message_factory.GetMessages([description])["Tensor"]
