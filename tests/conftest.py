@@ -1,5 +1,6 @@
 import importlib
 import json
+import os
 import pkgutil
 import sys
 import warnings
@@ -11,6 +12,7 @@ from keras_dsops.records import kernels
 from tests.support.processes import spare_the_collector
 from tests.support.records import example, write
 from tests.support.setups import (  # noqa: F401
+    SETUP,
     core_needs_no_tensorflow,
     pytest_cmdline_main,
     pytest_collection_modifyitems,
@@ -41,6 +43,19 @@ def cache_directory(tmp_path_factory, monkeypatch):
     path = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("KERAS_DSOPS_CACHE", str(path))
     return path
+
+
+@pytest.fixture(scope="session", autouse=True)
+def jax_compiles_each_program_once(tmp_path_factory):
+    """Many tests, and the processes that they start, compile the same small models."""
+    if SETUP == "jax":
+        import jax
+
+        directory = str(tmp_path_factory.mktemp("jax"))
+        settings = {"jax_compilation_cache_dir": directory, "jax_persistent_cache_min_compile_time_secs": 0}
+        for name, value in settings.items():
+            jax.config.update(name, value)
+            os.environ[name.upper()] = str(value)
 
 
 @pytest.fixture

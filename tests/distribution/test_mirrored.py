@@ -12,7 +12,7 @@ from keras_dsops import distribute, ops, parsed_tfrecords, prepare_model
 from keras_dsops.ops import internals
 from keras_dsops.training import replicas
 from tests.support.devices import mirrored_on, use_logical_cpus
-from tests.support.models import Regressor, Seen, Words, assert_same_outcome, compiled, outcome, words
+from tests.support.models import Regressor, Seen, Words, assert_same_outcome, compiled, outcome, reference, words
 from tests.support.records import shards
 
 DEVICES = use_logical_cpus(2)
@@ -45,7 +45,7 @@ def test_equals_one_device(strategy, sizes, compression, options):
         keywords = {"label": "y", "batch_size": 20} | options
         return parsed_tfrecords(files, seed=0, **keywords), parsed_tfrecords(files, shuffle=False, **keywords)
 
-    expected = outcome(compiled(Regressor()), *data())
+    expected = outcome(reference(), *data())
     train, test = (distribute(dataset, strategy) for dataset in data())
     model = mirrored(seen.note, strategy=strategy)
     assert_same_outcome(outcome(model, train, test), expected)
@@ -81,7 +81,7 @@ def test_other_ways_to_fit(strategy, compiling, fitting):
 
     train, test = (distribute(dataset, strategy) for dataset in data())
     found = outcome(mirrored(strategy=strategy, **compiling), train, test, **fitting)
-    assert_same_outcome(found, outcome(compiled(Regressor()), *data(), **fitting))
+    assert_same_outcome(found, outcome(reference(), *data(), **fitting))
 
 
 class TestWithoutTheStackLookup:
@@ -104,7 +104,7 @@ class TestWithoutTheStackLookup:
             found = outcome(model, train, test, validation_data=test, class_weight=class_weight)
             return [*found, model.fit(x=train, validation_data=test, verbose=0).history["val_loss"]]
 
-        assert_same_outcome(results(mirrored(), *self.distributed()), results(compiled(Regressor()), *self.data()))
+        assert_same_outcome(results(mirrored(), *self.distributed()), results(reference(), *self.data()))
 
     @pytest.mark.parametrize("method", ["fit", "evaluate", "predict"])
     def test_any_other_model_is_told_to_prepare(self, method):
@@ -123,7 +123,7 @@ class TestWithoutTheStackLookup:
         assert sizes == [[8, 8, 2]] * 2
 
     def test_fit_is_exact_if_the_lookup_fails_after_it_has_prepared_the_model(self, monkeypatch):
-        one, two = compiled(Regressor()), mirrored(prepare=False)
+        one, two = reference(), mirrored(prepare=False)
         one.fit(self.data()[0], verbose=0)
         train, answers = self.distributed()[0], [two]
 
@@ -144,7 +144,7 @@ def test_a_method_of_the_users_own_can_loop_over_its_input():
     with STRATEGY.scope():
         model = prepare_model(compiled(Counting()))
     count, scores = model.evaluate(distribute(dataset, STRATEGY), verbose=0)
-    assert count == 11 and scores == pytest.approx(compiled(Regressor()).evaluate(dataset, verbose=0))
+    assert count == 11 and scores == pytest.approx(reference().evaluate(dataset, verbose=0))
 
 
 def test_a_summed_loss_has_the_same_gradient():
@@ -160,7 +160,7 @@ def test_a_summed_loss_has_the_same_gradient():
 
 def test_a_prepared_model_weights_tensorflows_own_uneven_split():
     dataset = parsed_tfrecords(shards([9]), label="y", batch_size=4, shuffle=False).prefetch(1)
-    one, two = compiled(Regressor()), mirrored()
+    one, two = reference(), mirrored()
     for model in (one, two):
         model.fit(dataset, verbose=0)
     assert_same_outcome(two.get_weights(), one.get_weights())
@@ -202,7 +202,7 @@ def tokens():
     ("name", "strategy"), [*((name, STRATEGY) for name in OPTIMIZERS), ("global_clipnorm", ON_FOUR)]
 )
 def test_the_optimizer_sees_the_gradient_of_the_whole_batch(name, strategy):
-    one = embedder(OPTIMIZERS[name]())
+    one = embedder(OPTIMIZERS[name](), run_eagerly=True)
     with strategy.scope():
         several = embedder(OPTIMIZERS[name]())
     several.set_weights(one.get_weights())
@@ -322,7 +322,7 @@ class TestStockFaults:
         assert len(set(model.predict(np.ones((2, 2)), verbose=0)[:, 0])) == 2
 
     def test_each_replica_clips_its_own_gradient(self):
-        one = compiled(Regressor(), optimizer=SGD(0.1, clipnorm=0.01))
+        one = reference(optimizer=SGD(0.1, clipnorm=0.01))
         with STRATEGY.scope():
             two = compiled(Regressor(), optimizer=SGD(0.1, clipnorm=0.01))
         for model in (one, two):
@@ -336,7 +336,7 @@ class TestStockFaults:
             model.fit(self.data(4).batch(4), verbose=0)
 
     def test_an_uneven_last_batch_changes_the_gradient(self):
-        one, two = compiled(Regressor()), mirrored(prepare=False)
+        one, two = reference(), mirrored(prepare=False)
         for model in (one, two):
             model.fit(self.data(7).batch(4), verbose=0)
         assert np.abs(one.get_weights()[0] - two.get_weights()[0]).max() > 1e-4

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from keras_dsops import distribute, parsed_tfrecords
 from keras_dsops.callbacks import InputMonitor, Resume
-from tests.support.models import Regressor, Words, assert_same_outcome, compiled, outcome, words
+from tests.support.models import Regressor, Words, assert_same_outcome, compiled, outcome, reference, words
 from tests.support.records import numbered_row, write_shards
 
 # A GPU adds numbers up in no fixed order.
@@ -36,7 +36,7 @@ def test_fit_evaluate_and_predict(data, devices, strategy, name):
     strategy = others.get(name, strategy)
     with strategy.scope():
         model = compiled(Regressor(), jit_compile=name == "default")
-    assert_close(outcome(model, *shared(data(), strategy)), outcome(compiled(Regressor()), *data()))
+    assert_close(outcome(model, *shared(data(), strategy)), outcome(reference(), *data()))
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,7 @@ def test_fit_evaluate_and_predict(data, devices, strategy, name):
 def test_clipping(data, strategy, optimizer):
     with strategy.scope():
         model = compiled(Regressor(), optimizer=optimizer())
-    expected = outcome(compiled(Regressor(), optimizer=optimizer()), *data())
+    expected = outcome(reference(optimizer=optimizer()), *data())
     assert_close(outcome(model, *shared(data(), strategy)), expected)
 
 
@@ -98,7 +98,7 @@ def is_second_epoch(epoch, logs):
 def test_input_monitor(data, strategy):
     with strategy.scope():
         model = compiled(Regressor())
-    one = compiled(Regressor())
+    one = reference()
     for fitted, dataset in [(model, distribute(data()[0], strategy)), (one, data()[0])]:
         history = fitted.fit(dataset, epochs=2, callbacks=[InputMonitor(verbose=False)], verbose=0).history
         assert [0 <= share <= 1 for share in history["input_wait"]] == [True, True]
@@ -116,7 +116,7 @@ def test_an_unused_string_column_with_automatic_xla(tmp_path, devices, is_distri
     # Without a GPU, "auto" means no XLA.
     model = compiled(Regressor(), jit_compile="auto" if devices[0].startswith("GPU") else True)
     given = shared(data(), tf.distribute.get_strategy()) if is_distributed else data()
-    assert_close(outcome(model, *given), outcome(compiled(Regressor()), *data(inputs={"x": "x"})))
+    assert_close(outcome(model, *given), outcome(reference(), *data(inputs={"x": "x"})))
 
 
 @pytest.mark.parametrize("scope", ["device", "strategy"])
@@ -129,4 +129,4 @@ def test_a_transform_with_variables_on_a_device(data, devices, strategy, scope):
         model = compiled(Regressor())
     found = outcome(model, *shared(data(transform=lambda x: {"x": layer(x["x"])}), strategy))
     halves = data(transform=lambda x: {"x": x["x"] @ np.full([2, 2], 0.5, "float32")})
-    assert_close(found, outcome(compiled(Regressor()), *halves))
+    assert_close(found, outcome(reference(), *halves))

@@ -12,7 +12,7 @@ from tensorflow.python.eager import context
 
 from keras_dsops import Bucket, Pack, Split, distribute, mix, parsed_tfrecords, prepare_model
 from keras_dsops.tfdata.workers import StrategyWorkers
-from tests.support.models import Regressor, Seen, assert_same_outcome, compiled, outcome
+from tests.support.models import Regressor, Seen, assert_same_outcome, compiled, outcome, reference
 
 strategy = tf.distribute.MultiWorkerMirroredStrategy()
 directory, number = pathlib.Path(sys.argv[1]), strategy.cluster_resolver.task_id
@@ -35,7 +35,7 @@ for name, options in [("one", {}), ("uneven", {"batch_size": 14}), ("compressed"
         keywords = {"label": "y", "batch_size": 20} | options
         return [parsed_tfrecords(directory / name, seed=0, shuffle=shuffle, **keywords) for shuffle in (True, False)]
 
-    expected = outcome(compiled(Regressor()), *data())
+    expected = outcome(reference(), *data())
     found = outcome(model(), *(distribute(dataset, strategy) for dataset in data()))
     # The copies that pad a batch may be of other rows than on one device.
     assert_same_outcome(*([*o[:3], o[-1][:101]] if "remainder" in options else o for o in (found, expected)))
@@ -59,7 +59,7 @@ def chosen():
     return mix([sampled, kept], [0.7, 0.3], steps=9)
 
 
-alone, together = compiled(Regressor()), model()
+alone, together = reference(), model()
 for fitted, dataset in [(alone, chosen()), (together, distribute(chosen(), strategy))]:
     fitted.fit(dataset, epochs=2, verbose=0)
 assert_same_outcome(together.get_weights(), alone.get_weights())

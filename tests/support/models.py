@@ -61,6 +61,13 @@ def compiled(model, loss="mse", optimizer=None, jit_compile=False, **keywords):
     return model
 
 
+def reference(**keywords):
+    """The model on one device that another is compared with. On TensorFlow, it saves the time of tracing."""
+    return compiled(
+        Regressor() if model is None else model, run_eagerly=keras.backend.backend() == "tensorflow", **keywords
+    )
+
+
 def outcome(model, train, test, **keywords):
     """What must not depend on the number of devices."""
     history = model.fit(train, epochs=2, verbose=0, **keywords).history
