@@ -156,6 +156,6 @@ def test_the_trainer_reads_only_a_sample_of_files_that_came_with_their_index(tmp
             sizes.append(len(data))
             yield records, data
 
-    monkeypatch.setattr(blocks, "checked_blocks", measured)
+    monkeypatch.setattr(portable, "checked_blocks", measured)
     assert len(ids(open_in("portable", copy))) == RECORDS
     assert 1000 <= sum(sizes) < 3000

@@ -1,12 +1,14 @@
 """Real `fit` runs go through the five ops. A tap on each op's output shows what passed."""
 
 import collections
+import inspect
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
 from keras_dsops import DataError, Image, Tuning, distribute, parsed_tfrecords
+from keras_dsops.loader.arguments import Arguments
 from keras_dsops.ops import internals, multi_device
 from tests.support.models import Regressor, compiled
 from tests.support.modes import service
@@ -113,3 +115,8 @@ def test_a_fault_that_is_found_while_reading_is_a_data_error(files, read):
     with pytest.raises(DataError, match=rf"^'{path}', record 39") as caught:
         read(dataset)
     assert isinstance(caught.value, tf.errors.OpError) and "Traceback" not in str(caught.value)
+
+
+def test_the_defaults_of_the_call_are_those_of_its_arguments():
+    parameters = list(inspect.signature(parsed_tfrecords).parameters.values())[1:]
+    assert Arguments(**{each.name: each.default for each in parameters}) == Arguments()
