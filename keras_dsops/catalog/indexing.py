@@ -136,7 +136,10 @@ def _build(files: Sequence[str]) -> dict[str, FileIndex]:
             seconds = _PATIENCE_SECONDS + storage.file_stat(path).size / _SLOWEST_BYTES_A_SECOND if must_finish else 0
             with index_store.claim(path, seconds) as is_free:
                 if is_free or must_finish:
-                    built[path] = fresh_index(path) or _keep(scan(path), failures)
+                    stored = index_store.load_both(path)
+                    built[path] = (
+                        _if_fresh(stored.cached) or _if_fresh(stored.beside) or _keep(scan(path), stored, failures)
+                    )
 
         for must_finish in (False, True):
             left = [path for path in files if path not in built]
@@ -184,17 +187,13 @@ def _scanning(files: Sequence[str], activity: str) -> Iterator[Callable[[str], F
         yield scan
 
 
-def fresh_index(path: str) -> FileIndex | None:
-    return _if_fresh(index_store.load(path, beside=False)) or _if_fresh(index_store.load(path, beside=True))
-
-
 def _if_fresh(index: FileIndex | None) -> FileIndex | None:
-    return index if index and index.contents and index.file_stat == storage.file_stat(index.path) else None
+    return index if index and index.file_stat == storage.file_stat(index.path) else None
 
 
 def _if_copied(index: FileIndex | None) -> FileIndex | None:
     """An index that was copied along with its file. Its checksums still guard every read."""
-    if not (index and index.contents):
+    if index is None:
         return None
     file_stat = storage.file_stat(index.path)
     if storage.is_in_store(index.path) and index.file_stat.is_replaced_by(file_stat):
@@ -216,9 +215,9 @@ def _refuse_cut(files: Sequence[str]) -> None:
         index_store.discard(index.path)
 
 
-def _keep(index: FileIndex, failures: list[Exception]) -> FileIndex:
+def _keep(index: FileIndex, stored: index_store.StoredIndexes, failures: list[Exception]) -> FileIndex:
     """Saves a new index, unless an older one shows that the file has been cut short. That stays, as the evidence."""
-    if cut := index_store.find_cut(index):
+    if cut := index_store.find_cut(index, stored):
         return dataclasses.replace(index, damage=(*index_store.inner_damage(index), cut))
     try:
         index_store.save(index, beside=False)

@@ -97,9 +97,9 @@ def inner_damage(index: FileIndex) -> list[Damage]:
     return [fault for fault in index.damage if fault.offset < index.marks["offset"][-1]]
 
 
-def may_be_cut(path: str, stored: StoredIndexes | None = None) -> bool:
+def may_be_cut(path: str) -> bool:
     """A quick look, for a file that would otherwise not be indexed."""
-    for old in filter(None, stored or load_both(path)):
+    for old in filter(None, load_both(path)):
         if (file_stat := storage.file_stat(path)) == old.file_stat:
             return False
         if file_stat.size < old.file_stat.size and (

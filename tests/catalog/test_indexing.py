@@ -95,7 +95,7 @@ def test_a_file_that_another_process_is_indexing_is_left_to_it(tmp_path, scans):
     with ThreadPoolExecutor() as pool:
         with index_store.claim(paths[0], 0):
             building = pool.submit(build_index, paths)
-            while not all(map(indexing.fresh_index, paths[1:])) and not building.done():
+            while not all(index_store.load(path, beside=False) for path in paths[1:]) and not building.done():
                 time.sleep(0.01)
             index_store.save(index, beside=False)
         assert building.result() == 18 and sorted(scans) == paths[1:]
