@@ -44,16 +44,9 @@ def local_cluster(workers: int = 2, *, allow_unauthenticated_access: bool = Fals
 @contextlib.contextmanager
 def running_server(*arguments: str) -> Iterator["subprocess.Popen[str]"]:
     """The server watches its standard input, which closes however this process ends."""
+    flags = ["--allow-unauthenticated-access", "--until-stdin-closes"]
     with subprocess.Popen(
-        [
-            sys.executable,
-            "-P",
-            "-m",
-            "keras_dsops",
-            *arguments,
-            "--allow-unauthenticated-access",
-            "--until-stdin-closes",
-        ],
+        [sys.executable, "-P", "-m", "keras_dsops", *arguments, *flags],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,

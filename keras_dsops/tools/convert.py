@@ -1,10 +1,8 @@
-"""`keras-dsops convert`.
-
-MERGED: Tells images, Parquet files and TFRecords apart.
-"""
+"""`keras-dsops convert`."""
 
 import argparse
 import os
+import pathlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,20 +15,58 @@ from keras_dsops.catalog.inference import stored_schema
 from keras_dsops.messages import DataError, counted, listing
 from keras_dsops.records import naming
 from keras_dsops.records.directories import describe_pooling
-from keras_dsops.records.shard_names import starts_with_record
-from keras_dsops.tools.converting.folders import folder_input, has_images
-from keras_dsops.tools.converting.parquet import has_parquet, parquet_input
-from keras_dsops.tools.converting.sources import records_within_limit, refuse_overlap, tfrecord_input
+from keras_dsops.records.shard_names import set_path, shard_name, starts_with_record
+from keras_dsops.schema.schema import specs_of
+from keras_dsops.tools.converting.folders import FolderSource, has_images
+from keras_dsops.tools.converting.parquet import ParquetSource, has_parquet
+from keras_dsops.tools.converting.sources import Source, TFRecordSource
 from keras_dsops.tools.inspect import inspect
 from keras_dsops.tools.output import line, show_call
-from keras_dsops.tools.suggesting.labels import UnknownLabelError
+from keras_dsops.tools.suggesting import UnknownLabelError
 from keras_dsops.writing.destination import Destination, target_of
 from keras_dsops.writing.frames import shuffled
 
 _FILES_PROBED = 1000
+_FAULTS_SHOWN = 10
 
 
-def kind_of(entries: Sequence[str]) -> str:
+def run(arguments: argparse.Namespace) -> dict[str, Any]:
+    entries, random = list(map(storage.normalise, arguments.source)), np.random.default_rng(arguments.seed or 0)
+    kind = arguments.kind or _kind_of(entries)
+    shuffle = kind == "images" if arguments.shuffle is None else arguments.shuffle
+    for is_idle, problem in (
+        (arguments.classes is not None and kind != "images", "`--classes` or `--no-classes` is only for images"),
+        (arguments.float_dtype and kind != "parquet", "`--float-dtype` is only for Parquet"),
+        (arguments.seed is not None and not shuffle, "`--seed` needs `--shuffle`"),
+    ):
+        if is_idle:
+            raise ValueError(f"{problem}. Leave it out.")
+    source: Source
+    if kind == "images":
+        source = FolderSource(entries, random if shuffle else None, arguments.classes)
+    else:
+        source = ParquetSource(entries, arguments.float_dtype) if kind == "parquet" else TFRecordSource(entries)
+    tables = [] if kind == "images" else source.files  # No image is taken for a split or a shard.
+    is_directory = len(entries) == 1 and storage.is_directory(entries[0])
+    if is_directory and (pooled := describe_pooling(entries[0], tables)):
+        raise ValueError(f"{pooled} Convert each by itself, or to join them, name them both.")
+    _refuse_overlap(entries, tables, target_of(arguments.dest))
+    limits = (arguments.num_shards, arguments.records_per_shard, arguments.shard_bytes)
+    destination = Destination(arguments.dest, *limits, arguments.compression, arguments.overwrite)
+    records = source.records(arguments.skip)
+    if shuffle and kind != "images":
+        records = shuffled(records, random, destination.target)
+    paths = destination.write(records, source.length, source.schema, source.estimate)
+    written = _inspected([arguments.dest] if _names_only(arguments.dest, paths) else paths, arguments.label)
+    return {
+        **{key: written[key] for key in ("files", "records", "call", "notes")},
+        "classes": getattr(specs_of(stored_schema(paths)).get("label"), "names", None),
+        "left_out": [{"path": path, "cause": cause} for path, cause in sorted(source.left_out)],
+    }
+
+
+def _kind_of(entries: Sequence[str]) -> str:
+    """Tells images, Parquet files and TFRecords apart."""
     folders = [entry for entry in entries if os.path.isdir(entry)]
     are_images = any(map(has_images, folders))
     # Among images, only the top is searched for tables and records, so that a million files are not opened for that.
@@ -53,44 +89,22 @@ def kind_of(entries: Sequence[str]) -> str:
     return found[0] if found else "tfrecords"
 
 
-_FAULTS_SHOWN = 10
+def _refuse_overlap(entries: Sequence[str], files: Sequence[str], target: str) -> None:
+    """A new file in a source's directory, or under its name or glob, would change what the source gives."""
 
+    def real(path: str) -> str:
+        return os.path.realpath(path) if storage.is_local(path) else path.rstrip("/")
 
-def run(arguments: argparse.Namespace) -> dict[str, Any]:
-    entries, random = list(map(storage.normalise, arguments.source)), np.random.default_rng(arguments.seed or 0)
-    kind = arguments.kind or kind_of(entries)
-    shuffle = kind == "images" if arguments.shuffle is None else arguments.shuffle
-    for is_idle, problem in (
-        (arguments.classes is not None and kind != "images", "`--classes` or `--no-classes` is only for images"),
-        (arguments.float_dtype and kind != "parquet", "`--float-dtype` is only for Parquet"),
-        (arguments.seed is not None and not shuffle, "`--seed` needs `--shuffle`"),
-    ):
-        if is_idle:
-            raise ValueError(f"{problem}. Leave it out.")
-    if kind == "images":
-        if len(entries) > 1:
-            raise ValueError("Images are converted from one folder, which holds a folder for each class. Name that.")
-        source = folder_input(entries[0], random if shuffle else None, arguments.classes)
-    elif kind == "parquet":
-        source = parquet_input(entries, arguments.float_dtype)
-    else:
-        source = tfrecord_input(entries, arguments.skip)
-    is_directory = len(entries) == 1 and storage.is_directory(entries[0])
-    if is_directory and (pooled := describe_pooling(entries[0], source.files)):
-        raise ValueError(f"{pooled} Convert each by itself, or to join them, name them both.")
-    refuse_overlap(entries, source, target_of(arguments.dest))
-    limits = (arguments.num_shards, arguments.records_per_shard, arguments.shard_bytes)
-    destination = Destination(arguments.dest, *limits, arguments.compression, arguments.overwrite)
-    records = records_within_limit(source, arguments.skip)
-    if shuffle and kind != "images":
-        records = shuffled(records, random, destination.target)
-    paths = destination.write(records, source.length, source.schema, source.estimate)
-    written = _inspected([arguments.dest] if _names_only(arguments.dest, paths) else paths, arguments.label)
-    return {
-        **{key: written[key] for key in ("files", "records", "call", "notes")},
-        "classes": getattr(stored_schema(paths).get("label"), "names", None),
-        "left_out": [{"path": path, "cause": cause} for path, cause in sorted(source.left_out)],
-    }
+    def set_names(path: str) -> set[str]:
+        return {set_path(real(path)), set_path(storage.join(real(storage.parent(path)), storage.name_of(path)))}
+
+    inside = [entry for entry in entries if real(target).startswith(storage.join(real(entry), ""))]
+    future = [target, *(shard_name(target + suffix, 0, 1) for suffix in ("", ".tfrecord", ".tfrecord.gz"))]
+    globs = [storage.absolute(entry) for entry in entries if not storage.exists(entry)]
+    inside += [glob for glob in globs for name in future if pathlib.PurePath(name).match(glob)]
+    records = [path for path in files if set_names(path) & set_names(target)]
+    if inside or records:
+        raise ValueError(f"Writing {target!r} would change the source {[*inside, *records][0]!r}. Write elsewhere.")
 
 
 def _inspected(entries: list[str], label: str | None) -> dict[str, Any]:
@@ -120,4 +134,4 @@ def show(result: dict[str, Any], console: Console) -> None:
     line(console, f"Wrote {counted(result['records'], 'record')}, {size}, to {names}.", "bold")
     if result["classes"]:
         line(console, f"The classes are {listing(result['classes'])}.")
-    show_call(console, result["call"], result["notes"], "train")
+    show_call(console, result["call"], result["notes"])

@@ -1,13 +1,10 @@
-"""All that is gathered about one feature.
-
-MERGED: Reads records once, and sums up each feature.
-"""
+"""Reads records once, and sums up each feature."""
 
 import collections
 import contextlib
 import dataclasses
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,12 +21,15 @@ from keras_dsops.records.feature_counts import FeatureCounts, list_title
 from keras_dsops.records.framing import Damage, Run
 from keras_dsops.records.kernels.layouts import MALFORMED, SOUND, UNSET
 from keras_dsops.schema.headers import image_format, image_size
-from keras_dsops.schema.schema import Schema, specs_of
+from keras_dsops.schema.schema import specs_of
 from keras_dsops.schema.tensor import as_written, widened
+from keras_dsops.storage.text import text_of
+from keras_dsops.tools.output import start_of
 
 _COMMONEST = 10
 _LONGEST_KEPT = 100
 _NUMBERS_AT_A_TIME = 2**21
+_FEATURES_AT_A_TIME = 64
 
 
 class Summary:
@@ -65,7 +65,7 @@ class Summary:
         formats = {string: image_format(string) for string in set(strings)}
         if images := [string for string in strings if formats[string]]:
             self.formats.update(formats[image] or "" for image in images)
-            sizes = [size for size in map(image_size, images) if size]
+            sizes = list(filter(None, map(image_size, images)))
             self.unreadable_images += len(images) - len(sizes)
             self.heights.add([height for height, _ in sizes])
             self.widths.add([width for _, width in sizes])
@@ -103,18 +103,14 @@ class Summary:
 
 
 def _shortened(string: bytes) -> bytes:
-    return string[:_LONGEST_KEPT].decode(errors="ignore").encode() + b"... (%08x)" % zlib.crc32(string)
-
-
-_FEATURES_AT_A_TIME = 64
-_Column = tuple[ColumnKey, np.ndarray, np.ndarray | list[bytes]]
+    return text_of(start_of(string, _LONGEST_KEPT)).encode() + b"... (%08x)" % zlib.crc32(string)
 
 
 @dataclasses.dataclass
 class Stats:
-    """`feature_counts` counts the records, and `damage` has the faults."""
+    """`stored` has the specs of the stored schema, `feature_counts` counts the records, and `damage` has the faults."""
 
-    stored: Schema
+    stored: Mapping[str, Any]
     feature_counts: FeatureCounts = dataclasses.field(default_factory=FeatureCounts)
     damage: list[Damage] = dataclasses.field(default_factory=list)
     _summaries: dict[tuple[str, bool], dict[str, Summary]] = dataclasses.field(default_factory=dict)
@@ -125,7 +121,7 @@ class Stats:
         self.feature_counts.add(table.feature_counts)
         for key, counts, values in _columns(run, table):
             dtype = "string" if isinstance(values, list) else values.dtype.name
-            if written := as_written(specs_of(self.stored).get(key.name), dtype, counts, values):
+            if written := as_written(self.stored.get(key.name), dtype, counts, values):
                 dtype, counts, values = written
             own = self._summaries.setdefault((key.name, key.is_list), {})
             (own.get(dtype) or own.setdefault(dtype, Summary(dtype))).add(counts, values)
@@ -138,9 +134,8 @@ class Stats:
 
     def summaries_of(self, name: str) -> list[Summary]:
         """One for each type that it has, the commonest first."""
-        return sorted(
-            self._summaries.get((name, self.feature_counts.is_list(name)), {}).values(), key=lambda one: -one.records
-        )
+        by_dtype = self._summaries.get((name, self.feature_counts.is_list(name)), {})
+        return sorted(by_dtype.values(), key=lambda summary: -summary.records)
 
     @property
     def features(self) -> dict[str, Summary]:
@@ -168,7 +163,7 @@ class Stats:
 
 def gather_stats(files: Sequence[str], sample_bytes: int | None = None) -> Stats:
     """Of all records, or of about `sample_bytes` from the start of each file."""
-    stats = Stats(stored_schema(files))
+    stats = Stats(specs_of(stored_schema(files)))
     with progress("Reading", len(files)) as advance:
         for path in files:
             size, read, shown = max(storage.file_stat(path).size, 1), 0, 0.0
@@ -190,7 +185,7 @@ def gather_stats(files: Sequence[str], sample_bytes: int | None = None) -> Stats
     return stats
 
 
-def _columns(run: Run, table: wire.Table) -> Iterator[_Column]:
+def _columns(run: Run, table: wire.Table) -> Iterator[tuple[ColumnKey, np.ndarray, np.ndarray | list[bytes]]]:
     """Features of one type in sound records are read together, and any other takes a reading of its own."""
     frames, together = run.data.tobytes(), []
     are_sound = bool(np.all(table.verdicts == SOUND))
@@ -203,7 +198,7 @@ def _columns(run: Run, table: wire.Table) -> Iterator[_Column]:
             found = extract(key, frames, run.lengths, table.feature_counts)
             yield key, found.counts.astype(np.int64), found.as_bytes().tolist() if found.strings else found.items
     for first in range(0, len(together), _FEATURES_AT_A_TIME):
-        keys, wanted = zip(*together[first : first + _FEATURES_AT_A_TIME], strict=True)
-        for key, lists in zip(keys, ColumnReader(wanted).read(run), strict=True):
+        keys, specs = zip(*together[first : first + _FEATURES_AT_A_TIME], strict=True)
+        for key, lists in zip(keys, ColumnReader(specs).read(run), strict=True):
             values, splits = Lists(*lists)
             yield key, np.diff(splits), [frames[a:b] for a, b in values.tolist()] if values.ndim == 2 else values

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-import tensorflow as tf
 from google.protobuf.message import DecodeError
 from rich.console import Console
 
@@ -19,8 +18,11 @@ from keras_dsops.records.feature_counts import list_title
 from keras_dsops.schema.class_label import ClassLabel
 from keras_dsops.schema.schema import describe, features_of, specs_of
 from keras_dsops.schema.tensor import LIST_ENCODINGS, as_written, widened
-from keras_dsops.tools.output import VALUES_SHOWN, brief, joined, line, table
+from keras_dsops.tables import TextTable
+from keras_dsops.tools.output import brief, line
+from keras_dsops.writing import protos
 
+_VALUES_SHOWN = 8
 _MOST_JSON_VALUES = 2**22
 _BYTES_A_VALUE = 8  # This much of a string takes about the memory of one number, on its way into JSON.
 
@@ -31,34 +33,43 @@ class _Values(NamedTuple):
     dtype: str
     items: Any
 
-    def _first(self, count: int) -> list[Any]:
-        items = self.items[:count]
-        return widened(items).tolist() if isinstance(items, np.ndarray) else items
-
     @property
     def json_size(self) -> int:
         return 1 + len(self.items) + (sum(map(len, self.items)) // _BYTES_A_VALUE if self.dtype == "string" else 0)
 
-    def as_json(self) -> list[Any]:
-        return [json_value(item, self.dtype) for item in self._first(len(self.items))]
+    def as_json(self, limit: int | None = None) -> list[Any]:
+        items = self.items[:limit]
+        items = widened(items).tolist() if isinstance(items, np.ndarray) else items
+        return [json_value(item, self.dtype) for item in items]
 
     def brief(self) -> str:
-        first = (each if self.dtype == "string" else json_value(each, self.dtype) for each in self._first(VALUES_SHOWN))
-        return joined(list(map(brief, first)), len(self.items))
+        first = self.items[:_VALUES_SHOWN] if self.dtype == "string" else self.as_json(_VALUES_SHOWN)
+        return _joined(list(map(brief, first)), len(self.items))
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
-    records = itertools.chain.from_iterable(map(_records, naming.resolve(arguments.files, may_pool_splits=True)))
-    return {
-        "records": list(map(_as_json if arguments.json else _as_rows, itertools.islice(records, arguments.records)))
-    }
+    files = naming.resolve(arguments.files, may_pool_splits=True)
+    records = itertools.islice(itertools.chain.from_iterable(map(_records, files)), arguments.records)
+    return {"records": list(map(_as_json if arguments.json else _as_table, records))}
 
 
 def _records(path: str) -> Iterator[dict[str, Any]]:
     stored = stored_schema([path])
     specs = specs_of(stored)
-    as_stored = (feature.inner if isinstance(feature.spec, ClassLabel) else feature for feature in features_of(stored))
-    types = {feature.name: " ".join(describe(feature)[:2]) for feature in as_stored}
+    as_stored = (each.inner if isinstance(each.spec, ClassLabel) else each for each in features_of(stored))
+    types = {feature.name: " ".join(describe(feature)[:2]) for feature in as_stored if feature}
+    for number, proto in enumerate(_protos_in(path)):
+        context, lists = sorted(proto.context.feature.items()), sorted(proto.feature_lists.feature_list.items())
+        yield {
+            "path": path,
+            "record": number,
+            "features": {name: _values(feature, specs.get(name)) for name, feature in context},
+            "feature_lists": {name: list(map(_values, steps.feature)) for name, steps in lists},
+            "written_as": types,
+        }
+
+
+def _protos_in(path: str) -> Iterator[protos.SequenceExample]:
     for run in framing.scan(path, 2**16):
         if isinstance(run, framing.Damage):
             raise DataError(str(run))
@@ -69,23 +80,15 @@ def _records(path: str) -> Iterator[dict[str, Any]]:
             if row in non_examples:
                 raise DataError(str(non_examples[row]))
             try:
-                proto = tf.train.SequenceExample.FromString(run.data[start : start + length].data)
+                yield protos.SequenceExample.FromString(run.data[start : start + length].data)
             except DecodeError as error:
                 raise DataError(
                     f"{path!r}, record {run.first + row}: protobuf cannot show it. `keras-dsops verify` tells whether "
                     "TensorFlow can read it."
                 ) from error
-            lists = sorted(proto.feature_lists.feature_list.items())
-            yield {
-                "path": path,
-                "record": run.first + row,
-                "features": {n: _values(each, specs.get(n)) for n, each in sorted(proto.context.feature.items())},
-                "feature_lists": {name: [_values(step) for step in steps.feature] for name, steps in lists},
-                "written_as": types,
-            }
 
 
-def _values(feature: tf.train.Feature, written: Any = None) -> _Values:
+def _values(feature: protos.Feature, written: Any = None) -> _Values:
     if not (kind := feature.WhichOneof("kind")):
         return _Values("string", [])
     dtype, values = LIST_ENCODINGS[kind], getattr(feature, kind).value
@@ -108,18 +111,24 @@ def _as_json(record: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _as_rows(record: dict[str, Any]) -> dict[str, Any]:
-    rows = [(name, values.brief()) for name, values in record["features"].items()]
+def _as_table(record: dict[str, Any]) -> dict[str, Any]:
+    shown = {name: values.brief() for name, values in record["features"].items()}
     for name, steps in record["feature_lists"].items():
-        shown = joined([f"[{step.brief()}]" for step in steps[:VALUES_SHOWN]], len(steps))
-        rows.append((list_title(name) if name in record["features"] else name, shown))
-    return {key: record[key] for key in ("path", "record", "written_as")} | {"rows": rows}
+        first = [f"[{step.brief()}]" for step in steps[:_VALUES_SHOWN]]
+        shown[list_title(name) if name in shown else name] = _joined(first, len(steps))
+    types = record["written_as"]
+    rows = [(name, *[types.get(name, "")] * bool(types), text or "(none)") for name, text in shown.items()]
+    table = TextTable(["feature", *["written as"] * bool(types), "values"], rows)
+    return {"title": f"{record['path']}, record {record['record']}", "table": table}
+
+
+def _joined(first: list[str], count: int) -> str:
+    """The first few of `count` values."""
+    return ", ".join(first) + f", ... ({count:,} in all)" * (count > len(first))
 
 
 def show(result: dict[str, Any], console: Console) -> None:
     for record in result["records"]:
-        line(console, f"{record['path']}, record {record['record']}", "bold")
-        types = record["written_as"]
-        rows = [(name, *[types.get(name, "")] * bool(types), shown or "(none)") for name, shown in record["rows"]]
-        console.print(table(["feature", *["written as"] * bool(types), "values"], rows))
+        line(console, record["title"], "bold")
+        console.print(record["table"])
         line(console)

@@ -31,9 +31,9 @@ from keras_dsops.schema.inference import SchemaInference
 from keras_dsops.schema.plain import feature_of
 from keras_dsops.schema.schema import describe
 from keras_dsops.schema.serialized import is_tensor_proto
-from keras_dsops.tools.output import line, show_call, show_damage, table
-from keras_dsops.tools.suggesting.call import Call, Code
-from keras_dsops.tools.suggesting.inputs import suggested_call
+from keras_dsops.tables import TextTable
+from keras_dsops.tools.output import line, show_call, show_damage
+from keras_dsops.tools.suggesting import Call, Code, suggested_call
 
 _FILES_SHOWN = 10
 _SPLITS_SHOWN = 12
@@ -93,16 +93,16 @@ def _split(
             notes = [f"No call is suggested. {error}"]
     damage = [fault for shard in opened for fault in shard.damage]
     damage += [*filter(None, foreign), *(fault for shard in readable for _, fault in faults.misfits_in_file(shard, []))]
-    surveyed = sum(shard.feature_counts.records + shard.feature_counts.foreign for shard in opened)
+    seen = sum(shard.feature_counts.records + shard.feature_counts.foreign for shard in opened)
     if gaps:
         notes.append(f"This is not one whole set of shards: {gaps} The call reads the files as they are.")
     if call and is_from_tfds(storage.parent(paths[0])):
         notes.append("This is a TFDS directory, whose shapes and class names `keras_dsops.from_tfds` also restores.")
     report = {
         "files": list(map(_file, opened)),
-        "records": surveyed if is_exact else None,
-        "records_surveyed": surveyed,
-        "other_records": surveyed - inference.feature_counts.records,
+        "records": seen if is_exact else None,
+        "records_surveyed": seen,
+        "other_records": seen - inference.feature_counts.records,
         "features": features,
         "damage": [vars(fault) for fault in damage],
         "call": call.text() if call else _call_like(first, files, inference, shuffle) if first and features else None,
@@ -113,17 +113,12 @@ def _split(
 
 def _call_like(first: Call, files: str | list[str], inference: SchemaInference, shuffle: bool) -> str:
     """The first split's schema has its numbers of classes, and the types of features that this one lacks."""
-    label = first.keywords.get("label")
-    lacks_label = (
-        isinstance(label, str) and first.inference.feature_counts.has(label) and not inference.feature_counts.has(label)
-    )
+    label, counts = first.keywords.get("label"), inference.feature_counts
+    lacks_label = isinstance(label, str) and first.counts.has(label) and not counts.has(label)
     without = dict.fromkeys(["label", "sample_weight", "where"] * lacks_label)
-    needs_schema = first.numbers_classes or not all(
-        map(inference.feature_counts.has, first.inference.feature_counts.names)
-    )
-    return first.text(
-        files, Code("train.schema") if needs_schema else None, shuffle=None if shuffle else False, **without
-    )
+    needs_schema = first.numbers_classes or not all(map(counts.has, first.counts.names))
+    schema = Code("train.schema") if needs_schema else None
+    return first.text(files, schema, shuffle=None if shuffle else False, **without)
 
 
 def _file(shard: shards.Shard) -> dict[str, Any]:
@@ -140,19 +135,13 @@ def _features(inference: SchemaInference) -> dict[str, dict[str, Any]]:
 
 
 def _feature(inference: SchemaInference, name: str) -> dict[str, Any]:
-    feature_counts = inference.feature_counts
-    kind, usage = feature_counts.main_usage(name)
-    kinds = {
-        wire.KIND_NAMES[k]: u.records
-        for k, u in feature_counts.features[name, feature_counts.is_list(name)].items()
-        if k
-    }
-    about: dict[str, Any] = {"dtype": None, "shape": None, "missing": feature_counts.missing(name), "image": None}
+    counts = inference.feature_counts
+    (kind, usage), is_list = counts.main_usage(name), counts.is_list(name)
+    kinds = {wire.KIND_NAMES[each]: used.records for each, used in counts.features[name, is_list].items() if each}
+    about: dict[str, Any] = {"dtype": None, "shape": None, "missing": counts.missing(name), "image": None}
     if kind == UNSET:
         return about | {"note": "never has a value"}
-    about["dtype"], about["shape"], note = describe(
-        feature_of(name, inference.infer(name), feature_counts.is_list(name))
-    )
+    about["dtype"], about["shape"], note = describe(feature_of(name, inference.infer(name), is_list))
     notes = [note, f"{usage.fewest} to {usage.most} values" * (usage.fewest < usage.most)]
     if len(kinds) > 1:
         notes.append("mixed types: " + ", ".join(f"{count:,} {stored}" for stored, count in kinds.items()))
@@ -171,7 +160,7 @@ def show(result: dict[str, Any], console: Console) -> None:
     (first_name, first), *others = (result["splits"] or {"": result}).items()
     _show_files(console, first_name, first)
     _show_features(console, first)
-    show_call(console, first["call"], first["notes"], "train")
+    show_call(console, first["call"], first["notes"])
     for name, split in others[:_SPLITS_SHOWN]:
         line(console)
         _show_count(console, f"# {name}", split)
@@ -186,11 +175,8 @@ def show(result: dict[str, Any], console: Console) -> None:
 
 def _variable_for(split: str) -> str:
     name = re.sub(r"\W", "_", split.rstrip("/").rpartition("/")[2].lower(), flags=re.ASCII)
-    return (
-        name
-        if name.isidentifier() and not keyword.iskeyword(name) and name not in ("train", "eval")
-        else f"split_{name}"
-    )
+    is_free = name.isidentifier() and not keyword.iskeyword(name) and name not in ("train", "eval")
+    return name if is_free else f"split_{name}"
 
 
 def _show_count(console: Console, name: str, split: dict[str, Any]) -> None:
@@ -209,16 +195,11 @@ def _show_files(console: Console, name: str, split: dict[str, Any]) -> None:
     root = storage.join(storage.parent(files[0]["path"]), "")
     _show_count(console, name, split)
     line(console)
-    rows = [
-        (
-            f["path"].removeprefix(root),
-            f["compression"] or "none",
-            "?" if f["records"] is None else f["records"],
-            decimal(f["bytes"]),
-        )
-        for f in files[:_FILES_SHOWN]
-    ]
-    console.print(table(["file", "compression", "records", "size"], rows, ["records", "size"]))
+    rows = []
+    for file in files[:_FILES_SHOWN]:
+        records = "?" if file["records"] is None else file["records"]
+        rows.append((file["path"].removeprefix(root), file["compression"] or "none", records, decimal(file["bytes"])))
+    console.print(TextTable(["file", "compression", "records", "size"], rows, ["records", "size"]))
     if len(files) > _FILES_SHOWN:
         line(console, f"and {len(files) - _FILES_SHOWN:,} more")
     line(console)
@@ -227,7 +208,7 @@ def _show_files(console: Console, name: str, split: dict[str, Any]) -> None:
 def _show_features(console: Console, split: dict[str, Any]) -> None:
     if features := split["features"]:
         about = [(name, f["dtype"] or "?", f["shape"] or "?", f["missing"], f["note"]) for name, f in features.items()]
-        console.print(table(["feature", "dtype", "shape", "missing", "note"], about, ["missing"]))
+        console.print(TextTable(["feature", "dtype", "shape", "missing", "note"], about, ["missing"]))
         if split["records"] is None:
-            line(console, f"From a sample of {split['records_counted']:,}; run `keras-dsops index` for all.")
+            line(console, f"From a sample of {split['records_surveyed']:,}; run `keras-dsops index` for all.")
         line(console)

@@ -1,60 +1,70 @@
-"""Parses the command line. TensorFlow is imported only once a command runs."""
+"""Parses the command line. A command's module is imported only when it runs."""
 
 import argparse
-import contextlib
 import importlib
 import json
 import os
 import re
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from rich.console import Console
 
 from keras_dsops.messages import SERVER_EXPOSURE, printable
+from keras_dsops.tools.output import load_tensorflow
 
+_SHARED_MODULES = {"index": "scans", "verify": "scans", "dispatcher": "servers", "worker": "servers"}
+_ALWAYS_NEED_TENSORFLOW = ("bench", "dispatcher", "worker")
 _PIPE_WIDTH = 2**16
 _OPTIONS = re.compile(r'`(overwrite)=True`|`(float_dtype|num_shards)="?(\w+)"?`')
 
 
-def _count(text: str) -> int:
-    if not text.isdecimal() or not 0 < int(text) < 2**31:
-        raise argparse.ArgumentTypeError(f"expected a positive whole number, got {text!r}")
-    return int(text)
+def _whole_number(expected: str, least: int = 0, limit: float = float("inf")) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.isdecimal() and least <= int(text) < limit):
+            raise argparse.ArgumentTypeError(f"expected {expected}, got {text!r}")
+        return int(text)
+
+    return parse
 
 
-def _number(text: str) -> int:
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"expected a whole number, got {text!r}")
-    return int(text)
-
-
-def _port(text: str) -> int:
-    if not text.isdecimal() or int(text) >= 2**16:
-        raise argparse.ArgumentTypeError(f"expected a port from 0 to 65535, got {text!r}")
-    return int(text)
+_number = _whole_number("a whole number")
+_count = _whole_number("a positive whole number", 1, 2**31)
+_port = _whole_number("a port from 0 to 65535", 0, 2**16)
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("keras-dsops", description="Make, look at, check and serve TFRecord files.")
+    parser.set_defaults(json=False, decode=False)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def on_files(name: str, summary: str) -> argparse.ArgumentParser:
+    def with_json(name: str, summary: str) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=summary)
-        command.add_argument("files", nargs="+", metavar="FILES", help="paths, directories, globs or name@N")
         command.add_argument("--json", action="store_true", help="print JSON, for programs")
         return command
 
-    _add_convert(commands)
+    def on_files(name: str, summary: str) -> argparse.ArgumentParser:
+        command = with_json(name, summary)
+        command.add_argument("files", nargs="+", metavar="FILES", help="paths, directories, globs or name@N")
+        return command
+
+    def server(name: str, summary: str, port: int) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=summary)
+        command.add_argument("--port", type=_port, default=port, help=f"default: {port or 'any free one'}")
+        command.add_argument("--allow-unauthenticated-access", action="store_true", help=f"required. {SERVER_EXPOSURE}")
+        command.add_argument("--until-stdin-closes", action="store_true", help=argparse.SUPPRESS)
+        return command
+
+    _describe_convert(with_json("convert", "write TFRecords from a folder of images, Parquet files or other TFRecords"))
     inspect = on_files("inspect", "show the files, their features, and a call that trains on them")
     inspect.add_argument("--label", metavar="NAME", help="the feature to predict (default: a guess)")
     stats = on_files("stats", "sum up each feature's values")
     stats.add_argument("--against", nargs="+", metavar="FILES", help="list what differs from these files")
     head = on_files("head", "show the first records")
     head.add_argument("-n", "--records", type=_count, default=5, help="how many (default: 5)")
-    index = on_files("index", "build the index, which gives exact lengths and better shuffling")
+    index = on_files("index", "build the index now, so that the first run does not wait for it")
     index.add_argument("--beside", action="store_true", help="keep it next to the data, for other machines")
     verify = on_files("verify", "read every byte and list all damage; exit with status 1 if there is any")
     verify.add_argument("--decode", action="store_true", help="also decode every image and stored tensor")
@@ -67,20 +77,8 @@ def _parser() -> argparse.ArgumentParser:
         "--image-size", type=_count, default=224, metavar="N", help="resize images to this (default: 224)"
     )
     bench.add_argument("--seconds", type=_count, default=2, metavar="N", help="for each stage (default: 2)")
-
-    summary = "list the indexes and columns in the user's cache directory"
-    cache = commands.add_parser("cache", help=summary, description=summary)
+    cache = with_json("cache", "list the indexes and columns in the user's cache directory")
     cache.add_argument("--clear", action="store_true", help="remove them all; they are rebuilt when needed")
-    cache.add_argument("--json", action="store_true", help="print JSON, for programs")
-
-    def server(name: str, summary: str, port: int) -> argparse.ArgumentParser:
-        command = commands.add_parser(name, help=summary, description=summary)
-        command.add_argument("--port", type=_port, default=port, help=f"default: {port or 'any free one'}")
-        command.add_argument("--allow-unauthenticated-access", action="store_true", help=f"required. {SERVER_EXPOSURE}")
-        command.add_argument("--until-stdin-closes", action="store_true", help=argparse.SUPPRESS)
-        command.set_defaults(json=False)
-        return command
-
     dispatcher = server("dispatcher", "run a tf.data service dispatcher", 5050)
     dispatcher.add_argument("--work-dir", help="keep a journal here, so that a restart carries on")
     worker = server("worker", "run a tf.data service worker", 0)
@@ -89,9 +87,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _add_convert(commands: Any) -> None:
-    summary = "write TFRecords from a folder of images, Parquet files or other TFRecords"
-    convert = commands.add_parser("convert", help=summary, description=summary)
+def _describe_convert(convert: argparse.ArgumentParser) -> None:
     convert.add_argument("source", nargs="+", metavar="SOURCE", help="a folder of class folders, or files")
     convert.add_argument("dest", metavar="DEST", help="a directory, ending in /, or the start of the shards' names")
     convert.add_argument("--from", dest="kind", choices=["images", "parquet", "tfrecords"], help="default: as found")
@@ -113,7 +109,6 @@ def _add_convert(commands: Any) -> None:
     )
     convert.add_argument("--label", metavar="NAME", help="the feature to predict, in the call that is printed")
     convert.add_argument("--overwrite", action="store_true", help="replace the shards that DEST names")
-    convert.add_argument("--json", action="store_true", help="print JSON, for programs")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -133,16 +128,18 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    """A command's module has `run(arguments)`, which gives the JSON, and `show(result, console)`."""
-    is_server = arguments.command in ("dispatcher", "worker")
-    with _without_start_up_lines():
-        import tensorflow as tf
+    """`run(arguments)` gives the JSON, and `show(result, console)` prints it. In a shared module they have a suffix."""
+    name = arguments.command
+    if name in _ALWAYS_NEED_TENSORFLOW or arguments.decode:
+        load_tensorflow()
+    module = importlib.import_module(f"keras_dsops.tools.{_SHARED_MODULES.get(name, name)}")
 
-        command = importlib.import_module(f"keras_dsops.tools.{'servers' if is_server else arguments.command}")
-        tf.config.list_physical_devices()
+    def function(step: str) -> Any:
+        return getattr(module, f"{step}_{name}", None) or getattr(module, step)
+
     try:
-        result = command.run(arguments)
-    except (ValueError, OSError, ImportError, tf.errors.OpError) as error:
+        result = function("run")(arguments)
+    except _user_errors() as error:
         _complain("error", getattr(error, "message", error))
         if arguments.json:
             print(json.dumps({"error": str(error)}))
@@ -152,22 +149,14 @@ def _run(arguments: argparse.Namespace) -> int:
     else:
         # A pipe has no width, and folding would break the names that the next program looks for.
         width = None if sys.stdout.isatty() else _PIPE_WIDTH
-        command.show(result, Console(width=width, markup=False, emoji=False, highlight=False))
+        function("show")(result, Console(width=width, markup=False, emoji=False, highlight=False))
     return 1 if result.get("damage") else 0
 
 
-@contextlib.contextmanager
-def _without_start_up_lines() -> Iterator[None]:
-    """TensorFlow's libraries write them before they read `TF_CPP_MIN_LOG_LEVEL`. With that set to 0, they show."""
-    stderr = os.dup(2)
-    try:
-        if os.environ["TF_CPP_MIN_LOG_LEVEL"] != "0":
-            with open(os.devnull, "wb") as nowhere:
-                os.dup2(nowhere.fileno(), 2)
-        yield
-    finally:
-        os.dup2(stderr, 2)
-        os.close(stderr)
+def _user_errors() -> tuple[type[Exception], ...]:
+    """Those that get a message and no traceback."""
+    tf = sys.modules.get("tensorflow")
+    return (ValueError, OSError, ImportError, *([tf.errors.OpError] if tf else []))
 
 
 def _complain(level: str, message: object) -> None:

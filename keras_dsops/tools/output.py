@@ -1,32 +1,40 @@
 """What the commands' output has in common."""
 
 import base64
-import codecs
+import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from rich import box
 from rich.console import Console
-from rich.table import Column, Table
 from rich.text import Text
 
 from keras_dsops.messages import counted, printable
 from keras_dsops.records.framing import Damage
 from keras_dsops.schema.headers import image_format
-
-VALUES_SHOWN = 8
+from keras_dsops.storage.text import is_text, text_of
+from keras_dsops.tables import TextTable
 
 _BYTES_LOOKED_AT = 2**20
 _CHARACTERS_SHOWN = 60
 
 
-def table(headers: Sequence[str], rows: Iterable[Sequence[object]], numeric: Sequence[str] = ()) -> Table:
-    """Cells are plain text, folded rather than cut."""
-    columns = (Column(name, overflow="fold", justify="right" if name in numeric else "left") for name in headers)
-    result = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    for row in rows:
-        result.add_row(*(Text(f"{cell:,}" if isinstance(cell, int) else printable(str(cell))) for cell in row))
-    return result
+def load_tensorflow() -> None:
+    """Hides the lines that its libraries write before they read `TF_CPP_MIN_LOG_LEVEL`, unless that is 0."""
+    stderr = os.dup(2)
+    try:
+        if os.environ.get("TF_CPP_MIN_LOG_LEVEL") != "0":
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), 2)
+        import tensorflow as tf
+
+        tf.config.list_physical_devices()
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[object]], numeric: Sequence[str] = ()) -> TextTable:
+    return TextTable(headers, list(rows), numeric)
 
 
 def line(console: Console, text: str = "", style: str = "") -> None:
@@ -38,17 +46,20 @@ def show_damage(console: Console, damage: list[dict[str, Any]]) -> None:
         line(console, str(Damage(**fault)), "red")
 
 
-def show_call(console: Console, call: str | None, notes: Sequence[str], variable: str = "") -> None:
+def show_call(console: Console, call: str | None, notes: Sequence[str], variable: str = "train") -> None:
     """As Python, so that all of it can be pasted."""
     for note in notes:
         line(console, f"# {note}", "dim")
     if call:
-        line(console, f"{variable} = {call}" if variable else call)
+        line(console, f"{variable} = {call}")
 
 
-def joined(first: list[str], count: int) -> str:
-    """The first few of `count` values."""
-    return ", ".join(first) + f", ... ({count:,} in all)" * (count > len(first))
+def start_of(data: bytes, size: int) -> bytes:
+    """The first `size` bytes, and if they end within a UTF-8 character, the rest of that."""
+    end = size
+    while end < min(len(data), size + 3) and data[end] >> 6 == 0b10:
+        end += 1
+    return data[:end]
 
 
 def brief(value: Any) -> str:
@@ -56,10 +67,9 @@ def brief(value: Any) -> str:
     if isinstance(value, dict) and "base64" in value:
         value = base64.b64decode(value["base64"])
     if isinstance(value, bytes):
-        try:
-            value, _ = codecs.utf_8_decode(value[:_BYTES_LOOKED_AT], "strict", len(value) <= _BYTES_LOOKED_AT)
-        except UnicodeDecodeError:
+        if not is_text(start := start_of(value, _BYTES_LOOKED_AT)):
             return f"<{image_format(value) or 'binary'}, {counted(len(value), 'byte')}>"
+        value = text_of(start)
     if isinstance(value, str):
         return repr(value[:_CHARACTERS_SHOWN]) + "..." * (len(value) > _CHARACTERS_SHOWN)
     return value["float"] if isinstance(value, dict) else str(value)

@@ -31,27 +31,26 @@ def run(arguments: argparse.Namespace) -> NoReturn:
         threading.Thread(target=stop_with_stdin, daemon=True).start()
     port = _free_port(arguments.port)
     server = _dispatcher(arguments, port) if arguments.command == "dispatcher" else _worker(arguments, port)
-    failures: list[Exception] = []
+    failed = threading.Event()
 
     # A worker's start waits for its dispatcher, deaf to signals, so it cannot be on the main thread.
     def serve() -> None:
         try:
             server.start()
             print(f"{arguments.command} listening on port {port}", flush=True)
-            while not stop.wait(0.2):  # A signal that another thread gets ends no wait.
-                pass
+            stop.wait()
             server.stop()
         except Exception as error:
-            failures.append(error)
+            failed.set()
             print(f"keras-dsops: error: {error}", file=sys.stderr, flush=True)
             stop.set()
 
     runner = threading.Thread(target=serve, daemon=True)
     runner.start()
-    while not stop.wait(0.2):
+    while not stop.wait(0.2):  # A signal that another thread gets ends no wait.
         pass
     runner.join(_STOP_SECONDS)
-    os._exit(bool(failures))  # Destructors would wait for peers that may be gone.
+    os._exit(failed.is_set())  # Destructors would wait for peers that may be gone.
 
 
 def _free_port(port: int) -> int:

@@ -1,84 +1,15 @@
-"""Arrow streams, as the columns that the encoder takes. Import it only when there is one: pyarrow is optional.
+"""Arrow streams, as the columns that the encoder takes. Import it only when there is one: pyarrow is optional."""
 
-MERGED: The index of a DataFrame that became an Arrow table or a Parquet file, as columns.
-"""
-
-import collections
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
-from keras_dsops.messages import listing
+from keras_dsops.writing.encoder import ColumnBatch
 from keras_dsops.writing.nesting import MAX_DEPTH, check_depth, clash, level_names, unique
-from keras_dsops.writing.rounding import FLOAT64_WHOLE
-from keras_dsops.writing.values import duration
-
-_UNNAMED_LEVEL = re.compile(r"__index_level_\d+__")
-
-
-class IndexReader:
-    """Takes batches in order, since pandas keeps a `RangeIndex` as metadata that all batches of a table repeat."""
-
-    def __init__(self) -> None:
-        self._ranges: dict[str, tuple[range, int]] = {}  # Each with the number of its rows so far.
-
-    def columns_of(self, batch: Any) -> list[tuple[str, Any]]:
-        columns = list(zip(batch.schema.names, batch.columns, strict=True))
-        levels = _levels(batch.schema)
-        if not levels:
-            return columns
-        names, sources = zip(*levels, strict=True)
-        by_name = dict(columns)
-        holds_integers = isinstance(sources[0], range) or pa.types.is_integer(by_name[sources[0]].type)
-        columns = [(name, array) for name, array in columns if name not in sources]
-        for name, source in zip(level_names(names, holds_integers), sources, strict=False):
-            values = self._next_of(name, source, batch.num_rows) if isinstance(source, range) else by_name[source]
-            if (other := dict(columns).get(name)) is None:
-                columns.append((name, values))
-            elif not (other.equals(values) or other.to_pylist() == values.to_pylist()):
-                raise clash(name)
-        return columns
-
-    def _next_of(self, name: str, whole: range, rows: int) -> Any:
-        begun, done = self._ranges.pop(name, (whole, 0))
-        part = whole[done : done + rows]
-        if begun != whole or len(part) < rows:
-            raise _misfit(name, begun)
-        if done + rows < len(whole):
-            self._ranges[name] = whole, done + rows
-        return pa.array(part.start + part.step * np.arange(rows))
-
-    def finish(self) -> None:
-        for name, (whole, _) in self._ranges.items():
-            raise _misfit(name, whole)
-
-
-def _levels(schema: Any) -> list[tuple[str | None, str | range]]:
-    """Each level's name, and its column or range. Polars and DuckDB keep the columns, but not the metadata."""
-    metadata = schema.pandas_metadata or {}
-    names = {column.get("field_name"): column["name"] for column in metadata.get("columns", ())}
-    levels: list[tuple[str | None, str | range]] = []
-    for level in metadata.get("index_columns") or filter(_UNNAMED_LEVEL.fullmatch, schema.names):
-        if isinstance(level, dict):
-            name = None if level["name"] is None else str(level["name"])
-            levels.append((name, range(level["start"], level["stop"], level["step"])))
-        elif level in schema.names:
-            name = names.get(level, level)
-            levels.append((None if name is None or _UNNAMED_LEVEL.fullmatch(name) else name, level))
-    return levels
-
-
-def _misfit(name: str, whole: range) -> ValueError:
-    return ValueError(
-        f"pandas kept the index {name!r} only as {whole}, and the rows have since been filtered, split or joined, so "
-        "their values are unknown. Call `reset_index()` before the DataFrame is converted or saved. To leave the "
-        "index out of an Arrow table, pass its `replace_schema_metadata()`."
-    )
-
+from keras_dsops.writing.values import FLOAT64_WHOLE, duration
 
 try:
     import pyarrow as pa
@@ -90,20 +21,18 @@ _BYTES_AT_A_TIME = 2**22
 _ROWS_AT_A_TIME = 2**16
 _STRINGS = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary(), pa.binary_view())
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
+_UNNAMED_LEVEL = re.compile(r"__index_level_\d+__")
 
 
-def batches_of(streams: Any) -> Iterator[dict[str, Any]]:
-    """From one stream, or an iterable of them. Each column is an array, which may be masked, or a list."""
-    index = IndexReader()
-    readers = map(_reader_of, [streams] if hasattr(streams, "__arrow_c_stream__") else streams)
-    for whole in itertools.chain.from_iterable(readers):
+def batches_of(streams: Iterable[Any]) -> Iterator[ColumnBatch]:
+    """Each column is an array, which may be masked, or a list."""
+    index = _IndexReader()
+    for whole in itertools.chain.from_iterable(map(_reader_of, streams)):
         rows = min(_BYTES_AT_A_TIME * whole.num_rows // max(whole.nbytes, 1) + 1, _ROWS_AT_A_TIME)
         for first in range(0, whole.num_rows, rows):
             named = index.columns_of(whole.slice(first, rows))
-            columns = [part for name, array in named for part in _columns(name, array)]
-            if twice := [name for name, count in collections.Counter(name for name, _ in columns).items() if count > 1]:
-                raise ValueError(f"`data` has several columns named {listing(twice)}.")
-            yield dict(columns)
+            columns = unique(part for name, array in named for part in _columns(name, array))
+            yield ColumnBatch(columns, len(next(iter(columns.values()), ())))
     index.finish()
 
 
@@ -196,3 +125,66 @@ def _lists(name: str, items: Any, lengths: np.ndarray) -> Any:
         return items.reshape(len(lengths), -1, *items.shape[1:])
     bounds = itertools.pairwise([0, *np.cumsum(lengths.clip(0)).tolist()])
     return [None if length < 0 else items[begin:end] for length, (begin, end) in zip(lengths, bounds, strict=True)]
+
+
+class _IndexReader:
+    """Makes columns of the index of a DataFrame that became an Arrow table or a Parquet file.
+
+    It takes batches in order, since pandas keeps a `RangeIndex` as metadata that all batches of a table repeat.
+    """
+
+    def __init__(self) -> None:
+        self._ranges: dict[str, tuple[range, int]] = {}  # Each with the number of its rows so far.
+
+    def columns_of(self, batch: Any) -> list[tuple[str, Any]]:
+        columns = list(zip(batch.schema.names, batch.columns, strict=True))
+        levels = _levels(batch.schema)
+        if not levels:
+            return columns
+        names, sources = zip(*levels, strict=True)
+        by_name = dict(columns)
+        holds_integers = isinstance(sources[0], range) or pa.types.is_integer(by_name[sources[0]].type)
+        columns = [(name, array) for name, array in columns if name not in sources]
+        for name, source in zip(level_names(names, holds_integers), sources, strict=False):
+            values = self._next_of(name, source, batch.num_rows) if isinstance(source, range) else by_name[source]
+            if (other := dict(columns).get(name)) is None:
+                columns.append((name, values))
+            elif not (other.equals(values) or other.to_pylist() == values.to_pylist()):
+                raise clash(name)
+        return columns
+
+    def _next_of(self, name: str, whole: range, rows: int) -> Any:
+        begun, done = self._ranges.pop(name, (whole, 0))
+        part = whole[done : done + rows]
+        if begun != whole or len(part) < rows:
+            raise _misfit(name, begun)
+        if done + rows < len(whole):
+            self._ranges[name] = whole, done + rows
+        return pa.array(part.start + part.step * np.arange(rows))
+
+    def finish(self) -> None:
+        for name, (whole, _) in self._ranges.items():
+            raise _misfit(name, whole)
+
+
+def _levels(schema: Any) -> list[tuple[str | None, str | range]]:
+    """Each level's name, and its column or range. Polars and DuckDB keep the columns, but not the metadata."""
+    metadata = schema.pandas_metadata or {}
+    names = {column.get("field_name"): column["name"] for column in metadata.get("columns", ())}
+    levels: list[tuple[str | None, str | range]] = []
+    for level in metadata.get("index_columns") or filter(_UNNAMED_LEVEL.fullmatch, schema.names):
+        if isinstance(level, dict):
+            name = None if level["name"] is None else str(level["name"])
+            levels.append((name, range(level["start"], level["stop"], level["step"])))
+        elif level in schema.names:
+            name = names.get(level, level)
+            levels.append((None if name is None or _UNNAMED_LEVEL.fullmatch(name) else name, level))
+    return levels
+
+
+def _misfit(name: str, whole: range) -> ValueError:
+    return ValueError(
+        f"pandas kept the index {name!r} only as {whole}, and the rows have since been filtered, split or joined, so "
+        "their values are unknown. Call `reset_index()` before the DataFrame is converted or saved. To leave the "
+        "index out of an Arrow table, pass its `replace_schema_metadata()`."
+    )

@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
 from keras_dsops.records.kernels.layouts import BYTES, FLOAT, INT64
 from keras_dsops.schema.plain import FixedLenFeature, list_of
 from keras_dsops.schema.tensor import LIST_ENCODINGS, Tensor
-from keras_dsops.writing.rounding import Float32Rounding, as_float64
-from keras_dsops.writing.values import as_array, in_microseconds
+from keras_dsops.writing import protos
+from keras_dsops.writing.values import Float32Rounding, as_array, as_float64, in_microseconds
 
 _INT64, _FLOAT32, _OBJECT = map(np.dtype, (np.int64, np.float32, object))
 _LONGEST_VARINT = 10
@@ -48,7 +47,7 @@ class ColumnEncoder:
         self.rounding = Float32Rounding(is_accepted=float_dtype == "float32")
         self._float_dtype, self._has_negatives = float_dtype, False
 
-    def write(self, value: Any, feature: tf.train.Feature) -> bool:
+    def write(self, value: Any, feature: protos.Feature) -> bool:
         """Tells whether there was anything to write."""
         if self._write_like_earlier(value, feature):
             self.count += 1
@@ -86,7 +85,7 @@ class ColumnEncoder:
                 )
         return stored
 
-    def _write_like_earlier(self, value: Any, feature: tf.train.Feature) -> bool:
+    def _write_like_earlier(self, value: Any, feature: protos.Feature) -> bool:
         """The commonest values need no NumPy, if they change nothing of the dtype and shape so far."""
         kind, dtype = type(value), self.dtype
         if kind is list and value and self.shape in ((None,), (len(value),)):
@@ -173,7 +172,7 @@ class ColumnEncoder:
         self.dtype = known = np.dtype(known.type)  # NumPy's one object for it, which can be compared quickly.
         return known
 
-    def feature(self, has_gaps: bool) -> Any:
+    def spec(self, has_gaps: bool) -> Any:
         assert self.dtype is not None and self.shape is not None
         encoding = _encoding(self.dtype)
         dtype = "string" if encoding == "bytes_list" else "int64" if self.dtype.kind in "mM" else self.dtype.name

@@ -1,36 +1,44 @@
 """Turns dicts and columns into framed Examples, and notes the schema that restores them."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
 from keras_dsops.messages import listing, warn
-from keras_dsops.plan.blocks import starts_of
 from keras_dsops.records import checksums
 from keras_dsops.records.framing import MAX_RECORD_BYTES
 from keras_dsops.records.kernels.layouts import UNSET
+from keras_dsops.schema.class_label import ClassLabel
 from keras_dsops.schema.schema import Schema
+from keras_dsops.writing import protos
 from keras_dsops.writing.column import ColumnEncoder, EncodedValues
 from keras_dsops.writing.frames import BYTES_AT_A_TIME, Frames, in_frames
-from keras_dsops.writing.nesting import Flattener
-from keras_dsops.writing.rounding import Float32Rounding
-from keras_dsops.writing.rows import Table
+from keras_dsops.writing.nesting import Flattener, is_from
+from keras_dsops.writing.values import Float32Rounding
 
 _MOST_OVERHEAD = 32  # The tags and lengths around one feature, or around one record.
 _STRING_TYPES = {str, bytes, np.str_, type(None)}
 
 
+class ColumnBatch(NamedTuple):
+    """Columns of one length, each an array or a list. A value that is masked, NaT or `None` is missing."""
+
+    columns: dict[str, Any]
+    length: int
+
+
 class Encoder:
+    """Takes `ColumnBatch`es, which a kernel encodes in bulk, and single records, which protobuf does."""
+
     def __init__(self, float_dtype: str | None = None) -> None:
         self._columns: dict[str, ColumnEncoder] = {}
         self._float_dtype, self._flattener = float_dtype, Flattener()
         self.records = 0
 
     def encode(self, data: Iterable[Any]) -> Iterator[Frames]:
-        for are_tables, items in itertools.groupby(data, lambda item: type(item) is Table):
+        for are_tables, items in itertools.groupby(data, lambda item: type(item) is ColumnBatch):
             tables = itertools.chain.from_iterable(map(self._encode_table, items))
             for frames in tables if are_tables else in_frames(map(self._encode_row, items)):
                 self._judge_rounding(Float32Rounding.check)
@@ -43,7 +51,7 @@ class Encoder:
             except ValueError as error:
                 raise ValueError(f"Feature {name!r}: {error}") from None
 
-    def _encode_table(self, table: Table) -> Iterator[Frames]:
+    def _encode_table(self, table: ColumnBatch) -> Iterator[Frames]:
         from keras_dsops.records.kernels import writer
 
         names = sorted(table.columns)
@@ -57,7 +65,7 @@ class Encoder:
             out, ends = np.empty(room, np.uint8), np.empty(count, np.int64)
             writer.write_frames(
                 *(key_bytes, np.append(0, np.cumsum(key_sizes)), np.array([column.kind for column in columns])),
-                *(np.concatenate([column.values for column in columns]), starts_of(lengths)),
+                *(np.concatenate([column.values for column in columns]), np.cumsum(lengths) - lengths),
                 *(np.stack([column.sizes for column in columns]), out, ends),
             )
             sizes = np.diff(ends, prepend=0) - checksums.FRAME_OVERHEAD
@@ -76,7 +84,7 @@ class Encoder:
             else:
                 features = []
                 for record, value in enumerate(values, self.records):  # noqa: B007
-                    is_written = value is not None and column.write(value, feature := tf.train.Feature())
+                    is_written = value is not None and column.write(value, feature := protos.Feature())
                     features.append(feature.SerializeToString() if is_written else None)
                 sizes = np.array([-1 if each is None else len(each) for each in features])
                 encoded = EncodedValues(UNSET, np.frombuffer(b"".join(filter(None, features)), np.uint8), sizes)
@@ -86,20 +94,22 @@ class Encoder:
         return encoded
 
     def _encode_row(self, row: Any) -> bytes:
-        is_example = isinstance(row, tf.train.Example | tf.train.SequenceExample)
-        example = row if is_example else self._example_of(row)
-        _check_size(self.records, example.ByteSize())
-        self.records += 1
-        return example.SerializeToString(deterministic=True)
-
-    def _example_of(self, row: object) -> tf.train.Example:
-        if not isinstance(row, Mapping):
+        if isinstance(row, Mapping):
+            example = self._example_of(row)
+        elif is_from("tensorflow", row, "train.Example", "train.SequenceExample"):
+            example = row
+        else:
             raise TypeError(
                 f"Record {self.records} must be a dict from name to value, or an Example. "
                 f"Received: {type(row).__name__}. For pairs, use `dataset.map(lambda x, y: {{'x': x, 'y': y}})`."
             )
-        example = tf.train.Example()
-        features, columns = example.features.feature, self._columns
+        _check_size(self.records, example.ByteSize())
+        self.records += 1
+        return example.SerializeToString(deterministic=True)
+
+    def _example_of(self, row: Mapping[Any, Any]) -> protos.SequenceExample:
+        example = protos.SequenceExample()
+        features, columns = example.context.feature, self._columns
         try:
             flat = self._flattener.flattened(row)
         except ValueError as error:
@@ -113,7 +123,8 @@ class Encoder:
                 raise ValueError(f"Record {self.records}, feature {name!r}: {error}") from error
         return example
 
-    def finish(self) -> Schema:
+    def finish(self, class_names: Mapping[str, Sequence[Any]] = {}) -> Schema:
+        """The features in `class_names` become `ClassLabel`s."""
         self._judge_rounding(Float32Rounding.finish)
         typed = {name: column for name, column in sorted(self._columns.items()) if column.dtype is not None}
         empty = []
@@ -126,7 +137,9 @@ class Encoder:
             empty += [] if fields else [name]
         if empty:
             warn(f"No record has a value of {listing(empty)}, so the files will not show that feature.")
-        return Schema({name: column.feature(column.count < self.records) for name, column in typed.items()})
+        specs = {name: column.spec(column.count < self.records) for name, column in typed.items()}
+        labels = {name: ClassLabel(names, of=specs[name]) for name, names in class_names.items() if name in specs}
+        return Schema(specs | labels)
 
 
 def _check_size(record: int, size: int) -> None:

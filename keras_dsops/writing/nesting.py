@@ -1,8 +1,6 @@
-"""Nested dicts and lists of dicts, as flat features whose names are joined with `/`.
+"""Flat features from nested dicts and lists of dicts, whose names are joined with `/`, and from pandas's indexes."""
 
-MERGED: A pandas index, as features.
-"""
-
+import operator
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -11,43 +9,16 @@ import numpy as np
 
 from keras_dsops.messages import listing
 
-
-def level_names(names: Sequence[Any], holds_integers: bool) -> list[Any]:
-    """As `reset_index` names them. There are none for row numbers: one level of integers with no name."""
-    if len(names) == 1 and names[0] is None:
-        return [] if holds_integers else ["index"]
-    return [f"level_{level}" if name is None else name for level, name in enumerate(names)]
-
-
-def clash(name: str) -> ValueError:
-    return ValueError(
-        f"The index of `data` would be written as {name!r}, but a column or another index of that name has other "
-        "values. Rename it with pandas's `rename_axis`, or leave it out with `reset_index(drop=True)`."
-    )
-
-
-def with_indexes(columns: Mapping[str, Any], holders: Iterable[Any]) -> dict[Any, Any]:
-    """Adds the index of each DataFrame or Series among `holders`. One that repeats a column is written once."""
-    pandas, columns, seen = sys.modules.get("pandas"), dict(columns), None
-    for holder in holders:
-        if not (pandas and isinstance(holder, pandas.DataFrame | pandas.Series)):
-            continue
-        if seen is not None and holder.index.is_(seen) and holder.index.names == seen.names:
-            continue
-        index = seen = holder.index
-        for level, name in enumerate(level_names(index.names, index.inferred_type in ("integer", "empty"))):
-            values = index.get_level_values(level)
-            if (other := columns.setdefault(name, values)) is values:
-                continue
-            if not values.equals(pandas.Index(other if hasattr(other, "isna") else pandas.Series(list(other)))):
-                raise clash(name)
-    return columns
-
-
 MAX_DEPTH = 32
 
 _SCALAR_TYPES = {int, float, bool, str, bytes, np.int64, np.float32, np.float64}
 _LEAF_TYPES = _SCALAR_TYPES | {type(None)}
+
+
+def is_from(library: str, value: object, *classes: str) -> bool:
+    """Whether it has one of these classes. It imports nothing: no value comes from a library that is not loaded."""
+    module = sys.modules.get(library)
+    return module is not None and isinstance(value, operator.attrgetter(*classes)(module))
 
 
 def check_depth(name: str, depth: int) -> None:
@@ -140,3 +111,36 @@ def unique(features: Iterable[tuple[str, Any]]) -> dict[str, Any]:
             raise ValueError(f"Two features would both be named {name!r}. Rename one.")
         flat[name] = value
     return flat
+
+
+def level_names(names: Sequence[Any], holds_integers: bool) -> list[Any]:
+    """As `reset_index` names them. There are none for row numbers: one level of integers with no name."""
+    if len(names) == 1 and names[0] is None:
+        return [] if holds_integers else ["index"]
+    return [f"level_{level}" if name is None else name for level, name in enumerate(names)]
+
+
+def clash(name: str) -> ValueError:
+    return ValueError(
+        f"The index of `data` would be written as {name!r}, but a column or another index of that name has other "
+        "values. Rename it with pandas's `rename_axis`, or leave it out with `reset_index(drop=True)`."
+    )
+
+
+def with_indexes(columns: Mapping[str, Any], holders: Iterable[Any]) -> dict[Any, Any]:
+    """Adds the index of each DataFrame or Series among `holders`. One that repeats a column is written once."""
+    columns, seen = dict(columns), None
+    for holder in holders:
+        if not is_from("pandas", holder, "DataFrame", "Series"):
+            continue
+        if seen is not None and holder.index.is_(seen) and holder.index.names == seen.names:
+            continue
+        index = seen = holder.index
+        pandas = sys.modules["pandas"]
+        for level, name in enumerate(level_names(index.names, index.inferred_type in ("integer", "empty"))):
+            values = index.get_level_values(level)
+            if (other := columns.setdefault(name, values)) is values:
+                continue
+            if not values.equals(pandas.Index(other if hasattr(other, "isna") else pandas.Series(list(other)))):
+                raise clash(name)
+    return columns

@@ -1,7 +1,7 @@
-"""A `RecordDataset`'s records one by one, without what batching adds to them."""
+"""A dataset's records one by one, without what batching adds to them. Importing this loads TensorFlow."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -23,15 +23,27 @@ _ADVICE = (
 )
 
 
-def records_of(data: RecordDataset) -> Iterator[dict[str, Any]]:
-    """One pass, in batches of one record, which need no padding and no filler rows."""
-    if isinstance(data._description, MixDescription):
+def contents_of(data: tf.data.Dataset) -> tuple[Iterable[Any], int | None, dict[str, Any]]:
+    """Its records, their number if that is known, and the class names of its labels, which the copy keeps."""
+    if not isinstance(data, RecordDataset):
+        length = int(data.cardinality())
+        if length == tf.data.INFINITE_CARDINALITY:
+            raise ValueError("`data` repeats for ever. Remove `.repeat()`, or add `.take(n)`.")
+        return data, length if length >= 0 else None, {}
+    description = data._description
+    if isinstance(description, MixDescription):
         raise ValueError(f"`data` is a mix, whose datasets may store a feature in different ways. {_ADVICE}")
-    if data._description.first.arguments.changes_batches or any(
-        isinstance(spec, Boxes) for spec in data.schema.values()
-    ):
+    if description.first.arguments.changes_batches or any(isinstance(spec, Boxes) for spec in data.schema.values()):
         raise ValueError(f"`data` has a `transform`, `augment` or `Boxes`, so it cannot be taken apart. {_ADVICE}")
-    names, schema = _names(data._description.first.selectors, data.schema), _unpadded(data.schema)
+    names = _names(description.first.selectors, data.schema)
+    specs = {key: _without(Padded, data.schema[name]) for key, name in names.items()}
+    class_names = {key: spec.names for key, spec in specs.items() if isinstance(spec, ClassLabel)}
+    return _records_of(data, names), data.num_records, class_names
+
+
+def _records_of(data: RecordDataset, names: dict[str, str]) -> Iterator[dict[str, Any]]:
+    """One pass, in batches of one record, which need no padded lists and no padding rows."""
+    schema = _unpadded(data.schema)
     limits = {name: spec.length for name, spec in data.schema.items() if isinstance(spec, Padded) and spec.truncate}
     # A 0 that stands for a gap would be read from the copy as a real value. Read as a list, a gap is an empty one.
     gaps = {name: spec for name, feature in schema.items() if (spec := _as_list_of_one_or_none(feature))}
@@ -47,16 +59,6 @@ def records_of(data: RecordDataset) -> Iterator[dict[str, Any]]:
         return value[: limits[names[key]]] if names[key] in limits else value
 
     return ({key: value_of(key, batch) for key, batch in single.items()} for single in singles)
-
-
-def with_classes_of(data: RecordDataset, written: Schema) -> Schema:
-    """The copy numbers its classes as `data` does."""
-    specs = {
-        key: _without(Padded, data.schema[name])
-        for key, name in _names(data._description.first.selectors, data.schema).items()
-    }
-    labels = {key: spec for key, spec in specs.items() if isinstance(spec, ClassLabel) and key in written}
-    return Schema({**written, **{key: ClassLabel(spec.names, of=written[key]) for key, spec in labels.items()}})
 
 
 def _without(wrappers: Any, spec: Any) -> Any:

@@ -4,8 +4,10 @@ import sys
 
 import numpy as np
 import pytest
+from rich.console import Console
 
 import keras_dsops
+from keras_dsops.tables import TextTable
 from tests.support.records import example, flipped, frames, write, write_shards
 from tests.support.samples import SEQUENCES, encoded, picture
 
@@ -77,3 +79,17 @@ def test_head_names_a_record_that_only_tensorflow_can_read(tmp_path, command):
     path = write(tmp_path / "a", [sound, sound[:1] + b"\x7f" + sound[2:]])
     assert "record 1: protobuf cannot show it" in command("head", path, status=1)
     assert command("verify", path, "--json") == command("verify", write(tmp_path / "a", [sound] * 2), "--json")
+
+
+def test_a_table_is_aligned_and_folds_in_a_narrow_terminal(capsys):
+    table = TextTable(["name", "n", "values"], [("東京", 1000, "one two three four five six"), ("a", 2, "")], ["n"])
+    assert repr(table).split("\n") == ["name      n  values", "東京  1,000  one two three four five six", "a         2"]
+    Console(width=33).print(table)
+    assert capsys.readouterr().out.split("\n")[1:3] == ["東京  1,000  one two three four", " " * 13 + "five six"]
+
+
+def test_long_text_is_not_cut_within_a_character(tmp_path, command):
+    file = write(tmp_path / "a", [{"text": ("東" * 2**19).encode()}])
+    assert "'東東東" in command("head", file)
+    [commonest] = command("stats", file, "--json")["features"]["text"]["commonest"]
+    assert commonest["value"].startswith("東" * 34 + "... (")

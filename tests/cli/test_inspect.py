@@ -13,6 +13,7 @@ import keras_dsops
 from tests.support.models import assert_trains
 from tests.support.paths import CORPUS, ROOT, needs_corpus
 from tests.support.records import write
+from tests.support.samples import encoded, folder, picture
 from tests.support.shapes import drawing
 
 
@@ -118,4 +119,19 @@ def test_a_pipe_gets_whole_names_and_no_start_up_lines(tmp_path, monkeypatch):
     name = "a/long/name/" * 12
     command = [sys.executable, "-m", "keras_dsops", "inspect", write(tmp_path / "a", [{name: 1}])]
     done = subprocess.run(command, capture_output=True, text=True, check=True, cwd=ROOT)
-    assert f"\n{name} " in done.stdout and not re.search(r"tensorflow|absl|\.cc:", done.stderr, re.IGNORECASE)
+    assert f"\n{name} " in done.stdout
+    photos = folder(tmp_path / "photos", {"a.png": encoded(picture(4, 4), "PNG")})  # Decoding them loads TensorFlow.
+    command[3:] = ["convert", photos, tmp_path / "out"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True, cwd=ROOT)
+    assert not re.search(r"tensorflow|absl|\.cc:", done.stderr, re.IGNORECASE)
+
+
+def test_large_data_with_no_index_is_only_sampled(tmp_path, command, monkeypatch):
+    monkeypatch.setattr("keras_dsops.catalog.indexing.is_quick_to_read", lambda files: False)
+    monkeypatch.setattr("keras_dsops.catalog.shards.EXACT_COUNT_BYTES", 0)
+    file = write(tmp_path / "a", [{"x": [0.5] * 100, "label": n % 2} for n in range(1000)])
+    report = command("inspect", file, "--json")
+    assert report["records"] is None and 0 < report["records_surveyed"] < 1000
+    assert f"From a sample of {report['records_surveyed']}; run `keras-dsops index`" in command("inspect", file)
+    command("index", file)
+    assert command("inspect", file, "--json")["records"] == 1000

@@ -13,7 +13,6 @@ from keras_dsops import ClassLabel, Schema, write_tfrecords
 from keras_dsops.catalog import tallies
 from keras_dsops.catalog.inference import schema_path
 from keras_dsops.records import framing
-from tests.support.quick import examples
 from tests.support.records import flipped, frames, sequence_example, write
 from tests.support.samples import encoded, picture
 
@@ -35,7 +34,7 @@ def assert_numbers_agree(found, values):
         assert counts == expected and sum(counts) == len(finite) and len(counts) <= 16
 
 
-@settings(max_examples=examples(200))
+@settings(max_examples=200)
 @given(arrays(st.sampled_from(["float32", "int64", "uint64"]), st.integers(0, 30)), st.integers(1, 5))
 def test_numbers_in_any_parts(values, parts):
     numbers = tallies.Histogram()

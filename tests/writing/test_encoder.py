@@ -11,8 +11,7 @@ from hypothesis.extra.numpy import arrays
 from keras_dsops.records import checksums
 from keras_dsops.writing.column import ColumnEncoder
 from keras_dsops.writing.encoder import Encoder
-from keras_dsops.writing.rows import records_in
-from tests.support.quick import examples
+from keras_dsops.writing.writer import records_in
 from tests.support.records import values_of
 
 DTYPES = ["bool", "int8", "uint64", "int64", ">i4", "float16", "float32", ">f4", "float64", "complex64"]
@@ -54,7 +53,7 @@ def encoded(data, float_dtype):
         return records, encoder.finish(), len(caught)
 
 
-@settings(max_examples=examples(100))
+@settings(max_examples=100)
 @given(tables(), st.sampled_from([None, "float32", "float64"]))
 def test_columns_equal_rows(table, float_dtype):
     rows = [dict(zip(table, values, strict=True)) for values in zip(*table.values(), strict=True)]

@@ -17,9 +17,8 @@ from keras_dsops import write_tfrecords
 from keras_dsops.writing import arrow, frames
 from keras_dsops.writing.encoder import Encoder
 from keras_dsops.writing.frames import in_frames
-from keras_dsops.writing.rows import records_in
+from keras_dsops.writing.writer import records_in
 from tests.support.datasets import first
-from tests.support.quick import examples
 from tests.support.records import example, stored_records
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -102,7 +101,7 @@ def test_nested_arrow_columns(tmp_path):
     }
 
 
-@settings(max_examples=examples(50))
+@settings(max_examples=50)
 @given(
     st.lists(
         st.fixed_dictionaries({"n": st.none() | st.integers(-9, 9), "l": st.none() | st.lists(st.integers(0, 9))})
@@ -142,7 +141,7 @@ def test_masked_values_times_and_examples(tmp_path):
     ("make", "keywords", "message"),
     [
         (lambda: pyarrow.table({"a": [[1, None]]}), {}, "'a' has a null inside a list"),
-        (lambda: pyarrow.table([[1], [2]], ["a", "a"]), {}, "several columns named 'a'"),
+        (lambda: pyarrow.table([[1], [2]], ["a", "a"]), {}, "would both be named 'a'"),
         (lambda: {"a": np.ma.masked_equal([[1, 2]], 2)}, {}, "list with masked values"),
         (lambda: duckdb.sql("select interval 1 month as a"), {}, "'a' has an interval of months"),
         (lambda: duckdb.sql("select date 'infinity' as a"), {}, "'a': a time is infinite"),
@@ -164,8 +163,8 @@ def test_mistakes(tmp_path, make, keywords, message):
 def test_a_shuffle_of_any_size_is_whole_and_uniform(tmp_path, monkeypatch, memory):
     monkeypatch.setattr("keras_dsops.writing.frames.MEMORY_BYTES", memory)
     monkeypatch.setattr(frames, "_PILES", 4)
-    records = (frames for n in range(0, 1000, 10) for frames in in_frames(example({"id": n + k}) for k in range(10)))
-    frames = frames.shuffled(records, np.random.default_rng(0), str(tmp_path / "a"))
-    order = np.ravel([record["id"] for record in stored_records(b"".join(each.data.tobytes() for each in frames))])
+    records = (each for n in range(0, 1000, 10) for each in in_frames(example({"id": n + k}) for k in range(10)))
+    shuffled = frames.shuffled(records, np.random.default_rng(0), str(tmp_path / "a"))
+    order = np.ravel([record["id"] for record in stored_records(b"".join(each.data.tobytes() for each in shuffled))])
     assert sorted(order) == list(range(1000)) and not list(tmp_path.iterdir())
     assert abs(np.corrcoef(order, range(1000))[0, 1]) < 0.1 and 0.46 < np.mean(np.diff(order) > 0) < 0.54

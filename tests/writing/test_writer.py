@@ -13,7 +13,6 @@ from keras_dsops.records import framing
 from tests.support.datasets import first, ids
 from tests.support.paths import FIXTURES
 from tests.support.processes import finish, start_python
-from tests.support.quick import examples
 from tests.support.records import sequence_example, values_of, write
 
 DTYPES = ["bool", "int8", "uint8", "int32", "int64", "uint64", "float16", "float32", "float64", "complex64"]
@@ -47,7 +46,7 @@ def columns(draw):
     return draw(st.dictionaries(st.text(min_size=1, max_size=6), column, min_size=1, max_size=4))
 
 
-@settings(max_examples=examples(40))
+@settings(max_examples=40)
 @given(columns(), st.sampled_from([None, "GZIP", "ZLIB"]), st.integers(1, 6))
 def test_write_then_read(tmp_path_factory, data, compression, per_shard):
     path = tmp_path_factory.mktemp("data") / "set"
@@ -59,6 +58,11 @@ def test_write_then_read(tmp_path_factory, data, compression, per_shard):
 
 def test_written_format_is_pinned(tmp_path):
     assert_same(read_back(FIXTURES / "written-v1"), PINNED)
+    rows = [{name: column[row] for name, column in PINNED.items()} for row in range(3)]
+    expected = b"".join(file.read_bytes() for file in sorted((FIXTURES / "written-v1").glob("*.tfrecord")))
+    for name, data in {"columns": PINNED, "rows": rows}.items():
+        write_tfrecords(tmp_path / f"{name}.tfrecord", data, float_dtype="float64")
+        assert (tmp_path / f"{name}.tfrecord").read_bytes() == expected
 
 
 @pytest.mark.parametrize("form", ["rows", "dataset"])

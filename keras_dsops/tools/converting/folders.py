@@ -1,7 +1,4 @@
-"""A local folder with a folder of images for each class, or with images alone.
-
-MERGED: Turns a photo as its EXIF orientation says, since TensorFlow's decoders ignore that.
-"""
+"""A local folder with a folder of images for each class, or with images alone."""
 
 import io
 import os
@@ -9,26 +6,27 @@ import pathlib
 import struct
 import unicodedata
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import PIL.Image
-import tensorflow as tf
 from PIL import ExifTags, JpegImagePlugin
 
 from keras_dsops import storage, threads
-from keras_dsops.messages import DataError, listing, text_of, warn
+from keras_dsops.messages import DataError, listing, warn
 from keras_dsops.records.framing import MAX_RECORD_BYTES
-from keras_dsops.schema.class_label import ClassLabel
 from keras_dsops.schema.feature import Feature
-from keras_dsops.schema.headers import BMP, FORMATS, PNG_DEPTH_AT, image_format
+from keras_dsops.schema.headers import BMP, FORMATS, has_16_bits, image_format
 from keras_dsops.schema.pictures import Image
 from keras_dsops.schema.plain import feature_of
 from keras_dsops.schema.schema import Schema
+from keras_dsops.storage.text import text_of
 from keras_dsops.tools.converting.classes import has_classes
-from keras_dsops.tools.converting.sources import Input, Snapshot, files_under, is_clutter
+from keras_dsops.tools.converting.sources import Source, files_under, is_clutter
+from keras_dsops.tools.output import load_tensorflow
 from keras_dsops.writing.encoder import Encoder
+from keras_dsops.writing.frames import Frames
 
 _EXIF_MARKS = {"JPEG": b"Exif\0\0", "PNG": b"eXIf", "WebP": b"EXIF"}
 _TURNS = {
@@ -42,49 +40,6 @@ _TURNS = {
 }
 _JPEG_QUALITY = 95
 _FULL_COLOUR, _HALVED_BOTH_WAYS = 0, 2  # Pillow's numbers for 4:4:4 and 4:2:0.
-
-
-def upright(encoded: bytes) -> bytes:
-    """The same bytes if they need no turn. Else a JPEG gives a JPEG, and others a PNG, with no orientation in it."""
-    kind = image_format(encoded)
-    if kind not in _EXIF_MARKS or _EXIF_MARKS[kind] not in encoded:
-        return encoded
-    with PIL.Image.open(io.BytesIO(encoded)) as stored:
-        if kind == "PNG":  # Its EXIF may follow the pixels.
-            stored.load()
-        if (turn := _turn_in(stored.info.get("exif", b""))) is None:
-            return encoded
-        if kind == "PNG" and encoded[PNG_DEPTH_AT] == 16:
-            return _turned_png_of_16_bits(encoded, turn)
-        turned, file = stored.transpose(turn), io.BytesIO()
-        if kind == "JPEG":
-            sampling = _HALVED_BOTH_WAYS if JpegImagePlugin.get_sampling(stored) == _HALVED_BOTH_WAYS else _FULL_COLOUR
-            turned.save(
-                file, kind, quality=_JPEG_QUALITY, subsampling=sampling, icc_profile=stored.info.get("icc_profile")
-            )
-        else:
-            turned.save(file, "PNG")
-        return file.getvalue()
-
-
-def _turn_in(exif: bytes) -> PIL.Image.Transpose | None:
-    """If the EXIF data is damaged, viewers too show the photo as it is stored."""
-    tags = PIL.Image.Exif()
-    try:
-        tags.load(exif)
-        return _TURNS.get(tags.get(ExifTags.Base.Orientation, 1))
-    except (SyntaxError, ValueError, struct.error):
-        return None
-
-
-def _turned_png_of_16_bits(encoded: bytes, turn: PIL.Image.Transpose) -> bytes:
-    """Pillow keeps 16 bits only in an image of one channel."""
-    with tf.device("CPU"):
-        channels = np.moveaxis(tf.io.decode_png(encoded, dtype=tf.uint16).numpy(), -1, 0)
-        turned = [np.asarray(PIL.Image.fromarray(channel).transpose(turn)) for channel in channels]
-        return tf.io.encode_png(np.dstack(turned)).numpy()
-
-
 _SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".gif", ".bmp", ".webp"}
 _HEAD_BYTES = 12
 _FILES_PER_CORE = 8
@@ -126,49 +81,53 @@ def _home_of(path: str) -> str:
     return path.partition(os.sep)[0] if os.sep in path else ""
 
 
-def folder_input(folder: str, random: np.random.Generator | None, are_classes: bool | None) -> Input:
+class FolderSource(Source):
     """It is shuffled by `random` as a list of names, which needs no temporary file."""
-    if not (storage.is_local(folder) and os.path.isdir(folder)):
-        raise ValueError(f"Images must be in one local folder, and {folder!r} is none.")
-    paths = [os.path.relpath(path, folder) for path in _files_in(folder)]
-    # What needs no decoding is found first, so that an error can come at once, and with the number of such files.
-    faults = {path: _NO_IMAGE for path in paths if not _looks_like_image(os.path.join(folder, path))}
-    classes = _classes_in(folder, paths, [path for path in paths if path not in faults], are_classes)
-    faults = {path: "it is in no class's folder" for path in paths if classes and not _home_of(path)} | faults
-    images = [path for path in paths if path not in faults]
-    if random is not None:
-        random.shuffle(images)
-    encoder, left_out, filled = Encoder(), [(_as_text(path), cause) for path, cause in faults.items()], set[str]()
-    judge = feature_of("image", Image(1, dtype="float32"))  # Floats have room for any depth.
 
-    def read(part: list[str]) -> list[bytes | str]:
-        with warnings.catch_warnings():  # Here, since it is not safe in threads.
-            warnings.filterwarnings("ignore", module="PIL")  # Of odd metadata, and of sizes that `judge` has allowed.
-            return threads.in_parallel(lambda path: _image_or_fault(folder, path, judge), part, threads.cores())
+    def __init__(self, entries: Sequence[str], random: np.random.Generator | None, are_classes: bool | None) -> None:
+        if len(entries) > 1:
+            raise ValueError("Images are converted from one folder, which holds a folder for each class. Name that.")
+        self._folder = folder = entries[0]
+        if not (storage.is_local(folder) and os.path.isdir(folder)):
+            raise ValueError(f"Images must be in one local folder, and {folder!r} is none.")
+        paths = [os.path.relpath(path, folder) for path in _files_in(folder)]
+        # What needs no decoding is found first, so that an error can come at once, and with the number of such files.
+        faults = {path: _NO_IMAGE for path in paths if not _looks_like_image(os.path.join(folder, path))}
+        self._classes = _classes_in(folder, paths, [path for path in paths if path not in faults], are_classes)
+        faults = {path: "it is in no class's folder" for path in paths if self._classes and not _home_of(path)} | faults
+        self._images = [path for path in paths if path not in faults]
+        if random is not None:
+            random.shuffle(self._images)
+        self._encoder, self._filled, self.estimate = Encoder(), set[str](), len(self._images)
+        left_out = [(_as_text(path), cause) for path, cause in faults.items()]
+        super().__init__([os.path.join(folder, path) for path in self._images], left_out)
 
-    def records() -> Iterator[dict[str, Any]]:
-        step = _FILES_PER_CORE * threads.cores()
-        for part in (images[first : first + step] for first in range(0, len(images), step)):
-            for path, image in zip(part, read(part), strict=True):
-                if isinstance(image, str):
-                    left_out.append((_as_text(path), image))
-                    continue
-                filled.add(label := _as_text(_home_of(path)))
-                yield {"image": image, "path": _as_text(path.replace(os.sep, "/"))} | (
-                    {"label": label} if classes else {}
-                )
-        if not filled:
-            example = f" For example, {left_out[0][0]!r}: {left_out[0][1]}." if left_out else ""
-            raise DataError(f"{folder!r} holds no image that can be read.{example}")
-
-    def schema() -> Schema:
-        if empty := [name for name in classes if name not in filled]:
+    def schema(self) -> Schema:
+        if empty := [name for name in self._classes if name not in self._filled]:
             warn(f"These classes have no image, but keep their numbers: {listing(empty)}.")
-        written = encoder.finish()
-        return Schema({**written, "label": ClassLabel(classes, of=written["label"])}) if classes else written
+        return self._encoder.finish({"label": self._classes} if self._classes else {})
 
-    snapshot = Snapshot([os.path.join(folder, path) for path in images])
-    return Input([], snapshot.guarding(encoder.encode(records())), None, schema, left_out, len(images))
+    def _read(self) -> Iterator[Frames]:
+        yield from self._encoder.encode(self._rows())
+        if not self._filled:
+            example = "".join(f" For example, {path!r}: {cause}." for path, cause in self.left_out[:1])
+            raise DataError(f"{self._folder!r} holds no image that can be read.{example}")
+
+    def _rows(self) -> Iterator[dict[str, Any]]:
+        load_tensorflow()
+        judge = feature_of("image", Image(1, dtype="float32"))  # Floats have room for any depth.
+        step = _FILES_PER_CORE * threads.cores()
+        for part in (self._images[first : first + step] for first in range(0, len(self._images), step)):
+            with warnings.catch_warnings():  # Here, since it is not safe in threads.
+                warnings.filterwarnings("ignore", module="PIL")  # Of odd metadata, and of sizes that `judge` allows.
+                images = threads.in_parallel(lambda p: _image_or_fault(self._folder, p, judge), part, threads.cores())
+            for path, image in zip(part, images, strict=True):
+                if isinstance(image, str):
+                    self._leave_out(_as_text(path), image)
+                    continue
+                self._filled.add(label := _as_text(_home_of(path)))
+                row = {"image": image, "path": _as_text(path.replace(os.sep, "/"))}
+                yield row | {"label": label} if self._classes else row
 
 
 def _files_in(folder: str) -> Iterator[str]:
@@ -197,6 +156,52 @@ def _image_or_fault(folder: str, name: str, judge: Feature) -> bytes | str:
     if fault := judge.fault_in(image):
         return fault.replace(f"feature {judge.name!r}", "it")
     try:
-        return upright(image)
+        return _upright(image)
     except (OSError, SyntaxError, ValueError):  # Pillow raises each of these for damage.
         return "it is damaged, so it cannot be turned as its EXIF data says. Encode it again"
+
+
+def _upright(encoded: bytes) -> bytes:
+    """Turns a photo as its EXIF orientation says, since TensorFlow's decoders ignore that.
+
+    It gives the same bytes if they need no turn. Else a JPEG gives a JPEG, and others a PNG, with no orientation in it.
+    """
+    kind = image_format(encoded)
+    if kind not in _EXIF_MARKS or _EXIF_MARKS[kind] not in encoded:
+        return encoded
+    with PIL.Image.open(io.BytesIO(encoded)) as stored:
+        if kind == "PNG":  # Its EXIF may follow the pixels.
+            stored.load()
+        if (turn := _turn_in(stored.info.get("exif", b""))) is None:
+            return encoded
+        if has_16_bits(encoded):
+            return _turned_png_of_16_bits(encoded, turn)
+        turned, file = stored.transpose(turn), io.BytesIO()
+        if kind == "JPEG":
+            sampling = _HALVED_BOTH_WAYS if JpegImagePlugin.get_sampling(stored) == _HALVED_BOTH_WAYS else _FULL_COLOUR
+            turned.save(
+                file, kind, quality=_JPEG_QUALITY, subsampling=sampling, icc_profile=stored.info.get("icc_profile")
+            )
+        else:
+            turned.save(file, "PNG")
+        return file.getvalue()
+
+
+def _turn_in(exif: bytes) -> PIL.Image.Transpose | None:
+    """If the EXIF data is damaged, viewers too show the photo as it is stored."""
+    tags = PIL.Image.Exif()
+    try:
+        tags.load(exif)
+        return _TURNS.get(tags.get(ExifTags.Base.Orientation, 1))
+    except (SyntaxError, ValueError, struct.error):
+        return None
+
+
+def _turned_png_of_16_bits(encoded: bytes, turn: PIL.Image.Transpose) -> bytes:
+    """Pillow keeps 16 bits only in an image of one channel."""
+    import tensorflow as tf
+
+    with tf.device("CPU"):
+        channels = np.moveaxis(tf.io.decode_png(encoded, dtype=tf.uint16).numpy(), -1, 0)
+        turned = [np.asarray(PIL.Image.fromarray(channel).transpose(turn)) for channel in channels]
+        return tf.io.encode_png(np.dstack(turned)).numpy()

@@ -1,6 +1,5 @@
 """Parquet files, alone or in directories such as Spark's `day=3/`."""
 
-import collections
 import io
 import os
 import re
@@ -12,14 +11,16 @@ import numpy as np
 
 from keras_dsops import storage
 from keras_dsops.messages import DataError
-from keras_dsops.tools.converting.sources import Input, Snapshot, files_under, is_clutter
-from keras_dsops.writing.encoder import Encoder
-from keras_dsops.writing.rows import Table
+from keras_dsops.schema.schema import Schema
+from keras_dsops.tools.converting.sources import Source, files_under, is_clutter
+from keras_dsops.writing.encoder import ColumnBatch, Encoder
+from keras_dsops.writing.frames import Frames
 
 _MAGIC = b"PAR1"
 _SUFFIXES = (".parquet", ".parq", ".pq")
 _BYTES_AT_A_TIME = 2**22
 _TABLE_LOGS = ("_delta_log", ".hoodie")
+_INTEGER = re.compile(r"-?\d{1,18}")
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -64,37 +65,38 @@ def _root_of(entries: Sequence[str]) -> str:
     return root
 
 
-def parquet_input(entries: Sequence[str], float_dtype: str | None) -> Input:
-    from keras_dsops.writing import arrow
+class ParquetSource(Source):
+    def __init__(self, entries: Sequence[str], float_dtype: str | None) -> None:
+        from keras_dsops.writing.arrow import batches_of  # Its import says how to get pyarrow.
 
-    root, left_out, partitions = _root_of(entries), list[tuple[str, str]](), dict[str, dict[str, Any]]()
-    if logs := [name for name in _TABLE_LOGS if storage.is_directory(storage.join(root, name))]:
-        raise ValueError(
-            f"{root!r} has a {logs[0]!r}, so some of its files hold rows that were deleted or replaced. Read the table "
-            "with its own library, and pass that to `keras_dsops.write_tfrecords`."
-        )
-    for entry in entries:
-        found = {path: _is_parquet(path) for path in _files_of(entry)}
-        if len(entries) > 1 and not _is_data(storage.name_of(entry)) and not any(found.values()):
-            continue  # Such as `_SUCCESS`, from a shell's glob.
-        if not any(found.values()):
-            raise FileNotFoundError(f"No Parquet files match {entry!r}.")
-        partitions |= {storage.absolute(path): _partition(root, path) for path in found if found[path]}
-        left_out += [(path, "it is not a Parquet file") for path in found if not found[path]]
-    is_number: dict[str, bool] = collections.defaultdict(lambda: True)
-    for name, value in (pair for partition in partitions.values() for pair in partition.items()):
-        is_number[name] &= value is None or bool(re.fullmatch(r"-?\d{1,18}", value))
+        self._root, self._encoder, self._columns_of = _root_of(entries), Encoder(float_dtype), batches_of
+        if logs := [name for name in _TABLE_LOGS if storage.is_directory(storage.join(self._root, name))]:
+            raise ValueError(
+                f"{self._root!r} has a {logs[0]!r}, so some of its files hold rows that were deleted or replaced. Read "
+                "the table with its own library, and pass that to `keras_dsops.write_tfrecords`."
+            )
+        files, others = [], []
+        for entry in entries:
+            found = {path: _is_parquet(path) for path in _files_of(entry)}
+            if any(found.values()):
+                files += [storage.absolute(path) for path in found if found[path]]
+                others += [(path, "it is not a Parquet file") for path in found if not found[path]]
+            elif len(entries) == 1 or _is_data(storage.name_of(entry)):  # A shell's glob may have given `_SUCCESS`.
+                raise FileNotFoundError(f"No Parquet files match {entry!r}.")
+        super().__init__(list(dict.fromkeys(files)), others)
+        self.length = sum(_opened(path).metadata.num_rows for path in self.files)
 
-    def tables() -> Iterator[Table]:
+    def schema(self) -> Schema:
+        return self._encoder.finish()
+
+    def _read(self) -> Iterator[Frames]:
+        partitions = {path: _partition(self._root, path) for path in self.files}
+        values = (pair for partition in partitions.values() for pair in partition.items())
+        texts = {name for name, value in values if value is not None and not _INTEGER.fullmatch(value)}
         for path, partition in partitions.items():
-            constants = {name: int(value) if value and is_number[name] else value for name, value in partition.items()}
-            for columns in arrow.batches_of(_batches(path)):
-                rows = len(next(iter(columns.values()), ()))
-                yield Table({name: _repeated(value, rows) for name, value in constants.items()} | columns, rows)
-
-    snapshot = Snapshot(list(partitions))
-    encoder, length = Encoder(float_dtype), sum(_opened(path).metadata.num_rows for path in partitions)
-    return Input(list(partitions), snapshot.guarding(encoder.encode(tables())), length, encoder.finish, left_out)
+            for batch in self._columns_of(_batches(path)):
+                constants = {name: _repeated(value, batch.length, name in texts) for name, value in partition.items()}
+                yield from self._encoder.encode([ColumnBatch(constants | batch.columns, batch.length)])
 
 
 def _partition(root: str, path: str) -> dict[str, str | None]:
@@ -105,8 +107,8 @@ def _partition(root: str, path: str) -> dict[str, str | None]:
     return {name: None if value == _NULL_PARTITION else value for name, value in pairs}
 
 
-def _repeated(value: int | str | None, rows: int) -> Any:
-    return np.full(rows, value) if isinstance(value, int) else [value] * rows
+def _repeated(value: str | None, rows: int, is_text: bool) -> Any:
+    return [value] * rows if is_text or value is None else np.full(rows, int(value))
 
 
 def _opened(path: str) -> Any:

@@ -1,1 +1,0 @@
-"""The call that `inspect` prints."""
