@@ -63,9 +63,7 @@ def compiled(model, loss="mse", optimizer=None, jit_compile=False, **keywords):
 
 def reference(**keywords):
     """The model on one device that another is compared with. On TensorFlow, it saves the time of tracing."""
-    return compiled(
-        Regressor() if model is None else model, run_eagerly=keras.backend.backend() == "tensorflow", **keywords
-    )
+    return compiled(Regressor(), run_eagerly=keras.backend.backend() == "tensorflow", **keywords)
 
 
 def outcome(model, train, test, **keywords):
