@@ -1,6 +1,7 @@
 """`keras-dsops head`."""
 
 import argparse
+import contextlib
 import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -9,11 +10,12 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from rich.console import Console
 
+from keras_dsops import storage
 from keras_dsops.catalog.faults import misfits_in_run
 from keras_dsops.catalog.inference import stored_schema
 from keras_dsops.messages import DataError, json_value
-from keras_dsops.records import framing, naming, wire
-from keras_dsops.records.extraction import OversizedError, refuse_oversized
+from keras_dsops.records import checksums, framing, naming, wire
+from keras_dsops.records.extraction import MAX_STRINGS, OversizedError, refuse_oversized
 from keras_dsops.records.feature_counts import list_title
 from keras_dsops.schema.class_label import ClassLabel
 from keras_dsops.schema.schema import describe, features_of, specs_of
@@ -23,6 +25,7 @@ from keras_dsops.tools.output import brief, line
 from keras_dsops.writing import protos
 
 _VALUES_SHOWN = 8
+_ORDINARY_BYTES = MAX_STRINGS  # Each value takes a byte, so such a record is within all limits.
 _MOST_JSON_VALUES = 2**22
 _BYTES_A_VALUE = 8  # This much of a string takes about the memory of one number, on its way into JSON.
 
@@ -70,6 +73,26 @@ def _records(path: str) -> Iterator[dict[str, Any]]:
 
 
 def _protos_in(path: str) -> Iterator[protos.SequenceExample]:
+    """Loading the kernels takes longer than all else, so they start only if a record is large, odd or damaged."""
+    count, compression = 0, framing.detect_compression(path)
+    with contextlib.suppress(storage.InflateError, DecodeError), storage.open_stream(path, compression) as stream:
+        while header := stream.read(checksums.HEADER_BYTES):
+            length = int.from_bytes(header[:8], "little")
+            if not checksums.is_header(header) or length > _ORDINARY_BYTES:
+                break
+            frame = header + stream.read(length + checksums.FRAME_OVERHEAD - len(header))
+            proto = protos.SequenceExample.FromString(frame[len(header) :][:length])
+            proto.DiscardUnknownFields()  # So that a record of another proto loses bytes.
+            if not checksums.has_sound_payload(frame) or proto.ByteSize() != length:
+                break
+            yield proto
+            count += 1
+        if count and not header and not getattr(stream, "is_cut", False):
+            return
+    yield from itertools.islice(_checked_protos_in(path), count, None)
+
+
+def _checked_protos_in(path: str) -> Iterator[protos.SequenceExample]:
     for run in framing.scan(path, 2**16):
         if isinstance(run, framing.Damage):
             raise DataError(str(run))

@@ -93,3 +93,17 @@ def test_long_text_is_not_cut_within_a_character(tmp_path, command):
     assert "'東東東" in command("head", file)
     [commonest] = command("stats", file, "--json")["features"]["text"]["commonest"]
     assert commonest["value"].startswith("東" * 34 + "... (")
+
+
+@pytest.mark.parametrize("compression", ["", "GZIP", "ZLIB"])
+def test_head_carries_on_after_a_large_record_and_names_faults(tmp_path, command, compression):
+    rows = [{"id": 0}, {"id": 1, "large": bytes(2**20)}, {"id": 2}]
+    shown = command("head", write(tmp_path / "a", rows, compression), "--json")["records"]
+    assert [(each["record"], each["features"]["id"]) for each in shown] == [(0, [0]), (1, [1]), (2, [2])]
+    for other_proto in (b"\xff\xff", b"\x08\x01"):
+        file = write(tmp_path / "b", [{"id": 0}, other_proto], compression)
+        assert command("head", file, "--json", status=1)["error"].count("record 1") == 1
+    whole = write(tmp_path / "c", [{"id": 0}, {"id": 1}], compression).read_bytes()
+    for damaged in (whole[:-1], flipped(whole, len(whole) - 2)):
+        (tmp_path / "c").write_bytes(damaged)
+        assert "at byte" in command("head", tmp_path / "c", status=1)

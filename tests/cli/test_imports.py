@@ -30,6 +30,8 @@ def command(*arguments):
 
 
 root = sys.argv[1]
+command("head", f"{root}/sequences")
+assert "numba" not in sys.modules
 columns = {
     "label": np.arange(6) % 2,
     "city": ["Oslo", None, "Bern"] * 2,
