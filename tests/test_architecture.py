@@ -63,6 +63,11 @@ def test_imports_go_one_way_with_no_cycle():
     ).prepare()
 
 
+def test_each_module_that_is_imported_exists():
+    """mypy passes over a missing one, as it must for libraries that have no types."""
+    assert set().union(*(own_imports(ast.walk(tree)) for tree in modules().values())) <= modules().keys()
+
+
 def test_the_core_knows_no_framework():
     users = {
         name

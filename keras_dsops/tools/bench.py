@@ -9,12 +9,13 @@ from rich.console import Console
 
 from keras_dsops.ops import internals, stages
 from keras_dsops.ops.rows import row_count
-from keras_dsops.schema.features.headers import image_format
-from keras_dsops.schema.features.image import Image
+from keras_dsops.schema.headers import image_format
+from keras_dsops.schema.pictures import Image
+from keras_dsops.tables import TextTable
 from keras_dsops.tfdata.factory import parsed_tfrecords
 from keras_dsops.tfdata.passes import PassStart, passes
 from keras_dsops.tfdata.record_dataset import RecordDataset
-from keras_dsops.tools.output import line, table
+from keras_dsops.tools.output import line
 
 _ADVICE = {
     "read": "Try `cache=`, faster storage, uncompressed files, or a larger `Tuning(cycle_length=...)`.",
@@ -73,6 +74,6 @@ def show(result: dict[str, Any], console: Console) -> None:
     rows = [
         (stage, rate, "slowest" * (stage == result["slowest"])) for stage, rate in result["records_per_second"].items()
     ]
-    console.print(table(["stage", "records a second", ""], rows, ["records a second"]))
+    console.print(TextTable(["stage", "records a second", ""], rows, ["records a second"]))
     line(console)
     line(console, f"The slowest stage is {result['slowest']}. {result['advice']}")

@@ -9,7 +9,8 @@ from rich.filesize import decimal
 
 from keras_dsops import storage
 from keras_dsops.records import user_cache
-from keras_dsops.tools.output import line, table
+from keras_dsops.tables import TextTable
+from keras_dsops.tools.output import line
 
 _DIRECTORIES_SHOWN = 20
 
@@ -63,6 +64,8 @@ def show(result: dict[str, Any], console: Console) -> None:
         for d in data[:_DIRECTORIES_SHOWN]
     ]
     line(console)
-    console.print(table(["data", "files", "gone", "indexes", "columns"], rows, ["files", "gone", "indexes", "columns"]))
+    console.print(
+        TextTable(["data", "files", "gone", "indexes", "columns"], rows, ["files", "gone", "indexes", "columns"])
+    )
     if len(data) > _DIRECTORIES_SHOWN:
         line(console, f"and {len(data) - _DIRECTORIES_SHOWN:,} more, which `--json` lists")

@@ -2,7 +2,7 @@
 
 import base64
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from rich.console import Console
@@ -12,7 +12,6 @@ from keras_dsops.messages import counted, printable
 from keras_dsops.records.framing import Damage
 from keras_dsops.schema.headers import image_format
 from keras_dsops.storage.text import is_text, text_of
-from keras_dsops.tables import TextTable
 
 _BYTES_LOOKED_AT = 2**20
 _CHARACTERS_SHOWN = 60
@@ -31,10 +30,6 @@ def load_tensorflow() -> None:
     finally:
         os.dup2(stderr, 2)
         os.close(stderr)
-
-
-def table(headers: Sequence[str], rows: Iterable[Sequence[object]], numeric: Sequence[str] = ()) -> TextTable:
-    return TextTable(headers, list(rows), numeric)
 
 
 def line(console: Console, text: str = "", style: str = "") -> None:
