@@ -45,7 +45,7 @@ class Chooser:
         self._rates = RecordFunction("sample", sample, catalog) if callable(sample) else None
         self._groups = _group_column(catalog, split.by) if split and split.by is not None else None
         self._classes = _class_column(catalog, label) if sample == "balanced" else None
-        asked = [record_function for record_function in (self._where, self._rates) if record_function]
+        asked = [each for each in (self._where, self._rates) if each]
         keys = [column.key for column in (self._groups, self._classes) if column]
         catalog.prepare([*keys, *(record_functions.try_out(asked, catalog) if asked else ())])
 
@@ -70,18 +70,11 @@ class Chooser:
         if self._groups:
             requirements.append(dataclasses.replace(self._groups.requirement, optional=self._groups.has_users_default))
         if self._where:  # If it has dropped all that lack a feature, the records need not be read to find them.
-            feature_counts = self._catalog.inference.feature_counts
-            lacking = [
-                requirement
-                for requirement in requirements
-                if not requirement.optional and feature_counts.missing(requirement.key)
-            ]
-            self._catalog.prepare([self._catalog.counts_key(requirement.key) for requirement in lacking])
-            met = [requirement for requirement in lacking if self._catalog.is_in_all(requirement.key, kept)]
-            requirements = [
-                dataclasses.replace(requirement, optional=True) if requirement in met else requirement
-                for requirement in requirements
-            ]
+            catalog, missing = self._catalog, self._catalog.inference.feature_counts.missing
+            lacking = [each for each in requirements if not each.optional and missing(each.key)]
+            catalog.prepare([catalog.counts_key(each.key) for each in lacking])
+            met = [each for each in lacking if catalog.is_in_all(each.key, kept)]
+            requirements = [dataclasses.replace(each, optional=True) if each in met else each for each in requirements]
         return faults.exclude_misfits(kept, requirements, self._log)
 
     @property
@@ -100,7 +93,7 @@ class Chooser:
             return [dataclasses.replace(s, split=side, split_key=self._first_checksums[s.path]) for s in shards]
 
         def on_this_side(shard: Shard) -> Shard:
-            parts = self._catalog.parts(shard, [groups.key])
+            parts = self._catalog.parts([shard], [groups.key])
             answers = ((part, side.keeps_groups(_group_keys(part, groups, as_first_released))) for part in parts)
             return _with_chosen(shard, answers)
 
@@ -114,33 +107,33 @@ class Chooser:
                 return shards, Sample.balanced(class_numbers(self._catalog, self._classes, shards))
             except NotClassesError as error:
                 raise _not_one_class(f"{self._classes.key.name!r} {error}") from None
-        if (record_function := self._rates) is None:
+        if (function := self._rates) is None:
             return shards, None
 
         def sample_of(shards: Sequence[Shard]) -> Sample:
-            rates = (rates for shard in shards for _, rates in record_function.answers(shard))
+            rates = (rates for shard in shards for _, rates in function.answers(shard))
             return Sample.at_rates(rates, sum(shard.num_records for shard in shards))
 
-        shards, sample = self._settled(record_function, shards, sample_of)
+        shards, sample = self._settled(function, shards, sample_of)
         if not sample.rows:
             raise DataError(f"`sample` gives every record of {describe_files(shards)} the rate 0. Raise some.")
         return shards, sample
 
     def _settled(
-        self, record_function: RecordFunction, shards: Sequence[Shard], ask: Callable[[Sequence[Shard]], _Result]
+        self, function: RecordFunction, shards: Sequence[Shard], ask: Callable[[Sequence[Shard]], _Result]
     ) -> tuple[Sequence[Shard], _Result]:
         """A function may look up more on a later part. It is then asked again, once that has been checked."""
         while True:
-            requirements = record_function.requirements
+            requirements = function.requirements
             shards = faults.exclude_misfits(shards, requirements, self._log)
-            record_function.gaps.clear()
+            function.gaps.clear()
             try:
                 result = ask(shards)
             except ValueError:
-                if record_function.requirements == requirements:
+                if function.requirements == requirements:
                     raise
-            if record_function.requirements == requirements:
-                record_function.warn_of_gaps()
+            if function.requirements == requirements:
+                function.warn_of_gaps()
                 return shards, result
 
 
@@ -149,7 +142,7 @@ def whole_column(catalog: Catalog, name: str, shards: Sequence[Shard], label: Fe
     column = catalog.column(name)
     faults.refuse_misfits(shards, [column.requirement])
     arrays, missing = [], 0
-    for part in (part for shard in shards for part in catalog.parts(shard, [column.key])):
+    for part in catalog.parts(shards, [column.key]):
         values = part.values(column.key)
         missing += int(np.sum(values.counts == 0))
         if label:
@@ -174,7 +167,7 @@ def _with_chosen(shard: Shard, answers: Iterable[tuple[ShardPart, np.ndarray]]) 
 
 
 def _examples(catalog: Catalog, column: Column, shards: Sequence[Shard]) -> str:
-    part = next((part for shard in shards for part in catalog.parts(shard, [column.key])), None)
+    part = next(catalog.parts(shards, [column.key]), None)
     texts = dict.fromkeys(map(repr, part.array(column)[:100].tolist() if part else []))
     return f"{column.key.name!r} has values such as {', '.join(text[:40] for text in list(texts)[:4])}"
 

@@ -1,7 +1,4 @@
-"""The classes of a label: their numbers, and whether the order of an epoch mixes them.
-
-MERGED: The names of a `ClassLabel`'s classes, and the records whose classes or boxes do not fit.
-"""
+"""The classes of labels: their names and numbers, the records with wrong ones, and whether an epoch mixes them."""
 
 import contextlib
 import dataclasses
@@ -15,7 +12,7 @@ from google.protobuf.message import DecodeError
 from rich.filesize import decimal
 
 from keras_dsops import storage
-from keras_dsops.catalog.columns import Catalog, Column, ShardPart, length_key
+from keras_dsops.catalog.columns import Catalog, Column, ShardPart, length_key, values_key
 from keras_dsops.catalog.faults import FaultLog, without_faults
 from keras_dsops.catalog.indexing import AUTO_INDEX_BYTES
 from keras_dsops.catalog.lists import Lengths
@@ -57,7 +54,7 @@ def class_numbers(catalog: Catalog, column: Column, shards: Sequence[Shard]) -> 
         raise NotClassesError("is a list")
     numbers: dict[Any, int] = {}
     classes, done = np.empty(sum(shard.num_records for shard in shards), np.uint16), 0
-    for part in (part for shard in shards for part in catalog.parts(shard, [column.key])):
+    for part in catalog.parts(shards, [column.key]):
         labels = part.array(column).reshape(-1)
         if len(labels) != part.size or (labels.dtype == object and not isinstance(labels[0], bytes)):
             raise NotClassesError("is a list")
@@ -70,6 +67,91 @@ def class_numbers(catalog: Catalog, column: Column, shards: Sequence[Shard]) -> 
         classes[done : done + part.size] = own.take(positions)
         done += part.size
     return classes
+
+
+def with_class_names(catalog: Catalog, schema: Schema, shards: Sequence[Shard]) -> Schema:
+    """Gives each `ClassLabel` that has no names the sorted values of these records."""
+    named = {
+        label.name: dataclasses.replace(label.spec, names=_names_in(catalog, label, shards))
+        for label in _class_labels(schema)
+        if label.spec.names is None
+    }
+    if not named:
+        return schema
+    return requiring(Schema({**specs_of(schema), **named}, feature_lists=schema.feature_lists), required_by(schema))
+
+
+def _class_labels(schema: Schema) -> list[Feature]:
+    return [feature for feature in features_of(schema) if isinstance(feature.spec, ClassLabel)]
+
+
+def _names_in(catalog: Catalog, label: Feature, shards: Sequence[Shard]) -> list[Any]:
+    key, names = values_key(label), set[Any]()
+    for part in catalog.parts(shards, [key]):
+        names.update(distinct_in(label, part.values(key))[0])
+        if len(names) > MAX_CLASSES:
+            raise DataError(f"Feature {label.name!r} has over {MAX_CLASSES:,} values, which is the limit for classes.")
+    if not names:
+        raise DataError(f"No record of {describe_files(shards)} has a class in {label.name!r}. Pass its `names`.")
+    try:
+        return [name.decode() if isinstance(name, bytes) else name for name in sorted(names)]
+    except UnicodeDecodeError as error:
+        raise DataError(
+            f"The class {error.object[:40]!r} of {label.name!r} is not UTF-8 text, as a name must be."
+        ) from None
+
+
+def without_wrong_labels(catalog: Catalog, log: FaultLog, schema: Schema, shards: Sequence[Shard]) -> Sequence[Shard]:
+    for label in _class_labels(schema):
+        shards = _without_unknown_classes(catalog, log, label, shards)
+    features = {feature.name: feature for feature in features_of(schema)}
+    for boxes in (feature for feature in features.values() if isinstance(feature.spec, Boxes)):
+        shards = _without_wrong_boxes(catalog, log, boxes, features.get(boxes.spec.labels), shards)
+    return shards
+
+
+def _without_wrong_boxes(
+    catalog: Catalog, log: FaultLog, boxes: Feature, labels: Feature | None, shards: Sequence[Shard]
+) -> Sequence[Shard]:
+    coordinates = [feature_of(key, list_of("float32")) for key in boxes.stored_keys]
+    lengths, sides = Lengths(catalog, log), list(map(values_key, coordinates))
+    first, *others = lists = [*coordinates, *filter(None, [labels])]
+    catalog.prepare([*sides, *map(length_key, lists)])  # In one reading of the files.
+    for other in others:
+        shards = lengths.without_disagreement(first, other, "each box needs one of both", shards)
+    if limit := boxes.spec.max_boxes:
+        shards = lengths.without_longer(first, limit, f"but `max_boxes` is {limit:,}; raise that", shards)
+    return without_faults(catalog, log, sides, lambda part: _wrong_boxes(boxes, [*map(part.values, sides)]), shards)
+
+
+def _wrong_boxes(boxes: Feature, sides: Sequence[Values]) -> list[tuple[int, str]]:
+    """The records that decoding would refuse, each with the cause. All `sides` have the same counts."""
+    corners, causes = np.stack([side.items for side in sides], 1), dict[int, str]()
+    records = np.repeat(np.arange(len(sides[0].counts)), sides[0].counts)
+    for problem, holds in BOX_RULES.items():
+        for record in np.unique(records[~holds(corners).all(1)]).tolist():
+            causes.setdefault(record, f"a box of {boxes.name!r} {problem}")
+    return sorted(causes.items())
+
+
+def _without_unknown_classes(
+    catalog: Catalog, log: FaultLog, label: Feature, shards: Sequence[Shard]
+) -> Sequence[Shard]:
+    key, names = values_key(label), label.spec.names
+    is_numbered = label.spec.has_words and not isinstance(known_values(label)[0], bytes)
+    known = f"a number below {len(names):,}" if is_numbered else f"one of {listing(names, 6)}"
+
+    def faults(part: ShardPart) -> Iterable[tuple[int, str]]:
+        values = part.values(key)
+        unknown = np.flatnonzero(numbers_of(label, values) < 0)
+        distinct, positions = distinct_in(label, values) if len(unknown) else ([], unknown)
+        rows, firsts = np.unique(np.searchsorted(np.cumsum(values.counts), unknown, "right"), return_index=True)
+        for row, position in zip(rows.tolist(), positions[unknown[firsts]].tolist(), strict=True):
+            value = distinct[position]
+            shown = value[:80].decode(errors="replace") if isinstance(value, bytes) else value
+            yield row, f"feature {label.name!r} holds the unknown class {shown!r}, not {known}; add it to `names`"
+
+    return without_faults(catalog, log, [key], faults, shards)
 
 
 def warn_of_unmixed_classes(catalog: Catalog, label: str, shards: Sequence[Shard], plan: EpochPlan) -> None:
@@ -132,90 +214,3 @@ def _classes_if_uniform(classes: np.ndarray, plan: EpochPlan) -> float:
         part = slice(first, first + step)
         rows += np.bincount(classes[part], counts(part) if counts else None, MAX_STRATA)
     return float(np.sum(1 - (1 - rows / rows.sum()) ** plan.batch_spec.batch_size))
-
-
-def with_class_names(catalog: Catalog, schema: Schema, shards: Sequence[Shard]) -> Schema:
-    """Gives each `ClassLabel` that has no names the sorted values of these records."""
-    named = {
-        label.name: dataclasses.replace(label.spec, names=_names_in(catalog, label, shards))
-        for label in _class_labels(schema)
-        if label.spec.names is None
-    }
-    return (
-        requiring(Schema({**specs_of(schema), **named}, feature_lists=schema.feature_lists), required_by(schema))
-        if named
-        else schema
-    )
-
-
-def _class_labels(schema: Schema) -> list[Feature]:
-    return [feature for feature in features_of(schema) if isinstance(feature.spec, ClassLabel)]
-
-
-def _names_in(catalog: Catalog, label: Feature, shards: Sequence[Shard]) -> list[Any]:
-    key, names = catalog.values_key(label), set[Any]()
-    for part in (part for shard in shards for part in catalog.parts(shard, [key])):
-        names.update(distinct_in(label, part.values(key))[0])
-        if len(names) > MAX_CLASSES:
-            raise DataError(f"Feature {label.name!r} has over {MAX_CLASSES:,} values, which is the limit for classes.")
-    if not names:
-        raise DataError(f"No record of {describe_files(shards)} has a class in {label.name!r}. Pass its `names`.")
-    try:
-        return [name.decode() if isinstance(name, bytes) else name for name in sorted(names)]
-    except UnicodeDecodeError as error:
-        raise DataError(
-            f"The class {error.object[:40]!r} of {label.name!r} is not UTF-8 text, as a name must be."
-        ) from None
-
-
-def without_wrong_labels(catalog: Catalog, log: FaultLog, schema: Schema, shards: Sequence[Shard]) -> Sequence[Shard]:
-    for label in _class_labels(schema):
-        shards = _without_unknown_classes(catalog, log, label, shards)
-    features = {feature.name: feature for feature in features_of(schema)}
-    for boxes in (feature for feature in features.values() if isinstance(feature.spec, Boxes)):
-        shards = _without_wrong_boxes(catalog, log, boxes, features.get(boxes.spec.labels), shards)
-    return shards
-
-
-def _without_wrong_boxes(
-    catalog: Catalog, log: FaultLog, boxes: Feature, labels: Feature | None, shards: Sequence[Shard]
-) -> Sequence[Shard]:
-    coordinates = [feature_of(key, list_of("float32")) for key in boxes.stored_keys]
-    lengths, sides = Lengths(catalog, log), list(map(catalog.values_key, coordinates))
-    first, *others = lists = [*coordinates, *filter(None, [labels])]
-    catalog.prepare([*sides, *map(length_key, lists)])  # In one reading of the files.
-    for other in others:
-        shards = lengths.without_disagreement(first, other, "each box needs one of both", shards)
-    if limit := boxes.spec.max_boxes:
-        shards = lengths.without_longer(first, limit, f"but `max_boxes` is {limit:,}; raise that", shards)
-    return without_faults(catalog, log, sides, lambda part: _wrong_boxes(boxes, [*map(part.values, sides)]), shards)
-
-
-def _wrong_boxes(boxes: Feature, sides: Sequence[Values]) -> list[tuple[int, str]]:
-    """The records that decoding would refuse, each with the cause. All `sides` have the same counts."""
-    corners, causes = np.stack([side.items for side in sides], 1), dict[int, str]()
-    records = np.repeat(np.arange(len(sides[0].counts)), sides[0].counts)
-    for problem, holds in BOX_RULES.items():
-        for record in np.unique(records[~holds(corners).all(1)]).tolist():
-            causes.setdefault(record, f"a box of {boxes.name!r} {problem}")
-    return sorted(causes.items())
-
-
-def _without_unknown_classes(
-    catalog: Catalog, log: FaultLog, label: Feature, shards: Sequence[Shard]
-) -> Sequence[Shard]:
-    key, names = catalog.values_key(label), label.spec.names
-    is_numbered = label.spec.has_words and not isinstance(known_values(label)[0], bytes)
-    known = f"a number below {len(names):,}" if is_numbered else f"one of {listing(names, 6)}"
-
-    def faults(part: ShardPart) -> Iterable[tuple[int, str]]:
-        values = part.values(key)
-        unknown = np.flatnonzero(numbers_of(label, values) < 0)
-        distinct, positions = distinct_in(label, values) if len(unknown) else ([], unknown)
-        rows, firsts = np.unique(np.searchsorted(np.cumsum(values.counts), unknown, "right"), return_index=True)
-        for row, position in zip(rows.tolist(), positions[unknown[firsts]].tolist(), strict=True):
-            value = distinct[position]
-            shown = value[:80].decode(errors="replace") if isinstance(value, bytes) else value
-            yield row, f"feature {label.name!r} holds the unknown class {shown!r}, not {known}; add it to `names`"
-
-    return without_faults(catalog, log, [key], faults, shards)

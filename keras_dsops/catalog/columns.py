@@ -3,13 +3,13 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from keras_dsops.catalog import indexing
-from keras_dsops.catalog.blocks import block_ranges, checked_blocks
+from keras_dsops.catalog import blocks, indexing
 from keras_dsops.catalog.shards import Shard
 from keras_dsops.messages import DataError, listing, progress, warn
 from keras_dsops.records import column_files, user_cache
@@ -91,42 +91,25 @@ class Catalog:
         self._has_written = False
 
     def column(self, name: str) -> Column:
-        if name not in self._columns and self.inference.derived(name, self._given):
-            self._columns[name] = self._length_column(name)
         if name not in self._columns:
-            feature = self._feature(name)
-            if feature.stored_keys != [name]:
-                raise DataError(f"Feature {name!r} is put together from {listing(feature.stored_keys)}. Look those up.")
-            stored_kind, _ = self.inference.feature_counts.main_usage(name)
-            any_list = Requirement(name, INT64 if stored_kind == UNSET else stored_kind, feature.is_list)
-            requirement = dataclasses.replace([*feature.requirements(), any_list][0], optional=True)
-            self._columns[name] = Column(feature, ColumnKey(name, feature.is_list, requirement.kind), requirement)
+            # A derived one is chosen with its source, which is then read as a list even if its own spec is sparse.
+            features = features_of(self.inference.choose(self._given, [name]))
+            feature = next(each for each in features if each.name == name)
+            self._columns[name] = _length_column(feature) if feature.is_derived else self._stored_column(feature)
         return self._columns[name]
 
-    def _feature(self, name: str) -> Feature:
-        return next(each for each in features_of(self.inference.choose(self._given, [name])) if each.name == name)
-
-    @staticmethod
-    def values_key(feature: Feature) -> ColumnKey:
-        return ColumnKey(feature.name, feature.is_list, feature.requirements()[0].kind)
-
-    def _length_column(self, name: str) -> Column:
-        # Chosen together, so that the source is read as a list even if its own spec is sparse or ragged.
-        features = {each.name: each for each in features_of(self.inference.choose(self._given, [name]))}
-        derived = features[name]
-        source = features[derived.spec.source]
-        if derived.spec.kind != "length":
-            raise ValueError(
-                f"{name!r} exists only in batches. Look up {source.name!r} itself, or {source.name + ':length'!r}."
-            )
-        key = length_key(source)
-        return Column(derived, key, Requirement(key.name, None, key.is_list))
+    def _stored_column(self, feature: Feature) -> Column:
+        name, is_list = feature.name, feature.is_list
+        if feature.stored_keys != [name]:
+            raise DataError(f"Feature {name!r} is put together from {listing(feature.stored_keys)}. Look those up.")
+        stored_kind, _ = self.inference.feature_counts.main_usage(name)
+        any_list = Requirement(name, INT64 if stored_kind == UNSET else stored_kind, is_list)
+        requirement = dataclasses.replace([*feature.requirements(), any_list][0], optional=True)
+        return Column(feature, ColumnKey(name, is_list, requirement.kind), requirement)
 
     def counts_key(self, name: str) -> ColumnKey:
-        feature_counts = self.inference.feature_counts
-        return ColumnKey(
-            name, feature_counts.is_list(name) if feature_counts.has(name) else self.column(name).key.is_list, None
-        )
+        counts = self.inference.feature_counts
+        return ColumnKey(name, counts.is_list(name) if counts.has(name) else self.column(name).key.is_list, None)
 
     def is_one_float(self, name: str) -> bool:
         if self.inference.feature_counts.main_usage(name)[1].most != 1 or self.inference.feature_counts.is_list(name):
@@ -136,24 +119,30 @@ class Catalog:
 
     def is_in_all(self, name: str, shards: Sequence[Shard]) -> bool:
         key = self.counts_key(name)
-        return all(part.values(key).counts.all() for shard in shards for part in self.parts(shard, [key]))
+        return all(part.values(key).counts.all() for part in self.parts(shards, [key]))
 
-    def parts(self, shard: Shard, keys: Collection[ColumnKey]) -> Iterator[ShardPart]:
+    def parts(self, shards: Iterable[Shard], keys: Collection[ColumnKey]) -> Iterator[ShardPart]:
         """Those that have records. A key that is not among `keys` costs a reading of the files of its own."""
         self.prepare(keys)
-        index, mapped = shard.indexed, functools.cache(functools.partial(self._mapped, shard))
+        return itertools.chain.from_iterable(map(self._parts_of, shards))
+
+    def _parts_of(self, shard: Shard) -> Iterator[ShardPart]:
+        @functools.cache
+        def whole(key: ColumnKey) -> column_files.Parts:
+            self.prepare([key])
+            return self._loaded(shard, [key], lambda _: None)[key]
 
         def read(stored: range, key: ColumnKey) -> Values:
-            self.prepare([key])
-            values = mapped(key)[stored]
+            values = whole(key)[stored]
             # One string that is not UTF-8 makes the whole column bytes.
-            return dataclasses.replace(
-                values, strings=values.strings and values.strings._replace(is_text=self._is_text[key])
-            )
+            strings = values.strings and values.strings._replace(is_text=self._is_text[key])
+            return dataclasses.replace(values, strings=strings)
 
-        for stored in block_ranges(index, _PART_BYTES):
-            if (part := _part(shard, stored, functools.partial(read, stored))).size:
-                yield part
+        for stored in blocks.block_ranges(shard.indexed, _PART_BYTES):
+            if (is_kept := shard.keeps(stored.start, len(stored))) is None:
+                is_kept = np.ones(len(stored), bool)
+            if is_kept.any():
+                yield ShardPart(shard, stored, is_kept, functools.partial(read, stored))
 
     def trial_part(self) -> ShardPart:
         """One for finding out what a function looks up, so that all of that can be read in one go."""
@@ -162,29 +151,31 @@ class Catalog:
 
         @functools.cache
         def first_frames() -> bytes:
-            with contextlib.closing(checked_blocks(index, _PART_BYTES)) as blocks:
-                return next(blocks)[1]
+            with contextlib.closing(blocks.checked_blocks(index, _PART_BYTES)) as checked:
+                return next(checked)[1]
 
         def read(key: ColumnKey) -> Values:
             if parts := self._stored(shard, key):
                 return parts[stored]
             return extract(key, first_frames(), index.lengths[stored.start : stored.stop], shard.feature_counts)
 
-        stored = block_ranges(index, _PART_BYTES)[0]
+        stored = blocks.block_ranges(index, _PART_BYTES)[0]
         return ShardPart(shard, stored, np.ones(len(stored), bool), read)
 
     def prepare(self, keys: Collection[ColumnKey]) -> None:
         """Reads each file once for all of the columns that it has not stored yet."""
         if not (keys := [key for key in dict.fromkeys(keys) if key not in self._is_text]):
             return
+
+        def are_text(path: str) -> dict[ColumnKey, bool]:
+            columns = self._loaded(self._shards[path], keys, advance)
+            return {key: all(each.strings and each.strings.is_text for each in columns[key].values()) for key in keys}
+
         self._has_written = False
         task = "Decoding, to find bad records" if self.judges.keys() & keys else "Reading columns"
+        threads = max(indexing.scanning_threads() // len(keys), min(indexing.scanning_threads(), 4))
         with progress(task, sum(shard.counted_bytes for shard in self._shards.values())) as advance:
-            found = indexing.for_each_file(
-                lambda path: self._prepare_file(self._shards[path], keys, advance),
-                list(self._shards),
-                max(indexing.scanning_threads() // len(keys), min(indexing.scanning_threads(), 4)),
-            )
+            found = indexing.for_each_file(are_text, list(self._shards), threads)
         self._is_text |= {key: all(is_text[key] for is_text in found) for key in keys}
         if self._has_written:
             indexes = [shard.indexed for shard in self._shards.values()]
@@ -196,31 +187,27 @@ class Catalog:
                 "KERAS_DSOPS_CACHE to a writable directory."
             )
 
-    def _prepare_file(
+    def _loaded(
         self, shard: Shard, keys: list[ColumnKey], advance: Callable[[float], None]
-    ) -> dict[ColumnKey, bool]:
-        stored = {key: _is_text(self._stored(shard, key)) for key in keys}
-        if missing := [key for key in keys if stored[key] is None]:
-            self._write(shard, missing, advance)
-            stored |= {key: _is_text(self._mapped(shard, key)) for key in missing}
-        else:
+    ) -> dict[ColumnKey, column_files.Parts]:
+        """Users and other processes may empty the cache directory at any time, even between two lines of this."""
+        found = {key: parts for key in keys if (parts := self._stored(shard, key)) is not None}
+        if not (missing := [key for key in keys if key not in found]):
             advance(shard.counted_bytes)
-        return {key: bool(is_text) for key, is_text in stored.items()}
-
-    def _write(self, shard: Shard, keys: list[ColumnKey], advance: Callable[[float], None]) -> None:
-        self._has_written = True
+            return found
+        self._has_written, failure = True, None
         try:
             with contextlib.ExitStack() as files:
-                adders = {key: files.enter_context(column_files.writing(shard.indexed, key)) for key in keys}
+                adders = {key: files.enter_context(column_files.writing(shard.indexed, key)) for key in missing}
                 self._extract(shard, adders, advance)
-        except OSError as error:  # If it was the records that could not be read, that fails again here.
-            self._keep_in_memory(shard, keys, advance)
-            self._failure_to_save = error.with_traceback(None)
-
-    def _keep_in_memory(self, shard: Shard, keys: list[ColumnKey], advance: Callable[[float], None]) -> None:
-        parts: dict[ColumnKey, column_files.Parts] = {key: {} for key in keys}
-        self._extract(shard, {key: parts[key].__setitem__ for key in keys}, advance)
-        self._in_memory |= {(shard.path, key): parts[key] for key in keys}
+        except OSError as error:  # If it was the records that could not be read, that fails again below.
+            failure = error.with_traceback(None)
+        found |= {key: parts for key in missing if (parts := self._stored(shard, key)) is not None}
+        if unsaved := {key: dict[range, Values]() for key in missing if key not in found}:
+            self._extract(shard, {key: parts.__setitem__ for key, parts in unsaved.items()}, advance)
+            self._in_memory |= {(shard.path, key): parts for key, parts in unsaved.items()}
+            self._failure_to_save = failure or self._failure_to_save
+        return found | unsaved
 
     def _extract(
         self,
@@ -229,8 +216,8 @@ class Catalog:
         advance: Callable[[float], None],
     ) -> None:
         index = shard.indexed
-        with contextlib.closing(checked_blocks(index, _PART_BYTES)) as blocks:
-            for stored, frames in blocks:
+        with contextlib.closing(blocks.checked_blocks(index, _PART_BYTES)) as checked:
+            for stored, frames in checked:
                 lengths = index.lengths[stored.start : stored.stop]
                 for key, add in adders.items():
                     add(stored, extract(key, frames, lengths, shard.feature_counts, self.judges.get(key)))
@@ -240,15 +227,19 @@ class Catalog:
         parts = self._in_memory.get((shard.path, key))
         return column_files.load(shard.indexed, key) if parts is None else parts
 
-    def _mapped(self, shard: Shard, key: ColumnKey) -> column_files.Parts:
-        """Users and other processes may empty the cache directory at any time."""
-        if (parts := self._stored(shard, key)) is None:
-            self._write(shard, [key], lambda _: None)
-            parts = self._stored(shard, key)
-        if parts is None:
-            self._keep_in_memory(shard, [key], lambda _: None)
-            parts = self._in_memory[shard.path, key]
-        return parts
+
+def _length_column(derived: Feature) -> Column:
+    source = derived.spec.source
+    if derived.spec.kind != "length":
+        raise ValueError(
+            f"{derived.name!r} exists only in batches. Look up {source!r} itself, or {source + ':length'!r}."
+        )
+    key = length_key(derived.inner)
+    return Column(derived, key, Requirement(key.name, None, key.is_list))
+
+
+def values_key(feature: Feature) -> ColumnKey:
+    return ColumnKey(feature.name, feature.is_list, feature.requirements()[0].kind)
 
 
 def length_key(feature: Feature) -> ColumnKey:
@@ -258,12 +249,3 @@ def length_key(feature: Feature) -> ColumnKey:
             "by it. Write the dataset again with `write_tfrecords`, and read that copy."
         )
     return ColumnKey(rule.key, feature.is_list, None, rule.measure)
-
-
-def _part(shard: Shard, stored: range, read: Callable[[ColumnKey], Values]) -> ShardPart:
-    is_kept = shard.keeps(stored.start, len(stored))
-    return ShardPart(shard, stored, np.ones(len(stored), bool) if is_kept is None else is_kept, read)
-
-
-def _is_text(parts: column_files.Parts | None) -> bool | None:
-    return None if parts is None else all(values.strings and values.strings.is_text for values in parts.values())

@@ -1,7 +1,4 @@
-"""Finds the records that are damaged or do not fit the schema, and applies `on_error` to them.
-
-MERGED: Applies `on_error` to records whose columns show a fault.
-"""
+"""Finds the records that are damaged, do not fit the schema or hold wrong values, and applies `on_error` to them."""
 
 import dataclasses
 import threading
@@ -20,6 +17,9 @@ from keras_dsops.records.framing import Damage, Run
 from keras_dsops.schema.requirements import Requirement, all_met, misfits
 
 _FAULTS_SHOWN = 5
+
+# From a part to its rows that are at fault, each once and with the cause.
+Faults = Callable[[ShardPart], Iterable[tuple[int, str]]]
 
 
 class FaultLog:
@@ -52,17 +52,20 @@ class FaultLog:
         return "\n".join(lines)
 
 
+def fault_in_run(path: str, run: Run, row: int, cause: str) -> Damage:
+    return Damage(path, run.first + run.lost + row, run.offset + int(run.starts[row]) - HEADER_BYTES, cause)
+
+
 def misfits_in_run(
     path: str, run: Run, requirements: Sequence[Requirement], table: wire.Table
 ) -> Iterator[tuple[int, Damage]]:
     """Each misfit's position in the run, and its description."""
-    starts = run.starts
     for row, cause in misfits(requirements, table):
-        yield (row, Damage(path, run.first + run.lost + row, run.offset + int(starts[row]) - HEADER_BYTES, cause))
+        yield row, fault_in_run(path, run, row, cause)
 
 
 def misfits_in_file(shard: Shard, requirements: Sequence[Requirement]) -> Iterator[tuple[int, Damage]]:
-    """Reads the surveyed part again, but only if the survey says that there is something to find."""
+    """Reads the counted part again, but only if its counts say that there is something to find."""
     if all_met(requirements, shard.feature_counts):
         return
     for run in framing.scan(shard.path):
@@ -75,14 +78,13 @@ def misfits_in_file(shard: Shard, requirements: Sequence[Requirement]) -> Iterat
 
 def foreign_file(shard: Shard) -> Damage | None:
     """A file is refused as a whole when most of its records are of another type."""
-    feature_counts = shard.feature_counts
-    if feature_counts.foreign <= max(feature_counts.records, 1):
+    foreign, examples = shard.feature_counts.foreign, shard.feature_counts.records
+    if foreign <= max(examples, 1):
         return None
     _, first = next(misfits_in_file(shard, []))
     cause = (
-        f"the file holds another proto or plain text: {feature_counts.foreign:,} of "
-        f"{feature_counts.foreign + feature_counts.records:,} "
-        "records are not a tf.train.Example or SequenceExample; leave it out of `files`"
+        f"the file holds another proto or plain text: {foreign:,} of {foreign + examples:,} records are not a "
+        "tf.train.Example or SequenceExample; leave it out of `files`"
     )
     return dataclasses.replace(first, cause=cause, lost=None)
 
@@ -127,17 +129,13 @@ def exclude_misfits(shards: Sequence[Shard], requirements: Sequence[Requirement]
     return checked
 
 
-# From a part to its rows that are at fault, each once and with the cause.
-Faults = Callable[[ShardPart], Iterable[tuple[int, str]]]
-
-
 def without_faults(
     catalog: Catalog, log: FaultLog, keys: Collection[ColumnKey], faults: Faults, shards: Sequence[Shard]
 ) -> Sequence[Shard]:
     checked = []
     for shard in shards:
         excluded = shard.excluded.tolist()
-        for part in catalog.parts(shard, keys):
+        for part in catalog.parts([shard], keys):
             records = part.stored.start + np.flatnonzero(part.is_kept)
             for row, cause in faults(part):
                 log.add(_fault(shard, int(records[row]), cause))

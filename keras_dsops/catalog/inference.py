@@ -1,7 +1,4 @@
-"""Gathers what inference needs to know of some shards: their survey, and any schema stored beside them.
-
-MERGED: `infer_schema`.
-"""
+"""`infer_schema`, and what inference needs to know of some shards: their counts, and any schema beside them."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,4 @@
-"""`Padded`, `Bucket` and `Pack`: from the lengths of lists to the records that fit, and to a plan's arranger.
-
-MERGED: How long each record's lists are, and the records whose lists do not fit.
-"""
+"""`Padded`, `Bucket` and `Pack`: from the lengths of lists to the records that fit, and to a plan's arranger."""
 
 import functools
 import math
@@ -10,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from keras_dsops.catalog.columns import Catalog, ShardPart, length_key
-from keras_dsops.catalog.faults import FaultLog, Faults, without_faults
+from keras_dsops.catalog.faults import FaultLog, without_faults
 from keras_dsops.catalog.shards import Shard, describe_files
 from keras_dsops.messages import DataError, listing, warn
 from keras_dsops.options import Bucket, Pack, names_of_lists
@@ -21,6 +18,8 @@ from keras_dsops.plan.window import Arranger
 from keras_dsops.schema.feature import Feature
 from keras_dsops.schema.lists import Padded
 from keras_dsops.schema.schema import Schema, features_of
+
+_GROUPS_A_WINDOW = 8
 
 
 class Lengths:
@@ -36,13 +35,13 @@ class Lengths:
     def of(self, feature: Feature, shards: Sequence[Shard], limit: int | None = None) -> np.ndarray:
         """For each record, up to `limit`, in the narrowest type that holds them."""
         parts = [np.zeros(0, np.uint8)]
-        for part in self._parts([feature], shards):
+        for part in self._catalog.parts(shards, [length_key(feature)]):
             lengths = np.minimum(_lengths(feature, part), limit or 2**62)
             parts.append(lengths.astype(np.min_scalar_type(lengths.max())))
         return np.concatenate(parts)
 
     def agree(self, one: Feature, other: Feature, shards: Sequence[Shard]) -> bool:
-        parts = self._parts([one, other], shards)
+        parts = self._catalog.parts(shards, [length_key(one), length_key(other)])
         return all(np.array_equal(_lengths(one, part), _lengths(other, part)) for part in parts)
 
     def without_longer(self, feature: Feature, limit: int, advice: str, shards: Sequence[Shard]) -> Sequence[Shard]:
@@ -55,7 +54,7 @@ class Lengths:
             for row in np.flatnonzero(lengths > limit).tolist():
                 yield row, f"feature {feature.name!r} has length {lengths[row]:,}, {advice}"
 
-        return self._without(faults, [feature], shards)
+        return without_faults(self._catalog, self._log, [length_key(feature)], faults, shards)
 
     def without_disagreement(
         self, one: Feature, other: Feature, advice: str, shards: Sequence[Shard]
@@ -66,28 +65,18 @@ class Lengths:
                 found = f"feature {one.name!r} has length {own[row]:,} and {other.name!r} {theirs[row]:,}"
                 yield row, f"{found}, but {advice}"
 
-        return self._without(faults, [one, other], shards)
+        return without_faults(self._catalog, self._log, [length_key(one), length_key(other)], faults, shards)
 
     def _is_plainly_within(self, feature: Feature, limit: int) -> bool:
-        """The survey has the most values that any record holds, though not the most steps of a feature list."""
+        """The counts have the most values that any record holds, though not the most steps of a feature list."""
         key, rule = length_key(feature), feature.list_length
         if key.is_list or key.measure != "count" or rule is None:
             return False
         return self._catalog.inference.feature_counts.main_usage(key.name)[1].most <= limit * rule.unit
 
-    def _parts(self, features: Sequence[Feature], shards: Sequence[Shard]) -> Iterable[ShardPart]:
-        keys = [length_key(feature) for feature in features]
-        return (part for shard in shards for part in self._catalog.parts(shard, keys))
-
-    def _without(self, faults: Faults, features: Sequence[Feature], shards: Sequence[Shard]) -> Sequence[Shard]:
-        return without_faults(self._catalog, self._log, list(map(length_key, features)), faults, shards)
-
 
 def _lengths(feature: Feature, part: ShardPart) -> np.ndarray:
     return feature.lengths_in(part.values(length_key(feature)))
-
-
-_GROUPS_A_WINDOW = 8
 
 
 class ListPlanner:
@@ -99,16 +88,13 @@ class ListPlanner:
         self._named = [stored[name] for name in names_of_lists(batching)]
         others = [each for name, each in stored.items() if name not in names_of_lists(batching)]
         self._other_lists = [each for each in others if each.list_length]
+        self._varying_others = [each for each in self._other_lists if _is_countable(each) and not each.is_dense]
         self._singles = [each for each in others if not each.list_length]
         if isinstance(batching, Pack):
             _refuse_unpackable(self._singles)
             lengths.prepare([*self._named, *self._other_lists])
         elif batching:
             lengths.prepare([*self._named, *self._varying_others])
-
-    @property
-    def _varying_others(self) -> list[Feature]:
-        return [each for each in self._other_lists if _is_countable(each) and not each.is_dense]
 
     def fitting(self, shards: Sequence[Shard]) -> Sequence[Shard]:
         """Without the records whose lists are too long, or cannot be packed side by side."""

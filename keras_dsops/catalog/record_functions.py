@@ -1,7 +1,4 @@
-"""Arrays that refuse the comparisons which NumPy would answer with a silent `False`.
-
-MERGED: Calls the user's `where` and `sample` on the parts of the data, and checks their answers.
-"""
+"""Calls the user's `where` and `sample` on the parts of the data, and checks what they do and answer."""
 
 import contextlib
 import dataclasses
@@ -25,10 +22,17 @@ _FIXES = {
     "bytes": "Some of its values are not UTF-8, so compare it with `bytes`, such as b'NZ'.",
     "numbers": "Compare it with a number.",
 }
+_EXAMPLES = {
+    "where": "`where=lambda f: (f['day'] < 20) & (f['country'] == 'NZ')`",
+    "sample": "`sample=lambda f: np.where(f['label'] == 0, 0.1, 1.0)`",
+}
 
 
 class Guarded(np.ndarray):
-    """A feature's values. What is computed from them is a plain array."""
+    """A feature's values, which refuse the comparisons that NumPy would answer with a silent `False`.
+
+    What is computed from them is a plain array.
+    """
 
     _feature = ""
 
@@ -86,33 +90,34 @@ def _sort_of(value: Any) -> str | None:
     return next(sorts, "numbers" if isinstance(first, int | float | np.number | np.bool_) else None)
 
 
-_EXAMPLES = {
-    "where": "`where=lambda f: (f['day'] < 20) & (f['country'] == 'NZ')`",
-    "sample": "`sample=lambda f: np.where(f['label'] == 0, 0.1, 1.0)`",
-}
-
-
 class Features(Mapping[str, np.ndarray]):
     """What `where` and `sample` are given: for each feature, an array with an entry for each of some records."""
 
-    def __init__(self, record_function: "RecordFunction", part: ShardPart) -> None:
-        self._record_function, self._part = record_function, part
+    def __init__(self, caller: "RecordFunction", part: ShardPart) -> None:
+        self._caller, self._catalog, self._part = caller, caller.catalog, part
 
     def __getitem__(self, name: str) -> np.ndarray:
-        return Guarded.of(self._record_function.look_up(self._checked(name), self._part), name)
+        column = self._caller.columns[name] = self._catalog.column(self._checked(name))
+        values = self._part.values(column.key)
+        if column.fills_unasked and not values.counts.all():
+            self._caller.gaps.add(name)
+        return Guarded.of(column.feature.as_array(values), name)
 
     def has(self, name: str) -> np.ndarray:
         """Which records have a value for it. A lone NaN, which is how pandas marks a gap, is none."""
-        return self._record_function.test_for(self._checked(name), self._part)
+        key = self._catalog.counts_key(self._checked(name))
+        self._caller.tested.add(name)
+        has_values = self._part.values(key).counts > 0
+        return has_values & ~np.isnan(self[name]) if self._catalog.is_one_float(name) else has_values
 
     def __contains__(self, name: object) -> bool:
-        return isinstance(name, str) and self._record_function.catalog.inference.feature_counts.has(name)
+        return isinstance(name, str) and self._catalog.inference.feature_counts.has(name)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._record_function.catalog.inference.feature_counts.names)
+        return iter(self._catalog.inference.feature_counts.names)
 
     def __len__(self) -> int:
-        return len(self._record_function.catalog.inference.feature_counts.names)
+        return len(self._catalog.inference.feature_counts.names)
 
     @staticmethod
     def _checked(name: object) -> str:
@@ -146,29 +151,8 @@ class RecordFunction:
     def requirements(self) -> list[Requirement]:
         return [column.requirement for column in self.columns.values()]
 
-    def look_up(self, name: str, part: ShardPart) -> np.ndarray:
-        column = self.columns[name] = self.catalog.column(name)
-        values = part.values(column.key)
-        if column.fills_unasked and not values.counts.all():
-            self.gaps.add(name)
-        return column.feature.as_array(values)
-
-    def test_for(self, name: str, part: ShardPart) -> np.ndarray:
-        key = self.catalog.counts_key(name)
-        self.tested.add(name)
-        has_values = part.values(key).counts > 0
-        if self.catalog.is_one_float(name):
-            has_values &= ~np.isnan(self.look_up(name, part))
-        return has_values
-
-    def try_out(self, part: ShardPart) -> None:
-        """Notes what the function looks up. The part may hold records that it is not meant for, and will never see."""
-        with warnings.catch_warnings(), contextlib.suppress(Exception):
-            warnings.simplefilter("ignore")
-            self.function(Features(self, part))
-
     def answers(self, shard: Shard) -> Iterator[tuple[ShardPart, np.ndarray]]:
-        for part in self.catalog.parts(shard, self.keys):
+        for part in self.catalog.parts([shard], self.keys):
             answer = self._answer(part)
             if not self._is_checked and part.size > 1:
                 self._refuse_dependence(answer, part)
@@ -225,9 +209,11 @@ def _checked_rates(rates: np.ndarray, part: ShardPart) -> np.ndarray:
     return rates
 
 
-def try_out(questions: Sequence[RecordFunction], catalog: Catalog) -> list[ColumnKey]:
-    """The keys that they seem to need."""
+def try_out(functions: Sequence[RecordFunction], catalog: Catalog) -> list[ColumnKey]:
+    """The keys that they seem to need. They are tried on records that they may not be meant for, and may fail there."""
     part = catalog.trial_part()
-    for record_function in questions:
-        record_function.try_out(part)
-    return [key for record_function in questions for key in record_function.keys]
+    for each in functions:
+        with warnings.catch_warnings(), contextlib.suppress(Exception):
+            warnings.simplefilter("ignore")
+            each.function(Features(each, part))
+    return [key for each in functions for key in each.keys]

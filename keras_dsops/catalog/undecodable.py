@@ -1,16 +1,14 @@
 """Finds the records whose images or tensors cannot be decoded: all of them, or the one that a pass has met."""
 
-import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from keras_dsops.catalog.columns import Catalog, ShardPart
-from keras_dsops.catalog.faults import FaultLog, without_faults
+from keras_dsops.catalog.faults import FaultLog, fault_in_run, without_faults
 from keras_dsops.catalog.shards import Shard, digest
 from keras_dsops.messages import progress
 from keras_dsops.records import framing, wire
-from keras_dsops.records.checksums import HEADER_BYTES
 from keras_dsops.records.columns import Values
 from keras_dsops.records.extraction import ColumnKey, Judge, extract, refuse_oversized
 from keras_dsops.records.framing import Damage, Run
@@ -58,12 +56,8 @@ def undecodable_in(
         if containing in (frames := run.data.tobytes()):
             table = wire.tabulate(run)
             refuse_oversized(path, run, table, [(key.name, key.is_list) for key in judges])
-            feature_counts = table.feature_counts
-            for row, cause in _first_causes(
-                extract(key, frames, run.lengths, feature_counts, judges[key]) for key in judges
-            ):
-                offset = run.offset + int(run.starts[row]) - HEADER_BYTES
-                yield Damage(path, run.first + run.lost + row, offset, cause)
+            verdicts = (extract(key, frames, run.lengths, table.feature_counts, judges[key]) for key in judges)
+            yield from (fault_in_run(path, run, row, cause) for row, cause in _first_causes(verdicts))
         advance(len(frames))
 
 
@@ -72,13 +66,9 @@ def explain(shards: Sequence[Shard], features: Sequence[Feature], *values: np.nd
     for (key, judge), own in zip(judges_of(features).items(), values, strict=True):
         for value in own.tolist():
             if cause := judge(value):
-                found = first_undecodable(shards, {key: functools.partial(_cause_of, value, cause)}, value)
+                found = first_undecodable(shards, {key: {value: cause}.get}, value)
                 return str(found.error()) if found else f"In a record, {cause}."
     return ""
-
-
-def _cause_of(culprit: bytes, cause: str, value: bytes) -> str | None:
-    return cause if value == culprit else None
 
 
 def first_undecodable(

@@ -47,11 +47,8 @@ def verify(files: naming.Files, *, decode: bool | Mapping[str, Any] = False) -> 
     undecodable = _undecodable(opened, decode) if decode else [[]] * len(opened)
     for index, shard, values in zip(indexes, opened, undecodable, strict=True):
         foreign = faults.foreign_file(shard)
-        non_examples = (
-            [foreign]
-            if foreign
-            else [fault for _, fault in faults.misfits_in_file(shard, requirements_of_any_reader(shard.feature_counts))]
-        )
+        misfits = faults.misfits_in_file(shard, requirements_of_any_reader(shard.feature_counts))
+        non_examples = [foreign] if foreign else [fault for _, fault in misfits]
         damage = (*index_store.inner_damage(index), cut) if (cut := index_store.find_cut(index)) else index.damage
         found += sorted([*damage, *non_examples, *values], key=lambda fault: fault.offset)
     return found

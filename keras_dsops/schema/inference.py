@@ -13,7 +13,7 @@ from keras_dsops.schema.dtypes import STRING
 from keras_dsops.schema.feature import Feature, Origin, is_plain_zero, origin_of, with_origin
 from keras_dsops.schema.lists import SUFFIXES, Derived, shape_text
 from keras_dsops.schema.pictures import Boxes
-from keras_dsops.schema.plain import FixedLenFeature, feature_of, list_of, normalise
+from keras_dsops.schema.plain import FixedLenFeature, FixedLenSequenceFeature, feature_of, list_of, normalise
 from keras_dsops.schema.requirements import DTYPES
 from keras_dsops.schema.schema import Schema, requiring, specs_of
 from keras_dsops.schema.targets import is_required
@@ -123,15 +123,12 @@ class SchemaInference:
         # Only inference knows what to do about gaps, and only a `Tensor` says more than inference could.
         has_gaps = self.feature_counts.has(name) and self.feature_counts.missing(name) > 0
         if not isinstance(stored, Tensor):
-            is_grid = (
-                not is_target and len(getattr(stored, "shape", ())) > 0 and not isinstance(stored, FixedLenFeature)
-            )
+            is_grid = isinstance(stored, FixedLenSequenceFeature) and len(stored.shape) > 0 and not is_target
             return None if has_gaps and not is_grid else stored
         _, usage = self.feature_counts.main_usage(name)
         if is_target and has_gaps and stored.is_flat_list and usage.fewest == usage.most:
-            stored = dataclasses.replace(
-                stored, shape=[size or usage.most // stored.step_size for size in stored.shape]
-            )
+            shape = [size or usage.most // stored.step_size for size in stored.shape]
+            stored = dataclasses.replace(stored, shape=shape)
         return dataclasses.replace(stored, default_value=0 if has_gaps and not is_target else None)
 
     def _fits(self, name: str, feature: Any) -> bool:
@@ -196,19 +193,17 @@ class SchemaInference:
                 features[name] = self._box_labels(name, spec)
             if name in lists or (name in sources and feature_of(name, spec).list_length is None):
                 features[name] = with_origin(self.complete_list(name, specs_of(given).get(name)), origin_of(spec))
-            is_known_list = any(name in getattr(known, "feature_lists", ()) for known in (given, self.stored))
-            last_key = feature_of(name, spec).stored_keys[-1]
-            if self.feature_counts.is_list(last_key) or (
-                is_known_list and (name, False) not in self.feature_counts.features
-            ):
+            if self._is_feature_list(feature_of(name, spec), given):
                 feature_lists.add(name)
-        required = {
-            name
-            for name in {*targets} - {*lists} & {*features}
-            if is_required(name, features[name], self.feature_counts)
-        }
+        fixed_targets = {*targets} - {*lists} & {*features}
+        required = {name for name in fixed_targets if is_required(name, features[name], self.feature_counts)}
         features |= {name: spec for name, spec in derived.items() if spec}
         return requiring(Schema(features, feature_lists=feature_lists), required)
+
+    def _is_feature_list(self, feature: Feature, given: Mapping[str, Any]) -> bool:
+        is_declared = any(feature.name in getattr(known, "feature_lists", ()) for known in (given, self.stored))
+        is_in_context = (feature.name, False) in self.feature_counts.features
+        return self.feature_counts.is_list(feature.stored_keys[-1]) or (is_declared and not is_in_context)
 
     def _box_labels(self, name: str, spec: Any) -> Any:
         """A list, even if each of these records has one box."""

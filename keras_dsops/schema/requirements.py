@@ -72,9 +72,7 @@ def dense_requirement(name: str, dtype: str, size: int, varies: bool, is_list: b
 
 
 def all_met(requirements: Sequence[Requirement], feature_counts: FeatureCounts) -> bool:
-    if feature_counts.foreign or (
-        feature_counts.broken_lists and any(requirement.is_list for requirement in requirements)
-    ):
+    if feature_counts.foreign or (feature_counts.broken_lists and any(each.is_list for each in requirements)):
         return False
     return all(requirement.is_met_by(feature_counts) for requirement in requirements)
 
@@ -82,9 +80,8 @@ def all_met(requirements: Sequence[Requirement], feature_counts: FeatureCounts) 
 def requirements_of_any_reader(feature_counts: FeatureCounts) -> list[Requirement]:
     """Requirements that a record fails only if a feature that the records have could not be read from it."""
     broken = [key for key, kinds in feature_counts.features.items() if MALFORMED in kinds]
-    broken += [("", True)] * bool(
-        feature_counts.broken_lists and any(is_list for _, is_list in feature_counts.features)
-    )
+    if feature_counts.broken_lists and any(is_list for _, is_list in feature_counts.features):
+        broken.append(("", True))
     return [Requirement(name, None, is_list) for name, is_list in broken]
 
 
@@ -107,24 +104,22 @@ def misfits(requirements: Sequence[Requirement], table: wire.Table) -> Iterator[
     for record in np.flatnonzero(is_foreign | (failed_requirement >= 0)).tolist():
         if is_foreign[record]:
             yield record, "expected a tf.train.Example or SequenceExample, but found other bytes"
-            continue
-        requirement, row = requirements[failed_requirement[record]], failed_row[record]
-        if row >= 0 and table.kind[row] == MALFORMED:
-            yield (
-                record,
-                f"feature {requirement.key!r} is malformed, so TensorFlow cannot read it; write the record again",
-            )
-            continue
-        if row < 0:
-            found = "it missing; give it a default in `features`, as in `tf.io.FixedLenFeature(shape, dtype, default)`"
         else:
-            count = " to ".join(map(str, sorted({int(table.fewest[row]), int(table.most[row])})))
-            found = f"{_values(count, table.kind[row], requirement.is_list)}; correct the record or `features`"
-            if requirement.size and not requirement.is_list and table.kind[row] == requirement.kind:
-                found += (
-                    f". For lists of varying length, give it `Padded()`, or `Padded({requirement.size}, truncate=True)`"
-                )
-        yield record, f"feature {requirement.key!r}: expected {requirement}, but found {found}"
+            yield record, _cause(requirements[failed_requirement[record]], table, failed_row[record])
+
+
+def _cause(requirement: Requirement, table: wire.Table, row: int) -> str:
+    """A `row` of -1 says that the record lacks the key."""
+    if row < 0:
+        found = "it missing; give it a default in `features`, as in `tf.io.FixedLenFeature(shape, dtype, default)`"
+    elif table.kind[row] == MALFORMED:
+        return f"feature {requirement.key!r} is malformed, so TensorFlow cannot read it; write the record again"
+    else:
+        count = " to ".join(map(str, sorted({int(table.fewest[row]), int(table.most[row])})))
+        found = f"{_values(count, table.kind[row], requirement.is_list)}; correct the record or `features`"
+        if (size := requirement.size) and not requirement.is_list and table.kind[row] == requirement.kind:
+            found += f". For lists of varying length, give it `Padded()`, or `Padded({size}, truncate=True)`"
+    return f"feature {requirement.key!r}: expected {requirement}, but found {found}"
 
 
 def _values(count: str, kind: int, each_step: bool) -> str:

@@ -1,9 +1,4 @@
-"""The parts of a batch, each with what is known of the feature that it came from.
-
-MERGED: Draws the images of a batch, with their labels, masks and boxes.
-
-MERGED: Shows a batch as pictures if it has any, and else as a table.
-"""
+"""Shows a batch: as pictures with their labels, masks and boxes if it has images, and else as a table."""
 
 import math
 import os
@@ -28,10 +23,19 @@ from keras_dsops.tfdata.decoding.geometry import from_format
 
 _VALUES_SHOWN = 6
 _CHARACTERS_SHOWN = 40
+_COLUMNS = 6
+_FRAMES_SHOWN = 3
+_LEAST_SIDE = 8
+_TITLE_WIDTH = 22
+_ROLE_SUFFIXES = ("", " (label)", " (weight)")
+_WIDEST = 120
 
 
 class BatchPart(NamedTuple):
-    """`role` is 0, 1 or 2 for `x`, `y` and `w`. `values` is an array, or for boxes, a dict of arrays."""
+    """A part of a batch, with what is known of the feature that it came from.
+
+    `role` is 0, 1 or 2 for `x`, `y` and `w`. `values` is an array, or for boxes, a dict of arrays.
+    """
 
     role: int
     name: str
@@ -115,13 +119,7 @@ def _array(value: Any) -> np.ndarray:
     return (tf.cast(value, tf.float32) if value.dtype == tf.bfloat16 else value).numpy()
 
 
-_COLUMNS = 6
-_FRAMES_SHOWN = 3
-_LEAST_SIDE = 8
-_TITLE_WIDTH = 22
-
-
-def images_in(parts: Sequence[BatchPart]) -> list[np.ndarray]:
+def _images_in(parts: Sequence[BatchPart]) -> list[np.ndarray]:
     """Each of `[rows, height, width, channels]`. A clip gives a few frames. One that has masks or boxes is first."""
     found, leaders = [], {getattr(part.spec, "like", None) for part in parts}
     for part in sorted(parts, key=lambda part: part.feature not in leaders - {None}):
@@ -137,12 +135,12 @@ def images_in(parts: Sequence[BatchPart]) -> list[np.ndarray]:
     return found
 
 
-def draw(parts: Sequence[BatchPart], rows: int, path: storage.Path | None) -> None:
+def _draw(parts: Sequence[BatchPart], rows: int, path: storage.Path | None) -> None:
     try:
         from matplotlib import pyplot
     except ImportError as error:
         raise ImportError("Drawing images needs matplotlib. Install keras_dsops with the `show` extra.") from error
-    images = [_as_rgb(each[:rows]) for each in images_in(parts)]
+    images = [_as_rgb(each[:rows]) for each in _images_in(parts)]
     size, colours = images[0].shape[1:3], pyplot.get_cmap("tab10").colors
     panels = [_resized(each, size) for each in images]
     panels += [
@@ -204,11 +202,8 @@ def _draw_boxes(axes: Any, part: BatchPart, row: int, size: Sequence[int], colou
     """Keras's own function needs OpenCV, which writes only ASCII, and into the pixels of a small image."""
     from matplotlib.patches import Rectangle
 
-    sides = tf.constant(size, tf.float32)
-    corners = (
-        from_format(tf.cast(part.values["boxes"][row], tf.float32), part.spec.format, sides).numpy() * np.tile(size, 2)
-        - 0.5
-    )
+    boxes = tf.cast(part.values["boxes"][row], tf.float32)
+    corners = from_format(boxes, part.spec.format, tf.constant(size, tf.float32)).numpy() * np.tile(size, 2) - 0.5
     for (top, left, bottom, right), label in zip(corners, part.values["labels"][row].astype(int), strict=True):
         if label >= 0:
             colour = colours[label % len(colours)]
@@ -220,18 +215,14 @@ def _draw_boxes(axes: Any, part: BatchPart, row: int, size: Sequence[int], colou
             axes.text(left, top, printable(part.name_of(label))[:_TITLE_WIDTH], **style)
 
 
-_ROLES = ("", " (label)", " (weight)")
-_WIDEST = 120
-
-
 def show_batch(parts: Sequence[BatchPart], rows: int, path: storage.Path | None) -> None:
-    if images_in(parts):
-        draw(parts, rows, path)
+    if _images_in(parts):
+        _draw(parts, rows, path)
         return
     if path is not None:
         raise ValueError("`path` is for a picture, but the batch has no image. Give one a spec, such as `Image(224)`.")
     count = min(rows, *(len(part.values) for part in parts if not isinstance(part.values, dict)))
-    columns = [[part.name + _ROLES[part.role], *map(part.text, range(count))] for part in parts]
+    columns = [[part.name + _ROLE_SUFFIXES[part.role], *map(part.text, range(count))] for part in parts]
     headers, *cells = zip(*columns, strict=True)
     table, ipython = TextTable(headers, cells), sys.modules.get("IPython")
     if ipython and hasattr(ipython.get_ipython(), "kernel"):

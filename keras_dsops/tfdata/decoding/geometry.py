@@ -17,14 +17,14 @@ class Placement(NamedTuple):
     """For one image, or with a first axis, for many. All but `is_mirrored` are pairs of a height and a width.
 
     Attributes:
-        whole: The size of the whole image, after any `prescale`.
+        full_size: The size of the whole image, after any `prescale`.
         corner, region: The part of it that is used.
         inner: The size that the part is resized to.
         target: The size of the result, in whose middle the part lies. It is larger only with `resize="pad"`.
         is_mirrored: Whether the result is then flipped left to right.
     """
 
-    whole: tf.Tensor
+    full_size: tf.Tensor
     corner: tf.Tensor
     region: tf.Tensor
     inner: tf.Tensor
@@ -35,11 +35,11 @@ class Placement(NamedTuple):
     def margin(self) -> tf.Tensor:
         return (self.target - self.inner) // 2
 
-    def at_size(self, whole: tf.Tensor) -> "Placement":
+    def at_size(self, full_size: tf.Tensor) -> "Placement":
         """The same part of a picture that has another resolution."""
-        corner = tf.minimum(_rescaled(self.corner, whole, self.whole), whole - 1)
-        region = tf.maximum(_rescaled(self.corner + self.region, whole, self.whole) - corner, 1)
-        return self._replace(whole=whole, corner=corner, region=region)
+        corner = tf.minimum(_rescaled(self.corner, full_size, self.full_size), full_size - 1)
+        region = tf.maximum(_rescaled(self.corner + self.region, full_size, self.full_size) - corner, 1)
+        return self._replace(full_size=full_size, corner=corner, region=region)
 
     def in_target(self, size: tuple[int, int] | None) -> "Placement":
         if size is None:
@@ -78,7 +78,7 @@ def is_mirrored(spec: Image, draws: tf.Tensor) -> tf.Tensor:
     return (draws[:, 4] < 0.5) & spec.random_flip
 
 
-def whole_sizes(spec: Image, sizes: tf.Tensor) -> tf.Tensor:
+def full_sizes_of(spec: Image, sizes: tf.Tensor) -> tf.Tensor:
     """The stored sizes, with the shorter side cut down to `prescale`."""
     if not spec.prescale:
         return sizes
@@ -86,18 +86,18 @@ def whole_sizes(spec: Image, sizes: tf.Tensor) -> tf.Tensor:
     return _rescaled(sizes, tf.minimum(shorter, spec.prescale), shorter)
 
 
-def placements(spec: Image, wholes: tf.Tensor, draws: tf.Tensor | None) -> Placement:
+def placements(spec: Image, full_sizes: tf.Tensor, draws: tf.Tensor | None) -> Placement:
     """With no `draws`, nothing is random."""
-    target = wholes if spec.size is None else tf.zeros_like(wholes) + spec.size
-    region = _largest_within(wholes, target) if spec.resize == "crop" else wholes
-    corner = (wholes - region) // 2
+    target = full_sizes if spec.size is None else tf.zeros_like(full_sizes) + spec.size
+    region = _largest_within(full_sizes, target) if spec.resize == "crop" else full_sizes
+    corner = (full_sizes - region) // 2
     if draws is not None and spec.is_cropped_at_random:
-        region = tf.clip_by_value(tf.cast(tf.cast(region, tf.float32) * draws[:, 2:4], tf.int32), 1, wholes)
-        room = wholes - region
+        region = tf.clip_by_value(tf.cast(tf.cast(region, tf.float32) * draws[:, 2:4], tf.int32), 1, full_sizes)
+        room = full_sizes - region
         corner = tf.minimum(tf.cast(draws[:, :2] * tf.cast(room + 1, tf.float32), tf.int32), room)
     inner = _largest_within(target, region) if spec.resize == "pad" else target
-    mirrored = tf.zeros_like(wholes[:, 0], tf.bool) if draws is None else is_mirrored(spec, draws)
-    return Placement(wholes, corner, region, inner, target, mirrored)
+    mirrored = tf.zeros_like(full_sizes[:, 0], tf.bool) if draws is None else is_mirrored(spec, draws)
+    return Placement(full_sizes, corner, region, inner, target, mirrored)
 
 
 def _largest_within(bounds: tf.Tensor, shapes: tf.Tensor) -> tf.Tensor:
@@ -128,10 +128,10 @@ def placed_boxes(
     classes = stored.with_values(tf.zeros_like(stored.values[:, 0])) if labels is None else as_ragged(labels)
     with _require_one_each(feature, [stored, classes]):
         records = tf.identity(stored.value_rowids())
-    whole, corner, region, inner, target, margin = (
+    full_size, corner, region, inner, target, margin = (
         tf.tile(tf.cast(tf.gather(pairs, records), tf.float32), [1, 2]) for pairs in (*places[:5], places.margin)
     )
-    in_region = tf.clip_by_value((stored.values * whole - corner) / region, 0, 1)
+    in_region = tf.clip_by_value((stored.values * full_size - corner) / region, 0, 1)
     top, left, bottom, right = tf.unstack((in_region * inner + margin) / target, axis=1)
     is_mirrored = tf.gather(places.is_mirrored, records)
     left, right = tf.where(is_mirrored, 1 - right, left), tf.where(is_mirrored, 1 - left, right)

@@ -1,5 +1,6 @@
 """An image, with the images, masks and boxes that are `like` it. One draw a record moves them all."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -46,7 +47,7 @@ class ImageGroup:
         self._is_cropped = self.is_random and self._spec.is_cropped_at_random
         can_keep_pixels = is_cached and (self._spec.prescale or not self._is_cropped)
         self.stays_encoded = self._spec.size is None or (self.is_random and not can_keep_pixels)
-        self._kept = {name: KeptPixels(picture) for name, picture in self.pictures.items()}
+        self._pixels = {name: _Pixels(picture) for name, picture in self.pictures.items()}
 
     @classmethod
     def all_of(cls, features: Sequence[Feature], augment: bool, is_cached: bool) -> list["ImageGroup"]:
@@ -62,12 +63,7 @@ class ImageGroup:
             return {}
         encoded = {name: columns[name] for name in self.pictures}
         facts = self._facts(encoded)
-        if self._is_cropped:
-            pixels = self._each(
-                encoded, facts, None, lambda name, items, places: self._kept[name].tiles(items, places.whole)
-            )
-        else:
-            pixels = self._placed(encoded, facts, None)
+        pixels = self._each(encoded, facts, None, _Pixels.tiles if self._is_cropped else _Pixels.decoded)
         return pixels | ({self._key: facts} if self.is_random or self.boxes else {})
 
     def drawn(self, columns: Columns, epoch_seed: tf.Tensor | None) -> Columns:
@@ -76,74 +72,62 @@ class ImageGroup:
         facts = self._facts(pixels) if self.stays_encoded else columns.get(self._key, {})
         draws = geometry.draws_for(self._spec, facts["keys"], epoch_seed) if self.is_random else None
         if self.stays_encoded:
-            pixels = self._placed(pixels, facts, draws)
-        elif self._is_cropped:
-            pixels = self._each(
-                pixels, facts, draws, lambda name, tiles, places: self._kept[name].placed(tiles, places)
-            )
+            pixels = self._each(pixels, facts, draws, functools.partial(_Pixels.decoded, is_random=self.is_random))
         elif self.is_random:
-            pixels = self._each(
-                pixels, facts, draws, lambda name, items, places: self._kept[name].mirrored(items, places.is_mirrored)
-            )
+            pixels = self._each(pixels, facts, draws, _Pixels.from_tiles if self._is_cropped else _Pixels.mirrored)
         drawn = {name: stacked(self._features[name], column) for name, column in pixels.items()}
         for boxes in self.boxes:
-            places = geometry.placements(self._spec, facts["wholes"], draws)
-            drawn[boxes.name] = geometry.placed_boxes(
-                boxes, columns[boxes.name], columns.get(boxes.spec.labels), places
-            )
+            labels, places = columns.get(boxes.spec.labels), geometry.placements(self._spec, facts["full_sizes"], draws)
+            drawn[boxes.name] = geometry.placed_boxes(boxes, columns[boxes.name], labels, places)
         return drawn
 
     def _facts(self, encoded: Columns) -> Columns:
         """For each record, what its draws and its geometry follow from: the leader, or the first frame of that."""
         images = encoded[self.leader.name]
         if not self._is_clip(self.leader.name):
-            return {"wholes": self.leader.wholes(images), "keys": geometry.keys_of(images)}
-        wholes, keys = self.leader.wholes(images.values), geometry.keys_of(images.values)
+            return {"full_sizes": self.leader.full_sizes(images), "keys": geometry.keys_of(images)}
+        full_sizes, keys = self.leader.full_sizes(images.values), geometry.keys_of(images.values)
         firsts = tf.where(images.row_lengths() > 0, images.row_starts(), images.row_splits[-1])
         return {
-            "wholes": tf.gather(tf.concat([wholes, [[1, 1]]], 0), firsts),
+            "full_sizes": tf.gather(tf.concat([full_sizes, [[1, 1]]], 0), firsts),
             "keys": tf.gather(tf.concat([keys, [0]], 0), firsts),
-            "all wholes": images.with_values(wholes),
+            "all full_sizes": images.with_values(full_sizes),
         }
 
     def _is_clip(self, name: str) -> bool:
         return self._features[name].list_length is not None
 
-    def _placed(self, encoded: Columns, facts: Columns, draws: tf.Tensor | None) -> Columns:
-        return self._each(
-            encoded, facts, draws, lambda name, items, at: self.pictures[name].placed(items, at, draws is not None)
-        )
-
-    def _each(
-        self, columns: Columns, facts: Columns, draws: tf.Tensor | None, change: Callable[[str, Any, Placement], Any]
-    ) -> Columns:
-        """Calls `change` with each feature's name, all of its pictures, and the place of each."""
+    def _each(self, columns: Columns, facts: Columns, draws: tf.Tensor | None, change: Callable[..., Any]) -> Columns:
+        """Calls `change` with each feature's `_Pixels`, all of its pictures, and the place of each."""
         changed = {}
         for name, column in columns.items():
-            items, wholes, own_draws = column, facts["wholes"], draws
+            items, full_sizes, own_draws = column, facts["full_sizes"], draws
             if self._is_clip(name):
                 items, records = column.values, column.value_rowids()
-                wholes = facts["all wholes"].values if name == self.leader.name else tf.gather(wholes, records)
+                full_sizes = (
+                    facts["all full_sizes"].values if name == self.leader.name else tf.gather(full_sizes, records)
+                )
                 own_draws = None if draws is None else tf.gather(draws, records)
             if items.dtype == tf.string and name != self.leader.name:
                 with tf.control_dependencies([declared_sizes(name, items)]):
                     items = tf.identity(items)
-            result = change(name, items, geometry.placements(self._spec, wholes, own_draws))
-            changed[name] = (
-                tf.RaggedTensor.from_row_splits(result, column.row_splits, validate=False)
-                if self._is_clip(name)
-                else result
-            )
+            result = change(self._pixels[name], items, geometry.placements(self._spec, full_sizes, own_draws))
+            if self._is_clip(name):
+                result = tf.RaggedTensor.from_row_splits(result, column.row_splits, validate=False)
+            changed[name] = result
         return changed
 
 
-class KeptPixels:
-    """Pictures that a cache keeps decoded, and that each epoch crops or mirrors anew. Only this calls Python."""
+class _Pixels:
+    """The steps from one feature's strings to its pictures. Those that start from a cache's pixels call Python."""
 
     def __init__(self, picture: PictureDecoder) -> None:
         self._picture, self._buffers = picture, Buffers(_SPARE_CHUNKS)
 
-    def tiles(self, encoded: tf.Tensor, wholes: tf.Tensor) -> tf.RaggedTensor:
+    def decoded(self, encoded: tf.Tensor, places: Placement, is_random: bool = False) -> tf.Tensor:
+        return self._picture.placed(encoded, places, is_random)
+
+    def tiles(self, encoded: tf.Tensor, places: Placement) -> tf.RaggedTensor:
         picture = self._picture
 
         def tiles_of(item: tuple[tf.Tensor, tf.Tensor]) -> tf.Tensor:
@@ -151,9 +135,9 @@ class KeptPixels:
             return tf.reshape(tf.pad(flat, [[0, -tf.size(flat) % _TILE]]), [-1, _TILE])
 
         result = tf.RaggedTensorSpec([None, _TILE], picture.kept_dtype, 0)
-        return tf.map_fn(tiles_of, (picture.checked(encoded), wholes), fn_output_signature=result)
+        return tf.map_fn(tiles_of, (picture.checked(encoded), places.full_size), fn_output_signature=result)
 
-    def placed(self, tiles: tf.RaggedTensor, places: Placement) -> tf.Tensor:
+    def from_tiles(self, tiles: tf.RaggedTensor, places: Placement) -> tf.Tensor:
         picture, starts = self._picture, tiles.row_starts() * _TILE
         places, flat = places.in_target(picture.spec.size if picture.leader else None), tf.reshape(tiles.values, [-1])
         if picture.kept_dtype == tf.uint8:
@@ -161,7 +145,7 @@ class KeptPixels:
             return tf.cast(tf.reshape(resized, [-1, *picture.shape]), picture.dtype)
 
         def place_one(start: tf.Tensor, place: Placement) -> tf.Tensor:
-            shape = tf.concat([place.whole, [picture.channels]], 0)
+            shape = tf.concat([place.full_size, [picture.channels]], 0)
             pixels = tf.reshape(flat[start : start + tf.cast(tf.reduce_prod(shape), tf.int64)], shape)
             return picture.placed_pixels(pixels, place, True)
 
@@ -178,8 +162,9 @@ class KeptPixels:
         resizer.resize(pixels, jobs, *shape, blended, taps, out)
         return out
 
-    def mirrored(self, pictures: tf.Tensor, is_mirrored: tf.Tensor) -> tf.Tensor:
-        return tf.ensure_shape(call_python(self._mirror, [pictures, is_mirrored], pictures.dtype), pictures.shape)
+    def mirrored(self, pictures: tf.Tensor, places: Placement) -> tf.Tensor:
+        mirrored = call_python(self._mirror, [pictures, places.is_mirrored], pictures.dtype)
+        return tf.ensure_shape(mirrored, pictures.shape)
 
     def _mirror(self, pictures: np.ndarray, is_mirrored: np.ndarray) -> np.ndarray:
         from keras_dsops.records.kernels import resizer
@@ -196,7 +181,7 @@ class KeptPixels:
 
 def _jobs(starts: tf.Tensor, places: Placement, channels: int) -> tf.Tensor:
     """As `resizer.resize` takes them."""
-    stride = places.whole[:, 1:] * channels
+    stride = places.full_size[:, 1:] * channels
     first = tf.cast(places.corner[:, :1] * stride + places.corner[:, 1:] * channels, tf.int64) + starts[:, None]
     rest = [stride, places.region, places.inner, places.margin, tf.cast(places.is_mirrored[:, None], tf.int32)]
     return tf.concat([first, tf.cast(tf.concat(rest, 1), tf.int64)], 1)

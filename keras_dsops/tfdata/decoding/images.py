@@ -53,11 +53,11 @@ class PictureDecoder(abc.ABC):
     def checked(self, encoded: tf.Tensor) -> tf.Tensor:
         """A batch of them, which fails if their headers show that they would be misread."""
 
-    def wholes(self, encoded: tf.Tensor) -> tf.Tensor:
-        """The `whole` of each one's `Placement`."""
+    def full_sizes(self, encoded: tf.Tensor) -> tf.Tensor:
+        """The `full_size` of each one's `Placement`."""
         sizes, resize = declared_sizes(self.name, encoded), self.geometry.resize
         if self.leader or resize not in ("none", "keep"):
-            return geometry.whole_sizes(self.geometry, sizes)
+            return geometry.full_sizes_of(self.geometry, sizes)
         expected = sizes[:1] if resize == "keep" else tf.constant([self.shape[:2]])
         fits = tf.reduce_all(sizes == expected, 1)
         shown = tf.as_string(tf.concat([expected, sizes[~fits][:1], tf.zeros([2, 2], tf.int32)], 0))
@@ -73,7 +73,7 @@ class PictureDecoder(abc.ABC):
 
         def place_one(one: tf.Tensor, place: Placement) -> tf.Tensor:
             if spec.prescale:
-                return self.placed_pixels(self.prescaled(one, place.whole), place, is_random)
+                return self.placed_pixels(self.prescaled(one, place.full_size), place, is_random)
             return self._finished(self.resized_part(one, place, is_whole), place, is_random)
 
         return self.map(place_one, self.checked(encoded), places.in_target(self.spec.size if self.leader else None))
@@ -86,8 +86,8 @@ class PictureDecoder(abc.ABC):
         with internals.tracing(own_code=True):
             return stages.map_rows(named, *rows)
 
-    def prescaled(self, encoded: tf.Tensor, whole: tf.Tensor) -> tf.Tensor:
-        place = Placement(whole, tf.zeros_like(whole), whole, whole, whole, tf.constant(False))
+    def prescaled(self, encoded: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
+        place = Placement(size, tf.zeros_like(size), size, size, size, tf.constant(False))
         return _rounded(self.resized_part(encoded, place, True), self.kept_dtype)
 
     def placed_pixels(self, pixels: tf.Tensor, place: Placement, is_random: bool) -> tf.Tensor:
@@ -184,7 +184,7 @@ def _traced(picture: Feature) -> Any:
     decoder = PictureDecoder.of(picture)
 
     def decode(encoded: tf.Tensor) -> tf.Tensor:
-        return decoder.placed(encoded, geometry.placements(decoder.geometry, decoder.wholes(encoded), None), False)
+        return decoder.placed(encoded, geometry.placements(decoder.geometry, decoder.full_sizes(encoded), None), False)
 
     with tf.init_scope(), tf.device("CPU"):
         return tf.function(decode, autograph=False).get_concrete_function(tf.TensorSpec([1], tf.string))

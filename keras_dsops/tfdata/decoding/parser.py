@@ -9,6 +9,7 @@ import tensorflow as tf
 from keras_dsops import ops
 from keras_dsops.ops import internals, stages
 from keras_dsops.schema.feature import Feature
+from keras_dsops.schema.pictures import random_images
 from keras_dsops.schema.schema import Schema, decoded_bytes, features_of, record_requirements
 from keras_dsops.tfdata.decoding import kinds
 from keras_dsops.tfdata.decoding.image_groups import Columns, ImageGroup
@@ -32,14 +33,12 @@ class Parser:
         self.features = features_of(schema)
         self._stored_features = [feature for feature in self.features if not feature.is_derived]
         self.image_groups = ImageGroup.all_of(self.features, augment, is_cached)
-        self.augments = [image_group.leader.name for image_group in self.image_groups if image_group.is_random]
+        self.augments = random_images(self.features) if augment else []
         self.requirements = record_requirements(schema)
         self.is_dense = all(feature.is_dense for feature in self.features)
         self.decodes_one_by_one = any(feature.decodes_one_by_one for feature in self.features)
         self.needs_whole_record = any(feature.is_delegated for feature in self.features)
-        self.stored = StoredSpecs(
-            [requirement for feature in self.features for requirement in feature.requirements()], never_empty
-        )
+        self.stored = StoredSpecs([each for feature in self.features for each in feature.requirements()], never_empty)
 
     def parse(self, records: tf.Tensor, but: Collection[str] = ()) -> dict[str, Any]:
         """TensorFlow's two parsers judge odd records differently, so each key always goes through the same one."""

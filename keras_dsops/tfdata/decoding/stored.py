@@ -31,38 +31,25 @@ class StoredSpecs:
                 raise ValueError(f"`features` reads the key {requirement.key!r} in two ways. Keep one of them.")
 
     def _spec_for(self, requirement: Requirement, is_only_reader: bool, is_never_empty: bool) -> Any:
+        shape, dtype, default = _shape(requirement), tf.as_dtype(DTYPES[requirement.kind]), requirement.default
         if not requirement.optional:
-            return tf.io.FixedLenFeature(_shape(requirement), _dtype(requirement))
-        if requirement.default is not None:
+            return tf.io.FixedLenFeature(shape, dtype)
+        if default is not None:
             if is_only_reader and is_never_empty:
                 self._filled_by_op.append(requirement.key)
-                return tf.io.FixedLenFeature(
-                    _shape(requirement),
-                    _dtype(requirement),
-                    requirement.default if _shape(requirement) else requirement.default[0],
-                )
-            if is_only_reader and len(set(map(repr, requirement.default))) == 1:
-                self._alike.setdefault(
-                    (_dtype(requirement), requirement.size, repr(requirement.default[0])), []
-                ).append(requirement)
-                return tf.io.FixedLenSequenceFeature(
-                    _shape(requirement), _dtype(requirement), True, requirement.default[0]
-                )
+                return tf.io.FixedLenFeature(shape, dtype, default if shape else default[0])
+            if is_only_reader and len(set(map(repr, default))) == 1:
+                self._alike.setdefault((dtype, requirement.size, repr(default[0])), []).append(requirement)
+                return tf.io.FixedLenSequenceFeature(shape, dtype, True, default[0])
             self._others.append(requirement)
-        return tf.io.RaggedFeature(_dtype(requirement), row_splits_dtype=tf.int64)
+        return tf.io.RaggedFeature(dtype, row_splits_dtype=tf.int64)
 
     def with_defaults(self, parsed: dict[str, Any]) -> dict[str, Any]:
         filled = {key: parsed[key] for key in self._filled_by_op}
-        for requirements in self._alike.values():
-            filled |= zip(
-                (requirement.key for requirement in requirements), _fill_alike(requirements, parsed), strict=True
-            )
-        filled |= {requirement.key: _fill_ragged(requirement, parsed[requirement.key]) for requirement in self._others}
+        for alike in self._alike.values():
+            filled |= zip((each.key for each in alike), _fill_alike(alike, parsed), strict=True)
+        filled |= {each.key: _fill_ragged(each, parsed[each.key]) for each in self._others}
         return parsed | {filled_key(key): values for key, values in filled.items()}
-
-
-def _dtype(requirement: Requirement) -> tf.DType:
-    return tf.as_dtype(DTYPES[requirement.kind])
 
 
 def _shape(requirement: Requirement) -> list[int]:
@@ -70,7 +57,7 @@ def _shape(requirement: Requirement) -> list[int]:
 
 
 def _default(requirement: Requirement) -> tf.Tensor:
-    return tf.constant(requirement.default, _dtype(requirement), _shape(requirement))
+    return tf.constant(requirement.default, DTYPES[requirement.kind], _shape(requirement))
 
 
 def _fill_alike(requirements: list[Requirement], parsed: dict[str, Any]) -> list[tf.Tensor]:
@@ -87,11 +74,8 @@ def _fill_alike(requirements: list[Requirement], parsed: dict[str, Any]) -> list
 
 
 def _fill_ragged(requirement: Requirement, stored: tf.RaggedTensor) -> tf.Tensor:
-    lengths = stored.row_lengths()
+    lengths, size = stored.row_lengths(), requirement.size
     present = tf.minimum(lengths, 1)
-    with require(
-        lengths == present * requirement.size,
-        f"Feature {requirement.key!r} must hold {requirement.size} value(s), or none.",
-    ):
+    with require(lengths == present * size, f"Feature {requirement.key!r} must hold {size} value(s), or none."):
         values = tf.reshape(stored.values, [-1, *_shape(requirement)])
     return tf.gather(tf.concat([_default(requirement)[None], values], 0), tf.cumsum(present) * present)

@@ -13,7 +13,6 @@ from keras_dsops.schema.pictures import BOX_FORMATS
 from keras_dsops.tfdata.decoding.geometry import from_format
 from tests.support.datasets import first
 from tests.support.paths import CORPUS, FIXTURES, needs_corpus
-from tests.support.quick import examples
 from tests.support.records import example, write
 from tests.support.released_orders import digest_of
 from tests.support.shapes import FILL, assert_aligned, drawing, image_group, png
@@ -26,7 +25,7 @@ def file(tmp_path_factory):
     return write(tmp_path_factory.mktemp("data") / "a", [drawing(n, format=["PNG", "JPEG"][n % 2]) for n in range(16)])
 
 
-@settings(max_examples=examples(10))
+@settings(max_examples=10)
 @given(
     size=st.tuples(st.integers(30, 64), st.integers(30, 64)),
     resize=st.sampled_from(["stretch", "crop", "pad"]),
