@@ -7,7 +7,6 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from google.protobuf import message_factory
 from google.protobuf.message import DecodeError
 from rich.filesize import decimal
 
@@ -21,14 +20,13 @@ from keras_dsops.messages import DataError, listing, warn
 from keras_dsops.plan.epoch import EpochPlan
 from keras_dsops.plan.sampling import MAX_STRATA
 from keras_dsops.plan.window import Epoch, windows_for
-from keras_dsops.records import framing
+from keras_dsops.records import framing, protos
 from keras_dsops.records.columns import Values
 from keras_dsops.schema.class_label import MAX_CLASSES, ClassLabel, distinct_in, known_values, numbers_of
 from keras_dsops.schema.feature import Feature
 from keras_dsops.schema.pictures import BOX_RULES, Boxes
 from keras_dsops.schema.plain import feature_of, list_of
 from keras_dsops.schema.schema import Schema, features_of, required_by, requiring, specs_of
-from keras_dsops.schema.serialized import Messages, described
 
 _FILES_PROBED = 4
 _RECORDS_PROBED = 256
@@ -36,12 +34,6 @@ _PROBE_BYTES = 2**16
 _SHORTEST_SORTED_RUN = 4
 _STEPS_TRIED = 7
 _FAR_FEWER = 0.65
-# As much of `tf.train.Example` as it takes to tell whether two records have the same value of a feature.
-_EXAMPLE: Messages = {
-    "Example": {"features": (1, "Features", False)},
-    "Features": {"entries": (1, "Entry", True)},
-    "Entry": {"name": (1, "bytes", False), "value": (2, "bytes", False)},
-}
 
 
 class NotClassesError(ValueError):
@@ -187,13 +179,12 @@ def _look_sorted(shards: Sequence[Shard], label: str) -> bool:
 
 def _first_labels(path: str, label: str) -> list[bytes]:
     """By protobuf, since a warm start does not wait for the kernels."""
-    labels, example = [], message_factory.GetMessages([described(_EXAMPLE)])["Example"]
+    labels = []
     with contextlib.closing(framing.scan(path, _PROBE_BYTES)) as items:
         payloads = (payload for run in items if isinstance(run, framing.Run) for payload in run.payloads())
         for payload in itertools.islice(payloads, _RECORDS_PROBED):
             with contextlib.suppress(DecodeError):
-                entries = example.FromString(payload).features.entries
-                labels.append(next((entry.value for entry in entries if entry.name == label.encode()), b""))
+                labels.append(protos.SequenceExample.FromString(payload).context.feature[label].SerializeToString())
     return labels
 
 
