@@ -98,7 +98,7 @@ def test_several_images_in_a_record(tmp_path):
     [
         (encoded(picture(5, 7), "PNG"), r"`photo` has images of differing sizes: \(4, 4\) and \(5, 7\).*Image\(size="),
         (b"<html>", "record 1 .*`photo` holds a value that is not a JPEG"),
-        (encoded(picture(4, 4), "JPEG")[:200], "record 1 .*`photo` cannot be decoded.*Encode it again"),
+        (encoded(picture(4, 4), "JPEG")[:200], "record 1 .*'photo' cannot be decoded.*Encode it again"),
     ],
     ids=["size", "not an image", "cut"],
 )
@@ -133,7 +133,7 @@ def test_tensors(tmp_path, dtype):
 @pytest.mark.parametrize(
     ("value", "feature", "message"),
     [
-        (bytes(9), Tensor("float32", (2,)), "record 0 .*`t` must be float32 .*8 bytes, but has 9"),
+        (bytes(9), Tensor("float32", (2,)), "record 0 .*'t' must be float32 .*8 bytes, but has 9"),
         ([1, 300], Tensor("uint8", (2,)), "`t` holds a value that uint8 cannot"),
         ([1, 2, 3], Tensor("uint8", (2, 2)), "record 0 .*expected 4 int64 values, but found 3"),
         (tf.io.serialize_tensor(tf.zeros([2, 3])).numpy(), Tensor("float32", (3, 2)), r"record 0 .*shape \(2, 3\)"),

@@ -126,7 +126,7 @@ def with_a_fault(directory, good, bad):
 def test_a_value_that_does_not_decode_is_named_skipped_and_verified(tmp_path, fault):
     spec, good, bad, cause = FAULTS[fault]
     files, options = with_a_fault(tmp_path, good, bad), {"inputs": {"id": "id", "value": "value"}, "batch_size": 3}
-    with pytest.raises(tf.errors.InvalidArgumentError, match=f"00001-of-00002`, record 5 at byte .*{cause}") as caught:
+    with pytest.raises(tf.errors.InvalidArgumentError, match=f"00001-of-00002', record 5 at byte .*{cause}") as caught:
         list(parsed_tfrecords(files, {"value": spec}, **options))
     assert len(str(caught.value)) < 1200
     for _ in range(2):
@@ -141,7 +141,7 @@ def test_the_error_is_short_inside_fit(tmp_path):
     dataset = parsed_tfrecords(write(tmp_path / "é", rows), {"clip": Image(4)}, inputs="clip", label="y", shuffle=False)
     model = keras.Sequential([keras.layers.GlobalAveragePooling3D(), keras.layers.Dense(1)])
     model.compile("sgd", "mse")
-    with pytest.raises(tf.errors.InvalidArgumentError, match="é`, record 70 ") as caught:
+    with pytest.raises(tf.errors.InvalidArgumentError, match="é', record 70 ") as caught:
         model.fit(dataset, verbose=0)
     assert len(str(caught.value)) < 1500, str(caught.value)
 
