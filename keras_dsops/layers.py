@@ -24,7 +24,7 @@ class ParseExample(keras.layers.Layer):
     """
 
     def __init__(self, schema: Mapping[str, Any], **keywords: Any) -> None:
-        from keras_dsops.internals.fit import pass_inputs_unconverted
+        from keras_dsops.internals.layers import pass_inputs_unconverted
         from keras_dsops.tfdata.decoding.parser import Parser
 
         super().__init__(autocast=False, **keywords)

@@ -10,7 +10,7 @@ from keras.src.trainers.data_adapters import data_adapter_utils, tf_dataset_adap
 from keras.src.trainers.data_adapters.data_adapter import DataAdapter
 
 from keras_dsops.internals.fit import running_call
-from keras_dsops.ops.internals import DistributedDataset
+from keras_dsops.ops.internals import DistributedDataset, is_default_strategy, spec_of_one_replica
 
 
 def replica_count(distribution: Any) -> int:
@@ -62,6 +62,19 @@ class GuardedInput(tf.distribute.DistributedDataset):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return DistributedDataset if self.admits_keras() else type(self)
+
+
+def replace_first_build(model: Any, build: Callable[[Any], None]) -> None:
+    """Has `build(element_spec)` called where Keras would read a batch and average it over the replicas."""
+    stock = model._maybe_symbolic_build
+
+    def from_specs(iterator: Any = None, data_batch: Any = None) -> None:
+        if iterator is None or is_default_strategy(model.distribute_strategy):
+            stock(iterator, data_batch)
+        elif any(model._get_unbuilt_components()):
+            build(spec_of_one_replica(iterator.data_adapter.get_tf_dataset().element_spec))
+
+    model._maybe_symbolic_build = from_specs
 
 
 def claim_input_before_build(model: Any) -> None:

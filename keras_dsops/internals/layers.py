@@ -120,3 +120,9 @@ def _in_drawn_order(
             is_drawn = transformation["layer_idxes"][step] == number
             boxes = {key: tf.where(is_drawn, tf.cast(moved[key], old.dtype), old) for key, old in boxes.items()}
     return boxes
+
+
+def pass_inputs_unconverted(layer: Any) -> None:
+    """Keras would convert a layer's input to the backend's tensors, which JAX and torch cannot do for strings."""
+    layer._convert_input_args = False
+    layer._allow_non_tensor_positional_args = True

@@ -1,13 +1,13 @@
 """What would make a resumed run differ from an uninterrupted one, each with its fix."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from keras_dsops.internals.fit import EpochLoop
+from keras_dsops.internals.callbacks import EpochLoop
 from keras_dsops.messages import warn
 from keras_dsops.ops import internals
 from keras_dsops.tfdata.transform import has_state
@@ -20,13 +20,13 @@ _MAKE_IT_STATELESS = (
 )
 
 
-def warn_of_caveats(training: Feed, loop: EpochLoop, callbacks: Sequence[keras.callbacks.Callback]) -> None:
+def warn_of_caveats(training: Feed, loop: EpochLoop) -> None:
     caveats = [
         *_of_functions("training", loop.dataset),
         *_of_functions("validation", loop.validation_data),
         *_of_shared_dataset(training, loop),
         *_of_partial_validation(loop.validation_data, loop.validation_steps),
-        *(caveat for callback in callbacks for caveat in _of_callback(callback)),
+        *(caveat for callback in loop.callbacks for caveat in _of_callback(callback)),
     ]
     for caveat in caveats:
         warn(f"`Resume` cannot be exact: {caveat}")

@@ -11,8 +11,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_dsops.internals.distribution import GuardedInput, claim_input_before_build
-from keras_dsops.internals.fit import replace_first_build
+from keras_dsops.internals.distribution import GuardedInput, claim_input_before_build, replace_first_build
 from keras_dsops.internals.optimizers import whole_batch_gradients
 from keras_dsops.messages import warn
 from keras_dsops.ops import internals

@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from keras_dsops.internals.fit import EpochLoop
+from keras_dsops.internals.callbacks import EpochLoop
 from keras_dsops.tfdata.record_dataset import RecordDataset
 from keras_dsops.tfdata.sources import Source, numeric_keys
 from keras_dsops.training.sized import SizedDataset

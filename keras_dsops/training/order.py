@@ -16,7 +16,7 @@ import dataclasses
 import math
 from typing import Any
 
-from keras_dsops.internals.fit import EpochLoop
+from keras_dsops.internals.callbacks import EpochLoop
 from keras_dsops.loader.cursor import Cursor
 from keras_dsops.loader.description import Description
 from keras_dsops.loader.positions import Positions

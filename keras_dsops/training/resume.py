@@ -5,24 +5,27 @@ all that they did for that step or epoch, and what it restores is not undone by 
 """
 
 import datetime
+import math
+import signal
+import threading
+import time
+from collections.abc import Callable
 from typing import Any
 
 import keras
 
 from keras_dsops import storage
-from keras_dsops.internals.fit import EpochLoop, set_initial_epoch
-from keras_dsops.messages import differences, warn
+from keras_dsops.internals.callbacks import EpochLoop, EventHooks, set_initial_epoch
+from keras_dsops.messages import check_int, differences, warn
 from keras_dsops.ops import internals
 from keras_dsops.tfdata.record_dataset import RecordDataset, check_record_dataset
 from keras_dsops.tfdata.workers import StrategyWorkers, Workers, is_sharded_by_keras, processes_under
-from keras_dsops.training import checkpoints
-from keras_dsops.training.callback_states import CallbackStates
 from keras_dsops.training.caveats import warn_of_caveats
 from keras_dsops.training.checkpoints import Checkpoint, CheckpointDirectory
-from keras_dsops.training.events import Events, Schedule, Termination
 from keras_dsops.training.model import build_from_spec
 from keras_dsops.training.order import TrainingOrder, ValidationOrder, training_feed
 from keras_dsops.training.processes import ProcessDataset
+from keras_dsops.training.saved_state import CallbackStates, model_values, restore_model, set_torch_random, torch_random
 from keras_dsops.training.sized import SizedDataset
 
 
@@ -57,18 +60,18 @@ class Resume(keras.callbacks.Callback):
         # Now, since Keras takes in the training data before it calls any callback.
         if self._dataset._description.sides and (position := self._directory.latest_position()):
             self._dataset._positions.take_sides_of(position)
-        self._schedule = Schedule(save_freq)
-        self._termination = Termination()
-        self._events: Events | None = None
+        self._schedule = _Schedule(save_freq)
+        self._termination = _Termination()
+        self._events: EventHooks | None = None
 
     def on_train_begin(self, logs: Any = None) -> None:
         if self._events:  # An exception ended the last `fit`.
             self._events.close()
         self._loop = EpochLoop()
-        self._events = events = Events(self)
+        self._events = events = EventHooks(self._loop, self)
         self._training = TrainingOrder(training_feed(self._loop.dataset, self._cursor), self._loop)
         self._validation = ValidationOrder(self._training, self._loop)
-        warn_of_caveats(self._training.feed, self._loop, events.callbacks)
+        warn_of_caveats(self._training.feed, self._loop)
 
         # On JAX each use of `self.model` copies the training state back into the model, which is slow for each step.
         self._unsynced_model = self.model
@@ -80,7 +83,7 @@ class Resume(keras.callbacks.Callback):
         self._schedule.restart()
         self._termination.hold_back(while_true=self._loop.is_running)
 
-        events.after_train_begin(lambda: self._after_train_begin(events))
+        events.after_train_begin(self._after_train_begin)
         events.after("on_epoch_begin", self._after_epoch_begin)
         events.after("on_train_batch_begin", lambda step: self._training.correct())
         events.after("on_train_batch_end", self._after_step, despite_last_error=True)
@@ -119,15 +122,13 @@ class Resume(keras.callbacks.Callback):
             self._validation.take_sides_of(checkpoint.state["position"])
         if keras.backend.backend() == "tensorflow":
             build_from_spec(self.model, internals.spec_of_one_replica(self._loop.dataset.element_spec))
-        checkpoints.restore(self.model, checkpoint, self._workers)
+        restore_model(self.model, checkpoint, self._workers)
 
-    def _after_train_begin(self, events: Events) -> None:
-        self._callback_states = CallbackStates(events.callbacks)
+    def _after_train_begin(self) -> None:
+        self._callback_states = CallbackStates(self._loop.callbacks)
         if not (checkpoint := self._checkpoint):
             return
-        checkpoints.restore(
-            self.model, checkpoint, self._workers
-        )  # A callback may have set a first learning rate, say.
+        restore_model(self.model, checkpoint, self._workers)  # A callback may have set a first learning rate, say.
         self._callback_states.restore(checkpoint)
         self._callback_states.warn_of_missing(checkpoint)
         first_epoch = self._training.progress.epoch
@@ -155,14 +156,14 @@ class Resume(keras.callbacks.Callback):
         progress = self._training.progress
         if progress.step:
             # The callbacks have now begun this epoch twice, and `LearningRateScheduler` has applied its schedule twice.
-            checkpoints.restore(self.model, checkpoint, self._workers, with_metrics=True)
+            restore_model(self.model, checkpoint, self._workers, with_metrics=True)
             self._callback_states.restore(checkpoint)
         # Opening an iterator draws from torch's generator, and the interrupted run had already opened its own.
-        random_state = checkpoints.torch_random()
+        random_state = torch_random()
         self._loop.resume(
             seen_before=progress.seen - progress.step,
             step=progress.step,
-            then=lambda: checkpoints.set_torch_random(random_state),
+            then=lambda: set_torch_random(random_state),
             memory=checkpoint.state["fit"].get("memory"),  # Version 1 has none.
         )
 
@@ -191,7 +192,7 @@ class Resume(keras.callbacks.Callback):
             "validation": self._validation.state(),
             "callbacks": self._callback_states.state(),
         }
-        values = checkpoints.values_of(self.model, self._workers) | self._callback_states.values()
+        values = model_values(self.model, self._workers) | self._callback_states.values()
         if self._workers.is_chief:
             self._directory.save(state, values)
         self._schedule.restart()
@@ -200,3 +201,54 @@ class Resume(keras.callbacks.Callback):
                 self._workers.any(True)  # No worker may go before the chief has written.
             finally:  # The first to go may take its answer with it.
                 self._termination.release(and_terminate=True)
+
+
+class _Schedule:
+    """When the next checkpoint within an epoch is due."""
+
+    def __init__(self, save_freq: int | datetime.timedelta | str) -> None:
+        self._every_seconds = self._every_steps = math.inf
+        if isinstance(save_freq, datetime.timedelta):
+            self._every_seconds = save_freq.total_seconds()
+        elif save_freq != "epoch":
+            self._every_steps = check_int("save_freq", save_freq, 1)
+        self.restart()
+
+    def restart(self) -> None:
+        self._steps, self._began = 0, time.monotonic()
+
+    def count(self, steps: int) -> None:
+        self._steps += steps
+
+    @property
+    def is_due(self) -> bool:
+        return self._steps >= self._every_steps or time.monotonic() - self._began >= self._every_seconds
+
+
+class _Termination:
+    """Holds SIGTERM back until a checkpoint is saved."""
+
+    def __init__(self) -> None:
+        self.is_requested = False
+        self._earlier_handler: Any = None
+
+    def hold_back(self, while_true: Callable[[], bool]) -> None:
+        """Python lets only the main thread handle signals, so in any other this does nothing."""
+        self.is_requested, self._can_still_save = False, while_true
+        is_main_thread = threading.current_thread() is threading.main_thread()
+        if is_main_thread and signal.getsignal(signal.SIGTERM) != self._on_sigterm:
+            self._earlier_handler = signal.signal(signal.SIGTERM, self._on_sigterm) or signal.SIG_DFL
+
+    def release(self, and_terminate: bool) -> None:
+        """Puts the earlier handler back. With `and_terminate`, the signal then takes its usual course."""
+        if self._earlier_handler is not None:
+            signal.signal(signal.SIGTERM, self._earlier_handler)
+            self._earlier_handler = None
+        self.is_requested = False
+        if and_terminate:
+            signal.raise_signal(signal.SIGTERM)
+
+    def _on_sigterm(self, number: int, frame: Any) -> None:
+        self.is_requested = True
+        if not self._can_still_save():  # An exception ended `fit`, and Keras tells callbacks nothing of that.
+            self.release(and_terminate=True)

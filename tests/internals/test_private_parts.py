@@ -11,17 +11,16 @@ import tensorflow as tf
 from keras.src.trainers import data_adapters
 
 import keras_dsops
-from keras_dsops.internals.fit import (
+from keras_dsops.internals.callbacks import (
     STATE_OF_CALLBACKS,
     EpochLoop,
     callback_that_raised,
     listens_to,
-    replace_first_build,
-    running_callback_list,
     set_initial_epoch,
     settle_direction,
-    training_data_if_in_callback,
 )
+from keras_dsops.internals.distribution import replace_first_build
+from keras_dsops.internals.fit import training_data_if_in_callback
 from keras_dsops.internals.layers import mended
 from keras_dsops.ops import internals, stages
 from keras_dsops.tfdata import keras_checks
@@ -180,14 +179,14 @@ def test_the_loop_shows_what_fit_was_given_and_what_it_remembers():
     def look(epoch, logs):
         loop = EpochLoop()
         found.update(vars(loop), memory=loop.memory(), reads_ahead=loop.reads_ahead)
-        found.update(callbacks=running_callback_list(), trained_on=training_data_if_in_callback())
+        found.update(callbacks=loop.callbacks, trained_on=training_data_if_in_callback())
 
     data, validation, callback = batches(3), batches(2), keras.callbacks.LambdaCallback(on_epoch_end=look)
     model().fit(data, epochs=2, validation_data=validation, validation_steps=1, callbacks=[callback], verbose=0)
     assert found["validation_data"] is validation and found["trained_on"] is data
     assert (found["epochs"], found["validation_steps"], found["reads_ahead"]) == (2, 1, False)
     assert found["memory"] == {"length": 3, "has_iterator": True}
-    assert found["callbacks"].callbacks[0] is callback and hasattr(keras.callbacks.CallbackList(), "_async_train")
+    assert found["callbacks"][0] is callback and hasattr(keras.callbacks.CallbackList(), "_async_train")
     assert training_data_if_in_callback() is None
 
 
