@@ -77,18 +77,6 @@ def replace_first_build(model: Any, build: Callable[[Any], None]) -> None:
     model._maybe_symbolic_build = from_specs
 
 
-def claim_input_before_build(model: Any) -> None:
-    """Has `fit` and `evaluate` read `for_model` of their input, even in a call that is already under way."""
-    build = model._maybe_symbolic_build
-
-    def claim_and_build(iterator: Any = None, data_batch: Any = None) -> None:
-        if iterator is not None and isinstance(iterator._distributed_dataset, GuardedInput):
-            iterator._distributed_dataset = iterator._distributed_dataset.for_model(model)
-        build(iterator, data_batch)
-
-    model._maybe_symbolic_build = claim_and_build
-
-
 class SharedInput(DataAdapter):
     """Keras takes a `DataAdapter` as it is, and so does not shard it again.
 

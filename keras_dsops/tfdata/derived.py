@@ -33,7 +33,7 @@ def after_calls(dataset: Any, calls: Sequence[MethodCall]) -> Any:
 def _remembered(name: str) -> Callable[..., "DerivedDataset"]:
     def method(self: "DerivedDataset", *arguments: Any, **keywords: Any) -> "DerivedDataset":
         result = getattr(tf.data.Dataset, name)(self, *arguments, **keywords)
-        return DerivedDataset(result, self._origin or self, (*self._calls, MethodCall(name, arguments, keywords)))
+        return DerivedDataset(result, self._record_dataset, (*self._calls, MethodCall(name, arguments, keywords)))
 
     method.__name__, method.__doc__ = name, getattr(tf.data.Dataset, name).__doc__
     return method
@@ -51,8 +51,19 @@ class DerivedDataset(internals.VariantDataset):
         if origin is not None:
             self._add_follower(self)
 
+    @property
+    def _record_dataset(self) -> Any:
+        return self if self._origin is None else self._origin
+
+    @property
+    def _methods(self) -> tuple[str, ...]:
+        return tuple(call.name for call in self._calls)
+
+    def _without_padding_rows(self) -> "DerivedDataset":
+        return after_calls(self._origin._without_padding_rows(), self._calls)
+
     def _add_follower(self, follower: Follower) -> None:
-        for sides in (self if self._origin is None else self._origin)._description.sides:
+        for sides in self._record_dataset._description.sides:
             sides.add(follower)
 
     def _rebuild(self) -> None:
@@ -72,7 +83,7 @@ class DerivedDataset(internals.VariantDataset):
 
     def map(self, map_func: Callable[..., Any], *arguments: Any, **keywords: Any) -> "DerivedDataset":
         return self._map(
-            keras_checks.beside_padding(map_func, (self._origin or self)._description), *arguments, **keywords
+            keras_checks.beside_padding(map_func, self._record_dataset._description), *arguments, **keywords
         )
 
     @property
@@ -84,7 +95,7 @@ class DerivedDataset(internals.VariantDataset):
         return spec
 
     def __iter__(self) -> Any:
-        may_block = tf.executing_eagerly() and (self._origin or self)._description.may_block
+        may_block = tf.executing_eagerly() and self._record_dataset._description.may_block
         return PlainIterator(self, may_block=True) if may_block else super().__iter__()
 
     def as_numpy_iterator(self) -> ArrayIterator:
@@ -92,12 +103,15 @@ class DerivedDataset(internals.VariantDataset):
         return ArrayIterator(self)
 
     def cardinality(self) -> tf.Tensor:
-        if not (request := keras_call()):
+        if not (call := keras_call()):
             return super().cardinality()
-        offer = offer_of(self)
-        workers.check_processes(request.purpose, (self._origin or self)._positions, offer.calls, offer.length)
-        keras_checks.check_devices(request, offer)
-        return tf.data.Dataset.cardinality(keras_checks.fit_to_call(request, offer))
+        with tf.device(HOST):
+            length = int(super().cardinality())
+        workers.check_processes(call.purpose, self._record_dataset._positions, self._methods, length)
+        keras_checks.check_devices(call, self)
+        suited = keras_checks.suit_to_call(call, self, self.element_spec, length)
+        call.read_instead(suited)
+        return tf.data.Dataset.cardinality(suited)
 
     def __copy__(self) -> "DerivedDataset":
         twin: Any = object.__new__(type(self))
@@ -109,17 +123,3 @@ class DerivedDataset(internals.VariantDataset):
             "A dataset cannot be pickled or deep-copied. Call `parsed_tfrecords` with the same arguments where it is "
             "needed. To carry on from the same place, send `dataset.get_position()` and call `set_position` there."
         )
-
-
-def offer_of(dataset: DerivedDataset) -> keras_checks.Offer:
-    origin, calls = dataset._origin or dataset, dataset._calls
-    with tf.device(HOST):
-        length = int(tf.data.Dataset.cardinality(dataset))
-    return keras_checks.Offer(
-        dataset,
-        origin,
-        tuple(call.name for call in calls),
-        dataset.element_spec,
-        length,
-        lambda: after_calls(origin._without_padding_rows(), calls),
-    )

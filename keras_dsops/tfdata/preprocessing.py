@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_dsops.catalog.tallies import Moments
 from keras_dsops.messages import listing
 
 _MOST_CATEGORIES = 32
@@ -62,19 +63,23 @@ def feature_space(x: tf.data.Dataset) -> keras.utils.FeatureSpace:
             f"A FeatureSpace takes one value a feature, under a name without '/'. That rules out {listing(unfit)}. "
             "Choose or rename features with `inputs={new_name: name}`."
         )
-    numbers = {name: _ColumnSummary() for name, spec in specs.items() if spec.dtype != tf.string}
+    # The statistics of all numeric columns come from one pass; `FeatureSpace.adapt` would make one for each.
+    numbers = {name: Moments() for name, spec in specs.items() if spec.dtype != tf.string}
+    distinct = collections.defaultdict[str, set[float]](set)
     for batch in x.as_numpy_iterator():
-        for name, summary in numbers.items():
+        for name, moments in numbers.items():
             if not np.isfinite(batch[name]).all():
                 raise ValueError(
                     f"Feature {name!r} holds NaN or infinity. Leave it out with `inputs`, or mend the records."
                 )
-            summary.add(batch[name].ravel())
+            moments.add(values := batch[name].ravel())
+            if len(distinct[name]) <= _MOST_CATEGORIES:
+                distinct[name].update(values.tolist())
     features = {}
     for name, spec in specs.items():
         if spec.dtype == tf.string:
             features[name] = space.string_categorical(max_tokens=_MOST_TOKENS)
-        elif spec.dtype.is_integer and len(numbers[name].distinct) <= _MOST_CATEGORIES:
+        elif spec.dtype.is_integer and len(distinct[name]) <= _MOST_CATEGORIES:
             features[name] = space.feature("int64", keras.layers.IntegerLookup(), "one_hot")
         else:
             scaling = keras.layers.Normalization(
@@ -84,20 +89,3 @@ def feature_space(x: tf.data.Dataset) -> keras.utils.FeatureSpace:
     adapted = space(features)
     adapt(adapted, x)
     return adapted
-
-
-class _ColumnSummary:
-    """Statistics of all numeric columns come from one pass; `FeatureSpace.adapt` would make one for each."""
-
-    def __init__(self) -> None:
-        self.count, self.mean, self.variance = 0, 0.0, 0.0
-        self.distinct: set[float] = set()
-
-    def add(self, values: np.ndarray) -> None:
-        if len(self.distinct) <= _MOST_CATEGORIES:
-            self.distinct.update(values.tolist())
-        values = values.astype(np.float64)
-        self.count += len(values)
-        share, shift = len(values) / self.count, float(values.mean()) - self.mean
-        self.variance = (1 - share) * (self.variance + share * shift**2) + share * float(values.var())
-        self.mean += share * shift

@@ -1,6 +1,6 @@
-"""Small agreements among the processes of one job. Every one of them must make the same calls.
+"""Small agreements among the processes of one job, above all on the order of the data.
 
-MERGED: A dataset that reaches Keras in a job of several JAX or torch processes, and has not been through `distribute`.
+Every one of them must make the same calls.
 """
 
 import functools
@@ -17,6 +17,8 @@ from keras_dsops.catalog.shards import FACTS_OF_RECORDS, digest
 from keras_dsops.loader.positions import Positions
 from keras_dsops.messages import differences
 from keras_dsops.plan.window import WHOLE, Share
+
+DISTRIBUTE = "Pass `keras_dsops.distribute(dataset, distribution)` in its place."
 
 
 class Workers:
@@ -67,7 +69,7 @@ class StrategyWorkers(Workers):
     """Those of a `tf.distribute` strategy. Each speaks once for each of its replicas."""
 
     def __init__(self, strategy: tf.distribute.Strategy | None) -> None:
-        self._strategy: Any = strategy
+        self.strategy: Any = strategy
         self.share = WHOLE
         if strategy is not None and strategy.num_replicas_in_sync > 1:
             own: list[int] = []
@@ -85,7 +87,7 @@ class StrategyWorkers(Workers):
     @functools.cached_property
     def _joined(self) -> Callable[[tf.Tensor], tf.Tensor]:
         """Traced once. Called eagerly, a strategy's `gather` traces a new function each time."""
-        strategy = self._strategy
+        strategy = self.strategy
 
         @tf.function(input_signature=[tf.TensorSpec([None], tf.int32)], autograph=False)
         def gather(row: tf.Tensor) -> tf.Tensor:
@@ -137,9 +139,6 @@ def processes_under(distribution: Any) -> Workers:
     return Workers()
 
 
-DISTRIBUTE = "Pass `keras_dsops.distribute(dataset, distribution)` in its place."
-
-
 def is_sharded_by_keras() -> bool:
     """Whether every process is to read the same batches, of which Keras then keeps its rows."""
     distribution = keras.distribution.distribution()
@@ -157,22 +156,23 @@ def agree_on_order(workers: Workers, positions: Positions) -> None:
     cursor.is_agreed = True
 
 
-def check_processes(purpose: str, positions: Positions, calls: Sequence[str], length: int) -> None:
-    """Makes each record come once among all processes, or raises. Users may give each process files of its own."""
+def check_processes(purpose: str, positions: Positions, methods: Sequence[str], length: int) -> None:
+    """Without `distribute`, makes each record come once among the processes, or raises. Each may have its own files."""
     distribution = keras.distribution.distribution()
     workers = processes_under(distribution)
     if workers.is_alone or not (purpose == "fit" or is_sharded_by_keras()):
         return
-    records = digest([positions.description.facts()[name] for name in FACTS_OF_RECORDS])
+    facts = positions.description.facts()
+    records = digest([facts[name] for name in FACTS_OF_RECORDS])
     rows = workers.number if distribution is None else distribution.data_shard_id
     all_records, all_rows, lengths = map(set, zip(*workers.exchange([records, rows, length]), strict=True))
-    if is_sharded_by_keras() or len(all_rows) == 1 or ("shard" in calls and len(all_records) == 1):
-        if cause := "`shuffle`" if "shuffle" in calls else positions.description.cause_of_unfixed_order:
+    if is_sharded_by_keras() or len(all_rows) == 1 or ("shard" in methods and len(all_records) == 1):
+        if cause := "`shuffle`" if "shuffle" in methods else positions.description.cause_of_unfixed_order:
             raise ValueError(
                 f"With {cause}, each process would get other batches, and records would be lost. {DISTRIBUTE}"
             )
         agree_on_order(workers, positions)
-    elif len(all_records) < len(all_rows) and "filter" not in calls:
+    elif len(all_records) < len(all_rows) and "filter" not in methods:
         raise ValueError(f"Several processes would each train on all of these records. {DISTRIBUTE}")
     if len(lengths) > 1:
         raise ValueError(

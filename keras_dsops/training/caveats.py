@@ -10,21 +10,26 @@ import tensorflow as tf
 from keras_dsops.internals.callbacks import EpochLoop
 from keras_dsops.messages import warn
 from keras_dsops.ops import internals
+from keras_dsops.tfdata.record_dataset import RecordDataset
 from keras_dsops.tfdata.transform import has_state
-from keras_dsops.training.order import Feed, feeds_of
-from keras_dsops.training.sized import SizedDataset
+from keras_dsops.training.order import ValidationOrder, record_datasets_in
+from keras_dsops.training.replicas import SharedDataset
 
 _MAKE_IT_STATELESS = (
     "Move random steps into `augment`, where they must draw from its seed, or into the model, as layers. If it only "
     "calls Python that has no state, say so with `tf.numpy_function(..., stateful=False)`."
 )
+_RACE = (
+    "training and validation read one repeated dataset, and prefetching decides which gets which epoch. "
+    "Call `parsed_tfrecords` a second time for `validation_data`."
+)
 
 
-def warn_of_caveats(training: Feed, loop: EpochLoop) -> None:
+def warn_of_caveats(loop: EpochLoop, validation: ValidationOrder) -> None:
     caveats = [
         *_of_functions("training", loop.dataset),
         *_of_functions("validation", loop.validation_data),
-        *_of_shared_dataset(training, loop),
+        *([_RACE] if validation.races_with_training else []),
         *_of_partial_validation(loop.validation_data, loop.validation_steps),
         *(caveat for callback in loop.callbacks for caveat in _of_callback(callback)),
     ]
@@ -33,7 +38,7 @@ def warn_of_caveats(training: Feed, loop: EpochLoop) -> None:
 
 
 def _of_functions(role: str, given: Any) -> Iterator[str]:
-    if any(member.has_state for feed in feeds_of(given) for member in feed.dataset._pipeline.members):
+    if any(member.has_state for dataset in record_datasets_in(given) for member in dataset._pipeline.members):
         yield f"the {role} data has a `transform` or `augment` with state that is not saved. {_MAKE_IT_STATELESS}"
     maps = [stage for stage in _users_stages(given) if internals.stage_name(stage) in ("map", "parallelmap")]
     if any(has_state(function) for stage in maps for function in internals.functions_of(stage)):
@@ -42,22 +47,12 @@ def _of_functions(role: str, given: Any) -> Iterator[str]:
 
 def _users_stages(given: Any) -> list[tf.data.Dataset]:
     """The datasets that `given` is made from, last first, without the insides of a `RecordDataset`."""
-    if isinstance(given, SizedDataset):
+    if isinstance(given, SharedDataset):
         # The stages after `distribute` are the last ones of what it cuts up.
-        later = itertools.islice(internals.upstream(given.sized), len(given.later_stages))
+        later = itertools.islice(internals.upstream(given.sized), len(given.calls))
         return [*later, *_users_stages(given.origin)]
-    inside = {id(stage) for feed in feeds_of(given) for stage in list(internals.upstream(feed.dataset))[1:]}
+    inside = {id(stage) for each in record_datasets_in(given) for stage in list(internals.upstream(each))[1:]}
     return [stage for stage in internals.upstream(given) if id(stage) not in inside]
-
-
-def _of_shared_dataset(training: Feed, loop: EpochLoop) -> Iterator[str]:
-    shared = [feed for feed in feeds_of(loop.validation_data) if feed.cursor is training.cursor]
-    is_race = shared and any(feed.begins_passes_early(loop.reads_ahead) for feed in [training, *shared])
-    if is_race and training.description.batch_spec.shuffle:
-        yield (
-            "training and validation read one repeated dataset, and prefetching decides which gets which epoch. "
-            "Call `parsed_tfrecords` a second time for `validation_data`."
-        )
 
 
 def _of_partial_validation(given: Any, steps: int | None) -> Iterator[str]:
@@ -72,10 +67,8 @@ def _of_partial_validation(given: Any, steps: int | None) -> Iterator[str]:
             "validation reads part of a generator or `PyDataset`, whose state is not saved. Validate on arrays, or "
             "on a dataset from `parsed_tfrecords`."
         )
-    for feed in feeds_of(given):
-        if (cause := feed.positions.description.cause_of_unfixed_order) and any(
-            stage is feed.dataset for stage in read_in_part
-        ):
+    for dataset in read_in_part:
+        if isinstance(dataset, RecordDataset) and (cause := dataset._description.cause_of_unfixed_order):
             yield f"validation reads part of a dataset with {cause}, which has no fixed order. Do without that."
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_dsops.internals.distribution import GuardedInput, claim_input_before_build, replace_first_build
+from keras_dsops.internals.distribution import GuardedInput, replace_first_build
 from keras_dsops.internals.optimizers import whole_batch_gradients
 from keras_dsops.messages import warn
 from keras_dsops.ops import internals
@@ -47,7 +47,6 @@ def prepare_model(model: keras.Model) -> keras.Model:
     model.compute_loss = steps.compute_loss
     replace_step_functions(model, steps.function)
     replace_first_build(model, functools.partial(build_from_spec, model))
-    claim_input_before_build(model)
     for name in ("fit", "evaluate", "predict"):
         # A method of the user's own may loop over its input, so it must get plain batches.
         if name not in vars(model) and getattr(type(model), name) is getattr(keras.Model, name):

@@ -10,7 +10,7 @@ import keras
 from keras_dsops.internals.callbacks import EpochLoop
 from keras_dsops.tfdata.record_dataset import RecordDataset
 from keras_dsops.tfdata.sources import Source, numeric_keys
-from keras_dsops.training.sized import SizedDataset
+from keras_dsops.training.replicas import undistributed
 
 _NOTABLE_SHARE = 0.2
 
@@ -64,7 +64,7 @@ class InputMonitor(keras.callbacks.Callback):
 
 
 def _advice(given: Any) -> str:
-    given = given.origin if isinstance(given, SizedDataset) else given
+    given = undistributed(given)
     if not isinstance(given, RecordDataset):
         return "Try `keras-dsops bench FILES`, to see if reading is slow or what you do after it."
     ways = [*_ways_to_speed_up(given), "`keras-dsops bench FILES`, which names the slowest stage"]

@@ -3,88 +3,50 @@
 Whatever reads a dataset moves its cursor: Keras, to build a model, or a callback. So the cursor is moved to the
 right epoch just before Keras reads, and the order follows from `Progress` alone.
 
-MERGED: How what Keras reads is made from a `RecordDataset`.
-
-MERGED: How far a `fit` has come, in Keras's epochs and in the dataset's.
-
-The two differ. With `steps_per_epoch`, Keras keeps one iterator over several of its epochs, and with `repeat`, one
-iterator makes several passes. Take a dataset of 6 batches, repeated, with `steps_per_epoch=4`. After 9 steps, Keras
-is at step 1 of its epoch 2, its iterator has given 9 batches, and the next is step 3 of the dataset's epoch 1.
+Keras's epochs and the dataset's differ. With `steps_per_epoch`, Keras keeps one iterator over several of its epochs,
+and with `repeat`, one iterator makes several passes. Take a dataset of 6 batches, repeated, with `steps_per_epoch=4`.
+After 9 steps, Keras is at step 1 of its epoch 2, its iterator has given 9 batches, and the next is step 3 of the
+dataset's epoch 1.
 """
 
 import dataclasses
+import itertools
 import math
 from typing import Any
 
 from keras_dsops.internals.callbacks import EpochLoop
 from keras_dsops.loader.cursor import Cursor
-from keras_dsops.loader.description import Description
-from keras_dsops.loader.positions import Positions
 from keras_dsops.ops import internals
 from keras_dsops.tfdata.record_dataset import RecordDataset
-from keras_dsops.training.sized import SizedDataset
+from keras_dsops.training.replicas import SharedDataset, undistributed
 
 _READING_AHEAD = {"prefetch", "parallelmap", "distribute"}
 
 
-@dataclasses.dataclass(frozen=True)
-class Feed:
-    """For `distribute(train.map(f), strategy).repeat()`, `dataset` is `train` and `stages` ("map", "repeat",
-    "distribute"): `distribute` cuts batches up last. `stages` is `None` if one does not pass batches on one for one.
+def record_datasets_in(given: Any) -> list[RecordDataset]:
+    """`given` is what Keras reads, which may be any kind of input."""
+    return [each for each in internals.upstream(undistributed(given)) if isinstance(each, RecordDataset)]
+
+
+def _stages(dataset: RecordDataset, given: Any) -> list[str] | None:
+    """What leads from the one to the other; `None` if a stage does not pass batches on one for one.
+
+    For `distribute(dataset.map(f), strategy).repeat()` it is map, repeat, distribute, since that cuts batches up last.
     """
-
-    dataset: RecordDataset
-    stages: tuple[str, ...] | None
-
-    @property
-    def description(self) -> Description:
-        return self.dataset._description
-
-    @property
-    def positions(self) -> Positions:
-        return self.dataset._positions
-
-    @property
-    def cursor(self) -> Cursor:
-        return self.positions.cursor
-
-    @property
-    def repeats(self) -> bool:
-        return "repeat" in (self.stages or ())
-
-    def stages_from(self, stage: str) -> tuple[str, ...]:
-        """The first such stage and all after it."""
-        return self.stages[self.stages.index(stage) :] if self.stages and stage in self.stages else ()
-
-    def begins_passes_early(self, keras_reads_ahead: bool) -> bool:
-        """Whether the next pass may begin, at no fixed moment, while the last batches of one still wait in a buffer."""
-        return self.repeats and (keras_reads_ahead or not _READING_AHEAD.isdisjoint(self.stages_from("repeat")))
+    stages = internals.batchwise_stages(undistributed(given), dataset)
+    later = [*(call.name for call in given.calls), "distribute"] if isinstance(given, SharedDataset) else []
+    return None if stages is None else [*reversed(stages), *later]
 
 
-def feeds_of(given: Any) -> list[Feed]:
-    """A feed for each `RecordDataset` in what Keras reads, which may be any kind of input."""
-    last_stages: tuple[str, ...] = ()
-    if isinstance(given, SizedDataset):
-        given, last_stages = given.origin, (*given.later_stages, "distribute")
-    feeds = []
-    for dataset in internals.upstream(given):
-        if isinstance(dataset, RecordDataset):
-            stages = internals.batchwise_stages(given, dataset)
-            feeds.append(Feed(dataset, None if stages is None else (*reversed(stages), *last_stages)))
-    return feeds
+def _stages_from(first: str, dataset: RecordDataset, given: Any) -> list[str]:
+    """The first such stage and all after it."""
+    return list(itertools.dropwhile(lambda stage: stage != first, _stages(dataset, given) or []))
 
 
-def training_feed(given: Any, cursor: Cursor) -> Feed:
-    """The feed of the dataset with this cursor, if each of Keras's steps can be matched to one of its batches."""
-    feed = next((feed for feed in feeds_of(given) if feed.cursor is cursor), None)
-    if feed is None or feed.stages is None:
-        raise ValueError(
-            "`fit` must get the dataset that `Resume` was given, changed by nothing but `distribute`, `map`, "
-            "`prefetch`, `repeat` and `take`. Otherwise steps cannot be matched to records."
-        )
-    if "repeat" in feed.stages_from("take"):
-        raise ValueError("`Resume` cannot follow `take` and then `repeat`. Use `steps_per_epoch` in place of `take`.")
-    return feed
+def begins_passes_early(dataset: RecordDataset, given: Any, loop: EpochLoop) -> bool:
+    """Whether the next pass may begin, at no fixed moment, while the last batches of one still wait in a buffer."""
+    repeated = _stages_from("repeat", dataset, given)
+    return bool(repeated) and (loop.reads_ahead or not _READING_AHEAD.isdisjoint(repeated))
 
 
 @dataclasses.dataclass
@@ -147,16 +109,28 @@ class Progress:
 
 
 class TrainingOrder:
-    def __init__(self, feed: Feed, loop: EpochLoop) -> None:
-        self.feed, self._loop = feed, loop
-        self._length = loop.length
-        self.begins_passes_early = feed.begins_passes_early(loop.reads_ahead)
-        first_epoch, _ = feed.cursor.leader.next_start()
+    """Follows the dataset with `cursor`, if each of Keras's steps can be matched to one of its batches."""
+
+    def __init__(self, cursor: Cursor, loop: EpochLoop) -> None:
+        dataset = next((each for each in record_datasets_in(loop.dataset) if each._cursor is cursor), None)
+        if dataset is None or _stages(dataset, loop.dataset) is None:
+            raise ValueError(
+                "`fit` must get the dataset that `Resume` was given, changed by nothing but `distribute`, `map`, "
+                "`prefetch`, `repeat` and `take`. Otherwise steps cannot be matched to records."
+            )
+        if "repeat" in _stages_from("take", dataset, loop.dataset):
+            raise ValueError(
+                "`Resume` cannot follow `take` and then `repeat`. Use `steps_per_epoch` in place of `take`."
+            )
+        self.cursor, self._positions, self._loop, self._length = cursor, dataset._positions, loop, loop.length
+        self._repeats = bool(_stages_from("repeat", dataset, loop.dataset))
+        self.begins_passes_early = begins_passes_early(dataset, loop.dataset, loop)
+        first_epoch, _ = cursor.leader.next_start()
         self.progress = Progress(data_epoch=first_epoch, data_step=0, following_epoch=first_epoch + 1)
         self._iterator_is_unread = True
 
     def state(self) -> dict[str, Any]:
-        positions, progress = self.feed.positions, self.progress
+        positions, progress = self._positions, self.progress
         return {
             "position": positions.at(progress.data_epoch, progress.data_step),
             "records_per_epoch": positions.counted_records,
@@ -164,8 +138,8 @@ class TrainingOrder:
         }
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.feed.positions.restore(state["position"])
-        self.feed.positions.recall_count(state["records_per_epoch"])
+        self._positions.restore(state["position"])
+        self._positions.recall_count(state["records_per_epoch"])
         self.progress = Progress.from_saved(state["fit"], state["position"])
 
     def begin_epoch(self, epoch: int) -> None:
@@ -187,7 +161,7 @@ class TrainingOrder:
     @property
     def is_at_epoch_end(self) -> bool:
         steps_per_epoch = self._loop.arguments["steps_per_epoch"]
-        length = self._length or (None if self.feed.repeats else self.feed.positions.known_steps)
+        length = self._length or (None if self._repeats else self._positions.known_steps)
         return self.progress.step >= (steps_per_epoch or math.inf) or self.progress.seen >= (length or math.inf)
 
     def end_epoch(self) -> None:
@@ -198,53 +172,63 @@ class TrainingOrder:
         self.correct()
 
     def end_fit(self) -> None:
-        self.feed.cursor.seek(self.progress.next_unread_epoch)
+        self.cursor.seek(self.progress.next_unread_epoch)
 
     def _carry(self) -> None:
-        self.progress.carry(self.feed.positions.known_steps, self.feed.repeats)
+        self.progress.carry(self._positions.known_steps, self._repeats)
 
     def _seek(self) -> None:
         progress = self.progress
         if self._iterator_is_unread:
-            self.feed.cursor.seek(progress.data_epoch, progress.data_step, progress.following_epoch)
+            self.cursor.seek(progress.data_epoch, progress.data_step, progress.following_epoch)
         else:
-            self.feed.cursor.seek(progress.next_unread_epoch)
+            self.cursor.seek(progress.next_unread_epoch)
 
 
 class ValidationOrder:
     """The order decides which records a part of a shuffled dataset holds, and the last bits of any mean."""
 
     def __init__(self, training: TrainingOrder, loop: EpochLoop) -> None:
-        self._training, self._steps = training, loop.validation_steps
-        feeds = feeds_of(loop.validation_data)
-        self._shared = next((feed for feed in feeds if feed.cursor is training.feed.cursor), None)
-        self._own = [feed for feed in feeds if feed.cursor is not training.feed.cursor]
-        self._next_epochs = [feed.cursor.leader.next_start()[0] for feed in self._own]
+        self._training, self._loop = training, loop
+        datasets = record_datasets_in(loop.validation_data)
+        self._shared = [dataset for dataset in datasets if dataset._cursor is training.cursor]
+        self._own = [dataset for dataset in datasets if dataset._cursor is not training.cursor]
+        self._next_epochs = [dataset._cursor.leader.next_start()[0] for dataset in self._own]
+
+    @property
+    def races_with_training(self) -> bool:
+        """Whether both read one shuffled dataset, and prefetching decides which gets which epoch."""
+        return any(
+            self._training.begins_passes_early or begins_passes_early(dataset, self._loop.validation_data, self._loop)
+            for dataset in self._shared
+            if dataset._description.batch_spec.shuffle
+        )
 
     def state(self) -> list[dict[str, int]]:
         pairs = zip(self._own, self._next_epochs, strict=True)
-        return [{"seed": feed.cursor.seed, "epoch": epoch} for feed, epoch in pairs]
+        return [{"seed": dataset._cursor.seed, "epoch": epoch} for dataset, epoch in pairs]
 
     def restore(self, state: list[dict[str, int]]) -> None:
         """Validation data is free to change between runs, so nothing is checked."""
-        for number, (feed, saved) in enumerate(zip(self._own, state, strict=False)):
-            cursor = feed.cursor
+        for number, (dataset, saved) in enumerate(zip(self._own, state, strict=False)):
+            cursor = dataset._cursor
             cursor.reset(cursor.seed if cursor.is_seeded else saved["seed"], saved["epoch"], 0)
             self._next_epochs[number] = saved["epoch"]
 
     def take_sides_of(self, position: dict[str, Any]) -> None:
         """Validation data from a call of its own must not hold records that the resumed run trains on."""
-        for feed in self._own:
-            feed.positions.take_sides_of(position)
+        for dataset in self._own:
+            dataset._positions.take_sides_of(position)
 
     def begin_validation(self) -> None:
-        for number, feed in enumerate(self._own):
-            feed.cursor.seek(self._next_epochs[number])
-            self._next_epochs[number] += self._passes_over(feed)
+        for number, dataset in enumerate(self._own):
+            dataset._cursor.seek(self._next_epochs[number])
+            self._next_epochs[number] += self._passes_over(dataset)
         if self._shared and not self._training.begins_passes_early:
-            self._shared.cursor.seek(self._training.progress.give_away(self._passes_over(self._shared)))
+            self._training.cursor.seek(self._training.progress.give_away(self._passes_over(self._shared[0])))
 
-    def _passes_over(self, feed: Feed) -> int:
+    def _passes_over(self, dataset: RecordDataset) -> int:
         """The epochs that one validation uses up. Not `known_steps`: a rerun would not know it at the same time."""
-        steps_per_pass = feed.description.plan.steps
-        return math.ceil(self._steps / steps_per_pass) if feed.repeats and self._steps and steps_per_pass else 1
+        steps, steps_per_pass = self._loop.validation_steps, dataset._description.plan.steps
+        repeats = _stages_from("repeat", dataset, self._loop.validation_data)
+        return math.ceil(steps / steps_per_pass) if repeats and steps and steps_per_pass else 1

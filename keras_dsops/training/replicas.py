@@ -1,139 +1,262 @@
-"""Global batches, cut up by replica and fed through a MultiDeviceIterator."""
+"""Global batches, shared among replicas. Under a `tf.distribute` strategy they go through a MultiDeviceIterator."""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
+import numpy as np
 import tensorflow as tf
 
+from keras_dsops.internals import fit
 from keras_dsops.internals.distribution import GuardedInput
-from keras_dsops.internals.fit import model_that_asks
+from keras_dsops.loader.cursor import Cursor
 from keras_dsops.ops import internals, stages
 from keras_dsops.ops.multi_device import HOST, MultiDeviceIterator
 from keras_dsops.ops.python_calls import interruptibly
-from keras_dsops.ops.rows import rows_of
+from keras_dsops.ops.rows import row_count, rows_of
 from keras_dsops.plan.window import Share
-from keras_dsops.tfdata.derived import DerivedDataset, MethodCall
+from keras_dsops.tfdata import keras_checks
+from keras_dsops.tfdata.derived import DerivedDataset, MethodCall, after_calls
+from keras_dsops.tfdata.passes import PassStart, passes
+from keras_dsops.tfdata.record_dataset import RecordDataset
 from keras_dsops.tfdata.weights import zero_weights
+from keras_dsops.tfdata.workers import StrategyWorkers, Workers
 from keras_dsops.training.model import Step, prepare_model
-from keras_dsops.training.sized import SizedDataset
 
 
-@dataclasses.dataclass(frozen=True)
-class Sharing:
-    """How global batches are shared among replicas.
+class SharedDataset:
+    """What `distribute` returns, under any backend. It reads `share` of each batch.
+
+    With no `cursor` there are no other workers, and `origin` may be any dataset of batches.
 
     Attributes:
-        share: This worker's replicas.
-        needs_fillers: Whether a batch may have fewer rows than there are replicas.
-        may_block: As in `Source`.
-        again: Distributes another form of the same data in the same way.
+        origin: What was distributed.
+        workers: Those that share it.
+        calls: The methods that were called since.
+        sized: After those calls, pairs of this worker's rows and the number of rows in the global batch.
     """
 
-    strategy: tf.distribute.Strategy
-    share: Share
-    needs_padding_rows: bool
-    may_block: bool
-    again: Callable[[Any], "DistributedDataset"]
+    def __init__(self, origin: Any, workers: Workers, share: Share, cursor: Cursor | None) -> None:
+        self.origin, self.workers, self._share, self._cursor = origin, workers, share, cursor
+        self.calls: tuple[MethodCall, ...] = ()
+        self._rebuild()
+        self._follow_sides()
+
+    def _rebuild(self) -> None:
+        with tf.device(HOST):
+            sized = _own_rows(self.origin, self._share, self._cursor) if self._cursor else _whole_batches(self.origin)
+            self._use(after_calls(sized, self.calls))
+
+    def _use(self, sized: tf.data.Dataset) -> None:
+        self.sized = sized
+
+    def _follow_sides(self) -> None:
+        if isinstance(self.origin, DerivedDataset):
+            self.origin._add_follower(self)
+
+    def _copy(self, **changes: Any) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), **changes)
+        twin._follow_sides()
+        return twin
+
+    @property
+    def _record_dataset(self) -> RecordDataset:
+        return self.origin._record_dataset
+
+    @property
+    def _methods(self) -> tuple[str, ...]:
+        return (*self.origin._methods, *(call.name for call in self.calls))
+
+    def _without_padding_rows(self) -> Self:
+        with tf.device(HOST):
+            twin = self._copy(origin=self.origin._without_padding_rows())
+        twin._rebuild()
+        return twin
+
+    def _for_call(self, call: fit.KerasCall) -> Self:
+        """The form that the call's model reads."""
+        raise NotImplementedError
+
+    def __len__(self) -> int:
+        with tf.device(HOST):
+            return len(self.sized)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def cardinality(self) -> tf.Tensor:
+        dataset = self
+        if call := fit.keras_call():
+            dataset = self._for_call(call)
+            if isinstance(self.origin, DerivedDataset):
+                dataset = keras_checks.suit_to_call(call, dataset, self.sized.element_spec[0], int(self._length()))
+            call.read_instead(dataset)
+        return dataset._length()
+
+    def _length(self) -> tf.Tensor:
+        with tf.device(HOST):
+            return self.sized.cardinality()
+
+    def map(self, map_func: Callable[..., Any], *arguments: Any, **keywords: Any) -> Self:
+        """Maps batches before they are cut up. It must keep their number of rows."""
+        if isinstance(self.origin, DerivedDataset):
+            map_func = keras_checks.beside_padding(map_func, self._record_dataset._description)
+
+        def mapped(element: Any, size: tf.Tensor) -> Any:
+            return map_func(*element) if type(element) is tuple else map_func(element), size
+
+        return self._then("map", mapped, *arguments, **keywords)
+
+    def prefetch(self, buffer_size: int, name: str | None = None) -> Self:
+        return self._then("prefetch", buffer_size, name)
+
+    def repeat(self, count: int | None = None, name: str | None = None) -> Self:
+        return self._then("repeat", count, name)
+
+    def take(self, count: int, name: str | None = None) -> Self:
+        return self._then("take", count, name)
+
+    def _then(self, method: str, *arguments: Any, **keywords: Any) -> Self:
+        call = MethodCall(method, arguments, keywords)
+        twin = self._copy(calls=(*self.calls, call))
+        with tf.device(HOST):
+            twin._use(after_calls(self.sized, [call]))
+        return twin
 
 
-class DistributedDataset(SizedDataset, GuardedInput):
+def undistributed(given: Any) -> Any:
+    return given.origin if isinstance(given, SharedDataset) else given
+
+
+def _whole_batches(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    def with_size(*parts: Any) -> Any:
+        element = parts if type(dataset.element_spec) is tuple else parts[0]
+        return element, row_count(element)
+
+    with internals.tracing(own_code=True):
+        return stages.apply(dataset, with_size)
+
+
+def _own_rows(dataset: RecordDataset, share: Share, cursor: Cursor) -> tf.data.Dataset:
+    """Only those rows are read. A worker that has none in a batch gets one padding row."""
+    description = dataset._description
+    own_pass = dataset._pipeline.like(description.for_share(share)).one_pass
+    batch_size, last_size = description.batch_spec.batch_size, description.last_batch_size or 0
+    steps, short_rows = description.plan.steps or 0, description.short_rows
+    ends_with_only_padding_rows = description.is_padded and short_rows and not share.rows(short_rows)
+
+    def with_size(element: Any, step: tf.Tensor) -> Any:
+        if ends_with_only_padding_rows:
+            x, y, weight = element
+            element = x, y, zero_weights(y, weight, tf.fill([len(share.rows(batch_size))], step < steps - 1))
+        return element, tf.where(step < steps - 1, np.int64(batch_size), np.int64(last_size))
+
+    def sized_pass(start: PassStart) -> tf.data.Dataset:
+        return stages.apply(tf.data.Dataset.zip(own_pass(start), start.steps()), with_size)
+
+    return passes(cursor, sized_pass, steps)
+
+
+class StrategyDataset(SharedDataset, GuardedInput):
     """What `distribute` returns for a `tf.distribute` strategy.
 
     A custom loop gets plain batches from it, and a prepared model gets `Step`s. A model that is already prepared
     asks for those with `for_model`. Any other is found on the stack and prepared, or else Keras rejects the dataset.
     """
 
-    def __init__(
-        self, sized: tf.data.Dataset, sharing: Sharing, origin: tf.data.Dataset, calls: tuple[MethodCall, ...] = ()
-    ) -> None:
-        self.sized, self._sharing = sized, sharing
-        self.origin, self.calls = origin, calls
-        self._by_replica: dict[bool, tf.data.Dataset] = {}
-        self._is_for_model = False
-        if isinstance(origin, DerivedDataset):
-            origin._add_follower(self)
+    def __init__(self, origin: tf.data.Dataset, workers: StrategyWorkers, cursor: Cursor | None) -> None:
+        self._strategy, self._is_for_model = workers.strategy, False
+        super().__init__(origin, workers, workers.share, cursor)
 
     def __repr__(self) -> str:
         # Keras quotes this when it rejects the dataset.
         return "<the result of `distribute`; if Keras rejects it, call `keras_dsops.prepare_model(model)` first>"
 
-    def for_model(self, model: Any) -> "DistributedDataset":
+    def for_model(self, model: Any) -> Self:
         self._check_strategy(model)
-        twin = DistributedDataset(self.sized, self._sharing, self.origin, self.calls)
-        twin._by_replica, twin._is_for_model = self._by_replica, True
-        return twin
+        return self._copy(_is_for_model=True)
+
+    def _for_call(self, call: fit.KerasCall) -> Self:
+        return self.for_model(call.model)
 
     def admits_keras(self) -> bool:
         """Whether a prepared model is asking. One that is found on the stack is prepared now."""
-        if (model := model_that_asks()) is not None:
+        if (model := fit.model_that_asks()) is not None:
             self._check_strategy(model)
             prepare_model(model)
         return self._is_for_model or model is not None
 
     def _check_strategy(self, model: Any) -> None:
-        if model.distribute_strategy is not self._sharing.strategy:
+        if model.distribute_strategy is not self._strategy:
             raise ValueError("The model was not created in the scope of the strategy given to `distribute`.")
 
     @property
     def element_spec(self) -> Any:
-        share = self._sharing.share
-        return internals.per_replica_spec(self._cut(for_keras=False).element_spec, share.stop - share.first)
+        spec = self._by_replica(for_keras=False).element_spec
+        return internals.per_replica_spec(spec, self._share.stop - self._share.first)
 
     @tf.autograph.experimental.do_not_convert
     def __iter__(self) -> Any:
         for_keras = self.admits_keras()
-        iterator = MultiDeviceIterator(self._cut(for_keras), self._sharing.strategy)
-        return KerasSteps(iterator, self._sharing) if for_keras else iterator
+        iterator = MultiDeviceIterator(self._by_replica(for_keras), self._strategy)
+        may_block = isinstance(self.origin, RecordDataset) and self.origin._description.may_block
+        return KerasSteps(iterator, may_block, self._needs_padding_rows) if for_keras else iterator
 
-    def _cut(self, for_keras: bool) -> tf.data.Dataset:
-        if for_keras not in self._by_replica:
+    @property
+    def _needs_padding_rows(self) -> bool:
+        """Whether a batch may have fewer rows than there are replicas."""
+        if isinstance(self.origin, RecordDataset):
+            smallest = self.origin._description.last_batch_size
+        else:
+            smallest = shapes_in(self.origin)[0][0]
+        return (smallest or 1) < self._share.replicas
+
+    def _use(self, sized: tf.data.Dataset) -> None:
+        self.sized, self._traced = sized, dict[bool, tf.data.Dataset]()
+
+    def _by_replica(self, for_keras: bool) -> tf.data.Dataset:
+        if for_keras not in self._traced:
             with tf.init_scope(), tf.device(HOST), internals.tracing(own_code=True):
-                self._by_replica[for_keras] = _replica_batches(self.sized, self._sharing, for_keras)
-        return self._by_replica[for_keras]
-
-    def _with(self, sized: tf.data.Dataset, calls: tuple[MethodCall, ...]) -> "DistributedDataset":
-        result = DistributedDataset(sized, self._sharing, self.origin, calls)
-        result._is_for_model = self._is_for_model  # Keras maps its input if it has a `class_weight`.
-        return result
-
-    def _again(self, origin: tf.data.Dataset) -> "DistributedDataset":
-        result = self._sharing.again(origin)
-        result._is_for_model = self._is_for_model
-        return result
+                self._traced[for_keras] = _replica_batches(self.sized, self._share, self._needs_padding_rows, for_keras)
+        return self._traced[for_keras]
 
 
+@dataclasses.dataclass(eq=False)
 class KerasSteps:
     """The iterator that a prepared model reads."""
 
-    def __init__(self, iterator: MultiDeviceIterator, sharing: Sharing) -> None:
-        self.iterator, self._sharing = iterator, sharing
+    iterator: MultiDeviceIterator
+    may_block: bool
+    has_padding_rows: bool
 
     def __iter__(self) -> "KerasSteps":
         return self
 
     def __next__(self) -> Step:
-        values = interruptibly(self.iterator.__next__) if self._sharing.may_block else next(self.iterator)
-        return Step(*values, has_padding_rows=self._sharing.needs_padding_rows)  # type: ignore[misc]
+        data, rows, size = interruptibly(self.iterator.__next__) if self.may_block else next(self.iterator)
+        return Step(data, rows, size, self.has_padding_rows)
 
 
-def _replica_batches(sized: tf.data.Dataset, sharing: Sharing, for_keras: bool) -> tf.data.Dataset:
-    share = sharing.share
+def shapes_in(dataset: tf.data.Dataset) -> list[tf.TensorShape]:
+    return [spec.shape for spec in tf.nest.flatten(dataset.element_spec) if hasattr(spec, "shape")]
+
+
+def _replica_batches(sized: tf.data.Dataset, share: Share, pads: bool, for_keras: bool) -> tf.data.Dataset:
+    """If it `pads`, a replica with no rows gets a copy of one, as none turn BatchNormalization's statistics to NaN."""
 
     def cut(element: Any, size: tf.Tensor) -> tf.data.Dataset:
-        def bound(replica: Any) -> tf.Tensor:
-            return share.first_row(replica, size)
+        has_label = type(element) is tuple and len(element) in (2, 3)
 
         def rows_of_replica(replica: tf.Tensor) -> Any:
-            start, rows = bound(replica) - bound(share.first), bound(replica + 1) - bound(replica)
-            has_label = type(element) is tuple and len(element) in (2, 3)
-            if not (sharing.needs_padding_rows and (has_label or for_keras)):
+            first = share.first_row(replica, size)
+            start, rows = first - share.first_row(share.first, size), share.first_row(replica + 1, size) - first
+            if not (pads and (has_label or for_keras)):
                 part = rows_of(element, start, start + rows)
             else:
-                # An empty batch would turn BatchNormalization's statistics into NaN.
                 start = tf.where(rows > 0, start, tf.zeros_like(start))
                 part = rows_of(element, start, start + tf.maximum(rows, 1))
-                if has_label and not for_keras:
+                if not for_keras:
                     x, y, *weight = part
                     part = (x, y, zero_weights(y, weight[0] if weight else None, tf.range(tf.maximum(rows, 1)) < rows))
             return (part, rows, size) if for_keras else part

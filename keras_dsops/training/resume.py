@@ -18,15 +18,14 @@ from keras_dsops import storage
 from keras_dsops.internals.callbacks import EpochLoop, EventHooks, set_initial_epoch
 from keras_dsops.messages import check_int, differences, warn
 from keras_dsops.ops import internals
-from keras_dsops.tfdata.record_dataset import RecordDataset, check_record_dataset
+from keras_dsops.tfdata.record_dataset import check_record_dataset
 from keras_dsops.tfdata.workers import StrategyWorkers, Workers, is_sharded_by_keras, processes_under
 from keras_dsops.training.caveats import warn_of_caveats
 from keras_dsops.training.checkpoints import Checkpoint, CheckpointDirectory
 from keras_dsops.training.model import build_from_spec
-from keras_dsops.training.order import TrainingOrder, ValidationOrder, training_feed
-from keras_dsops.training.processes import ProcessDataset
+from keras_dsops.training.order import TrainingOrder, ValidationOrder
+from keras_dsops.training.replicas import SharedDataset, undistributed
 from keras_dsops.training.saved_state import CallbackStates, model_values, restore_model, set_torch_random, torch_random
-from keras_dsops.training.sized import SizedDataset
 
 
 class Resume(keras.callbacks.Callback):
@@ -52,10 +51,8 @@ class Resume(keras.callbacks.Callback):
         save_freq: int | datetime.timedelta | str = datetime.timedelta(minutes=10),
     ) -> None:
         super().__init__()
-        self._dataset: RecordDataset = dataset.origin if isinstance(dataset, SizedDataset) else dataset
-        check_record_dataset(self._dataset)
+        self._dataset = check_record_dataset(undistributed(dataset))
         self._dataset._positions.refuse_unfixed_order()
-        self._cursor = self._dataset._cursor
         self._directory = CheckpointDirectory(storage.absolute(storage.normalise(directory)))
         # Now, since Keras takes in the training data before it calls any callback.
         if self._dataset._description.sides and (position := self._directory.latest_position()):
@@ -69,9 +66,9 @@ class Resume(keras.callbacks.Callback):
             self._events.close()
         self._loop = EpochLoop()
         self._events = events = EventHooks(self._loop, self)
-        self._training = TrainingOrder(training_feed(self._loop.dataset, self._cursor), self._loop)
+        self._training = TrainingOrder(self._dataset._cursor, self._loop)
         self._validation = ValidationOrder(self._training, self._loop)
-        warn_of_caveats(self._training.feed, self._loop)
+        warn_of_caveats(self._loop, self._validation)
 
         # On JAX each use of `self.model` copies the training state back into the model, which is slow for each step.
         self._unsynced_model = self.model
@@ -99,8 +96,8 @@ class Resume(keras.callbacks.Callback):
         self._termination.release(and_terminate=self._termination.is_requested)
 
     def _find_workers(self) -> Workers:
-        if isinstance(self._loop.dataset, ProcessDataset):
-            return self._loop.dataset.shares.workers
+        if isinstance(self._loop.dataset, SharedDataset):
+            return self._loop.dataset.workers
         if is_sharded_by_keras():
             return processes_under(keras.distribution.distribution())
         return StrategyWorkers(getattr(self.model, "distribute_strategy", None))

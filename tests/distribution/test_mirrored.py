@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 from keras_dsops import distribute, ops, parsed_tfrecords, prepare_model
-from keras_dsops.ops import internals
+from keras_dsops.internals import fit
 from keras_dsops.training import replicas
 from tests.support.devices import mirrored_on, use_logical_cpus
 from tests.support.models import Regressor, Seen, Words, assert_same_outcome, compiled, outcome, reference, words
@@ -96,7 +96,7 @@ class TestWithoutTheStackLookup:
 
     @pytest.fixture(autouse=True)
     def no_lookup(self, monkeypatch):
-        monkeypatch.setattr(internals, "model_that_asks", lambda: None)
+        monkeypatch.setattr(fit, "model_that_asks", lambda: None)
 
     @pytest.mark.parametrize("class_weight", [None, {0: 1, 1: 3}])
     def test_a_prepared_model_stays_exact(self, class_weight):
@@ -130,7 +130,7 @@ class TestWithoutTheStackLookup:
         def lookup():
             return answers[0] if answers else None
 
-        monkeypatch.setattr(internals, "model_that_asks", lookup)
+        monkeypatch.setattr(fit, "model_that_asks", lookup)
         two.fit(train, callbacks=[keras.callbacks.LambdaCallback(on_train_begin=lambda _: answers.clear())], verbose=0)
         assert_same_outcome(two.get_weights(), one.get_weights())
 

@@ -131,7 +131,7 @@ def test_cancellation_breaks_off_a_read_and_no_other_threads_work():
 
 def test_the_model_is_found_only_when_keras_asks(tmp_path, monkeypatch):
     asked, fitted = [], model()
-    monkeypatch.setattr(keras_checks, "check_devices", lambda request, _: asked.append(request.model))
+    monkeypatch.setattr(keras_checks, "check_devices", lambda call, _: asked.append(call.model))
     dataset = keras_dsops.parsed_tfrecords(write_shards(tmp_path, [4]), inputs="x", label="y")
     ask_inside_fit = keras.callbacks.LambdaCallback(on_train_begin=lambda _: dataset.cardinality())
     fitted.fit(dataset, callbacks=[ask_inside_fit], verbose=0)

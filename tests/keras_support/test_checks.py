@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 
 from keras_dsops import Image, distribute, export, parsed_tfrecords
-from keras_dsops.ops import internals
+from keras_dsops.internals import fit
 from tests.support.records import example, write, write_shards
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:`shuffle=True` was passed")
@@ -86,7 +86,7 @@ def test_fillers_that_have_to_stay_are_warned_of(tmp_path):
 
 
 def test_padding_says_so_if_keras_can_no_longer_be_seen(tmp_path, monkeypatch):
-    monkeypatch.setattr(internals, "model_that_asks", lambda: None)
+    monkeypatch.setattr(fit, "model_that_asks", lambda: None)
     with pytest.warns(UserWarning, match="does not show what it reads"):
         table(tmp_path, 33, remainder="pad")
 
