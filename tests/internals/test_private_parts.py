@@ -22,8 +22,10 @@ from keras_dsops.internals.callbacks import (
 from keras_dsops.internals.distribution import replace_first_build
 from keras_dsops.internals.fit import training_data_if_in_callback
 from keras_dsops.internals.layers import mended
+from keras_dsops.loader.cursor import Cursor
 from keras_dsops.ops import internals, stages
 from keras_dsops.tfdata import keras_checks
+from keras_dsops.tfdata.passes import passes
 from tests.support.datasets import graph_nodes
 from tests.support.modes import every_file_mode, open_in
 from tests.support.paths import ROOT
@@ -51,18 +53,22 @@ def test_reading_leaves_the_allocator_alone(tmp_path, mode):
 def test_a_generator_lives_as_long_as_its_iterator():
     closed = []
 
-    def numbers(first):
+    def numbers(epoch, first):
         try:
-            yield from range(first, 9)
+            yield from map(np.int64, range(first, 9))
         finally:
             closed.append(first)
 
-    dataset = stages.from_python(numbers, [tf.constant(5, tf.int64)], tf.TensorSpec([], tf.int64))
+    cursor = Cursor(0, True)
+    dataset = passes(cursor, lambda start: start.from_python(numbers, tf.TensorSpec([], tf.int64)), None)
+    cursor.seek(0, 5)
     iterator = iter(dataset)
-    assert int(next(iterator)) == 5 and list(dataset.as_numpy_iterator()) == [5, 6, 7, 8]
-    assert int(next(iterator)) == 6 and closed == [5]
+    assert int(next(iterator)) == 5
+    cursor.seek(0, 7)
+    assert list(dataset.as_numpy_iterator()) == [7, 8]
+    assert int(next(iterator)) == 6 and closed == [7]
     del iterator
-    assert closed == [5, 5]
+    assert closed == [7, 5]
 
 
 def test_every_public_name_is_in_the_reference():
