@@ -10,13 +10,13 @@ __version__ = "0.2.0"
 _SUBMODULES = ("callbacks", "layers", "ops", "service")
 _MODULE_OF = {
     "Boxes": "schema.pictures",
-    "Bucket": "options",
+    "Bucket": "loader.bucketing",
     "ClassLabel": "schema.class_label",
     "Damage": "records.framing",
     "DataError": "messages",
     "Image": "schema.pictures",
     "Mask": "schema.pictures",
-    "Pack": "options",
+    "Pack": "loader.packing",
     "Padded": "schema.lists",
     "RecordDataset": "tfdata.record_dataset",
     "Schema": "schema.schema",
@@ -43,8 +43,10 @@ if _typing.TYPE_CHECKING:
     from keras_dsops.catalog.indexing import build_index
     from keras_dsops.catalog.inference import infer_schema
     from keras_dsops.catalog.verify import verify
+    from keras_dsops.loader.bucketing import Bucket
+    from keras_dsops.loader.packing import Pack
     from keras_dsops.messages import DataError
-    from keras_dsops.options import Bucket, Pack, Service, Skip, Split, Tuning
+    from keras_dsops.options import Service, Skip, Split, Tuning
     from keras_dsops.records.framing import Damage
     from keras_dsops.schema.class_label import ClassLabel
     from keras_dsops.schema.lists import Padded

@@ -42,10 +42,6 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{('es' if noun.endswith('x') else 's') * (count != 1)}"
 
 
-def text_of(data: bytes) -> str:
-    return data.decode(errors="backslashreplace")
-
-
 def json_value(value: Any, dtype: str) -> Any:
     """JSON has no bytes, NaN or infinity. A float32 gets no more digits than it has."""
     if isinstance(value, float):

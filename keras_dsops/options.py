@@ -2,7 +2,6 @@
 
 import dataclasses
 import numbers
-from collections.abc import Iterable, Sequence
 
 from keras_dsops import threads
 from keras_dsops.messages import check_choice, check_int, check_seconds
@@ -10,7 +9,6 @@ from keras_dsops.messages import check_choice, check_int, check_seconds
 MAX_THREADS = 4096
 MAX_FOLDS = 10**6
 MAX_WIDTH = 2**26
-MAX_BUCKETS = 256
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -101,73 +99,6 @@ class Split:
             raise TypeError(f"`fold` must be a pair, as in `(0, 5)` for the first of five. Received: {self.fold!r}")
         if not isinstance(self.by, str | None):
             raise TypeError(f"`by` must be the name of one feature. Received: {self.by!r}")
-
-
-@dataclasses.dataclass(frozen=True)
-class Bucket:
-    """For `batching`: records of similar length share a batch, which is padded to one of a few widths.
-
-    With `shuffle=False`, the records keep their order, and only the widths are few.
-
-    >>> train = parsed_tfrecords(files, inputs="tokens", label="y", batching=Bucket("tokens"))
-
-    Args:
-        by: The name of a list, or several, which then share the width of the longest.
-        widths: How many to choose from the data, or a list of them.
-    """
-
-    by: str | Sequence[str]
-    _: dataclasses.KW_ONLY
-    widths: int | Sequence[int] = 12
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "by", _checked_by(self.by))
-        if isinstance(self.widths, Iterable):
-            widths = tuple(sorted({check_int("widths", width, 1, MAX_WIDTH) for width in self.widths}))
-            check_int("len(widths)", len(widths), 1, MAX_BUCKETS)
-            object.__setattr__(self, "widths", widths)
-        else:
-            object.__setattr__(self, "widths", check_int("widths", self.widths, 1, MAX_BUCKETS))
-
-
-@dataclasses.dataclass(frozen=True)
-class Pack:
-    """For `batching`: several records share a row, and `batch_size` counts rows.
-
-    `"name:segments"` and `"name:positions"` tell the records of a row apart. A feature with one value a record is
-    repeated beside each value of the list.
-
-    >>> train = parsed_tfrecords(files, inputs="tokens", label="tokens:next", sample_weight="tokens:has_next",
-    ...                          batching=Pack("tokens", 1024))
-
-    Args:
-        by: The name of a list, or several whose lengths agree in each record.
-        length: The width of a row. A longer record is an error, unless it is split or its `Padded` truncates it.
-        split: Cut a record where its row ends, and go on with it in another row.
-    """
-
-    by: str | Sequence[str]
-    length: int
-    _: dataclasses.KW_ONLY
-    split: bool = False
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "by", _checked_by(self.by))
-        object.__setattr__(self, "length", check_int("length", self.length, 1, MAX_WIDTH))
-        check_choice("split", self.split, (True, False))
-
-
-def names_of_lists(batching: Bucket | Pack | None) -> list[str]:
-    by = () if batching is None else batching.by
-    return [by] if isinstance(by, str) else list(dict.fromkeys(by))
-
-
-def _checked_by(by: object) -> str | tuple[str, ...]:
-    if isinstance(by, str):
-        return by
-    if not (isinstance(by, list | tuple) and by and all(isinstance(name, str) for name in by)):
-        raise TypeError(f"`by` must be the name of a feature, or a list of names. Received: {by!r}")
-    return tuple(by)
 
 
 @dataclasses.dataclass(frozen=True)

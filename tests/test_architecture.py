@@ -40,6 +40,13 @@ def imports_of(nodes):
     return names
 
 
+def nodes_that_run(tree):
+    statements = (
+        node for node in tree.body if not (isinstance(node, ast.If) and "TYPE_CHECKING" in ast.unparse(node.test))
+    )
+    return (node for statement in statements for node in ast.walk(statement))
+
+
 def own_imports(nodes):
     names = [name.removeprefix("keras_dsops.") for name in imports_of(nodes) if name.startswith("keras_dsops.")]
     return {name if name in modules() else name.rpartition(".")[0] for name in names} - {""}
@@ -52,7 +59,7 @@ def test_there_are_twelve_packages_and_the_manual_lists_them_in_order():
 
 
 def test_imports_go_one_way_with_no_cycle():
-    graph = {name: own_imports(ast.walk(tree)) for name, tree in modules().items()}
+    graph = {name: own_imports(nodes_that_run(tree)) for name, tree in modules().items()}
     upwards = {
         (name, other) for name in graph for other in graph[name] if ORDER.index(top(other)) > ORDER.index(top(name))
     }

@@ -1,1 +1,1 @@
-"""What is known about a set of files before a pipeline is built: indexes, surveys and faults."""
+"""What is known about a set of files before a pipeline is built: indexes, features and faults."""

@@ -1,7 +1,4 @@
-"""Where the plan's blocks lie in indexed files.
-
-MERGED: Compares a file with its index, and says how it has changed.
-"""
+"""Where a plan's blocks lie in indexed files, and how to say what has changed if their checksums do not match."""
 
 import contextlib
 import dataclasses

@@ -57,7 +57,7 @@ def fault_in_run(path: str, run: Run, row: int, cause: str) -> Damage:
 
 
 def misfits_in_run(
-    path: str, run: Run, requirements: Sequence[Requirement], table: wire.Table
+    path: str, run: Run, requirements: Sequence[Requirement], table: wire.FeatureTable
 ) -> Iterator[tuple[int, Damage]]:
     """Each misfit's position in the run, and its description."""
     for row, cause in misfits(requirements, table):

@@ -12,7 +12,7 @@ from rich.filesize import decimal
 
 from keras_dsops import storage, threads
 from keras_dsops.messages import progress, warn
-from keras_dsops.records import bundles, framing, index_store, naming, user_cache
+from keras_dsops.records import framing, index_store, naming, user_cache
 from keras_dsops.records.framing import Run
 from keras_dsops.records.index import FileIndex, IndexBuilder, edge_checksums
 from keras_dsops.records.wire import SharedFeatureCounter
@@ -67,7 +67,7 @@ def build_index(files: naming.Files, *, beside: bool = False) -> int:
 def save_beside(indexes: Sequence[FileIndex]) -> None:
     by_path = {index.path: index for index in indexes}
     for_each_file(lambda path: index_store.save(by_path[path], beside=True), list(by_path), may_abandon=False)
-    bundles.save(indexes)
+    index_store.save_bundles(indexes)
 
 
 def for_each_file(
@@ -99,7 +99,7 @@ def find_indexes(files: Sequence[str], build: bool, could_stream: bool = False) 
     def missing() -> list[str]:
         return [path for path, index in indexes.items() if index is None]
 
-    indexes.update({path: _if_fresh(index) for path, index in bundles.load(missing()).items()})
+    indexes.update({path: _if_fresh(index) for path, index in index_store.load_from_bundles(missing()).items()})
     storage.look_up(index_store.location(path, beside=True) for path in missing())
     beside = dict(
         zip(missing(), for_each_file(functools.partial(index_store.load, beside=True), missing()), strict=True)
@@ -161,7 +161,7 @@ def scan_files(files: Sequence[str], activity: str) -> list[FileIndex]:
 
 @contextlib.contextmanager
 def _scanning(files: Sequence[str], activity: str) -> Iterator[Callable[[str], FileIndex]]:
-    """Yields a function that indexes one of the files. If they are few, other cores help to survey their records."""
+    """Yields a function that indexes one of the files. If they are few, other cores help to count their features."""
     buffers = Buffers(spares=2 * threads.cores())
     ahead = _SCANNING_AHEAD_BYTES // max(min(len(files), max(scanning_threads(), _REMOTE_THREADS)), 1)
     with progress(activity, _total_size(files)) as advance, contextlib.closing(Helpers(len(files))) as helpers:
@@ -216,7 +216,7 @@ def _refuse_cut(files: Sequence[str]) -> None:
 
 
 def _keep(index: FileIndex, stored: index_store.StoredIndexes, failures: list[Exception]) -> FileIndex:
-    """Saves a new index, unless an older one shows that the file has been cut short. That stays, as the evidence."""
+    """Saves a new index, unless an older one shows that the file has been cut short. That stays, as the proof."""
     if cut := index_store.find_cut(index, stored):
         return dataclasses.replace(index, damage=(*index_store.inner_damage(index), cut))
     try:

@@ -39,7 +39,7 @@ class Shard:
     Attributes:
         path: Absolute.
         size: In bytes, as stored.
-        survey: What its records hold: all of them if `is_counted`, else those in the first `counted_bytes`.
+        feature_counts: What its records hold: all of them if `is_counted`, else those in the first `counted_bytes`.
         damage: The faults in that same part.
         index: If it has one. If not, `watch` notices when it changes.
         declared_records: How many records outside metadata, such as TFDS's, says that it has.
@@ -113,7 +113,7 @@ class Shard:
     def is_renumbered(self) -> bool:
         """Whether release 0.1.0, whose `rows` and `split` did not count lost records, chose other records.
 
-        If the file is not wholly surveyed, this goes by the damage found so far.
+        If the file is not wholly counted, this goes by the damage found so far.
         """
         if not self.damage or (self.split is None and self.rows is None):
             return False
@@ -133,7 +133,7 @@ class Shard:
 
     @functools.cached_property
     def num_records(self) -> int:
-        """Of a shard that is wholly surveyed."""
+        """Of a shard that is wholly counted."""
         return self.kept_of(self.feature_counts.records + self.feature_counts.foreign)
 
     def kept_of(self, count: int) -> int:
@@ -144,7 +144,7 @@ class Shard:
 def open_shards(
     files: Sequence[str], indexes: Sequence[FileIndex | None], sample_bytes: int | None = None
 ) -> list[Shard]:
-    """Surveys the files that have no index: whole up to 64 MiB in all, else the start of each."""
+    """Counts the features of files that have no index: of all records up to 64 MiB in all, else the start of each."""
     if all(indexes):
         return [_indexed(index) for index in indexes if index]
     if sample_bytes is None:

@@ -3,16 +3,53 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from keras_dsops import storage
-from keras_dsops.loader.selectors import Selector, names_in
+from keras_dsops.catalog.lists import Batching
 from keras_dsops.messages import check_choice, check_int
-from keras_dsops.options import Bucket, Pack, Service, Skip, Split, Tuning
+from keras_dsops.options import Service, Skip, Split, Tuning
 
+Selector = str | Sequence[str] | Mapping[str, str | Sequence[str]]
+Path = tuple[Any, ...]  # The keys that lead to a part of `[x, y, w]`.
 MAX_BATCH_SIZE = 2**26
 _SHORT_FORMS = {"validation_split": Split, "service": Service}
+
+
+@dataclasses.dataclass(frozen=True)
+class Selectors:
+    """Which features make `x`, `y` and the weights."""
+
+    inputs: Selector
+    label: Selector | None = None
+    sample_weight: Selector | None = None
+
+    def parts(self) -> dict[Path, str | Sequence[str]]:
+        """The name, or the names side by side, that each part is made of."""
+        parts: dict[Path, Any] = {}
+        for role, selector in enumerate((self.inputs, self.label, self.sample_weight)):
+            if isinstance(selector, Mapping):
+                parts |= {(role, key): part for key, part in selector.items()}
+            elif selector is not None:
+                parts[role,] = selector
+        return parts
+
+    def paths(self) -> dict[Path, str]:
+        """Where each feature lies that stands alone."""
+        return {path: part for path, part in self.parts().items() if isinstance(part, str)}
+
+
+def names_in(selector: object, argument: str, nested: bool = False) -> list[str]:
+    if selector is None and not nested:
+        return []
+    if isinstance(selector, str):
+        return [selector]
+    if isinstance(selector, Mapping) and selector and not nested and all(isinstance(key, str) for key in selector):
+        return [name for part in selector.values() for name in names_in(part, argument, True)]
+    if isinstance(selector, list | tuple) and selector and all(isinstance(name, str) for name in selector):
+        return list(selector)
+    raise TypeError(f"`{argument}` must be a feature name, a list of names, or a dict of those. Received: {selector!r}")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +61,7 @@ class Arguments:
     label: Selector | None = None
     sample_weight: Selector | None = None
     batch_size: int = 32
-    batching: Bucket | Pack | None = None
+    batching: Batching | None = None
     remainder: str = "keep"
     shuffle: bool = True
     seed: int | None = None
@@ -58,6 +95,10 @@ class Arguments:
         if self.subset == "validation":
             return False
         return (self.shuffle or None) if self.training is None else self.training
+
+    @property
+    def is_packed(self) -> bool:
+        return self.batching is not None and self.batching.packs_records
 
     @property
     def skip(self) -> Skip | None:
@@ -106,7 +147,7 @@ class Arguments:
                 raise TypeError(f"`{name}` must be a function or a Keras layer. Received: {function!r}")
         if self.label is None and self.label_transform is not None:
             raise ValueError("`label_transform` needs a `label`.")
-        if not isinstance(self.batching, Bucket | Pack | None):
+        if not isinstance(self.batching, Batching | None):
             raise TypeError(
                 f"`batching` must be a `Bucket` or a `Pack`, as in `Bucket('tokens')`. Received: {self.batching!r}"
             )
@@ -130,7 +171,7 @@ class Arguments:
                 '`sample` must be "balanced" or a function that gives rates, as in `lambda f: 0.1` for a new tenth '
                 f"each epoch. Received: {self.sample!r}"
             )
-        if isinstance(self.batching, Pack) and self.sample_in_use is not None:
+        if self.is_packed and self.sample_in_use is not None:
             raise ValueError(
                 "`sample` takes other records each epoch, which `Pack` would put into another number of rows. Choose "
                 "the records of each rate with `where`, pack them apart, and `mix` those datasets."

@@ -8,17 +8,15 @@ from keras_dsops.catalog.choosing import Chooser
 from keras_dsops.catalog.classes import warn_of_unmixed_classes, with_class_names, without_wrong_labels
 from keras_dsops.catalog.columns import Catalog
 from keras_dsops.catalog.inference import prepare_inference
-from keras_dsops.catalog.lists import Lengths, ListPlanner
+from keras_dsops.catalog.lists import RecordLists, names_of_lists
 from keras_dsops.catalog.shards import Shard, describe_files
 from keras_dsops.catalog.undecodable import without_undecodable
-from keras_dsops.loader.arguments import Arguments
+from keras_dsops.loader.arguments import Arguments, Selectors, names_in
 from keras_dsops.loader.description import FilesDescription, plan_for
 from keras_dsops.loader.indexed import IndexedReader
-from keras_dsops.loader.selectors import Selectors, names_in
 from keras_dsops.loader.sides import Sides
 from keras_dsops.loader.streamed import StreamedReader
 from keras_dsops.messages import DataError, listing, warn
-from keras_dsops.options import names_of_lists, window_bytes
 from keras_dsops.plan.epoch import EpochPlan
 from keras_dsops.plan.window import BatchSpec
 from keras_dsops.records.index import FileIndex
@@ -59,7 +57,7 @@ class Builder:
         gaps = set(filter(inference.feature_counts.missing, _filled_unasked(arguments, schema)))
         _warn_of_gaps(gaps - self._chooser.without_gaps(gaps, shards))
         shards = self._chooser.fitting(shards, record_requirements(schema))
-        self._lists = ListPlanner(Lengths(catalog, skipped), schema, arguments.batching, window_bytes(arguments.tuning))
+        self._lists = RecordLists(catalog, skipped, schema, arguments.batching)
         if arguments.index is not False:
             shards = self._lists.fitting(shards)
             schema = with_class_names(catalog, schema, shards)
@@ -88,8 +86,8 @@ class Builder:
         if isinstance(plan, EpochPlan):
             if arguments.is_training and isinstance(arguments.label, str):
                 warn_of_unmixed_classes(self._catalog, arguments.label, shards, plan)
-            if arranger := self._lists.arranger(shards, plan):
-                plan = arranger.applied_to(plan)
+            if arguments.batching:
+                plan = arguments.batching.arranger(self._lists, shards, plan).applied_to(plan)
                 _refuse_no_batch(plan.rows, batch_spec)
         return FilesDescription(
             arguments=arguments,
@@ -122,7 +120,7 @@ def _choose_features(arguments: Arguments, inference: SchemaInference) -> tuple[
         raise ValueError(f"`by` must name a stored list, but {derived[0]!r} is derived from one. Name that.")
     names = list(dict.fromkeys([*(names_in(inputs, "inputs") if inputs else ()), *targets, *lists]))
     schema = inference.choose(given, names, targets, lists)
-    check_targets(schema, labels, weights, arguments.batching, inference)
+    check_targets(schema, labels, weights, lists, arguments.is_packed, inference)
     if not inputs:
         raise DataError(f"No feature of {inference.where} is left for `x`. Name some in `inputs`.")
     return Selectors(inputs, arguments.label, arguments.sample_weight), schema

@@ -17,7 +17,6 @@ from keras_dsops.loader.description import FilesDescription
 from keras_dsops.loader.raw import LoadedWindow, RawRecords
 from keras_dsops.options import Tuning, parallel_calls
 from keras_dsops.plan.mixing import PortionPlan
-from keras_dsops.plan.packing import Packing
 from keras_dsops.plan.window import Epoch
 
 _MOST_ROWS = 16384
@@ -66,10 +65,10 @@ class Chunking:
 
 def chunking_of(description: FilesDescription) -> Chunking:
     plan, arguments, features = description.plan, description.arguments, description.features
-    packing = plan.arranger if isinstance(plan.arranger, Packing) else None
     is_dense = all(feature.is_dense for feature in features) and not plan.arranger
     rows = len(description.share.rows(plan.batch_spec.batch_size))
-    row_bytes = packing.row_bytes if packing else description.row_bytes * (1 if is_dense else _GROWTH_OF_LISTS)
+    row_bytes = description.row_bytes * (1 if is_dense else _GROWTH_OF_LISTS)
+    row_bytes = plan.arranger.row_bytes(row_bytes) if plan.arranger else row_bytes
     may_have_several = plan.has_full_batches  # Otherwise nothing says where its batches start.
     if isinstance(plan, PortionPlan):  # The mix cuts its chunks anew, but a transform must get one step's rows.
         rows = math.ceil(rows * plan.mean_rows / plan.batch_spec.batch_size)
@@ -79,7 +78,7 @@ def chunking_of(description: FilesDescription) -> Chunking:
         rows * row_bytes <= _SMALL_BATCH_BYTES and not any(feature.decodes_one_by_one for feature in features)
     )
     batches = 1
-    if packing and packing.has_long_records:
+    if plan.arranger and plan.arranger.has_long_records:
         batches = plan.steps or 1
     elif may_have_several and are_cheap_to_cut and not description.draws_by_step:
         batches = Chunking.within_budget(rows, row_bytes, arguments.tuning, arguments.cache is False).batches

@@ -10,18 +10,15 @@ import numpy as np
 
 from keras_dsops.catalog.columns import Catalog
 from keras_dsops.catalog.shards import FACTS_OF_RECORDS, content_facts, digest, record_bytes
-from keras_dsops.loader.arguments import Arguments
+from keras_dsops.loader.arguments import Arguments, Selectors, names_in
 from keras_dsops.loader.indexed import IndexedReader
-from keras_dsops.loader.selectors import Selectors, names_in
 from keras_dsops.loader.sides import Sides, fact_of
 from keras_dsops.loader.streamed import StreamedReader
 from keras_dsops.options import Tuning
-from keras_dsops.plan.bucketing import Bucketing
 from keras_dsops.plan.epoch import EpochPlan
 from keras_dsops.plan.mixing import MixPlan, PortionPlan
-from keras_dsops.plan.packing import Packing
 from keras_dsops.plan.sampling import Sample
-from keras_dsops.plan.window import WHOLE, BatchSpec, Epoch, Plan, Share, Window, windows_for
+from keras_dsops.plan.window import WHOLE, Arranger, BatchSpec, Epoch, Plan, Share, Window, windows_for
 from keras_dsops.records.framing import Damage
 from keras_dsops.schema.class_label import ClassLabel
 from keras_dsops.schema.feature import Feature
@@ -78,7 +75,8 @@ class Description(abc.ABC):
 
     @property
     def num_rows(self) -> int | None:
-        return self.plan.arranger.rows if isinstance(self.plan.arranger, Packing) else self.num_records
+        plan = self.plan
+        return plan.rows if isinstance(plan, EpochPlan) else self.num_records
 
     @property
     def short_rows(self) -> int | None:
@@ -104,8 +102,13 @@ class Description(abc.ABC):
             for member in self.members
         )
 
-    def is_arranged_by(self, kind: type[Bucketing | Packing]) -> bool:
-        return any(isinstance(member.plan.arranger, kind) for member in self.members)
+    @property
+    def arrangers(self) -> list[Arranger]:
+        return [member.plan.arranger for member in self.members if member.plan.arranger]
+
+    @property
+    def packs_records(self) -> bool:
+        return any(arranger.packs_records for arranger in self.arrangers)
 
     @property
     def features_of_unplanned_width(self) -> list[Feature]:
@@ -192,7 +195,7 @@ class FilesDescription(Description):
     def tuning(self) -> Tuning:
         """The user's, but in order where batches meet their steps or arrangements by position."""
         tuning, arranger = self.arguments.tuning, self.plan.arranger
-        if isinstance(arranger, Packing) and arranger.has_long_records:  # Then a chunk is a whole window.
+        if arranger and arranger.has_long_records:  # Then a chunk is a whole window.
             tuning = dataclasses.replace(tuning, num_parallel_calls=1)
         return dataclasses.replace(tuning, deterministic=True) if arranger or self.arguments.service else tuning
 
@@ -201,7 +204,7 @@ class FilesDescription(Description):
         """Whether images draw anew for each step, as they must if an epoch repeats them."""
         repeats_records = self.sample or isinstance(self.plan, PortionPlan)
         is_random = self.arguments.is_training and random_images(self.features)
-        return bool(is_random and repeats_records and not isinstance(self.plan.arranger, Packing))
+        return bool(is_random and repeats_records and not self.packs_records)
 
     def windows(self, epoch: Epoch, first_step: int) -> Iterator[Window]:
         """What this process has to read of indexed files."""

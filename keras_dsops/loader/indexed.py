@@ -143,7 +143,7 @@ class _WindowReader:
         with contextlib.ExitStack() as stack:
             # A store is slow to answer, so all that the window needs from one is asked for at once.
             parts = [(part, stack.enter_context(contextlib.closing(self._request(part)))) for part in self._parts]
-            threads.in_parallel(lambda each: self._read_part(*each), parts, thread_count)
+            threads.in_parallel(lambda each: self._read_part(*each), parts, thread_count, may_abandon=False)
         records = RawRecords(self._data, self._starts, self._lengths)
         return LoadedWindow(records, self._window.order, self._window.batch_starts)
 

@@ -7,8 +7,8 @@ from typing import Any
 from rich.filesize import decimal
 
 from keras_dsops.catalog.shards import describe_files
+from keras_dsops.loader.arguments import Selector
 from keras_dsops.loader.description import Description, FilesDescription, MixDescription
-from keras_dsops.loader.selectors import Selector
 from keras_dsops.messages import listing, printable
 
 

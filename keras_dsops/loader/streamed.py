@@ -89,7 +89,9 @@ class StreamedReader:
             opened = [_OpenQueue(stack.enter_context(contextlib.closing(runs_of(q))), q.quota) for q in queues]
             for seed in plan.window_seeds(epoch.seed):
                 buffer.open(len(carried.data) + sum(queue.most_bytes for queue in opened))
-                runs = itertools.chain(*threads.in_parallel(_OpenQueue.read_quota, opened, thread_count))
+                runs = itertools.chain(
+                    *threads.in_parallel(_OpenQueue.read_quota, opened, thread_count, may_abandon=False)
+                )
                 stored = [run.result() for run in runs]
                 records = buffer.close([buffer.store(carried), *stored])
                 opened = [queue for queue in opened if queue.has_more]
@@ -243,7 +245,7 @@ class _FileCheck:
         }
 
 
-def _without_empty_lists(run: Run, table: wire.Table, keys: set[str]) -> Run:
+def _without_empty_lists(run: Run, table: wire.FeatureTable, keys: set[str]) -> Run:
     """Writes each record that has an empty list for one of `keys` again, in its place, without that list."""
     columns = [table.columns[key, False] for key in keys]
     is_empty = np.isin(table.column, columns) & (table.most == 0) & (table.kind != UNSET)

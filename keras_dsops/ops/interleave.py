@@ -7,7 +7,7 @@ from tensorflow.core.framework import dataset_metadata_pb2
 
 from keras_dsops.messages import check_int
 from keras_dsops.ops import stages
-from keras_dsops.ops.common import check_dataset
+from keras_dsops.ops.stages import check_dataset
 from keras_dsops.options import MAX_THREADS
 
 

@@ -4,7 +4,7 @@ import tensorflow as tf
 
 from keras_dsops.messages import check_int
 from keras_dsops.ops import internals
-from keras_dsops.ops.common import check_dataset, variant_of
+from keras_dsops.ops.stages import check_dataset, variant_of
 from keras_dsops.options import MAX_THREADS
 
 

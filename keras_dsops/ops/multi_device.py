@@ -10,8 +10,8 @@ import tensorflow as tf
 
 from keras_dsops.messages import check_int, listing
 from keras_dsops.ops import internals, stages
-from keras_dsops.ops.common import check_dataset, require, variant_of
 from keras_dsops.ops.rows import rows_of
+from keras_dsops.ops.stages import check_dataset, require, variant_of
 
 HOST = "/device:CPU:0"
 # What a GPU can be handed. Strings, variants (ragged, sparse), and quantised and 8-bit float types stay on the host.

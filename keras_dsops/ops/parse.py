@@ -1,4 +1,4 @@
-"""ParseExampleDatasetV2."""
+"""ParseExampleDatasetV2, and checks on the specs that would abort the process if it saw them."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,9 +6,41 @@ from typing import Any
 import tensorflow as tf
 
 from keras_dsops.messages import check_int
-from keras_dsops.ops import internals, specs
-from keras_dsops.ops.common import check_dataset, determinism, require, variant_of
+from keras_dsops.ops import internals
+from keras_dsops.ops.stages import check_dataset, determinism, require, variant_of
 from keras_dsops.options import MAX_THREADS
+from keras_dsops.schema import plain
+
+
+def normalise(name: str, feature: Any) -> Any:
+    """The spec, checked, with a `tf.DType`, lists for shapes, and plain Python values for defaults."""
+    if not isinstance(spec := plain.normalise(name, feature), plain.TF_IO_TYPES):
+        raise TypeError(f"Feature {name!r} must be a spec such as `tf.io.FixedLenFeature`. Received: {feature!r}")
+    return plain.for_users(spec)
+
+
+def padding_value(feature: tf.io.FixedLenSequenceFeature) -> tf.Tensor:
+    default = feature.default_value
+    return tf.zeros([], feature.dtype) if default is None else tf.constant(default, feature.dtype)
+
+
+def is_composite(feature: Any) -> bool:
+    if isinstance(feature, tf.io.RaggedFeature):
+        return bool(feature.partitions) or feature.value_key is not None
+    return isinstance(feature, tf.io.SparseFeature)
+
+
+def stored_parts(name: str, feature: Any) -> dict[str, Any]:
+    """A simple spec for each key that a feature is made from."""
+    if isinstance(feature, tf.io.SparseFeature):
+        indices = dict.fromkeys(feature.index_key, tf.io.VarLenFeature(tf.int64))
+        return {**indices, feature.value_key: tf.io.VarLenFeature(feature.dtype)}
+    if isinstance(feature, tf.io.RaggedFeature):
+        dtypes = {part.key: tf.int64 for part in feature.partitions if hasattr(part, "key")}
+        dtypes[feature.value_key or name] = feature.dtype
+        splits = feature.row_splits_dtype
+        return {key: tf.io.RaggedFeature(dtype, row_splits_dtype=splits) for key, dtype in dtypes.items()}
+    return {name: feature}
 
 
 def parse_example(
@@ -36,7 +68,7 @@ def parse_example(
         raise ValueError(f"`features` must be a dict of at least one `tf.io` feature spec. Received: {features!r}")
     if num_parallel_calls != tf.data.AUTOTUNE:
         check_int("num_parallel_calls", num_parallel_calls, 1, MAX_THREADS)
-    features = {name: specs.normalise(name, feature) for name, feature in features.items()}
+    features = {name: normalise(name, feature) for name, feature in features.items()}
     stored = _stored_features(features)
     dataset = _batches_of_examples(dataset, check_records)
     batch = dataset.element_spec.shape
@@ -66,7 +98,7 @@ def parse_example(
         **internals.output_signature(spec),
     )
     parsed = internals.VariantDataset(variant, spec, [dataset])
-    if not any(map(specs.is_composite, features.values())):
+    if not any(map(is_composite, features.values())):
         return parsed
     with internals.tracing(own_code=True):
         return parsed.map(lambda values: internals.compose_features(features, values))
@@ -75,7 +107,7 @@ def parse_example(
 def _stored_features(features: Mapping[str, Any]) -> dict[str, Any]:
     stored: dict[str, Any] = {}
     for name, feature in features.items():
-        for key, part in specs.stored_parts(name, feature).items():
+        for key, part in stored_parts(name, feature).items():
             if stored.setdefault(key, part) != part:
                 raise ValueError(f"`features` reads the key {key!r} in two ways: {stored[key]} and {part}.")
     return stored
@@ -111,7 +143,7 @@ def _dense_shape(feature: Any) -> tf.TensorShape:
 
 def _dense_default(feature: Any) -> tf.Tensor:
     if isinstance(feature, tf.io.FixedLenSequenceFeature):
-        return specs.padding_value(feature)
+        return padding_value(feature)
     if feature.default_value is None:
         return tf.constant([], feature.dtype)
     return tf.constant(feature.default_value, feature.dtype, feature.shape)

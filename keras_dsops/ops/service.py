@@ -7,8 +7,8 @@ from tensorflow.core.protobuf import data_service_pb2 as protos
 
 from keras_dsops.messages import check_choice, check_int, check_seconds, warn
 from keras_dsops.ops import internals, service_probe
-from keras_dsops.ops.common import check_dataset, variant_of
 from keras_dsops.ops.python_calls import calls_python
+from keras_dsops.ops.stages import check_dataset, variant_of
 
 _POLICIES = ("off", "dynamic", "file", "data", "file_or_data", "hint")
 _COMPRESSIONS = {None: "COMPRESSION_OFF", "AUTO": "COMPRESSION_SNAPPY", "SNAPPY": "COMPRESSION_FORCED_SNAPPY"}

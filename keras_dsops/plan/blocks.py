@@ -1,7 +1,4 @@
-"""Blocks of consecutive records, and the order in which an epoch visits them.
-
-MERGED: The rows of one pass before they are shuffled: the blocks that it visits, laid end to end.
-"""
+"""Blocks of consecutive records, and the order in which an epoch visits them."""
 
 import dataclasses
 import functools
@@ -17,6 +14,9 @@ OPEN_FILES = 32
 
 # Bytes of offsets and sorting that a record costs while it is in a window.
 RECORD_OVERHEAD = 32
+MAX_LANES = 32
+_MIN_BYTES_FOR_LANES = 2**20
+Renumber = Callable[[np.ndarray], np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -90,14 +90,8 @@ def visiting_times(blocks: Blocks, seed: int, open_files: int = OPEN_FILES) -> n
     return times
 
 
-MAX_LANES = 32
-_MIN_BYTES_FOR_LANES = 2**20
-
-Renumber = Callable[[np.ndarray], np.ndarray]
-
-
 class Stretch(NamedTuple):
-    """Consecutive rows of a tour. `renumber` turns their numbers, from 0, into entries of a `Window`'s `order`."""
+    """Consecutive rows of a `BlockOrder`. `renumber` turns their numbers, from 0, into entries of a `Window`'s `order`."""
 
     blocks: np.ndarray
     block_records: np.ndarray

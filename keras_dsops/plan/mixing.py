@@ -76,7 +76,7 @@ class MixPlan:
         return [self._pattern(tuple(own), step % _PHASES, share) for step, own in zip(steps, sizes, strict=True)]
 
     def delivered_rows(self, steps: range, share: Share) -> np.ndarray:
-        """By step and source. A source that has no row for a worker gives it a filler."""
+        """By step and source. A source that has no row for a worker gives it a padding row."""
         sizes = [pattern.sizes for pattern in self.patterns(steps, share)]
         return np.maximum(np.array(sizes, np.int64).reshape(len(steps), len(self.weights)), 1)
 

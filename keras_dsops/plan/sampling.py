@@ -4,14 +4,6 @@ Records of one rate, or one class, are a stratum. Its records stand in a ring, a
 the last one stopped. So the length is fixed, and no record comes again before all others of its stratum have come.
 
 Saved positions rely on these orders, so they never change.
-
-MERGED: Whole numbers, turn after turn, that have given means and a fixed sum.
-
-With means of 22.4 and 9.6, each turn is (22, 10) or (23, 9). A turn is an epoch for `sample`, and a step for `mix`.
-
-Each party gets the whole part of its mean on every turn. For the rest, picture a sheet of `PERIOD` columns, with one
-line for each extra that a turn has to give. The parties fill its cells in reading order, each in proportion to its
-fraction. A turn takes one column, and each party gets an extra for its cell there.
 """
 
 import dataclasses
@@ -37,10 +29,28 @@ from keras_dsops.plan.window import Epoch
 PERIOD = 2**12
 # Near the golden section of the period, so that neighbouring turns take columns that lie far apart.
 _COLUMNS = np.arange(PERIOD) * 2531 % PERIOD
+MAX_RATE = 100_000
+MAX_STRATA = 2**16
+_RECORDS_AT_ONCE = 2**18
+_LOWEST_RATE = np.float32(2**-40)
+_DROPPED_BITS = 15  # Of a float32's 23, so that the rates of a stratum are within 0.4%.
+# To spread the repeats of a few of its records, a block is read this many times at most.
+_MOST_REREADS = 8
+_MOST_VISITS_A_WINDOW = 32
+_Counts = Callable[[np.ndarray | slice], np.ndarray]
 
 
 class Quotas:
-    """`total` is what every turn adds up to: the sum of the means, rounded."""
+    """Whole numbers, turn after turn, that have given means and a fixed sum.
+
+    With means of 22.4 and 9.6, each turn is (22, 10) or (23, 9). A turn is an epoch for `sample`, and a step for `mix`.
+
+    Each party gets the whole part of its mean on every turn. For the rest, picture a sheet of `PERIOD` columns, with one
+    line for each extra that a turn has to give. The parties fill its cells in reading order, each in proportion to its
+    fraction. A turn takes one column, and each party gets an extra for its cell there.
+
+    `total` is what every turn adds up to: the sum of the means, rounded.
+    """
 
     def __init__(self, means: np.ndarray) -> None:
         self._whole = np.floor(means).astype(np.int64)
@@ -69,19 +79,6 @@ def _scaled(fractions: np.ndarray, total: int) -> np.ndarray:
         return fractions * (total / fractions.sum())
     room = np.where(fractions > 0, 1 - fractions, 0)
     return fractions + room * ((total - fractions.sum()) / (room.sum() or 1))
-
-
-MAX_RATE = 100_000
-MAX_STRATA = 2**16
-
-_RECORDS_AT_ONCE = 2**18
-_LOWEST_RATE = np.float32(2**-40)
-_DROPPED_BITS = 15  # Of a float32's 23, so that the rates of a stratum are within 0.4%.
-# To spread the repeats of a few of its records, a block is read this many times at most.
-_MOST_REREADS = 8
-_MOST_VISITS_A_WINDOW = 32
-
-_Counts = Callable[[np.ndarray | slice], np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -1,7 +1,4 @@
-"""A plan is data: a list of windows. Sources read any plan, and do not know what made it.
-
-MERGED: What `Bucket` and `Pack` have in common: a say in the order of rows, and in how records are laid into them.
-"""
+"""A plan is data: a list of windows. Readers take any plan, and do not know what made it."""
 
 import abc
 import dataclasses
@@ -32,9 +29,26 @@ NO_ARRANGEMENT = Arrangement(np.zeros((0, 3), np.int32), np.zeros(0, np.int32), 
 
 
 class Arranger(abc.ABC):
-    """`limits` has the lists that share its widths, each with the length that it is truncated to, if any."""
+    """Lays a window's records into batches of a few widths. Each way of batching has one.
+
+    Attributes:
+        limits: The lists that share its widths, each with the length that it is truncated to, if any.
+        widths: Those that a batch may have, in rising order.
+        packs_records: Whether its rows are made of pieces of records. They then have one width.
+    """
 
     limits: Mapping[str, int | None]
+    widths: Any
+    packs_records = False
+
+    @property
+    def has_long_records(self) -> bool:
+        """If so, a window is parsed all at once, with each of its records once."""
+        return False
+
+    def row_bytes(self, record_bytes: int) -> int:
+        """The memory that it takes to read and decode the records of a row."""
+        return record_bytes
 
     def applied_to(self, plan: Any) -> Any:
         """An `EpochPlan` that uses it."""
@@ -159,7 +173,7 @@ class Window:
         return self.rows_between(begins, ends)
 
     def rows_between(self, begins: np.ndarray, ends: np.ndarray) -> "Window":
-        """Batches of these stretches of `order`. An empty one must still take its step, so it gets a filler."""
+        """Batches of these stretches of `order`. An empty one must still take its step, and gets a padding row."""
         has_rows = begins < ends
         # A row that this worker has anyway needs no other block.
         begins[~has_rows] = begins[has_rows][0] if has_rows.any() else 0
@@ -202,6 +216,6 @@ def windows_for(plan: WindowPlan, epoch: Epoch, first_step: int, share: Share = 
     """What one worker has to read, from `first_step` on."""
     for window in plan.windows(epoch, first_step):
         if window.steps.stop > first_step:
-            # In this order, so that a resumed pass gets the same fillers.
+            # In this order, so that a resumed pass gets the same padding rows.
             own = window.for_share(share).from_step(first_step)
             yield plan.arranger.arranged(own, window) if plan.arranger else own

@@ -102,7 +102,7 @@ class ColumnReader:
         features = [(name, each) for each in specs for name in each.names]
         self._specs, self._table = specs, NameTable([name for name, _ in features])
         self._buffers = Buffers(_SPARE_CHUNKS)
-        self._layout = np.zeros(len(features) + 1, layouts.WANTED)
+        self._layout = np.zeros(len(features) + 1, layouts.COLUMN_SPEC)
         self._layout["default"] = self._layout["done_for"] = -1
         defaults: list[Any] = []
         for row, (name, each) in zip(self._layout[1:], features, strict=True):

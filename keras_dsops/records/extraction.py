@@ -15,7 +15,7 @@ from keras_dsops.records.feature_counts import FeatureCounts
 from keras_dsops.records.framing import Run
 from keras_dsops.records.kernels import layouts
 from keras_dsops.records.tensor_protos import declared_by
-from keras_dsops.records.wire import Key, Table
+from keras_dsops.records.wire import FeatureTable, Key
 from keras_dsops.storage.text import is_text
 
 MAX_BYTES = 2**28
@@ -113,7 +113,7 @@ class OversizedError(DataError):
         )
 
 
-def refuse_oversized(path: str, run: Run, table: Table, only: Collection[Key] | None = None) -> None:
+def refuse_oversized(path: str, run: Run, table: FeatureTable, only: Collection[Key] | None = None) -> None:
     """With `only`, it counts just the strings and steps of those features."""
     if run.lengths.max() <= MAX_STRINGS:  # Each value takes at least a byte.
         return

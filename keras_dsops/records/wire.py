@@ -55,7 +55,7 @@ class SerializedRecords(Protocol):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Table:
+class FeatureTable:
     """One row for each feature of each record.
 
     Attributes:
@@ -80,10 +80,10 @@ class Table:
     total: np.ndarray
 
 
-def tabulate(records: SerializedRecords) -> Table:
+def tabulate(records: SerializedRecords) -> FeatureTable:
     feature_counter = FeatureCounter()
     verdicts, rows = feature_counter.add(records, keeps_rows=True)
-    return Table(
+    return FeatureTable(
         feature_counter.feature_counts(),
         verdicts,
         feature_counter.columns(),

@@ -139,3 +139,6 @@ def distinct_in(label: Feature, values: Values) -> tuple[list[Any], np.ndarray]:
     distinct, positions = np.unique(values.items, return_inverse=True)
     strings = values.strings.as_bytes() if values.strings else None
     return [int(each) if strings is None else strings[each] for each in distinct.tolist()], positions
+
+
+JSON_TYPES = (ClassLabel,)

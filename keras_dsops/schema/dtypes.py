@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import ml_dtypes  # noqa: F401  # It teaches NumPy names such as "bfloat16".
 import numpy as np
 
 STRING = np.dtype(object)
@@ -15,6 +14,8 @@ def numpy_dtype(dtype: Any) -> np.dtype:
     if dtype is None:  # NumPy would take that for float64.
         raise TypeError("Expected a dtype, such as 'float32'. Received: None")
     given: Any = _AS_IN_TENSORFLOW.get(dtype, dtype) if isinstance(dtype, str | type) else dtype
+    if isinstance(given, str) and given not in np.sctypeDict:
+        import ml_dtypes  # noqa: F401  # It teaches NumPy names such as "bfloat16", but is slow to import.
     found = np.dtype(getattr(given, "as_numpy_dtype", given))
     if found.kind in "mM" or found.type is np.void:
         raise TypeError(f"Expected a dtype of numbers or strings. Received: {dtype!r}")

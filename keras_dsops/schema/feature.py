@@ -28,7 +28,7 @@ Others = Mapping[str, "Feature"] | None
 class Spec(abc.ABC):
     """A kind of feature, such as `Image`. Each is a frozen dataclass, whose class name and fields are its JSON.
 
-    A new kind is a subclass, an entry in `schema.SPEC_TYPES`, and an entry in each front end's table of decodings.
+    A new kind is a subclass that is listed in its file's `JSON_TYPES`, and an entry in `tfdata/decoding/kinds.py`.
     """
 
     @abc.abstractmethod

@@ -255,7 +255,7 @@ class Assumptions:
             names = [list_title(name) if is_list else name for name, is_list in unread]
             raise DataError(
                 f"{path!r} has values of {listing(names)}, which would not be read, since the features were inferred "
-                "from a sample that has none. Pass `index=True` to infer them from all records, or pass `features`."
+                "from a sample that has none. Leave out `index=False` to use all records, or pass `features`."
             )
         # Only a context feature gets a zero.
         feature_counts = feature_counts.without({(name, True) for name in feature_counts.clashes})

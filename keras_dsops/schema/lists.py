@@ -238,3 +238,6 @@ def shape_text(feature: Feature) -> str:
     if isinstance(feature.spec, Repeated):
         return f"{feature.spec.length or 'any number'} of {list(feature.shape[1:])}"
     return str(list(feature.shape))
+
+
+JSON_TYPES = (Derived, Repeated, Padded)

@@ -377,3 +377,6 @@ def _stored_channels(name: str, inference: "SchemaInference") -> int | None:
             f"as they are. To convert them to RGBA, pass `features={{{name!r}: Image(channels=4)}}`."
         )
     return channels
+
+
+JSON_TYPES = (Image, Mask, Boxes)

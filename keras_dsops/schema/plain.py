@@ -268,3 +268,6 @@ def _plain_default(name: str, given: Any, dtype: str, shape: list[int]) -> Any:
     with np.errstate(over="ignore"):
         stored = np.array([each.encode() if isinstance(each, str) else each for each in values], numpy_dtype(dtype))
     return np.broadcast_to(stored, math.prod(shape)).reshape(shape).tolist()
+
+
+JSON_TYPES = (*TF_IO_TYPES, *PARTITION_TYPES)

@@ -85,7 +85,7 @@ def requirements_of_any_reader(feature_counts: FeatureCounts) -> list[Requiremen
     return [Requirement(name, None, is_list) for name, is_list in broken]
 
 
-def misfits(requirements: Sequence[Requirement], table: wire.Table) -> Iterator[tuple[int, str]]:
+def misfits(requirements: Sequence[Requirement], table: wire.FeatureTable) -> Iterator[tuple[int, str]]:
     """Each record that falls short, in order, with what was expected and found."""
     records = len(table.verdicts)
     is_foreign = table.verdicts == FOREIGN
@@ -108,7 +108,7 @@ def misfits(requirements: Sequence[Requirement], table: wire.Table) -> Iterator[
             yield record, _cause(requirements[failed_requirement[record]], table, failed_row[record])
 
 
-def _cause(requirement: Requirement, table: wire.Table, row: int) -> str:
+def _cause(requirement: Requirement, table: wire.FeatureTable, row: int) -> str:
     """A `row` of -1 says that the record lacks the key."""
     if row < 0:
         found = "it missing; give it a default in `features`, as in `tf.io.FixedLenFeature(shape, dtype, default)`"

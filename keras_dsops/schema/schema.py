@@ -9,13 +9,11 @@ from typing import Any
 from keras_dsops import storage
 from keras_dsops.messages import listing, suggest
 from keras_dsops.records.kernels.layouts import FLOAT, INT64
-from keras_dsops.schema import metadata
-from keras_dsops.schema.class_label import ClassLabel
+from keras_dsops.schema import class_label, lists, metadata, pictures, plain, tensor
 from keras_dsops.schema.dtypes import dtype_name
 from keras_dsops.schema.feature import Feature, Origin, is_plain_zero, with_origin
-from keras_dsops.schema.lists import Derived, Padded, Repeated, item_of, shape_text
-from keras_dsops.schema.pictures import Boxes, Image, Mask
-from keras_dsops.schema.plain import PARTITION_TYPES, TF_IO_TYPES, FixedLenFeature, for_users, normalise
+from keras_dsops.schema.lists import Derived, item_of, shape_text
+from keras_dsops.schema.plain import FixedLenFeature, for_users, normalise
 from keras_dsops.schema.requirements import Requirement
 from keras_dsops.schema.tensor import Tensor
 from keras_dsops.storage.text import parse_json
@@ -24,8 +22,7 @@ from keras_dsops.tables import TextTable
 VERSION = 1
 # The kinds of feature, and the classes that those contain, by their names in JSON.
 SPEC_TYPES: dict[str, Any] = {
-    kind.__name__: kind
-    for kind in (*TF_IO_TYPES, Image, Mask, Boxes, Tensor, Derived, Repeated, Padded, ClassLabel, *PARTITION_TYPES)
+    kind.__name__: kind for family in (plain, pictures, tensor, lists, class_label) for kind in family.JSON_TYPES
 }
 
 _FORMAT = "keras_dsops.Schema"

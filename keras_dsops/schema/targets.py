@@ -1,13 +1,12 @@
 """Keeps a label or weight (a target) from being trained on as a 0 that nobody asked for: a gap's, or padding."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from keras_dsops.messages import warn
-from keras_dsops.options import Bucket, Pack, names_of_lists
 from keras_dsops.records.feature_counts import FeatureCounts
 from keras_dsops.schema.dtypes import numpy_dtype
 from keras_dsops.schema.feature import Origin, is_plain_zero, origin_of
@@ -24,10 +23,11 @@ def check_targets(
     schema: Schema,
     labels: Sequence[str],
     weights: Sequence[str],
-    batching: Bucket | Pack | None,
+    batched_by: Collection[str],
+    is_packed: bool,
     inference: "SchemaInference",
 ) -> None:
-    features, is_packed = {feature.name: feature for feature in features_of(schema)}, isinstance(batching, Pack)
+    features = {feature.name: feature for feature in features_of(schema)}
     kinds = {features[name].spec.kind for name in weights if features[name].is_derived}
     for name in dict.fromkeys([*labels, *weights]):
         feature, spec = features[name], features[name].spec
@@ -42,7 +42,7 @@ def check_targets(
                     f"The label {name!r} is 0 after a record's last value and on padding, and a loss would train on "
                     f"that. Pass `sample_weight={spec.source + ':has_next'!r}`."
                 )
-        elif feature.list_length and (isinstance(spec, Padded) or is_packed or name in names_of_lists(batching)):
+        elif feature.list_length and (isinstance(spec, Padded) or is_packed or name in batched_by):
             has_weights = kinds or any(is_packed or features[weight].list_length for weight in weights)
             if name in labels and not (feature.padding or has_weights):
                 warn(

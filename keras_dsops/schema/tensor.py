@@ -241,3 +241,6 @@ def widened(numbers: np.ndarray) -> np.ndarray:
     if numbers.dtype in (np.uint64, np.float32):
         return numbers
     return numbers.astype(np.int64 if numbers.dtype.kind in "biu" else float, copy=False)
+
+
+JSON_TYPES = (Tensor,)

@@ -9,8 +9,8 @@ import tensorflow as tf
 from keras_dsops.internals.fit import is_keras_sharding, keras_call
 from keras_dsops.loader.sides import Follower
 from keras_dsops.ops import internals
-from keras_dsops.ops.common import variant_of
 from keras_dsops.ops.multi_device import HOST
+from keras_dsops.ops.stages import variant_of
 from keras_dsops.tfdata import keras_checks, workers
 from keras_dsops.tfdata.iterator import ArrayIterator, PlainIterator
 

@@ -1,13 +1,13 @@
-"""The parts of an `(x, y, w)` element, and the integers in them that a backend would change."""
+"""The `(x, y, w)` of a batch: how it is put together, weighted and checked."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from keras_dsops.loader.selectors import Selector, Selectors
-from keras_dsops.ops.common import require
+from keras_dsops.loader.arguments import Selector, Selectors
+from keras_dsops.ops.stages import require
 
 
 def named_parts(element: Any) -> list[tuple[str, Any]]:
@@ -80,3 +80,37 @@ def _side_by_side(names: list[str], columns: list[Any]) -> tf.Tensor:
         # Whole-column copies and one transpose are much faster than a stack along the last axis.
         return tf.transpose(tf.stack(columns))
     return tf.concat([tf.reshape(column, [-1, column.shape[1:].num_elements()]) for column in columns], 1)
+
+
+def zero_weights(label: Any, weight: Any, is_real: tf.Tensor) -> Any:
+    """`weight`, or ones if it is `None`, with zeros on the padding rows."""
+    if weight is None:
+        return tf.nest.map_structure(lambda part: _by_row(tf.cast(is_real, tf.float32), _weight_rank(part)), label)
+
+    def masked(values: tf.Tensor) -> tf.Tensor:
+        return tf.where(_by_row(is_real, values.shape.rank), values, tf.zeros_like(values))
+
+    return tf.nest.map_structure(masked, weight)
+
+
+def with_class_weights(add_class_weights: Callable[..., Any]) -> Callable[..., Any]:
+    """Keras's function refuses data that has weights already, even if they only mark padding rows."""
+
+    def weighted(x: Any, y: Any, is_real: tf.Tensor | None = None) -> Any:
+        x, y, weight = add_class_weights(x, y)
+        return x, y, weight if is_real is None else zero_weights(y, weight, is_real > 0)
+
+    return weighted
+
+
+def _weight_rank(label: Any) -> int:
+    """Keras lines a weight up with the *last* axes of a loss, so `[batch]` suits only a loss with one value a row.
+
+    `[batch, 1, 1]` suits a loss of the label's rank (sparse classes) or of one less (all others).
+    """
+    is_vector = label.shape.rank == 2 and (label.dtype.is_floating or label.shape[1] == 1)
+    return 1 if is_vector else label.shape.rank or 1
+
+
+def _by_row(values: tf.Tensor, rank: int) -> tf.Tensor:
+    return tf.reshape(values, [-1] + [1] * (rank - 1))

@@ -8,22 +8,21 @@ from typing import Any
 import tensorflow as tf
 
 from keras_dsops import storage
+from keras_dsops.catalog.lists import Batching
 from keras_dsops.catalog.shards import Shard, open_shards
 from keras_dsops.internals.fit import calls_are_visible
-from keras_dsops.loader.arguments import Arguments
+from keras_dsops.loader.arguments import Arguments, Selector
 from keras_dsops.loader.building import Builder, indexes_for
 from keras_dsops.loader.cursor import Cursor
-from keras_dsops.loader.selectors import Selector
 from keras_dsops.messages import warn
 from keras_dsops.ops import service_probe
-from keras_dsops.options import Bucket, Pack, Service, Skip, Split, Tuning
+from keras_dsops.options import Service, Skip, Split, Tuning
 from keras_dsops.records import naming
 from keras_dsops.schema.schema import Schema
-from keras_dsops.tfdata.augment import check_augment, warn_of_augmenting_in_transform
 from keras_dsops.tfdata.pipeline import Pipeline
 from keras_dsops.tfdata.record_dataset import RecordDataset
 from keras_dsops.tfdata.service import ServicePipeline
-from keras_dsops.tfdata.transform import TAKE_TRAINING
+from keras_dsops.tfdata.transform import TAKE_TRAINING, check_augment, warn_of_augmenting_in_transform
 
 
 def parsed_tfrecords(
@@ -34,7 +33,7 @@ def parsed_tfrecords(
     label: Selector | None = None,
     sample_weight: Selector | None = None,
     batch_size: int = 32,
-    batching: Bucket | Pack | None = None,
+    batching: Batching | None = None,
     remainder: str = "keep",
     shuffle: bool = True,
     seed: int | None = None,

@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from keras_dsops.internals.layers import SeededLayers, mended
-from keras_dsops.loader.selectors import Path, Selectors
+from keras_dsops.loader.arguments import Path, Selectors
 from keras_dsops.messages import listing, warn
 from keras_dsops.schema.feature import Feature
 from keras_dsops.schema.pictures import Boxes, Mask, picture_in

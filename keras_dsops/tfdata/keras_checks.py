@@ -16,10 +16,7 @@ from keras_dsops.internals.fit import KerasCall, applies_class_weights
 from keras_dsops.loader.description import Description, MixDescription
 from keras_dsops.messages import listing, warn
 from keras_dsops.ops import stages
-from keras_dsops.plan.bucketing import Bucketing
-from keras_dsops.plan.packing import Packing
-from keras_dsops.tfdata.elements import named_parts
-from keras_dsops.tfdata.weights import with_class_weights
+from keras_dsops.tfdata.elements import named_parts, with_class_weights
 
 _DISTRIBUTE = "Pass `keras_dsops.distribute(dataset, strategy)` in its place."
 _TPU_STRATEGIES = (tf.distribute.TPUStrategy, tf.distribute.experimental.TPUStrategy)
@@ -107,7 +104,7 @@ def _check_order(call: KerasCall, pipeline: Any) -> None:
     is_training = any(member.arguments.is_training for member in description.members)
     if call.purpose == "predict" and isinstance(description, MixDescription):
         warn("`predict` was given a mix, which has other records on every pass. Predict on each of its datasets.")
-    elif call.purpose == "predict" and description.is_arranged_by(Packing):
+    elif call.purpose == "predict" and description.packs_records:
         warn(
             "`predict` was given packed data, so its rows are not the records, nor in their order. For a row a "
             "record, leave out `batching`, and give the list the spec `Padded(length)`."
@@ -211,7 +208,7 @@ def _warn_of_compiling_often(model: keras.Model, description: Description, eleme
     is_compiled = keras.backend.backend() != "torch" and model.jit_compile and not model.run_eagerly
     lists = [feature for feature in description.features_of_unplanned_width if feature.list_length]
     of_any_width = [feature.name for feature in lists if not getattr(feature.spec, "multiple", None)]
-    has_few_widths = not of_any_width and (lists or description.is_arranged_by(Bucketing))
+    has_few_widths = not of_any_width and (lists or any(not each.packs_records for each in description.arrangers))
     if not is_compiled or has_few_widths or model in _warned_of_compiling or not (varying := _varying(element_spec)):
         return
     _warned_of_compiling.add(model)

@@ -16,8 +16,8 @@ import tensorflow as tf
 from keras_dsops.loader.chunks import SharedIterator
 from keras_dsops.loader.cursor import Cursor
 from keras_dsops.ops import internals, stages
-from keras_dsops.ops.common import variant_of
 from keras_dsops.ops.python_calls import call_python, is_exiting, weakly
+from keras_dsops.ops.stages import variant_of
 from keras_dsops.plan.window import Epoch, Share
 from keras_dsops.storage.buffers import aligned_bytes
 

@@ -8,26 +8,23 @@ import tensorflow as tf
 from rich.filesize import decimal
 
 from keras_dsops import ops
+from keras_dsops.loader.arguments import names_in
 from keras_dsops.loader.chunks import Chunking
 from keras_dsops.loader.description import FilesDescription
 from keras_dsops.loader.report import name_of
-from keras_dsops.loader.selectors import names_in
 from keras_dsops.ops import stages
 from keras_dsops.ops.rows import in_slices, row_count, rows_of
 from keras_dsops.options import parallel_calls
-from keras_dsops.plan.packing import Packing
 from keras_dsops.plan.window import Arrangement, Epoch
 from keras_dsops.schema.pictures import describe_draws
 from keras_dsops.tfdata.arranged import ARRANGEMENT_SPEC, ArrangedChunk, arranged_chunks
-from keras_dsops.tfdata.augment import Augment
 from keras_dsops.tfdata.cached import Cache, CachedSource, for_filling
 from keras_dsops.tfdata.decoding.parser import Columns, Parser
-from keras_dsops.tfdata.elements import assemble, check_integers, with_batch_size, wraps_integers
+from keras_dsops.tfdata.elements import assemble, check_integers, with_batch_size, wraps_integers, zero_weights
 from keras_dsops.tfdata.passes import PassStart
 from keras_dsops.tfdata.portable import PortableSource
 from keras_dsops.tfdata.sources import CompiledSource, Source, numeric_keys
-from keras_dsops.tfdata.transform import Transform
-from keras_dsops.tfdata.weights import zero_weights
+from keras_dsops.tfdata.transform import Augment, Transform
 
 _LARGE_TENSOR_BYTES = 2**16
 
@@ -148,12 +145,12 @@ class Pipeline:
         return stages.apply(firsts, lambda first: self._element(rows_of(columns, first, first + size)))
 
     def _arranged_batches(self, columns: Columns, chunk: ArrangedChunk) -> tf.data.Dataset:
+        arranger: Any = self.description.plan.arranger
+
         def element(batch: tf.Tensor) -> Any:
-            if isinstance(self.description.plan.arranger, Packing):
-                return self._element(
-                    chunk.packed(columns, batch, self.description.plan.arranger, self.parser), lambda rows: rows
-                )
-            own, widths = chunk.bucket(columns, batch, self.description.plan.arranger)
+            if arranger.packs_records:
+                return self._element(chunk.packed(columns, batch, arranger, self.parser), lambda rows: rows)
+            own, widths = chunk.bucket(columns, batch, arranger)
             return self._element(own, functools.partial(self.parser.finish, widths=widths))
 
         return stages.apply(tf.data.Dataset.range(chunk.first, chunk.stop), element)

@@ -21,7 +21,7 @@ from keras_dsops.catalog.blocks import Layout, StoredBlock, checked_blocks
 from keras_dsops.catalog.shards import sample_bytes_for
 from keras_dsops.loader.description import FilesDescription
 from keras_dsops.ops import stages
-from keras_dsops.ops.common import require
+from keras_dsops.ops.stages import require
 from keras_dsops.plan import hashing
 from keras_dsops.plan.window import Epoch, Window
 from keras_dsops.records import framing
@@ -34,6 +34,21 @@ from keras_dsops.tfdata.sources import Source
 # A record counts as its length, plus its hash, plus its place in the span times this. No length is as large.
 _PLACE_STEP = 2**32
 _NO_HASHES = np.zeros(0, np.int64)
+_INTS, _STRINGS = tf.TensorSpec([None], tf.int64), tf.TensorSpec([None], tf.string)
+# A window as tensors. A span is neighbouring blocks of a file, which are read in one go. Its fingerprint covers the
+# bytes of its first `span_hashed` records. `order` counts all records of the spans, laid end to end.
+WINDOW_SPEC = {
+    "span_path": _STRINGS,
+    "span_compression": _STRINGS,
+    "span_offset": _INTS,
+    "span_records": _INTS,
+    "span_fingerprint": _INTS,
+    "span_hashed": _INTS,
+    "order": tf.TensorSpec([None], tf.int32),
+    "chunk_starts": _INTS,
+    "first_step": tf.TensorSpec([], tf.int64),
+    **ARRANGEMENT_SPEC._asdict(),
+}
 
 
 class Fingerprints:
@@ -103,24 +118,6 @@ def _random_bits(counters: tf.Tensor) -> tf.Tensor:
     for shift, factor in hashing.ROUNDS:
         words = tf.bitwise.bitwise_xor(words, tf.bitwise.right_shift(words, word(shift))) * word(factor)
     return tf.bitcast(words, tf.int64)
-
-
-_INTS, _STRINGS = tf.TensorSpec([None], tf.int64), tf.TensorSpec([None], tf.string)
-
-# A window as tensors. A span is neighbouring blocks of a file, which are read in one go. Its fingerprint covers the
-# bytes of its first `span_hashed` records. `order` counts all records of the spans, laid end to end.
-WINDOW_SPEC = {
-    "span_path": _STRINGS,
-    "span_compression": _STRINGS,
-    "span_offset": _INTS,
-    "span_records": _INTS,
-    "span_fingerprint": _INTS,
-    "span_hashed": _INTS,
-    "order": tf.TensorSpec([None], tf.int32),
-    "chunk_starts": _INTS,
-    "first_step": tf.TensorSpec([], tf.int64),
-    **ARRANGEMENT_SPEC._asdict(),
-}
 
 
 class PortableSource(Source):

@@ -12,12 +12,12 @@ import tensorflow as tf
 from keras_dsops import storage
 from keras_dsops.catalog.choosing import whole_column
 from keras_dsops.internals.fit import data_of_main_thread
+from keras_dsops.loader.arguments import Selector, Selectors, names_in
 from keras_dsops.loader.chunks import bulk_rows
 from keras_dsops.loader.cursor import Cursor
 from keras_dsops.loader.description import Description, FilesDescription, MixDescription
 from keras_dsops.loader.positions import Positions
 from keras_dsops.loader.report import report
-from keras_dsops.loader.selectors import Selector, Selectors, names_in
 from keras_dsops.messages import check_int
 from keras_dsops.ops import internals
 from keras_dsops.schema.class_label import ClassLabel

@@ -15,9 +15,9 @@ import tensorflow as tf
 from keras_dsops.catalog.undecodable import first_undecodable, judges_of
 from keras_dsops.messages import warn
 from keras_dsops.ops import internals, service_probe, stages
-from keras_dsops.ops.common import variant_of
 from keras_dsops.ops.python_calls import is_exiting
 from keras_dsops.ops.service import refuse_python
+from keras_dsops.ops.stages import variant_of
 from keras_dsops.options import Service, parallel_calls
 from keras_dsops.plan.window import Arrangement, Epoch, Window
 from keras_dsops.tfdata.passes import PassStart

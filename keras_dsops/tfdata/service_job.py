@@ -1,7 +1,4 @@
-"""One job on the service, read by a thread that can be given up on.
-
-MERGED: Ticks the batches that a service sends off the plan.
-"""
+"""One job on the service: it is read by a thread that can be given up on, and its batches are ticked off the plan."""
 
 import contextlib
 import queue
@@ -27,6 +24,7 @@ _FAULTS = (
     tf.errors.DeadlineExceededError,
     tf.errors.NotFoundError,
 )
+Batch = list[tf.Tensor]
 
 
 def read_job(
@@ -108,9 +106,6 @@ class _Receiver:
     def stop(self) -> None:
         self._stopped.set()
         self._cancellation.start_cancel()
-
-
-Batch = list[tf.Tensor]
 
 
 class Ledger:

@@ -9,8 +9,8 @@ import keras
 import tensorflow as tf
 
 from keras_dsops import storage
+from keras_dsops.loader.arguments import names_in
 from keras_dsops.loader.description import FilesDescription
-from keras_dsops.loader.selectors import names_in
 from keras_dsops.messages import warn
 from keras_dsops.ops import internals
 from keras_dsops.ops.python_calls import calls_python

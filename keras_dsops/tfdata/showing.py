@@ -12,12 +12,13 @@ import numpy as np
 import tensorflow as tf
 
 from keras_dsops import storage
-from keras_dsops.loader.selectors import Path, Selectors
-from keras_dsops.messages import counted, printable, text_of, warn
+from keras_dsops.loader.arguments import Path, Selectors
+from keras_dsops.messages import counted, printable, warn
 from keras_dsops.schema.class_label import ClassLabel
 from keras_dsops.schema.headers import image_format
 from keras_dsops.schema.lists import Padded, item_of
 from keras_dsops.schema.pictures import Boxes, Image, Mask
+from keras_dsops.storage.text import text_of
 from keras_dsops.tables import TextTable
 from keras_dsops.tfdata.decoding.geometry import from_format
 

@@ -12,12 +12,11 @@ import tensorflow as tf
 from google.protobuf import json_format
 
 from keras_dsops import storage
+from keras_dsops.catalog.lists import names_of_lists
 from keras_dsops.catalog.shards import open_shards
-from keras_dsops.loader.arguments import Arguments
+from keras_dsops.loader.arguments import Arguments, Selector
 from keras_dsops.loader.building import indexes_for
-from keras_dsops.loader.selectors import Selector
 from keras_dsops.messages import DataError, suggest
-from keras_dsops.options import names_of_lists
 from keras_dsops.schema.class_label import ClassLabel
 from keras_dsops.schema.lists import Derived
 from keras_dsops.schema.schema import Schema

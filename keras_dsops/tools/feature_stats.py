@@ -185,7 +185,7 @@ def gather_stats(files: Sequence[str], sample_bytes: int | None = None) -> Stats
     return stats
 
 
-def _columns(run: Run, table: wire.Table) -> Iterator[tuple[ColumnKey, np.ndarray, np.ndarray | list[bytes]]]:
+def _columns(run: Run, table: wire.FeatureTable) -> Iterator[tuple[ColumnKey, np.ndarray, np.ndarray | list[bytes]]]:
     """Features of one type in sound records are read together, and any other takes a reading of its own."""
     frames, together = run.data.tobytes(), []
     are_sound = bool(np.all(table.verdicts == SOUND))

@@ -14,7 +14,7 @@ from keras_dsops import storage
 from keras_dsops.catalog.faults import misfits_in_run
 from keras_dsops.catalog.inference import stored_schema
 from keras_dsops.messages import DataError, json_value
-from keras_dsops.records import checksums, framing, naming, wire
+from keras_dsops.records import checksums, framing, naming, protos, wire
 from keras_dsops.records.extraction import MAX_STRINGS, OversizedError, refuse_oversized
 from keras_dsops.records.feature_counts import list_title
 from keras_dsops.schema.class_label import ClassLabel
@@ -22,7 +22,6 @@ from keras_dsops.schema.schema import describe, features_of, specs_of
 from keras_dsops.schema.tensor import LIST_ENCODINGS, as_written, widened
 from keras_dsops.tables import TextTable
 from keras_dsops.tools.output import brief, line
-from keras_dsops.writing import protos
 
 _VALUES_SHOWN = 8
 _ORDINARY_BYTES = MAX_STRINGS  # Each value takes a byte, so such a record is within all limits.

@@ -8,7 +8,7 @@ import tensorflow as tf
 from keras_dsops.internals.distribution import allow_uneven_batches, replica_count
 from keras_dsops.loader.cursor import Cursor
 from keras_dsops.ops import internals
-from keras_dsops.ops.common import check_dataset
+from keras_dsops.ops.stages import check_dataset
 from keras_dsops.tfdata.record_dataset import RecordDataset
 from keras_dsops.tfdata.workers import StrategyWorkers, Workers, agree_on_order, processes_under
 from keras_dsops.training.processes import ProcessDataset

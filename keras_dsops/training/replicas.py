@@ -17,9 +17,9 @@ from keras_dsops.ops.rows import row_count, rows_of
 from keras_dsops.plan.window import Share
 from keras_dsops.tfdata import keras_checks
 from keras_dsops.tfdata.derived import DerivedDataset, MethodCall, after_calls
+from keras_dsops.tfdata.elements import zero_weights
 from keras_dsops.tfdata.passes import PassStart, passes
 from keras_dsops.tfdata.record_dataset import RecordDataset
-from keras_dsops.tfdata.weights import zero_weights
 from keras_dsops.tfdata.workers import StrategyWorkers, Workers
 from keras_dsops.training.model import Step, prepare_model
 

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from keras_dsops.records import protos
 from keras_dsops.records.kernels.layouts import BYTES, FLOAT, INT64
 from keras_dsops.schema.plain import FixedLenFeature, list_of
 from keras_dsops.schema.tensor import LIST_ENCODINGS, Tensor
-from keras_dsops.writing import protos
 from keras_dsops.writing.values import Float32Rounding, as_array, as_float64, in_microseconds
 
 _INT64, _FLOAT32, _OBJECT = map(np.dtype, (np.int64, np.float32, object))

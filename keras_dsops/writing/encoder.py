@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_dsops.messages import listing, warn
-from keras_dsops.records import checksums
+from keras_dsops.records import checksums, protos
 from keras_dsops.records.framing import MAX_RECORD_BYTES
 from keras_dsops.records.kernels.layouts import UNSET
 from keras_dsops.schema.class_label import ClassLabel
 from keras_dsops.schema.schema import Schema
-from keras_dsops.writing import protos
 from keras_dsops.writing.column import ColumnEncoder, EncodedValues
 from keras_dsops.writing.frames import BYTES_AT_A_TIME, Frames, in_frames
 from keras_dsops.writing.nesting import Flattener, is_from

@@ -6,8 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_dsops.loader.arguments import Selectors, names_in
 from keras_dsops.loader.description import MixDescription
-from keras_dsops.loader.selectors import Selectors, names_in
 from keras_dsops.schema.class_label import ClassLabel
 from keras_dsops.schema.feature import Origin, origin_of
 from keras_dsops.schema.lists import Derived, Padded

@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from keras_dsops.catalog.shards import digest
-from keras_dsops.plan.bucketing import Bucketing, best_widths
+from keras_dsops.loader.bucketing import Bucketing, best_widths
+from keras_dsops.loader.packing import Packing
 from keras_dsops.plan.mixing import MixPlan, PortionPlan
-from keras_dsops.plan.packing import Packing
 from keras_dsops.plan.sampling import Sample
 from keras_dsops.plan.window import WHOLE, Share, windows_for
 from tests.support import plans

@@ -113,7 +113,7 @@ for refused, message in [
         lambda: distribute(parsed_tfrecords(directory / "one", seed=number), strategy),
         "seed on one is 0 and on another 1",
     ),
-    (lambda: distribute(parsed_tfrecords(directory / "one", index=False), strategy), "index=True"),
+    (lambda: distribute(parsed_tfrecords(directory / "one", index=False), strategy), "index=False"),
     (lambda: distribute(one.take(2), strategy), "Only what `parsed_tfrecords` returns"),
     (lambda: model().fit(one), r"keras_dsops\.distribute"),
     (lambda: list(strategy.experimental_distribute_dataset(one.take(9))), "use_keras_dsops_distribute"),

@@ -147,7 +147,7 @@ class TestBeyondTheSample:
 
     def test_a_new_feature_is_refused_if_all_were_asked_for(self, tmp_path):
         last = {"id": 5999, "v": 1, "new": 1}
-        with pytest.raises(tf.errors.OpError, match=r"00001-of-00002' has values of 'new'.*`index=True`"):
+        with pytest.raises(tf.errors.OpError, match=r"00001-of-00002' has values of 'new'.*`index=False`"):
             ids(self.stream(tmp_path, last))
         assert sorted(ids(self.stream(tmp_path, last, inputs="id"))) == list(range(6000))
 

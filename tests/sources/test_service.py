@@ -18,9 +18,8 @@ import tensorflow as tf
 
 from keras_dsops import Service, Tuning, distribute, ops, parsed_tfrecords
 from keras_dsops.ops import service_probe
-from keras_dsops.service import local_cluster
+from keras_dsops.service import local_cluster, running_server, wait_until_ready
 from keras_dsops.tfdata import service
-from keras_dsops.tools.cluster import running_server, wait_until_ready
 from tests.support.datasets import graph_nodes, ids
 from tests.support.devices import use_logical_cpus
 from tests.support.models import Recorder

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from keras_dsops import Tuning, parsed_tfrecords
-from keras_dsops.tools.cluster import local_cluster
+from keras_dsops.service import local_cluster
 from tests.support.processes import Forked
 
 FILE_MODES = ["fast", "portable", "streamed"]

@@ -27,4 +27,4 @@ USAGE = _ints("records", "filled", "fewest", "most", "divisor")
 
 # A column to decode: its kind, its number of values or 0 if that varies, where its output starts, where its default
 # starts or -1 if it has none, where the current record has its value, and the last record whose value is written.
-WANTED = _ints("kind", "size", "output", "default", "begin", "end", "done_for")
+COLUMN_SPEC = _ints("kind", "size", "output", "default", "begin", "end", "done_for")

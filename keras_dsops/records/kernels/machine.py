@@ -14,7 +14,7 @@ from numba import types
 from numba.core import cgutils, event
 from numba.extending import intrinsic
 
-from keras_dsops.records.kernels.layouts import NAME, ROW, USAGE, WANTED
+from keras_dsops.records.kernels.layouts import COLUMN_SPEC, NAME, ROW, USAGE
 
 # Numba would count references at every call of a helper, which makes these loops four times slower.
 _OPTIONS = {"_nrt": False, "error_model": "numpy"}
@@ -23,7 +23,7 @@ _BYTE, _INT, _WORD = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 BYTES_IN, INTS_IN = (types.Array(dtype, 1, "C", readonly=True) for dtype in (types.uint8, types.int64))
 BYTES_OUT, INTS_OUT, BITS_OUT = types.uint8[::1], types.int64[::1], types.int32[::1]
 TABLE_IN = types.Array(types.int64, 2, "C", readonly=True)
-NAMES, ROWS, USAGES, WANTED_COLUMNS = (numba.from_dtype(dtype)[::1] for dtype in (NAME, ROW, USAGE, WANTED))
+NAMES, ROWS, USAGES, COLUMN_SPECS = (numba.from_dtype(dtype)[::1] for dtype in (NAME, ROW, USAGE, COLUMN_SPEC))
 
 # The first is copied into its callers. The second is called, which keeps the code of the usual path short.
 helper = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)

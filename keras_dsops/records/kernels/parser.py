@@ -22,11 +22,11 @@ from keras_dsops.records.kernels.layouts import BYTES, FLOAT, INT64, UNSET
 from keras_dsops.records.kernels.machine import (
     BITS_OUT,
     BYTES_IN,
+    COLUMN_SPECS,
     INTS_IN,
     INTS_OUT,
     NAMES,
     TABLE_IN,
-    WANTED_COLUMNS,
     byte_at,
     called_helper,
     half_word_at,
@@ -120,7 +120,7 @@ def _read_numbers(
     previous: int,
     names: np.ndarray,
     spellings: np.ndarray,
-    wanted: np.ndarray,
+    specs: np.ndarray,
     ints: np.ndarray,
     floats: np.ndarray,
     record: int,
@@ -135,7 +135,7 @@ def _read_numbers(
     while at < limit:
         prefetch(data, ahead + at)
         column = np.uint64(names[np.uint64(previous)]["next"])
-        name, each, head = names[column], wanted[column], half_word_at(data, at)
+        name, each, head = names[column], specs[column], half_word_at(data, at)
         key_size, end = name["code"] >> 1, at + 2 + (head >> 8 & 127)
         size = end - at - key_size - 10
         if each["size"] != 1 or not 1 <= size <= 8 or end > limit or head & ~0x7F00 != key_size << 24 | 0x0A000A:
@@ -157,7 +157,7 @@ def _read_numbers(
     return at, previous, done
 
 
-@kernel(BYTES_IN, INTS_IN, INTS_IN, NAMES, BYTES_IN, INTS_IN, WANTED_COLUMNS, INTS_IN, INTS_OUT, BITS_OUT)
+@kernel(BYTES_IN, INTS_IN, INTS_IN, NAMES, BYTES_IN, INTS_IN, COLUMN_SPECS, INTS_IN, INTS_OUT, BITS_OUT)
 def read_features(
     data: np.ndarray,
     starts: np.ndarray,
@@ -165,14 +165,14 @@ def read_features(
     names: np.ndarray,
     spellings: np.ndarray,
     slots: np.ndarray,
-    wanted: np.ndarray,
+    specs: np.ndarray,
     defaults: np.ndarray,
     ints: np.ndarray,
     floats: np.ndarray,
 ) -> int:
     """Fills the columns of fixed size. Of the others it notes three ints a record, for `read_lists`.
 
-    Returns the first record that does not fit `wanted`, or -1.
+    Returns the first record that does not fit `specs`, or -1.
     """
     for record in range(len(starts)):
         at, limit, previous, done = starts[record], starts[record] + lengths[record], 0, 0
@@ -188,7 +188,7 @@ def read_features(
             at, end = nested(data, at + 1, limit)
             while at < end:
                 at, previous, count = _read_numbers(
-                    data, at, end, previous, names, spellings, wanted, ints, floats, record, ahead
+                    data, at, end, previous, names, spellings, specs, ints, floats, record, ahead
                 )
                 done += count
                 if at == end:
@@ -201,18 +201,18 @@ def read_features(
                     if not column:
                         continue
                     names[previous]["next"] = column
-                each, previous = wanted[column], column
+                each, previous = specs[column], column
                 if value < value_end or not each["size"]:  # As in TensorFlow, if a name comes twice.
                     done -= each["done_for"] == record
                     each["done_for"], each["begin"], each["end"] = -1, value, value_end
         if at == FAILED:
             return record
-        if done == len(wanted) - 1:
+        if done == len(specs) - 1:
             continue
 
         # What is left is lists, defaults, and numbers in another form or order.
-        for column in range(1, len(wanted)):
-            each = wanted[column]
+        for column in range(1, len(specs)):
+            each = specs[column]
             if each["done_for"] == record:
                 continue
             kind, size, default = each["kind"], each["size"], each["default"]

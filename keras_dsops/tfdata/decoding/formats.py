@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_dsops.ops import internals, stages
-from keras_dsops.ops.common import require
+from keras_dsops.ops.stages import require
 from keras_dsops.schema import headers
 from keras_dsops.schema.headers import BMP, BMP_CORE_HEADER, GIF, HEAD_BYTES, JPEG, MAX_PIXELS, PNG, PNG_DEPTH_AT, WEBP
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from keras_dsops.ops import internals, stages
-from keras_dsops.ops.common import require
+from keras_dsops.ops.stages import require
 from keras_dsops.schema.feature import Feature
 from keras_dsops.schema.pictures import BOX_RULES, Image
 from keras_dsops.tfdata.decoding.shaping import as_ragged, longest_of, padded_to

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_dsops.ops import internals, stages
-from keras_dsops.ops.common import require, scope_for
+from keras_dsops.ops.stages import require, scope_for
 from keras_dsops.schema.feature import Feature
 from keras_dsops.schema.headers import JPEG, PNG, PNG_COLOURS_AT, PNG_DEPTH_AT
 from keras_dsops.schema.pictures import Mask, UnconvertedImage, geometry_of

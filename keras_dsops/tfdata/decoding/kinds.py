@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_dsops.ops import internals
-from keras_dsops.ops.common import require
+from keras_dsops.ops.stages import require
 from keras_dsops.schema import plain
 from keras_dsops.schema.class_label import ClassLabel, known_values
 from keras_dsops.schema.feature import Feature

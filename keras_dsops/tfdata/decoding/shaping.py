@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_dsops.ops.common import require
+from keras_dsops.ops.stages import require
 
 
 def shaped(values: tf.Tensor, shape: Any) -> tf.Tensor:

@@ -11,7 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_dsops.messages import printable
-from keras_dsops.ops.common import require
+from keras_dsops.ops.stages import require
 from keras_dsops.schema.requirements import DTYPES, Requirement, filled_key
 
 

@@ -9,7 +9,7 @@ from google.protobuf import descriptor_pb2, wrappers_pb2
 from tensorflow.core.framework import tensor_pb2
 
 from keras_dsops.ops import internals, stages
-from keras_dsops.ops.common import require, scope_for
+from keras_dsops.ops.stages import require, scope_for
 from keras_dsops.records.tensor_protos import MAX_FILLED_BYTES, MAX_FILLED_BYTES_TOGETHER, STRING_BYTES
 from keras_dsops.schema.serialized import ADVICE, Messages, described, too_much_together
 from keras_dsops.schema.tensor import Tensor

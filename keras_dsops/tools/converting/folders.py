@@ -16,7 +16,6 @@ from PIL import ExifTags, JpegImagePlugin
 from keras_dsops import storage, threads
 from keras_dsops.messages import DataError, listing, warn
 from keras_dsops.records.framing import MAX_RECORD_BYTES
-from keras_dsops.schema.feature import Feature
 from keras_dsops.schema.headers import BMP, FORMATS, has_16_bits, image_format
 from keras_dsops.schema.pictures import Image
 from keras_dsops.schema.plain import feature_of
@@ -28,6 +27,7 @@ from keras_dsops.tools.output import load_tensorflow
 from keras_dsops.writing.encoder import Encoder
 from keras_dsops.writing.frames import Frames
 
+_JUDGE = feature_of("image", Image(1, dtype="float32"))  # Floats have room for any depth.
 _EXIF_MARKS = {"JPEG": b"Exif\0\0", "PNG": b"eXIf", "WebP": b"EXIF"}
 _TURNS = {
     2: PIL.Image.Transpose.FLIP_LEFT_RIGHT,
@@ -115,12 +115,11 @@ class FolderSource(Source):
 
     def _rows(self) -> Iterator[dict[str, Any]]:
         load_tensorflow()
-        judge = feature_of("image", Image(1, dtype="float32"))  # Floats have room for any depth.
         step = _FILES_PER_CORE * threads.cores()
         for part in (self._images[first : first + step] for first in range(0, len(self._images), step)):
             with warnings.catch_warnings():  # Here, since it is not safe in threads.
-                warnings.filterwarnings("ignore", module="PIL")  # Of odd metadata, and of sizes that `judge` allows.
-                images = threads.in_parallel(lambda p: _image_or_fault(self._folder, p, judge), part, threads.cores())
+                warnings.filterwarnings("ignore", module="PIL")  # Of odd metadata, and of sizes that `_JUDGE` allows.
+                images = threads.in_parallel(lambda p: _image_or_fault(self._folder, p), part, threads.cores())
             for path, image in zip(part, images, strict=True):
                 if isinstance(image, str):
                     self._leave_out(_as_text(path), image)
@@ -139,7 +138,7 @@ def _as_text(name: str) -> str:
     return unicodedata.normalize("NFC", text_of(os.fsencode(name)))
 
 
-def _image_or_fault(folder: str, name: str, judge: Feature) -> bytes | str:
+def _image_or_fault(folder: str, name: str) -> bytes | str:
     path = pathlib.Path(folder, name)
     try:
         if not path.is_file():
@@ -153,8 +152,8 @@ def _image_or_fault(folder: str, name: str, judge: Feature) -> bytes | str:
             image = head + file.read()
     except OSError as error:
         return f"it cannot be read: {error.strerror}"
-    if fault := judge.fault_in(image):
-        return fault.replace(f"feature {judge.name!r}", "it")
+    if fault := _JUDGE.fault_in(image):
+        return fault.replace(f"feature {_JUDGE.name!r}", "it")
     try:
         return _upright(image)
     except (OSError, SyntaxError, ValueError):  # Pillow raises each of these for damage.

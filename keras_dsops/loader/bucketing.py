@@ -7,19 +7,80 @@ Saved positions rely on these orders, so they never change.
 """
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from keras_dsops.catalog.lists import Batching, RecordLists, how_to_truncate, least_limit
+from keras_dsops.catalog.shards import Shard
+from keras_dsops.messages import check_int
+from keras_dsops.options import MAX_WIDTH
 from keras_dsops.plan import hashing
 from keras_dsops.plan.blocks import MAX_LANES, Blocks, ranges_of, starts_of
+from keras_dsops.plan.epoch import EpochPlan
 from keras_dsops.plan.window import NO_ARRANGEMENT, Arranger, Share, Window
+from keras_dsops.schema.feature import Feature
 
 # Lanes keep each worker to its own blocks, but a batch is as wide as its widest lane. They may add this much.
 _COST_OF_LANES = 1.015
 _MOST_CANDIDATES = 1024
+MAX_BUCKETS = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class Bucket(Batching):
+    """For `batching`: records of similar length share a batch, which is padded to one of a few widths.
+
+    With `shuffle=False`, the records keep their order, and only the widths are few.
+
+    >>> train = parsed_tfrecords(files, inputs="tokens", label="y", batching=Bucket("tokens"))
+
+    Args:
+        by: The name of a list, or several, which then share the width of the longest.
+        widths: How many to choose from the data, or a list of them.
+    """
+
+    _: dataclasses.KW_ONLY
+    widths: int | Sequence[int] = 12
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.widths, Iterable):
+            widths = tuple(sorted({check_int("widths", width, 1, MAX_WIDTH) for width in self.widths}))
+            check_int("len(widths)", len(widths), 1, MAX_BUCKETS)
+            object.__setattr__(self, "widths", widths)
+        else:
+            object.__setattr__(self, "widths", check_int("widths", self.widths, 1, MAX_BUCKETS))
+
+    def measured(self, lists: RecordLists) -> list[Feature]:
+        return [*lists.named, *lists.varying_others]
+
+    def fitting(self, lists: RecordLists, shards: Sequence[Shard]) -> Sequence[Shard]:
+        widest = self.widths[-1] if isinstance(self.widths, Sequence) else None
+        for feature in lists.named:
+            if widest and (least_limit([feature]) or math.inf) > widest:
+                advice = f"but the last of `widths` is {widest:,}; add a larger, or {how_to_truncate(feature, widest)}"
+                shards = lists.without_longer(feature, widest, advice, shards)
+        return shards
+
+    def arranger(self, lists: RecordLists, shards: Sequence[Shard], plan: EpochPlan) -> "Bucketing":
+        limits = {each.name: least_limit([each]) for each in lists.named}
+        lengths = functools.reduce(np.maximum, (lists.lengths(f, shards, limits[f.name]) for f in lists.named))
+        # Such as a tag for each token, which a loss needs to be as wide as the tokens.
+        for other in lists.varying_others:
+            if leader := next((each for each in lists.named if lists.agree(each, other, shards)), None):
+                limits[other.name] = limits[leader.name]
+        if isinstance(self.widths, Sequence):
+            return Bucketing.of(limits, plan.blocks, lengths, np.array(self.widths))
+        starts, held = np.arange(0, len(lengths), plan.batch_spec.batch_size), lengths
+        if not (plan.batch_spec.shuffle or plan.sample):  # Nothing is sorted, so it is whole batches that must fit.
+            held = np.maximum.reduceat(lengths, starts)
+        multiple = math.lcm(*(getattr(each.spec, "multiple", None) or 1 for each in lists.named))
+        return Bucketing.of(limits, plan.blocks, lengths, best_widths(held, self.widths, multiple))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -9,14 +9,20 @@ Saved positions rely on these rows, so they never change.
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from keras_dsops.catalog.lists import Batching, RecordLists, how_to_truncate, least_limit
+from keras_dsops.catalog.shards import Shard, describe_files
+from keras_dsops.messages import DataError, check_choice, check_int, listing, warn
+from keras_dsops.options import MAX_WIDTH
 from keras_dsops.plan.blocks import Blocks, ranges_of, starts_of
 from keras_dsops.plan.epoch import EpochPlan
 from keras_dsops.plan.window import Arrangement, Arranger, Window
+from keras_dsops.schema.feature import Feature
 
 # A group's last row is half empty on average. That is 0.4% of this many.
 _ENOUGH_ROWS = 128
@@ -24,6 +30,73 @@ _ENOUGH_ROWS = 128
 _LITTLE_PADDING = 0.0005
 # If each value would be parsed more often than this, once for each piece of its record, the records count as long.
 _MOST_PARSES = 3
+_GROUPS_A_WINDOW = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Pack(Batching):
+    """For `batching`: several records share a row, and `batch_size` counts rows.
+
+    `"name:segments"` and `"name:positions"` tell the records of a row apart. A feature with one value a record is
+    repeated beside each value of the list.
+
+    >>> train = parsed_tfrecords(files, inputs="tokens", label="tokens:next", sample_weight="tokens:has_next",
+    ...                          batching=Pack("tokens", 1024))
+
+    Args:
+        by: The name of a list, or several whose lengths agree in each record.
+        length: The width of a row. A longer record is an error, unless it is split or its `Padded` truncates it.
+        split: Cut a record where its row ends, and go on with it in another row.
+    """
+
+    length: int
+    _: dataclasses.KW_ONLY
+    split: bool = False
+    packs_records = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "length", check_int("length", self.length, 1, MAX_WIDTH))
+        check_choice("split", self.split, (True, False))
+
+    def measured(self, lists: RecordLists) -> list[Feature]:
+        if names := [each.name for each in lists.singles if each.shape or not each.is_dense]:
+            raise ValueError(
+                f"`Pack` has no place for {listing(names)}: a row holds lists of one length, and beside them features "
+                "with one value a record. Leave the others out with `inputs`, give a list the spec `Padded()`, or use "
+                "`Bucket`."
+            )
+        return lists.all
+
+    def fitting(self, lists: RecordLists, shards: Sequence[Shard]) -> Sequence[Shard]:
+        first, *others = lists.all
+        for other in others:
+            advice = f"`Pack` needs them to agree; if {other.name!r} does not belong, leave it out of `inputs`"
+            shards = lists.without_disagreement(first, other, advice, shards)
+        if self.split or (least_limit(lists.all) or math.inf) <= self.length:
+            return shards
+        advice = (
+            f"but a row has room for {self.length:,}; go on in another row with `Pack(..., split=True)`, "
+            f"or {how_to_truncate(first, self.length)}"
+        )
+        return lists.without_longer(first, self.length, advice, shards)
+
+    def arranger(self, lists: RecordLists, shards: Sequence[Shard], plan: EpochPlan) -> "Packing":
+        limit, name = least_limit(lists.all), lists.all[0].name
+        lengths = lists.lengths(lists.all[0], shards, limit)
+        if not (filled := np.count_nonzero(lengths)):
+            raise DataError(
+                f"Every list of {name!r} in {describe_files(shards)} is empty, so there is nothing to pack."
+            )
+        if lists.singles and filled < len(lengths):
+            warn(
+                f"{len(lengths) - filled:,} records have an empty {name!r}, so their rows have no place for "
+                f"{listing([each.name for each in lists.singles])}. To leave them out, pass "
+                f"`where=lambda f: f[{name + ':length'!r}] > 0`."
+            )
+        limits, value_bytes = {each.name: limit for each in lists.all}, sum(each.step_bytes for each in lists.all)
+        group_bytes = plan.window_bytes // _GROUPS_A_WINDOW
+        return Packing(limits, plan.blocks, lengths, self.length, self.split, value_bytes, group_bytes)
 
 
 class _Pieces(NamedTuple):
@@ -53,6 +126,11 @@ class Packing(Arranger):
     split: bool
     value_bytes: int
     most_group_bytes: int
+    packs_records = True
+
+    @property
+    def widths(self) -> list[int]:
+        return [self.width]
 
     @functools.cached_property
     def values(self) -> int:
@@ -66,16 +144,13 @@ class Packing(Arranger):
 
     @property
     def has_long_records(self) -> bool:
-        """If so, a window is parsed all at once, with each of its records once."""
         return self.parses > _MOST_PARSES
 
     @property
     def rows(self) -> int:
         return int(self.groups.records.sum())
 
-    @property
-    def row_bytes(self) -> int:
-        """The memory that it takes to read and decode the records of a row."""
+    def row_bytes(self, record_bytes: int) -> int:
         of_a_value = self.blocks.size.sum() / self.values + self.value_bytes
         return int(self.width * of_a_value * min(self.parses, _MOST_PARSES))
 
