@@ -91,7 +91,7 @@ def visiting_times(blocks: Blocks, seed: int, open_files: int = OPEN_FILES) -> n
 
 
 class Stretch(NamedTuple):
-    """Consecutive rows of a `BlockOrder`. `renumber` turns their numbers, from 0, into entries of a `Window`'s `order`."""
+    """Consecutive rows of a `BlockOrder`. `renumber` turns their numbers, from 0, into entries of a window's order."""
 
     blocks: np.ndarray
     block_records: np.ndarray

@@ -45,9 +45,9 @@ class Quotas:
 
     With means of 22.4 and 9.6, each turn is (22, 10) or (23, 9). A turn is an epoch for `sample`, and a step for `mix`.
 
-    Each party gets the whole part of its mean on every turn. For the rest, picture a sheet of `PERIOD` columns, with one
-    line for each extra that a turn has to give. The parties fill its cells in reading order, each in proportion to its
-    fraction. A turn takes one column, and each party gets an extra for its cell there.
+    Each party gets the whole part of its mean on every turn. For the rest, picture a sheet of `PERIOD` columns, with
+    one line for each extra that a turn has to give. The parties fill its cells in reading order, each in proportion to
+    its fraction. A turn takes one column, and each party gets an extra for its cell there.
 
     `total` is what every turn adds up to: the sum of the means, rounded.
     """

@@ -21,7 +21,7 @@ VERSION = 4
 _TRAILER = struct.Struct("<II")
 
 
-class Placement(NamedTuple):
+class ArrayEntry(NamedTuple):
     offset: int
     dtype: str
     shape: Sequence[int]
@@ -35,14 +35,14 @@ class Placement(NamedTuple):
 class ArrayWriter:
     def __init__(self, file: BinaryIO) -> None:
         self._file, self._end = file, 0
-        self._placements: list[Placement] = []
+        self._entries: list[ArrayEntry] = []
 
     def reserve(self, dtype: np.dtype, shape: Sequence[int], crc: int) -> int:
         """Returns the offset at which the caller is to write the next array."""
-        placement = Placement(self._end + -self._end % ALIGNMENT, dtype.str, shape, crc)
-        self._placements.append(placement)
-        self._end = placement.end
-        return placement.offset
+        entry = ArrayEntry(self._end + -self._end % ALIGNMENT, dtype.str, shape, crc)
+        self._entries.append(entry)
+        self._end = entry.end
+        return entry.offset
 
     def add(self, array: np.ndarray) -> None:
         data = array.tobytes()
@@ -51,7 +51,7 @@ class ArrayWriter:
 
     def finish(self, about: Any) -> None:
         """`about` is any JSON that tells the reader what the arrays are."""
-        footer = json.dumps([VERSION, self._end, about, self._placements]).encode()
+        footer = json.dumps([VERSION, self._end, about, self._entries]).encode()
         self._file.seek(self._end)
         self._file.write(footer + _TRAILER.pack(len(footer), checksums.crc(footer)))
 
@@ -67,16 +67,16 @@ def load(path: str, most_bytes_checked: float = math.inf) -> tuple[Any, list[np.
         body, footer = data[: -_TRAILER.size - size], data[-_TRAILER.size - size : -_TRAILER.size]
         if checksums.crc(footer) != crc:
             return None
-        version, body_bytes, about, placements = parse_json(footer.tobytes())
+        version, body_bytes, about, entries = parse_json(footer.tobytes())
     except (OSError, ValueError, struct.error):
         return None
     if version != VERSION or len(body) != body_bytes:
         return None
     arrays = []
-    for placement in itertools.starmap(Placement, placements):
-        stored = body[placement.offset : placement.end]
-        if len(data) <= most_bytes_checked and checksums.crc(stored) != placement.crc:
+    for entry in itertools.starmap(ArrayEntry, entries):
+        stored = body[entry.offset : entry.end]
+        if len(data) <= most_bytes_checked and checksums.crc(stored) != entry.crc:
             return None
-        arrays.append(stored.view(placement.dtype).reshape(placement.shape))
+        arrays.append(stored.view(entry.dtype).reshape(entry.shape))
     user_cache.mark_as_used(path)
     return about, arrays

@@ -29,7 +29,7 @@ from keras_dsops.storage.buffers import Buffers
 from keras_dsops.tfdata.decoding.parser import Columns, Parser
 from keras_dsops.tfdata.iterator import PlainIterator
 from keras_dsops.tfdata.passes import PassStart, passes
-from keras_dsops.tfdata.sources import Source
+from keras_dsops.tfdata.sources import ChunkSource
 
 _WIDEST_SHARED = 16
 _SPARE_CHUNKS = 8
@@ -157,7 +157,7 @@ class Cache:
     Row `i` is the dataset's record `i` in file order.
     """
 
-    def __init__(self, description: FilesDescription, files: Source) -> None:
+    def __init__(self, description: FilesDescription, files: ChunkSource) -> None:
         def one_pass(start: PassStart) -> tf.data.Dataset:
             return files.decoded(files.chunks(start), lambda columns, _: columns, {})
 
@@ -194,7 +194,7 @@ class Cache:
                 advance(count)
 
 
-class CachedSource(Source):
+class CachedSource(ChunkSource):
     def __init__(self, description: FilesDescription, parser: Parser, filled: Cache) -> None:
         super().__init__(description, parser)
         self._cache = filled

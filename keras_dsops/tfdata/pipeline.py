@@ -23,7 +23,7 @@ from keras_dsops.tfdata.decoding.parser import Columns, Parser
 from keras_dsops.tfdata.elements import assemble, check_integers, with_batch_size, wraps_integers, zero_weights
 from keras_dsops.tfdata.passes import PassStart
 from keras_dsops.tfdata.portable import PortableSource
-from keras_dsops.tfdata.sources import CompiledSource, Source, numeric_keys
+from keras_dsops.tfdata.sources import ChunkSource, CompiledSource, numeric_keys
 from keras_dsops.tfdata.transform import Augment, Transform
 
 _LARGE_TENSOR_BYTES = 2**16
@@ -179,11 +179,11 @@ def cut_into_batches(chunks: tf.data.Dataset, chunking: Chunking) -> tf.data.Dat
     return stages.flat_map(chunks, lambda *parts: in_slices(parts if len(parts) > 1 else parts[0], rows))
 
 
-def _source_of_files(description: FilesDescription, parser: Parser) -> Source:
+def _source_of_files(description: FilesDescription, parser: Parser) -> ChunkSource:
     if description.arguments.reads_with_tensorflow:
         return PortableSource(description, parser)
     is_compiled = description.tuning.parser == "compiled" and numeric_keys(parser)
-    return (CompiledSource if is_compiled else Source)(description, parser)
+    return (CompiledSource if is_compiled else ChunkSource)(description, parser)
 
 
 def _augment_and_transform(description: FilesDescription, parser: Parser) -> tuple[Augment | None, Transform | None]:

@@ -29,7 +29,7 @@ from keras_dsops.records.index import FileIndex
 from keras_dsops.tfdata.arranged import ARRANGEMENT_SPEC
 from keras_dsops.tfdata.decoding.parser import Parser
 from keras_dsops.tfdata.passes import PassStart
-from keras_dsops.tfdata.sources import Source
+from keras_dsops.tfdata.sources import ChunkSource
 
 # A record counts as its length, plus its hash, plus its place in the span times this. No length is as large.
 _PLACE_STEP = 2**32
@@ -120,7 +120,7 @@ def _random_bits(counters: tf.Tensor) -> tf.Tensor:
     return tf.bitcast(words, tf.int64)
 
 
-class PortableSource(Source):
+class PortableSource(ChunkSource):
     def __init__(self, description: FilesDescription, parser: Parser) -> None:
         super().__init__(description, parser)
         self._layout: Layout = description.reader.layout  # type: ignore[union-attr]

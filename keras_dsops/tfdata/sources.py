@@ -28,7 +28,7 @@ _PACKED_DTYPES = [tf.uint8, tf.int32, tf.int32, tf.string]
 _COPIES_OF_A_CHUNK = 3
 
 
-class Source:
+class ChunkSource:
     """Fetches chunks of records through the parallel interleave, and parses them with the parse op.
 
     Each subclass gets the same columns in another way.
@@ -102,7 +102,7 @@ def numeric_keys(parser: Parser) -> frozenset[str]:
     return frozenset(key for key, spec in parser.stored.context.items() if spec.dtype != tf.string)
 
 
-class CompiledSource(Source):
+class CompiledSource(ChunkSource):
     """`Tuning(parser="compiled")`: a kernel takes numbers straight from a window, and TensorFlow parses the rest."""
 
     def __init__(self, description: FilesDescription, parser: Parser) -> None:

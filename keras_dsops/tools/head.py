@@ -29,7 +29,7 @@ _MOST_JSON_VALUES = 2**22
 _BYTES_A_VALUE = 8  # This much of a string takes about the memory of one number, on its way into JSON.
 
 
-class _Values(NamedTuple):
+class _StoredList(NamedTuple):
     """They stay in protobuf's list or in an array, so that only those that are shown become Python objects."""
 
     dtype: str
@@ -110,15 +110,15 @@ def _checked_protos_in(path: str) -> Iterator[protos.SequenceExample]:
                 ) from error
 
 
-def _values(feature: protos.Feature, written: Any = None) -> _Values:
+def _values(feature: protos.Feature, written: Any = None) -> _StoredList:
     if not (kind := feature.WhichOneof("kind")):
-        return _Values("string", [])
+        return _StoredList("string", [])
     dtype, values = LIST_ENCODINGS[kind], getattr(feature, kind).value
     if written is not None:
         stored = list(values) if dtype == "string" else np.fromiter(values, dtype, len(values))
         if decoded := as_written(written, dtype, np.array([len(values)]), stored):
-            return _Values(decoded[0], decoded[2])
-    return _Values(dtype, values)
+            return _StoredList(decoded[0], decoded[2])
+    return _StoredList(dtype, values)
 
 
 def _as_json(record: dict[str, Any]) -> dict[str, Any]:

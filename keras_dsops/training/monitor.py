@@ -9,7 +9,7 @@ import keras
 
 from keras_dsops.internals.callbacks import EpochLoop
 from keras_dsops.tfdata.record_dataset import RecordDataset
-from keras_dsops.tfdata.sources import Source, numeric_keys
+from keras_dsops.tfdata.sources import ChunkSource, numeric_keys
 from keras_dsops.training.replicas import undistributed
 
 _NOTABLE_SHARE = 0.2
@@ -79,7 +79,7 @@ def _ways_to_speed_up(dataset: RecordDataset) -> list[str]:
         if arguments.service:
             ways.append("more service workers")
         elif arguments.cache is False:
-            if type(member.source) is Source and numeric_keys(member.parser) and not decodes:
+            if type(member.source) is ChunkSource and numeric_keys(member.parser) and not decodes:
                 ways.append('`Tuning(parser="compiled")`')
             ways.append("`cache=True` or a cache directory")
             if decodes:
