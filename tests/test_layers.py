@@ -36,7 +36,8 @@ def test_the_layer_equals_the_pipeline_before_and_after_saving(tmp_path):
     assert [tf.nest.map_structure(plain, result) for result in results] == [expected] * 4
 
 
-def test_a_model_trains_on_raw_records_and_loads_after_a_bare_import(tmp_path):
+@pytest.mark.parametrize("imports", ["keras, keras_dsops", "keras_dsops.layers, keras"])
+def test_a_model_trains_on_raw_records_and_loads_in_a_new_process(tmp_path, imports):
     records = keras.Input((), dtype="string")
     model = keras.Model(
         records, layers.Dense(1)(ParseExample({"x": io.FixedLenFeature([2], tf.float32)})(records)["x"])
@@ -47,7 +48,7 @@ def test_a_model_trains_on_raw_records_and_loads_after_a_bare_import(tmp_path):
     ).history["loss"]
     assert losses[-1] < losses[0]
     model.save(tmp_path / "model.keras")
-    script = "import sys, keras_dsops, keras; print(list(keras.saving.load_model(sys.argv[1]).layers[1].schema))"
+    script = f"import sys, {imports}; print(list(keras.saving.load_model(sys.argv[1]).layers[1].schema))"
     assert run_python("-c", script, tmp_path / "model.keras") == "['x']\n"
 
 

@@ -61,7 +61,7 @@ class Tensor(Repeatable):
             self.dtype == "string" or not isinstance(self.default_value, int | float)
         ):
             raise ValueError(f"`default_value` must be a number, for a numeric dtype. Received: {self.default_value!r}")
-        if (default := self.default_value) and self.dtype != "bool" and not can_hold(np.dtype(self.dtype), default):
+        if (default := self.default_value) and self.dtype != "bool" and not can_hold(numpy_dtype(self.dtype), default):
             raise ValueError(f"{self.dtype} cannot hold `default_value={default!r}`. Choose another dtype or default.")
 
     @property
@@ -111,7 +111,7 @@ class Tensor(Repeatable):
         step_shape = self.shape[1:]
         step_size = math.prod(size or 1 for size in step_shape)
         if self.encoding == "raw":
-            return ListLength(step_shape, name, step_size * np.dtype(self.dtype).itemsize, "bytes")
+            return ListLength(step_shape, name, step_size * numpy_dtype(self.dtype).itemsize, "bytes")
         if self.encoding == "serialized":
             return ListLength(step_shape, name, 1, "first size")
         return ListLength(step_shape, name, 1 if is_list else step_size)
@@ -223,7 +223,7 @@ def as_written(
     """
     if not isinstance(spec, Tensor) or spec.dtype in ("string", "complex64", "complex128"):
         return None
-    dtype = np.dtype(spec.dtype)
+    dtype = numpy_dtype(spec.dtype)
     if (spec.encoding, stored_dtype) in (("int64_list", "int64"), ("float_list", "float32")):
         return spec.dtype, counts, values.view(dtype) if dtype == np.uint64 else values
     if (spec.encoding, stored_dtype) != ("raw", "string") or counts.max(initial=0) > 1:

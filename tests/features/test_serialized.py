@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from keras_dsops import Bucket, Padded, Skip, Tensor, parsed_tfrecords, verify
+from keras_dsops import Bucket, Padded, Schema, Skip, Tensor, parsed_tfrecords, verify
 from keras_dsops.layers import ParseExample
 from tests.support.bombs import field, filled
 from tests.support.datasets import first
@@ -97,3 +97,11 @@ def test_the_limit_spares_tensors_that_are_small_or_store_their_values(tmp_path)
         assert not verify(write(tmp_path / str(size), [{"v": value}]), decode={"v": FLOATS})
     words = [b"word %d" % number for number in range(5000)]
     assert parsed(STRINGS, tf.io.serialize_tensor(words).numpy()).numpy().tolist() == [words]
+
+
+@pytest.mark.parametrize("dtype", ["qint8", tf.quint8])
+def test_quantized_values_are_read_from_raw_bytes(tmp_path, dtype):
+    dataset = parsed_tfrecords(write(tmp_path / "a", [{"v": b"\x01\x02"}]), {"v": Tensor(dtype, (2,), "raw")})
+    [batch] = dataset
+    assert batch["v"].dtype == dtype and batch["v"].numpy().tolist() == [[1, 2]]
+    assert Schema.from_json(dataset.schema.to_json()) == dataset.schema and dataset.schema["v"].dtype == dtype

@@ -165,7 +165,7 @@ def test_the_long_records_of_a_mix_meet():
     (one, lengths), (other, _) = typical_plan(30_000), typical_plan(12_000)
     buckets = bucketed(one, lengths).arranger
     fewer = Bucketing.of(buckets.limits, other.blocks, lengths[: other.rows], buckets.widths)
-    mix = MixPlan([0.7, 0.3], one.batching, 2_000)
+    mix = MixPlan([0.7, 0.3], one.batch_spec, 2_000)
     sources = [dataclasses.replace(one, arranger=buckets), dataclasses.replace(other, arranger=fewer)]
     widths = [widths_of(PortionPlan(mix, number, source), epoch_of(0, 1)) for number, source in enumerate(sources)]
     assert lengths.mean() / np.maximum(*widths).mean() >= 0.83
