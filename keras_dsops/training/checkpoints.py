@@ -20,6 +20,7 @@ _NAME = re.compile(r"checkpoint-([0-9]{8}|[1-9][0-9]{8,})\.npz")
 # Every version is a zip archive that begins with `state.npy`, whose JSON begins with these two keys.
 _START = re.compile(rb'PK.{28}state\.npy.*?\{"version": \d+, "position": \{', re.DOTALL)
 _START_BYTES = 512
+_TAG = "resume-"
 _POSITION_BYTES = 2**20
 
 
@@ -45,16 +46,16 @@ class CheckpointDirectory:
 
     def prepare(self) -> None:
         """Fails now, and not after hours of training, if nothing can be saved here."""
-        for name in filter(storage.is_temporary, storage.names_in(self._directory)):
-            if _is_own(path := storage.join(self._directory, name)):  # A kill in the middle of a save left it.
-                storage.remove(path)
+        for name in storage.names_in(self._directory):
+            if storage.is_temporary(name, _TAG):  # A kill in the middle of a save left it.
+                storage.remove(storage.join(self._directory, name))
         storage.check_writable(self._directory)
 
     def save(self, state: dict[str, Any], values: dict[str, list[np.ndarray]]) -> None:
         """Keeps the new checkpoint, and the last whole one before it."""
         number = 1 + max((number for number, _ in self._numbered()), default=0)
         path = storage.join(self._directory, f"checkpoint-{number:08d}.npz")
-        with storage.replacing(path, durable=True) as file:
+        with storage.replacing(path, durable=True, tag=_TAG) as file:
             _write(file, state, values)
         for old in self._own:
             if old not in (self._last_whole, path):

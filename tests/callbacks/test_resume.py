@@ -179,9 +179,7 @@ def test_the_users_files_are_left_alone(files, tmp_path):
     for name in ("checkpoint-00000001.npz", "checkpoint-00000006.npz.damaged", f".{'0' * 32}.partial", "a.partial"):
         (saved / name).write_text("mine")
     theirs = {path: path.read_bytes() for path in saved.iterdir() if path.is_file()}
-    train(files, tmp_path / "other", epochs=1)
-    left_by_a_kill = max((tmp_path / "other").iterdir()).read_bytes()[:-40]
-    (saved / f".{'1' * 32}.partial").write_bytes(left_by_a_kill)
+    (saved / f".resume-{'0' * 32}.partial").write_text("left by a kill")
     with pytest.warns(UserWarning, match="not written by `Resume`"), pytest.raises(Crash):
         train(files, saved, 3)
     torn = saved / "checkpoint-00000006.npz"
