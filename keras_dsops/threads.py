@@ -57,27 +57,31 @@ def in_parallel(
                 result.set_result(function(item))
             except BaseException as error:
                 result.set_exception(error)
+                del result  # The error refers to this frame.
 
-    workers = [in_background(work, is_abandoned) for _ in range(min(threads, len(items)))]
+    workers: list[Future[None]] = []
     try:
+        workers.extend(in_background(work, is_abandoned) for _ in range(min(threads, len(items))))
         return list(map(result_of, results))
     finally:
         collections.deque(left, maxlen=0)
         if not may_abandon:
             wait(workers)
         is_abandoned.set()
+        results.clear()
 
 
 def one_ahead(items: Iterator[_Item]) -> Iterator[_Item]:
     """Makes the next item on another thread, while the one before is in use."""
     is_dropped, make = threading.Event(), functools.partial(next, items, None)
+    coming = in_background(make, is_dropped)
     try:
-        coming = in_background(make, is_dropped)
         while (item := result_of(coming)) is not None:
             coming = in_background(make, is_dropped)
             yield item
     finally:
         is_dropped.set()
+        del coming  # An error in it refers to this frame.
 
 
 def result_of(future: Future[_Result]) -> _Result:

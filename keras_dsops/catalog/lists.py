@@ -78,11 +78,14 @@ class RecordLists(Lengths):
         all: Those, and then the others.
         varying_others: The others whose lengths vary, and can be told without decoding.
         singles: The features that are no lists.
+        window_bytes: What the memory budget allows. A service's plan has smaller windows, but must make the same rows.
     """
 
-    def __init__(self, catalog: Catalog, log: FaultLog, schema: Schema, batching: "Batching | None") -> None:
+    def __init__(
+        self, catalog: Catalog, log: FaultLog, schema: Schema, batching: "Batching | None", window_bytes: int
+    ) -> None:
         super().__init__(catalog, log)
-        self._batching = batching
+        self._batching, self.window_bytes = batching, window_bytes
         stored = {each.name: each for each in features_of(schema) if not each.is_derived}
         self.named = [stored.pop(name) for name in names_of_lists(batching)]
         others = [each for each in stored.values() if each.list_length]

@@ -12,7 +12,7 @@ from keras_dsops.messages import check_choice, check_int
 from keras_dsops.options import Service, Skip, Split, Tuning
 
 Selector = str | Sequence[str] | Mapping[str, str | Sequence[str]]
-Path = tuple[Any, ...]  # The keys that lead to a part of `[x, y, w]`.
+PartKeys = tuple[Any, ...]  # The keys that lead to a part of `[x, y, w]`.
 MAX_BATCH_SIZE = 2**26
 _SHORT_FORMS = {"validation_split": Split, "service": Service}
 
@@ -25,9 +25,9 @@ class Selectors:
     label: Selector | None = None
     sample_weight: Selector | None = None
 
-    def parts(self) -> dict[Path, str | Sequence[str]]:
+    def parts(self) -> dict[PartKeys, str | Sequence[str]]:
         """The name, or the names side by side, that each part is made of."""
-        parts: dict[Path, Any] = {}
+        parts: dict[PartKeys, Any] = {}
         for role, selector in enumerate((self.inputs, self.label, self.sample_weight)):
             if isinstance(selector, Mapping):
                 parts |= {(role, key): part for key, part in selector.items()}
@@ -35,7 +35,7 @@ class Selectors:
                 parts[role,] = selector
         return parts
 
-    def paths(self) -> dict[Path, str]:
+    def paths(self) -> dict[PartKeys, str]:
         """Where each feature lies that stands alone."""
         return {path: part for path, part in self.parts().items() if isinstance(part, str)}
 

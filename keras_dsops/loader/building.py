@@ -17,6 +17,7 @@ from keras_dsops.loader.indexed import IndexedReader
 from keras_dsops.loader.sides import Sides
 from keras_dsops.loader.streamed import StreamedReader
 from keras_dsops.messages import DataError, listing, warn
+from keras_dsops.options import window_bytes
 from keras_dsops.plan.epoch import EpochPlan
 from keras_dsops.plan.window import BatchSpec
 from keras_dsops.records.index import FileIndex
@@ -57,7 +58,7 @@ class Builder:
         gaps = set(filter(inference.feature_counts.missing, _filled_unasked(arguments, schema)))
         _warn_of_gaps(gaps - self._chooser.without_gaps(gaps, shards))
         shards = self._chooser.fitting(shards, record_requirements(schema))
-        self._lists = RecordLists(catalog, skipped, schema, arguments.batching)
+        self._lists = RecordLists(catalog, skipped, schema, arguments.batching, window_bytes(arguments.tuning))
         if arguments.index is not False:
             shards = self._lists.fitting(shards)
             schema = with_class_names(catalog, schema, shards)

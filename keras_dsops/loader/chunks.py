@@ -113,29 +113,32 @@ def read_chunks(description: FilesDescription, epoch: Epoch, first_step: int) ->
 
 
 class SharedIterator(Generic[_Item]):
-    """Lets several threads take an iterator's items by their numbers, each once."""
+    """Lets several threads take an iterator's items by their numbers, each once.
+
+    An error takes the place of an item, so whoever reads the items in order meets it before the end.
+    """
 
     def __init__(self, items: Iterator[_Item]) -> None:
         self._items, self._numbers, self._lock = items, itertools.count(), threading.Lock()
         self._waiting: dict[int, _Item] = {}
-        self._error: Exception | None = None
+        self._errors: dict[int, Exception] = {}
 
     def take(self, number: int) -> _Item:
         """Raises StopIteration past the end."""
         while number not in self._waiting:
             with self._lock:
+                if number in self._errors:
+                    raise self._errors.pop(number)
                 if number not in self._waiting:
                     self._advance()
         return self._waiting.pop(number)
 
     def _advance(self) -> None:
-        if self._error:  # A generator that has failed would look to the next thread as if it had ended.
-            raise self._error
         try:
             item = next(self._items)
         except StopIteration:
             raise
         except Exception as error:
-            self._error = error
-            raise
-        self._waiting[next(self._numbers)] = item
+            self._errors[next(self._numbers)] = error
+        else:
+            self._waiting[next(self._numbers)] = item

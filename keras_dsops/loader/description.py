@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 
@@ -206,6 +206,11 @@ class FilesDescription(Description):
         is_random = self.arguments.is_training and random_images(self.features)
         return bool(is_random and repeats_records and not self.packs_records)
 
+    @property
+    def seed_salt(self) -> int:
+        """What the seed of its random draws is XORed with, so that no two members of a mix draw alike."""
+        return self.plan.source << 40 if isinstance(self.plan, PortionPlan) else 0
+
     def windows(self, epoch: Epoch, first_step: int) -> Iterator[Window]:
         """What this process has to read of indexed files."""
         plan: Any = self.plan
@@ -287,9 +292,9 @@ class MixDescription(Description):
     def portions_of(self, number: int) -> FilesDescription:
         """A source, with the plan that gives its rows of each batch of the mix."""
         source = self.sources[number]
-        if not isinstance(source.plan, EpochPlan):
-            raise TypeError("A mix needs sources that can seek.")
-        return dataclasses.replace(source, plan=PortionPlan(self.plan, number, source.plan)).for_share(self.share)
+        return dataclasses.replace(source, plan=PortionPlan(self.plan, number, cast(EpochPlan, source.plan))).for_share(
+            self.share
+        )
 
 
 def plan_for(reader: IndexedReader | StreamedReader, batch_spec: BatchSpec, sample: Sample | None) -> Plan:

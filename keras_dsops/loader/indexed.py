@@ -39,7 +39,8 @@ class IndexedReader:
             self._open_files = min(max(2 * self._window_bytes // max(sizes), 2), OPEN_FILES)
         self.shards, self.layout = shards, Layout.of(shards, self._window_bytes)
         self.is_remote = not all(storage.is_local(shard.path) for shard in shards)
-        self.num_records = int(self.layout.blocks.records.sum())
+        self.num_records: int | None = int(self.layout.blocks.records.sum())
+        self.counted_records = self.num_records
         self._threads, self._buffers = arguments.tuning.cycle_length, RecordBuffers()
 
     def plan(self, batch_spec: BatchSpec) -> EpochPlan:

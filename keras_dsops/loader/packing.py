@@ -95,7 +95,7 @@ class Pack(Batching):
                 f"`where=lambda f: f[{name + ':length'!r}] > 0`."
             )
         limits, value_bytes = {each.name: limit for each in lists.all}, sum(each.step_bytes for each in lists.all)
-        group_bytes = plan.window_bytes // _GROUPS_A_WINDOW
+        group_bytes = lists.window_bytes // _GROUPS_A_WINDOW
         return Packing(limits, plan.blocks, lengths, self.length, self.split, value_bytes, group_bytes)
 
 

@@ -5,7 +5,6 @@ from typing import Any
 from keras_dsops.loader import sides
 from keras_dsops.loader.cursor import Cursor
 from keras_dsops.loader.description import Description
-from keras_dsops.loader.streamed import StreamedReader
 from keras_dsops.messages import check_int, differences, warn
 
 VERSION = 1
@@ -31,13 +30,11 @@ class Positions:
 
     @property
     def counted_records(self) -> int | None:
-        reader = self.description.members[0].reader
-        return reader.counted_records if isinstance(reader, StreamedReader) else reader.num_records
+        return self.description.first.reader.counted_records
 
     def recall_count(self, records: int | None) -> None:
         """Takes what an earlier run counted, for streamed files of unknown length."""
-        reader = self.description.members[0].reader
-        if isinstance(reader, StreamedReader) and reader.num_records is None:
+        if (reader := self.description.first.reader).num_records is None:
             reader.counted_records = records
 
     def refuse_unfixed_order(self) -> None:

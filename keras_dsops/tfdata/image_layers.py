@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from keras_dsops.internals.layers import SeededLayers, mended
-from keras_dsops.loader.arguments import Path, Selectors
+from keras_dsops.loader.arguments import PartKeys, Selectors
 from keras_dsops.messages import listing, warn
 from keras_dsops.schema.feature import Feature
 from keras_dsops.schema.pictures import Boxes, Mask, picture_in
@@ -26,7 +26,7 @@ _USE_A_FUNCTION = "For anything else, `augment` takes a function of `(batch, see
 class _LayerInput(NamedTuple):
     """What lies at `path` in the element, as the layers take it under `key`. `restore` gets the dict that they give."""
 
-    path: Path
+    path: PartKeys
     key: str
     value: Any
     restore: Callable[[dict[str, Any]], Any]
@@ -99,7 +99,7 @@ class ImageLayers:
                 f"`{type(found[0]).__name__}` changes images in a way that {part} cannot follow. Leave it out."
             )
 
-    def _picture(self, images: tf.Tensor, path: Path, picture: tf.Tensor) -> _LayerInput:
+    def _picture(self, images: tf.Tensor, path: PartKeys, picture: tf.Tensor) -> _LayerInput:
         if path != self._image and picture.shape[1:3] != images.shape[1:3]:
             raise ValueError(f"Layers move pixels, so {self._pictures[path].name!r} needs the `size` of its image.")
         is_mask = path != self._image and isinstance(self._pictures[path].spec, Mask)
@@ -108,7 +108,7 @@ class ImageLayers:
         key = "segmentation_masks" if is_mask else "images"
         return _LayerInput(path, key, picture, lambda result: _as_type_of(picture, result[key]))
 
-    def _box_part(self, images: tf.Tensor, path: Path, given: Any) -> _LayerInput:
+    def _box_part(self, images: tf.Tensor, path: PartKeys, given: Any) -> _LayerInput:
         self._refuse(
             (keras.layers.MixUp, keras.layers.CutMix, keras.layers.AugMix, keras.layers.RandomElasticTransform), "boxes"
         )
@@ -133,7 +133,7 @@ class ImageLayers:
         return _LayerInput(path, "bounding_boxes", {"boxes": in_pixels, "labels": given["labels"]}, restore)
 
 
-def _label_part(path: Path, label: Any) -> _LayerInput:
+def _label_part(path: PartKeys, label: Any) -> _LayerInput:
     if not (isinstance(label, tf.Tensor) and label.dtype.is_floating and label.shape[1:].is_fully_defined()):
         raise ValueError(
             "`MixUp`, `CutMix` and `Mosaic` blend labels, which must be floats of one shape, not class numbers. Give "
@@ -161,7 +161,7 @@ def _has_two_sides(feature: Feature) -> bool:
     return feature.is_dense and feature.list_length is not None and len(feature.list_length.step_shape) == 2
 
 
-def _at(batch: Any, path: Path) -> Any:
+def _at(batch: Any, path: PartKeys) -> Any:
     return _at(batch[path[0]], path[1:]) if path else batch
 
 

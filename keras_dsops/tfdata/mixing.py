@@ -44,8 +44,7 @@ class MixPipeline:
 
     def one_pass(self, start: PassStart) -> tf.data.Dataset:
         """Rows are joined a chunk at a time, and the chunks cut into batches."""
-        # No two members may draw alike.
-        seeds = (tf.bitwise.bitwise_xor(start.epoch_seed, number << 40) for number in range(len(self.members)))
+        seeds = (tf.bitwise.bitwise_xor(start.epoch_seed, each.description.seed_salt) for each in self.members)
         portions = [each.one_pass(start._replace(epoch_seed=next(seeds))) for each in self.members]
         spec = _common_spec([each.element_spec for each in portions])
         self._chunking = chunking = self._chunking_for(spec)

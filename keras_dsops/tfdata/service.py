@@ -35,13 +35,13 @@ class ServicePipeline(Pipeline):
     """Its first stages run on the workers. Whatever of `augment` and `transform` cannot be sent to them runs here."""
 
     source: Any
+    _is_service_gone = False
 
     def one_pass(self, start: PassStart) -> tf.data.Dataset:
         self._work = work = _Work(self)
-        self._is_service_gone = False
-        batches = start.from_python(self._receive, work.batch_spec, eager=True)
-        batches = batches if work.is_augmented else self.augmented(batches, start)
-        return self.finished(batches if work.is_transformed else self.transformed(batches)).prefetch(2)
+        batches = start.from_python(self._receive, work.element_spec, eager=True)
+        batches = batches if work.runs_augment else self.augmented(batches, start)
+        return self.finished(batches if work.runs_transform else self.transformed(batches)).prefetch(2)
 
     @property
     def _service(self) -> Service:
@@ -65,6 +65,7 @@ class ServicePipeline(Pipeline):
         in_order = not (description.batch_spec.shuffle and self.chunking.is_cut)
         capacity = max(description.tuning.memory_budget // self.chunking.batch_bytes, 1)
         address, has_warned, workers = service_probe.split_address(self._service.address)[1], False, set[str]()
+        seed = epoch.seed ^ description.seed_salt
         while group := _next_job(windows, len(workers)):
             ledger, fruitless, was_lost = Ledger(group, in_order, capacity), 0, False
             while (missing := ledger.open_windows()) and not is_exiting():
@@ -72,7 +73,7 @@ class ServicePipeline(Pipeline):
                 if workers and was_lost and not has_warned:
                     warn(f"The tf.data service at {address!r} lost a worker's batches, which are being redone.")
                     has_warned = True
-                work, received = self._work.dataset(epoch.seed, list(map(encoder.encode, missing))), ledger.received
+                work, received = self._work.dataset(seed, list(map(encoder.encode, missing))), ledger.received
                 batches = read_job(work, self._service, workers, paths) if workers else _read_here(work)
                 with contextlib.closing(batches):
                     was_lost = yield from ledger.tick_off(batches)
@@ -98,7 +99,7 @@ class _Work:
     """The graph that workers run, traced once. It gives each batch with its step."""
 
     def __init__(self, pipeline: ServicePipeline) -> None:
-        self.is_augmented = self.is_transformed = False
+        self.runs_augment = self.runs_transform = False
         description, source, transform = pipeline.description, pipeline.source, pipeline.transform
 
         def run_window(epoch_seed: tf.Tensor, fields: tf.Tensor) -> tf.data.Dataset:
@@ -111,11 +112,11 @@ class _Work:
             arrangements = tf.data.Dataset.from_tensors(Arrangement(*(window[name] for name in Arrangement._fields)))
             batches = pipeline.batches(chunks, start, arrangements if description.plan.arranger else None)
             if pipeline.augment is None or pipeline.augment.can_run_on_workers(batches.element_spec):
-                batches, self.is_augmented = pipeline.augmented(batches, start), True
-            if self.is_augmented and transform and transform.can_run_on_workers(batches.element_spec):
+                batches, self.runs_augment = pipeline.augmented(batches, start), True
+            if self.runs_augment and transform and transform.can_run_on_workers(batches.element_spec):
                 seeds = start.step_seeds(description.share)
                 batches = transform.over_seeded(batches, seeds, parallel_calls(description.tuning))
-                self.is_transformed = True
+                self.runs_transform = True
             return tf.data.Dataset.zip(pipeline.with_thread_limit(batches), start.steps())
 
         def run_windows(epoch_seed: tf.Tensor, windows: tf.Tensor) -> tf.Tensor:
@@ -128,7 +129,7 @@ class _Work:
             signature = (tf.TensorSpec([], tf.int64), tf.TensorSpec([None, len(WINDOW_SPEC)], tf.string))
             self._make = tf.function(run_windows, autograph=False).get_concrete_function(*signature)
             refuse_python(self.dataset(0, []))
-        self.batch_spec = self._traced.element_spec[0]
+        self.element_spec = self._traced.element_spec[0]
 
     def dataset(self, epoch_seed: int, windows: list[dict[str, np.ndarray]]) -> tf.data.Dataset:
         fields = [

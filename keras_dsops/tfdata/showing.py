@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_dsops import storage
-from keras_dsops.loader.arguments import Path, Selectors
+from keras_dsops.loader.arguments import PartKeys, Selectors
 from keras_dsops.messages import counted, printable, warn
 from keras_dsops.schema.class_label import ClassLabel
 from keras_dsops.schema.headers import image_format
@@ -87,7 +87,7 @@ def parts_of(
     class_names = None if any(isinstance(spec, ClassLabel) for spec in schema.values()) else class_names
     sources, parts = selectors.parts(), list[BatchPart]()
 
-    def add(path: Path, value: Any) -> None:
+    def add(path: PartKeys, value: Any) -> None:
         source = sources.get(path)
         spec = schema.get(source) if isinstance(source, str) else None
         spec = item_of(spec.stored_as if isinstance(spec, Padded) else spec)

@@ -6,7 +6,7 @@ import tracemalloc
 import keras
 import pytest
 
-from keras_dsops import Tuning, parsed_tfrecords
+from keras_dsops import DataError, Tuning, parsed_tfrecords
 from tests.support.datasets import ids
 from tests.support.records import write_shards
 
@@ -42,6 +42,16 @@ def test_a_dropped_dataset_returns_its_memory(tmp_path, mode, use, request):
     else:
         list(dataset) if use == "epoch" else next(iter(dataset))
     assert numpy_bytes() >= DATA_BYTES or mode == "streamed"  # There the buffers go with each pass.
+    del dataset
+    assert numpy_bytes() < DATA_BYTES / 4
+
+
+def test_so_does_one_that_has_failed(tmp_path, numpy_bytes):
+    files = write_shards(tmp_path, [1000], make=lambda n: {"v": [float(n)] * (DATA_BYTES // 4000)})
+    dataset, [path] = parsed_tfrecords(files), files.iterdir()
+    path.write_bytes(path.read_bytes()[:-10])
+    with pytest.raises(DataError):
+        list(dataset)
     del dataset
     assert numpy_bytes() < DATA_BYTES / 4
 

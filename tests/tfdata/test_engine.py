@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from keras_dsops import DataError, Image, Tuning, distribute, parsed_tfrecords
+from keras_dsops import DataError, Image, Pack, Tuning, distribute, mix, parsed_tfrecords
 from keras_dsops.loader.arguments import Arguments
 from keras_dsops.ops import internals, multi_device
+from tests.support.datasets import id_batches
 from tests.support.models import Regressor, compiled
 from tests.support.modes import service
 from tests.support.records import example, numbered_row, write, write_shards
@@ -120,3 +121,28 @@ def test_a_fault_that_is_found_while_reading_is_a_data_error(files, read):
 def test_the_defaults_of_the_call_are_those_of_its_arguments():
     parameters = list(inspect.signature(parsed_tfrecords).parameters.values())[1:]
     assert Arguments(**{each.name: each.default for each in parameters}) == Arguments()
+
+
+def test_ignoring_that_error_ends_the_pass_and_does_not_hang(files):
+    dataset, path = parsed_tfrecords(files, label="y"), min(files.iterdir())
+    path.write_bytes(path.read_bytes()[:-10])
+    assert list(dataset.ignore_errors()) == []
+
+
+def test_a_service_packs_the_rows_that_this_process_would(tmp_path):
+    files = write_shards(tmp_path, [3000], make=lambda n: {"t": [n] * (n % 13 + 1)})
+    here, there = (
+        parsed_tfrecords(files, batching=Pack("t", 64), batch_size=500, shuffle=False, service=address)
+        for address in (None, service())
+    )
+    assert id_batches(here) == id_batches(there)
+
+
+@pytest.mark.parametrize("where", ["here", "on a service"])
+def test_the_members_of_a_mix_get_seeds_of_their_own(files, where):
+    def with_seed(batch, seed):
+        return tf.fill(tf.shape(batch), seed[0])
+
+    address = None if where == "here" else service()
+    member = parsed_tfrecords(files, inputs="id", augment=with_seed, seed=0, service=address)
+    assert len(set(next(iter(mix([member, member], [1, 1]))).numpy())) == 2

@@ -10,7 +10,7 @@ from keras_dsops import ops
 from keras_dsops.ops import internals, stages
 from keras_dsops.schema.feature import Feature
 from keras_dsops.schema.pictures import random_images
-from keras_dsops.schema.schema import Schema, features_of, record_requirements
+from keras_dsops.schema.schema import Schema, features_of
 from keras_dsops.tfdata.decoding import kinds
 from keras_dsops.tfdata.decoding.image_groups import Columns, ImageGroup
 from keras_dsops.tfdata.decoding.shaping import PaddedRows, as_ragged, padded_to
@@ -34,7 +34,6 @@ class Parser:
         self._stored_features = [feature for feature in self.features if not feature.is_derived]
         self.image_groups = ImageGroup.all_of(self.features, augment, is_cached)
         self.augments = random_images(self.features) if augment else []
-        self.requirements = record_requirements(schema)
         self.decodes_one_by_one = any(feature.decodes_one_by_one for feature in self.features)
         self.needs_whole_record = any(feature.is_delegated for feature in self.features)
         self.stored = StoredSpecs([each for feature in self.features for each in feature.requirements()], never_empty)
