@@ -5,17 +5,13 @@ import re
 import shutil
 
 import pytest
-import tensorflow as tf
 
 import keras_dsops.catalog.shards
-from keras_dsops import Tuning, build_index, parsed_tfrecords, storage
-from keras_dsops.catalog.blocks import checked_blocks
-from keras_dsops.tfdata import portable
-from tests.support.datasets import ids
+from keras_dsops import DataError, Tuning, storage
+from tests.support.core import ids, open_core
 from tests.support.records import write
 
 RECORDS = 3000
-MODES = {"streamed": {"index": False}, "portable": {}}
 
 
 def rows(count=RECORDS, altered=None):
@@ -23,9 +19,8 @@ def rows(count=RECORDS, altered=None):
     return [{"id": 1000 + number, "y": float(number == altered)} for number in range(count)]
 
 
-def open_in(mode, files, **keywords):
-    tuning = Tuning(memory_budget=100_000, reader="portable" if mode == "portable" else "fast")
-    return parsed_tfrecords(files, batch_size=100, tuning=tuning, **MODES[mode], **keywords)
+def streamed(files, **keywords):
+    return open_core(files, batch_size=100, tuning=Tuning(memory_budget=100_000), index=False, **keywords)
 
 
 def flip_a_bit(path):
@@ -35,7 +30,7 @@ def flip_a_bit(path):
 
 
 def raises_naming(path, words=""):
-    return pytest.raises(tf.errors.OpError, match=f"{re.escape(str(path))}.*{words}")
+    return pytest.raises(DataError, match=f"{re.escape(str(path))}.*{words}")
 
 
 CHANGES = {
@@ -58,7 +53,7 @@ def small_sample(monkeypatch):
 @pytest.mark.parametrize("moment", ["before the first epoch", "between epochs", "while it is read"])
 def test_a_streamed_file_that_changes(tmp_path, change, moment):
     files = [write(tmp_path / "same", rows(5)), write(tmp_path / "changing", rows())]
-    dataset = open_in("streamed", files)
+    dataset = streamed(files)
     if moment == "between epochs":
         assert len(ids(dataset)) == RECORDS + 5
     if moment == "while it is read":
@@ -71,7 +66,7 @@ def test_a_streamed_file_that_changes(tmp_path, change, moment):
 @pytest.mark.parametrize("compression", ["", "GZIP"])
 def test_a_streamed_file_is_watched_beyond_its_sample(tmp_path, small_sample, compression):
     path = write(tmp_path / "a", rows(), compression)
-    unread, read = (open_in("streamed", path) for _ in range(2))
+    unread, read = (streamed(path) for _ in range(2))
     ids(read)
     for dataset, altered in [(read, RECORDS // 2), (unread, RECORDS - 1)]:
         write(path, rows(altered=altered), compression)
@@ -80,82 +75,22 @@ def test_a_streamed_file_is_watched_beyond_its_sample(tmp_path, small_sample, co
 
 
 @pytest.mark.parametrize("change", ["shrunk", "grown", "altered"])
-def test_a_streamed_change_is_noticed_behind_a_stamp_that_lags(tmp_path, monkeypatch, change):
+def test_a_streamed_change_is_noticed_behind_a_file_stat_that_lags(tmp_path, monkeypatch, change):
     path = write(tmp_path / "a", rows())
-    dataset, file_stat = open_in("streamed", path), storage.file_stat(str(path))
+    dataset, file_stat = streamed(path), storage.file_stat(str(path))
     monkeypatch.setattr(storage, "file_stat", lambda _: file_stat)
     CHANGES[change](path)
     with raises_naming(path, "has changed"):
         ids(dataset)
 
 
-@pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("compression", ["", "GZIP"])
-def test_a_touch_or_a_copy_is_no_change(tmp_path, small_sample, mode, compression):
+def test_a_touch_or_a_copy_is_no_change(tmp_path, small_sample, compression):
     path = write(tmp_path / "a", rows(), compression)
-    dataset, expected = open_in(mode, path, shuffle=False), list(range(1000, 1000 + RECORDS))
+    dataset, expected = streamed(path, shuffle=False), list(range(1000, 1000 + RECORDS))
     os.utime(path, (1, 1))
     first = next(rest := iter(dataset))
     os.replace(shutil.copy(path, tmp_path / "copy"), path)
     assert ids([first, *rest]) == expected
     os.utime(path, (2, 2))
     assert ids(dataset) == expected
-
-
-def test_the_portable_reader_notices_one_altered_record_beyond_the_sample(tmp_path, small_sample):
-    path = write(tmp_path / "a", rows())
-    dataset = open_in("portable", path)
-    ids(dataset)
-    CHANGES["altered"](path)
-    os.utime(path, (1, 1))
-    with raises_naming(path, "has changed since it was indexed"):
-        ids(dataset)
-
-
-@pytest.fixture
-def as_on_a_worker(monkeypatch):
-    """From the call on, only the graph sees what happens to the files, as if this process had a copy of its own."""
-    return lambda: monkeypatch.setattr(portable.Fingerprints, "check_files", lambda self, files: None)
-
-
-@pytest.mark.parametrize("compression", ["", "GZIP"])
-def test_the_portable_graph_names_a_copy_that_differs(tmp_path, as_on_a_worker, compression):
-    files = [write(tmp_path / name, rows(), compression) for name in ("same", "changing")]
-    dataset, sound = open_in("portable", files), files[1].read_bytes()
-    ids(dataset)
-    as_on_a_worker()
-    harms = [
-        (lambda path: write(path, rows(altered=7), compression), "other records"),
-        (lambda path: write(path, rows()[::-1], compression), "other records"),
-        (lambda path: path.write_bytes(sound[:-99]), "fewer records"),
-        (lambda path: path.write_bytes(sound[:99] + b"?" + sound[100:]), "fewer records"),
-        (os.remove, "No such file"),
-    ]
-    for harm, words in harms:
-        harm(files[1])
-        with raises_naming(files[1], words):
-            ids(dataset)
-
-
-def test_the_portable_graph_compares_lengths_beyond_the_sample(tmp_path, small_sample, as_on_a_worker):
-    path = write(tmp_path / "a", rows())
-    dataset = open_in("portable", path)
-    ids(dataset)
-    as_on_a_worker()
-    write(path, [*rows(RECORDS - 1), {"id": 1, "y": 0.0}])
-    with raises_naming(path, "other records"):
-        ids(dataset)
-
-
-def test_the_trainer_reads_only_a_sample_of_files_that_came_with_their_index(tmp_path, small_sample, monkeypatch):
-    build_index(write(tmp_path / "data" / "a", rows()), beside=True)
-    copy, sizes, blocks = shutil.copytree(tmp_path / "data", tmp_path / "copy"), [], checked_blocks
-
-    def measured(*arguments):
-        for records, data in blocks(*arguments):
-            sizes.append(len(data))
-            yield records, data
-
-    monkeypatch.setattr(portable, "checked_blocks", measured)
-    assert len(ids(open_in("portable", copy))) == RECORDS
-    assert 1000 <= sum(sizes) < 3000

@@ -1,25 +1,21 @@
-"""`where`, `Split`, `sample` and `column`, as users write them. `tests/sources/test_invariants.py` has every source."""
+"""`where`, `Split`, `sample` and `column`, as users write them. tests/loader has their invariants."""
 
 import itertools
 import shutil
 import warnings
 
-import keras
 import numpy as np
 import pandas as pd
 import pytest
-import tensorflow as tf
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from keras_dsops import DataError, Image, Skip, Split, Tensor, Tuning, build_index, parsed_tfrecords, write_tfrecords
-from keras_dsops.catalog import blocks
+from keras_dsops import DataError, Skip, Split, Tuning, build_index, write_tfrecords
+from keras_dsops.catalog import columns
 from tests.support import choices
 from tests.support.choices import BY_USER, assert_at_rates, click
-from tests.support.datasets import id_batches, ids
-from tests.support.models import Regressor, compiled
-from tests.support.quick import examples
-from tests.support.records import sequence_example, write, write_shards
+from tests.support.core import id_batches, ids, open_core
+from tests.support.records import row_of, write_shards
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:`shuffle=True` was passed")
 
@@ -30,23 +26,23 @@ def clicks(tmp_path_factory):
 
 
 def kept(files, where, **keywords):
-    return parsed_tfrecords(files, inputs="id", where=where, shuffle=False, **keywords).column("id").tolist()
+    return open_core(files, inputs="id", where=where, shuffle=False, **keywords).column("id").tolist()
 
 
 def sides(files, split, **keywords):
-    both = parsed_tfrecords(files, inputs="id", validation_split=split, subset="both", **keywords)
+    both = open_core(files, inputs="id", validation_split=split, subset="both", **keywords)
     return [side.column("id").tolist() for side in both]
 
 
 @pytest.fixture
 def reads(monkeypatch):
     """The files whose records are read for columns."""
-    paths, stock = [], blocks.checked_blocks
-    monkeypatch.setattr(blocks, "checked_blocks", lambda index, size: paths.append(index.path) or stock(index, size))
+    paths, stock = [], columns.checked_blocks
+    monkeypatch.setattr(columns, "checked_blocks", lambda index, size: paths.append(index.path) or stock(index, size))
     return paths
 
 
-@settings(max_examples=examples(12))
+@settings(max_examples=12)
 @given(
     sizes=st.lists(st.integers(0, 90), min_size=1, max_size=4).filter(lambda sizes: sum(sizes) > 30),
     compressions=st.lists(st.sampled_from(["", "GZIP", "ZLIB"]), min_size=1, max_size=3),
@@ -58,7 +54,7 @@ def test_where_then_the_split_then_sample(tmp_path_factory, sizes, compressions,
     files = write_shards(tmp_path_factory.mktemp("data"), sizes, compressions, click)
     held_out = list(filter(choices.is_wanted, sides(files, Split(fold=(1, 4)))[1]))
     assume(held_out)
-    training, validation = parsed_tfrecords(
+    training, validation = open_core(
         files,
         inputs="id",
         label="y",
@@ -79,7 +75,7 @@ def test_where_then_the_split_then_sample(tmp_path_factory, sizes, compressions,
     )
     epochs = [id_batches(training) for _ in range(3)]
     assert_at_rates([list(itertools.chain(*epoch)) for epoch in epochs], rates)
-    assert (len(training), training.num_records) == (len(epochs[0]), sum(map(len, epochs[0])))
+    assert (training.steps, training.num_records) == (len(epochs[0]), sum(map(len, epochs[0])))
 
 
 def test_what_a_function_sees_of_each_kind_of_feature(tmp_path):
@@ -98,7 +94,7 @@ def test_what_a_function_sees_of_each_kind_of_feature(tmp_path):
     ]
     rows = [row | {"price": np.float64(row["price"]), "grid": np.full((2, 2), row["id"], np.int16)} for row in rows]
     files = write_tfrecords(tmp_path / "a", rows, float_dtype="float64")
-    dataset = parsed_tfrecords(files, inputs="id")
+    dataset = open_core(files, inputs="id")
     for name in rows[0]:
         assert [np.asarray(value).tolist() for value in dataset.column(name)] == [
             np.asarray(row[name]).tolist() for row in rows
@@ -120,53 +116,6 @@ def test_what_a_function_sees_of_each_kind_of_feature(tmp_path):
         assert kept(files, where) == [0]
 
 
-def test_feature_lists_and_serialized_tensors(tmp_path):
-    def record(n):
-        tensor = tf.io.serialize_tensor(tf.constant([n, n], tf.float64)).numpy()
-        return sequence_example({"id": n, "t": tensor}, {"steps": [[n, 1]] * n, "words": [b"w"] * n})
-
-    files = write(tmp_path / "a", map(record, range(3)))
-    dataset = parsed_tfrecords(files, {"t": Tensor("float64", (2,))})
-    assert [steps.tolist() for steps in dataset.column("steps")] == [[], [[1, 1]], [[2, 1], [2, 1]]]
-    assert dataset.column("t").tolist() == [[0, 0], [1, 1], [2, 2]]
-    assert kept(files, lambda f: f.has("steps") & [list(words) != ["w"] for words in f["words"]]) == [2]
-
-
-class TestMissingValues:
-    @pytest.fixture
-    def files(self, tmp_path):
-        rows = [{"id": 0, "age": 30, "city": b"Bern", "y": 1}, {"id": 1}, {"id": 2, "age": [], "city": None, "y": 0}]
-        return write(tmp_path / "a", [*rows, {"id": 3, "age": 0, "city": b"", "y": 1}])
-
-    def test_they_are_zero_with_a_warning(self, files):
-        with pytest.warns(UserWarning, match=r"took 'age', 'city' to be 0 or ''.*f\.has\('age'\)"):
-            assert kept(files, lambda f: (f["age"] < 18) & (f["city"] == "")) == [1, 2, 3]
-        with pytest.warns(UserWarning, match="for the 2 records that lack it"):
-            assert parsed_tfrecords(files, inputs="id").column("age").tolist() == [30, 0, 0, 0]
-
-    def test_a_test_or_a_default_needs_no_warning(self, files):
-        assert kept(files, lambda f: f.has("age") & (f["age"] < 18)) == [3]
-        features = {"age": tf.io.FixedLenFeature([], tf.int64, -1), "city": tf.io.FixedLenFeature([], tf.string, "?")}
-        assert kept(files, lambda f: (f["age"] == -1) & (f["city"] == "?"), features=features) == [1, 2]
-
-    def test_records_that_are_dropped_need_no_label(self, files, monkeypatch):
-        with pytest.raises(DataError, match=r"record 1 .*'y'.*missing"):
-            parsed_tfrecords(files, inputs="id", label="y", where=lambda f: f["id"] < 2)
-        monkeypatch.delattr("keras_dsops.records.framing.scan")  # Nor are they read to find that out.
-        dataset = parsed_tfrecords(files, inputs="age", label="y", where=lambda f: f.has("age"), shuffle=False)
-        assert [part.tolist() for part in next(dataset.as_numpy_iterator())] == [[30, 0], [1, 1]]
-
-    @pytest.mark.parametrize("dtype", ["float32", "float64"])
-    def test_a_gap_in_a_data_frame_is_one(self, tmp_path, dtype):
-        frame = pd.DataFrame({"id": range(3), "y": np.array([1, np.nan, 0], dtype)})
-        files = write_tfrecords(tmp_path / "b", frame, float_dtype=dtype)
-        assert kept(files, lambda f: f.has("y")) == [0, 2]
-
-    def test_a_missing_group_is_a_fault(self, files):
-        with pytest.raises(DataError, match=r"record 1 .*'city'.*missing"):
-            sides(files, Split(0.5, by="city"))
-
-
 def test_a_value_of_another_kind_is_a_fault_even_if_only_a_later_part_is_asked_for_it(tmp_path):
     files = write_shards(tmp_path, [5, 5], make=lambda n: b"junk" if n == 1 else {"id": n, "day": 1.5 if n == 7 else n})
     with pytest.warns(UserWarning, match="Skipped 2 bad"):
@@ -180,7 +129,7 @@ def test_a_value_of_another_kind_is_a_fault_even_if_only_a_later_part_is_asked_f
     with pytest.raises(DataError, match=r"00001.*record 2 .*'day': expected 1 int64 value, but found 1 float32"):
         kept(tmp_path / "part-00001-of-00002", lambda f: f["day"] < 9)
     with pytest.raises(DataError, match=r"record 2 .*'day'.*`Skip` covers only"):
-        parsed_tfrecords(tmp_path / "part-00001-of-00002", inputs="id").column("day")
+        open_core(tmp_path / "part-00001-of-00002", inputs="id").column("day")
 
 
 @pytest.mark.parametrize(
@@ -228,7 +177,7 @@ def test_a_value_of_another_kind_is_a_fault_even_if_only_a_later_part_is_asked_f
 )
 def test_mistakes_are_errors_with_the_fix(clicks, keywords, error, message):
     with pytest.raises(error, match=message):
-        parsed_tfrecords(clicks, **keywords)
+        open_core(clicks, **keywords)
 
 
 @pytest.mark.parametrize(
@@ -252,31 +201,9 @@ def test_balanced_takes_strings_and_whole_floats_but_no_measure(tmp_path):
         tmp_path, [50], make=lambda n: {"id": n, "word": b"ab"[n < 5 :], "whole": float(n < 5), "size": n / 2}
     )
     for label in ("word", "whole"):
-        assert sum(id < 5 for id in ids(parsed_tfrecords(files, inputs="id", label=label, sample="balanced"))) == 25
+        assert sum(id < 5 for id in ids(open_core(files, inputs="id", label=label, sample="balanced"))) == 25
     with pytest.raises(ValueError, match=r"'size' is 0.5 in .*record 1"):
-        parsed_tfrecords(files, label="size", sample="balanced")
-
-
-def test_sample_is_for_training_only(clicks):
-    options = {"inputs": {"id": "id", "x": "x"}, "label": "y", "sample": choices.sample}
-    assert sorted(ids(parsed_tfrecords(clicks, training=False, **options))) == list(range(200))
-    with pytest.warns(UserWarning, match="off on unshuffled data"):
-        assert ids(parsed_tfrecords(clicks, shuffle=False, **options)) == list(range(200))
-    sampled = parsed_tfrecords(clicks, **options)
-    assert "122 rows an epoch from 200 records" in sampled.describe()
-    assert float(sampled.adapt(keras.layers.Normalization(axis=None), "id").mean.numpy().item()) == pytest.approx(99.5)
-    with pytest.warns(UserWarning, match="`sample` repeats or leaves out"):
-        compiled(Regressor()).evaluate(sampled, verbose=0)
-
-
-def test_repeats_of_an_image_are_cropped_apart_and_dropped_ones_not_decoded(tmp_path):
-    picture = tf.io.encode_png(np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8)).numpy()
-    files = write(tmp_path / "a", [{"image": picture, "id": 0}, {"image": b"broken", "id": 1}])
-    options = {"where": lambda f: f["id"] == 0, "sample": lambda f: 6, "batch_size": 1, "inputs": "image", "seed": 0}
-    dataset = parsed_tfrecords(files, {"image": Image(4, random_crop=0.1)}, **options)
-    position, crops = dataset.get_position(), [batch.tobytes() for batch in dataset.as_numpy_iterator()]
-    dataset.set_position(position | {"step": 2})
-    assert len(set(crops)) == 6 and [batch.tobytes() for batch in dataset.as_numpy_iterator()] == crops[2:]
+        open_core(files, label="size", sample="balanced")
 
 
 class TestSplit:
@@ -297,7 +224,7 @@ class TestSplit:
     def test_a_plain_one_is_the_fraction_and_a_fold_needs_no_index(self, clicks):
         assert sides(clicks, Split(0.2)) == sides(clicks, 0.2)
         options = {"validation_split": Split(fold=(2, 5)), "subset": "validation", "shuffle": False, "index": False}
-        assert ids(parsed_tfrecords(clicks, inputs="id", **options)) == sides(clicks, Split(fold=(2, 5)))[1]
+        assert ids(open_core(clicks, inputs="id", **options)) == sides(clicks, Split(fold=(2, 5)))[1]
 
     def test_the_sides_of_groups_are_pinned_and_near_their_fraction(self, tmp_path):
         files = write_tfrecords(
@@ -319,9 +246,9 @@ class TestSplit:
 class TestStoredColumns:
     def test_one_reading_serves_all_arguments_and_later_runs(self, clicks, reads):
         options = {"label": "y", "sample": "balanced", "validation_split": BY_USER, "subset": "training"}
-        parsed_tfrecords(clicks, where=choices.where, **options)
+        open_core(clicks, where=choices.where, **options)
         assert len(reads) == 4 and len(set(reads)) == 3  # And the start of the first, to see what is looked up.
-        other = parsed_tfrecords(clicks, where=lambda f: (f["day"] > 3) | (f["country"] == "NZ"), **options)
+        other = open_core(clicks, where=lambda f: (f["day"] > 3) | (f["country"] == "NZ"), **options)
         assert len(other.column("user")) == len(other.column("y")) and len(reads) == 4
 
     def test_they_are_rebuilt_when_damaged_or_stale(self, tmp_path, cache_directory):
@@ -331,7 +258,7 @@ class TestStoredColumns:
             for path in (cache_directory / "columns").iterdir():
                 path.write_bytes(harm(path.read_bytes()))
             assert kept(files, choices.where) == expected == list(filter(choices.is_wanted, range(40)))
-        dataset = parsed_tfrecords(files)
+        dataset = open_core(files)
         assert dataset.column("day")[31] == 1
         shutil.rmtree(cache_directory / "columns")
         assert dataset.column("day")[31] == 1
@@ -351,25 +278,13 @@ class TestStoredColumns:
         with pytest.raises(TypeError, match="not UTF-8"):
             kept(files, lambda f: f["t"] == "a")
 
-    def test_column_needs_an_index(self, tmp_path):
-        files = write_shards(tmp_path, [9])
-        with pytest.raises(ValueError, match="without `index=False`"):
-            parsed_tfrecords(files, index=False).column("id")
-
 
 def test_blocks_with_no_chosen_record_are_not_read(tmp_path):
     files = write_shards(tmp_path, [2000], make=click)
-    dataset = parsed_tfrecords(files, inputs="id", where=lambda f: f["id"] < 500)
+    dataset = open_core(files, inputs="id", where=lambda f: f["id"] < 500)
     [path] = files.iterdir()
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 3])
     assert sorted(ids(dataset)) == list(range(500))
-
-
-def test_a_cache_holds_only_what_where_keeps_and_one_for_each(clicks, tmp_path):
-    for limit in (10, 20, 10):
-        dataset = parsed_tfrecords(clicks, inputs="id", where=lambda f, n=limit: f["id"] < n, cache=tmp_path)
-        assert sorted(ids(dataset)) == list(range(limit)) and f"cache: {8 * limit} bytes" in dataset.describe()
-    assert len(list(tmp_path.iterdir())) == 2
 
 
 @pytest.mark.parametrize(
@@ -389,10 +304,10 @@ def test_a_cache_holds_only_what_where_keeps_and_one_for_each(clicks, tmp_path):
     ],
 )
 def test_a_position_covers_the_choice(clicks, before, after):
-    position = parsed_tfrecords(clicks, label="y", **before).get_position()
-    parsed_tfrecords(clicks, label="y", **before).set_position(position)
+    position = open_core(clicks, label="y", **before).positions.at(0, 0)
+    open_core(clicks, label="y", **before).positions.restore(position)
     with pytest.raises(ValueError, match="saved for other data or arguments"):
-        parsed_tfrecords(clicks, label="y", **after).set_position(position)
+        open_core(clicks, label="y", **after).positions.restore(position)
 
 
 @pytest.mark.parametrize(
@@ -409,8 +324,9 @@ def test_sorted_compressed_files_get_a_warning_whose_fix_works(tmp_path, compres
 
     def classes_and_warnings(budget):
         with warnings.catch_warnings(record=True, action="always") as caught:
-            dataset = parsed_tfrecords(files, label="y", seed=0, tuning=Tuning(memory_budget=budget))
-        return np.mean([len(set(y)) for _, y in dataset.as_numpy_iterator()]), [str(each.message) for each in caught]
+            dataset = open_core(files, label="y", seed=0, tuning=Tuning(memory_budget=budget))
+        classes = [{row_of(record)["y"][0] for record in batch} for batch in dataset]
+        return np.mean(list(map(len, classes))), [str(each.message) for each in caught]
 
     classes, caught = classes_and_warnings(160_000)
     assert (

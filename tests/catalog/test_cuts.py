@@ -3,10 +3,9 @@
 import os
 
 import pytest
-import tensorflow as tf
 
-from keras_dsops import Skip, build_index, parsed_tfrecords, verify
-from tests.support.datasets import ids, ids_in
+from keras_dsops import DataError, Skip, build_index, verify
+from tests.support.core import ids, ids_in, open_core
 from tests.support.records import flipped, write
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:Skipped")
@@ -24,32 +23,32 @@ def cut(path, left, of):
 @pytest.mark.parametrize("index", ["auto", False])
 def test_it_is_an_error_until_it_is_accepted(tmp_path, left, index):
     files = [write(tmp_path / "a", rows(range(1000))), write(tmp_path / "b", rows([5000]))]
-    parsed_tfrecords(files)
+    open_core(files)
     cut(files[0], left, 1000)
     for _ in range(2):
         with pytest.raises(ValueError, match=rf"had 1,000 records when indexed, and now has {left};.*build_index"):
-            parsed_tfrecords(files, index=index and "auto")
+            open_core(files, index=index and "auto")
     assert [fault.lost for fault in verify(files)] == [1000 - left]
     assert build_index(files) == len(ids_in(files, index=index and "auto")) == left + 1
 
 
-def test_the_error_of_a_running_dataset_keeps_the_evidence(tmp_path):
-    dataset = parsed_tfrecords(path := write(tmp_path / "a", rows(range(100))))
+def test_the_error_of_a_running_dataset_keeps_the_index(tmp_path):
+    dataset = open_core(path := write(tmp_path / "a", rows(range(100))))
     cut(path, 40, 100)
-    with pytest.raises(tf.errors.OpError):
+    with pytest.raises(DataError):
         ids(dataset)
     with pytest.raises(ValueError, match="cut short"):
-        parsed_tfrecords(path)
+        open_core(path)
 
 
 def test_skip_counts_the_lost_end_beside_other_damage(tmp_path):
     path = write(tmp_path / "a", rows(range(100)))
     path.write_bytes(flipped(path.read_bytes(), path.stat().st_size // 10 + 20))
-    assert parsed_tfrecords(path, on_error=Skip(1)).num_records == 99
+    assert open_core(path, on_error=Skip(1)).num_records == 99
     cut(path, 40, 100)
     with pytest.raises(ValueError, match="at least 61"):
-        parsed_tfrecords(path, on_error=Skip(60))
-    assert parsed_tfrecords(path, on_error=Skip(61)).num_records == 39
+        open_core(path, on_error=Skip(60))
+    assert open_core(path, on_error=Skip(61)).num_records == 39
 
 
 @pytest.mark.parametrize("index", [True, False])

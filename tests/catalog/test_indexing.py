@@ -7,12 +7,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import tensorflow as tf
 
-from keras_dsops import build_index, messages, parsed_tfrecords
+from keras_dsops import DataError, build_index, messages
 from keras_dsops.catalog import indexing
 from keras_dsops.records import framing, index, index_store
-from tests.support.datasets import ids, ids_in
+from tests.support.core import ids, ids_in, open_core
 from tests.support.processes import finish, start_python
 from tests.support.records import numbered_row, write, write_shards
 
@@ -42,14 +41,12 @@ def test_an_index_is_reused_until_it_is_stale_torn_or_old(tmp_path, scans, cache
 def test_large_data_is_indexed_too_and_says_once_how_to_skip_that(tmp_path, monkeypatch):
     monkeypatch.setattr(indexing, "AUTO_INDEX_BYTES", 10)
     data = write_shards(tmp_path / "data", [3, 4])
-    with pytest.raises(TypeError, match="Leave out `index=False`"):
-        len(parsed_tfrecords(data, index=False))
     with pytest.warns(UserWarning, match="Indexing .* pass `index=False`") as notices:
-        assert [parsed_tfrecords(data).num_records for _ in range(2)] == [7, 7]
+        assert [open_core(data).num_records for _ in range(2)] == [7, 7]
     assert len(notices) == 1
     build_index(data, beside=True)
     copy = shutil.copytree(data, tmp_path / "copy")
-    assert parsed_tfrecords(copy).num_records == parsed_tfrecords(f"file://{copy}").num_records == 7
+    assert open_core(copy).num_records == open_core(f"file://{copy}").num_records == 7
     assert ids_in(f"file://{copy}") == list(range(7))
 
 
@@ -57,15 +54,15 @@ def test_an_unwritable_cache(tmp_path, monkeypatch):
     file = write(tmp_path / "a", [{"id": 1}])
     monkeypatch.setenv("KERAS_DSOPS_CACHE", str(file / "below-a-file"))
     with pytest.warns(UserWarning, match="KERAS_DSOPS_CACHE"):
-        assert len(parsed_tfrecords(file)) == 1
+        assert open_core(file).steps == 1
 
 
 @pytest.mark.parametrize("compression", ["", "GZIP"])
 def test_a_file_that_changes_under_a_dataset(tmp_path, compression):
     file = write(tmp_path / "a", map(numbered_row, range(50)), compression)
-    dataset = parsed_tfrecords(file)
+    dataset = open_core(file)
     write(file, map(numbered_row, reversed(range(50))), compression)
-    with pytest.raises(tf.errors.OpError, match=re.escape(f"{file}' has changed since it was indexed")):
+    with pytest.raises(DataError, match=re.escape(f"{file}' has changed since it was indexed")):
         ids(dataset)
 
 
@@ -112,4 +109,4 @@ def test_an_index_of_the_first_release_is_rebuilt(tmp_path, scans):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(index, "VERSION", 1)
         build_index(files, beside=True)
-    assert [parsed_tfrecords(files).num_records for _ in range(2)] == [5, 5] and len(scans) == 2
+    assert [open_core(files).num_records for _ in range(2)] == [5, 5] and len(scans) == 2

@@ -9,7 +9,6 @@ from keras_dsops.plan.blocks import visiting_times
 from keras_dsops.plan.split import FractionSide
 from keras_dsops.plan.window import WHOLE, Epoch, Share, windows_for
 from tests.support.plans import files, make_blocks, make_plan, planned_batches, windows
-from tests.support.quick import examples
 
 
 def batches(plan, seed, start=0, share=WHOLE):
@@ -19,7 +18,7 @@ def batches(plan, seed, start=0, share=WHOLE):
 seeds = st.none() | st.integers(0, 2**62)
 
 
-@settings(max_examples=examples(200))
+@settings(max_examples=200)
 @given(files, st.integers(1, 40), windows, seeds, st.booleans(), st.integers(0, 30))
 def test_each_record_once_from_any_step(files, batch_size, window_bytes, seed, drop, start):
     plan = make_plan(make_blocks(files), batch_size, window_bytes, seed, drop)
@@ -31,7 +30,7 @@ def test_each_record_once_from_any_step(files, batch_size, window_bytes, seed, d
     assert batches(plan, seed, start) == found[start:]
 
 
-@settings(max_examples=examples(200))
+@settings(max_examples=200)
 @given(files, st.integers(8, 40), windows, seeds, st.integers(2, 4), st.integers(1, 2), st.integers(0, 5))
 def test_workers_make_up_the_same_global_batches(files, batch_size, window_bytes, seed, workers, devices, start):
     blocks = make_blocks(files)

@@ -9,7 +9,6 @@ from keras_dsops.plan.mixing import MixPlan, PortionPlan
 from keras_dsops.plan.window import WHOLE, BatchSpec, Share, windows_for
 from tests.support.choices import assert_mixed
 from tests.support.plans import bytes_read, epoch_of, files, make_blocks, make_plan, planned_batches, windows
-from tests.support.quick import examples
 
 APART = 10**6
 
@@ -27,7 +26,7 @@ def mixed(plans, weights, steps, number=0, start=0, share=WHOLE):
     return rows[mix.order(left, share)].reshape(len(left), -1).tolist()
 
 
-@settings(max_examples=examples(80))
+@settings(max_examples=80)
 @given(
     st.lists(st.tuples(files, windows, st.sampled_from([0.02, 0.3, 0.7, 1, 5]), st.booleans()), min_size=1, max_size=3),
     st.integers(3, 40),

@@ -10,7 +10,6 @@ from keras_dsops.plan.sampling import PERIOD, Quotas, Sample
 from keras_dsops.plan.window import Share
 from tests.support.choices import assert_at_rates, balanced_rates
 from tests.support.plans import bytes_read, epoch_of, files, make_blocks, make_plan, planned_batches, windows
-from tests.support.quick import examples
 
 
 def at_rates(rates):
@@ -37,7 +36,7 @@ def test_quotas_have_a_fixed_sum_and_their_means(means, turn):
     assert np.abs(turns.mean(0) - means).sum() <= abs(quotas.total - means.sum()) + len(means) / PERIOD + 1e-9
 
 
-@settings(max_examples=examples(80))
+@settings(max_examples=80)
 @given(files, st.integers(1, 40), windows, st.none() | st.integers(0, 99), st.integers(0, 9), st.data())
 def test_each_record_comes_at_its_rate(files, batch_size, window_bytes, seed, start, data):
     blocks = make_blocks(files)

@@ -5,7 +5,8 @@ import math
 
 import numpy as np
 
-from keras_dsops import Split
+from keras_dsops import Skip, Split, Tensor
+from tests.support.records import flipped, write_shards
 
 COUNTRIES = ["NZ", "CH", "Côte d'Ivoire"]
 
@@ -70,3 +71,33 @@ def assert_mixed(batches, sources, weights):
             assert abs(len(own) - len(batch) * weight / sum(weights)) < 1 + 1e-9
             so_far.update(own)
             assert max(so_far.values(), default=0) - min(so_far[id] for id in source) <= 1
+
+
+DAMAGED, MISFIT = 0, 63
+SOUND = [id for id in range(120) if id not in (DAMAGED, MISFIT)]
+CHOICES = {
+    "where": {"where": where},
+    "sample": {"sample": sample},
+    "balanced": {"sample": "balanced"},
+    "groups": {"validation_split": BY_USER, "subset": "training"},
+    "mix": {},
+}
+
+
+def write_faulty_clicks(directory):
+    def faulty_click(number):
+        return click(number) | ({"x": [1.0]} if number == MISFIT else {})
+
+    first = min(write_shards(directory, [50, 40, 30], ["", "GZIP"], faulty_click).iterdir())
+    first.write_bytes(flipped(first.read_bytes(), 20))
+    return directory
+
+
+def open_choice(choice, open_files, mix, **keywords):
+    """`open_files` takes the keywords of `parsed_tfrecords`, and opens the faulty clicks."""
+    features = {"id": Tensor("int64", (), "int64_list"), "x": Tensor("float32", (2,), "float_list")}
+    options = {"features": features, "label": "y", "batch_size": 24, "seed": 1, "on_error": Skip(2)} | keywords
+    if choice == "mix":
+        sides = [open_files(where=side, **options) for side in (where, lambda f: ~where(f))]
+        return mix(sides, [0.7, 0.3], steps=4)
+    return open_files(**options | CHOICES[choice])

@@ -9,6 +9,7 @@ import pytest
 
 from keras_dsops import Tuning, parsed_tfrecords
 from keras_dsops.service import local_cluster
+from tests.support.core import open_core
 from tests.support.processes import Forked
 
 FILE_MODES = ["fast", "portable", "streamed"]
@@ -25,6 +26,12 @@ def service():
     atexit.register(stack.close)
     with mock.patch("subprocess.Popen", Forked):
         return stack.enter_context(local_cluster(2, allow_unauthenticated_access=True))
+
+
+def core_of(mode, files, *, tuning=None, **keywords):
+    """What the mode must equal. Only streaming and a service have orders of their own."""
+    options = {"index": mode != "streamed", "service": service() if mode == "service" else None}
+    return open_core(files, tuning=Tuning(**tuning or {}), **options | keywords)
 
 
 def open_in(mode, files, *, tuning=None, **keywords):

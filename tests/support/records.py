@@ -93,8 +93,14 @@ def values_of(proto):
     return list(getattr(proto, kind).value) if kind else []
 
 
+def row_of(payload):
+    """The values of an Example. Features with none are left out."""
+    features = Example.FromString(payload).features.feature
+    return {name: values for name in features if (values := values_of(features[name]))}
+
+
 def stored_records(source):
-    """The values of each Example in a file, or in the bytes of a plain one. Features with none are left out."""
+    """The values of each Example in a file, or in the bytes of a plain one."""
     payloads = []
     while isinstance(source, bytes) and source:
         end = 12 + int.from_bytes(source[:8], "little")
@@ -103,8 +109,7 @@ def stored_records(source):
         import tensorflow as tf  # It is the judge of whether a file is sound.
 
         payloads = tf.data.TFRecordDataset(str(source), "GZIP" * str(source).endswith(".gz")).as_numpy_iterator()
-    each = (Example.FromString(payload).features.feature for payload in payloads)
-    return [{name: values for name in features if (values := values_of(features[name]))} for features in each]
+    return list(map(row_of, payloads))
 
 
 def shards(sizes, compressions=("",), **keywords):

@@ -19,14 +19,14 @@ _ON_OTHER_BACKENDS = ["keras_support/test_backends.py", "distribution/test_proce
 # The set-up "tensorflow" has every file that is not listed.
 PATHS = {
     # The process never imports TensorFlow or Keras.
-    "core": ["test_threads.py"],
+    "core": ["catalog", "loader", "plan"],
     # Four logical CPUs.
     "devices": [
         "distribution/test_mirrored.py",
         "distribution/test_placement.py",
         "gpu",
         "ops/test_multi_device.py",
-        "sources/test_service.py",
+        "tfdata/test_service.py",
     ],
     "jax": _ON_OTHER_BACKENDS,
     "torch": _ON_OTHER_BACKENDS,

@@ -1,4 +1,4 @@
-"""`Bucket` and `Pack` as users meet them. Their invariants are in `sources/test_invariants.py`."""
+"""`Bucket` and `Pack` as users meet them. Their invariants are in test_rows.py."""
 
 import warnings
 

@@ -14,7 +14,6 @@ from keras_dsops.records import array_files, checksums
 from keras_dsops.tfdata import cached
 from tests.support.datasets import ids, plain
 from tests.support.processes import finish, start_python
-from tests.support.quick import examples
 from tests.support.records import example, write, write_shards
 from tests.support.samples import SCHEMA, every_kind
 
@@ -28,7 +27,7 @@ def row(n):
     return numbers | {"word": b"\0" * (n % 3), "words": [b"a", b"%d" % n], "tags": [b"t"] * (n % 3) or None}
 
 
-@settings(max_examples=examples(25))
+@settings(max_examples=25)
 @given(
     sizes=st.lists(st.integers(0, 60), min_size=1, max_size=3).filter(lambda sizes: sum(sizes) > 30),
     on_disk=st.booleans(),

@@ -67,3 +67,8 @@ def test_resume_carries_a_streamed_run_on(files, tmp_path, steps_per_epoch, cras
     with pytest.raises(ValueError, match="Pass `index=False` to carry on"):
         run("broken", index="auto")
     assert run("broken") == run("unbroken")
+
+
+def test_it_has_no_length(files):
+    with pytest.raises(TypeError, match="Leave out `index=False`"):
+        len(opened(files))

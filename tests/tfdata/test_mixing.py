@@ -1,4 +1,4 @@
-"""`mix`, as users write it. `tests/sources/test_invariants.py` has every source."""
+"""`mix`, as users write it. test_front_ends.py has every source."""
 
 import keras
 import numpy as np
@@ -11,7 +11,6 @@ from keras_dsops import Tuning, export, mix, parsed_tfrecords, write_tfrecords
 from tests.support.choices import assert_mixed
 from tests.support.datasets import id_batches, ids, plain
 from tests.support.models import Recorder, Regressor, compiled
-from tests.support.quick import examples
 from tests.support.records import example, numbered_row, write_shards
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:`shuffle=True` was passed")
@@ -40,7 +39,7 @@ def books(root, **keywords):
     return parsed_tfrecords(root / "books", **RENAMED | {"batch_size": 10} | keywords)
 
 
-@settings(max_examples=examples(12))
+@settings(max_examples=12)
 @given(
     sizes=st.lists(st.lists(st.integers(0, 60), min_size=1, max_size=3).filter(sum), min_size=1, max_size=3),
     compression=st.sampled_from(["", "GZIP", "ZLIB"]),
