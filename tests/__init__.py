@@ -11,7 +11,6 @@ os.environ["NO_GCE_CHECK"] = "true"
 os.environ["PYTHONPATH"] = os.pathsep.join([_ROOT, os.environ.get("PYTHONPATH", _ROOT)])
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # Its rewriting of graphs costs more than tiny models gain.
-os.environ["REPLICAS"] = "2"
 if SETUP in ("jax", "torch"):
     os.environ.setdefault("XLA_FLAGS", "--xla_force_host_platform_device_count=4")
 if SETUP != "gpu":  # The other tests, and the processes they start, expect a CPU's devices and rounding.

@@ -18,7 +18,7 @@ assert_close = functools.partial(assert_same_outcome, rtol=2e-4, atol=2e-5)
 
 @pytest.fixture
 def data(tmp_path):
-    """Gives training and test data. The last batch has one row, so the other replicas get fillers."""
+    """Gives training and test data. The last batch has one row, so the other replicas get padding rows."""
     files = write_shards(tmp_path / "data", [30, 11])
     return lambda **options: [
         parsed_tfrecords(files, label="y", batch_size=8, seed=0, shuffle=shuffle, **options)

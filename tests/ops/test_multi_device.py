@@ -1,4 +1,4 @@
-"""`ops.MultiDeviceIterator`, with REPLICAS logical devices."""
+"""`ops.MultiDeviceIterator`, on logical CPUs."""
 
 import gc
 import os
@@ -9,24 +9,24 @@ import tensorflow as tf
 
 from keras_dsops import distribute, ops
 from tests.support.datasets import plain
-from tests.support.devices import use_logical_cpus
+from tests.support.devices import mirrored_on, use_logical_cpus
 
-REPLICAS = int(os.environ["REPLICAS"])
-DEVICES = use_logical_cpus(REPLICAS)
-STRATEGY = tf.distribute.MirroredStrategy(DEVICES)
+DEVICES = use_logical_cpus(2)
 Dataset = tf.data.Dataset
-two_devices_suffice = pytest.mark.only_with("2 replicas")
+on_two_and_four = pytest.mark.parametrize("replicas", [2, 4])
 
 
-def test_gives_each_device_an_element_in_turn_eagerly_and_in_a_function():
-    iterator = ops.MultiDeviceIterator(Dataset.range(REPLICAS * 3), DEVICES)
+@on_two_and_four
+def test_gives_each_device_an_element_in_turn_eagerly_and_in_a_function(replicas):
+    devices = use_logical_cpus(replicas)
+    iterator = ops.MultiDeviceIterator(Dataset.range(replicas * 3), devices)
     first = next(iterator)
-    assert [int(value) for value in first] == list(range(REPLICAS))
-    assert [value.device[-5:] for value in first] == DEVICES
+    assert [int(value) for value in first] == list(range(replicas))
+    assert [value.device[-5:] for value in first] == devices
     read = tf.function(lambda: iterator.get_next())
-    assert int(read()[0]) == REPLICAS
+    assert int(read()[0]) == replicas
     twin = ops.MultiDeviceIterator.from_string_handle(iterator.string_handle())
-    assert int(twin.get_next_as_optional().get_value()[0]) == 2 * REPLICAS
+    assert int(twin.get_next_as_optional().get_value()[0]) == 2 * replicas
     assert list(iterator) == [] and not twin.get_next_as_optional().has_value()
     with pytest.raises(tf.errors.OutOfRangeError):
         read()
@@ -34,28 +34,29 @@ def test_gives_each_device_an_element_in_turn_eagerly_and_in_a_function():
     assert int(read()[1]) == 1
 
 
-def test_with_composites_and_a_short_last_step():
+@on_two_and_four
+def test_with_composites_and_a_short_last_step(replicas):
+    strategy = mirrored_on(use_logical_cpus(replicas))
     rows = tf.ragged.constant([[number] * number for number in range(1, 6)])
     dataset = (
         Dataset.from_tensor_slices(rows).ragged_batch(1).map(lambda row: {"ragged": row, "sparse": row.to_sparse()})
     )
-    iterator = ops.MultiDeviceIterator(dataset, STRATEGY)
-    parts = [part for step in iterator for part in STRATEGY.experimental_local_results(step)]
+    iterator = ops.MultiDeviceIterator(dataset, strategy)
+    parts = [part for step in iterator for part in strategy.experimental_local_results(step)]
     assert [row for part in parts for row in plain(part["ragged"])] == rows.to_list()
 
     @tf.function
     def total(source):
         result = tf.constant(0)
         for step in source:
-            sums = STRATEGY.run(lambda part: tf.reduce_sum(part["sparse"].values), args=(step,))
-            result += STRATEGY.reduce("SUM", sums, axis=None)
+            sums = strategy.run(lambda part: tf.reduce_sum(part["sparse"].values), args=(step,))
+            result += strategy.reduce("SUM", sums, axis=None)
         return result
 
     iterator.initialize()
-    assert total(iterator) == total(distribute(dataset, STRATEGY)) == 55
+    assert total(iterator) == total(distribute(dataset, strategy)) == 55
 
 
-@two_devices_suffice
 def test_misuse():
     numbers = Dataset.range(4)
     for devices, keywords in [([], {}), ("CPU:0", {}), (["GPU:7"], {}), (DEVICES, {"max_buffer_size": -1})]:
@@ -76,7 +77,6 @@ def test_misuse():
             next(failing)
 
 
-@two_devices_suffice
 @pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="counts threads in /proc")
 def test_leaks_no_threads():
     def threads_after(count):

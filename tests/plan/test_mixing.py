@@ -15,7 +15,7 @@ APART = 10**6
 
 def mixed(plans, weights, steps, number=0, start=0, share=WHOLE):
     """Record `i` of source `s` is `s * APART + i`."""
-    mix, epoch = MixPlan(weights, plans[0].batching, steps), epoch_of(0, number)
+    mix, epoch = MixPlan(weights, plans[0].batch_spec, steps), epoch_of(0, number)
     if not (left := mix.steps_of(epoch, start)):
         return []
     portions = [

@@ -1,4 +1,4 @@
-"""The survey of records, against protobuf and TensorFlow."""
+"""The counts of features, against protobuf and TensorFlow."""
 
 import math
 
@@ -11,7 +11,6 @@ from keras_dsops.records import wire
 from keras_dsops.records.feature_counts import Usage
 from keras_dsops.records.kernels.layouts import BYTES, FLOAT, FOREIGN, INT64, MALFORMED, UNSET
 from tests.support.mutation import as_records, entry, field, fuzz
-from tests.support.quick import examples
 from tests.support.records import example, sequence_example, values_of
 
 KINDS = {None: UNSET, "bytes_list": BYTES, "float_list": FLOAT, "int64_list": INT64}
@@ -50,7 +49,7 @@ def by_protobuf(payload):
 with_kinds = st.builds(example, st.dictionaries(names, int_lists, max_size=5))
 
 
-@settings(max_examples=examples(150))
+@settings(max_examples=150)
 @given(st.lists(records | st.builds(bytes.__add__, records, with_kinds), min_size=1, max_size=6))
 def test_equals_protobuf_even_when_records_are_concatenated(payloads):
     assert tabulated(payloads) == [by_protobuf(payload) for payload in payloads]

@@ -7,9 +7,9 @@ import pytest
 
 from keras_dsops import Tuning, build_index, parsed_tfrecords, write_tfrecords
 from keras_dsops.records.checksums import frame
+from tests.support.core import open_core
 from tests.support.datasets import ids
 from tests.support.processes import finish, last_json, start_workers
-from tests.support.quick import is_long
 from tests.support.records import example, write_shards
 from tests.support.stores import client, new_bucket, running_s3, upload
 
@@ -61,7 +61,6 @@ print(json.dumps([id for batch in batches for id in strategy.experimental_local_
     assert sorted(first + second) == list(range(RECORDS)) and max(shares) <= 0.55
 
 
-@is_long
 def test_a_warm_start_with_2000_shards(s3, cache_directory):
     bucket = new_bucket("s3")
     names = [f"{bucket}/d/part-{number:05d}.tfrecord" for number in range(2000)]
@@ -72,7 +71,7 @@ def test_a_warm_start_with_2000_shards(s3, cache_directory):
         shutil.rmtree(cache_directory)  # As on a new machine.
         cache_directory.mkdir()
         s3.reset()
-        assert parsed_tfrecords(files).num_records == 2000
+        assert open_core(files).num_records == 2000
         print("requests:", len(s3.requests))
         assert len(s3.requests) < 50 and any("continuation-token" in query for *_, query in s3.requests)
 

@@ -21,11 +21,11 @@ from keras_dsops import (
     write_tfrecords,
 )
 from keras_dsops.callbacks import Resume
+from tests.support import core
 from tests.support.datasets import ids
 from tests.support.models import Regressor, compiled
 from tests.support.modes import open_in
 from tests.support.processes import finish, start_python
-from tests.support.quick import is_long
 from tests.support.records import example, flipped, numbered_row, write, write_shards
 from tests.support.stores import client, contents, new_bucket, running_azure, running_gcs, running_s3, upload
 
@@ -174,7 +174,6 @@ def test_no_bucket_is_created(bucket):
 
 
 @pytest.mark.filterwarnings("ignore:An earlier write", "ignore:The new shards are in place")
-@is_long
 def test_a_write_that_is_cut_off_at_any_request_shows_one_whole_set_or_an_error(s3, bucket):
     """From the cut on the store refuses every change, which leaves what a kill would."""
     old, new, seen = [0, 1, 2, 3], [10, 11, 12, 13], set()
@@ -192,13 +191,13 @@ def test_a_write_that_is_cut_off_at_any_request_shows_one_whole_set_or_an_error(
             is_done = True
         s3.before = lambda method, path: None
         try:
-            seen.add(tuple(found := read(f"{target}-*")))
+            seen.add(tuple(found := core.ids_in(f"{target}-*")))
             assert found in (old, new)
         except FileNotFoundError:
             seen.add("an error")
         with pytest.raises(FileExistsError, match="overwrite=True"):
             write_tfrecords(target, {"id": np.arange(1)})
-        assert read(target) == read(f"{bucket}/{cut}") == (new if is_done else old)
+        assert core.ids_in(target) == core.ids_in(f"{bucket}/{cut}") == (new if is_done else old)
         if is_done:
             break
     assert seen == {tuple(old), tuple(new), "an error"}

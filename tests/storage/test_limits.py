@@ -47,7 +47,7 @@ print(json.dumps(errors))
 
 def test_every_writer_names_the_file_that_it_cannot_write(tmp_path, cache_directory):
     data, out = write_shards(tmp_path / "data", [50, 50]), tmp_path / "out"
-    errors = last_json(run_python("-c", WRITE_BEYOND_THE_LIMIT, data, out))
+    errors = last_json(run_python("-c", WRITE_BEYOND_THE_LIMIT, data, out, fresh=False))
     places = {
         "schema": out / "schema.json",
         "index": data / "_keras_dsops" / "part-0000",
@@ -106,7 +106,7 @@ def test_reading_needs_few_open_files(tmp_path):
         (shards, common | {"tuning": common["tuning"] | {"reader": "portable"}}),
         (str(wide), common | {"cache": str(tmp_path / "columns")}),
     ]
-    found = last_json(run_python("-c", READ_WITH_FEW_FILES, json.dumps(calls)))
+    found = last_json(run_python("-c", READ_WITH_FEW_FILES, json.dumps(calls), fresh=False))
     for (files, options), limited in zip(calls, found, strict=True):
         parts = parsed_tfrecords(files, **options | {"tuning": Tuning(**options["tuning"])})
         assert limited == [ids(part) for part in parts]

@@ -1,5 +1,7 @@
 """Checks of `augment` that hold on every backend."""
 
+import functools
+
 import keras
 import numpy as np
 
@@ -30,11 +32,15 @@ def assert_labels_are_blended(layer, opened=parsed_tfrecords):
     assert sorted(epochs[0][1].max(1)) != sorted(epochs[1][1].max(1))
 
 
-def assert_scenes_are_moved(augment, **keywords):
+@functools.cache
+def _drawings_and_their_plain_batches():
     files = shards([12], make=lambda number: drawing(number, (56, 80)))
-    dataset, plain = (
-        parsed_tfrecords(files, image_group(Image()), augment=each, seed=0, batch_size=2) for each in (augment, None)
-    )
+    return files, list(parsed_tfrecords(files, image_group(Image()), seed=0, batch_size=2).as_numpy_iterator())
+
+
+def assert_groups_are_moved(augment, **keywords):
+    files, plain = _drawings_and_their_plain_batches()
+    dataset = parsed_tfrecords(files, image_group(Image()), augment=augment, seed=0, batch_size=2)
     batches = list(dataset.as_numpy_iterator())
     assert sum(assert_aligned(batch, dataset.class_names, **keywords) for batch in batches) > 5
     assert any(not np.array_equal(one["mask"], other["mask"]) for one, other in zip(batches, plain, strict=True))

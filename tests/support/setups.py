@@ -15,15 +15,15 @@ from tests.support.paths import ROOT
 
 SETUP = os.environ.get("TEST_SETUP")
 
-_ON_OTHER_BACKENDS = ["keras_support/test_backends.py", "distribution/test_processes.py"]
+_ON_OTHER_BACKENDS = ["training/test_backends.py", "training/test_processes.py"]
 # The set-up "tensorflow" has every file that is not listed.
 PATHS = {
     # The process never imports TensorFlow or Keras.
-    "core": ["catalog", "loader", "plan"],
+    "core": ["catalog", "loader", "plan", "records/test_index.py", "test_architecture.py"],
     # Four logical CPUs.
     "devices": [
-        "distribution/test_mirrored.py",
-        "distribution/test_placement.py",
+        "training/test_mirrored.py",
+        "training/test_placement.py",
         "gpu",
         "ops/test_multi_device.py",
         "tfdata/test_service.py",
@@ -60,9 +60,9 @@ def pytest_configure(config):
 def pytest_ignore_collect(collection_path):
     """pytest does not ask about a file that is named on the command line."""
     wanted = {SETUP} if SETUP else {"core", "tensorflow"}
-    if collection_path.match("test_*.py") and wanted.isdisjoint(setups_of(collection_path)):
-        return True
-    return None
+    setups = setups_of(collection_path)
+    may_hold_any = collection_path.is_dir() and setups == ["tensorflow"]
+    return None if may_hold_any or wanted.intersection(setups) else True
 
 
 def pytest_collection_modifyitems(config, items):

@@ -68,7 +68,7 @@ def test_it_gives_exactly_those_batches_from_any_step(mode, files, records):
 @every_seeking_mode
 @pytest.mark.parametrize("records", [EVEN, UNEVEN], ids=["even", "uneven"])
 @pytest.mark.parametrize("share", [Share(0, 1, 2), Share(2, 4, 4)], ids=["first", "second"])
-def test_a_worker_gets_its_rows_or_one_filler(mode, files, records, share):
+def test_a_worker_gets_its_rows_or_one_padding_row(mode, files, records, share):
     dataset = planned(mode, files, records, share)
     position, found = dataset.get_position(), id_batches(dataset)
     for own, batch in zip(found, itertools.chain(*records), strict=True):

@@ -9,9 +9,9 @@ from keras_dsops import ClassLabel, Image, Mask, Tensor, export, mix, parsed_tfr
 from keras_dsops.callbacks import Resume
 from tests.support.augmenting import (
     SHADES,
+    assert_groups_are_moved,
     assert_labels_are_blended,
     assert_rand_augment_keeps_boxes_on_masks,
-    assert_scenes_are_moved,
     shades,
 )
 from tests.support.records import example, shards
@@ -61,7 +61,7 @@ def test_a_label_that_is_recoloured_gets_a_warning():
     ids=["flip", "translation", "crop", "zoom", "rotation", "shear", "perspective"],
 )
 def test_layers_move_masks_and_boxes_with_images(make, keywords):
-    assert_scenes_are_moved(make(), slack=2, **keywords)
+    assert_groups_are_moved(make(), slack=2, **keywords)
 
 
 def test_rand_augment():

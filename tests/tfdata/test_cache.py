@@ -13,7 +13,7 @@ from keras_dsops.loader.cache import Name
 from keras_dsops.records import array_files, checksums
 from keras_dsops.tfdata import cached
 from tests.support.datasets import ids, plain
-from tests.support.processes import finish, start_python
+from tests.support.processes import finish, fork_python
 from tests.support.records import example, write, write_shards
 from tests.support.samples import SCHEMA, every_kind
 
@@ -185,7 +185,7 @@ from keras_dsops.loader import cache as store
 store.array_files.ArrayWriter.finish = lambda *_: os.kill(os.getpid(), 9)
 keras_dsops.parsed_tfrecords(sys.argv[1], cache=sys.argv[2])
 """
-    finish(start_python("-c", script, files, tmp_path / "c"), status=-9)
+    finish(fork_python("-c", script, files, tmp_path / "c"), status=-9)
     assert list((tmp_path / "c").glob("*.partial"))
     assert sorted(ids(parsed_tfrecords(files, cache=tmp_path / "c", batch_size=1000))) == list(range(40_000))
 

@@ -18,7 +18,7 @@ from tests.support.shapes import NAMES, assert_aligned, drawing, image_group
 
 
 @every_mode
-def test_scenes_are_those_of_the_default_source(mode):
+def test_image_groups_are_those_of_the_default_source(mode):
     files = shards([7, 5], make=drawing)
     features = image_group(Image(48, resize="pad", random_crop=0.4, random_flip=True, prescale=64))
     features |= {"kinds": ClassLabel(NAMES)}

@@ -167,7 +167,7 @@ def test_times_of_any_unit_in_a_list_are_microseconds(tmp_path):
     assert stored_values(tmp_path / "units", [{"a": [NANOSECONDS[0], far]}]) == [1, far.astype(int)]
 
 
-SCENES = [
+IMAGE_GROUPS = [
     {"id": 0, "objects": []},
     {"id": 1, "objects": [{"hard": True, "at": {"box": [1, 2]}, "score": 0.5}, {"hard": False, "at": {"box": [3, 4]}}]},
     {"id": 2, "objects": None},
@@ -178,11 +178,11 @@ SCENES = [
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: SCENES,
-        lambda: {name: [image_group[name] for image_group in SCENES] for name in SCENES[0]},
-        lambda: pandas.DataFrame(SCENES),
-        lambda: pyarrow.Table.from_pylist(SCENES).to_pandas(),
-        lambda: pyarrow.Table.from_pylist(SCENES).to_pandas(types_mapper=pandas.ArrowDtype),
+        lambda: IMAGE_GROUPS,
+        lambda: {name: [image_group[name] for image_group in IMAGE_GROUPS] for name in IMAGE_GROUPS[0]},
+        lambda: pandas.DataFrame(IMAGE_GROUPS),
+        lambda: pyarrow.Table.from_pylist(IMAGE_GROUPS).to_pandas(),
+        lambda: pyarrow.Table.from_pylist(IMAGE_GROUPS).to_pandas(types_mapper=pandas.ArrowDtype),
     ],
 )
 def test_a_list_of_dicts_is_a_list_for_each_field(tmp_path, make):

@@ -61,7 +61,7 @@ WRAPPERS = {
 
 
 @pytest.mark.parametrize(("wrapper", "index"), [*((name, True) for name in WRAPPERS), ("direct", False)])
-def test_evaluate_and_predict_leave_fillers_out(tmp_path, wrapper, index):
+def test_evaluate_and_predict_leave_padding_rows_out(tmp_path, wrapper, index):
     kept = table(tmp_path, 33, shuffle=False)
     padded = table(
         tmp_path, 33, shuffle=False, remainder="pad", index=index, transform=lambda x: tf.reshape(x, [32, 2])

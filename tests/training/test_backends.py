@@ -13,9 +13,9 @@ from keras_dsops import Bucket, Padded, distribute, export, parsed_tfrecords
 from keras_dsops.callbacks import InputMonitor, Resume
 from keras_dsops.layers import ParseExample
 from tests.support.augmenting import (
+    assert_groups_are_moved,
     assert_labels_are_blended,
     assert_rand_augment_keeps_boxes_on_masks,
-    assert_scenes_are_moved,
 )
 from tests.support.models import Regressor, assert_same_outcome, compiled, outcome
 from tests.support.records import numbered_row, shards
@@ -148,5 +148,5 @@ def test_several_steps_a_call_on_varying_widths(tmp_path, recwarn, keywords):
 
 def test_augment():
     assert_labels_are_blended(keras.layers.MixUp(alpha=2))
-    assert_scenes_are_moved([keras.layers.RandomFlip(), keras.layers.RandomTranslation(0.3, 0.3, "constant")], slack=2)
+    assert_groups_are_moved([keras.layers.RandomFlip(), keras.layers.RandomTranslation(0.3, 0.3, "constant")], slack=2)
     assert_rand_augment_keeps_boxes_on_masks()
