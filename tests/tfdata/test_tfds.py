@@ -165,12 +165,12 @@ def test_names_lists_and_supervised_keys(builder):
     assert from_tfds("everything", **options).keys() == {"train", "test"}
 
 
-def test_the_length_needs_no_scan(builder, monkeypatch):
+def test_the_length_of_streamed_files_needs_no_scan(builder, monkeypatch):
     sizes, scan = [], framing.scan
     monkeypatch.setattr(
         framing, "scan", lambda *args, **more: (sizes.append(len(run.data)) or run for run in scan(*args, **more))
     )
-    assert len(from_tfds(builder, "train", inputs="id", batch_size=1)) == 40
+    assert len(from_tfds(builder, "train", inputs="id", batch_size=1, index=False)) == 40
     assert sum(sizes) < 0.5 * builder.info.splits["train"].num_bytes
 
 
@@ -179,7 +179,9 @@ def test_a_shard_cut_between_records(builder, tmp_path):
     [run] = framing.scan(str(shard))
     shard.write_bytes(run.data[: run.starts[-1] - 12])
     with pytest.raises(tf.errors.OpError, match="metadata says"):
-        ids(from_tfds(shard.parent, "train", inputs="id"))
+        ids(from_tfds(shard.parent, "train", inputs="id", index=False))
+    with pytest.raises(ValueError, match="has 12 records, but its metadata says 13"):
+        from_tfds(shard.parent, "train", inputs="id")
 
 
 def test_mistakes(builder, tmp_path, monkeypatch):
