@@ -109,6 +109,8 @@ def test_a_kill_leaves_one_whole_set(run, place, new_target):
         with pytest.raises(FileExistsError, match="overwrite=True"):
             write_tfrecords(target, {"id": np.arange(1)})
         outcomes[{old: "old", None: "in the swap", new: "new"}[found] if status else "too late"] += 1
+        seconds *= 1.05 if status else 0.75  # So that the kills span a whole write, however busy the machine is.
         old = old if found is None else found
         assert writer_of(target) == old and (status or found == new)
     print(outcomes)
+    assert outcomes["in the swap"] or place == "s3", outcomes
