@@ -120,7 +120,7 @@ def find_indexes(files: Sequence[str], build: bool, could_stream: bool = False) 
 
 
 def without_indexes(files: Sequence[str]) -> list[FileIndex | None]:
-    """For files that are streamed on request. An index that they have still shows whether they were cut."""
+    """For `index=False`. An index that they have still shows whether they were cut."""
     storage.look_up(index_store.location(path, beside=True) for path in files)
     _refuse_cut(files)
     return [None] * len(files)

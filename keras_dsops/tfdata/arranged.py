@@ -160,7 +160,7 @@ def arranged_chunks(arrangements: tf.data.Dataset, batches_per_chunk: int) -> tf
 
 
 def one_record_a_row(parser: Parser, arranger: Arranger, columns: Columns) -> dict[str, Any]:
-    """Finishes the records of a request as a model that was trained on this plan takes them."""
+    """Finishes the records that are sent to an exported model as this plan would."""
     lengths = {name: as_ragged(columns[name]).row_lengths() for name in arranger.limits if name in columns}
     kept = [tf.minimum(own, arranger.limits[name] or own) for name, own in lengths.items()]
     longest = tf.reduce_max(tf.concat([[0], *kept], 0))
