@@ -23,6 +23,7 @@ from keras_dsops.loader.chunks import bulk_rows
 from keras_dsops.loader.cursor import Cursor
 from keras_dsops.loader.description import FilesDescription
 from keras_dsops.messages import progress
+from keras_dsops.ops.python_calls import call_python
 from keras_dsops.plan.window import Epoch
 from keras_dsops.schema.schema import canonical
 from keras_dsops.storage.buffers import Buffers
@@ -200,8 +201,8 @@ class CachedSource(ChunkSource):
         self._cache = filled
 
     def chunks(self, start: PassStart) -> tf.data.Dataset:
-        format = self._cache.format
-        return start.fetch(self._rows, self._cache.gather, format.gathered_dtypes, format.rebuild, self._calls)
+        """Only the numbers of rows. They are gathered in the map that uses them, while they are in the CPU's cache."""
+        return start.from_python(self._rows, tf.TensorSpec([None], tf.int64))
 
     def _rows(self, epoch: Epoch, first_step: int) -> Iterator[np.ndarray]:
         description: Any = self.description
@@ -212,7 +213,8 @@ class CachedSource(ChunkSource):
                 yield rows[begin:end]
 
     def columns(self, chunk: Any) -> Columns:
-        return chunk
+        format = self._cache.format
+        return format.rebuild(*call_python(self._cache.gather, [chunk], format.gathered_dtypes))
 
     @property
     def encoded_features(self) -> list[Any]:
@@ -220,7 +222,8 @@ class CachedSource(ChunkSource):
         return [feature for feature in self.parser.features if feature.name in kept_encoded]
 
     def _strings(self, chunk: Any) -> list[Any]:
-        return [chunk[feature.name] for feature in self.encoded_features]
+        columns = self.columns(chunk)
+        return [columns[feature.name] for feature in self.encoded_features]
 
 
 def _name(description: FilesDescription, parser: Parser) -> cache.Name:

@@ -37,8 +37,10 @@ def sides(files, split, **keywords):
 @pytest.fixture
 def reads(monkeypatch):
     """The files whose records are read for columns."""
-    paths, stock = [], columns.checked_blocks
-    monkeypatch.setattr(columns, "checked_blocks", lambda index, size: paths.append(index.path) or stock(index, size))
+    paths, stock = [], columns.blocks.checked_blocks
+    monkeypatch.setattr(
+        columns.blocks, "checked_blocks", lambda index, size: paths.append(index.path) or stock(index, size)
+    )
     return paths
 
 

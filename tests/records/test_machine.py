@@ -21,7 +21,7 @@ import tempfile
 def refuse(*arguments, **keywords):
     raise PermissionError("read-only")
 tempfile.TemporaryFile = refuse
-from keras_dsops.records.names import NameTable
+from keras_dsops.records.wire import NameTable
 print(NameTable(["a"]).slots.sum())
 """
 WARM_START = """

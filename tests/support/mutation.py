@@ -22,6 +22,7 @@ from keras_dsops.records import checksums, wire
 from keras_dsops.records.columns import ColumnReader, ColumnSpec, read_feature_list
 from keras_dsops.records.kernels.layouts import FOREIGN
 from keras_dsops.schema.requirements import KINDS, misfits
+from keras_dsops.schema.schema import record_requirements
 from keras_dsops.tfdata.decoding.parser import Parser
 from tests.support.records import values_of
 
@@ -145,7 +146,7 @@ def judge(record, with_lists):
     """Fails if the kernels disagree with TensorFlow, but for the two kinds of record that it would misread."""
     records = as_records([record])
     table = wire.tabulate(records)
-    is_accepted = not any(misfits(_parser(with_lists)[0].requirements, table))
+    is_accepted = not any(misfits(record_requirements(_parser(with_lists)[0].schema), table))
     try:
         columns = _reader().read(records)
     except DataError:
