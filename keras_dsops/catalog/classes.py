@@ -27,6 +27,7 @@ from keras_dsops.schema.feature import Feature
 from keras_dsops.schema.pictures import BOX_RULES, Boxes
 from keras_dsops.schema.plain import feature_of, list_of
 from keras_dsops.schema.schema import Schema, features_of, required_by, requiring, specs_of
+from keras_dsops.storage.text import text_of
 
 _FILES_PROBED = 4
 _RECORDS_PROBED = 256
@@ -140,7 +141,7 @@ def _without_unknown_classes(
         rows, firsts = np.unique(np.searchsorted(np.cumsum(values.counts), unknown, "right"), return_index=True)
         for row, position in zip(rows.tolist(), positions[unknown[firsts]].tolist(), strict=True):
             value = distinct[position]
-            shown = value[:80].decode(errors="replace") if isinstance(value, bytes) else value
+            shown = text_of(value[:80]) if isinstance(value, bytes) else value
             yield row, f"feature {label.name!r} holds the unknown class {shown!r}, not {known}; add it to `names`"
 
     return without_faults(catalog, log, [key], faults, shards)

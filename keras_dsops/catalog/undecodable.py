@@ -13,6 +13,7 @@ from keras_dsops.records.columns import Values
 from keras_dsops.records.extraction import ColumnKey, Judge, extract, refuse_oversized
 from keras_dsops.records.framing import Damage, Run
 from keras_dsops.schema.feature import Feature
+from keras_dsops.storage.text import text_of
 
 _RULES = 3  # Verdicts are stored, so this goes up whenever a value may get another.
 
@@ -44,7 +45,7 @@ def _first_causes(verdicts: Iterable[Values]) -> list[tuple[int, str]]:
     for values in verdicts:
         rows = np.repeat(np.arange(len(values.counts)), values.counts)
         for row, cause in zip(rows.tolist(), values.as_bytes(), strict=True):
-            causes.setdefault(row, cause.decode())
+            causes.setdefault(row, text_of(cause))
     return sorted(causes.items())
 
 

@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import tensorflow as tf
 
+from keras_dsops.storage.text import text_of
+
 _CALL_SECONDS = 2.0
 _PAUSE_SECONDS = 0.2
 _ADDRESS = re.compile(r"((?P<protocol>[a-z][a-z0-9+]*)://)?(?P<address>[^/\s]+:(?P<port>\d{1,5}))/?")
@@ -30,7 +32,7 @@ def live_workers(address: str) -> set[str] | None:
     """The registered workers that answer; `None` if the dispatcher does not."""
     if (reply := _call(address, "DispatcherService/GetWorkers")) is None:
         return None
-    workers = [field.decode() for worker in _first_fields(reply) for field in _first_fields(worker)]
+    workers = [text_of(field) for worker in _first_fields(reply) for field in _first_fields(worker)]
     with ThreadPoolExecutor(32) as pool:
         replies = pool.map(lambda worker: _call(worker, "WorkerService/GetWorkerTasks"), workers)
         return {worker for worker, reply in zip(workers, replies, strict=True) if reply is not None}

@@ -1,12 +1,14 @@
 """Reads the headers of encoded images, and decodes each format, in graph ops alone."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from keras_dsops.ops import internals, stages
-from keras_dsops.ops.stages import require
+from keras_dsops.ops.stages import require, scope_for
 from keras_dsops.schema import headers
 from keras_dsops.schema.headers import BMP, BMP_CORE_HEADER, GIF, HEAD_BYTES, JPEG, MAX_PIXELS, PNG, PNG_DEPTH_AT, WEBP
 
@@ -28,6 +30,10 @@ _GIF_END = ";"
 # `((\x03.|\x02).|\x01).`, the pattern is small and takes one pass. A loop in the graph would be far slower.
 _BLOCK = functools.reduce(lambda longer, size: rf"(?:{longer}|\x{size:02x}).", range(254, 0, -1), r"\xff.")
 _BLOCKS = rf"(?:{_BLOCK})*\x00"
+
+
+def decoding_scope(name: str) -> tf.name_scope:
+    return scope_for(name, "cannot_be_decoded__re-encode_or_remove_the_record")
 
 
 def magic_of(encoded: tf.Tensor) -> tf.Tensor:
@@ -135,13 +141,28 @@ def _is_jpeg_or_png(encoded: tf.Tensor) -> tf.Tensor:
 
 def _other_format(name: str, encoded: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
     """These have 8 bits, and their decoders convert nothing."""
-    decoders = [
-        lambda: _decode_gif(name, encoded),
-        lambda: _decode_bmp(name, encoded),
-        lambda: tf.io.decode_image(encoded, expand_animations=False),
-    ]
-    image = tf.switch_case(tf.argmax(magic_of(encoded) == [GIF, BMP, WEBP], output_type=tf.int32), decoders)
+    branch = tf.argmax(magic_of(encoded) == [GIF, BMP, WEBP], output_type=tf.int32)
+    [image] = tf.raw_ops.Case(branch_index=branch, input=[encoded], Tout=[tf.uint8], branches=_other_decoders(name))
     return tf.image.convert_image_dtype(tf.ensure_shape(image, [None, None, None]), dtype)
+
+
+@functools.lru_cache(64)
+def _other_decoders(name: str) -> list[Any]:
+    """They are most of an image's graph, and are seldom run. So all graphs share one trace of each."""
+
+    def traced(decode: Callable[[str, tf.Tensor], tf.Tensor]) -> Any:
+        def named(encoded: tf.Tensor) -> tf.Tensor:
+            with decoding_scope(name):
+                return decode(name, encoded)
+
+        return internals.trace(named, tf.TensorSpec([], tf.string))[0]
+
+    with tf.init_scope(), internals.tracing(own_code=True):
+        return [traced(decode) for decode in (_decode_gif, _decode_bmp, _decode_webp)]
+
+
+def _decode_webp(name: str, encoded: tf.Tensor) -> tf.Tensor:
+    return tf.io.decode_image(encoded, expand_animations=False)
 
 
 def _from_colours(colours: tf.Tensor, channels: int) -> tf.Tensor:

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_dsops.ops import internals, stages
-from keras_dsops.ops.stages import require, scope_for
+from keras_dsops.ops.stages import require
 from keras_dsops.schema.feature import Feature
 from keras_dsops.schema.headers import JPEG, PNG, PNG_COLOURS_AT, PNG_DEPTH_AT
 from keras_dsops.schema.pictures import Mask, UnconvertedImage, geometry_of
@@ -80,7 +80,7 @@ class PictureDecoder(abc.ABC):
 
     def map(self, function: Callable[..., tf.Tensor], *rows: Any) -> tf.Tensor:
         def named(*row: Any) -> tf.Tensor:
-            with scope_for(self.name, "cannot_be_decoded__re-encode_or_remove_the_record"):
+            with formats.decoding_scope(self.name):
                 return function(*row)
 
         with internals.tracing(own_code=True):
