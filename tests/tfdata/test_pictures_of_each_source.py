@@ -17,16 +17,24 @@ from tests.support.samples import encoded, picture
 from tests.support.shapes import NAMES, assert_aligned, drawing, image_group
 
 
-@every_mode
-def test_image_groups_are_those_of_the_default_source(mode):
-    files = shards([7, 5], make=drawing)
+def moved_drawings(opened):
     features = image_group(Image(48, resize="pad", random_crop=0.4, random_flip=True, prescale=64))
-    features |= {"kinds": ClassLabel(NAMES)}
-    options = {"features": features, "shuffle": False, "training": True, "seed": 0}
-    [found], [expected] = (
-        each.as_numpy_iterator() for each in (open_in(mode, files, **options), parsed_tfrecords(files, **options))
-    )
-    assert assert_aligned(found, features["kinds"].names, slack=2.5) > 5
+    options = {"features": features | {"kinds": ClassLabel(NAMES)}, "shuffle": False, "training": True, "seed": 0}
+    [batch] = opened(shards([7, 5], make=drawing), **options).as_numpy_iterator()
+    return batch
+
+
+@pytest.fixture(scope="module")
+def by_default(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KERAS_DSOPS_CACHE", str(tmp_path_factory.mktemp("cache")))
+        return moved_drawings(parsed_tfrecords)
+
+
+@every_mode
+def test_image_groups_are_those_of_the_default_source(mode, by_default):
+    found, expected = moved_drawings(functools.partial(open_in, mode)), dict(by_default)
+    assert assert_aligned(found, NAMES, slack=2.5) > 5
     for name in ("image", "twice"):
         np.testing.assert_allclose(found.pop(name).astype(int), expected.pop(name), atol=2 * (mode == "cached"))
     tf.nest.map_structure(np.testing.assert_array_equal, found, expected)

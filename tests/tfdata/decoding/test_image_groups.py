@@ -1,5 +1,7 @@
 """One draw moves an image, and the images, masks and boxes that are like it."""
 
+import functools
+
 import keras
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from keras_dsops import Boxes, DataError, Image, Mask, Schema, Skip, export, mix
 from keras_dsops.layers import ParseExample
 from keras_dsops.schema.pictures import BOX_FORMATS
 from keras_dsops.tfdata.decoding.geometry import from_format
+from tests.support.core import open_core
 from tests.support.datasets import first
 from tests.support.paths import CORPUS, FIXTURES, needs_corpus
 from tests.support.records import example, write
@@ -113,12 +116,14 @@ def test_a_mask_of_another_size_than_its_image(file):
     assert np.mean((images[:, 2::4, 2::4].max(-1) > 127) != (masks[..., 0] > 0)) < 0.04
 
 
+@functools.cache
+def boxes_in(file, format):
+    return first(file, image_group(Image((40, 60)), format=format, max_boxes=4), inputs="boxes")
+
+
 @pytest.mark.parametrize("format", BOX_FORMATS)
 def test_box_formats_are_those_of_keras(file, format):
-    def boxes(format):
-        return first(file, image_group(Image((40, 60)), format=format, max_boxes=4), inputs="boxes")
-
-    plain, found = boxes("rel_yxyx"), boxes(format)
+    plain, found = boxes_in(file, "rel_yxyx"), boxes_in(file, format)
     is_real = np.array(plain["labels"]) >= 0
     expected = keras.utils.bounding_boxes.convert_format(np.float32(plain["boxes"]), "rel_yxyx", format, 40, 60)
     assert (
@@ -160,7 +165,7 @@ def test_boxes_that_do_not_fit(tmp_path):
         with pytest.raises(tf.errors.InvalidArgumentError, match="boxes" if "length" in message else message):
             list(parsed_tfrecords(file, features, index=False))
         with pytest.warns(UserWarning, match="Skipped 1"):
-            assert parsed_tfrecords(file, features, on_error=Skip(1)).num_records == 2
+            assert open_core(file, features, on_error=Skip(1)).num_records == 2
 
 
 @needs_corpus

@@ -12,6 +12,7 @@ import tensorflow as tf
 from keras_dsops import Image, Mask, Skip, Tensor, parsed_tfrecords, verify, write_tfrecords
 from keras_dsops.schema.headers import image_size
 from keras_dsops.tfdata.decoding.formats import DECODES_WEBP, declared_sizes
+from tests.support.core import open_core
 from tests.support.datasets import first, ids
 from tests.support.records import sequence_example, write, write_shards
 from tests.support.samples import encoded, picture
@@ -123,20 +124,20 @@ def with_a_fault(directory, good, bad):
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_value_that_does_not_decode_is_named_skipped_and_verified(tmp_path, fault):
+def test_a_value_that_does_not_decode_is_named_skipped_and_verified(tmp_path, op_stacks, fault):
     spec, good, bad, cause = FAULTS[fault]
     files, options = with_a_fault(tmp_path, good, bad), {"inputs": {"id": "id", "value": "value"}, "batch_size": 3}
     with pytest.raises(tf.errors.InvalidArgumentError, match=f"00001-of-00002', record 5 at byte .*{cause}") as caught:
         list(parsed_tfrecords(files, {"value": spec}, **options))
     assert len(str(caught.value)) < 1200
-    for _ in range(2):
+    for opened in (open_core, parsed_tfrecords):  # The second finds the verdicts that the first has stored.
         with pytest.warns(UserWarning, match=f"Skipped 1 bad record:\n.*record 5 .*{cause}"):
-            dataset = parsed_tfrecords(files, {"value": spec}, on_error=Skip(1), **options)
+            dataset = opened(files, {"value": spec}, on_error=Skip(1), **options)
     assert len(dataset) == 7 and sorted(ids(dataset)) == [*range(12), *range(13, 20)]
     assert not verify(files) and verify(files, decode={"value": spec}) == list(dataset._description.skipped)
 
 
-def test_the_error_is_short_inside_fit(tmp_path):
+def test_the_error_is_short_inside_fit(tmp_path, op_stacks):
     rows = [sequence_example({"y": 1}, {"clip": [GOOD, GOOD[:200] if n == 70 else GOOD]}) for n in range(80)]
     dataset = parsed_tfrecords(write(tmp_path / "é", rows), {"clip": Image(4)}, inputs="clip", label="y", shuffle=False)
     model = keras.Sequential([keras.layers.GlobalAveragePooling3D(), keras.layers.Dense(1)])
