@@ -9,6 +9,7 @@ import hypothesis
 import pytest
 
 from keras_dsops.records import kernels
+from tests.support.processes import spare_the_collector
 from tests.support.records import example, write
 from tests.support.setups import (  # noqa: F401
     SETUP,
@@ -19,7 +20,6 @@ from tests.support.setups import (  # noqa: F401
     pytest_ignore_collect,
 )
 from tests.support.skips import pytest_make_collect_report, pytest_runtest_makereport  # noqa: F401
-from tests.support.tracing import make_tracing_cheap, op_stacks  # noqa: F401
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -35,7 +35,7 @@ hypothesis.settings.load_profile("seeded")
 def pytest_collection_finish():
     for module in pkgutil.iter_modules(kernels.__path__):  # So that no test sees the notice that they are compiled.
         importlib.import_module(f"{kernels.__name__}.{module.name}")
-    make_tracing_cheap()
+    spare_the_collector()
 
 
 @pytest.fixture(autouse=True)

@@ -96,6 +96,11 @@ def map_rows(function: Callable[..., tf.Tensor], *rows: Any) -> tf.Tensor:
     )[0]
 
 
+def switch_traced(branch: tf.Tensor, traced: list[Any], argument: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """Like `tf.switch_case`, for functions that `internals.trace` returned. Many graphs can share those."""
+    return tf.raw_ops.Case(branch_index=branch, input=[argument], Tout=[dtype], branches=traced)[0]
+
+
 def apply_until_stop(dataset: tf.data.Dataset, function: Callable[..., Any], spec: Any = None) -> tf.data.Dataset:
     """A map that ends when Python that it calls raises StopIteration. `spec` declares its elements."""
     traced, traced_spec = internals.trace(function, dataset.element_spec)

@@ -9,7 +9,7 @@ import numba  # noqa: E402
 import pytest  # noqa: E402, F401
 
 from keras_dsops import distribute, parsed_tfrecords  # noqa: E402, F401
-from tests.support.tracing import make_tracing_cheap  # noqa: E402
+from tests.support.processes import spare_the_collector  # noqa: E402
 
 numba.njit(lambda: 0)()  # Its first use costs as much as its import.
-make_tracing_cheap()
+spare_the_collector()

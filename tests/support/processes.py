@@ -1,6 +1,7 @@
 """Starts real processes. They share the network namespace of the run."""
 
 import concurrent.futures
+import gc
 import json
 import multiprocessing
 import os
@@ -14,6 +15,13 @@ from tests.support.paths import ROOT
 
 _FORK_SERVER = multiprocessing.get_context("forkserver")
 _FORK_SERVER.set_forkserver_preload(["tests.programs.preload"])
+
+
+def spare_the_collector():
+    """Tracing makes many objects, and each full collection would walk all of TensorFlow's modules again."""
+    gc.freeze()
+    gc.set_threshold(20_000)
+    gc.enable()
 
 
 class Forked:

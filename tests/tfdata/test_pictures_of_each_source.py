@@ -34,7 +34,7 @@ def by_default(tmp_path_factory):
 @every_mode
 def test_image_groups_are_those_of_the_default_source(mode, by_default):
     found, expected = moved_drawings(functools.partial(open_in, mode)), dict(by_default)
-    assert assert_aligned(found, NAMES, slack=2.5) > 5
+    assert assert_aligned(found, ClassLabel(NAMES).names, slack=2.5) > 5
     for name in ("image", "twice"):
         np.testing.assert_allclose(found.pop(name).astype(int), expected.pop(name), atol=2 * (mode == "cached"))
     tf.nest.map_structure(np.testing.assert_array_equal, found, expected)

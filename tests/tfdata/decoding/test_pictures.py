@@ -124,7 +124,7 @@ def with_a_fault(directory, good, bad):
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_value_that_does_not_decode_is_named_skipped_and_verified(tmp_path, op_stacks, fault):
+def test_a_value_that_does_not_decode_is_named_skipped_and_verified(tmp_path, fault):
     spec, good, bad, cause = FAULTS[fault]
     files, options = with_a_fault(tmp_path, good, bad), {"inputs": {"id": "id", "value": "value"}, "batch_size": 3}
     with pytest.raises(tf.errors.InvalidArgumentError, match=f"00001-of-00002', record 5 at byte .*{cause}") as caught:
@@ -137,7 +137,7 @@ def test_a_value_that_does_not_decode_is_named_skipped_and_verified(tmp_path, op
     assert not verify(files) and verify(files, decode={"value": spec}) == list(dataset._description.skipped)
 
 
-def test_the_error_is_short_inside_fit(tmp_path, op_stacks):
+def test_the_error_is_short_inside_fit(tmp_path):
     rows = [sequence_example({"y": 1}, {"clip": [GOOD, GOOD[:200] if n == 70 else GOOD]}) for n in range(80)]
     dataset = parsed_tfrecords(write(tmp_path / "é", rows), {"clip": Image(4)}, inputs="clip", label="y", shuffle=False)
     model = keras.Sequential([keras.layers.GlobalAveragePooling3D(), keras.layers.Dense(1)])
