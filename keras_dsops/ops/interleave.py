@@ -33,7 +33,8 @@ def parallel_interleave(
         dataset: The input.
         map_func: From an element to a dataset. It may capture tensors.
         cycle_length: How many datasets take turns.
-        block_length: How many elements each gives in its turn.
+        block_length: How many elements each gives in its turn. Above 1, timing can change the order among the last
+            `cycle_length` datasets, if one of them ends within a block. That is so in TensorFlow's op.
         buffer_output_elements: How far each reads ahead. Default: twice `block_length`.
         prefetch_input_elements: How many are opened before their turn. Default: twice `cycle_length`.
         deterministic: `False` lets a ready dataset overtake. `None` follows `tf.data.Options`.

@@ -67,12 +67,14 @@ def test_parse_fails_on_other_records(record, message):
 
 def test_interleave_equals_stock_and_sets_every_attribute():
     offset = tf.constant(100, tf.int64)
+    # The last three end on whole blocks. Otherwise timing decides the order, in stock TensorFlow too.
+    lengths = Dataset.from_tensor_slices(np.array([0, 1, 3, 4, 6, 8]))
 
     def rows(number):
         return Dataset.range(offset * number, offset * number + number)
 
     ours = ops.parallel_interleave(
-        Dataset.range(6),
+        lengths,
         rows,
         3,
         2,
@@ -81,9 +83,7 @@ def test_interleave_equals_stock_and_sets_every_attribute():
         deterministic=True,
         name="mix",
     )
-    assert list(ours.as_numpy_iterator()) == list(
-        Dataset.range(6).apply(tf.data.experimental.parallel_interleave(rows, 3, 2)).as_numpy_iterator()
-    )
+    assert list(ours.as_numpy_iterator()) == list(lengths.interleave(rows, 3, 2).as_numpy_iterator())
     attributes = graph_nodes(ours)["LegacyParallelInterleaveDatasetV2"].attr
     assert attributes["deterministic"].s == b"true" and b"mix" in attributes["metadata"].s
 
