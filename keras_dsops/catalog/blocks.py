@@ -49,7 +49,7 @@ class Layout:
         size = block_bytes(window_bytes, sum(shard.counted_bytes for shard in shards))
         columns = []
         for file, (shard, index) in enumerate(zip(shards, indexes, strict=True)):
-            marks = index.marks[cut_at_marks(index.marks["record"], index.marks["offset"], size)]
+            marks = _marks_apart(index, size)
             kept = shard.keeps(0, len(index.lengths))
             counts = np.diff(marks["record"] if kept is None else np.append(0, np.cumsum(kept))[marks["record"]])
             used = counts > 0
