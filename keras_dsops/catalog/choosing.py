@@ -1,6 +1,7 @@
 """`where`, the validation split and `sample`, in that order: from columns to the records that a dataset has."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -10,9 +11,10 @@ from keras_dsops import storage
 from keras_dsops.catalog import faults, record_functions
 from keras_dsops.catalog.classes import NotClassesError, class_numbers
 from keras_dsops.catalog.columns import Catalog, Column, ShardPart
+from keras_dsops.catalog.gaps import Gaps
 from keras_dsops.catalog.record_functions import RecordFunction
 from keras_dsops.catalog.shards import Shard, describe_files, first_checksums
-from keras_dsops.messages import DataError, warn
+from keras_dsops.messages import DataError
 from keras_dsops.options import Split
 from keras_dsops.plan.sampling import Sample
 from keras_dsops.plan.split import FoldSide, FractionSide, Side
@@ -23,7 +25,6 @@ from keras_dsops.schema.dtypes import is_floating
 from keras_dsops.schema.feature import Feature
 from keras_dsops.schema.requirements import Requirement
 
-_LOPSIDED = 2
 _Result = TypeVar("_Result")
 
 
@@ -33,6 +34,7 @@ class Chooser:
     def __init__(
         self,
         catalog: Catalog,
+        gaps: Gaps,
         log: faults.FaultLog,
         where: Callable[..., Any] | None,
         split: Split | None,
@@ -41,13 +43,19 @@ class Chooser:
     ) -> None:
         self._catalog, self._log, self._split = catalog, log, split
         self._first_checksums: dict[str, int] = {}  # Both sides need them, and they may take a read of each file.
-        self._where = RecordFunction("where", where, catalog) if where else None
-        self._rates = RecordFunction("sample", sample, catalog) if callable(sample) else None
+        self._where = RecordFunction("where", where, catalog, gaps) if where else None
+        self._rates = RecordFunction("sample", sample, catalog, gaps) if callable(sample) else None
         self._groups = _group_column(catalog, split.by) if split and split.by is not None else None
         self._classes = _class_column(catalog, label) if sample == "balanced" else None
         asked = [each for each in (self._where, self._rates) if each]
         keys = [column.key for column in (self._groups, self._classes) if column]
+        self._gaps = gaps
+        self._average_over(catalog.shards)
         catalog.prepare([*keys, *(record_functions.try_out(asked, catalog) if asked else ())])
+
+    def _average_over(self, shards: Sequence[Shard]) -> None:
+        """Both subsets get the means of the training side, so that nothing leaks from the other."""
+        self._gaps.training_records = functools.partial(self.side, shards, "training", as_first_released=False)
 
     def kept(self, shards: Sequence[Shard]) -> Sequence[Shard]:
         """The records that `where` keeps."""
@@ -57,12 +65,8 @@ class Chooser:
         if not any(shard.num_records for shard in kept):
             seen = "; ".join(_examples(self._catalog, column, shards) for column in where.columns.values())
             raise DataError(f"`where` keeps no record of {describe_files(shards)}. Check it. {seen}".rstrip())
+        self._average_over(kept)
         return kept
-
-    def without_gaps(self, names: Iterable[str], kept: Sequence[Shard]) -> set[str]:
-        """Those that `where` tests for, and that all records which it keeps have."""
-        tested = self._where.tested if self._where else set()
-        return {name for name in names if name in tested and self._catalog.is_in_all(name, kept)}
 
     def fitting(self, kept: Sequence[Shard], requirements: Sequence[Requirement]) -> Sequence[Shard]:
         """Without the records that fall short of `requirements`, or of what the split and `sample` need."""
@@ -98,7 +102,11 @@ class Chooser:
             return _with_chosen(shard, answers)
 
         own = [on_this_side(shard) for shard in shards]
-        _check_groups(split, subset, *(sum(shard.num_records for shard in each) for each in (own, shards)))
+        if not any(shard.num_records for shard in own):
+            raise DataError(
+                f"The split by {split.by!r} gives {subset} 0 of {sum(each.num_records for each in shards):,} records, "
+                "since the groups are few or uneven. Split by a finer feature, or name the groups with `where`."
+            )
         return own
 
     def sampled(self, shards: Sequence[Shard]) -> tuple[Sequence[Shard], Sample | None]:
@@ -126,37 +134,31 @@ class Chooser:
         while True:
             requirements = function.requirements
             shards = faults.exclude_misfits(shards, requirements, self._log)
-            function.gaps.clear()
+            function.unfilled.clear()
             try:
                 result = ask(shards)
             except ValueError:
                 if function.requirements == requirements:
                     raise
             if function.requirements == requirements:
-                function.warn_of_gaps()
+                function.refuse_untested_gaps()
                 return shards, result
 
 
-def whole_column(catalog: Catalog, name: str, shards: Sequence[Shard], label: Feature | None) -> np.ndarray:
+def whole_column(catalog: Catalog, gaps: Gaps, name: str, shards: Sequence[Shard], label: Feature | None) -> np.ndarray:
     """Text is an array of `str` objects, which pandas and scikit-learn take. With a `label`, it gives class numbers."""
     column = catalog.column(name)
     faults.refuse_misfits(shards, [column.requirement])
-    arrays, missing = [], 0
+    arrays = []
     for part in catalog.parts(shards, [column.key]):
         values = part.values(column.key)
-        missing += int(np.sum(values.counts == 0))
         if label:
             numbers = Values(values.counts, numbers_of(label, values))
             array = numbers.lists() if label.inner.list_length else numbers.rows([], None)
         else:
-            array = column.feature.as_array(values)
+            array = gaps.array(column, values)
         arrays.append(array.astype(object) if array.dtype.kind == "T" else array)
-    if missing and column.fills_unasked:
-        warn(
-            f"{name!r} is 0 or '' for the {missing:,} records that lack it. For another value, give it a "
-            "default in `features`."
-        )
-    return np.concatenate(arrays)
+    return (np.ma if any(map(np.ma.is_masked, arrays)) else np).concatenate(arrays)
 
 
 def _with_chosen(shard: Shard, answers: Iterable[tuple[ShardPart, np.ndarray]]) -> Shard:
@@ -203,19 +205,6 @@ def _keys_of_floats(values: np.ndarray) -> np.ndarray:
     with np.errstate(over="ignore"):
         rounded = np.where(np.isnan(values), np.nan, values).astype(np.float32).astype(np.float64)
     return np.where(is_whole, np.where(is_whole, values, 0).astype(np.int64).view(np.uint64), rounded.view(np.uint64))
-
-
-def _check_groups(split: Split, subset: str, own: int, records: int) -> None:
-    aside = 1 / split.fold[1] if split.fold else float(split.fraction or 0)
-    wanted = records * (aside if subset == "validation" else 1 - aside)
-    if not wanted / _LOPSIDED <= own <= wanted * _LOPSIDED:
-        message = (
-            f"The split by {split.by!r} gives {subset} {own:,} of {records:,} records, not about {wanted:,.0f}, since "
-            f"the groups are few or uneven. Split by a finer feature, or name the groups with `where`."
-        )
-        if not own:
-            raise DataError(message)
-        warn(message)
 
 
 def _class_column(catalog: Catalog, label: object) -> Column:

@@ -22,11 +22,11 @@ from keras_dsops.plan.sampling import MAX_STRATA
 from keras_dsops.plan.window import Epoch, windows_for
 from keras_dsops.records import framing, protos
 from keras_dsops.records.columns import Values
-from keras_dsops.schema.class_label import MAX_CLASSES, ClassLabel, distinct_in, known_values, numbers_of
+from keras_dsops.schema.class_label import MAX_CLASSES, ClassLabel, distinct_in, is_numbered, numbers_of
 from keras_dsops.schema.feature import Feature
 from keras_dsops.schema.pictures import BOX_RULES, Boxes
 from keras_dsops.schema.plain import feature_of, list_of
-from keras_dsops.schema.schema import Schema, features_of, required_by, requiring, specs_of
+from keras_dsops.schema.schema import Schema, features_of, with_specs
 from keras_dsops.storage.text import text_of
 
 _FILES_PROBED = 4
@@ -69,9 +69,7 @@ def with_class_names(catalog: Catalog, schema: Schema, shards: Sequence[Shard]) 
         for label in _class_labels(schema)
         if label.spec.names is None
     }
-    if not named:
-        return schema
-    return requiring(Schema({**specs_of(schema), **named}, feature_lists=schema.feature_lists), required_by(schema))
+    return with_specs(schema, named) if named else schema
 
 
 def _class_labels(schema: Schema) -> list[Feature]:
@@ -131,12 +129,13 @@ def _without_unknown_classes(
     catalog: Catalog, log: FaultLog, label: Feature, shards: Sequence[Shard]
 ) -> Sequence[Shard]:
     key, names = values_key(label), label.spec.names
-    is_numbered = label.spec.has_words and not isinstance(known_values(label)[0], bytes)
-    known = f"a number below {len(names):,}" if is_numbered else f"one of {listing(names, 6)}"
+    # `Skip` leaves records with no label out. Without it they stay, since `predict` needs none.
+    may_lack = is_numbered(label) and not label.inner.shape and log.skip is None
+    known = f"a number below {len(names):,}" if is_numbered(label) else f"one of {listing(names, 6)}"
 
     def faults(part: ShardPart) -> Iterable[tuple[int, str]]:
         values = part.values(key)
-        unknown = np.flatnonzero(numbers_of(label, values) < 0)
+        unknown = np.flatnonzero((numbers_of(label, values) < 0) & ~(may_lack & (values.items == -1)))
         distinct, positions = distinct_in(label, values) if len(unknown) else ([], unknown)
         rows, firsts = np.unique(np.searchsorted(np.cumsum(values.counts), unknown, "right"), return_index=True)
         for row, position in zip(rows.tolist(), positions[unknown[firsts]].tolist(), strict=True):

@@ -18,7 +18,8 @@ from keras_dsops.records.extraction import ColumnKey, Judge, extract
 from keras_dsops.records.kernels.layouts import INT64, UNSET
 from keras_dsops.schema.dtypes import is_floating
 from keras_dsops.schema.feature import Feature, Origin, origin_of
-from keras_dsops.schema.inference import SchemaInference
+from keras_dsops.schema.inference import SchemaInference, without_zeros
+from keras_dsops.schema.missing import Present
 from keras_dsops.schema.requirements import Requirement
 from keras_dsops.schema.schema import features_of
 
@@ -36,11 +37,6 @@ class Column:
     @property
     def has_users_default(self) -> bool:
         return self.feature.has_default and origin_of(self.feature.spec) is Origin.USER
-
-    @property
-    def fills_unasked(self) -> bool:
-        """Whether a record that lacks it looks like one that holds 0."""
-        return bool(self.requirement.size) and not (self.key.is_list or self.has_users_default)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -82,7 +78,7 @@ class Catalog:
 
     def __init__(self, shards: Sequence[Shard], inference: SchemaInference, given: Mapping[str, Any]) -> None:
         self.inference, self._given = inference, given
-        self._shards = {shard.path: shard for shard in shards}
+        self.shards, self._shards = shards, {shard.path: shard for shard in shards}
         self.judges: dict[ColumnKey, Judge] = {}
         self._columns: dict[str, Column] = {}
         self._is_text: dict[ColumnKey, bool] = {}  # For each key that is ready.
@@ -93,13 +89,13 @@ class Catalog:
     def column(self, name: str) -> Column:
         if name not in self._columns:
             # A derived one is chosen with its source, which is then read as a list even if its own spec is sparse.
-            features = features_of(self.inference.choose(self._given, [name]))
+            features = features_of(without_zeros(self.inference.choose(self._given, [name]), self.inference))
             feature = next(each for each in features if each.name == name)
             self._columns[name] = _length_column(feature) if feature.is_derived else self._stored_column(feature)
         return self._columns[name]
 
     def _stored_column(self, feature: Feature) -> Column:
-        name, is_list = feature.name, feature.is_list
+        name, is_list = feature.spec.source if isinstance(feature.spec, Present) else feature.name, feature.is_list
         if feature.stored_keys != [name]:
             raise DataError(f"Feature {name!r} is put together from {listing(feature.stored_keys)}. Look those up.")
         stored_kind, _ = self.inference.feature_counts.main_usage(name)

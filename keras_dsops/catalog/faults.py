@@ -26,19 +26,19 @@ class FaultLog:
     """The faults of one epoch. Raises as soon as there is one too many."""
 
     def __init__(self, skip: Skip | None) -> None:
-        self._skip = skip
+        self.skip = skip
         self._lock = threading.Lock()
         self.faults: list[Damage] = []
         self.lost = self._reported = 0
 
     def add(self, fault: Damage) -> None:
-        if self._skip is None or fault.lost is None:
+        if self.skip is None or fault.lost is None:
             raise fault.error()
         with self._lock:
             self.faults.append(fault)
             self.lost += fault.lost
-        if self.lost > self._skip.max_records:
-            raise DataError(f"More bad records than `{self._skip}` allows: at least {self.lost:,}.\n{self._listed()}")
+        if self.lost > self.skip.max_records:
+            raise DataError(f"More bad records than `{self.skip}` allows: at least {self.lost:,}.\n{self._listed()}")
 
     def report(self) -> None:
         if len(self.faults) > self._reported:

@@ -17,7 +17,7 @@ from keras_dsops.records.framing import Run
 from keras_dsops.records.kernels.layouts import BYTES
 from keras_dsops.records.shard_names import set_name
 from keras_dsops.schema.class_label import ClassLabel
-from keras_dsops.schema.inference import SchemaInference
+from keras_dsops.schema.inference import SchemaInference, without_zeros
 from keras_dsops.schema.schema import Schema, record_requirements, specs_of
 from keras_dsops.schema.tensor import Tensor
 
@@ -121,4 +121,4 @@ def infer_schema(files: naming.Files) -> Schema:
     inference = prepare_inference(opened)
     schema = inference.choose({}, inference.available())
     faults.exclude_misfits(opened, record_requirements(schema), faults.log_damage(opened, None))
-    return schema
+    return without_zeros(schema, inference)

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from keras_dsops.catalog.columns import Catalog, Column, ShardPart
+from keras_dsops.catalog.gaps import Gaps
 from keras_dsops.catalog.shards import Shard
-from keras_dsops.messages import DataError, listing, warn
+from keras_dsops.messages import DataError, listing
 from keras_dsops.plan.sampling import MAX_RATE
 from keras_dsops.records.extraction import ColumnKey
 from keras_dsops.schema.requirements import Requirement
@@ -98,10 +99,10 @@ class Features(Mapping[str, np.ndarray]):
 
     def __getitem__(self, name: str) -> np.ndarray:
         column = self._caller.columns[name] = self._catalog.column(self._checked(name))
-        values = self._part.values(column.key)
-        if column.fills_unasked and not values.counts.all():
-            self._caller.gaps.add(name)
-        return Guarded.of(column.feature.as_array(values), name)
+        array = self._caller.gaps.array(column, self._part.values(column.key))
+        if np.ma.is_masked(array):
+            self._caller.unfilled.add(name)
+        return Guarded.of(np.ma.getdata(array), name)
 
     def has(self, name: str) -> np.ndarray:
         """Which records have a value for it. A lone NaN, which is how pandas marks a gap, is none."""
@@ -132,15 +133,16 @@ class RecordFunction:
 
     Attributes:
         columns, tested: What it has looked up so far, and what it has called `has` for.
-        gaps: The features for which it was given a made-up value.
+        unfilled: The integers for which it was given a 0 that stands for a gap.
     """
 
     argument: str
     function: Callable[[Features], Any]
     catalog: Catalog
+    gaps: Gaps
     columns: dict[str, Column] = dataclasses.field(default_factory=dict)
     tested: set[str] = dataclasses.field(default_factory=set)
-    gaps: set[str] = dataclasses.field(default_factory=set)
+    unfilled: set[str] = dataclasses.field(default_factory=set)
     _is_checked: bool = False
 
     @property
@@ -158,11 +160,11 @@ class RecordFunction:
                 self._refuse_dependence(answer, part)
             yield part, answer
 
-    def warn_of_gaps(self) -> None:
-        if names := sorted(self.gaps - self.tested):
-            warn(
-                f"`{self.argument}` took {listing(names)} to be 0 or '' in the records that lack it. Test for those "
-                f"with `f.has({names[0]!r})`, or give it a default in `features`."
+    def refuse_untested_gaps(self) -> None:
+        if names := sorted(self.unfilled - self.tested):
+            raise DataError(
+                f"`{self.argument}` looks up {listing(names)}, which some records lack, and an integer cannot be NaN. "
+                f"Test for those records with `f.has({names[0]!r})`, or pass `missing={{{names[0]!r}: 0}}`."
             )
 
     def _answer(self, part: ShardPart) -> np.ndarray:

@@ -12,7 +12,8 @@ from typing import Any
 
 import keras
 
-from keras_dsops.internals.fit import running_call
+from keras_dsops.internals.fit import KerasCall, keras_calls
+from keras_dsops.internals.private import replace
 from keras_dsops.ops.internals import is_default_strategy
 
 Steps = Iterator[tuple[int, int, Any]]
@@ -34,21 +35,20 @@ class EpochLoop:
     """
 
     def __init__(self) -> None:
-        if (call := running_call(["fit"])) is None or call.loop is None:
+        if (call := _running_fit()) is None or call.loop is None:
             raise RuntimeError("This callback works only in Keras's own `model.fit`.")
         fit, loop = call.variables, call.loop
         self._reference = weakref.ref(loop)  # It holds an iterator, whose threads should end with `fit`.
         self.arguments = {"steps_per_epoch": loop.steps_per_epoch, "steps_per_execution": loop.steps_per_execution}
         self.dataset: Any = call.dataset
         self.epochs: int = fit["epochs"]
-        # Keras makes an adapter for the validation data only when it first validates.
-        self.validation_data: Any = None if fit["validation_data"] is None else fit["val_x"]
+        self.validation_data: Any = call.validation_data
         self.validation_steps: int | None = fit["validation_steps"]
         self.callback_list: keras.callbacks.CallbackList = fit["callbacks"]
         for each in _nested(self.callback_list):
             if isinstance(each, keras.callbacks.CallbackList):
                 # On JAX and torch, Keras may report a step from another thread, while later steps already run.
-                each._async_train = False
+                replace(each, _async_train=False)
 
     @property
     def _loop(self) -> Any:
@@ -82,7 +82,7 @@ class EpochLoop:
         return [each for each in _nested(self.callback_list) if not isinstance(each, keras.callbacks.CallbackList)]
 
     def is_running(self) -> bool:
-        call = running_call(["fit"])
+        call = _running_fit()
         return call is not None and self._loop is not None and call.loop is self._loop
 
     def wrap_next_epoch(self, wrapper: Callable[[Callable[[], Steps]], Steps], innermost: bool = False) -> None:
@@ -98,7 +98,7 @@ class EpochLoop:
                 steps = functools.partial(each, steps)
             return steps()
 
-        loop._enumerate_iterator = once
+        replace(loop, _enumerate_iterator=once)
 
     def resume(
         self, seen_before: int, step: int, then: Callable[[], None], memory: Mapping[str, Any] | None = None
@@ -115,9 +115,9 @@ class EpochLoop:
         def skipping(steps: Callable[[], Steps]) -> Steps:
             loop = self._loop
             if memory and loop._num_batches is None:
-                loop._num_batches = memory["length"]
+                replace(loop, _num_batches=memory["length"])
             if loop.steps_per_epoch and (not memory or memory["has_iterator"]):
-                loop._current_iterator, loop._steps_seen = iter(loop._get_iterator()), seen_before
+                replace(loop, _current_iterator=iter(loop._get_iterator()), _steps_seen=seen_before)
             remaining = steps()
             collections.deque(itertools.islice(remaining, step // loop.steps_per_execution), 0)
             then()
@@ -185,6 +185,15 @@ class EventHooks:
         return None
 
 
+def _running_fit() -> KerasCall | None:
+    return next((call for call in keras_calls() if call.method == "fit"), None)
+
+
+def callbacks_given_to(call: KerasCall) -> list[Any]:
+    """Before Keras has made its list of them."""
+    return [each for given in keras.tree.flatten(call.variables["callbacks"]) for each in _nested(given)]
+
+
 def _nested(callback: keras.callbacks.Callback) -> Iterator[keras.callbacks.Callback]:
     yield callback
     if isinstance(callback, keras.callbacks.CallbackList):
@@ -193,7 +202,7 @@ def _nested(callback: keras.callbacks.Callback) -> Iterator[keras.callbacks.Call
 
 
 def set_initial_epoch(model: Any, epoch: int | None) -> None:
-    model._initial_epoch = epoch
+    replace(model, _initial_epoch=epoch)
 
 
 def settle_direction(callback: keras.callbacks.Callback) -> None:

@@ -1,20 +1,25 @@
-"""The `fit`, `evaluate` or `predict` that is running. Keras has no hook for this, so it is read from the call stack."""
+"""The one seam to Keras: which `fit`, `evaluate` or `predict` is running, with what model, and how it gets a dataset.
+
+Keras has no hook for this, so `keras_calls` reads it from the call stack. Nothing else in the package does.
+"""
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import sys
-import threading
-from collections.abc import Mapping, Sequence
-from types import FrameType
-from typing import Any
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from types import CodeType, FrameType
+from typing import Any, NoReturn, cast
 
 import keras
-import tensorflow as tf
 
-from keras_dsops.ops import internals
+from keras_dsops.internals.private import OTHER_VERSIONS, private, replace
 
-_DATASET_ADAPTER = "keras.src.trainers.data_adapters.tf_dataset_adapter"
+_METHODS = ("fit", "evaluate", "predict")
+_VARIABLES_OF_FIT = {"epoch_iterator", "callbacks", "epochs", "validation_data", "validation_steps", "val_x"}
+_ARGUMENTS_OF_LOOP = {"self", "y", "sample_weight", "class_weight"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,19 +28,26 @@ class KerasCall:
 
     Attributes:
         method: `"fit"`, `"evaluate"` or `"predict"`.
-        variables: The method's local variables.
-        path: The functions from that code out to the method, each as `"module.function"`.
-        setup: While Keras takes in a dataset, the arguments with which it is making the loop over it.
+        is_in_callback: Whether that code runs in one of the call's callbacks.
     """
 
     method: str
-    variables: Mapping[str, Any]
-    path: Sequence[str]
-    setup: Mapping[str, Any]
+    is_in_callback: bool
+    _frame: FrameType
+    _loop_frame: FrameType | None
+
+    @functools.cached_property
+    def variables(self) -> Mapping[str, Any]:
+        return self._frame.f_locals
+
+    @functools.cached_property
+    def setup(self) -> Mapping[str, Any]:
+        """While Keras takes in a dataset, the arguments with which it is making the loop over it."""
+        return self._loop_frame.f_locals if self._loop_frame else {}
 
     @property
     def model(self) -> Any:
-        return self.variables.get("self")
+        return self.variables["self"]
 
     @property
     def loop(self) -> Any:
@@ -48,6 +60,11 @@ class KerasCall:
         return None if self.loop is None else getattr(self.loop.data_adapter, "_dataset", None)
 
     @property
+    def validation_data(self) -> Any:
+        """That of a `fit`. Keras takes it in only when it first validates."""
+        return None if self.variables["validation_data"] is None else self.variables["val_x"]
+
+    @property
     def purpose(self) -> str:
         """What the dataset that is being taken in is for. `fit` takes in its validation data second."""
         return self.method if self.loop is None else "evaluate"
@@ -58,84 +75,106 @@ class KerasCall:
         loop = self.setup["self"]
         return loop.steps_per_epoch and -(-loop.steps_per_epoch // loop.steps_per_execution) * loop.steps_per_execution
 
-    def read_instead(self, dataset: Any) -> None:
-        self.setup["self"].data_adapter._dataset = dataset
 
-    def comes_through(self, prefix: str) -> bool:
-        return any(function.startswith(prefix) for function in self.path)
-
-
-def running_call(
-    methods: Sequence[str] = ("fit", "evaluate", "predict"), start: FrameType | None = None
-) -> KerasCall | None:
-    """The nearest call of one of the methods that this code, or the code at `start`, is inside."""
-    caller = start or inspect.currentframe()
-    path: list[str] = []
-    setup: Mapping[str, Any] = {}
-    while caller:
-        module, function = caller.f_globals.get("__name__", ""), caller.f_code.co_name
-        if module.startswith("keras.src.backend.") and function in methods:
-            return KerasCall(function, caller.f_locals, path, setup)
-        if (module, function) == ("keras.src.trainers.epoch_iterator", "__init__"):
-            setup = caller.f_locals
-        path.append(f"{module}.{function}")
-        caller = caller.f_back
-    return None
+@functools.cache
+def _methods_by_code() -> dict[CodeType, str]:
+    """By their code and not by name, so it does not matter in which module Keras keeps them."""
+    return {inspect.unwrap(getattr(keras.Model, name)).__code__: name for name in _METHODS}
 
 
-def model_that_asks() -> Any:
-    """The model, if Keras itself called into this package to set up or open its input; else `None`."""
-    if (call := running_call()) is None:
-        return None
-    callers = (name for name in call.path if not name.startswith(("keras_dsops.", "tensorflow.python.autograph.")))
-    return call.model if next(callers, "").startswith("keras.src.trainers.") else None
+def keras_calls(start: FrameType | None = None) -> Iterator[KerasCall]:
+    """The calls that this code, or the code at `start`, is inside. The nearest comes first."""
+    frame, loop_frame, is_in_callback = start or inspect.currentframe(), None, False
+    while frame:
+        code = frame.f_code
+        if method := _methods_by_code().get(code):
+            yield KerasCall(method, is_in_callback, frame, loop_frame)
+            loop_frame, is_in_callback = None, False
+        elif code.co_name == "__init__" and _ARGUMENTS_OF_LOOP.issubset(code.co_varnames):
+            loop_frame = loop_frame or frame
+        elif frame.f_globals.get("__name__") == keras.callbacks.CallbackList.__module__:
+            is_in_callback = True
+        frame = frame.f_back
 
 
-def keras_call() -> KerasCall | None:
-    """The call, if Keras is taking in a dataset. That is the one moment at which both model and data are known."""
-    call = running_call()
-    return call if call and call.setup and model_that_asks() is not None else None
+class KerasInput:
+    """Data that is told when Keras takes it in, and then says what Keras reads.
+
+    To `isinstance` it is one of Keras's own adapters. Keras takes those as they are, and first asks for their length.
+    If the call is not found then, that is an error.
+    """
+
+    def _take_in(self, call: KerasCall) -> None:
+        """Calls `read`."""
+        raise NotImplementedError
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return _as_adapter(cast(Any, type(self))) if seam_works() else type(self)
+
+    @property
+    def num_batches(self) -> int | None:
+        call = next(keras_calls(), None)
+        if not (call and call.setup and getattr(call.setup["self"], "data_adapter", None) is self):
+            raise AttributeError(
+                "`num_batches` is for Keras's own `fit`, `evaluate` and `predict`, and none was found. Use `len`. If "
+                f"one of those is running, this Keras is not supported. {OTHER_VERSIONS}"
+            )
+        self._take_in(call)
+        return call.setup["self"].data_adapter.num_batches
 
 
-def training_data_if_in_callback() -> Any:
-    """What the nearest `fit` trains on, if this code runs in one of its callbacks; else `None`."""
-    call = running_call(["fit"])
-    return call.dataset if call and call.comes_through(f"{keras.callbacks.CallbackList.__module__}.") else None
+@functools.cache
+def _as_adapter(kind: Any) -> type:
+    return type(kind.__name__, (kind, private("trainers.data_adapters.data_adapter:DataAdapter")), {})
 
 
-def data_of_main_thread() -> Any:
-    """What Keras is reading there, if anything."""
-    call = running_call(start=sys._current_frames().get(threading.main_thread().ident or 0))
-    return call and call.dataset
-
-
-def is_keras_sharding() -> bool:
-    """Whether Keras is cutting a dataset up for the processes of a `keras.distribution`."""
-    call = running_call()
-    return call is not None and call.comes_through(f"{_DATASET_ADAPTER}._distribute_dataset")
-
-
-def applies_class_weights(map_func: object) -> bool:
-    """Whether this is the function that `fit` maps a dataset with if it has a `class_weight`."""
-    return getattr(map_func, "__module__", None) == _DATASET_ADAPTER
-
-
-def calls_are_visible() -> bool:
-    """Tries `keras_call` on the installed Keras, with a `predict` that is broken off before it reads anything."""
+@functools.cache
+def seam_works() -> bool:
+    """Tries it on the installed Keras, with a `predict` that is broken off before it reads anything."""
     found = []
 
-    class Probe(internals.VariantDataset):
-        def cardinality(self) -> tf.Tensor:
-            call = keras_call()
-            found.append(call and hasattr(call.setup["self"].data_adapter, "_dataset"))
+    class Probe(KerasInput):
+        __class__ = property(lambda self: _as_adapter(cast(Any, type(self))))
+
+        def _take_in(self, call: KerasCall) -> NoReturn:
+            found.append(call.purpose == "predict" and call.model is model and call.steps_per_epoch is None)
             raise InterruptedError
 
-    batches = tf.data.Dataset.range(1).batch(1)
-    distribution = keras.distribution.distribution()
-    keras.distribution.set_distribution(None)  # Keras would refuse to share this dataset among processes.
-    try:
-        with contextlib.suppress(Exception):
-            keras.Model(name="probe").predict(Probe(tf.data.experimental.to_variant(batches), batches.element_spec))
-    finally:
-        keras.distribution.set_distribution(distribution)
-    return any(found)
+    with contextlib.suppress(Exception):
+        (model := keras.Model(name="probe")).predict(Probe())
+    names = {name: {*code.co_varnames, *code.co_cellvars} for code, name in _methods_by_code().items()}
+    return any(found) and names["fit"] >= _VARIABLES_OF_FIT and all("epoch_iterator" in each for each in names.values())
+
+
+def read(call: KerasCall, dataset: Any, is_shared: bool, rewind: Callable[[], None]) -> Any:
+    """Has the call read this dataset, and returns its adapter.
+
+    Args:
+        is_shared: Whether it has been through `distribute`, so that Keras must not share it out again.
+        rewind: Called once Keras has built the model, for which it may take a batch.
+    """
+    if call.setup["y"] is not None or call.setup["sample_weight"] is not None:
+        raise ValueError("With a dataset, pass neither `y` nor `sample_weight`. Name them in `parsed_tfrecords`.")
+    loop, kind = call.setup["self"], private("trainers.data_adapters.tf_dataset_adapter:TFDatasetAdapter")
+    if is_shared:
+        loop.data_adapter = kind(sys.modules["tensorflow"].data.Dataset.range(0))
+        replace(loop.data_adapter, _dataset=dataset)
+    else:
+        loop.data_adapter = kind(dataset, distribution=keras.distribution.distribution())
+    loop_ref = weakref.ref(loop)
+
+    def first_reset() -> None:
+        del vars(loop_ref())["reset"]
+        loop_ref().reset()  # type: ignore[union-attr]
+        rewind()
+
+    replace(loop, reset=first_reset)
+    if not loop.steps_per_epoch:  # Before Keras 3.16, the end of a streamed or resumed pass gets a warning.
+        replace(loop, _interrupted_warning=lambda: None)
+    return loop.data_adapter
+
+
+def class_weigher(class_weight: Mapping[int, float]) -> Callable[..., Any]:
+    """The function that Keras maps a dataset with."""
+    return private("trainers.data_adapters.tf_dataset_adapter:make_class_weight_map_fn")(class_weight)

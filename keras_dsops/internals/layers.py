@@ -2,24 +2,35 @@
 
 import contextlib
 import functools
+import threading
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
-from keras.src.backend.common import global_state
-from keras.src.layers.layer import CallContext
+
+from keras_dsops.internals.private import UnsupportedKerasError, overriding, private, replace
 
 _CONTEXT = "current_call_ctx"
+_watching = threading.RLock()
+
+
+class LayerCall(NamedTuple):
+    layer: keras.Layer
+    input: Any
+    output: Any
 
 
 @contextlib.contextmanager
 def layers_in_inference_mode() -> Iterator[None]:
     """Layers behave as they do inside a model that was called with `training=False`."""
-    earlier, context = global_state.get_global_attribute(_CONTEXT), CallContext(entry_layer=None)
+    global_state, context = private("backend.common:global_state"), private("layers.layer:CallContext")(None)
+    earlier = global_state.get_global_attribute(_CONTEXT)
     context.set_value("training", False)
     global_state.set_global_attribute(_CONTEXT, context)
     try:
+        if keras.Layer._get_call_context(None) is not context:
+            raise UnsupportedKerasError(_CONTEXT)
         yield
     finally:
         global_state.set_global_attribute(_CONTEXT, earlier)
@@ -55,17 +66,24 @@ def layers_within(layer: keras.Layer) -> list[keras.Layer]:
 
 
 @contextlib.contextmanager
-def overriding(target: Any, **replacements: Any) -> Iterator[None]:
-    """Gives one object other attributes or methods for a while, unseen by Keras's tracking of attributes."""
-    attributes = vars(target)
-    hidden = {name: attributes[name] for name in replacements if name in attributes}
-    attributes.update(replacements)
-    try:
-        yield
-    finally:
-        for name in replacements:
-            del attributes[name]
-        attributes.update(hidden)
+def layer_calls() -> Iterator[list[LayerCall]]:
+    """Collects the calls of layers that this thread makes, wherever a function keeps those layers."""
+    calls, thread = list[LayerCall](), threading.get_ident()
+    with _watching:
+        stock = keras.Layer.__call__
+
+        @functools.wraps(stock)
+        def noting(layer: keras.Layer, *arguments: Any, **keywords: Any) -> Any:
+            output = stock(layer, *arguments, **keywords)
+            if threading.get_ident() == thread:
+                calls.append(LayerCall(layer, arguments[0] if arguments else keywords.get("inputs"), output))
+            return output
+
+        keras.Layer.__call__ = noting
+        try:
+            yield calls
+        finally:
+            keras.Layer.__call__ = stock
 
 
 @contextlib.contextmanager
@@ -124,5 +142,4 @@ def _in_drawn_order(
 
 def pass_inputs_unconverted(layer: Any) -> None:
     """Keras would convert a layer's input to the backend's tensors, which JAX and torch cannot do for strings."""
-    layer._convert_input_args = False
-    layer._allow_non_tensor_positional_args = True
+    replace(layer, _convert_input_args=False, _allow_non_tensor_positional_args=True)

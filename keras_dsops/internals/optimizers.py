@@ -11,7 +11,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_dsops.internals.layers import overriding
+from keras_dsops.internals.private import overriding
 
 _OPTIONS_THAT_NEED_THE_SUM = ("clipnorm", "global_clipnorm", "clipvalue", "gradient_accumulation_steps")
 
@@ -80,5 +80,10 @@ def _accumulate_and_apply(optimizer: Any, gradients: list[Any], variables: list[
     tf.distribute.get_replica_context().merge_call(update_if_due)
     if optimizer.use_ema:
         optimizer._update_model_variables_moving_average(optimizer._trainable_variables)
-        if optimizer.ema_overwrite_frequency:
-            optimizer._backend_maybe_overwrite_model_variables(optimizer._trainable_variables)
+        if frequency := optimizer.ema_overwrite_frequency:
+            is_due = (optimizer.iterations + 1) % frequency == 0
+            for variable, mean in zip(
+                optimizer._trainable_variables, optimizer._model_variables_moving_average, strict=True
+            ):
+                if mean is not None:
+                    variable.assign(tf.where(is_due, mean.value, variable.value))

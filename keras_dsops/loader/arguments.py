@@ -1,15 +1,15 @@
 """The arguments of `parsed_tfrecords`, checked before any file is opened."""
 
 import dataclasses
-import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from keras_dsops import storage
 from keras_dsops.catalog.lists import Batching
 from keras_dsops.messages import check_choice, check_int
 from keras_dsops.options import Service, Skip, Split, Tuning
+from keras_dsops.schema.missing import Missing, check_missing, needs_means
 
 Selector = str | Sequence[str] | Mapping[str, str | Sequence[str]]
 PartKeys = tuple[Any, ...]  # The keys that lead to a part of `[x, y, w]`.
@@ -54,7 +54,11 @@ def names_in(selector: object, argument: str, nested: bool = False) -> list[str]
 
 @dataclasses.dataclass(frozen=True)
 class Arguments:
-    """A fraction for `validation_split` becomes a `Split`, and an address for `service` a `Service`."""
+    """A fraction for `validation_split` becomes a `Split`, and an address for `service` a `Service`.
+
+    Two more fields settle `shuffle=None` and `training=None`. `is_held_out` is true of a validation subset and of a
+    test split. `purpose` is `"fit"`, `"evaluate"` or `"predict"` if Keras reads, and `None` for a plain loop.
+    """
 
     features: Mapping[str, Any] | None = None
     inputs: Selector | None = None
@@ -63,7 +67,8 @@ class Arguments:
     batch_size: int = 32
     batching: Batching | None = None
     remainder: str = "keep"
-    shuffle: bool = True
+    missing: Missing = "raise"
+    shuffle: bool | None = None
     seed: int | None = None
     where: Callable[..., Any] | None = None
     validation_split: Split | None = None
@@ -78,6 +83,9 @@ class Arguments:
     index: bool | str = "auto"
     service: Service | None = None
     tuning: Tuning = dataclasses.field(default_factory=Tuning)
+    is_held_out: bool = False
+    purpose: str | None = None
+    tfds_classes: Collection[str] = ()  # The features that TFDS calls a `ClassLabel`.
 
     def __post_init__(self) -> None:
         for name, option in _SHORT_FORMS.items():
@@ -90,11 +98,27 @@ class Arguments:
         self._check_reading()
 
     @property
-    def is_training(self) -> bool | None:
-        """`None` if nothing says."""
-        if self.subset == "validation":
-            return False
-        return (self.shuffle or None) if self.training is None else self.training
+    def is_shuffled(self) -> bool:
+        return (self.purpose == "fit" or not self.is_held_out) if self.shuffle is None else self.shuffle
+
+    @property
+    def is_training(self) -> bool:
+        if self.training is not None:
+            return self.training
+        return self.purpose == "fit" if self.purpose else self.is_shuffled and not self.is_held_out
+
+    @property
+    def is_scored(self) -> bool:
+        """Whether it is known not to be for training. Of unshuffled data in a plain loop, nothing is known."""
+        return not self.is_training and (self.training is False or self.purpose is not None or self.is_held_out)
+
+    @property
+    def remainder_in_use(self) -> str:
+        return "keep" if self.remainder == "drop" and self.is_scored else self.remainder
+
+    @property
+    def targets(self) -> list[str]:
+        return [*names_in(self.label, "label"), *names_in(self.sample_weight, "sample_weight")]
 
     @property
     def is_packed(self) -> bool:
@@ -121,14 +145,19 @@ class Arguments:
     def needs_index(self) -> bool:
         by = self.validation_split and self.validation_split.by
         reads_columns = any(each is not None for each in (self.where, self.sample_in_use, by, self.batching))
-        return reads_columns or self.cache is not False or self.reads_with_tensorflow
+        return reads_columns or needs_means(self.missing) or self.cache is not False or self.reads_with_tensorflow
+
+    def for_purpose(self, purpose: str | None) -> "Arguments":
+        return dataclasses.replace(self, purpose=purpose)
 
     def by_subset(self) -> list["Arguments"]:
         """The arguments of each dataset that the call returns."""
+        validation = dataclasses.replace(self, subset="validation", is_held_out=True) if self.subset else self
         if self.subset != "both":
-            return [self]
-        for_subset = functools.partial(dataclasses.replace, self)
-        return [for_subset(subset="training"), for_subset(subset="validation", shuffle=False, training=False)]
+            return [validation if self.subset == "validation" else self]
+        # `shuffle=True` and `training=True` are about the first of the pair.
+        switches: dict[str, Any] = {name: None for name in ("shuffle", "training") if getattr(self, name)}
+        return [dataclasses.replace(self, subset="training"), dataclasses.replace(validation, **switches)]
 
     def _check_batches(self) -> None:
         if not (self.features is None or (isinstance(self.features, Mapping) and self.features)):
@@ -138,6 +167,7 @@ class Arguments:
             )
         for role in ("inputs", "label", "sample_weight"):
             names_in(getattr(self, role), role)
+        check_missing(self.missing)
         check_int("batch_size", self.batch_size, 1, MAX_BATCH_SIZE)
         check_choice("remainder", self.remainder, ("keep", "drop", "pad"))
         if self.label is None and (self.sample_weight is not None or self.remainder == "pad"):
@@ -153,7 +183,7 @@ class Arguments:
             )
 
     def _check_choice_of_records(self) -> None:
-        check_choice("shuffle", self.shuffle, (True, False))
+        check_choice("shuffle", self.shuffle, (None, True, False))
         check_choice("training", self.training, (None, True, False))
         if self.seed is not None:
             check_int("seed", self.seed, -(2**63), 2**64 - 1)
@@ -161,8 +191,6 @@ class Arguments:
             check_choice("subset", self.subset, ("training", "validation", "both"))
         elif self.subset is not None:
             raise ValueError("`subset` needs a `validation_split` between 0 and 1, or a `Split`. Received: None")
-        if self.training and self.subset == "validation":
-            raise ValueError("A validation subset is never trained on. Leave out `training=True` or `subset`.")
         if not (self.where is None or callable(self.where)):
             raise TypeError(f"`where` must be a function, as in `lambda f: f['day'] < 20`. Received: {self.where!r}")
         is_balanced = isinstance(self.sample, str) and self.sample == "balanced"
@@ -195,6 +223,6 @@ class Arguments:
             )
         if self.index is False and self.needs_index:
             raise ValueError(
-                '`where`, `sample`, `Split(by=)`, `batching`, `cache`, `service` and `Tuning(reader="portable")` need '
-                "an index. Leave out `index=False`."
+                '`where`, `sample`, `Split(by=)`, `batching`, `missing="mean"`, `cache`, `service` and '
+                '`Tuning(reader="portable")` need an index. Leave out `index=False`.'
             )

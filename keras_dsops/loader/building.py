@@ -3,28 +3,42 @@
 import dataclasses
 from collections.abc import Sequence
 
+import numpy as np
+
 from keras_dsops.catalog import faults, indexing
 from keras_dsops.catalog.choosing import Chooser
 from keras_dsops.catalog.classes import warn_of_unmixed_classes, with_class_names, without_wrong_labels
 from keras_dsops.catalog.columns import Catalog
+from keras_dsops.catalog.gaps import Gaps, gaps_error
 from keras_dsops.catalog.inference import prepare_inference
 from keras_dsops.catalog.lists import RecordLists, names_of_lists
-from keras_dsops.catalog.shards import Shard, describe_files
+from keras_dsops.catalog.shards import Shard, describe_files, digest
 from keras_dsops.catalog.undecodable import without_undecodable
 from keras_dsops.loader.arguments import Arguments, Selectors, names_in
 from keras_dsops.loader.description import FilesDescription, plan_for
 from keras_dsops.loader.indexed import IndexedReader
 from keras_dsops.loader.sides import Sides
 from keras_dsops.loader.streamed import StreamedReader
-from keras_dsops.messages import DataError, listing, warn
+from keras_dsops.messages import DataError
 from keras_dsops.options import window_bytes
 from keras_dsops.plan.epoch import EpochPlan
 from keras_dsops.plan.window import BatchSpec
 from keras_dsops.records.index import FileIndex
-from keras_dsops.schema.inference import Assumptions, SchemaInference
+from keras_dsops.schema.feature import Feature, Origin, origin_of
+from keras_dsops.schema.inference import Assumptions, SchemaInference, without_zeros
+from keras_dsops.schema.missing import is_unfilled_number
 from keras_dsops.schema.pictures import Boxes, check_pictures
-from keras_dsops.schema.schema import Schema, features_of, record_requirements, required_by, specs_of
-from keras_dsops.schema.targets import check_targets, may_fill_unasked
+from keras_dsops.schema.plain import FixedLenFeature, feature_of
+from keras_dsops.schema.schema import (
+    Schema,
+    canonical,
+    features_of,
+    record_requirements,
+    specs_of,
+    with_specs,
+)
+from keras_dsops.schema.targets import check_packed_labels
+from keras_dsops.schema.tensor import Tensor
 
 
 def indexes_for(arguments: Arguments, files: Sequence[str]) -> list[FileIndex | None]:
@@ -46,18 +60,20 @@ class Builder:
         inference = dataclasses.replace(inference, has_one_record_a_batch=arguments.batch_size == 1)
         if not inference.feature_counts.records:
             raise DataError(f"There are no records in {describe_files(shards)}.")
-        self._selectors, schema = _choose_features(arguments, inference)
-        self._assumptions = _assumptions(arguments, inference, schema)
+        self._given, self._is_sampled = (shards, stored), arguments.sample_in_use is not None
+        self._selectors, inferred = _choose_features(arguments, inference)
+        self._assumptions = _assumptions(arguments, inference, inferred)
         self._never_empty = inference.feature_counts.never_empty()
         self._catalog = catalog = Catalog(shards, inference, given)
+        self._gaps = Gaps(catalog, arguments.missing, arguments.targets)
+        self._gaps.check_names(given)
         self._skipped = skipped = faults.log_damage(shards, skip)
-        self._chooser = Chooser(
-            catalog, skipped, arguments.where, arguments.validation_split, arguments.sample_in_use, arguments.label
-        )
-        shards = self._chooser.kept(shards)
-        gaps = set(filter(inference.feature_counts.missing, _filled_unasked(arguments, schema)))
-        _warn_of_gaps(gaps - self._chooser.without_gaps(gaps, shards))
-        shards = self._chooser.fitting(shards, record_requirements(schema))
+        choices = arguments.where, arguments.validation_split, arguments.sample_in_use, arguments.label
+        self._chooser = Chooser(catalog, self._gaps, skipped, *choices)
+        shards, schema = self._chooser.kept(shards), without_zeros(inferred, inference)
+        self._fills = self._gaps.filled_specs(features_of(schema))
+        schema = with_specs(schema, self._fills)
+        shards = self._fitting(arguments, schema, shards)
         self._lists = RecordLists(catalog, skipped, schema, arguments.batching, window_bytes(arguments.tuning))
         if arguments.index is not False:
             shards = self._lists.fitting(shards)
@@ -65,23 +81,46 @@ class Builder:
             shards = without_wrong_labels(catalog, skipped, schema, shards)
             shards = without_undecodable(catalog, skipped, features_of(schema), shards) if skip else shards
         self._shards, self._schema, self._sides = shards, schema, Sides()
-        for name in ("sample", "augment"):
-            if getattr(arguments, name) is not None and arguments.is_training is None:
-                warn(
-                    f"`{name}` is only for training, so it is off on unshuffled data. Pass `training=True` or `False`."
-                )
+        self._features_fact = _features_fact(schema, inferred, self._selectors, inference)
+
+    def _fitting(self, arguments: Arguments, schema: Schema, shards: Sequence[Shard]) -> Sequence[Shard]:
+        """A gap in an inferred input is no fault of its record, so `Skip` does not cover it."""
+        inference = self._catalog.inference
+        numbers = filter(is_unfilled_number, features_of(schema))
+        inputs = [each.name for each in numbers if origin_of(each.spec) is Origin.INFERRED]
+        gaps = [name for name in inputs if name not in arguments.targets and inference.feature_counts.missing(name)]
+        requirements = [
+            dataclasses.replace(each, optional=True) if each.key in gaps else each
+            for each in record_requirements(schema)
+        ]
+        shards = self._chooser.fitting(shards, requirements)
+        if gaps and arguments.index is not False and (arguments.where or self._skipped.faults):
+            self._catalog.prepare(list(map(self._catalog.counts_key, gaps)))
+            gaps = [name for name in gaps if not self._catalog.is_in_all(name, shards)]
+        if gaps:
+            raise gaps_error(gaps, inference.where)
+        return shards
 
     def description(self, arguments: Arguments) -> FilesDescription:
         """`arguments` are those of one subset. After a position has switched the sides, the result is another."""
+        if arguments.sample_in_use is not None and not self._is_sampled:  # Only `fit` has switched it on.
+            sampling = Builder(arguments, *self._given)
+            sampling._sides = self._sides
+            return sampling.description(arguments)
         shards, sample = self._chooser.side(self._shards, arguments.subset, self._sides.are_by_name), None
         if not _records_up_to(1, shards):
             raise DataError(f"No records of {describe_files(shards)} are left for {arguments.subset or 'the dataset'}.")
         if arguments.is_training:
             shards, sample = self._chooser.sampled(shards)
         self._skipped.report()
-        batch_spec = BatchSpec(int(arguments.batch_size), arguments.remainder, arguments.shuffle)
+        batch_spec = BatchSpec(int(arguments.batch_size), arguments.remainder_in_use, arguments.is_shuffled)
         _refuse_no_batch(sample.rows if sample else _records_up_to(batch_spec.batch_size, shards), batch_spec)
-        check_pictures(features_of(self._schema), bool(arguments.is_training), arguments.cache is not False)
+        check_pictures(
+            features_of(self._schema),
+            names_in(arguments.label, "label"),
+            arguments.is_training,
+            arguments.cache is not False,
+        )
         reader = self._reader(arguments, shards)
         plan = plan_for(reader, batch_spec, sample)
         if isinstance(plan, EpochPlan):
@@ -92,7 +131,11 @@ class Builder:
                 _refuse_no_batch(plan.rows, batch_spec)
         return FilesDescription(
             arguments=arguments,
+            remake=self.description,
             catalog=self._catalog,
+            gaps=self._gaps,
+            filled=frozenset(self._fills),
+            features_fact=self._features_fact,
             schema=self._schema,
             selectors=self._selectors,
             never_empty=self._never_empty,
@@ -112,8 +155,7 @@ class Builder:
 
 def _choose_features(arguments: Arguments, inference: SchemaInference) -> tuple[Selectors, Schema]:
     given = arguments.features or {}
-    labels, weights = names_in(arguments.label, "label"), names_in(arguments.sample_weight, "sample_weight")
-    targets = labels + weights
+    targets = arguments.targets
     taken = [*targets, *(spec.labels for spec in specs_of(given).values() if isinstance(spec, Boxes))]
     inputs = arguments.inputs or {name: name for name in given or inference.available() if name not in taken}
     lists = names_of_lists(arguments.batching)
@@ -121,35 +163,36 @@ def _choose_features(arguments: Arguments, inference: SchemaInference) -> tuple[
         raise ValueError(f"`by` must name a stored list, but {derived[0]!r} is derived from one. Name that.")
     names = list(dict.fromkeys([*(names_in(inputs, "inputs") if inputs else ()), *targets, *lists]))
     schema = inference.choose(given, names, targets, lists)
-    check_targets(schema, labels, weights, lists, arguments.is_packed, inference)
+    if arguments.is_packed:
+        check_packed_labels(schema, names_in(arguments.label, "label"))
     if not inputs:
         raise DataError(f"No feature of {inference.where} is left for `x`. Name some in `inputs`.")
     return Selectors(inputs, arguments.label, arguments.sample_weight), schema
 
 
-def _filled_unasked(arguments: Arguments, schema: Schema) -> set[str]:
-    """The features that inference gave a default."""
-    inferred = set(schema) - required_by(schema) - set(arguments.features or ())
-    return {feature.name for feature in features_of(schema) if feature.name in inferred and feature.has_default}
+def _features_fact(schema: Schema, inferred: Schema, selectors: Selectors, inference: SchemaInference) -> str:
+    """For positions. Where the values are those of the inferred spec, that spec stands for them."""
+
+    def is_as_inferred(feature: Feature) -> bool:
+        has_gaps, own = inference.feature_counts.missing(feature.name), specs_of(inferred)[feature.name]
+        is_zero_in_both = not np.any(feature.spec.default_value) and not is_unfilled_number(
+            feature_of(feature.name, own)
+        )
+        return not has_gaps or is_zero_in_both
+
+    numbers = [
+        each for each in features_of(schema) if isinstance(each.spec, FixedLenFeature | Tensor) and each.dtype != object
+    ]
+    specs = {each.name: specs_of(inferred)[each.name] for each in numbers if is_as_inferred(each)}
+    return digest([canonical(with_specs(schema, specs)), vars(selectors)])
 
 
 def _assumptions(arguments: Arguments, inference: SchemaInference, schema: Schema) -> Assumptions:
-    counts = inference.feature_counts
-    targets = {*names_in(arguments.label, "label"), *names_in(arguments.sample_weight, "sample_weight")}
-    filled = _filled_unasked(arguments, schema)
-    filled |= {name for name in targets - required_by(schema) if may_fill_unasked(specs_of(schema)[name])}
-    known = counts.keys_with_values | {(each.key, each.is_list) for each in record_requirements(schema)}
+    known = inference.feature_counts.keys_with_values | {
+        (each.key, each.is_list) for each in record_requirements(schema)
+    }
     wants_all = not (arguments.features or arguments.inputs or inference.is_described)
-    inferred = None if wants_all else set(schema) - set(arguments.features or ())
-    return Assumptions({name for name in filled if not counts.missing(name)}, known, inferred)
-
-
-def _warn_of_gaps(names: set[str]) -> None:
-    if names:
-        warn(
-            f"Missing from some records, and filled with 0, 0.0 or b'': {listing(sorted(names), 50)}. "
-            "For another value, pass `features={**infer_schema(files), name: spec_with_default}`."
-        )
+    return Assumptions(known, None if wants_all else set(schema) - set(arguments.features or ()))
 
 
 def _records_up_to(limit: int, shards: Sequence[Shard]) -> int:

@@ -3,13 +3,15 @@
 Each pass takes the next epoch. Passes may overlap, as when a training loop peeks with `next(iter(dataset))`. The
 cursor then follows the loop: the position is the loop's, and once the loop's pass is over, the epochs that the
 passes inside it took are handed out again. So after epoch 3 the loop gets epoch 4, however often it peeked.
+
+A position that was set outlasts a peek too. It is used up only once a pass has gone beyond its first batch.
 """
 
 import contextlib
 import dataclasses
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from keras_dsops.plan import hashing
 from keras_dsops.plan.window import Epoch
@@ -53,7 +55,7 @@ class Cursor:
         self.is_agreed = False  # Whether the processes of a job have made sure that they have one order.
         self.reset(seed, 0, 0)
 
-    def reset(self, seed: int, epoch: int, step: int) -> None:
+    def reset(self, seed: int, epoch: int, step: int, is_restored: bool = False) -> None:
         """Makes the next pass start here, and forgets the passes so far."""
         with self._lock:
             self.seed = seed
@@ -63,12 +65,37 @@ class Cursor:
             self.seek(epoch, step)
         for fork in self._forks:
             fork.reset(seed, epoch, step)
+        if is_restored:
+            self.keep((epoch, step))
+
+    def keep(self, restored: tuple[int, int] | None, unless_open: object = None) -> None:
+        """Makes passes start at a position that was set, but not while an iterator is open that repeats."""
+        self._restored, self._repeater = restored, None if unless_open is None else weakref.ref(unless_open)
+        for fork in self._forks:
+            fork.keep(restored, unless_open)
+
+    @property
+    def restored(self) -> tuple[int, int] | None:
+        """The epoch and step of a position that was set, until it is used up."""
+        return None if self._repeater and self._repeater() else self._restored
+
+    def rewinder(self) -> Callable[[], None]:
+        """A function that undoes the passes from now on."""
+        start, restored = self.leader.next_start(), self.leader.restored
+
+        def rewind() -> None:
+            if self.leader.next_start() != start:
+                self.seek(*start)
+                self.keep(restored)
+
+        return rewind
 
     def seek(self, epoch: int, step: int = 0, following_epoch: int | None = None) -> None:
         """Makes the next pass start here, and the one after it take `following_epoch`. Open passes carry on."""
         with self._lock:
             self.epoch, self.step = epoch, step
             self._following_epoch, self._was_moved = following_epoch, True
+            self.keep(None)
         for fork in self._forks:
             fork.seek(epoch, step, following_epoch)
 
@@ -82,6 +109,8 @@ class Cursor:
         """The epoch and step at which a pass would start now, or once the current one is over."""
         with self._lock:
             current = self.current
+            if self.restored and not current_is_over:
+                return self.restored
             if self._was_moved or current is None or current is self._newest:
                 return self.epoch, self.step
             if not (current.is_over or (current_is_over and current.is_open)):
@@ -98,7 +127,7 @@ class Cursor:
             else:
                 self._newest = self._last_read = Pass(epoch, step)
                 self.epoch, self.step = self._following_epoch or epoch + 1, 0
-                self._following_epoch, self._was_moved = None, False
+                self._following_epoch, self._was_moved, self._restored = None, False, None
             return Epoch(hashing.derive(self.seed, epoch), epoch, hashing.derive(self.seed, "run")), step
 
     @contextlib.contextmanager
@@ -144,5 +173,5 @@ class Cursor:
     def fork(self) -> "Cursor":
         """A cursor that follows `reset` but counts its own passes, so one worker's peek cannot put it out of step."""
         self._forks.append(fork := Cursor(self.seed, self.is_seeded))
-        fork.reset(self.seed, *self.next_start())
+        fork.reset(self.seed, *self.next_start(), is_restored=self.restored is not None)
         return fork

@@ -3,12 +3,13 @@
 import abc
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self, cast
 
 import numpy as np
 
 from keras_dsops.catalog.columns import Catalog
+from keras_dsops.catalog.gaps import Gaps
 from keras_dsops.catalog.shards import FACTS_OF_RECORDS, content_facts, digest, record_bytes
 from keras_dsops.loader.arguments import Arguments, Selectors, names_in
 from keras_dsops.loader.indexed import IndexedReader
@@ -20,10 +21,10 @@ from keras_dsops.plan.mixing import MixPlan, PortionPlan
 from keras_dsops.plan.sampling import Sample
 from keras_dsops.plan.window import WHOLE, Arranger, BatchSpec, Epoch, Plan, Share, Window, windows_for
 from keras_dsops.records.framing import Damage
-from keras_dsops.schema.class_label import ClassLabel
+from keras_dsops.schema.class_label import ClassLabel, is_numbered
 from keras_dsops.schema.feature import Feature
 from keras_dsops.schema.pictures import random_images
-from keras_dsops.schema.schema import Schema, canonical, decoded_bytes, features_of
+from keras_dsops.schema.schema import Schema, decoded_bytes, features_of
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -35,12 +36,14 @@ class Description(abc.ABC):
         sides: Those of its validation splits that a position can switch.
         share: The rows of each batch that this process reads.
         drops_padding_rows: Whether the rows that `remainder="pad"` adds are taken out again at the end.
+        checks_labels: Whether a record whose class is -1 is an error.
     """
 
     plan: Plan
     sides: Sequence[Sides]
     share: Share = WHOLE
     drops_padding_rows: bool = False
+    checks_labels: bool = False
 
     @property
     @abc.abstractmethod
@@ -66,8 +69,15 @@ class Description(abc.ABC):
     def facts(self) -> dict[str, Any]:
         """All but the seed that decides which values each batch holds. A position holds them."""
 
+    @abc.abstractmethod
+    def for_purpose(self, purpose: str | None) -> "Description":
+        """Made anew from the arguments, for that reader. After a position has switched the sides, it has those."""
+
     def for_share(self, share: Share) -> Self:
         return dataclasses.replace(self, share=share)
+
+    def finishing(self, drops_padding_rows: bool, checks_labels: bool) -> Self:
+        return dataclasses.replace(self, drops_padding_rows=drops_padding_rows, checks_labels=checks_labels)
 
     @property
     def batch_spec(self) -> BatchSpec:
@@ -131,7 +141,11 @@ class FilesDescription(Description):
 
     Attributes:
         arguments: Those of the call, for this subset.
+        remake: Gives the description for other values of `arguments.purpose`.
         catalog: The columns of the files.
+        gaps: What records get for the numbers that they lack.
+        filled: The features whose default comes from `missing`.
+        features_fact: A digest of the schema and the selectors.
         selectors: Which features make `x`, `y` and the weights.
         never_empty: As in `FeatureCounts`.
         skipped: The faults that `Skip` allowed.
@@ -141,7 +155,11 @@ class FilesDescription(Description):
     """
 
     arguments: Arguments
+    remake: Callable[[Arguments], "FilesDescription"]
     catalog: Catalog
+    gaps: Gaps
+    filled: frozenset[str]
+    features_fact: str
     schema: Schema
     selectors: Selectors
     never_empty: frozenset[str]
@@ -177,14 +195,30 @@ class FilesDescription(Description):
             "sides": fact_of(self.sides),
             "sample": self.sample and digest([self.sample.strata, self.sample.means.round(6)]),
             "batching": self.plan.arranger and self.plan.arranger.facts(),
-            "features": digest([canonical(self.schema), vars(self.selectors)]),
+            "features": self.features_fact,
             **dataclasses.asdict(self.batch_spec),
+            "remainder": self.arguments.remainder,  # As written. Keeping it leaves the earlier batches as they are.
             "memory_budget": int(self.arguments.tuning.memory_budget),
         }
+
+    def for_purpose(self, purpose: str | None) -> "FilesDescription":
+        remade = self.remake(self.arguments.for_purpose(purpose))
+        return remade.in_order() if purpose == "predict" else remade
 
     @functools.cached_property
     def features(self) -> list[Feature]:
         return features_of(self.schema)
+
+    @property
+    def labels_that_may_lack(self) -> list[str]:
+        """Class numbers, among which -1 means that the record has no label."""
+        labels = [each for each in self.features if each.name in names_in(self.selectors.label, "label")]
+        numbered = [
+            each.name
+            for each in labels
+            if isinstance(each.spec, ClassLabel) and is_numbered(each) and not each.inner.shape
+        ]
+        return numbered + [each.name for each in labels if each.name in self.arguments.tfds_classes and not each.shape]
 
     @property
     def row_bytes(self) -> int:
@@ -242,15 +276,17 @@ class FilesDescription(Description):
 class MixDescription(Description):
     """What `mix` reads. `sources` are the datasets that it draws from, as they are alone.
 
-    `first_given` is the first dataset of the call, even if it has no weight.
+    `parts`, `weights` and `steps` are those of the call.
     """
 
     plan: MixPlan
     sources: Sequence[FilesDescription]
-    first_given: FilesDescription
+    parts: Sequence[Description]
+    weights: Sequence[float]
+    steps: int | None
 
     @classmethod
-    def of(cls, parts: Sequence[Description], weights: Sequence[float], steps: int) -> Self:
+    def of(cls, parts: Sequence[Description], weights: Sequence[float], steps: int | None) -> Self:
         """A mix in a mix counts as its own datasets. One with no weight is left out."""
         sources, shares = list[FilesDescription](), list[float]()
         for part, weight in zip(parts, weights, strict=True):
@@ -259,7 +295,11 @@ class MixDescription(Description):
                 shares += (part.plan.weights * weight).tolist() if isinstance(part, MixDescription) else [weight]
         batch_spec = dataclasses.replace(parts[0].batch_spec, shuffle=any(each.batch_spec.shuffle for each in sources))
         sides = list(dict.fromkeys(sides for source in sources for sides in source.sides))
-        return cls(plan=MixPlan(shares, batch_spec, steps), sides=sides, sources=sources, first_given=parts[0].first)
+        plan = MixPlan(shares, batch_spec, steps or sum(part.plan.steps or 0 for part in parts))
+        return cls(plan=plan, sides=sides, sources=sources, parts=parts, weights=weights, steps=steps)
+
+    def for_purpose(self, purpose: str | None) -> Self:
+        return self.of([part.for_purpose(purpose) for part in self.parts], self.weights, self.steps)
 
     @property
     def members(self) -> Sequence[FilesDescription]:
@@ -267,7 +307,7 @@ class MixDescription(Description):
 
     @property
     def first(self) -> FilesDescription:
-        return self.first_given
+        return self.parts[0].first
 
     @property
     def num_records(self) -> int:
@@ -292,9 +332,8 @@ class MixDescription(Description):
     def portions_of(self, number: int) -> FilesDescription:
         """A source, with the plan that gives its rows of each batch of the mix."""
         source = self.sources[number]
-        return dataclasses.replace(source, plan=PortionPlan(self.plan, number, cast(EpochPlan, source.plan))).for_share(
-            self.share
-        )
+        plan = PortionPlan(self.plan, number, cast(EpochPlan, source.plan))
+        return dataclasses.replace(source, plan=plan, checks_labels=self.checks_labels).for_share(self.share)
 
 
 def plan_for(reader: IndexedReader | StreamedReader, batch_spec: BatchSpec, sample: Sample | None) -> Plan:

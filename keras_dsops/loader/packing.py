@@ -17,7 +17,7 @@ import numpy as np
 
 from keras_dsops.catalog.lists import Batching, RecordLists, how_to_truncate, least_limit
 from keras_dsops.catalog.shards import Shard, describe_files
-from keras_dsops.messages import DataError, check_choice, check_int, listing, warn
+from keras_dsops.messages import DataError, check_choice, check_int, listing
 from keras_dsops.options import MAX_WIDTH
 from keras_dsops.plan.blocks import Blocks, ranges_of, starts_of
 from keras_dsops.plan.epoch import EpochPlan
@@ -84,15 +84,9 @@ class Pack(Batching):
     def arranger(self, lists: RecordLists, shards: Sequence[Shard], plan: EpochPlan) -> "Packing":
         limit, name = least_limit(lists.all), lists.all[0].name
         lengths = lists.lengths(lists.all[0], shards, limit)
-        if not (filled := np.count_nonzero(lengths)):
+        if not lengths.any():
             raise DataError(
                 f"Every list of {name!r} in {describe_files(shards)} is empty, so there is nothing to pack."
-            )
-        if lists.singles and filled < len(lengths):
-            warn(
-                f"{len(lengths) - filled:,} records have an empty {name!r}, so their rows have no place for "
-                f"{listing([each.name for each in lists.singles])}. To leave them out, pass "
-                f"`where=lambda f: f[{name + ':length'!r}] > 0`."
             )
         limits, value_bytes = {each.name: limit for each in lists.all}, sum(each.step_bytes for each in lists.all)
         group_bytes = lists.window_bytes // _GROUPS_A_WINDOW

@@ -73,7 +73,7 @@ class Positions:
         if position["version"] != VERSION:
             raise ValueError(f"The position has version {position['version']!r}, not {VERSION}. Upgrade keras_dsops.")
         with sides.switched(self.description.sides, sides.version_in(position["data"])):
-            self.cursor.reset(*self._checked(position))
+            self.cursor.reset(*self._checked(position), is_restored=True)
 
     def _checked(self, position: dict[str, Any]) -> tuple[int, int, int]:
         """Its seed, epoch and step."""

@@ -15,6 +15,7 @@ from tensorflow.python.eager import cancellation, context, execute
 from tensorflow.python.ops import parsing_config
 
 CancellationManager = cancellation.CancellationManager
+reduce_distributed = input_lib._IterableInput.reduce
 to_tensor_list = structure.to_tensor_list
 from_tensor_list = structure.from_compatible_tensor_list
 
@@ -115,15 +116,6 @@ class _EagerOptional(optional_ops._OptionalImpl):
         return self._value
 
 
-class DistributedDataset(input_lib._IterableInput):
-    """A base for distributed input. Keras recognises that by the name and module of a base class."""
-
-    __module__ = "tensorflow.python.distribute.keras_dsops"
-
-    def __init__(self) -> None:
-        pass
-
-
 def output_signature(element_spec: Any) -> dict[str, list[Any]]:
     """The `output_types` and `output_shapes` of a dataset op."""
     return {
@@ -206,16 +198,17 @@ def stage_name(dataset: tf.data.Dataset) -> str:
     return type(dataset).__name__.strip("_").removesuffix("Dataset").lower()
 
 
-def shuffles_anew(dataset: tf.data.Dataset) -> bool:
-    """Whether it is a `shuffle` whose order differs between passes, or between runs."""
-    if stage_name(dataset) != "shuffle":
-        return False
-    return dataset._reshuffle_each_iteration in (True, None) or not (dataset._seed or dataset._seed2)
+def as_traced(stage: tf.data.Dataset) -> Callable[..., Any] | None:
+    """The function of a stage such as `map`, as it was traced. Python would see its variables as they are now."""
+    if len(functions := stage._functions()) != 1:
+        return None
+    [traced], [source] = functions, stage._inputs()
 
+    def call(*parts: Any) -> Any:
+        element = parts if type(source.element_spec) is tuple else parts[0]
+        return from_tensor_list(traced.output_structure, traced.function(*to_tensor_list(source.element_spec, element)))
 
-def functions_of(dataset: tf.data.Dataset) -> list[Any]:
-    """The concrete functions of this one step, such as that of a `map`."""
-    return [wrapper.function for wrapper in dataset._functions()]
+    return call
 
 
 def is_default_strategy(strategy: object) -> bool:

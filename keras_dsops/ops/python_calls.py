@@ -5,10 +5,12 @@ waits for ever. So at exit the sources run dry, and the interpreter waits for th
 """
 
 import atexit
+import codecs
 import collections
 import contextlib
 import functools
 import inspect
+import re
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -21,6 +23,9 @@ from keras_dsops.messages import DataError
 
 _QUIET_SECONDS = 0.05
 _LONGEST_CALL_SECONDS = 10
+
+# What `stages.require` raises. TensorFlow's own assertions have several parts, each in brackets.
+_FAILED_REQUIREMENT = re.compile(r"assertion failed: \[((?:(?!\] \[).)*)\](?: \[Op:|$)", re.MULTILINE)
 
 _Result = TypeVar("_Result")
 _changed = threading.Condition()
@@ -90,6 +95,8 @@ def raise_if_data_error(error: tf.errors.OpError) -> None:
     for message in reversed(_data_errors.copy()):
         if message in error.message:
             raise ReadError(message) from None
+    if failed := _FAILED_REQUIREMENT.search(error.message):
+        raise ReadError(codecs.escape_decode(failed[1].encode())[0].decode(errors="replace")) from None
 
 
 @functools.cache

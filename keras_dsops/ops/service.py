@@ -5,7 +5,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.core.protobuf import data_service_pb2 as protos
 
-from keras_dsops.messages import check_choice, check_int, check_seconds, warn
+from keras_dsops.messages import check_choice, check_int, check_seconds
 from keras_dsops.ops import internals, service_probe
 from keras_dsops.ops.python_calls import calls_python
 from keras_dsops.ops.stages import check_dataset, variant_of
@@ -87,7 +87,10 @@ def data_service(
         if dataset is None and not is_taken:
             raise ValueError(f"The dispatcher at {address!r} has no dataset {dataset_id!r}.")
         if dataset is not None and is_taken:
-            warn(f"The dispatcher already has a dataset {dataset_id!r}, which it serves in place of this one.")
+            raise ValueError(
+                f"The dispatcher already has a dataset {dataset_id!r}, which it would serve in place of this one. "
+                "Choose another `dataset_id`, or to read that one, pass `dataset=None` and its `element_spec`."
+            )
     registered = dataset_id if dataset is None else _register(dataset, protocol, address, dataset_id, compression)
 
     signature = internals.output_signature(element_spec)

@@ -9,7 +9,7 @@ import stat
 from collections.abc import Iterable, Mapping
 
 from keras_dsops import storage
-from keras_dsops.messages import listing, suggest, warn
+from keras_dsops.messages import suggest
 from keras_dsops.records import directories, journals
 from keras_dsops.records.shard_names import (
     RECORD_SUFFIX,
@@ -44,8 +44,6 @@ def resolve(files: Files, may_pool_splits: bool = False) -> list[str]:
                 f"`files` has URLs that differ from {same[0]!r} only in their query or login, which are kept secret. "
                 "If they are different files, end each with a name of its own, such as `#1` and `#2`."
             )
-    if repeated := [same[-1] for same in names.values() if len(same) > 1]:
-        warn(f"`files` names {listing(repeated)} more than once. Each file is read once an epoch.")
     return [same[0] for same in names.values()]
 
 

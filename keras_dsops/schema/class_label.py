@@ -110,6 +110,11 @@ def _checked_names(given: Any) -> tuple[Any, ...]:
     return tuple(str(name) if isinstance(name, str) else int(name) for name in names)
 
 
+def is_numbered(label: Feature) -> bool:
+    """Whether records store the numbers of its classes. There -1 means no label, as in TFDS."""
+    return label.spec.has_words and label.inner.dtype != STRING
+
+
 def known_values(label: Feature) -> list[Any]:
     """What records store for each class."""
     names, holds_strings = label.spec.names, label.inner.dtype == STRING
@@ -118,7 +123,7 @@ def known_values(label: Feature) -> list[Any]:
             f"The `ClassLabel` of {label.name!r} needs `names`, which only an index of the data could tell. Pass "
             "them, or `train.schema`."
         )
-    if label.spec.has_words and not holds_strings:
+    if is_numbered(label):
         return list(range(len(names)))
     if twice := [name for name, count in collections.Counter(names).items() if count > 1]:
         raise ValueError(f"The `ClassLabel` of {label.name!r} names {listing(twice)} more than once.")

@@ -137,6 +137,11 @@ class Feature:
         return measures.counts.astype(np.int64) // (self.list_length.unit if self.list_length else 1)
 
     @property
+    def has_steps_that_vary(self) -> bool:
+        """Whether it is a list of lists, which is padded in both."""
+        return self.list_length is not None and self.list_length.step_shape == (None,)
+
+    @property
     def stored_keys(self) -> list[str]:
         return [self.name] if self.parts is None else list(self.parts)
 

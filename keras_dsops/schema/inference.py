@@ -2,9 +2,9 @@
 
 import dataclasses
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
-from keras_dsops.messages import DataError, close_matches, listing, suggest, warn
+from keras_dsops.messages import DataError, close_matches, listing, suggest
 from keras_dsops.records.feature_counts import FeatureCounts, list_title
 from keras_dsops.records.kernels.layouts import BYTES, UNSET
 from keras_dsops.records.wire import Key
@@ -12,10 +12,11 @@ from keras_dsops.schema.class_label import ClassLabel
 from keras_dsops.schema.dtypes import STRING
 from keras_dsops.schema.feature import Feature, Origin, is_plain_zero, origin_of, with_origin
 from keras_dsops.schema.lists import SUFFIXES, Derived, shape_text
+from keras_dsops.schema.missing import PRESENT, Present, unfilled
 from keras_dsops.schema.pictures import Boxes
 from keras_dsops.schema.plain import FixedLenFeature, FixedLenSequenceFeature, feature_of, list_of, normalise
 from keras_dsops.schema.requirements import DTYPES
-from keras_dsops.schema.schema import Schema, requiring, specs_of
+from keras_dsops.schema.schema import Schema, features_of, requiring, specs_of, with_specs
 from keras_dsops.schema.targets import is_required
 from keras_dsops.schema.tensor import LIST_ENCODING_OF, Tensor
 
@@ -56,14 +57,11 @@ class SchemaInference:
         raise DataError(f"Feature {name!r} has no bytes in {self.where}.")
 
     def available(self) -> list[str]:
-        """The features that can be inferred. Warns of the others."""
+        """The features that can be inferred. One that never has a value has no dtype."""
         if self.is_described:
             return list(self.stored)
         names = self.feature_counts.names
-        known = [name for name in names if name in self.stored or self.feature_counts.main_usage(name)[0] != UNSET]
-        if untyped := sorted(set(names) - set(known)):
-            warn(f"No record gives a value for {listing(untyped)}, so there is no dtype to infer. Left out.")
-        return known
+        return [name for name in names if name in self.stored or self.feature_counts.main_usage(name)[0] != UNSET]
 
     def settled(self, given: Mapping[str, Any]) -> "SchemaInference":
         """Where a context feature and a feature list share a name, it forgets the one that `given` does not mean.
@@ -95,6 +93,8 @@ class SchemaInference:
         if (stored := self._usable_stored_spec(name, is_target)) is not None:
             return stored.completed(name, self)
         if not self.feature_counts.has(name):
+            if present := Present.named(name, self):
+                return present
             raise self._unknown(name)
         kind, usage = self.feature_counts.main_usage(name)
         if kind == UNSET:
@@ -142,15 +142,13 @@ class SchemaInference:
         scope = "record" if self.is_exact else "sampled record"
         hint = suggest(name, self.feature_counts.names or list(self.stored))
         if self.feature_counts.has(name.rpartition(":")[0]):
-            hint = f"The names that are derived from a list end in {listing(SUFFIXES)}."
+            hint = f"Derived names end in {listing([*SUFFIXES, PRESENT])}."
         return DataError(f"Feature {name!r} is in no {scope} of {self.where}. {hint}")
 
     def complete_list(self, name: str, spec: Any) -> Any:
         """The completed spec, or with `None` the inferred one, as a list of any length."""
         found = self.infer(name) if spec is None else normalise(name, spec).completed(name, self)
         feature = feature_of(name, found, self.feature_counts.is_list(name))
-        if spec is None and feature.list_length is None and not self.feature_counts.missing(name):
-            self._warn_of_single_values(name)
         if (as_list := feature.as_list()) is None:
             raise DataError(
                 f"Feature {name!r} is needed as a list, but is read as {shape_text(feature)}. Give it a spec whose "
@@ -158,7 +156,7 @@ class SchemaInference:
             )
         return found if as_list is found else with_origin(normalise(name, as_list), origin_of(found))
 
-    def _warn_of_single_values(self, name: str) -> None:
+    def _refuse_single_values(self, name: str) -> NoReturn:
         is_bytes = self.feature_counts.main_usage(name)[0] == BYTES
         fix = (
             "If it is text, store its tokens as a list. If it holds a tensor's bytes, say which, as in "
@@ -166,7 +164,10 @@ class SchemaInference:
             if is_bytes
             else "Name the list itself, not its length."
         )
-        warn(f"Feature {name!r} is read as a list, but has just one value in each record. {fix}")
+        raise DataError(
+            f"Feature {name!r} is needed as a list, but has just one value in each record. {fix} If these are lists "
+            "of one, give it the spec `Padded()`."
+        )
 
     def derived(self, name: str, given: Mapping[str, Any]) -> Derived | None:
         """Its spec, if it is a name such as `"tokens:mask"`. A stored feature of that name wins."""
@@ -191,7 +192,10 @@ class SchemaInference:
             stored += [source for source in spec.sources if source not in stored]
             if name in box_labels:
                 features[name] = self._box_labels(name, spec)
-            if name in lists or (name in sources and feature_of(name, spec).list_length is None):
+            is_single = feature_of(name, spec).list_length is None
+            if name in lists and is_single and name not in given and not self.feature_counts.missing(name):
+                self._refuse_single_values(name)
+            if name in lists or (name in sources and is_single):
                 features[name] = with_origin(self.complete_list(name, specs_of(given).get(name)), origin_of(spec))
             if self._is_feature_list(feature_of(name, spec), given):
                 feature_lists.add(name)
@@ -224,13 +228,15 @@ class SchemaInference:
         for key in feature.stored_keys:
             if self.feature_counts.has(key) or key in self.stored:
                 continue
-            if required:
-                raise self._unknown(key)
             # A schema describes a whole data set, so a rare feature may be absent from this part.
-            if not isinstance(given, Schema):
-                if close_matches(key, set(self.feature_counts.names) - set(given), cutoff=0.8):
-                    raise self._unknown(key)
-                warn(f"{self._unknown(key)} It will be empty, or its default.")
+            others = set() if isinstance(given, Schema) else set(self.feature_counts.names) - set(given)
+            if required or close_matches(key, others, cutoff=0.8):
+                raise self._unknown(key)
+
+
+def without_zeros(schema: Schema, inference: SchemaInference) -> Schema:
+    """With no default for a number, unless the user gave one."""
+    return with_specs(schema, {each.name: unfilled(each, inference.feature_counts) for each in features_of(schema)})
 
 
 def _is_of_fixed_size(spec: Any) -> bool:
@@ -241,13 +247,12 @@ class Assumptions:
     """What a schema that was inferred from a sample takes for granted. Streamed records may show it to be wrong.
 
     Args:
-        always_present: Features that no sampled record lacked, and that a record would get a made-up zero for.
         known: The keys that are read, or that had values in the sample.
         inferred: The names whose specs came from the sample. `None` if the user asked for all features.
     """
 
-    def __init__(self, always_present: set[str], known: set[Key], inferred: set[str] | None) -> None:
-        self._always_present, self._known, self._inferred = always_present, known, inferred
+    def __init__(self, known: set[Key], inferred: set[str] | None) -> None:
+        self._known, self._inferred = known, inferred
 
     def check(self, feature_counts: FeatureCounts, path: str) -> None:
         new = sorted(feature_counts.keys_with_values - self._known)
@@ -256,12 +261,4 @@ class Assumptions:
             raise DataError(
                 f"{path!r} has values of {listing(names)}, which would not be read, since the features were inferred "
                 "from a sample that has none. Leave out `index=False` to use all records, or pass `features`."
-            )
-        # Only a context feature gets a zero.
-        feature_counts = feature_counts.without({(name, True) for name in feature_counts.clashes})
-        if missing := {name for name in self._always_present.copy() if feature_counts.missing(name)}:
-            self._always_present -= missing
-            warn(
-                f"{listing(sorted(missing))} missing from some records of {path!r} "
-                f"({max(map(feature_counts.missing, missing)):,} so far), and filled with 0, 0.0 or b''."
             )

@@ -36,22 +36,27 @@ class Padded(Spec):
 
     Args:
         length: The width of every batch, or with `Bucket` or `Pack`, the most values that a record may have. A longer
-            list is an error when the dataset is built. `None`: a batch is as wide as its longest list.
+            list is an error when the dataset is built. `None`: a batch is as wide as its longest list. For a feature
+            list whose steps vary in size too, it may be a pair: the steps, and the values in each.
         multiple: Rounds a width that varies up to a multiple of this.
-        value: What it is padded with. For strings, 0 stands for `""`.
+        value: What it is padded with. `None` is 0 or `""`, which Keras then takes for a label only with a mask.
         truncate: Keep the first `length` values of a longer list.
         of: How the list is stored, as in `Tensor("int16", (None,), "raw")`, or `Image(64)` for frames.
             `None`: told from the data.
     """
 
-    length: int | None = None
+    length: Any = None
     _: dataclasses.KW_ONLY
     multiple: int | None = None
-    value: Any = 0
+    value: Any = None
     truncate: bool = False
     of: Any = None
+    _step_length: int | None = dataclasses.field(default=None, metadata={"json": "step_length", "optional": True})
 
     def __post_init__(self) -> None:
+        if isinstance(self.length, list | tuple) and len(self.length) == 2:
+            object.__setattr__(self, "_step_length", check_int("length", self.length[1], 1, MAX_WIDTH))
+            object.__setattr__(self, "length", self.length[0])
         for name in ("length", "multiple"):
             if (size := getattr(self, name)) is not None:
                 object.__setattr__(self, name, check_int(name, size, 1, MAX_WIDTH))
@@ -59,7 +64,7 @@ class Padded(Spec):
         if self.truncate and self.length is None:
             raise ValueError("`truncate` needs a length to cut lists to, as in `Padded(128, truncate=True)`.")
         value = self.value.item() if isinstance(self.value, np.generic) else self.value
-        if not isinstance(value, int | float | str | bytes):
+        if not isinstance(value, int | float | str | bytes | None):
             raise TypeError(f"`value` must be a number or a string. Received: {self.value!r}")
         object.__setattr__(self, "value", value.encode() if isinstance(value, str) else value)
 
@@ -71,6 +76,7 @@ class Padded(Spec):
     def feature(self, name: str, is_list: bool, others: Others) -> Feature:
         stored = feature_of(name, self.stored_as, is_list, others)
         step_shape = stored.list_length.step_shape if stored.list_length else ()
+        step_shape = (self._step_length,) if step_shape == (None,) else step_shape
         remarks = [
             f"padded with {self.value!r}" if self.value else "padded",
             f" to a multiple of {self.multiple}" if self.multiple else "",
@@ -96,10 +102,12 @@ class Padded(Spec):
                 f"`Padded` takes a list, but feature {name!r} is stored as {shape_text(feature.inner)}. Give `of` "
                 "a spec whose first size varies, as in `Padded(of=Tensor('float32', (None, 3)))`."
             )
+        if self._step_length and not feature.inner.has_steps_that_vary:
+            raise ValueError(f"The steps of feature {name!r} do not vary in size, so give `Padded` just one length.")
         if dtype == STRING:
             fits = isinstance(value, bytes) or not value
         else:
-            fits = not isinstance(value, bytes) and can_hold(dtype, value)
+            fits = not isinstance(value, bytes) and can_hold(dtype, value or 0)
         if not fits:
             raise ValueError(
                 f"Feature {name!r} holds {dtype_name(dtype)}, so it cannot be padded with `value={value!r}`."
@@ -206,7 +214,8 @@ class Derived(Spec):
                 f"{name!r} needs {self.source!r} to be a list that is padded. Give it the spec `Padded()`."
             )
         is_next = self.kind == "next"
-        shape = source.shape if is_next else () if self.kind == "length" else source.shape[:1]
+        is_whole = is_next or (self.kind == "mask" and source.has_steps_that_vary)
+        shape = source.shape if is_whole else () if self.kind == "length" else source.shape[:1]
         return Feature(
             *(name, self, is_list, np.dtype(_DERIVED_DTYPES[self.kind] or source.dtype), shape, "derived"),
             inner=source,

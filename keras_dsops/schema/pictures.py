@@ -296,20 +296,21 @@ def describe_draws(features: Sequence[Feature]) -> list[str]:
     return texts
 
 
-def check_pictures(features: Sequence[Feature], is_training: bool, is_cached: bool) -> None:
-    """Warns of pictures that would be moved apart, or decoded in every epoch, without the user knowing."""
+def check_pictures(features: Sequence[Feature], labels: Sequence[str], is_training: bool, is_cached: bool) -> None:
+    """Refuses an image that would be moved apart from its label. Warns of one that is decoded in every epoch."""
     leaders = _leaders(features)
     images = [each for each in leaders if isinstance(each.spec, Image)]
     for image in images:
-        others = [each for each in leaders if each is not image]
-        if not (is_training and image.is_random):
-            others = [each for each in others if isinstance(each.spec, Mask) and image.spec.resize in ("crop", "pad")]
+        masks = [each for each in leaders if isinstance(each.spec, Mask)]
+        if is_training and image.is_random:
+            others = masks + [each for each in images if (each.name in labels) != (image.name in labels)]
+        else:
+            others = masks if image.spec.resize in ("crop", "pad") else []
         if others:
-            warn(
+            raise ValueError(
                 f"{image.name!r} is cropped, padded or flipped apart from {listing([each.name for each in others])}. "
-                f"If they show one scene, give the others `like={image.name!r}`."
+                f"If they show one scene, give the others `like={image.name!r}`. If not, move it in `augment`."
             )
-            break
     for image in images if is_training and is_cached else ():
         if image.spec.is_cropped_at_random and not image.spec.prescale:
             warn(

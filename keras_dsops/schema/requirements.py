@@ -19,6 +19,7 @@ class Requirement:
     """One key must hold `kind`: exactly `size` values (each step, in a feature list), or any `multiple`.
 
     A record may lack it if it is `optional`. It is then parsed as the `size` values of `default`, if there is one.
+    One that `takes_any_form` makes do with the form in which another requirement has the key parsed.
     """
 
     key: str
@@ -28,6 +29,7 @@ class Requirement:
     multiple: int = 1
     optional: bool = True
     default: tuple[Any, ...] | None = None
+    takes_any_form: bool = False
 
     def with_default(self, default: Any) -> "Requirement":
         """One value stands for all. `None` changes nothing."""
@@ -111,7 +113,10 @@ def misfits(requirements: Sequence[Requirement], table: wire.FeatureTable) -> It
 def _cause(requirement: Requirement, table: wire.FeatureTable, row: int) -> str:
     """A `row` of -1 says that the record lacks the key."""
     if row < 0:
-        found = "it missing; give it a default in `features`, as in `tf.io.FixedLenFeature(shape, dtype, default)`"
+        found = (
+            "it missing; give it a default in `features`, as in `tf.io.FixedLenFeature(shape, dtype, default)`, or if "
+            "it is an input number, pass `missing`"
+        )
     elif table.kind[row] == MALFORMED:
         return f"feature {requirement.key!r} is malformed, so TensorFlow cannot read it; write the record again"
     else:

@@ -9,12 +9,13 @@ from typing import Any
 from keras_dsops import storage
 from keras_dsops.messages import listing, suggest
 from keras_dsops.records.kernels.layouts import FLOAT, INT64
-from keras_dsops.schema import class_label, lists, metadata, pictures, plain, tensor
+from keras_dsops.schema import class_label, lists, metadata, missing, pictures, plain, tensor
 from keras_dsops.schema.dtypes import dtype_name
 from keras_dsops.schema.feature import Feature, Origin, is_plain_zero, with_origin
-from keras_dsops.schema.lists import Derived, item_of, shape_text
+from keras_dsops.schema.lists import Derived, Padded, item_of, shape_text
+from keras_dsops.schema.missing import PRESENT, Present
 from keras_dsops.schema.plain import FixedLenFeature, for_users, normalise
-from keras_dsops.schema.requirements import Requirement
+from keras_dsops.schema.requirements import DTYPES, Requirement
 from keras_dsops.schema.tensor import Tensor
 from keras_dsops.storage.text import parse_json
 from keras_dsops.tables import TextTable
@@ -22,7 +23,9 @@ from keras_dsops.tables import TextTable
 VERSION = 1
 # The kinds of feature, and the classes that those contain, by their names in JSON.
 SPEC_TYPES: dict[str, Any] = {
-    kind.__name__: kind for family in (plain, pictures, tensor, lists, class_label) for kind in family.JSON_TYPES
+    kind.__name__: kind
+    for family in (plain, pictures, tensor, lists, class_label, missing)
+    for kind in family.JSON_TYPES
 }
 
 _FORMAT = "keras_dsops.Schema"
@@ -86,10 +89,15 @@ class Schema(Mapping[str, Any]):
         """The schema of these features alone. One that needs others, such as `"tokens:mask"`, brings them along."""
         features: dict[str, Any] = {}
         for name in [names] if isinstance(names, str) else names:
-            derived = Derived.named(name)
-            spec = derived if name not in self and derived and derived.source in self else self._spec(name)
+            spec = self._specs.get(name) or self._derived(name) or self._spec(name)
             features |= {**self.select(spec.sources)._specs, name: spec}
-        return Schema(features, feature_lists=self.feature_lists)
+        return Schema(features, feature_lists=[*self.feature_lists, *(name + PRESENT for name in self.feature_lists)])
+
+    def _derived(self, name: str) -> Derived | Present | None:
+        if (source := str(name).removesuffix(PRESENT)) in self:
+            stored = self._specs[source].feature(source, source in self.feature_lists, None).requirements()
+            return Present(source, DTYPES[stored[-1].kind]) if stored else None
+        return derived if (derived := Derived.named(name)) and derived.source in self else None
 
     def to_json(self) -> str:
         if foreign := [feature.name for feature in self._unlinked().values() if feature.is_delegated]:
@@ -148,6 +156,11 @@ def requiring(schema: Schema, names: Iterable[str]) -> Schema:
     return strict
 
 
+def with_specs(schema: Schema, specs: Mapping[str, Any]) -> Schema:
+    """The same schema, but for these."""
+    return requiring(Schema({**schema._specs, **specs}, feature_lists=schema.feature_lists), schema._required)
+
+
 def required_by(schema: Schema) -> frozenset[str]:
     return schema._required
 
@@ -189,8 +202,13 @@ def describe(feature: Feature) -> tuple[str, str, str]:
 
 def canonical(schema: Schema) -> str:
     """Equal for equal schemas, whatever their order, and even with a default of NaN."""
-    features = {name: _encode(spec) for name, spec in schema._specs.items()}
+    features = {name: _encode(_with_padding_written_out(spec)) for name, spec in schema._specs.items()}
     return json.dumps([features, sorted(schema.feature_lists)], sort_keys=True, default=repr)
+
+
+def _with_padding_written_out(spec: Any) -> Any:
+    """Whether zeros were chosen changes no batch."""
+    return dataclasses.replace(spec, value=0) if isinstance(spec, Padded) and spec.value is None else spec
 
 
 def _encode(value: Any) -> Any:

@@ -11,6 +11,7 @@ from keras_dsops.ops.rows import rows_of
 from keras_dsops.ops.stages import require
 from keras_dsops.plan.window import NO_ARRANGEMENT, Arrangement, Arranger
 from keras_dsops.schema.feature import Feature
+from keras_dsops.tfdata.decoding.kinds import with_even_steps
 from keras_dsops.tfdata.decoding.parser import Columns, Parser
 from keras_dsops.tfdata.decoding.shaping import as_ragged, pad_value, padded_to
 
@@ -37,7 +38,7 @@ def packed(
 ) -> dict[str, Any]:
     """The features that are not `lists` have one value a record, which is repeated beside each of the list's."""
     layout = _RowLayout(pieces, width)
-    rows = {each.name: PackedRows(layout, columns[each.name], each.padding) for each in features if each.name in lists}
+    rows = {each.name: PackedRows(layout, columns[each.name], each) for each in features if each.name in lists}
 
     def finished(feature: Feature) -> tf.Tensor:
         if feature.is_derived:
@@ -84,8 +85,10 @@ class _RowLayout:
 class PackedRows:
     """Lists that share rows. Its methods are those of `PaddedRows`."""
 
-    def __init__(self, layout: _RowLayout, column: Any, padding: Any) -> None:
-        self._layout, self._pieces, self._lists, self._padding = layout, layout.pieces, as_ragged(column), padding
+    def __init__(self, layout: _RowLayout, column: Any, feature: Feature) -> None:
+        self._layout, self._pieces, self._feature, self._padding = layout, layout.pieces, feature, feature.padding
+        self._stored = as_ragged(column)
+        self._lists = with_even_steps(feature, self._stored, feature.padding)
 
     @functools.cached_property
     def _sources(self) -> tf.Tensor:
@@ -99,7 +102,10 @@ class PackedRows:
         return tf.cast(self._layout.row_starts[1:] - self._layout.row_starts[:-1], tf.int32)
 
     def mask(self) -> tf.Tensor:
-        return self._layout.in_rows(tf.ones([self._layout.count], tf.bool))
+        if not self._feature.has_steps_that_vary:
+            return self._layout.in_rows(tf.ones([self._layout.count], tf.bool))
+        ones = with_even_steps(self._feature, tf.ones_like(self._stored, tf.bool), None)
+        return self._layout.in_rows(tf.gather(ones.values, self._sources))
 
     def segments(self) -> tf.Tensor:
         counts = tf.cast(self._pieces.row_starts[1:] - self._pieces.row_starts[:-1], tf.int32)

@@ -164,11 +164,15 @@ class Cache:
 
         columns, place = passes(Cursor(0, is_seeded=True), one_pass, None), description.arguments.cache
         self.format, self._total = ColumnFormat(columns.element_spec), description.reader.num_records or 0
+        self._name = _name(description, files.parser)
         if isinstance(place, bool):
             self.arrays = cache.in_memory(self._parts(columns, None))
         else:
             root = storage.absolute(storage.normalise(place))
-            self.arrays = cache.on_disk(root, _name(description, files.parser), lambda: self._parts(columns, root))
+            self.arrays = cache.on_disk(root, self._name, lambda: self._parts(columns, root))
+
+    def fits(self, description: FilesDescription, parser: Parser) -> bool:
+        return self._name == _name(description, parser)
 
     @property
     def size(self) -> int:
@@ -231,7 +235,8 @@ def _name(description: FilesDescription, parser: Parser) -> cache.Name:
     data = [[(shard.path, str(shard.rows)) for shard in shards], sorted(parser.schema)]
     # The facts cover the sound records. Where others were lost decides which of them a split or a slice takes.
     records = [[facts[name] for name in _FACTS_OF_CONTENT], [(shard.losses, shard.split_key) for shard in shards]]
-    part = [repr(arguments.validation_split), arguments.subset]
+    # A dataset whose images are random only in `fit` has two caches, which must not displace each other.
+    part = [repr(arguments.validation_split), arguments.subset, *["random"] * bool(parser.augments)]
     return cache.Name(
         *map(digest, (data, description.chosen, part, [records, canonical(parser.schema), parser.augments]))
     )

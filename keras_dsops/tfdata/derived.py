@@ -1,18 +1,22 @@
 """Datasets that remember the `RecordDataset` they were made from, so that its guarantees reach Keras through them."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import tensorflow as tf
 
-from keras_dsops.internals.fit import is_keras_sharding, keras_call
+from keras_dsops.internals.fit import KerasCall, KerasInput
 from keras_dsops.loader.sides import Follower
 from keras_dsops.ops import internals
-from keras_dsops.ops.multi_device import HOST
 from keras_dsops.ops.stages import variant_of
-from keras_dsops.tfdata import keras_checks, workers
-from keras_dsops.tfdata.iterator import ArrayIterator, PlainIterator
+from keras_dsops.tfdata import intake
+from keras_dsops.tfdata.iterator import ArrayIterator, BatchIterator
+from keras_dsops.tfdata.views import Reader, change_error
+
+# All others of `tf.data.Dataset` give a dataset.
+_READING_METHODS = {"as_numpy_iterator", "cardinality", "get_single_element", "options", "reduce", "save"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +27,14 @@ class MethodCall:
     arguments: tuple[Any, ...]
     keywords: dict[str, Any]
 
+    @property
+    def keeps_batches(self) -> bool:
+        return self.name in ("cache", "snapshot")
+
+    @property
+    def writes_files(self) -> bool:
+        return self.keeps_batches and any((*self.arguments[:1], *map(self.keywords.get, ("filename", "path"))))
+
 
 def after_calls(dataset: Any, calls: Sequence[MethodCall]) -> Any:
     for call in calls:
@@ -30,88 +42,93 @@ def after_calls(dataset: Any, calls: Sequence[MethodCall]) -> Any:
     return dataset
 
 
-def _remembered(name: str) -> Callable[..., "DerivedDataset"]:
-    def method(self: "DerivedDataset", *arguments: Any, **keywords: Any) -> "DerivedDataset":
-        result = getattr(tf.data.Dataset, name)(self, *arguments, **keywords)
-        return DerivedDataset(result, self._record_dataset, (*self._calls, MethodCall(name, arguments, keywords)))
+class DerivedDataset(KerasInput, internals.VariantDataset):
+    """The batches of `parent` after `call`.
 
-    method.__name__, method.__doc__ = name, getattr(tf.data.Dataset, name).__doc__
-    return method
-
-
-class DerivedDataset(internals.VariantDataset):
-    """The batches of `origin`, a `RecordDataset`, after `calls`.
-
-    A `RecordDataset` is one too. It has no `origin`, since a reference to itself would keep its memory in use.
+    A `RecordDataset` is one too, which has neither.
     """
 
-    def __init__(self, batches: tf.data.Dataset, origin: Any = None, calls: tuple[MethodCall, ...] = ()) -> None:
-        self._origin, self._calls = origin, calls
+    def __init__(self, batches: tf.data.Dataset, parent: Any = None, call: MethodCall | None = None) -> None:
+        self._parent, self._call = parent, call
+        self._views: dict[Any, Any] = {}
         super().__init__(variant_of(batches), batches.element_spec, [batches])
-        if origin is not None:
+        if parent is not None:
             self._add_follower(self)
 
     @property
     def _record_dataset(self) -> Any:
-        return self if self._origin is None else self._origin
+        return self if self._parent is None else self._parent._record_dataset
+
+    @property
+    def _calls(self) -> tuple[MethodCall, ...]:
+        return () if self._call is None else (*self._parent._calls, self._call)
 
     @property
     def _methods(self) -> tuple[str, ...]:
         return tuple(call.name for call in self._calls)
-
-    def _without_padding_rows(self) -> "DerivedDataset":
-        return after_calls(self._origin._without_padding_rows(), self._calls)
 
     def _add_follower(self, follower: Follower) -> None:
         for sides in self._record_dataset._description.sides:
             sides.add(follower)
 
     def _rebuild(self) -> None:
-        self.__dict__.update(vars(after_calls(self._origin, self._calls)))
+        self.__dict__.update(vars(after_calls(self._parent, self._calls[-1:])))
 
-    cache = _remembered("cache")
-    filter = _remembered("filter")
-    prefetch = _remembered("prefetch")
-    rebatch = _remembered("rebatch")
-    repeat = _remembered("repeat")
-    shard = _remembered("shard")
-    shuffle = _remembered("shuffle")
-    skip = _remembered("skip")
-    take = _remembered("take")
-    with_options = _remembered("with_options")
-    _map = _remembered("map")
+    def _for(self, reader: Reader) -> Any:
+        """The same calls, on the dataset that this reader is to get. It is kept, and so is any cache in it."""
+        call: Any = self._call
+        if call.keeps_batches and (change := self._record_dataset._pipeline.change_for(reader.purpose)):
+            raise change_error(change, reader.purpose, f"`{call.name}` keeps the batches of a plain loop")
+        if call.writes_files:  # Two forms of the data cannot share the files.
+            reader = reader._replace(needs_labels=False)
+            if self._record_dataset._view_for(reader).drops_padding_rows:
+                raise ValueError(
+                    f'`{call.name}` would keep the rows that `remainder="pad"` adds. Use `cache=` instead.'
+                )
 
-    def map(self, map_func: Callable[..., Any], *arguments: Any, **keywords: Any) -> "DerivedDataset":
-        return self._map(
-            keras_checks.beside_padding(map_func, self._record_dataset._description), *arguments, **keywords
-        )
+        def view(each: Any) -> Any:
+            return each._for(reader) if isinstance(each, DerivedDataset) else each
 
-    @property
-    def element_spec(self) -> Any:
-        spec = super().element_spec
-        # Keras is about to fail, with the advice to call `batch`.
-        if workers.is_sharded_by_keras() and is_keras_sharding() and tf.nest.flatten(spec)[0].shape[0] is None:
-            raise ValueError(f"Keras itself can share only batches of a fixed size. {workers.DISTRIBUTE}")
-        return spec
+        parent, arguments = view(self._parent), tuple(map(view, call.arguments))
+        keywords = {name: view(value) for name, value in call.keywords.items()}
+        key = tuple(map(id, (parent, *arguments, *keywords.values())))
+        if key == tuple(map(id, (self._parent, *call.arguments, *call.keywords.values()))):
+            return self
+        if key not in self._views:
+            if call.name in ("map", "filter") and arguments and parent.element_spec == self._parent.element_spec:
+                arguments = (internals.as_traced(self._inputs()[0]) or arguments[0], *arguments[1:])
+            self._views[key] = after_calls(parent, [MethodCall(call.name, arguments, keywords)])
+        return self._views[key]
+
+    def _take_in(self, call: KerasCall) -> None:
+        intake.take_in(call, self)
+
+    def ignore_errors(self, log_warning: bool = False, name: str | None = None) -> "DerivedDataset":
+        """Leaves out the batches on which the `map`s just before it fail.
+
+        An error in reading still comes through, since it would take the rest of the epoch with it. For bad records,
+        pass `on_error=Skip(...)`.
+        """
+        source, maps = self, list[MethodCall]()
+        while source._call and source._call.name in ("map", "prefetch"):
+            source, maps = source._parent, [source._call, *maps]
+
+        def unless_failed(*parts: Any) -> tf.data.Dataset:
+            one = tf.data.Dataset.from_tensors(parts if type(source.element_spec) is tuple else parts[0])
+            return after_calls(one, maps).ignore_errors(log_warning, name)
+
+        batches = tf.data.Dataset.flat_map(source, unless_failed) if maps else self
+        return DerivedDataset(batches, self, MethodCall("ignore_errors", (log_warning, name), {}))
 
     def __iter__(self) -> Any:
-        may_block = tf.executing_eagerly() and self._record_dataset._description.may_block
-        return PlainIterator(self, may_block=True) if may_block else super().__iter__()
+        if not tf.executing_eagerly():
+            return super().__iter__()
+        origin = self._record_dataset
+        return BatchIterator(self, origin._cursor, origin._description.may_block, self._methods)
 
     def as_numpy_iterator(self) -> ArrayIterator:
         """One epoch as writable NumPy arrays, for a torch or JAX loop. It has a `len()` if the dataset has."""
         return ArrayIterator(self)
-
-    def cardinality(self) -> tf.Tensor:
-        if not (call := keras_call()):
-            return super().cardinality()
-        with tf.device(HOST):
-            length = int(super().cardinality())
-        workers.check_processes(call.purpose, self._record_dataset._positions, self._methods, length)
-        keras_checks.check_devices(call, self)
-        suited = keras_checks.suit_to_call(call, self, self.element_spec, length)
-        call.read_instead(suited)
-        return tf.data.Dataset.cardinality(suited)
 
     def __copy__(self) -> "DerivedDataset":
         twin: Any = object.__new__(type(self))
@@ -123,3 +140,21 @@ class DerivedDataset(internals.VariantDataset):
             "A dataset cannot be pickled or deep-copied. Call `parsed_tfrecords` with the same arguments where it is "
             "needed. To carry on from the same place, send `dataset.get_position()` and call `set_position` there."
         )
+
+
+def _remembered(name: str, stock: Callable[..., Any]) -> Callable[..., DerivedDataset]:
+    def method(self: DerivedDataset, *arguments: Any, **keywords: Any) -> DerivedDataset:
+        result = stock(self, *arguments, **keywords)
+        if name == "apply" and isinstance(result, DerivedDataset):  # It has called the methods that are remembered.
+            return result
+        return DerivedDataset(result, self, MethodCall(name, arguments, keywords))
+
+    method.__name__, method.__doc__ = name, stock.__doc__
+    return method
+
+
+for _name, _stock in vars(tf.data.Dataset).items():
+    if inspect.isfunction(_stock) and not (
+        _name[0] == "_" or _name in _READING_METHODS or _name in vars(DerivedDataset)
+    ):
+        setattr(DerivedDataset, _name, _remembered(_name, _stock))

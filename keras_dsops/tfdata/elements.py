@@ -1,5 +1,7 @@
 """The `(x, y, w)` of a batch: how it is put together, weighted and checked."""
 
+import contextlib
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -7,6 +9,7 @@ import keras
 import tensorflow as tf
 
 from keras_dsops.loader.arguments import Selector, Selectors
+from keras_dsops.ops.rows import row_count
 from keras_dsops.ops.stages import require
 
 
@@ -24,7 +27,14 @@ def named_parts(element: Any) -> list[tuple[str, Any]]:
 def wraps_integers(element_spec: Any) -> bool:
     """JAX and torch turn 64-bit integers into 32-bit ones without a word."""
     is_wide = any(spec.dtype in (tf.int64, tf.uint64) for _, spec in named_parts(element_spec))
-    return is_wide and keras.backend.backend() != "tensorflow" and keras.config.x64_mode() == "off"
+    return is_wide and keras.backend.backend() != "tensorflow" and not _has_64_bits()
+
+
+def _has_64_bits() -> bool:
+    """Keras has had the setting since 3.16. Before, only JAX had one."""
+    if hasattr(keras.config, "x64_mode"):
+        return keras.config.x64_mode() != "off"
+    return keras.backend.backend() == "jax" and sys.modules["jax"].config.jax_enable_x64
 
 
 def check_integers(*parts: Any) -> Any:
@@ -75,20 +85,46 @@ def _side_by_side(names: list[str], columns: list[Any]) -> tf.Tensor:
     dtypes = {column.dtype for column in columns}
     if len(dtypes) > 1:
         common = tf.float32 if any(dtype.is_floating for dtype in dtypes) else tf.int64
-        columns = [tf.cast(column, common) for column in columns]
+        with _unless_rounded(names, columns) if common == tf.float32 else contextlib.nullcontext():
+            columns = [tf.cast(column, common) for column in columns]
     if all(column.shape.rank == 1 for column in columns):
         # Whole-column copies and one transpose are much faster than a stack along the last axis.
         return tf.transpose(tf.stack(columns))
     return tf.concat([tf.reshape(column, [-1, column.shape[1:].num_elements()]) for column in columns], 1)
 
 
+def _unless_rounded(names: list[str], columns: list[tf.Tensor]) -> Any:
+    """All integers that float32 may be unable to hold are checked together, since a table may have hundreds."""
+    wide = {
+        name: each for name, each in zip(names, columns, strict=True) if each.dtype.is_integer and each.dtype.size > 2
+    }
+    if not wide:
+        return contextlib.nullcontext()
+    flat = [tf.cast(each if each.shape.rank == 1 else tf.reshape(each, [-1]), tf.int64) for each in wide.values()]
+    integers = tf.concat(flat, 0)
+    is_exact = tf.cast(tf.cast(integers, tf.float32), tf.int64) == integers
+    ends = tf.cumsum(tf.concat(tf.shape_n(flat, tf.int64), 0))
+    first_rounded = tf.searchsorted(ends, tf.argmin(tf.cast(is_exact, tf.int8))[None], "right")[0]
+    name = tf.gather([*map(repr, wide), ""], first_rounded)
+    return require(
+        is_exact,
+        *("Feature ", name, " holds integers that would be rounded beside floats. Give it a key of its own, as in "),
+        '`inputs={"numbers": [...], "large": name}`.',
+    )
+
+
 def zero_weights(label: Any, weight: Any, is_real: tf.Tensor) -> Any:
-    """`weight`, or ones if it is `None`, with zeros on the padding rows."""
+    """`weight`, or ones if it is `None`, with zeros on the padding rows.
+
+    That zero is -0.0. It tells such a row from a real one of weight 0, through any `map`, cache or service.
+    """
     if weight is None:
-        return tf.nest.map_structure(lambda part: _by_row(tf.cast(is_real, tf.float32), _weight_rank(part)), label)
+        ones = tf.ones_like(is_real, tf.float32)
+        weight = tf.nest.map_structure(lambda part: _by_row(ones, _weight_rank(part)), label)
 
     def masked(values: tf.Tensor) -> tf.Tensor:
-        return tf.where(_by_row(is_real, values.shape.rank), values, tf.zeros_like(values))
+        values = tf.cast(values, tf.float32) if values.dtype.is_integer else values
+        return tf.where(_by_row(is_real, values.shape.rank), values, tf.cast(-0.0, values.dtype))
 
     return tf.nest.map_structure(masked, weight)
 
@@ -98,9 +134,20 @@ def with_class_weights(add_class_weights: Callable[..., Any]) -> Callable[..., A
 
     def weighted(x: Any, y: Any, is_real: tf.Tensor | None = None) -> Any:
         x, y, weight = add_class_weights(x, y)
-        return x, y, weight if is_real is None else zero_weights(y, weight, is_real > 0)
+        return x, y, weight if is_real is None else zero_weights(y, weight, tf.reshape(is_real > 0, [-1]))
 
     return weighted
+
+
+def filled_up(batch: Any, size: int) -> Any:
+    """With copies of its rows, up to that static size. If it has a label, the copies get no weight."""
+    count = row_count(batch)
+    rows = tf.range(size, dtype=tf.int64)
+    batch = tf.nest.map_structure(lambda part: tf.gather(part, rows % count), batch)
+    if type(batch) is not tuple or len(batch) == 1:
+        return batch
+    x, y, *weight = batch
+    return x, y, zero_weights(y, weight[0] if weight else None, rows < count)
 
 
 def _weight_rank(label: Any) -> int:

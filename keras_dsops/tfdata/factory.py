@@ -1,6 +1,5 @@
 """`parsed_tfrecords`."""
 
-import functools
 import random
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,7 +9,7 @@ import tensorflow as tf
 from keras_dsops import storage
 from keras_dsops.catalog.lists import Batching
 from keras_dsops.catalog.shards import Shard, open_shards
-from keras_dsops.internals.fit import calls_are_visible
+from keras_dsops.internals.fit import seam_works
 from keras_dsops.loader.arguments import Arguments, Selector
 from keras_dsops.loader.building import Builder, indexes_for
 from keras_dsops.loader.cursor import Cursor
@@ -18,11 +17,14 @@ from keras_dsops.messages import warn
 from keras_dsops.ops import service_probe
 from keras_dsops.options import Service, Skip, Split, Tuning
 from keras_dsops.records import naming
+from keras_dsops.schema.missing import Missing
 from keras_dsops.schema.schema import Schema
+from keras_dsops.tfdata import keras_checks
 from keras_dsops.tfdata.pipeline import Pipeline
+from keras_dsops.tfdata.placement import on_host
 from keras_dsops.tfdata.record_dataset import RecordDataset
 from keras_dsops.tfdata.service import ServicePipeline
-from keras_dsops.tfdata.transform import TAKE_TRAINING, check_augment, warn_of_augmenting_in_transform
+from keras_dsops.tfdata.transform import check_augment
 
 
 def parsed_tfrecords(
@@ -35,7 +37,8 @@ def parsed_tfrecords(
     batch_size: int = 32,
     batching: Batching | None = None,
     remainder: str = "keep",
-    shuffle: bool = True,
+    missing: Missing = "raise",
+    shuffle: bool | None = None,
     seed: int | None = None,
     where: Callable[..., Any] | None = None,
     validation_split: float | Split | None = None,
@@ -65,17 +68,21 @@ def parsed_tfrecords(
             A name that `inputs`, `label` or `sample_weight` uses and that is not in it is inferred.
         inputs: The shape of `x`. `None`: a dict of all features but label and weight. A name: that tensor.
             A list: those columns side by side. A dict of names and lists: a dict of those.
-            A list's name may end in `:mask`, `:length`, `:segments`, `:positions`, `:next` or `:has_next`.
+            A list's name may end in `:mask`, `:length`, `:segments`, `:positions`, `:next` or `:has_next`, and any
+            name in `:present`.
         label: `y`, in the same grammar.
         sample_weight: The weights, in the same grammar.
         batch_size: Rows in a batch; under a strategy, in the global batch.
         batching: For lists of varying length, a `Bucket` or a `Pack`. `None`: each batch is as wide as its longest.
-        remainder: The short last batch: `"keep"`, `"drop"`, or `"pad"` it with rows of zero weight.
-        shuffle: A new order each epoch. `False`: file order, then record order.
+        remainder: The short last batch: `"keep"`, `"drop"` it in training, or `"pad"` it with rows of zero weight.
+        missing: What a record gets for an input number that it lacks: `"raise"`, a number, `"mean"`, or a dict from
+            name to those. The values go into `schema`, so that test data and `export` use the same.
+        shuffle: A new order each epoch. `False`: file order, then record order. `None` shuffles, but for a validation
+            subset or a test split outside `fit`, and makes `predict` on shuffled data an error.
         seed: Fixes the orders. `None` follows `keras.utils.set_random_seed`.
         where: A function from features to a boolean for each record, as in `lambda f: f["day"] < 20`. It gets NumPy
-            arrays of any stored features, a part of the data at a time. Text is `str`. A missing value is its default
-            in `features`, or else 0 or `""`; `f.has("day")` tests for one.
+            arrays of any stored features, a part of the data at a time. Text is `str`. A missing value is what
+            `missing` or its default gives, or else NaN or `""`; `f.has("day")` tests for one, as integers must.
         validation_split: The fraction of records set aside, or a `Split`. The parts do not depend on `seed`.
         subset: `"training"`, `"validation"`, or `"both"` for a pair whose second part is not shuffled.
         sample: How often each training record comes in an epoch: a function like `where` that gives rates, or
@@ -84,9 +91,9 @@ def parsed_tfrecords(
             and a seed to a batch. It runs only in training, before `transform`, and follows seed, epoch and step.
         transform: A function or Keras layer that is run on each batch of `x`. It gets `training`, if it takes that.
         label_transform: The same for `y`. It runs before `augment`, unless `y` holds pictures or boxes.
-        training: Whether this data is trained on, which switches `sample`, `augment`, and the randomness of `Image`
-            and `transform`. `None` is true for shuffled data and false for a validation subset; on other data
-            `transform` keeps its own default.
+        training: Whether this data is trained on, which switches `sample`, `augment`, `remainder="drop"`, and the
+            randomness of `Image` and `transform`. `None` is true in `fit` and false in `evaluate` and `predict`. In a
+            plain loop it is true for shuffled data that is not held out.
         cache: `True` keeps the parsed, decoded features in memory; a local directory keeps them on disk, for later
             runs too. The batches are the same as without it.
         on_error: `"raise"`, or `Skip(max_records=...)`.
@@ -100,7 +107,7 @@ def parsed_tfrecords(
         A `RecordDataset` of `x`, `(x, y)` or `(x, y, w)`; two of them for `subset="both"`.
     """
     arguments = Arguments(**{name: value for name, value in locals().items() if name != "files"})
-    with storage.listing_once():
+    with storage.listing_once(), on_host():
         found = naming.resolve(files)
         check_before_indexing(arguments, found)
         return datasets_of(arguments, open_shards(found, indexes_for(arguments, found)))
@@ -128,34 +135,12 @@ def datasets_of(arguments: Arguments, shards: Sequence[Shard], stored: Schema | 
     """One dataset, or a pair for `subset="both"`."""
     builder = Builder(arguments, shards, stored)
     seed = random.randrange(2**31) if arguments.seed is None else int(arguments.seed)
-    if arguments.remainder == "pad" and not calls_are_visible():
-        warn(
-            "This version of Keras does not show what it reads a dataset for, so `evaluate` and `predict` will "
-            'count the rows that `remainder="pad"` adds. Use `remainder="keep"` for those, or upgrade keras_dsops.'
-        )
-    datasets = []
+    kind, datasets = ServicePipeline if arguments.service else Pipeline, []
     for own in arguments.by_subset():
-        remake = functools.partial(_pipeline, builder, own)
-        datasets.append(RecordDataset(pipeline := remake(), Cursor(seed, arguments.seed is not None), remake))
-        _warn_of_transform(pipeline)
+        pipeline = kind(builder.description(own))
+        datasets.append(RecordDataset(pipeline, Cursor(seed, arguments.seed is not None), follows_sides=True))
+        if own.is_scored:
+            keras_checks.refuse_random_transform(pipeline)
+        if not seam_works():
+            keras_checks.refuse_without_seam(pipeline.description)
     return tuple(datasets) if arguments.subset == "both" else datasets[0]
-
-
-def _pipeline(builder: Builder, arguments: Arguments) -> Pipeline:
-    return (ServicePipeline if arguments.service else Pipeline)(builder.description(arguments))
-
-
-def _warn_of_transform(pipeline: Pipeline) -> None:
-    """After tracing, which shows whether it is random."""
-    description, is_random = pipeline.description, pipeline.transform and pipeline.transform.is_random
-    training = description.arguments.is_training
-    if training:
-        transform = description.arguments.transform
-        warn_of_augmenting_in_transform(transform, description.selectors, pipeline.parser.image_groups)
-    elif is_random and training is None:
-        warn(
-            "`transform` is random, and runs on unshuffled data, which is usually for testing. Pass `training=False` "
-            "to switch its randomness off, or `training=True` if this is training data."
-        )
-    elif is_random:
-        warn(f"`transform` is random even on data that is not for training. {TAKE_TRAINING}")

@@ -9,12 +9,13 @@ import tensorflow as tf
 
 from keras_dsops.internals.layers import SeededLayers, mended
 from keras_dsops.loader.arguments import PartKeys, Selectors
-from keras_dsops.messages import listing, warn
+from keras_dsops.messages import listing
 from keras_dsops.schema.feature import Feature
 from keras_dsops.schema.pictures import Boxes, Mask, picture_in
 from keras_dsops.tfdata.decoding.geometry import from_format, in_format
 
-MIXING: tuple[type, ...] = (keras.layers.MixUp, keras.layers.CutMix, keras.layers.Mosaic)
+_MOSAIC = (keras.layers.Mosaic,) if hasattr(keras.layers, "Mosaic") else ()  # It came with Keras 3.16.
+MIXING: tuple[type, ...] = (keras.layers.MixUp, keras.layers.CutMix, *_MOSAIC)
 MOVING: tuple[type, ...] = tuple(
     getattr(keras.layers, f"Random{name}")
     for name in ("Flip", "Crop", "Rotation", "Translation", "Zoom", "Shear", "Perspective", "ElasticTransform")
@@ -59,9 +60,9 @@ class ImageLayers:
         targets = [path for path in self._followers if path[0] and not isinstance(self._pictures[path].spec, Mask)]
         recolouring = [layer for layer in self._layers if not isinstance(layer, (*MIXING, *MOVING, *_RESIZING))]
         if targets and recolouring:
-            warn(
-                f"`{type(recolouring[0]).__name__}` also changes the values of the label {parts[targets[0]].name!r}. "
-                "To change only the input, pass that layer as `transform`."
+            raise ValueError(
+                f"`{type(recolouring[0]).__name__}` would also change the label {parts[targets[0]].name!r}. "
+                "To change only the input, pass that layer as `transform`. To change both, give `augment` a function."
             )
 
     def __call__(self, element: Any, seed: tf.Tensor) -> Any:
@@ -113,7 +114,7 @@ class ImageLayers:
             (keras.layers.MixUp, keras.layers.CutMix, keras.layers.AugMix, keras.layers.RandomElasticTransform), "boxes"
         )
         format, count = self._boxes[path].spec.format, given["labels"].shape[1]
-        mosaics = sum(isinstance(layer, keras.layers.Mosaic) for layer in self._layers)  # Each joins four images.
+        mosaics = sum(isinstance(layer, _MOSAIC) for layer in self._layers)  # Each joins four images.
         shape = [given["labels"].shape[0], count and count * 4**mosaics]
 
         def restore(result: dict[str, Any]) -> dict[str, tf.Tensor]:

@@ -1,12 +1,12 @@
 """The iterators of a `RecordDataset`, and of what is made from one."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NoReturn
 
 import numpy as np
 import tensorflow as tf
 
-from keras_dsops.internals.fit import training_data_if_in_callback
+from keras_dsops.internals.fit import keras_calls
 from keras_dsops.loader.cursor import Cursor, Pass
 from keras_dsops.ops import internals, stages
 from keras_dsops.ops.python_calls import interruptibly, raise_if_data_error
@@ -39,22 +39,31 @@ class PlainIterator(internals.EagerIterator):
 
 
 class BatchIterator(PlainIterator):
-    """Counts the batches it hands out."""
+    """Tells the cursor what is read. It counts batches only if no `methods` lie between, such as `"filter"`."""
 
-    def __init__(self, dataset: tf.data.Dataset, cursor: Cursor, may_block: bool) -> None:
+    def __init__(
+        self, dataset: tf.data.Dataset, cursor: Cursor, may_block: bool, methods: Collection[str] = ()
+    ) -> None:
         super().__init__(dataset, may_block)
-        self._cursor = cursor
-        self._is_callbacks_look = is_read_by_a_callback(dataset)
+        self._cursor, self._methods = cursor, methods
+        calls = list(keras_calls())
+        self._is_kerass = bool(calls) and not calls[0].is_in_callback
+        trained_on = (call.dataset for call in calls if call.method == "fit" and call.is_in_callback)
+        self._is_callbacks_look = not self._is_kerass and any(cursor in cursors_in(each) for each in trained_on)
         self._has_begun = False
+        self._kept: tuple[int, int] | None = None  # A position that was set, while this may be only a peek at it.
         self._pass: Pass | None = None
-        self._delivered: int | None = 0
+        self._delivered: int | None = None if methods else 0
 
     def fetch(self) -> Any:
+        kept = self._use_up_position()
         try:
             tensors = self._next_tensors() if self._has_begun else self._begin()
         except tf.errors.OutOfRangeError:
             if self._pass:
                 self._cursor.note_end(self._pass)
+            if kept and "take" in self._methods:
+                self._cursor.keep(kept)
             raise
         if self._pass:
             self._cursor.note_batch(self._pass)
@@ -68,14 +77,24 @@ class BatchIterator(PlainIterator):
             self._has_begun = True
             with self._cursor.free_pass():
                 return self._next_tensors()
-        earlier = self._cursor.current
+        earlier, restored = self._cursor.current, self._cursor.restored
         tensors = self._next_tensors()
         self._has_begun = True
         if self._delivered is not None:  # Otherwise a `tf.function` may have begun the pass long ago.
             self._pass = self._cursor.claim_newest(self, earlier)
+        if restored and not self._is_kerass:
+            self._kept = restored
+            self._cursor.keep(restored, unless_open=self if "repeat" in self._methods else None)
         return tensors
 
+    def _use_up_position(self) -> tuple[int, int] | None:
+        kept, self._kept = self._kept, None
+        if kept and self._cursor.restored in (kept, None):
+            self._cursor.keep(None)
+        return kept
+
     def on_graph_use(self) -> None:
+        self._use_up_position()
         self._delivered = None
         if self._pass:
             self._pass.delivered = None
@@ -100,11 +119,10 @@ class ArrayIterator(tf.data.NumpyIterator):
         return tf.nest.map_structure(lambda part: part.copy() if isinstance(part, np.ndarray) else part, batch)
 
 
-def is_read_by_a_callback(dataset: tf.data.Dataset) -> bool:
-    """Whether a callback is reading what its `fit` trains on, which must not change the order of training."""
-    trained_on = training_data_if_in_callback()
-    trained_on = getattr(trained_on, "origin", trained_on)  # What `distribute` was given.
-    return any(each is dataset for each in internals.upstream(trained_on))
+def cursors_in(given: Any) -> list[Cursor]:
+    """Those of the datasets that some input of Keras is made from."""
+    stages = internals.upstream(getattr(given, "origin", given))  # `origin` is what `distribute` was given.
+    return [each._cursor for each in stages if hasattr(each, "_cursor")]
 
 
 def _builder(spec: Any) -> Callable[[Iterator[tf.Tensor]], Any]:

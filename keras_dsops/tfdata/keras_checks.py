@@ -1,22 +1,24 @@
-"""What `fit`, `evaluate` and `predict` would reject obscurely, get wrong in silence, or be slow at.
-
-A `dataset` here is what the user passed to Keras: a `DerivedDataset`, or the result of `distribute` for one. Both have
-`_record_dataset`, the `_methods` that were called on that, and `_without_padding_rows()`.
-"""
+"""What `fit`, `evaluate` and `predict` would reject obscurely, get wrong in silence, or be slow at."""
 
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from keras_dsops.internals.distribution import devices_needing_even_batches
-from keras_dsops.internals.fit import KerasCall, applies_class_weights
-from keras_dsops.loader.description import Description, MixDescription
+from keras_dsops.internals import classes
+from keras_dsops.internals.distribution import can_shard_datasets, devices_needing_even_batches
+from keras_dsops.internals.private import OTHER_VERSIONS
+from keras_dsops.loader.description import Description
 from keras_dsops.messages import listing, warn
-from keras_dsops.ops import stages
-from keras_dsops.tfdata.elements import named_parts, with_class_weights
+from keras_dsops.schema.class_label import ClassLabel
+from keras_dsops.schema.feature import Origin, origin_of
+from keras_dsops.schema.schema import specs_of
+from keras_dsops.tfdata import workers
+from keras_dsops.tfdata.elements import named_parts
+from keras_dsops.tfdata.labels import NUMBER_THE_LABELS, check_labels
+from keras_dsops.tfdata.transform import TAKE_TRAINING
+from keras_dsops.tfdata.transform_checks import short_vector_error
 
 _DISTRIBUTE = "Pass `keras_dsops.distribute(dataset, strategy)` in its place."
 _TPU_STRATEGIES = (tf.distribute.TPUStrategy, tf.distribute.experimental.TPUStrategy)
@@ -24,153 +26,132 @@ _ON_TPUS = (
     'On TPUs, pass the dataset itself to Keras, with `remainder="drop"` or `"pad"`, a `batch_size` that is a multiple '
     "of the replicas, and only dense numbers (choose them with `inputs=`, or make them with `transform=`)."
 )
-# These methods give the same batches, but for the padding rows, when they are called on a dataset that has none.
-_REPEATABLE_METHODS = {"map", "prefetch", "repeat", "skip", "take", "with_options"}
-_NOTABLE_PADDING_SHARE = 0.01
-_NUMBER_THE_LABELS = "Turn it into class numbers, with `features={label_name: keras_dsops.ClassLabel(), ...}`."
-_trained_classes = weakref.WeakKeyDictionary[keras.Model, tuple[Any, ...]]()
+_trained_shapes = weakref.WeakKeyDictionary[keras.Model, list[Any]]()
 _warned_of_compiling = weakref.WeakSet[keras.Model]()
 
 
-def suit_to_call(call: KerasCall, dataset: Any, element_spec: Any, length: int) -> Any:
-    """Checks the dataset against the model. Returns it, or another form of it where that makes a result right."""
-    description = dataset._record_dataset._description
-    _check_label(call, element_spec)
-    _check_classes(call, description)
-    _check_types(call, element_spec)
-    _check_weights(call, description, element_spec)
-    _check_order(call, dataset._record_dataset._pipeline)
-    _warn_of_compiling_often(call.model, description, element_spec)
-    if call.purpose == "fit":
-        _warn_of_padding_rows_in_logs(description)
-        dataset = _with_even_epochs(dataset, length, call.steps_per_epoch)
-    elif description.batch_spec.remainder == "pad" and description.short_rows != 0:
-        dataset = _unpadded(call, dataset)
-    return _for_several_steps_a_call(call.model, dataset)
-
-
-def beside_padding(map_func: Callable[..., Any], description: Description) -> Callable[..., Any]:
-    """`map_func`, or if it is how Keras applies `class_weight`, a form of it that takes padding rows' weights."""
-    has_weights = any(member.selectors.sample_weight is not None for member in description.members)
-    marks_padding_rows = description.batch_spec.remainder == "pad" and not has_weights
-    return with_class_weights(map_func) if marks_padding_rows and applies_class_weights(map_func) else map_func
-
-
-def _with_even_epochs(dataset: Any, length: int, steps: int | None) -> Any:
-    """Keras carries one pass over several epochs, and cuts an epoch short where the pass ends: 10, 1, 10, 1 steps."""
-    if not steps or not (length == tf.data.UNKNOWN_CARDINALITY or (steps < length and length % steps)):
-        return dataset
-    if "take" in dataset._methods:
-        warn(
-            f"`steps_per_epoch={steps}` does not divide the batches that `take` leaves, so some epochs will be short. "
-            "Use only one of the two."
-        )
-        return dataset
-    return dataset.repeat()
-
-
-def _warn_of_padding_rows_in_logs(description: Description) -> None:
-    rows = description.num_rows or 0
-    added = -rows % description.batch_spec.batch_size
-    if description.batch_spec.remainder == "pad" and added > _NOTABLE_PADDING_SHARE * rows:
-        warn(
-            f'`remainder="pad"` adds {added:,} rows to {rows:,}. They are not trained on, but `fit` counts them in the '
-            "loss that it logs, and in `metrics`. `evaluate` and `weighted_metrics` leave them out."
-        )
-
-
-def _unpadded(call: KerasCall, dataset: Any) -> Any:
-    """Keras would count the padding rows in the loss and in unweighted metrics, and would predict for them."""
-    if methods := [method for method in dataset._methods if method not in _REPEATABLE_METHODS]:
-        obstacle = f"`{methods[0]}` was called on the dataset"
-    elif any(tensor.shape[0] is not None for tensor in getattr(call.model, "inputs", None) or ()):
-        obstacle = "the model has a fixed batch size"
-    elif isinstance(dataset, tf.data.Dataset) and max(_replica_count(call.model), devices_needing_even_batches()) > 1:
-        obstacle = "Keras itself shares the batches among the devices"
-    else:
-        return dataset._without_padding_rows()
-    effect = (
-        "`predict` ends with rows for them; keep the first `dataset.num_records`"
-        if call.purpose == "predict"
-        else "the loss and `metrics` count them; use `weighted_metrics`, which do not"
-    )
-    warn(f'The rows that `remainder="pad"` adds cannot be taken out, because {obstacle}. So {effect}.')
-    return dataset
-
-
-def _check_order(call: KerasCall, pipeline: Any) -> None:
+def check(model: keras.Model, purpose: str, pipeline: Any, element_spec: Any) -> None:
+    """`element_spec` is that of the batches after any methods of the dataset."""
     description = pipeline.description
-    is_deterministic = description.first.arguments.tuning.deterministic
-    is_training = any(member.arguments.is_training for member in description.members)
-    if call.purpose == "predict" and isinstance(description, MixDescription):
-        warn("`predict` was given a mix, which has other records on every pass. Predict on each of its datasets.")
-    elif call.purpose == "predict" and description.packs_records:
-        warn(
-            "`predict` was given packed data, so its rows are not the records, nor in their order. For a row a "
-            "record, leave out `batching`, and give the list the spec `Padded(length)`."
-        )
-    elif call.purpose == "predict" and (description.batch_spec.shuffle or not is_deterministic):
-        fix = "`shuffle=False`" if is_deterministic else "`shuffle=False` and `Tuning(deterministic=True)`"
-        warn(
-            "`predict` was given data in a new order on every pass, so its rows match neither the files nor any "
-            f"other loop over the dataset. Build the dataset with {fix}."
-        )
-    elif call.purpose != "fit" and is_training and any(member.is_augmented for member in pipeline.members):
-        warn(
-            f"Random augmentation is on in the data given to `{call.purpose}`, since that counts as training data. "
-            "Build the dataset with `training=False`."
-        )
-    elif call.purpose != "fit" and any(member.sample for member in description.members):
-        warn(
-            f"`sample` repeats or leaves out records in the data given to `{call.purpose}`, since that counts as "
-            "training data. Build the dataset with `training=False`."
-        )
+    if purpose != "predict":
+        check_labels(model, purpose, description, element_spec)
+    if purpose != "fit":
+        refuse_random_transform(pipeline)
+    _check_classes(model, purpose, description)
+    _check_lengths(model, description, element_spec)
+    _check_types(model, element_spec)
+    _warn_of_compiling_often(model, description, element_spec)
 
 
-def _check_label(call: KerasCall, element_spec: Any) -> None:
-    model = call.model
-    has_own_steps = any(
-        getattr(type(model), method) is not getattr(keras.Model, method)
-        for method in ("train_step", "test_step", "compute_loss")
-    )
-    if call.purpose == "predict" or model.loss is None or has_own_steps:
+def check_served(model: keras.Model, dataset: Any) -> None:
+    _check_classes(model, "predict", dataset._description)
+
+
+def remember(model: keras.Model, description: Description, element_spec: Any) -> None:
+    """What the model is trained on, for the data that it meets later."""
+    classes.remember(model, _classes_in(description))
+    _trained_shapes[model] = [spec.shape for spec in _inputs_in(element_spec)]
+
+
+def refuse_random_transform(pipeline: Any) -> None:
+    for member in pipeline.members:
+        if member.transform and member.transform.is_random and not member.description.arguments.is_training:
+            raise ValueError(
+                f"`transform` is random even on data that is not for training. {TAKE_TRAINING} To keep it random, "
+                "build this dataset with `training=True`."
+            )
+
+
+def refuse_without_seam(description: Description) -> None:
+    """If Keras does not show who is reading, only a dataset that is the same for all can be built."""
+    arguments, features = description.first.arguments, description.first.features
+    targets = [feature for feature in features if feature.name in arguments.targets]
+    if (
+        arguments.sample_weight
+        or arguments.remainder == "pad"
+        or any(None in each.shape or each.inner for each in targets)
+    ):
+        fix = 'Weights, `remainder="pad"`, and labels that are lists or a `ClassLabel` need that.'
+    elif arguments.shuffle is None or arguments.training is None or (arguments.shuffle and arguments.seed is None):
+        fix = "Pass `shuffle` and `training` yourself, each as True or False, and with `shuffle=True` a `seed`."
+    else:
         return
-    labels = [spec for name, spec in named_parts(element_spec) if name.startswith("y")]
-    if not labels:
-        raise ValueError(
-            f"`{call.purpose}` needs labels for its loss, but the dataset has only inputs. Name the feature to "
-            "learn, as in `parsed_tfrecords(files, label='species')`; `dataset.schema` lists the features."
-        )
-    if any(spec.dtype == tf.string for spec in labels):
-        raise ValueError(f"A loss cannot take a label that is a string. {_NUMBER_THE_LABELS}")
+    raise RuntimeError(f"Keras {keras.__version__} does not show what it reads a dataset for. {fix} {OTHER_VERSIONS}")
 
 
-def _check_classes(call: KerasCall, description: Description) -> None:
+def _classes_in(description: Description) -> classes.Classes:
     """Each dataset that tells its classes from its own records may number them in its own way."""
-    if call.purpose == "fit":
-        _trained_classes[call.model] = description.class_names or ()
-    trained, own = _trained_classes.get(call.model), description.class_names
-    if call.purpose == "evaluate" and trained and own and own != trained[: len(own)]:
-        warn(
-            f"The model was trained on the classes {listing(trained, 5)}, but this data numbers {listing(own, 5)}, so "
-            "its labels mean other classes. Build it with `features=train.schema`."
+    files = description.first
+    specs, found = specs_of(files.schema), {}
+    for (role, *keys), part in files.selectors.parts().items():
+        for place, name in (
+            [("", part)] if isinstance(part, str) else [(f"[:, {n}]", each) for n, each in enumerate(part)]
+        ):
+            spec = specs.get(getattr(specs[name], "labels", None) or name)  # Those of `Boxes`, or its own.
+            if isinstance(spec, ClassLabel) and role < 2:
+                found["xy"[role] + "".join(f"[{key!r}]" for key in keys) + place] = spec.names
+    return found
+
+
+def _check_classes(model: keras.Model, purpose: str, description: Description) -> None:
+    own = {part: names for part, names in _classes_in(description).items() if purpose != "predict" or part[0] == "x"}
+    known = classes.check(model, own, purpose == "fit")
+    # A model that was loaded without its optimizer, or trained elsewhere, shows only how many classes it has.
+    files, outputs = description.first, getattr(model, "outputs", None) or []
+    if purpose != "evaluate" or "y" not in own or "y" in known or len(outputs) != 1:
+        return
+    name, count = str(files.selectors.label), max(outputs[0].shape[-1] or 0, 2)
+    given = (specs_of(files.arguments.features or {}).get(name), files.catalog.inference.stored_spec(name))
+    if len(own["y"]) < count and not any(getattr(spec, "names", None) for spec in given):
+        raise ValueError(
+            f"The model has {count} classes, but this data has only {listing(own['y'], 5)}, and numbers those from 0. "
+            "Build it with `features=train.schema`, or with `ClassLabel(train.class_names)`."
         )
 
 
-def _check_types(call: KerasCall, element_spec: Any) -> None:
+def declared_inputs(model: keras.Model) -> list[Any]:
+    return getattr(model, "inputs", None) or []
+
+
+def _inputs_in(element_spec: Any) -> list[Any]:
+    return [spec for name, spec in named_parts(element_spec) if name.startswith("x")]
+
+
+def _check_lengths(model: keras.Model, description: Description, element_spec: Any) -> None:
+    """Inference takes a vector that is too short in some records for a list, which is padded."""
+    inferred = [
+        each.name for each in description.features_of_unplanned_width if origin_of(each.spec) is Origin.INFERRED
+    ]
+    # A `Sequential` with no `Input` declares the shape of its first batch, whatever it can take.
+    takes_tokens = isinstance(model, keras.Sequential) and isinstance(
+        next(iter(model.layers), None), keras.layers.Embedding
+    )
+    shapes = _trained_shapes.get(model) or [each.shape for each in declared_inputs(model) if not takes_tokens]
+    specs, names = _inputs_in(element_spec), tf.nest.flatten(description.first.selectors.inputs)
+    for number, (spec, shape) in enumerate(zip(specs, shapes, strict=True) if len(specs) == len(shapes) else ()):
+        is_padded = isinstance(spec, tf.TensorSpec) and spec.shape[1:] == [None] and len(shape) == 2 and shape[1]
+        is_vector = is_padded and (spec.dtype.is_floating or (declared_inputs(model) and not takes_tokens))
+        culprits = [
+            name for name in (names[number : number + 1] if len(names) == len(specs) else names) if name in inferred
+        ]
+        if is_vector and culprits:
+            raise short_vector_error(culprits[0], shape[1])
+
+
+def _check_types(model: keras.Model, element_spec: Any) -> None:
     backend, specs = keras.backend.backend(), named_parts(element_spec)
     strings = [name for name, spec in specs if spec.dtype == tf.string]
     fix = "Leave them out with `inputs=`, or turn them into numbers with `transform=`."
     if strings and all(name.startswith("y") for name in strings):
-        fix = f"That is the label. {_NUMBER_THE_LABELS}"
+        fix = f"That is the label. {NUMBER_THE_LABELS}"
     if strings and backend != "tensorflow":
         raise ValueError(f"The {backend} backend cannot take strings: {listing(strings)}. {fix}")
-    if strings and call.model.jit_compile:
+    if strings and model.jit_compile:
         warn(
             f"XLA, which Keras uses by default on a GPU, cannot take strings: {listing(strings)}. The model will run "
             f"without it, which can be slower. {fix}"
         )
-        _switch_off_xla(call.model)
+        _switch_off_xla(model)
     rejected = {"tensorflow": (), "jax": tf.RaggedTensorSpec}.get(backend, tf.RaggedTensorSpec | tf.SparseTensorSpec)
     if names := [name for name, spec in specs if isinstance(spec, rejected)]:
         raise ValueError(
@@ -186,30 +167,17 @@ def _switch_off_xla(model: keras.Model) -> None:
             getattr(model, f"make_{kind}_function")(force=True)
 
 
-def _check_weights(call: KerasCall, description: Description, element_spec: Any) -> None:
-    """Keras lines weights up with the last axis of a loss. That fails, unless the axis is as long as the batch."""
-    if call.purpose == "predict" or type(element_spec) is not tuple or len(element_spec) != 3:
-        return
-    _, label, weight = element_spec
-    if not (isinstance(label, tf.TensorSpec) and isinstance(weight, tf.TensorSpec) and weight.shape.rank == 1):
-        return
-    is_sparse = "sparse" in str(getattr(call.model.loss, "__name__", call.model.loss)).lower()
-    loss_axes = (label.shape.as_list() if label.shape.rank else [])[1:]
-    loss_axes = loss_axes if is_sparse and loss_axes[-1:] != [1] else loss_axes[:-1]
-    if loss_axes and loss_axes[-1] in (None, description.batch_spec.batch_size):
-        rows = ", ".join([":", *["None"] * len(loss_axes)])
-        warn(
-            f"The weights have one value a row, but a label of shape {label.shape} can give a loss several, and Keras "
-            f"would then apply them to columns. If so, pass `dataset.map(lambda x, y, w: (x, y, w[{rows}]))`."
-        )
-
-
 def _warn_of_compiling_often(model: keras.Model, description: Description, element_spec: Any) -> None:
     is_compiled = keras.backend.backend() != "torch" and model.jit_compile and not model.run_eagerly
     lists = [feature for feature in description.features_of_unplanned_width if feature.list_length]
     of_any_width = [feature.name for feature in lists if not getattr(feature.spec, "multiple", None)]
     has_few_widths = not of_any_width and (lists or any(not each.packs_records for each in description.arrangers))
-    if not is_compiled or has_few_widths or model in _warned_of_compiling or not (varying := _varying(element_spec)):
+    if (
+        not is_compiled
+        or has_few_widths
+        or model in _warned_of_compiling
+        or not (varying := varying_parts(element_spec))
+    ):
         return
     _warned_of_compiling.add(model)
     if of_any_width:
@@ -226,49 +194,37 @@ def _warn_of_compiling_often(model: keras.Model, description: Description, eleme
     )
 
 
-def _for_several_steps_a_call(model: keras.Model, dataset: Any) -> Any:
-    """On JAX, Keras stacks batches of a static size whatever their widths, and fails. It checks the others first."""
-    is_stacked = keras.backend.backend() == "jax" and model.steps_per_execution > 1
-    if not (is_stacked and isinstance(dataset, tf.data.Dataset) and _varying(spec := dataset.element_spec)):
-        return dataset
-
-    def of_any_size(part: Any) -> Any:
-        return tf.TensorSpec([None, *part.shape[1:]], part.dtype) if isinstance(part, tf.TensorSpec) else part
-
-    return stages.with_spec(dataset, tf.nest.map_structure(of_any_size, spec))
-
-
-def _varying(element_spec: Any) -> list[str]:
+def varying_parts(element_spec: Any) -> list[str]:
     dense = ((name, spec) for name, spec in named_parts(element_spec) if isinstance(spec, tf.TensorSpec))
     return [name for name, spec in dense if spec.shape.rank and not spec.shape[1:].is_fully_defined()]
 
 
-def check_devices(call: KerasCall, dataset: Any) -> None:
-    """For a dataset that has not been through `distribute`."""
-    model, replicas, description = call.model, _replica_count(call.model), dataset._record_dataset._description
-    specs = tf.nest.flatten(dataset.element_spec)
-    is_dense = all(isinstance(spec, tf.TensorSpec) and spec.dtype != tf.string for spec in specs if spec is not None)
-    if not _is_even(description, devices_needing_even_batches()):
-        problem = f"JAX cannot split the short last batch among the devices. {_DISTRIBUTE}"
-    elif replicas == 1:
-        return
-    elif len(model.distribute_strategy.extended.worker_devices) < replicas:
+def problem_with_devices(model: keras.Model, dataset: Any, has_full_batches: bool) -> str | None:
+    """For a dataset that has not been through `distribute`. It raises unless the trouble is just an uneven batch."""
+    replicas, description = _replica_count(model), dataset._record_dataset._description
+    specs = [spec for _, spec in named_parts(dataset.element_spec)]
+    if workers.is_sharded_by_keras() and not (can_shard_datasets() and specs[0].shape[0]):
+        raise ValueError(
+            f"Keras itself can share only batches of a fixed size, and only from 3.16 on. {workers.DISTRIBUTE}"
+        )
+    if replicas > 1 and len(model.distribute_strategy.extended.worker_devices) < replicas:
         raise ValueError(f"TensorFlow would lose records in sharing this dataset among workers. {_DISTRIBUTE}")
-    elif is_dense and _is_even(description, replicas):
-        return
+    if replicas == 1:
+        problem = f"JAX cannot split the short last batch among the devices. {_DISTRIBUTE}"
     else:
         fix = _ON_TPUS if isinstance(model.distribute_strategy, _TPU_STRATEGIES) else _DISTRIBUTE
         problem = f"Keras cannot split this dataset exactly among {replicas} replicas. {fix}"
-    if not dataset._methods:
-        raise ValueError(problem)
-    warn(problem)  # A later method, such as `take`, may have removed the cause.
+        if not all(isinstance(spec, tf.TensorSpec) and spec.dtype != tf.string for spec in specs):
+            raise ValueError(problem)
+    devices, spec = device_count(model), description.batch_spec
+    rows = 0 if has_full_batches or spec.remainder != "keep" else description.num_rows
+    return None if devices == 1 or (rows is not None and spec.batch_size % devices == rows % devices == 0) else problem
+
+
+def device_count(model: keras.Model) -> int:
+    """Those among which Keras itself splits each batch evenly."""
+    return max(_replica_count(model), devices_needing_even_batches())
 
 
 def _replica_count(model: keras.Model) -> int:
     return model.distribute_strategy.num_replicas_in_sync if keras.backend.backend() == "tensorflow" else 1
-
-
-def _is_even(description: Description, replicas: int) -> bool:
-    spec = description.batch_spec
-    rows = description.num_rows if spec.remainder == "keep" else 0
-    return replicas == 1 or (rows is not None and spec.batch_size % replicas == rows % replicas == 0)

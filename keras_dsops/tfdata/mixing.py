@@ -42,6 +42,9 @@ class MixPipeline:
     def like(self, description: MixDescription) -> Self:
         return type(self)(description, self.members)
 
+    def change_for(self, purpose: str) -> str | None:
+        return next(filter(None, (member.change_for(purpose) for member in self.members)), None)
+
     def one_pass(self, start: PassStart) -> tf.data.Dataset:
         """Rows are joined a chunk at a time, and the chunks cut into batches."""
         seeds = (tf.bitwise.bitwise_xor(start.epoch_seed, each.description.seed_salt) for each in self.members)
@@ -188,8 +191,7 @@ def mix(datasets: Iterable[RecordDataset], weights: Iterable[float], *, steps: i
         raise ValueError(f"`weights` needs a number for each of the {len(given)} datasets. Received: {len(shares)}")
     cursors = [dataset._cursor for dataset in given]
     cursor = Cursor(hashing.derive(*(each.seed for each in cursors)), all(each.is_seeded for each in cursors))
-    remake = functools.partial(_mix_pipeline, given, shares, steps)
-    mixed = RecordDataset(remake(), cursor, remake)
+    mixed = RecordDataset(_mix_pipeline(given, shares, steps), cursor, follows_sides=True)
     mixed.class_names = next((dataset.class_names for dataset in given if dataset.class_names), None)
     return mixed
 
@@ -199,8 +201,8 @@ def _mix_pipeline(given: Sequence[RecordDataset], weights: Sequence[float], step
         dataset._require_index("`mix`")
         _check_match(given[0], dataset, number)
         _check_padding(dataset, number)
-    length = sum(map(len, given)) if steps is None else check_int("steps", steps, 1, MAX_STEPS)
-    description = MixDescription.of([dataset._description for dataset in given], weights, length)
+    steps = None if steps is None else check_int("steps", steps, 1, MAX_STEPS)
+    description = MixDescription.of([dataset._description for dataset in given], weights, steps)
     if not description.plan.mean_rows.all():
         raise ValueError(
             f"A weight is too small to give a row in {PERIOD:,} batches. Raise it, or leave its dataset out."

@@ -16,15 +16,16 @@ from keras_dsops.ops import stages
 from keras_dsops.ops.rows import in_slices, row_count, rows_of
 from keras_dsops.options import parallel_calls
 from keras_dsops.plan.window import Arrangement, Epoch
-from keras_dsops.schema.pictures import describe_draws
+from keras_dsops.schema.pictures import describe_draws, random_images
 from keras_dsops.tfdata.arranged import ARRANGEMENT_SPEC, ArrangedChunk, arranged_chunks
 from keras_dsops.tfdata.cached import Cache, CachedSource, for_filling
 from keras_dsops.tfdata.decoding.parser import Columns, Parser
 from keras_dsops.tfdata.elements import assemble, check_integers, with_batch_size, wraps_integers, zero_weights
 from keras_dsops.tfdata.passes import PassStart
+from keras_dsops.tfdata.placement import on_host
 from keras_dsops.tfdata.portable import PortableSource
 from keras_dsops.tfdata.sources import ChunkSource, CompiledSource, numeric_keys
-from keras_dsops.tfdata.transform import Augment, Transform
+from keras_dsops.tfdata.transform import Augment, Traces, Transform
 
 _LARGE_TENSOR_BYTES = 2**16
 
@@ -33,20 +34,21 @@ class Pipeline:
     """The stages that turn a description into batches. It owns all that their Python functions use.
 
     Args:
-        cache: One that another pipeline of the same records has filled.
+        kin: A pipeline of the same call, whose cache and traced functions it takes where they fit.
         feeds_model: Whether the batches must suit Keras's backend.
     """
 
-    def __init__(self, description: FilesDescription, cache: Cache | None = None, feeds_model: bool = True) -> None:
+    def __init__(self, description: FilesDescription, kin: "Pipeline | None" = None, feeds_model: bool = True) -> None:
         self.description, self._feeds_model, arguments = description, feeds_model, description.arguments
         is_cached = arguments.cache is not False
-        self.parser = parser = Parser(
-            description.schema, bool(arguments.is_training), description.never_empty, is_cached
-        )
-        self.augment, self.transform = _augment_and_transform(description, parser)
+        self.parser = parser = Parser(description.schema, arguments.is_training, description.never_empty, is_cached)
+        self._traces: Traces = kin._traces if kin else {}
+        self.augment, self.transform = _augment_and_transform(description, parser, self._traces)
+        cache = kin.cache if kin and kin.cache and kin.cache.fits(description, parser) else None
         if is_cached and cache is None:
-            cache = Cache(description, _source_of_files(for_filling(description), parser))
-        self.cache = cache
+            with on_host():
+                cache = Cache(description, _source_of_files(for_filling(description), parser))
+        self.cache: Cache | None = cache
         self.source = CachedSource(description, parser, cache) if cache else _source_of_files(description, parser)
         self.chunking, self._calls = self.source.chunking, parallel_calls(description.tuning)
 
@@ -56,8 +58,22 @@ class Pipeline:
         return [self]
 
     def like(self, description: FilesDescription) -> Self:
-        """The pipeline of the same records in other batches, such as one worker's share."""
-        return type(self)(description, self.cache, self._feeds_model)
+        """The pipeline of the same call in other batches, such as one worker's share."""
+        return type(self)(description, self, self._feeds_model)
+
+    def change_for(self, purpose: str) -> str | None:
+        """The argument, if any, for which that reader is to get other batches than these."""
+        description, own = self.description, self.description.arguments
+        if own.purpose == purpose:
+            return None
+        if (other := own.for_purpose(purpose)).is_shuffled != own.is_shuffled:
+            return "shuffle"
+        is_switched = own.sample is not None or own.augment is not None or random_images(description.features)
+        follows_training = is_switched or (self.transform and self.transform.follows_training)
+        drops_other_rows = other.remainder_in_use != own.remainder_in_use and description.short_rows != 0
+        if drops_other_rows or (follows_training and other.is_training != own.is_training):
+            return "training"
+        return "tuning" if purpose == "predict" and not description.tuning.deterministic else None
 
     def report(self) -> dict[str, str]:
         """Lines for `RecordDataset.describe`: the cache, and the changes to batches in the order that they are made."""
@@ -72,11 +88,6 @@ class Pipeline:
             ("label_transform", transform and transform.label_function),
         ]
         return lines | {name: name_of(step) for name, step in steps if step is not None}
-
-    @property
-    def is_augmented(self) -> bool:
-        """Whether `augment` is at work, or an image or the `transform` is random. Tracing shows that."""
-        return bool(self.parser.augments or self.augment or (self.transform and self.transform.is_random))
 
     @property
     def has_state(self) -> bool:
@@ -130,7 +141,7 @@ class Pipeline:
 
     def finished(self, batches: tf.data.Dataset) -> tf.data.Dataset:
         if self.description.drops_padding_rows:  # Only now, because `transform` may rely on a static batch size.
-            batches = stages.apply(batches, lambda x, y, w, real: rows_of((x, y, w), 0, tf.math.count_nonzero(real)))
+            batches = stages.apply(batches, _real_rows)
         if self._feeds_model and wraps_integers(batches.element_spec):
             batches = stages.apply(batches, check_integers)
         return self.with_thread_limit(batches)
@@ -157,6 +168,12 @@ class Pipeline:
 
     def _element(self, columns: Columns, finish: Callable[[Columns], dict[str, Any]] | None = None) -> Any:
         finish = finish or self.parser.finish
+        if self.description.checks_labels:
+            columns = columns | {
+                name: _labelled(name, columns[name])
+                for name in self.description.labels_that_may_lack
+                if name in columns
+            }
         if self.description.batch_spec.remainder != "pad":
             parts = assemble(self.description.selectors, finish(columns))
             return parts if len(parts) > 1 else parts[0]
@@ -167,6 +184,24 @@ class Pipeline:
         x, y, *weight = assemble(self.description.selectors, finish(padded))
         element = x, y, zero_weights(y, weight[0] if weight else None, rows < count)
         return (*element, rows < count) if self.description.drops_padding_rows else element
+
+
+def _labelled(name: str, classes: tf.Tensor) -> tf.Tensor:
+    problem = f"A record has no label: its {name!r} is -1, as in a test split of TFDS. `predict` needs none. "
+    with stages.require(classes != -1, f'{problem}To leave such records out, pass `where=lambda f: f["{name}"] >= 0`.'):
+        return tf.identity(classes)
+
+
+def _real_rows(x: Any, y: Any, weight: Any, is_real: tf.Tensor) -> Any:
+    problem = (
+        '`transform` or `augment` changes the number of rows, so those that `remainder="pad"` adds cannot be told '
+        'apart. Use `remainder="keep"`.'
+    )
+    counts = [row_count(part) for part in (x, y, is_real)]
+    if len({part.shape[0] for part in tf.nest.flatten([x, y, is_real])} - {None}) > 1:
+        raise ValueError(problem)
+    with stages.require(tf.stack(counts) == counts[-1], problem):
+        return rows_of((x, y, weight), 0, tf.math.count_nonzero(is_real))
 
 
 def cut_into_batches(chunks: tf.data.Dataset, chunking: Chunking) -> tf.data.Dataset:
@@ -186,7 +221,9 @@ def _source_of_files(description: FilesDescription, parser: Parser) -> ChunkSour
     return (CompiledSource if is_compiled else ChunkSource)(description, parser)
 
 
-def _augment_and_transform(description: FilesDescription, parser: Parser) -> tuple[Augment | None, Transform | None]:
+def _augment_and_transform(
+    description: FilesDescription, parser: Parser, traces: Traces
+) -> tuple[Augment | None, Transform | None]:
     """Classes are made one-hot before they are blended, but masks and boxes are moved before they are encoded."""
     arguments, training = description.arguments, description.arguments.is_training
     augment, later = None, arguments.label_transform
@@ -196,4 +233,4 @@ def _augment_and_transform(description: FilesDescription, parser: Parser) -> tup
         first, later = (Transform(None, training, later), None) if is_first else (None, later)
         augment = Augment(arguments.augment, description.selectors, parser.features, first)
     has_transform = arguments.transform is not None or later is not None
-    return augment, Transform(arguments.transform, training, later) if has_transform else None
+    return augment, Transform(arguments.transform, training, later, description, traces) if has_transform else None

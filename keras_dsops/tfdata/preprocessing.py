@@ -1,6 +1,7 @@
 """Keras inputs and preprocessing layers that match a dataset."""
 
 import collections
+import inspect
 import re
 from typing import Any
 
@@ -10,6 +11,9 @@ import tensorflow as tf
 
 from keras_dsops.catalog.tallies import Moments
 from keras_dsops.messages import listing
+from keras_dsops.schema.feature import Feature
+from keras_dsops.schema.lists import Padded
+from keras_dsops.schema.missing import PRESENT
 
 _MOST_CATEGORIES = 32
 _MOST_TOKENS = 1000
@@ -31,29 +35,81 @@ def keras_inputs(x_spec: Any) -> Any:
     return keras.tree.pack_sequence_as(x_spec, inputs)
 
 
-def adapt(layer: Any, x: tf.data.Dataset) -> None:
-    if isinstance(x.element_spec, dict) != isinstance(layer, keras.utils.FeatureSpace):
-        wanted = "one tensor" if isinstance(x.element_spec, dict) else "a dict of features"
+def name_of_marks(feature: Feature) -> str | None:
+    """The derived name that says which of its values are real, unless all are."""
+    if feature.list_length and (not feature.is_dense or isinstance(feature.spec, Padded)):
+        return f"{feature.name}:mask"
+    return feature.name + PRESENT if feature.has_default else None
+
+
+def real_in(values: Any, marks: tf.Tensor | None) -> Any:
+    """In the shape of `values`. Ragged and sparse values are all real, and stand for themselves."""
+    if not isinstance(values, tf.Tensor):
+        return values
+    if marks is None:
+        return tf.ones_like(values, tf.bool)
+    marks = tf.cast(marks, tf.bool)[(..., *[None] * (values.shape.rank - marks.shape.rank))]
+    return tf.ensure_shape(tf.broadcast_to(marks, tf.shape(values)), values.shape)
+
+
+def adapt(layer: Any, pairs: tf.data.Dataset) -> None:
+    """`pairs` has values, and which of them are real."""
+    spec = pairs.element_spec[0]
+    if isinstance(spec, dict) != isinstance(layer, keras.utils.FeatureSpace):
+        wanted = "one tensor" if isinstance(spec, dict) else "a dict of features"
         raise ValueError(f"{type(layer).__name__} adapts on {wanted}. Choose that with `adapt(layer, inputs=...)`.")
     if isinstance(layer, keras.utils.FeatureSpace):
-        layer.adapt(x, verbose=0)
+        _adapt_space(layer, pairs)
+    elif not isinstance(spec, tf.TensorSpec):
+        layer.adapt(pairs.map(lambda values, _: values))
     elif isinstance(layer, keras.layers.Normalization):
-        # Keras takes a dataset of vectors to be unbatched, and would keep statistics for each row of a batch.
-        layer.adapt(x.map(lambda values: tf.cast(values[:, None] if values.shape.rank == 1 else values, tf.float32)))
+        _adapt_normalization(layer, pairs)
+    elif getattr(layer, "output_mode", None) == "tf_idf" and spec.shape.rank > 1:  # It counts the rows with a token.
+        layer.adapt(pairs.map(tf.ragged.boolean_mask))
     else:
-        layer.adapt(x)
+        layer.adapt(pairs.map(lambda values, real: tf.boolean_mask(values, real)[:, None]))
 
 
-def adapt_on_real_values(layer: Any, lists: tf.data.Dataset) -> None:
-    """`lists` has padded `values` and their `mask`."""
-    if getattr(layer, "output_mode", None) == "tf_idf":  # It counts the rows that a token is in.
-        adapt(layer, lists.map(lambda batch: tf.ragged.boolean_mask(batch["values"], batch["mask"])))
-    else:
-        adapt(layer, lists.map(lambda batch: tf.boolean_mask(batch["values"], batch["mask"])[:, None]))
+def _adapt_space(space: keras.utils.FeatureSpace, pairs: tf.data.Dataset) -> None:
+    """Keras has one feature after the other adapt on all rows, so those with gaps adapt once more."""
+    space.adapt(pairs.map(lambda values, _: values), **_quietly(space.adapt))
+    has_gaps = collections.Counter[str]()
+    for _, real in pairs:
+        has_gaps.update(name for name, each in real.items() if isinstance(each, tf.Tensor) and not np.all(each))
+    for name in has_gaps.keys() & space.features.keys():
+        layer = space.preprocessors[name]
+        if hasattr(layer, "adapt") and getattr(layer, "input_mean", None) is None:
+            adapt(layer, pairs.map(lambda values, real, name=name: (values[name], real[name])))
 
 
-def feature_space(x: tf.data.Dataset) -> keras.utils.FeatureSpace:
-    specs, space = x.element_spec, keras.utils.FeatureSpace
+def _quietly(method: Any) -> dict[str, int]:
+    return {"verbose": 0} if "verbose" in inspect.signature(method).parameters else {}
+
+
+def _adapt_normalization(layer: keras.layers.Normalization, pairs: tf.data.Dataset) -> None:
+    """Keras's own knows no mask. One number a record, or a list of them, has one mean."""
+    shape = pairs.element_spec[0].shape.as_list()
+    is_flat = len(shape) == 1 or (len(shape) == 2 and shape[1] is None)
+    shape = [None, 1] if is_flat else [None, *shape[1:]]
+    if not layer.built:
+        layer.build(tuple(shape))
+    kept = {axis % len(shape) for axis in layer.axis}
+    axes = tuple(axis for axis in range(len(shape)) if axis not in kept)
+    count = mean = squares = np.zeros(())
+    for values, real in pairs.as_numpy_iterator():
+        values, real = (each.reshape(-1, 1) if is_flat else each for each in (values.astype(np.float64), real))
+        own_count = real.sum(axes, keepdims=True)
+        own_mean = values.sum(axes, keepdims=True, where=real) / np.maximum(own_count, 1)
+        step, share = own_mean - mean, own_count / np.maximum(count + own_count, 1)
+        squares = squares + np.square(values - own_mean).sum(axes, keepdims=True, where=real) + step**2 * count * share
+        count, mean = count + own_count, mean + step * share
+    layer.adapt_mean.assign(mean.reshape(layer.adapt_mean.shape))
+    layer.adapt_variance.assign((squares / np.maximum(count, 1)).reshape(layer.adapt_mean.shape))
+    layer.finalize_state()
+
+
+def feature_space(pairs: tf.data.Dataset) -> keras.utils.FeatureSpace:
+    specs, space = pairs.element_spec[0], keras.utils.FeatureSpace
     if not isinstance(specs, dict):
         raise ValueError("A FeatureSpace needs `x` to be a dict. Leave `inputs` out, or pass a dict.")
     if unfit := [
@@ -66,13 +122,13 @@ def feature_space(x: tf.data.Dataset) -> keras.utils.FeatureSpace:
     # The statistics of all numeric columns come from one pass; `FeatureSpace.adapt` would make one for each.
     numbers = {name: Moments() for name, spec in specs.items() if spec.dtype != tf.string}
     distinct = collections.defaultdict[str, set[float]](set)
-    for batch in x.as_numpy_iterator():
+    for batch, real in pairs.as_numpy_iterator():
         for name, moments in numbers.items():
             if not np.isfinite(batch[name]).all():
                 raise ValueError(
                     f"Feature {name!r} holds NaN or infinity. Leave it out with `inputs`, or mend the records."
                 )
-            moments.add(values := batch[name].ravel())
+            moments.add(values := batch[name][real[name]])
             if len(distinct[name]) <= _MOST_CATEGORIES:
                 distinct[name].update(values.tolist())
     features = {}
@@ -87,5 +143,5 @@ def feature_space(x: tf.data.Dataset) -> keras.utils.FeatureSpace:
             )
             features[name] = space.feature("float32", scaling, "float")
     adapted = space(features)
-    adapt(adapted, x)
+    adapt(adapted, pairs)
     return adapted

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+import weakref
 from typing import Any, TypeVar
 
 import keras
@@ -11,7 +11,6 @@ import tensorflow as tf
 
 from keras_dsops import storage
 from keras_dsops.catalog.choosing import whole_column
-from keras_dsops.internals.fit import data_of_main_thread
 from keras_dsops.loader.arguments import Selector, Selectors, names_in
 from keras_dsops.loader.chunks import bulk_rows
 from keras_dsops.loader.cursor import Cursor
@@ -21,16 +20,16 @@ from keras_dsops.loader.report import report
 from keras_dsops.messages import check_int
 from keras_dsops.ops import internals
 from keras_dsops.schema.class_label import ClassLabel
-from keras_dsops.schema.lists import Padded
-from keras_dsops.schema.plain import feature_of
-from keras_dsops.schema.schema import Schema
+from keras_dsops.schema.schema import Schema, features_of
 from keras_dsops.tables import TextTable
 from keras_dsops.tfdata import preprocessing, workers
 from keras_dsops.tfdata.derived import DerivedDataset
-from keras_dsops.tfdata.iterator import BatchIterator
+from keras_dsops.tfdata.elements import select
 from keras_dsops.tfdata.passes import passes
 from keras_dsops.tfdata.pipeline import Pipeline
+from keras_dsops.tfdata.placement import on_host
 from keras_dsops.tfdata.showing import parts_of, show_batch
+from keras_dsops.tfdata.views import Reader, View, change_error, refuse_hidden_reading, view_for
 
 _MOST_ROWS_SHOWN = 1000
 _Layer = TypeVar("_Layer")
@@ -39,21 +38,22 @@ _Layer = TypeVar("_Layer")
 class RecordDataset(DerivedDataset):
     """The `tf.data.Dataset` that `parsed_tfrecords` and `mix` return. Each pass over it is the next epoch."""
 
-    def __init__(self, pipeline: Any, cursor: Cursor, remake: Callable[[], Any] | None = None) -> None:
-        """`pipeline` is a `Pipeline` or a `MixPipeline`. `remake` gives it anew once a position has switched sides."""
+    def __init__(self, pipeline: Any, cursor: Cursor, follows_sides: bool = False) -> None:
+        """`pipeline` is a `Pipeline` or a `MixPipeline`. If it `follows_sides`, a position can have it built anew."""
         self._cursor, self._positions = cursor, Positions(pipeline.description, cursor)
         self._build(pipeline)
         self.class_names = list(self._description.class_names or ()) or None
-        if remake and self._description.sides:
-            self._remake, self._outdated = remake, list[tf.data.Dataset]()
+        if follows_sides:
+            self._outdated = list[tf.data.Dataset]()
             self._add_follower(self)
 
     def _build(self, pipeline: Any) -> None:
-        description, cursor = pipeline.description, self._cursor
+        description, cursor, is_sharded = pipeline.description, self._cursor, workers.is_sharded_by_keras()
         self._pipeline, self._positions.description = pipeline, description
-        self._unpadded: RecordDataset | None = None
-        needs_agreement = workers.is_sharded_by_keras() and description.batch_spec.shuffle and not cursor.is_seeded
-        versions = [sides.version for sides in description.sides]
+        versions, reference = [sides.version for sides in description.sides], weakref.ref(self)
+
+        def is_within(given: Any) -> bool:
+            return any(each is reference() for each in internals.upstream(getattr(given, "origin", given)))
 
         def check() -> None:
             if versions != [sides.version for sides in description.sides]:
@@ -61,14 +61,30 @@ class RecordDataset(DerivedDataset):
                     "A saved position has changed the sides of the validation split since this dataset or iterator "
                     "was made from it. Call `set_position`, or make the `Resume`, first."
                 )
-            if needs_agreement:
-                _refuse_unagreed_order(cursor)
+            refuse_hidden_reading(pipeline, cursor, is_sharded, is_within)
 
-        super().__init__(passes(cursor, pipeline.one_pass, description.plan.steps, check))
+        with on_host():
+            super().__init__(passes(cursor, pipeline.one_pass, description.plan.steps, check))
 
     def _rebuild(self) -> None:
         self._outdated += self._inputs()  # Whatever still reads them gets the error above, and not a dead reference.
-        self._build(self._remake())
+        self._build(self._pipeline.like(self._description.for_purpose(None)))
+
+    def _view_for(self, reader: Reader) -> View:
+        return view_for(reader, self._pipeline, self._cursor)
+
+    def _for(self, reader: Reader) -> "RecordDataset":
+        if (view := self._view_for(reader)) == View():
+            return self
+        if view not in self._views:
+            description = self._description.for_purpose(view.purpose) if view.purpose else self._description
+            description = description.finishing(view.drops_padding_rows, view.checks_labels)
+            has_own_cursor = view.has_own_cursor or _order_of(description) != _order_of(self._description)
+            cursor = Cursor(self._cursor.seed, self._cursor.is_seeded) if has_own_cursor else self._cursor
+            self._views[view] = RecordDataset(self._pipeline.like(description), cursor)
+        if reader.purpose == "fit" and self._cursor.restored and self._views[view]._cursor is not self._cursor:
+            raise change_error(self._pipeline.change_for("fit"), "fit", "the position that was set is one among those")
+        return self._views[view]
 
     @property
     def _description(self) -> Description:
@@ -83,18 +99,6 @@ class RecordDataset(DerivedDataset):
     def num_records(self) -> int | None:
         """The records in an epoch, with any that `remainder="drop"` leaves out; `None` if it is unknown."""
         return self._description.num_records
-
-    def __iter__(self) -> Any:
-        if not tf.executing_eagerly():
-            return super().__iter__()
-        return BatchIterator(self, self._cursor, self._description.may_block)
-
-    def _without_padding_rows(self) -> "RecordDataset":
-        """The same passes, with the last batch cut back to its real rows."""
-        if self._unpadded is None:
-            description = dataclasses.replace(self._description, drops_padding_rows=True)
-            self._unpadded = RecordDataset(self._pipeline.like(description), self._cursor)
-        return self._unpadded
 
     def __len__(self) -> int:
         if (steps := self._description.plan.steps) is None:
@@ -122,7 +126,7 @@ class RecordDataset(DerivedDataset):
     def adapt(self, layer: _Layer, inputs: Selector | None = None) -> _Layer:
         """Adapts a preprocessing layer on `x` as it is before `transform`, and returns it. This uses up no epoch.
 
-        The padding of a list does not count.
+        The padding of a list does not count, nor does what was filled in for a missing value.
 
         >>> cities = dataset.adapt(keras.layers.StringLookup(), "city")
 
@@ -130,31 +134,19 @@ class RecordDataset(DerivedDataset):
             layer: Such as `Normalization`, `StringLookup`, `TextVectorization` or `FeatureSpace`.
             inputs: Features of the schema, as for `parsed_tfrecords`, in place of `x`.
         """
-        if name := self._padded_list(inputs):
-            preprocessing.adapt_on_real_values(layer, self._only({"values": name, "mask": f"{name}:mask"}))
-        else:
-            preprocessing.adapt(layer, self._only(inputs))
+        with on_host():
+            preprocessing.adapt(layer, self._real_values(inputs))
         return layer
-
-    def _padded_list(self, inputs: Selector | None) -> str | None:
-        """The name of the one feature that `inputs`, or else `x`, stands for, if that is a list with padding."""
-        name = inputs or self._description.first.selectors.inputs
-        for member in self._description.members:
-            if not isinstance(name, str) or name != (inputs or member.selectors.inputs):
-                return None
-            feature = feature_of(name, member.schema.select(name)[name])
-            if not feature.list_length or (feature.is_dense and not isinstance(feature.spec, Padded)):
-                return None
-        return str(name)
 
     def feature_space(self) -> keras.utils.FeatureSpace:
         """An adapted `FeatureSpace` that turns a table's `x` into one float vector. Pass it as `transform`.
 
         Strings (the 1,000 commonest) and integers with up to 32 values are one-hot; other numbers are normalised.
         """
-        return preprocessing.feature_space(self._only(None))
+        with on_host():
+            return preprocessing.feature_space(self._real_values(None))
 
-    def _only(self, inputs: Selector | None) -> tf.data.Dataset:
+    def _real_values(self, inputs: Selector | None) -> tf.data.Dataset:
         """Each record once, whatever `sample` and a mix's weights say, so that a vocabulary misses none."""
         each = [_inputs_in_bulk(member, inputs or member.selectors.inputs) for member in self._description.members]
         return functools.reduce(tf.data.Dataset.concatenate, each)
@@ -165,7 +157,8 @@ class RecordDataset(DerivedDataset):
         >>> table = pandas.DataFrame({"id": test.column("id"), "score": model.predict(test)[:, 0]})
 
         Each record is there once, whatever `sample` says. Text is `str`, and lists of varying length are an array of
-        arrays. A `ClassLabel` gives class numbers. The first call for a feature reads the files.
+        arrays. A `ClassLabel` gives class numbers. A missing number with no default is NaN, or if it is an integer,
+        masked. The first call for a feature reads the files.
         """
         if isinstance(self._description, MixDescription):
             raise ValueError("A mix has no file order. Call `column` on each of its datasets.")
@@ -174,7 +167,7 @@ class RecordDataset(DerivedDataset):
         self._require_index("`column`")
         files = self._description.first
         label = next((each for each in files.features if isinstance(each.spec, ClassLabel) and each.name == name), None)
-        return whole_column(files.catalog, name, files.reader.shards, label)
+        return whole_column(files.catalog, files.gaps, name, files.reader.shards, label)
 
     def _require_index(self, user: str) -> None:
         if self._description.first.arguments.index is False:
@@ -219,18 +212,22 @@ def one_at_a_time(dataset: RecordDataset, selectors: Selectors, schema: Schema) 
     return RecordDataset(Pipeline(singles, feeds_model=False), dataset._cursor)
 
 
-def _inputs_in_bulk(files: FilesDescription, inputs: Selector) -> RecordDataset:
+def _inputs_in_bulk(files: FilesDescription, inputs: Selector) -> tf.data.Dataset:
+    """Pairs of those, and in the same structure and shapes, whether each value is real."""
+    names = names_in(inputs, "inputs")
+    features = {each.name: each for each in features_of(files.schema.select(names))}
+    marks = {name: mark for name in names if (mark := preprocessing.name_of_marks(features[name]))}
+    selectors = Selectors({name: name for name in [*names, *marks.values()]})
     once = dataclasses.replace(files, sample=None).with_arguments(training=False)
-    only = once.reading(Selectors(inputs), files.schema.select(names_in(inputs, "inputs")))
+    only = once.reading(selectors, files.schema.select(names_in(selectors.inputs, "inputs")))
     in_bulk = only.rebatched(batch_size=bulk_rows(files.row_bytes), remainder="keep", shuffle=False)
-    return RecordDataset(Pipeline(in_bulk, feeds_model=False), Cursor(0, True))
+
+    def with_marks(batch: dict[str, Any]) -> Any:
+        real = {name: preprocessing.real_in(batch[name], batch.get(marks.get(name, ""))) for name in names}
+        return select(inputs, batch), select(inputs, real)
+
+    return RecordDataset(Pipeline(in_bulk, feeds_model=False), Cursor(0, True)).map(with_marks)
 
 
-def _refuse_unagreed_order(cursor: Cursor) -> None:
-    """After a call such as `zip` or `unbatch`, a dataset does not hear that Keras is taking it in."""
-    read_by_keras = () if cursor.is_agreed else internals.upstream(data_of_main_thread())
-    if any(isinstance(each, RecordDataset) and each._cursor is cursor for each in read_by_keras):
-        raise ValueError(
-            "Each process shuffles by a seed of its own, so records would be lost. Give `parsed_tfrecords` a `seed`, "
-            "or pass `keras_dsops.distribute(dataset, distribution)`."
-        )
+def _order_of(description: Description) -> Any:
+    return [(member.batch_spec, member.sample is None) for member in description.members]

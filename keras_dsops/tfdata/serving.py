@@ -11,11 +11,12 @@ import tensorflow as tf
 from keras_dsops import storage
 from keras_dsops.loader.arguments import names_in
 from keras_dsops.loader.description import FilesDescription
-from keras_dsops.messages import warn
 from keras_dsops.ops import internals
 from keras_dsops.ops.python_calls import calls_python
+from keras_dsops.tfdata import keras_checks
 from keras_dsops.tfdata.arranged import one_record_a_row
 from keras_dsops.tfdata.decoding.parser import Parser
+from keras_dsops.tfdata.decoding.shaping import pad_value
 from keras_dsops.tfdata.elements import select
 from keras_dsops.tfdata.record_dataset import RecordDataset, check_record_dataset
 from keras_dsops.tfdata.transform import TAKE_TRAINING, Transform, is_random
@@ -37,20 +38,24 @@ def export(model: keras.Model, path: storage.Path, dataset: RecordDataset) -> No
         raise ValueError("`model` must be a `keras.Model` that has been built or trained.")
     if keras.backend.backend() not in ("tensorflow", "jax"):
         raise ValueError("Export needs the TensorFlow or JAX backend. Save the model as `.keras`, and load it on one.")
+    keras_checks.check_served(model, dataset)
     transform = None if function is None else Transform(function, training=False)
-    parse = _parser_of_inputs(files)
+    parse, paddings = _parser_of_inputs(files), {feature.name: feature.padding for feature in files.features}
 
     @tf.function
     def prepare(examples: tf.Tensor) -> Any:
-        x = select(inputs, parse(examples))
-        return x if transform is None else transform(x)
+        features = {name: _with_width(value, paddings.get(name)) for name, value in parse(examples).items()}
+        x = select(inputs, features)
+        return x if transform is None else tf.nest.map_structure(_with_width, transform(x))
 
     examples = tf.TensorSpec([None], tf.string, "examples")
     prepared = prepare.get_concrete_function(examples)
     if calls_python(prepared.graph.as_graph_def()):
         raise ValueError("`transform` calls Python (`py_function`, `numpy_function`), which a SavedModel cannot hold.")
     if is_random(prepared):
-        warn(f"`transform` is random even with `training=False`, so the exported model will be too. {TAKE_TRAINING}")
+        raise ValueError(
+            f"`transform` is random even with `training=False`, so the exported model would be. {TAKE_TRAINING}"
+        )
     x_spec = tf.nest.map_structure(tf.type_spec_from_value, prepared.structured_outputs)
 
     predict = model
@@ -62,6 +67,15 @@ def export(model: keras.Model, path: storage.Path, dataset: RecordDataset) -> No
     traced = root.serve.get_concrete_function()
     root.weights, root.tables = list(traced.variables), internals.tables_used_by(traced)
     _save(root, storage.normalise(path), {"serving_default": traced})
+
+
+def _with_width(value: Any, padding: Any = None) -> Any:
+    """A request whose lists are all empty gets one step of padding. JAX exports only for sizes from 1 on."""
+    if not isinstance(value, tf.Tensor) or not value.shape.rank or value.shape[1:].is_fully_defined():
+        return value
+    extra = tf.concat([[0], tf.maximum(1 - tf.shape(value)[1:], 0)], 0)
+    padded = tf.pad(value, tf.stack([tf.zeros_like(extra), extra], 1), constant_values=pad_value(padding, value.dtype))
+    return tf.ensure_shape(padded, value.shape)
 
 
 def _parser_of_inputs(files: FilesDescription) -> Callable[[tf.Tensor], dict[str, Any]]:

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from keras_dsops import storage
 from keras_dsops.loader.arguments import PartKeys, Selectors
-from keras_dsops.messages import counted, printable, warn
+from keras_dsops.messages import counted, printable
 from keras_dsops.schema.class_label import ClassLabel
 from keras_dsops.schema.headers import image_format
 from keras_dsops.schema.lists import Padded, item_of
@@ -162,7 +162,10 @@ def _draw(parts: Sequence[BatchPart], rows: int, path: storage.Path | None) -> N
             _draw_boxes(axes, part, row, size, colours)
     if path is None:
         if pyplot.get_backend().lower() == "agg":
-            warn('There is no screen or notebook to show the batch in. Save it, with `show(path="batch.png")`.')
+            pyplot.close(figure)
+            raise ValueError(
+                'There is no screen or notebook to show the batch in. Save it, with `show(path="batch.png")`.'
+            )
         pyplot.show()
         return
     try:

@@ -22,11 +22,14 @@ from keras_dsops.schema.lists import Derived
 from keras_dsops.schema.schema import Schema
 from keras_dsops.storage.text import parse_json
 from keras_dsops.tfdata.factory import check_before_indexing, datasets_of
+from keras_dsops.tfdata.placement import on_host
 
 _SAMPLE_BYTES = 2**12
+_HELD_OUT = {"test", "validation", "valid", "val", "dev", "eval"}
 
 
 @storage.listing_once()
+@on_host()
 def from_tfds(
     name_or_dir: Any,
     split: Any = None,
@@ -38,7 +41,8 @@ def from_tfds(
 ) -> Any:
     """Reads a TensorFlow Datasets data set as `parsed_tfrecords` would. It needs the `tfds` extra.
 
-    Nested features get names joined with `/`. With `index=False`, the length comes from TFDS's metadata.
+    A test or validation split is neither shuffled nor augmented, unless `fit` gets it. Nested features get names
+    joined with `/`. With `index=False`, the length comes from TFDS's metadata.
 
     >>> train, test = from_tfds("mnist", ["train", "test"], as_supervised=True, batch_size=128)
 
@@ -78,16 +82,24 @@ def from_tfds(
     classes = {
         name: leaf.names for name, leaf, _ in leaves(info.features) if isinstance(leaf, tfds.features.ClassLabel)
     }
-    arguments = _with_class_names(arguments, classes)
+    arguments = dataclasses.replace(_with_class_names(arguments, classes), tfds_classes=list(classes))
     label = arguments.label or (next(iter(classes)) if len(classes) == 1 else None)
 
     def load(name: Any) -> Any:
-        datasets = datasets_of(arguments, _shards(arguments, info, name), schema)
+        shards = _shards(arguments, info, name)
+        datasets = datasets_of(dataclasses.replace(arguments, is_held_out=_is_held_out(info, shards)), shards, schema)
         for dataset in datasets if isinstance(datasets, tuple) else [datasets]:
             dataset.class_names = dataset.class_names or (classes.get(label) if isinstance(label, str) else None)
         return datasets
 
     return tf.nest.map_structure(load, {name: name for name in info.splits} if split is None else split)
+
+
+def _is_held_out(info: Any, shards: Sequence[Any]) -> bool:
+    """By their files, since TFDS has many ways to write a split."""
+    held_out = (info.splits[name] for name in info.splits if name in _HELD_OUT)
+    files = {storage.absolute(part.filename) for split in held_out for part in split.file_instructions}
+    return all(shard.path in files for shard in shards)
 
 
 def _with_class_names(arguments: Arguments, classes: Mapping[str, Any]) -> Arguments:

@@ -8,19 +8,19 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
-from keras_dsops.internals.layers import SeededLayers, layers_in_inference_mode, layers_within
-from keras_dsops.loader.arguments import Selectors, names_in
-from keras_dsops.messages import warn
+from keras_dsops.internals.layers import SeededLayers, layer_calls, layers_in_inference_mode
+from keras_dsops.loader.arguments import Selectors
+from keras_dsops.loader.description import FilesDescription
 from keras_dsops.ops import internals, stages
 from keras_dsops.ops.python_calls import calls_python, ops_in
 from keras_dsops.schema.feature import Feature
-from keras_dsops.tfdata.decoding.image_groups import ImageGroup
-from keras_dsops.tfdata.image_layers import MIXING, MOVING, ImageLayers
+from keras_dsops.tfdata.image_layers import ImageLayers
+from keras_dsops.tfdata.transform_checks import check_layers
 
 # Keras's random layers, and `tf.random.Generator`, keep their state in a variable.
 _CHANGES_VARIABLE = re.compile(r"Assign.*VariableOp|ResourceScatter.*|Rng.*|Stateful(?!Partitioned).*")
@@ -31,14 +31,35 @@ Function = Callable[..., Any]
 _SEED = tf.TensorSpec([2], tf.int64)
 
 
+class Trace(NamedTuple):
+    """A traced `Transform`. It `follows_training` if that may change what it does."""
+
+    function: Any
+    spec: Any
+    is_random: bool
+    has_state: bool
+    follows_training: bool
+
+
+# By `training`, whether there is a function for `y`, and the spec of a batch. Tracing a Python function again would
+# find its variables as they are now, and not as they were when the dataset was built.
+Traces = dict[tuple[bool, bool, str], Trace]
+
+
 class Transform:
-    """`function` is for `x`, and `label_function` for `y`. They are told `training`, unless that is `None`."""
+    """`function` is for `x`, and `label_function` for `y`. With a `description`, the layers they call are checked."""
 
     def __init__(
-        self, function: Function | None, training: bool | None, label_function: Function | None = None
+        self,
+        function: Function | None,
+        training: bool,
+        label_function: Function | None = None,
+        description: FilesDescription | None = None,
+        traces: Traces | None = None,
     ) -> None:
         self.function, self.training, self.label_function = function, training, label_function
-        self.is_random = self.has_state = False  # Known once it has been traced.
+        self._description, self._traces = description, {} if traces is None else traces
+        self.is_random = self.has_state = self.follows_training = False  # Known once it has been traced.
 
     def __call__(self, x: Any) -> Any:
         return self._apply(self.function, x)
@@ -47,7 +68,7 @@ class Transform:
         if function is None:
             return part
         # A function that cannot be told may still call random layers, which are on unless they are told otherwise.
-        with layers_in_inference_mode() if self.training is False else contextlib.nullcontext():
+        with layers_in_inference_mode() if not self.training else contextlib.nullcontext():
             return function(part, **_training_keyword(function, self.training))
 
     def of_element(self, x: Any, *rest: Any) -> Any:
@@ -69,10 +90,32 @@ class Transform:
         return can_be_sent(traced) and not changes_variables
 
     def _trace(self, element_spec: Any) -> tuple[Any, Any]:
-        with internals.tracing(own_code=False):
-            traced, spec = internals.trace(self.of_element, element_spec)
-        self.is_random, self.has_state = is_random(traced), has_state(traced)
-        return traced, spec
+        key = (self.label_function is not None, repr(element_spec))
+        if (trace := self._traces.get((self.training, *key))) is None:
+            trace = self._new_trace(element_spec)
+            for training in [self.training] if trace.follows_training else [False, True]:
+                self._traces[training, *key] = trace
+        self.is_random, self.has_state, self.follows_training = trace[2:]
+        return trace.function, trace.spec
+
+    def _new_trace(self, element_spec: Any) -> Trace:
+        given: list[Any] = []
+
+        def noting(*parts: Any) -> Any:
+            given[:] = parts
+            return self.of_element(*parts)
+
+        with internals.tracing(own_code=False), layer_calls() as calls:
+            traced, spec = internals.trace(noting, element_spec)
+        if self._description:
+            check_layers(calls, given, self._description)
+        # A model only passes `training` on to its layers.
+        callables = [each for each in (self.function, self.label_function) if not isinstance(each, keras.Layer | None)]
+        callables += [
+            call.layer.call for call in calls if not isinstance(call.layer, keras.Sequential | keras.Function)
+        ]
+        is_told = any(_training_keyword(each, self.training) for each in callables)
+        return Trace(traced, spec, is_random(traced), has_state(traced), is_told or is_random(traced))
 
     def _trace_seeded(self, element_spec: Any) -> tuple[Any, Any, bool]:
         scopes = []
@@ -106,7 +149,7 @@ def _uses(traced: Any, pattern: re.Pattern[str]) -> bool:
     return any(map(pattern.fullmatch, ops_in(traced.graph.as_graph_def())))
 
 
-def _training_keyword(function: Callable[..., Any], training: bool | None) -> dict[str, bool]:
+def _training_keyword(function: Callable[..., Any], training: bool) -> dict[str, bool]:
     if isinstance(function, functools.partial) and "training" in function.keywords:
         return {}
     try:
@@ -114,8 +157,6 @@ def _training_keyword(function: Callable[..., Any], training: bool | None) -> di
     except ValueError:  # Some built-in functions have no signature.
         return {}
     named = parameters.get("training")
-    if training is None:
-        return {"training": False} if named and named.default is named.empty else {}
     # A layer passes its keywords on to the layers inside it.
     passes_on = isinstance(function, keras.Layer) and any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     return {"training": training} if named or passes_on else {}
@@ -137,20 +178,6 @@ def check_augment(augment: object) -> None:
                 f"`augment` is called with `(batch, seed)`, but this function takes `({', '.join(names)})`. Unpack "
                 "the batch in it, as in `x, y = batch`, and draw from the seed with `tf.random.stateless_*`."
             )
-
-
-def warn_of_augmenting_in_transform(
-    transform: object, selectors: Selectors, image_groups: Sequence[ImageGroup]
-) -> None:
-    """`transform` gets only `x`, so a layer there leaves labels, masks and boxes behind."""
-    labels = names_in(selectors.label, "label")
-    has_pictures = any(
-        name in image_group.names and len(image_group.names) > 1 for name in labels for image_group in image_groups
-    )
-    kinds = MIXING + MOVING if has_pictures else MIXING if labels else ()
-    layers = layers_within(transform) if isinstance(transform, keras.Layer) else []
-    if found := [layer for layer in layers if isinstance(layer, kinds)]:
-        warn(f"In `transform`, `{type(found[0]).__name__}` changes images but not their labels. Pass it as `augment`.")
 
 
 class Augment:

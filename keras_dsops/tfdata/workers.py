@@ -14,6 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_dsops.catalog.shards import FACTS_OF_RECORDS, digest
+from keras_dsops.internals.distribution import process_count
 from keras_dsops.loader.positions import Positions
 from keras_dsops.messages import differences
 from keras_dsops.plan.window import WHOLE, Share
@@ -132,7 +133,7 @@ class _TorchProcesses(Workers):
 def processes_under(distribution: Any) -> Workers:
     """Those that train one model on JAX or torch. Keras joins torch's even if `distribution` is `None`."""
     backend = keras.backend.backend()
-    if backend == "jax" and distribution is not None and distribution.num_processes > 1:
+    if backend == "jax" and process_count(distribution) > 1:
         return _JaxProcesses()
     if backend == "torch" and (group := sys.modules["torch"].distributed).is_initialized():
         return _TorchProcesses(distribution) if group.get_world_size() > 1 else Workers()
@@ -142,7 +143,7 @@ def processes_under(distribution: Any) -> Workers:
 def is_sharded_by_keras() -> bool:
     """Whether every process is to read the same batches, of which Keras then keeps its rows."""
     distribution = keras.distribution.distribution()
-    return distribution is not None and distribution.num_processes > 1 and distribution.auto_shard_dataset
+    return process_count(distribution) > 1 and distribution.auto_shard_dataset
 
 
 def agree_on_order(workers: Workers, positions: Positions) -> None:
@@ -164,7 +165,7 @@ def check_processes(purpose: str, positions: Positions, methods: Sequence[str], 
         return
     facts = positions.description.facts()
     records = digest([facts[name] for name in FACTS_OF_RECORDS])
-    rows = workers.number if distribution is None else distribution.data_shard_id
+    rows = getattr(distribution, "data_shard_id", workers.number)
     all_records, all_rows, lengths = map(set, zip(*workers.exchange([records, rows, length]), strict=True))
     if is_sharded_by_keras() or len(all_rows) == 1 or ("shard" in methods and len(all_records) == 1):
         if cause := "`shuffle`" if "shuffle" in methods else positions.description.cause_of_unfixed_order:

@@ -28,6 +28,7 @@ from keras_dsops.records.kernels.layouts import BYTES, UNSET
 from keras_dsops.records.tensor_protos import declared_by
 from keras_dsops.schema.headers import image_format, image_size
 from keras_dsops.schema.inference import SchemaInference
+from keras_dsops.schema.missing import unfilled
 from keras_dsops.schema.plain import feature_of
 from keras_dsops.schema.schema import describe
 from keras_dsops.schema.serialized import is_tensor_proto
@@ -116,7 +117,7 @@ def _call_like(first: Call, files: str | list[str], inference: SchemaInference, 
     label, counts = first.keywords.get("label"), inference.feature_counts
     lacks_label = isinstance(label, str) and first.counts.has(label) and not counts.has(label)
     without = dict.fromkeys(["label", "sample_weight", "where"] * lacks_label)
-    needs_schema = first.numbers_classes or not all(map(counts.has, first.counts.names))
+    needs_schema = first.learns_from_data or not all(map(counts.has, first.counts.names))
     schema = Code("train.schema") if needs_schema else None
     return first.text(files, schema, shuffle=None if shuffle else False, **without)
 
@@ -141,7 +142,8 @@ def _feature(inference: SchemaInference, name: str) -> dict[str, Any]:
     about: dict[str, Any] = {"dtype": None, "shape": None, "missing": counts.missing(name), "image": None}
     if kind == UNSET:
         return about | {"note": "never has a value"}
-    about["dtype"], about["shape"], note = describe(feature_of(name, inference.infer(name), is_list))
+    spec = unfilled(feature_of(name, inference.infer(name), is_list), counts)
+    about["dtype"], about["shape"], note = describe(feature_of(name, spec, is_list))
     notes = [note, f"{usage.fewest} to {usage.most} values" * (usage.fewest < usage.most)]
     if len(kinds) > 1:
         notes.append("mixed types: " + ", ".join(f"{count:,} {stored}" for stored, count in kinds.items()))

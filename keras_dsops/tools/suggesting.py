@@ -25,6 +25,7 @@ _WIDEST = 1024
 _MOST_NAMES_SPELLED = 16
 _MOST_CATEGORIES = 1000
 _MOST_CLASSES = 100
+_EXACT_IN_FLOAT32 = 2**24
 
 _ID_WORDS = {"id", "uid", "uuid", "guid", "key", "index", "idx", "path", "filename", "url"}
 _LABEL_WORDS = ("label", "labels", "target", "targets", "class", "response", "outcome", "clicked", "species")
@@ -70,7 +71,7 @@ class Call:
         sample: The values of the features that nothing has used yet.
         is_whole: Whether the sample is all of the data.
         is_alone: Whether there is no other split, which might hold longer lists.
-        numbers_classes: Whether classes get their numbers from this data, which other data must then share.
+        learns_from_data: Whether class numbers or means come from this data, which other data must then share.
         notes: What is guessed or left out, for the user.
     """
 
@@ -82,7 +83,7 @@ class Call:
     is_alone: bool
     features: dict[str, Code] = dataclasses.field(default_factory=dict)
     keywords: dict[str, Any] = dataclasses.field(default_factory=dict)
-    numbers_classes: bool = False
+    learns_from_data: bool = False
     notes: list[str] = dataclasses.field(default_factory=list)
 
     def has_gaps(self, name: str) -> bool:
@@ -100,7 +101,7 @@ class Call:
         return self.counts.is_list(name) and usage.fewest < usage.most
 
     def text(self, files: str | list[str] | None = None, features: Code | None = None, **more: Any) -> str:
-        order = ["inputs", "label", "sample_weight", "where", "transform"]
+        order = ["inputs", "label", "sample_weight", "missing", "where", "transform"]
         keywords = {name: self.keywords.get(name) for name in order} | more
         specs: list[Any] = [features or self.features] * bool(features or self.features)
         if not features and len(self.features) > 2 and len(set(self.features.values())) == 1:
@@ -212,10 +213,10 @@ def _use(call: Call, name: str, image: str | None) -> None:
     elif tensor := _serialized_tensor(call, name):
         call.features[name] = _code("Tensor", *tensor)
     elif isinstance(call.inference.stored_spec(name), ClassLabel):
-        call.numbers_classes = True
+        call.learns_from_data = True
     elif summary.dtype == "string" or (not varies and _are_other_integers(call, name)):
         call.features[name] = _code("ClassLabel", one_hot=varies or not summary.is_scalar or None)
-        call.numbers_classes = True
+        call.learns_from_data = True
     elif call.varies_twice(name):
         call.features[name] = _code("Padded", value=-1)
         call.notes.append(f"{name!r} is padded with -1, which the loss must leave out.")
@@ -247,7 +248,7 @@ def _use_boxes(call: Call, image: str) -> bool:
         beside = [name for name, each in call.sample.items() if each.lengths.counts == sides[0].lengths.counts]
         classes = [name for name in beside if {*_words_in(name)} & {"label", "labels", "class", "category"}]
         labels = min(classes, key=lambda name: call.sample[name].dtype == "string", default=None)
-        call.numbers_classes = labels is not None and call.sample[labels].dtype == "string"
+        call.learns_from_data = labels is not None and call.sample[labels].dtype == "string"
         call.features["boxes"] = _code("Boxes", prefix.rstrip("/"), like=image, labels=labels)
         call.keywords["label"] = "boxes"
         return True
@@ -269,14 +270,16 @@ def _choose_columns(call: Call) -> None:
         else:
             numbers.append(name)
     if filled := [name for name in numbers if call.has_gaps(name)]:
-        call.notes.append(f"Filled with 0 where missing: {listing(filled, 4)}.")
+        call.keywords["missing"] = "mean" if call.inference.is_exact else 0
+        call.learns_from_data = True
+        call.notes.append(f"Filled where missing, and marked by a `:present` input: {listing(filled, 4)}.")
     if not (numbers or apart) and left_out[_STRINGS]:
         _use_text(call, text := max(left_out[_STRINGS], key=lambda name: call.sample[name].string_sizes.percentile(50)))
         left_out[_STRINGS].remove(text)
     elif numbers or apart:
         inputs: dict[str, Any] = {name: name for name in apart}
         if numbers:
-            inputs["numbers" if "numbers" not in inputs else numbers[0]] = _side_by_side(call, numbers)
+            inputs["numbers" if "numbers" not in inputs else numbers[0]] = _side_by_side(call, numbers, filled)
         call.keywords["inputs"] = inputs if len(inputs) > 1 else next(iter(inputs.values()))
     call.notes += [f"Left out, as {reason}: {listing(names, 4)}." for reason, names in left_out.items() if names]
     if "inputs" not in call.keywords:
@@ -299,25 +302,29 @@ def _reason_to_leave_out(call: Call, name: str) -> str | None:
         return _STRINGS if is_text else "bytes, which `Tensor(dtype, shape)` can read if they are raw numbers"
     if numbers.nan or numbers.infinite:
         return "they hold NaN or infinity"
-    return "ids or times" if "int" in summary.dtype and max(-numbers.low, numbers.high) > 10**9 else None
+    return "ids or times" if "int" in summary.dtype and max(-numbers.low, numbers.high) > _EXACT_IN_FLOAT32 else None
 
 
-def _side_by_side(call: Call, names: list[str]) -> Any:
+def _side_by_side(call: Call, names: list[str], filled: list[str]) -> Any:
     """A long list is written as the features that are not in it."""
+    marks = [f"{name}:present" for name in filled]
     others = sorted(set(call.counts.names) - set(names))
     if len(names) > max(_MOST_NAMES_SPELLED, len(others)) and not call.counts.clashes:
-        return Code(f"[name for name in {_code('infer_schema', call.files)} if name not in {others}]")
-    return names[0] if len(names) == 1 and not call.sample[names[0]].is_scalar else names
+        listed = f"[name for name in {_code('infer_schema', call.files)} if name not in {others}]"
+        return Code(f"{listed} + {marks}" if marks else listed)
+    return names[0] if len(names) == 1 and not (call.sample[names[0]].is_scalar or marks) else names + marks
 
 
 def _use_text(call: Call, name: str) -> None:
     summary, call.keywords["inputs"] = call.sample[name], name
     are_short = summary.string_sizes.percentile(90) < 40
     if are_short and summary.is_categorical(_MOST_CATEGORIES) and not call.has_gaps(name):
-        call.features[name], call.numbers_classes = _code("ClassLabel", one_hot=True), True
+        call.features[name], call.learns_from_data = _code("ClassLabel", one_hot=True), True
         return
     is_one_text = summary.is_scalar and not call.varies(name)
-    layer = "TextVectorization(20000, output_sequence_length=128)" if is_one_text else "StringLookup(20000)"
+    layer = (
+        "TextVectorization(20000, output_sequence_length=128)" if is_one_text else "StringLookup(20000, mask_token='')"
+    )
     call.keywords["transform"] = Code(
         f"{_code('parsed_tfrecords', call.files, inputs=name)}.adapt(keras.layers.{layer})"
     )

@@ -4,16 +4,16 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from keras_dsops.internals.distribution import GuardedInput, replace_first_build
+from keras_dsops.internals.distribution import replace_first_build
 from keras_dsops.internals.optimizers import whole_batch_gradients
-from keras_dsops.messages import warn
+from keras_dsops.internals.private import replace
+from keras_dsops.internals.steps import ModelSteps
 from keras_dsops.ops import internals
 from keras_dsops.ops.rows import row_count
 
@@ -41,43 +41,13 @@ def prepare_model(model: keras.Model) -> keras.Model:
     """
     if not isinstance(model, keras.Model):
         raise TypeError(f"`model` must be a `keras.Model`. Received: {type(model).__name__}")
-    if keras.backend.backend() != "tensorflow" or isinstance(getattr(model.compute_loss, "__self__", None), _Steps):
+    if keras.backend.backend() != "tensorflow" or ModelSteps.of(model).make:
         return model
     steps = _Steps(model)
-    model.compute_loss = steps.compute_loss
-    replace_step_functions(model, steps.function)
+    replace(model, compute_loss=steps.compute_loss)
+    ModelSteps.of(model).use(steps.function)
     replace_first_build(model, functools.partial(build_from_spec, model))
-    for name in ("fit", "evaluate", "predict"):
-        # A method of the user's own may loop over its input, so it must get plain batches.
-        if name not in vars(model) and getattr(type(model), name) is getattr(keras.Model, name):
-            setattr(model, name, _claiming_input(model, name))
     return model
-
-
-def _claiming_input(model: keras.Model, name: str) -> Callable[..., Any]:
-    """The model's method, which tells what `distribute` returned who reads it, with no look at the stack."""
-
-    def claimed(value: Any) -> Any:
-        return value.for_model(model) if isinstance(value, GuardedInput) else value
-
-    @functools.wraps(getattr(model, name))
-    def method(*arguments: Any, **keywords: Any) -> Any:
-        keywords = {keyword: claimed(value) for keyword, value in keywords.items()}
-        return getattr(type(model), name)(model, *map(claimed, arguments), **keywords)
-
-    return method
-
-
-def replace_step_functions(model: keras.Model, make: Callable[[str], Callable[[Any], Any]]) -> None:
-    """Has the model take its `train_function` from `make("train")`, and likewise for "test" and "predict"."""
-
-    def make_function(kind: str, force: bool = False) -> None:
-        if force or getattr(model, f"{kind}_function") is None:
-            setattr(model, f"{kind}_function", make(kind))
-
-    for kind in ("train", "test", "predict"):
-        setattr(model, f"{kind}_function", None)
-        setattr(model, f"make_{kind}_function", functools.partial(make_function, kind))
 
 
 def has_summed_loss(model: keras.Model) -> bool:
@@ -118,7 +88,7 @@ class _Steps:
     def __init__(self, model: keras.Model) -> None:
         self._model = model
         self._stock_compute_loss = model.compute_loss
-        self._replica = threading.local()  # Each replica is traced in a thread of its own.
+        self._replica = ModelSteps.of(model).replica
 
     @property
     def _strategy(self) -> tf.distribute.Strategy:
@@ -160,15 +130,8 @@ class _Steps:
         return predict if kind == "predict" else update
 
     def _uses_xla(self, data: Any) -> bool:
-        if not self._model.jit_compile:
-            return False
         has_strings = any(getattr(part, "dtype", None) is tf.string for part in tf.nest.flatten(data))
-        if has_strings:
-            warn(
-                "XLA, which Keras uses by default on a GPU, cannot take strings. The model will run without it, which "
-                "can be slower. Leave them out with `inputs=`, or turn them into numbers with `transform=`."
-            )
-        return not has_strings
+        return self._model.jit_compile and not has_strings
 
     @tf.autograph.experimental.do_not_convert
     def _update(self, kind: str, data: Any, rows: Any, size: Any, has_padding_rows: bool) -> Any:

@@ -14,9 +14,11 @@ import itertools
 import math
 from typing import Any
 
+import keras
+
 from keras_dsops.internals.callbacks import EpochLoop
-from keras_dsops.loader.cursor import Cursor
 from keras_dsops.ops import internals
+from keras_dsops.tfdata.intake import view_of
 from keras_dsops.tfdata.record_dataset import RecordDataset
 from keras_dsops.training.replicas import SharedDataset, undistributed
 
@@ -55,7 +57,7 @@ class Progress:
 
     data_epoch: int  # The dataset's epoch, and the step in it, of the next batch.
     data_step: int
-    following_epoch: int  # Of the pass after that: `data_epoch + 1`, unless validation has taken epochs between.
+    following_epoch: int  # Of the pass after that: `data_epoch + 1`, except in checkpoints of 0.2.0.
     epoch: int = 0  # Keras's epoch, and the steps of it that are done.
     step: int = 0
     seen: int = 0  # The steps that Keras has run on its present iterator.
@@ -96,23 +98,16 @@ class Progress:
                 self._move_to_following_epoch()
             self.data_step = self.seen = 0
 
-    def give_away(self, epochs: int) -> int:
-        """Sets the next unread epochs aside for validation on the training dataset. Returns the first."""
-        first = self.next_unread_epoch
-        self.following_epoch += epochs
-        if not self.data_step:
-            self.data_epoch += epochs
-        return first
-
     def _move_to_following_epoch(self) -> None:
         self.data_epoch, self.following_epoch = self.following_epoch, self.following_epoch + 1
 
 
 class TrainingOrder:
-    """Follows the dataset with `cursor`, if each of Keras's steps can be matched to one of its batches."""
+    """Follows the form of a dataset that `fit` reads, if each of Keras's steps can be matched to one of its batches."""
 
-    def __init__(self, cursor: Cursor, loop: EpochLoop) -> None:
-        dataset = next((each for each in record_datasets_in(loop.dataset) if each._cursor is cursor), None)
+    def __init__(self, given: RecordDataset, loop: EpochLoop) -> None:
+        forms = [given, *given._views.values()]
+        dataset = next((each for each in record_datasets_in(loop.dataset) if each in forms), None)
         if dataset is None or _stages(dataset, loop.dataset) is None:
             raise ValueError(
                 "`fit` must get the dataset that `Resume` was given, changed by nothing but `distribute`, `map`, "
@@ -122,11 +117,11 @@ class TrainingOrder:
             raise ValueError(
                 "`Resume` cannot follow `take` and then `repeat`. Use `steps_per_epoch` in place of `take`."
             )
-        self.cursor, self._positions, self._loop, self._length = cursor, dataset._positions, loop, loop.length
+        self.cursor, self._positions, self._loop, self._length = dataset._cursor, dataset._positions, loop, loop.length
         self._repeats = bool(_stages_from("repeat", dataset, loop.dataset))
         self.begins_passes_early = begins_passes_early(dataset, loop.dataset, loop)
-        first_epoch, _ = cursor.leader.next_start()
-        self.progress = Progress(data_epoch=first_epoch, data_step=0, following_epoch=first_epoch + 1)
+        first_epoch, first_step = self.cursor.leader.next_start()
+        self.progress = Progress(data_epoch=first_epoch, data_step=first_step, following_epoch=first_epoch + 1)
         self._iterator_is_unread = True
 
     def state(self) -> dict[str, Any]:
@@ -188,21 +183,15 @@ class TrainingOrder:
 class ValidationOrder:
     """The order decides which records a part of a shuffled dataset holds, and the last bits of any mean."""
 
-    def __init__(self, training: TrainingOrder, loop: EpochLoop) -> None:
-        self._training, self._loop = training, loop
-        datasets = record_datasets_in(loop.validation_data)
-        self._shared = [dataset for dataset in datasets if dataset._cursor is training.cursor]
-        self._own = [dataset for dataset in datasets if dataset._cursor is not training.cursor]
+    def __init__(
+        self, training: TrainingOrder, loop: EpochLoop, model: keras.Model, position: dict[str, Any] | None
+    ) -> None:
+        """With the `position` of a resumed run, it must not hold records that this run trains on."""
+        for dataset in record_datasets_in(loop.validation_data) if position else ():
+            dataset._positions.take_sides_of(position)  # type: ignore[arg-type]
+        self._loop, self._data = loop, view_of(loop.validation_data, model, "evaluate", [training.cursor])
+        self._own = [dataset for dataset in record_datasets_in(self._data) if dataset._cursor is not training.cursor]
         self._next_epochs = [dataset._cursor.leader.next_start()[0] for dataset in self._own]
-
-    @property
-    def races_with_training(self) -> bool:
-        """Whether both read one shuffled dataset, and prefetching decides which gets which epoch."""
-        return any(
-            self._training.begins_passes_early or begins_passes_early(dataset, self._loop.validation_data, self._loop)
-            for dataset in self._shared
-            if dataset._description.batch_spec.shuffle
-        )
 
     def state(self) -> list[dict[str, int]]:
         pairs = zip(self._own, self._next_epochs, strict=True)
@@ -215,20 +204,13 @@ class ValidationOrder:
             cursor.reset(cursor.seed if cursor.is_seeded else saved["seed"], saved["epoch"], 0)
             self._next_epochs[number] = saved["epoch"]
 
-    def take_sides_of(self, position: dict[str, Any]) -> None:
-        """Validation data from a call of its own must not hold records that the resumed run trains on."""
-        for dataset in self._own:
-            dataset._positions.take_sides_of(position)
-
     def begin_validation(self) -> None:
         for number, dataset in enumerate(self._own):
             dataset._cursor.seek(self._next_epochs[number])
             self._next_epochs[number] += self._passes_over(dataset)
-        if self._shared and not self._training.begins_passes_early:
-            self._training.cursor.seek(self._training.progress.give_away(self._passes_over(self._shared[0])))
 
     def _passes_over(self, dataset: RecordDataset) -> int:
         """The epochs that one validation uses up. Not `known_steps`: a rerun would not know it at the same time."""
         steps, steps_per_pass = self._loop.validation_steps, dataset._description.plan.steps
-        repeats = _stages_from("repeat", dataset, self._loop.validation_data)
+        repeats = _stages_from("repeat", dataset, self._data)
         return math.ceil(steps / steps_per_pass) if repeats and steps and steps_per_pass else 1

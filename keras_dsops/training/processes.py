@@ -8,26 +8,29 @@ import dataclasses
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_dsops.internals.distribution import SharedInput, on_devices, replica_count, replicated
+from keras_dsops.internals.distribution import on_devices, process_count, read_from_devices, replica_count, replicated
 from keras_dsops.internals.fit import KerasCall
+from keras_dsops.internals.private import replace
+from keras_dsops.internals.steps import ModelSteps
 from keras_dsops.loader.cursor import Cursor
-from keras_dsops.messages import listing, warn
+from keras_dsops.messages import listing
 from keras_dsops.plan.window import WHOLE, Share
+from keras_dsops.tfdata import intake
 from keras_dsops.tfdata.elements import named_parts
 from keras_dsops.tfdata.iterator import PlainIterator
 from keras_dsops.tfdata.record_dataset import RecordDataset
 from keras_dsops.tfdata.workers import Workers
-from keras_dsops.training.model import has_summed_loss, moving_statistics, replace_step_functions
+from keras_dsops.training.model import has_summed_loss, moving_statistics
 from keras_dsops.training.replicas import SharedDataset
 
 
-class ProcessDataset(SharedDataset, SharedInput):
+class ProcessDataset(SharedDataset):
     """What `distribute` returns for several processes. A plain loop gets this process's rows, as NumPy arrays."""
 
     def __init__(self, origin: RecordDataset, workers: Workers, distribution: Any, cursor: Cursor) -> None:
@@ -40,9 +43,10 @@ class ProcessDataset(SharedDataset, SharedInput):
                 f"These processes must read the same batches, but with {cause} their order is not fixed. Do without it."
             )
         if shares_overlap and any(member.has_state for member in origin._pipeline.members):
-            warn(
+            raise ValueError(
                 "`transform` is random or has state, so the processes that hold one replica of the model may get "
-                "different inputs. Move it into the model."
+                "different inputs. Move it into the model or into `augment`. If it only calls Python that has no "
+                "state, say so with `tf.numpy_function(..., stateful=False)`."
             )
         super().__init__(origin, workers, read, cursor)
 
@@ -50,9 +54,9 @@ class ProcessDataset(SharedDataset, SharedInput):
     def element_spec(self) -> Any:
         return self.sized.element_spec[0]
 
-    def _for_call(self, call: KerasCall) -> Self:
+    def _take_in(self, call: KerasCall) -> None:
         _prepare(call.model, self.distribution, call.purpose)
-        return self
+        read_from_devices(call, intake.take_in(call, self).device_batches)
 
     def __iter__(self) -> Iterator[Any]:
         return (batch for batch, _ in self._own_batches())
@@ -116,7 +120,7 @@ class _SizedIterator(Iterator[Any]):
 def _shares_of_processes(distribution: Any) -> list[Share]:
     """Processes that hold parts of one replica of the model have the same share."""
     owners, count = _owners(distribution), replica_count(distribution)
-    held = [np.flatnonzero((owners == process).any(1)).tolist() for process in range(distribution.num_processes)]
+    held = [np.flatnonzero((owners == process).any(1)).tolist() for process in range(process_count(distribution))]
     shares = [Share(own[0], own[-1] + 1, count) for own in held if own and len(own) == own[-1] + 1 - own[0]]
     if len(shares) < len(held) or sum(share.stop - share.first for share in set(shares)) != count:
         raise ValueError(
@@ -160,14 +164,14 @@ def _prepare(model: keras.Model, distribution: Any, purpose: str) -> None:
             "`keras.distribution.set_distribution(distribution)` before the model is built."
         )
     if is_torch_data_parallel and purpose != "predict" and has_summed_loss(model):
-        warn(
-            "torch averages over its processes, so a summed loss and its gradient are smaller than on one. Use a mean."
+        raise ValueError(
+            "torch averages over its processes, so a summed loss would be smaller than on one. Use a mean."
         )
     if is_torch:
-        if "make_train_function" not in vars(model):
-            replace_step_functions(model, functools.partial(_torch_function, model))
+        if (steps := ModelSteps.of(model)).make is None:
+            steps.use(functools.partial(_torch_function, model))
     elif "predict_step" not in vars(model):
-        model.predict_step, model.predict_function = functools.partial(_predict_everywhere, model), None
+        replace(model, predict_step=functools.partial(_predict_everywhere, model), predict_function=None)
 
 
 def _predict_everywhere(model: keras.Model, state: Any, data: Any) -> Any:
@@ -183,8 +187,7 @@ def _predict_everywhere(model: keras.Model, state: Any, data: Any) -> Any:
 
 
 def _torch_function(model: keras.Model, kind: str) -> Callable[[list[Any]], Any]:
-    getattr(type(model), f"make_{kind}_function")(model, force=True)
-    stock = getattr(model, f"{kind}_function")
+    stock = ModelSteps.of(model).stock_function(kind)
     return functools.partial(_predict, stock) if kind == "predict" else functools.partial(_update, model, kind, stock)
 
 

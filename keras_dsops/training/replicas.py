@@ -7,24 +7,25 @@ from typing import Any, Self
 import numpy as np
 import tensorflow as tf
 
-from keras_dsops.internals import fit
-from keras_dsops.internals.distribution import GuardedInput
+from keras_dsops.internals.fit import KerasCall, KerasInput, seam_works
+from keras_dsops.internals.private import OTHER_VERSIONS
 from keras_dsops.loader.cursor import Cursor
 from keras_dsops.ops import internals, stages
 from keras_dsops.ops.multi_device import HOST, MultiDeviceIterator
 from keras_dsops.ops.python_calls import interruptibly
 from keras_dsops.ops.rows import row_count, rows_of
 from keras_dsops.plan.window import Share
-from keras_dsops.tfdata import keras_checks
+from keras_dsops.tfdata import intake
 from keras_dsops.tfdata.derived import DerivedDataset, MethodCall, after_calls
 from keras_dsops.tfdata.elements import zero_weights
 from keras_dsops.tfdata.passes import PassStart, passes
 from keras_dsops.tfdata.record_dataset import RecordDataset
-from keras_dsops.tfdata.workers import StrategyWorkers, Workers
+from keras_dsops.tfdata.views import Reader
+from keras_dsops.tfdata.workers import StrategyWorkers, Workers, agree_on_order
 from keras_dsops.training.model import Step, prepare_model
 
 
-class SharedDataset:
+class SharedDataset(KerasInput):
     """What `distribute` returns, under any backend. It reads `share` of each batch.
 
     With no `cursor` there are no other workers, and `origin` may be any dataset of batches.
@@ -43,6 +44,7 @@ class SharedDataset:
         self._follow_sides()
 
     def _rebuild(self) -> None:
+        self._views: dict[int, Any] = {}
         with tf.device(HOST):
             sized = _own_rows(self.origin, self._share, self._cursor) if self._cursor else _whole_batches(self.origin)
             self._use(after_calls(sized, self.calls))
@@ -56,27 +58,32 @@ class SharedDataset:
 
     def _copy(self, **changes: Any) -> Self:
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), **changes)
+        vars(twin).update(vars(self), _views={}, **changes)
         twin._follow_sides()
         return twin
 
     @property
-    def _record_dataset(self) -> RecordDataset:
-        return self.origin._record_dataset
+    def _record_dataset(self) -> RecordDataset | None:
+        return getattr(self.origin, "_record_dataset", None)
 
     @property
     def _methods(self) -> tuple[str, ...]:
-        return (*self.origin._methods, *(call.name for call in self.calls))
+        return (*getattr(self.origin, "_methods", ()), *(call.name for call in self.calls))
 
-    def _without_padding_rows(self) -> Self:
-        with tf.device(HOST):
-            twin = self._copy(origin=self.origin._without_padding_rows())
-        twin._rebuild()
-        return twin
+    def _for(self, reader: Reader) -> Self:
+        if not isinstance(self.origin, DerivedDataset) or (origin := self.origin._for(reader)) is self.origin:
+            return self
+        if id(origin) not in self._views:
+            cursor = self._cursor
+            if cursor and origin._cursor is not self.origin._cursor:
+                agree_on_order(self.workers, origin._positions)
+                cursor = origin._cursor.fork()
+            self._views[id(origin)] = twin = self._copy(origin=origin, _cursor=cursor)
+            twin._rebuild()
+        return self._views[id(origin)]
 
-    def _for_call(self, call: fit.KerasCall) -> Self:
-        """The form that the call's model reads."""
-        raise NotImplementedError
+    def _for_keras(self) -> Self:
+        return self
 
     def __len__(self) -> int:
         with tf.device(HOST):
@@ -86,22 +93,11 @@ class SharedDataset:
         return True
 
     def cardinality(self) -> tf.Tensor:
-        dataset = self
-        if call := fit.keras_call():
-            dataset = self._for_call(call)
-            if isinstance(self.origin, DerivedDataset):
-                dataset = keras_checks.suit_to_call(call, dataset, self.sized.element_spec[0], int(self._length()))
-            call.read_instead(dataset)
-        return dataset._length()
-
-    def _length(self) -> tf.Tensor:
         with tf.device(HOST):
             return self.sized.cardinality()
 
     def map(self, map_func: Callable[..., Any], *arguments: Any, **keywords: Any) -> Self:
         """Maps batches before they are cut up. It must keep their number of rows."""
-        if isinstance(self.origin, DerivedDataset):
-            map_func = keras_checks.beside_padding(map_func, self._record_dataset._description)
 
         def mapped(element: Any, size: tf.Tensor) -> Any:
             return map_func(*element) if type(element) is tuple else map_func(element), size
@@ -158,38 +154,32 @@ def _own_rows(dataset: RecordDataset, share: Share, cursor: Cursor) -> tf.data.D
     return passes(cursor, sized_pass, steps)
 
 
-class StrategyDataset(SharedDataset, GuardedInput):
+class StrategyDataset(SharedDataset, tf.distribute.DistributedDataset):
     """What `distribute` returns for a `tf.distribute` strategy.
 
-    A custom loop gets plain batches from it, and a prepared model gets `Step`s. A model that is already prepared
-    asks for those with `for_model`. Any other is found on the stack and prepared, or else Keras rejects the dataset.
+    A custom loop gets plain batches from it. Keras gets a copy that gives `Step`s, and its model is prepared for those.
     """
 
+    reduce = internals.reduce_distributed  # AutoGraph runs a `for` loop with it.
+
     def __init__(self, origin: tf.data.Dataset, workers: StrategyWorkers, cursor: Cursor | None) -> None:
-        self._strategy, self._is_for_model = workers.strategy, False
+        self._strategy, self._is_for_keras = workers.strategy, False
         super().__init__(origin, workers, workers.share, cursor)
 
     def __repr__(self) -> str:
-        # Keras quotes this when it rejects the dataset.
-        return "<the result of `distribute`; if Keras rejects it, call `keras_dsops.prepare_model(model)` first>"
+        # Keras quotes this if it rejects the dataset.
+        return (
+            f"<the result of `distribute`{'' if seam_works() else f', which this Keras cannot read. {OTHER_VERSIONS}'}>"
+        )
 
-    def for_model(self, model: Any) -> Self:
-        self._check_strategy(model)
-        return self._copy(_is_for_model=True)
-
-    def _for_call(self, call: fit.KerasCall) -> Self:
-        return self.for_model(call.model)
-
-    def admits_keras(self) -> bool:
-        """Whether a prepared model is asking. One that is found on the stack is prepared now."""
-        if (model := fit.model_that_asks()) is not None:
-            self._check_strategy(model)
-            prepare_model(model)
-        return self._is_for_model or model is not None
-
-    def _check_strategy(self, model: Any) -> None:
-        if model.distribute_strategy is not self._strategy:
+    def _take_in(self, call: KerasCall) -> None:
+        if call.model.distribute_strategy is not self._strategy:
             raise ValueError("The model was not created in the scope of the strategy given to `distribute`.")
+        prepare_model(call.model)
+        intake.take_in(call, self)
+
+    def _for_keras(self) -> Self:
+        return self._copy(_is_for_keras=True)
 
     @property
     def element_spec(self) -> Any:
@@ -198,7 +188,7 @@ class StrategyDataset(SharedDataset, GuardedInput):
 
     @tf.autograph.experimental.do_not_convert
     def __iter__(self) -> Any:
-        for_keras = self.admits_keras()
+        for_keras = self._is_for_keras
         iterator = MultiDeviceIterator(self._by_replica(for_keras), self._strategy)
         may_block = isinstance(self.origin, RecordDataset) and self.origin._description.may_block
         return KerasSteps(iterator, may_block, self._needs_padding_rows) if for_keras else iterator

@@ -16,11 +16,10 @@ import keras
 
 from keras_dsops import storage
 from keras_dsops.internals.callbacks import EpochLoop, EventHooks, set_initial_epoch
-from keras_dsops.messages import check_int, differences, warn
+from keras_dsops.messages import check_int, differences
 from keras_dsops.ops import internals
 from keras_dsops.tfdata.record_dataset import check_record_dataset
 from keras_dsops.tfdata.workers import StrategyWorkers, Workers, is_sharded_by_keras, processes_under
-from keras_dsops.training.caveats import warn_of_caveats
 from keras_dsops.training.checkpoints import Checkpoint, CheckpointDirectory
 from keras_dsops.training.model import build_from_spec
 from keras_dsops.training.order import TrainingOrder, ValidationOrder
@@ -33,8 +32,8 @@ class Resume(keras.callbacks.Callback):
 
     It saves weights, optimizer, random state, running metrics, the position in the data, and the state of
     `EarlyStopping`, `ModelCheckpoint`, `ReduceLROnPlateau` and `SwapEMAWeights`: every `save_freq`, after each epoch,
-    and on SIGTERM. Run again after its end, `fit` restores the final weights and returns. If something would make
-    a resumed run differ, it warns when `fit` starts.
+    and on SIGTERM. Run again after its end, `fit` restores the final weights and returns. A `CSVLogger` keeps its
+    earlier epochs.
 
     >>> model.fit(train, epochs=10, callbacks=[Resume("ckpt", train, save_freq=500)])
 
@@ -60,20 +59,30 @@ class Resume(keras.callbacks.Callback):
         self._schedule = _Schedule(save_freq)
         self._termination = _Termination()
         self._events: EventHooks | None = None
+        self._appending: list[keras.callbacks.CSVLogger] = []
+
+    def _before_other_callbacks(self, callbacks: list[Any]) -> None:
+        """Called when Keras takes in the dataset. A `CSVLogger` would empty its file as training begins."""
+        is_resuming = self._directory.latest_position() is not None
+        loggers = [each for each in callbacks if isinstance(each, keras.callbacks.CSVLogger)]
+        self._appending = [logger for logger in loggers if is_resuming and not logger.append]
+        for logger in self._appending:
+            logger.append = True
 
     def on_train_begin(self, logs: Any = None) -> None:
         if self._events:  # An exception ended the last `fit`.
             self._events.close()
         self._loop = EpochLoop()
         self._events = events = EventHooks(self._loop, self)
-        self._training = TrainingOrder(self._dataset._cursor, self._loop)
-        self._validation = ValidationOrder(self._training, self._loop)
-        warn_of_caveats(self._loop, self._validation)
+        self._training = TrainingOrder(self._dataset, self._loop)
+        _refuse_rivals(self._loop.callbacks)
 
         # On JAX each use of `self.model` copies the training state back into the model, which is slow for each step.
         self._unsynced_model = self.model
         self._workers = self._find_workers()
         self._checkpoint = self._load_latest()
+        position = self._checkpoint.state["position"] if self._checkpoint and self._dataset._description.sides else None
+        self._validation = ValidationOrder(self._training, self._loop, self.model, position)
         if self._checkpoint:
             self._restore_data_and_model(self._checkpoint)
         self._stopped_within_epoch = False
@@ -92,6 +101,8 @@ class Resume(keras.callbacks.Callback):
             self._events.close()
         self._events = self._checkpoint = None
         self._training.end_fit()
+        for logger in self._appending:
+            logger.append = False
         set_initial_epoch(self.model, None)
         self._termination.release(and_terminate=self._termination.is_requested)
 
@@ -115,8 +126,6 @@ class Resume(keras.callbacks.Callback):
         if changes := differences(checkpoint.state["fit"]["arguments"], self._loop.arguments, "was", "is"):
             raise ValueError(f"{checkpoint.path!r} was saved with other arguments: {changes}.")
         self._validation.restore(checkpoint.state.get("validation", []))  # Version 1 has none.
-        if self._dataset._description.sides:
-            self._validation.take_sides_of(checkpoint.state["position"])
         if keras.backend.backend() == "tensorflow":
             build_from_spec(self.model, internals.spec_of_one_replica(self._loop.dataset.element_spec))
         restore_model(self.model, checkpoint, self._workers)
@@ -127,15 +136,9 @@ class Resume(keras.callbacks.Callback):
             return
         restore_model(self.model, checkpoint, self._workers)  # A callback may have set a first learning rate, say.
         self._callback_states.restore(checkpoint)
-        self._callback_states.warn_of_missing(checkpoint)
         first_epoch = self._training.progress.epoch
         if self._callback_states.have_stopped_early:
             first_epoch = self._loop.epochs  # Keras runs no epoch, and then ends the run as it did before.
-            if self._loop.epochs > checkpoint.state["epochs"]:
-                warn(
-                    f"`EarlyStopping` ended the run in {checkpoint.path!r}, so more `epochs` train no further. "
-                    "To train on, raise its `patience` or leave it out."
-                )
         set_initial_epoch(self.model, first_epoch)
 
     def _after_epoch_begin(self, epoch: int) -> None:
@@ -198,6 +201,18 @@ class Resume(keras.callbacks.Callback):
                 self._workers.any(True)  # No worker may go before the chief has written.
             finally:  # The first to go may take its answer with it.
                 self._termination.release(and_terminate=True)
+
+
+def _refuse_rivals(callbacks: list[keras.callbacks.Callback]) -> None:
+    for callback in callbacks:
+        if isinstance(callback, keras.callbacks.BackupAndRestore):
+            raise ValueError(
+                "`BackupAndRestore` restores weights and an epoch of its own. Remove it: `Resume` does its job."
+            )
+        if isinstance(callback, getattr(keras.callbacks, "OrbaxCheckpoint", ())):
+            raise ValueError(
+                "`Resume` cannot save the best value and step count of `OrbaxCheckpoint`. Use `ModelCheckpoint`."
+            )
 
 
 class _Schedule:

@@ -9,7 +9,6 @@ import keras
 import numpy as np
 
 from keras_dsops.internals.callbacks import STATE_OF_CALLBACKS, settle_direction
-from keras_dsops.messages import listing, warn
 from keras_dsops.tfdata.workers import Workers
 from keras_dsops.training.checkpoints import Checkpoint
 
@@ -129,13 +128,6 @@ class CallbackStates:
                 callback.best_weights = checkpoint.values[_group_of(number)]
             if isinstance(callback, keras.callbacks.EarlyStopping) and callback.patience > saved["patience"]:
                 callback.stopped_epoch = 0  # With more patience it would not have stopped.
-
-    def warn_of_missing(self, checkpoint: Checkpoint) -> None:
-        if missing := [name for name in self._callbacks if name not in _saved_in(checkpoint)]:
-            warn(
-                f"{checkpoint.path!r} holds no state for {listing(missing)}: it was saved without that callback, or by "
-                "keras_dsops 0.1.0. The callback starts afresh, and its state is saved from now on."
-            )
 
     @property
     def have_stopped_early(self) -> bool:

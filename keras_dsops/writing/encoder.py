@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_dsops.messages import listing, warn
 from keras_dsops.records import checksums, protos
 from keras_dsops.records.framing import MAX_RECORD_BYTES
 from keras_dsops.records.kernels.layouts import UNSET
@@ -126,16 +125,12 @@ class Encoder:
         """The features in `class_names` become `ClassLabel`s."""
         self._judge_rounding(Float32Rounding.finish)
         typed = {name: column for name, column in sorted(self._columns.items()) if column.dtype is not None}
-        empty = []
         for name in sorted(self._columns.keys() - typed.keys()):
             # Where a dict is `None`, or a list of dicts is empty, nothing shows that it has fields.
             fields = [column for field, column in typed.items() if field.startswith(f"{name}/")]
             for column in fields:
                 if column.shape and self._columns[name].shape:
                     column.note_shape((0,))
-            empty += [] if fields else [name]
-        if empty:
-            warn(f"No record has a value of {listing(empty)}, so the files will not show that feature.")
         specs = {name: column.spec(column.count < self.records) for name, column in typed.items()}
         labels = {name: ClassLabel(names, of=specs[name]) for name, names in class_names.items() if name in specs}
         return Schema(specs | labels)

@@ -46,7 +46,8 @@ def _records_of(data: RecordDataset, names: dict[str, str]) -> Iterator[dict[str
     schema = _unpadded(data.schema)
     limits = {name: spec.length for name, spec in data.schema.items() if isinstance(spec, Padded) and spec.truncate}
     # A 0 that stands for a gap would be read from the copy as a real value. Read as a list, a gap is an empty one.
-    gaps = {name: spec for name, feature in schema.items() if (spec := _as_list_of_one_or_none(feature))}
+    filled = data._description.first.filled
+    gaps = {name: spec for name, each in schema.items() if (spec := _as_list_of_one_or_none(each, name in filled))}
     singles = one_at_a_time(data, Selectors(names), Schema({**schema, **gaps}, feature_lists=schema.feature_lists))
     for key, spec in singles.element_spec.items():
         if None in spec.shape.as_list()[2:] or isinstance(schema[names[key]], tf.io.SparseFeature):
@@ -86,10 +87,10 @@ def _names(selectors: Selectors, schema: Schema) -> dict[str, str]:
     return {source: source for source in sources if source not in names.values()} | names
 
 
-def _as_list_of_one_or_none(feature: Any) -> Any:
-    """`None` unless the feature has a fixed shape, and a default that inference made up."""
-    if origin_of(feature) is not Origin.INFERRED or not feature_of("", feature).has_default:
+def _as_list_of_one_or_none(feature: Any, is_filled: bool) -> Any:
+    """`None` unless the feature has a fixed shape, and a default from `missing` or from inference."""
+    if not (is_filled or (origin_of(feature) is Origin.INFERRED and feature_of("", feature).has_default)):
         return None
     if not isinstance(feature, Tensor):
         return tf.io.FixedLenSequenceFeature(feature.shape, feature.dtype, allow_missing=True)
-    return None if feature.varies else dataclasses.replace(feature, shape=(None, *feature.shape))
+    return None if feature.varies else dataclasses.replace(feature, shape=(None, *feature.shape), default_value=0)

@@ -39,7 +39,7 @@ class CoreDataset:
         return CoreDataset(self.description.for_share(share), self.cursor.seed)
 
     def column(self, name):
-        return whole_column(self.description.catalog, name, self.description.reader.shards, None)
+        return whole_column(self.description.catalog, self.description.gaps, name, self.description.reader.shards, None)
 
 
 def _batches(description, epoch, first_step):

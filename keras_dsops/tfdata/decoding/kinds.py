@@ -5,6 +5,7 @@
 3. Finished: after whatever depends on the other rows of the batch, such as padding.
 """
 
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -14,9 +15,10 @@ import tensorflow as tf
 from keras_dsops.ops import internals
 from keras_dsops.ops.stages import require
 from keras_dsops.schema import plain
-from keras_dsops.schema.class_label import ClassLabel, known_values
+from keras_dsops.schema.class_label import ClassLabel, is_numbered, known_values
 from keras_dsops.schema.feature import Feature
 from keras_dsops.schema.lists import Padded, Repeated
+from keras_dsops.schema.missing import Present
 from keras_dsops.schema.pictures import Boxes, Image, Mask, picture_in
 from keras_dsops.schema.requirements import filled_key
 from keras_dsops.schema.tensor import Tensor
@@ -147,13 +149,27 @@ def _finish_inner(feature: Feature, column: Any) -> Any:
 def _finish_padded(feature: Feature, column: Any) -> tf.Tensor:
     lists, length, multiple = as_ragged(column), feature.spec.length, feature.spec.multiple or 1
     longest = longest_of(lists)
-    if length is None:
-        return padded_to(lists, longest + -longest % multiple, feature.padding)
-    if feature.spec.truncate:
-        return padded_to(lists, length, feature.padding)
+    with _within(feature, "list", longest, length):
+        return in_width(feature, lists, longest + -longest % multiple if length is None else length)
+
+
+def in_width(feature: Feature, column: Any, width: int | tf.Tensor) -> tf.Tensor:
+    return padded_to(with_even_steps(feature, as_ragged(column), feature.padding), width, feature.padding)
+
+
+def with_even_steps(feature: Feature, lists: tf.RaggedTensor, padding: Any) -> tf.RaggedTensor:
+    """Pads the values of each step, if `Padded` gives their number."""
+    if not (feature.has_steps_that_vary and (length := feature.shape[1])):
+        return lists
+    with _within(feature, "step", longest_of(lists.values), length):
+        return lists.with_values(padded_to(lists.values, length, padding))
+
+
+def _within(feature: Feature, what: str, longest: tf.Tensor, length: int | None) -> Any:
+    if length is None or feature.spec.truncate:
+        return contextlib.nullcontext()
     problem = f" values, but may have {length}. Raise that, or pass `Padded({length}, truncate=True)`."
-    with require(longest <= length, f"A list of feature {feature.name!r} has ", tf.as_string(longest), problem):
-        return padded_to(lists, length, feature.padding)
+    return require(longest <= length, f"A {what} of feature {feature.name!r} has ", tf.as_string(longest), problem)
 
 
 def _class_column(label: Feature, parsed: Parsed) -> Any:
@@ -169,6 +185,8 @@ def _class_numbers(label: Feature, values: tf.Tensor) -> tf.Tensor:
     order = np.argsort(keys).astype(np.int32)
     found = tf.gather(order, tf.minimum(tf.searchsorted(keys[order], _sortable(flat)), len(order) - 1))
     is_known = tf.gather(keys, found) == _sortable(flat)
+    if is_numbered(label) and not label.inner.shape:
+        found, is_known = tf.where(flat == -1, -1, found), is_known | (flat == -1)
     unknown = tf.strings.reduce_join((flat if is_text else tf.as_string(flat))[~is_known][:1])
     with require(is_known, f"Feature {label.name!r} holds the unknown class ", unknown, ". Add it to `names`."):
         return tf.ensure_shape(tf.reshape(found, tf.shape(values)), values.shape)
@@ -187,6 +205,16 @@ def _finish_classes(label: Feature, column: Any) -> tf.Tensor:
         return tf.one_hot(column, count)
     marks = tf.math.bincount(column, minlength=count, maxlength=count, dtype=tf.float32, axis=-1, binary_output=True)
     return tf.ensure_shape(marks, [None, count])
+
+
+def _present_column(feature: Feature, parsed: Parsed) -> tf.Tensor:
+    """A lone NaN is no value, as for `has` in `where`."""
+    stored = parsed[feature.spec.source]
+    lists = as_ragged(stored[:, None] if stored.shape.rank == 1 else stored)
+    is_present = lists.row_lengths() > 0
+    if lists.dtype.is_floating and not feature.is_list:
+        is_present &= (lists.row_lengths() > 1) | ~tf.math.is_nan(lists.to_tensor(shape=[None, 1])[:, 0])
+    return tf.cast(is_present, tf.float32)
 
 
 def _delegated_column(feature: Feature, parsed: Parsed) -> Any:
@@ -222,6 +250,7 @@ _DECODINGS: dict[type, _Decoding] = {
     Repeated: _Decoding(_repeated_column, _finish_inner),
     Padded: _Decoding(_inner_column, _finish_padded),
     ClassLabel: _Decoding(_class_column, _finish_classes),
+    Present: _Decoding(_present_column),
     Image: _Decoding(strings_of),
     Mask: _Decoding(strings_of),
     Boxes: _Decoding(geometry.boxes_column, geometry.finish_boxes),

@@ -13,7 +13,7 @@ from keras_dsops.schema.pictures import random_images
 from keras_dsops.schema.schema import Schema, features_of
 from keras_dsops.tfdata.decoding import kinds
 from keras_dsops.tfdata.decoding.image_groups import Columns, ImageGroup
-from keras_dsops.tfdata.decoding.shaping import PaddedRows, as_ragged, padded_to
+from keras_dsops.tfdata.decoding.shaping import PaddedRows
 from keras_dsops.tfdata.decoding.stored import StoredSpecs
 
 
@@ -77,10 +77,10 @@ class Parser:
         for feature in self._stored_features:
             name, column = feature.name, columns[feature.name]
             if widths and name in widths:
-                finished[name] = padded_to(as_ragged(column), widths[name], feature.padding)
+                finished[name] = kinds.in_width(feature, column, widths[name])
             else:
                 finished[name] = kinds.finished(feature, column)
-            rows[name] = PaddedRows(finished[name], column, feature.padding)
+            rows[name] = PaddedRows(finished[name], column, feature)
         return {
             each.name: getattr(rows[each.spec.source], each.spec.kind)() if each.is_derived else finished[each.name]
             for each in self.features

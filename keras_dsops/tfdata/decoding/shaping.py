@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_dsops.ops.stages import require
+from keras_dsops.schema.feature import Feature
 
 
 def shaped(values: tf.Tensor, shape: Any) -> tf.Tensor:
@@ -56,8 +57,8 @@ def longest_of(lists: tf.RaggedTensor) -> tf.Tensor:
 class PaddedRows:
     """Lists that have a row each. `values` is their padded tensor, in which a list may have been cut short."""
 
-    def __init__(self, values: tf.Tensor, column: Any, padding: Any) -> None:
-        self._values, self._column, self._padding = values, column, padding
+    def __init__(self, values: tf.Tensor, column: Any, feature: Feature) -> None:
+        self._values, self._column, self._feature = values, column, feature
 
     @functools.cached_property
     def _places(self) -> tf.Tensor:
@@ -78,10 +79,13 @@ class PaddedRows:
         return self._lengths
 
     def mask(self) -> tf.Tensor:
-        return self._is_before(self._lengths)
+        if not self._feature.has_steps_that_vary:
+            return self._is_before(self._lengths)
+        ones = tf.ones_like(self._column, tf.bool)
+        return tf.ensure_shape(ones.to_tensor(shape=tf.shape(self._values, ones.row_splits.dtype)), self._values.shape)
 
     def segments(self) -> tf.Tensor:
-        return tf.cast(self.mask(), tf.int32)
+        return tf.cast(self._is_before(self._lengths), tf.int32)
 
     def positions(self) -> tf.Tensor:
         return self._places * self.segments()
@@ -92,5 +96,5 @@ class PaddedRows:
     def next(self) -> tf.Tensor:
         """What follows a list's last value is padding already."""
         values = self._values
-        last = tf.fill(tf.shape(values[:, :1]), pad_value(self._padding, values.dtype))
+        last = tf.fill(tf.shape(values[:, :1]), pad_value(self._feature.padding, values.dtype))
         return tf.ensure_shape(tf.concat([values[:, 1:], last], 1), values.shape)

@@ -25,9 +25,10 @@ class StoredSpecs:
         self._alike: dict[tuple[Any, ...], list[Requirement]] = {}
         self._others: list[Requirement] = []
         readers = collections.Counter(requirement.key for requirement in requirements if not requirement.is_list)
-        for requirement in requirements:
+        for requirement in sorted(requirements, key=lambda each: each.takes_any_form):
             spec = self._spec_for(requirement, readers[requirement.key] == 1, requirement.key in never_empty)
-            if (self.lists if requirement.is_list else self.context).setdefault(requirement.key, spec) != spec:
+            parsed_as = (self.lists if requirement.is_list else self.context).setdefault(requirement.key, spec)
+            if parsed_as != spec and not requirement.takes_any_form:
                 raise ValueError(f"`features` reads the key {requirement.key!r} in two ways. Keep one of them.")
 
     def _spec_for(self, requirement: Requirement, is_only_reader: bool, is_never_empty: bool) -> Any:

@@ -14,7 +14,7 @@ import PIL.Image
 from PIL import ExifTags, JpegImagePlugin
 
 from keras_dsops import storage, threads
-from keras_dsops.messages import DataError, listing, warn
+from keras_dsops.messages import DataError
 from keras_dsops.records.framing import MAX_RECORD_BYTES
 from keras_dsops.schema.headers import BMP, FORMATS, has_16_bits, image_format
 from keras_dsops.schema.pictures import Image
@@ -103,8 +103,6 @@ class FolderSource(Source):
         super().__init__([os.path.join(folder, path) for path in self._images], left_out)
 
     def schema(self) -> Schema:
-        if empty := [name for name in self._classes if name not in self._filled]:
-            warn(f"These classes have no image, but keep their numbers: {listing(empty)}.")
         return self._encoder.finish({"label": self._classes} if self._classes else {})
 
     def _read(self) -> Iterator[Frames]:

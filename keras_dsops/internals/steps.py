@@ -1,0 +1,118 @@
+"""A model's step functions, as this package changes them. It changes that model alone, and nothing that is saved."""
+
+import dataclasses
+import functools
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from keras_dsops.internals.fit import keras_calls
+from keras_dsops.internals.private import replace
+from keras_dsops.internals.real_values import Marks
+from keras_dsops.internals.scoring import Scorer
+
+_METHOD_OF = {"train": "fit", "test": "evaluate", "predict": "predict"}
+_ATTRIBUTE = "_keras_dsops"
+
+
+@dataclasses.dataclass(eq=False)
+class Reading:
+    """What the steps of one call have to know of its data. It lives as long as that call.
+
+    Attributes:
+        marks: How a batch shows which values are real. `None` leaves the loss and the metrics to Keras.
+        rows_left: For `predict` on batches with padding rows, how many real ones are still to come.
+        advice: A note for any error in a step.
+    """
+
+    marks: Marks | None = None
+    rows_left: int | None = None
+    advice: str | None = None
+
+
+class ModelSteps:
+    """Stands between a model and its `train_function`, `test_function` and `predict_function`.
+
+    Attributes:
+        make: From `"train"`, `"test"` or `"predict"` to a function in place of Keras's, if there is one.
+        replica: Has the `weight` by which the gradient of this thread's replica is multiplied, if it is.
+    """
+
+    def __init__(self, model: keras.Model) -> None:
+        self._model = model
+        self.make: Callable[[str], Callable[..., Any]] | None = None
+        self.replica = threading.local()
+        self._scorer: Scorer | None = None
+        self._stock = {kind: getattr(model, f"make_{kind}_function") for kind in _METHOD_OF}
+        replace(model, **{f"make_{kind}_function": functools.partial(self._make, kind) for kind in _METHOD_OF})
+
+    @classmethod
+    def of(cls, model: keras.Model) -> "ModelSteps":
+        if _ATTRIBUTE not in vars(model):
+            vars(model)[_ATTRIBUTE] = cls(model)
+        return vars(model)[_ATTRIBUTE]
+
+    def use(self, make: Callable[[str], Callable[..., Any]]) -> None:
+        self.make = make
+        for kind in _METHOD_OF:
+            setattr(self._model, f"{kind}_function", None)
+
+    def stock_function(self, kind: str) -> Callable[..., Any]:
+        setattr(self._model, f"{kind}_function", None)  # While it lives, JAX would reuse what it has traced.
+        self._stock[kind]()
+        return getattr(self._model, f"{kind}_function")
+
+    def follow(self, adapter: Any, reading: Reading) -> None:
+        """From now on, since Keras builds the loss before it makes a step function."""
+        vars(adapter)[_ATTRIBUTE] = reading
+        if reading.marks:
+            self._scorer = self._scorer or Scorer(self._model, self.replica)
+            self._scorer.attach()
+            self._scorer.begin(reading, is_training=False)
+
+    def _make(self, kind: str, force: bool = False) -> None:
+        call = next(keras_calls(), None)
+        is_own = call and call.method == _METHOD_OF[kind] and call.model is self._model and call.loop is not None
+        reading = getattr(call.loop.data_adapter, _ATTRIBUTE, None) if call and is_own else None
+        marks, function = reading and reading.marks, getattr(self._model, f"{kind}_function")
+        if force or function is None or marks != getattr(function, "marks", None):
+            del function
+            function = self.make(kind) if self.make else self.stock_function(kind)
+        if isinstance(function, _StepFunction):
+            function = function.inner
+        step = _StepFunction(function, kind, marks, weakref.ref(reading or _NO_READING), self._scorer)
+        setattr(self._model, f"{kind}_function", step)
+
+
+_NO_READING = Reading()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _StepFunction:
+    """`inner` is traced for `marks`."""
+
+    inner: Callable[..., Any]
+    kind: str
+    marks: Marks | None
+    reading: "weakref.ref[Reading]"
+    scorer: Scorer | None
+
+    def __call__(self, *arguments: Any) -> Any:
+        reading = self.reading() or _NO_READING
+        if self.scorer and self.kind != "predict":
+            self.scorer.begin(reading, is_training=self.kind == "train")
+        try:
+            result = self.inner(*arguments)
+        except Exception as error:
+            if reading.advice and not isinstance(error, StopIteration):
+                error.add_note(reading.advice)
+            raise
+        if reading.rows_left is None:
+            return result
+        outputs, *state = result if keras.backend.backend() == "jax" else [result]
+        outputs = keras.tree.map_structure(lambda output: output[: reading.rows_left], outputs)
+        reading.rows_left -= len(keras.tree.flatten(outputs)[0])
+        return (outputs, *state) if state else outputs
