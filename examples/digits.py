@@ -19,5 +19,5 @@ with tempfile.TemporaryDirectory() as directory:
     )
     model = keras.Sequential([keras.layers.Dense(128, "relu"), keras.layers.Dense(10, "softmax")])
     model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
-    model.fit(train, epochs=15, shuffle=False, verbose=2)
+    model.fit(train, epochs=15, verbose=2)
     print(f"accuracy: {model.evaluate(test, verbose=0)[1]:.3f}")

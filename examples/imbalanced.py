@@ -37,7 +37,7 @@ with tempfile.TemporaryDirectory() as directory:
 
     model = keras.Sequential([keras.layers.Dense(16, "relu"), keras.layers.Dense(1, "sigmoid")])
     model.compile(keras.optimizers.Adam(0.01), "binary_crossentropy", metrics=[keras.metrics.AUC(name="auc")])
-    model.fit(train, validation_data=validation, epochs=3, shuffle=False, verbose=2)
+    model.fit(train, validation_data=validation, epochs=3, verbose=2)
 
     # The validation subset is neither shuffled nor sampled, so its columns line up with the predictions.
     scores = model.predict(validation, verbose=0)[:, 0]

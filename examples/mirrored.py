@@ -25,5 +25,5 @@ with tempfile.TemporaryDirectory() as directory:
     train, test = keras_dsops.parsed_tfrecords(
         directory, inputs="pixels", label="digit", batch_size=128, validation_split=0.2, subset="both"
     )
-    model.fit(keras_dsops.distribute(train, strategy), epochs=5, shuffle=False, verbose=2)
+    model.fit(keras_dsops.distribute(train, strategy), epochs=5, verbose=2)
     print(f"accuracy: {model.evaluate(keras_dsops.distribute(test, strategy), verbose=0)[1]:.3f}")

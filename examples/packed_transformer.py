@@ -47,7 +47,7 @@ def main():
         )
         print(train.describe())
         model = build_model(train.keras_inputs())
-        history = model.fit(train, validation_data=validation, shuffle=False, verbose=2).history
+        history = model.fit(train, validation_data=validation, verbose=2).history
         shares = np.unique(tokens := np.concatenate(train.column("tokens")), return_counts=True)[1] / len(tokens)
     print(f"validation loss: {history['val_loss'][-1]:.2f}; by frequency alone: {-shares @ np.log(shares):.2f}")
 

@@ -54,5 +54,5 @@ with tempfile.TemporaryDirectory() as directory:
     overlap = keras.metrics.MeanIoU(3, ignore_class=MARGIN, sparse_y_pred=False)
     loss = keras.losses.SparseCategoricalCrossentropy(ignore_class=MARGIN)
     model.compile(keras.optimizers.Adam(0.03), loss, metrics=[overlap])
-    model.fit(train, epochs=8, shuffle=False, verbose=2)
+    model.fit(train, epochs=8, verbose=2)
     print(f"mean overlap of the classes: {model.evaluate(test, verbose=0)[1]:.3f}")

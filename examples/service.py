@@ -23,4 +23,4 @@ with (
     train = keras_dsops.parsed_tfrecords(directory, inputs="pixels", label="digit", service=cluster.address)
     model = keras.Sequential([keras.layers.Dense(128, "relu"), keras.layers.Dense(10, "softmax")])
     model.compile(keras.optimizers.Adam(0.01), "sparse_categorical_crossentropy", metrics=["accuracy"])
-    print(f"accuracy: {model.fit(train, epochs=3, shuffle=False, verbose=2).history['accuracy'][-1]:.3f}")
+    print(f"accuracy: {model.fit(train, epochs=3, verbose=2).history['accuracy'][-1]:.3f}")

@@ -29,7 +29,7 @@ with tempfile.TemporaryDirectory() as directory:
     train = keras_dsops.parsed_tfrecords(files, label="tipped", transform=space)
     model = keras.Sequential([keras.layers.Dense(32, "relu"), keras.layers.Dense(1, "sigmoid")])
     model.compile(keras.optimizers.Adam(0.01), "binary_crossentropy", metrics=["accuracy"])
-    history = model.fit(train, epochs=3, shuffle=False, verbose=2).history
+    history = model.fit(train, epochs=3, verbose=2).history
 
     keras_dsops.export(model, f"{directory}/serving", train)
     served = tf.saved_model.load(f"{directory}/serving")

@@ -24,4 +24,4 @@ with tempfile.TemporaryDirectory() as directory:
         [layers.Embedding(2000, 16, mask_zero=True), layers.GlobalAveragePooling1D(), layers.Dense(1, "sigmoid")]
     )
     model.compile(keras.optimizers.Adam(0.02), "binary_crossentropy", metrics=["accuracy"])
-    print(f"training accuracy: {model.fit(train, epochs=5, shuffle=False, verbose=2).history['accuracy'][-1]:.3f}")
+    print(f"training accuracy: {model.fit(train, epochs=5, verbose=2).history['accuracy'][-1]:.3f}")

@@ -28,5 +28,5 @@ with tempfile.TemporaryDirectory() as directory:
     hidden = [layers.Rescaling(1 / 255), layers.Conv2D(16, 3, activation="relu"), layers.Flatten()]
     model = keras.Sequential([train.keras_inputs(), *hidden, layers.Dense(len(train.class_names), "softmax")])
     model.compile(keras.optimizers.Adam(0.01), "sparse_categorical_crossentropy", metrics=["accuracy"])
-    model.fit(train, epochs=5, shuffle=False, verbose=2)
+    model.fit(train, epochs=5, verbose=2)
     print(f"accuracy: {model.evaluate(test, verbose=0)[1]:.3f}")

@@ -13,7 +13,6 @@ from tests.support.processes import run_python
 from tests.support.records import example, write
 from tests.support.samples import SCHEMA, every_kind
 
-pytestmark = pytest.mark.filterwarnings("ignore:Missing from some")
 io = tf.io
 
 

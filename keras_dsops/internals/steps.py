@@ -45,20 +45,18 @@ class ModelSteps:
         self._model = model
         self.make: Callable[[str], Callable[..., Any]] | None = None
         self.replica = threading.local()
-        self._scorer: Scorer | None = None
+        self.scorer: Scorer | None = None
         self._stock = {kind: getattr(model, f"make_{kind}_function") for kind in _METHOD_OF}
         replace(model, **{f"make_{kind}_function": functools.partial(self._make, kind) for kind in _METHOD_OF})
+        for kind in _METHOD_OF:  # A `fit` may be under way, whose validation data is the first of ours.
+            if (function := getattr(model, f"{kind}_function")) is not None:
+                setattr(model, f"{kind}_function", _StepFunction(self, kind, function))
 
     @classmethod
     def of(cls, model: keras.Model) -> "ModelSteps":
         if _ATTRIBUTE not in vars(model):
             vars(model)[_ATTRIBUTE] = cls(model)
         return vars(model)[_ATTRIBUTE]
-
-    def use(self, make: Callable[[str], Callable[..., Any]]) -> None:
-        self.make = make
-        for kind in _METHOD_OF:
-            setattr(self._model, f"{kind}_function", None)
 
     def stock_function(self, kind: str) -> Callable[..., Any]:
         setattr(self._model, f"{kind}_function", None)  # While it lives, JAX would reuse what it has traced.
@@ -69,21 +67,21 @@ class ModelSteps:
         """From now on, since Keras builds the loss before it makes a step function."""
         vars(adapter)[_ATTRIBUTE] = reading
         if reading.marks:
-            self._scorer = self._scorer or Scorer(self._model, self.replica)
-            self._scorer.attach()
-            self._scorer.begin(reading, is_training=False)
+            self.scorer = self.scorer or Scorer(self._model, self.replica)
+            self.scorer.attach()
+            self.scorer.begin(reading, is_training=False)
 
     def _make(self, kind: str, force: bool = False) -> None:
         call = next(keras_calls(), None)
         is_own = call and call.method == _METHOD_OF[kind] and call.model is self._model and call.loop is not None
         reading = getattr(call.loop.data_adapter, _ATTRIBUTE, None) if call and is_own else None
-        marks, function = reading and reading.marks, getattr(self._model, f"{kind}_function")
-        if force or function is None or marks != getattr(function, "marks", None):
-            del function
+        wanted, step = (self.make, reading and reading.marks), getattr(self._model, f"{kind}_function")
+        if force or step is None or wanted != getattr(step, "made_for", (None, None)):
+            del step
             function = self.make(kind) if self.make else self.stock_function(kind)
-        if isinstance(function, _StepFunction):
-            function = function.inner
-        step = _StepFunction(function, kind, marks, weakref.ref(reading or _NO_READING), self._scorer)
+        else:
+            function = step.inner if isinstance(step, _StepFunction) else step
+        step = _StepFunction(self, kind, function, wanted, weakref.ref(reading or _NO_READING))
         setattr(self._model, f"{kind}_function", step)
 
 
@@ -92,18 +90,18 @@ _NO_READING = Reading()
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _StepFunction:
-    """`inner` is traced for `marks`."""
+    """`made_for` has the `make` and the marks that `inner` was traced with."""
 
-    inner: Callable[..., Any]
+    steps: ModelSteps
     kind: str
-    marks: Marks | None
-    reading: "weakref.ref[Reading]"
-    scorer: Scorer | None
+    inner: Callable[..., Any]
+    made_for: tuple[Any, Marks | None] = (None, None)
+    reading: Callable[[], Reading | None] = lambda: None
 
     def __call__(self, *arguments: Any) -> Any:
         reading = self.reading() or _NO_READING
-        if self.scorer and self.kind != "predict":
-            self.scorer.begin(reading, is_training=self.kind == "train")
+        if self.steps.scorer and self.kind != "predict":
+            self.steps.scorer.begin(reading, is_training=self.kind == "train")
         try:
             result = self.inner(*arguments)
         except Exception as error:

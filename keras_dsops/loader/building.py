@@ -88,7 +88,7 @@ class Builder:
         inference = self._catalog.inference
         numbers = filter(is_unfilled_number, features_of(schema))
         inputs = [each.name for each in numbers if origin_of(each.spec) is Origin.INFERRED]
-        gaps = [name for name in inputs if name not in arguments.targets and inference.feature_counts.missing(name)]
+        gaps = [name for name in inputs if name not in arguments.targets and inference.feature_counts.has_gaps(name)]
         requirements = [
             dataclasses.replace(each, optional=True) if each.key in gaps else each
             for each in record_requirements(schema)

@@ -110,6 +110,10 @@ class FeatureCounts:
         """How many records give it no value of any kind."""
         return self.records - sum(usage.filled for usage in self.features.get((name, self.is_list(name)), {}).values())
 
+    def has_gaps(self, name: str) -> bool:
+        """Whether a record lacks it, and not because its value is malformed."""
+        return self.missing(name) > self.features.get((name, self.is_list(name)), {}).get(MALFORMED, Usage()).records
+
     def never_empty(self) -> frozenset[str]:
         """The names that no record gives a list of no values, which a default in the parse op does not cover."""
         return frozenset(

@@ -123,8 +123,12 @@ class SchemaInference:
         # Only inference knows what to do about gaps, and only a `Tensor` says more than inference could.
         has_gaps = self.feature_counts.has(name) and self.feature_counts.missing(name) > 0
         if not isinstance(stored, Tensor):
-            is_grid = isinstance(stored, FixedLenSequenceFeature) and len(stored.shape) > 0 and not is_target
-            return None if has_gaps and not is_grid else stored
+            # Inference cannot tell the shape of an array of several axes.
+            is_grid = (
+                isinstance(stored, FixedLenFeature | FixedLenSequenceFeature)
+                and len(feature_of(name, stored).shape) > 1
+            )
+            return None if has_gaps and (is_target or not is_grid) else stored
         _, usage = self.feature_counts.main_usage(name)
         if is_target and has_gaps and stored.is_flat_list and usage.fewest == usage.most:
             shape = [size or usage.most // stored.step_size for size in stored.shape]
@@ -236,7 +240,7 @@ class SchemaInference:
 
 def without_zeros(schema: Schema, inference: SchemaInference) -> Schema:
     """With no default for a number, unless the user gave one."""
-    return with_specs(schema, {each.name: unfilled(each, inference.feature_counts) for each in features_of(schema)})
+    return with_specs(schema, {each.name: unfilled(each, inference) for each in features_of(schema)})
 
 
 def _is_of_fixed_size(spec: Any) -> bool:

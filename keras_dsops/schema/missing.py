@@ -10,7 +10,6 @@ import numpy as np
 
 from keras_dsops.messages import check_choice
 from keras_dsops.records.columns import Values
-from keras_dsops.records.feature_counts import FeatureCounts
 from keras_dsops.schema.dtypes import STRING, can_hold, dtype_name, is_floating
 from keras_dsops.schema.feature import Feature, Origin, Others, Spec, origin_of, with_origin
 from keras_dsops.schema.plain import FixedLenFeature, FixedLenSequenceFeature, normalise
@@ -46,18 +45,21 @@ def is_unfilled_number(feature: Feature) -> bool:
     return is_fixed and feature.dtype != STRING and not feature.has_default
 
 
-def unfilled(feature: Feature, feature_counts: FeatureCounts) -> Any:
+def unfilled(feature: Feature, inference: "SchemaInference") -> Any:
     """Its spec, without the zeros that inference puts in place of missing numbers.
 
     Inference keeps those because saved positions are matched by its specs, and the writer stores them.
     """
-    name, spec = feature.name, feature.spec
+    name, spec, feature_counts = feature.name, feature.spec, inference.feature_counts
     if origin_of(spec) is not Origin.INFERRED or feature.dtype == STRING or feature.is_list:
         return spec
+    if isinstance(written := inference.stored_spec(name), FixedLenSequenceFeature) and feature_counts.missing(name):
+        is_list_of_one = feature.has_default and not feature.shape and written.dtype == spec.dtype
+        return with_origin(written, Origin.INFERRED) if is_list_of_one else spec  # Its empty lists were left out.
     if isinstance(spec, FixedLenSequenceFeature):
         _, usage = feature_counts.main_usage(name)
         # A record that stores a list of no values shows that the length varies.
-        if usage.fewest == usage.most and usage.records == usage.filled < feature_counts.records:
+        if usage.fewest == usage.most and usage.records == usage.filled and feature_counts.has_gaps(name):
             shape = [usage.most // math.prod(spec.shape), *spec.shape]
             return with_origin(FixedLenFeature(shape, spec.dtype), Origin.INFERRED)
     if feature.has_default and feature.is_dense and isinstance(spec, FixedLenFeature | Tensor):

@@ -141,6 +141,8 @@ def _for_devices(dataset: Any, model: keras.Model, has_padding_rows: bool) -> An
         return dataset
     if not dataset._methods:
         raise ValueError(problem)
+    if ModelSteps.of(model).make:  # A prepared model weights any split rightly.
+        return dataset
     devices, is_tuple = keras_checks.device_count(model), type(dataset.element_spec) is tuple
 
     def checked(*parts: Any) -> Any:

@@ -200,7 +200,7 @@ def varying_parts(element_spec: Any) -> list[str]:
 
 
 def problem_with_devices(model: keras.Model, dataset: Any, has_full_batches: bool) -> str | None:
-    """For a dataset that has not been through `distribute`. It raises unless the trouble is just an uneven batch."""
+    """For a dataset that has not been through `distribute`. It raises if records would be lost."""
     replicas, description = _replica_count(model), dataset._record_dataset._description
     specs = [spec for _, spec in named_parts(dataset.element_spec)]
     if workers.is_sharded_by_keras() and not (can_shard_datasets() and specs[0].shape[0]):
@@ -215,7 +215,7 @@ def problem_with_devices(model: keras.Model, dataset: Any, has_full_batches: boo
         fix = _ON_TPUS if isinstance(model.distribute_strategy, _TPU_STRATEGIES) else _DISTRIBUTE
         problem = f"Keras cannot split this dataset exactly among {replicas} replicas. {fix}"
         if not all(isinstance(spec, tf.TensorSpec) and spec.dtype != tf.string for spec in specs):
-            raise ValueError(problem)
+            return problem
     devices, spec = device_count(model), description.batch_spec
     rows = 0 if has_full_batches or spec.remainder != "keep" else description.num_rows
     return None if devices == 1 or (rows is not None and spec.batch_size % devices == rows % devices == 0) else problem

@@ -51,7 +51,8 @@ def check_labels(model: keras.Model, purpose: str, description: Description, ele
     for member in description.members if label is not None else ():
         masks = _masks(member, weight)
         for path, feature in _padded(member, _LABEL):
-            if not (has_chosen_padding(feature) or masks & {path, ()}) and _has_padding(member, feature):
+            is_masked = any(_covers(member, each, feature) for each in masks & {path, ()})
+            if not (is_masked or has_chosen_padding(feature)) and _has_padding(member, feature):
                 raise _padding_error(feature)
 
 
@@ -121,6 +122,12 @@ def _masks(description: FilesDescription, weight_spec: Any) -> set[Path]:
     return {
         path for path, spec in specs.items() if path in own or (has_padded_label and spec.shape[1:].num_elements() != 1)
     }
+
+
+def _covers(description: FilesDescription, mask: Path, label: Feature) -> bool:
+    """A `:next` is padding at a record's last value too, where its other weights are not 0."""
+    name = description.selectors.paths().get((_WEIGHT, *mask))
+    return not label.is_derived or name is None or name.endswith((":has_next", ":next"))
 
 
 def _has_padding(description: FilesDescription, feature: Feature) -> bool:

@@ -162,10 +162,7 @@ def _draw(parts: Sequence[BatchPart], rows: int, path: storage.Path | None) -> N
             _draw_boxes(axes, part, row, size, colours)
     if path is None:
         if pyplot.get_backend().lower() == "agg":
-            pyplot.close(figure)
-            raise ValueError(
-                'There is no screen or notebook to show the batch in. Save it, with `show(path="batch.png")`.'
-            )
+            print('There is no screen or notebook to show the batch in. Save it, with `show(path="batch.png")`.')
         pyplot.show()
         return
     try:

@@ -142,7 +142,7 @@ def _feature(inference: SchemaInference, name: str) -> dict[str, Any]:
     about: dict[str, Any] = {"dtype": None, "shape": None, "missing": counts.missing(name), "image": None}
     if kind == UNSET:
         return about | {"note": "never has a value"}
-    spec = unfilled(feature_of(name, inference.infer(name), is_list), counts)
+    spec = unfilled(feature_of(name, inference.infer(name), is_list), inference)
     about["dtype"], about["shape"], note = describe(feature_of(name, spec, is_list))
     notes = [note, f"{usage.fewest} to {usage.most} values" * (usage.fewest < usage.most)]
     if len(kinds) > 1:

@@ -309,7 +309,7 @@ def _side_by_side(call: Call, names: list[str], filled: list[str]) -> Any:
     """A long list is written as the features that are not in it."""
     marks = [f"{name}:present" for name in filled]
     others = sorted(set(call.counts.names) - set(names))
-    if len(names) > max(_MOST_NAMES_SPELLED, len(others)) and not call.counts.clashes:
+    if len(names + marks) > max(_MOST_NAMES_SPELLED, len(others)) and not call.counts.clashes:
         listed = f"[name for name in {_code('infer_schema', call.files)} if name not in {others}]"
         return Code(f"{listed} + {marks}" if marks else listed)
     return names[0] if len(names) == 1 and not (call.sample[names[0]].is_scalar or marks) else names + marks

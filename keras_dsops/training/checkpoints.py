@@ -78,7 +78,10 @@ class CheckpointDirectory:
         paths = [path for _, path in self._numbered()]
         self._own, self._last_whole = list(filter(_is_own, paths)), None
         torn = []
-        for path in reversed(self._own):
+        for path in reversed(paths):
+            if path not in self._own:
+                warn(f"{path!r} is damaged, or was not written by `Resume`. It is left alone, and not used.")
+                continue
             try:
                 checkpoint = _load(path)
             except (zipfile.BadZipFile, EOFError, KeyError, NotImplementedError):

@@ -45,7 +45,7 @@ def prepare_model(model: keras.Model) -> keras.Model:
         return model
     steps = _Steps(model)
     replace(model, compute_loss=steps.compute_loss)
-    ModelSteps.of(model).use(steps.function)
+    ModelSteps.of(model).make = steps.function
     replace_first_build(model, functools.partial(build_from_spec, model))
     return model
 

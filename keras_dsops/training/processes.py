@@ -169,7 +169,7 @@ def _prepare(model: keras.Model, distribution: Any, purpose: str) -> None:
         )
     if is_torch:
         if (steps := ModelSteps.of(model)).make is None:
-            steps.use(functools.partial(_torch_function, model))
+            steps.make = functools.partial(_torch_function, model)
     elif "predict_step" not in vars(model):
         replace(model, predict_step=functools.partial(_predict_everywhere, model), predict_function=None)
 

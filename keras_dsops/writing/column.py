@@ -178,7 +178,7 @@ class ColumnEncoder:
         dtype = "string" if encoding == "bytes_list" else "int64" if self.dtype.kind in "mM" else self.dtype.name
         if dtype != LIST_ENCODINGS.get(encoding):
             return Tensor(dtype, self.shape, encoding, default_value=0 if has_gaps else None)
-        if None in self.shape or (has_gaps and self.shape):
+        if None in self.shape or (has_gaps and self.shape and dtype == "string"):
             return list_of(dtype, self.shape[1:])
         return FixedLenFeature(self.shape, dtype, (b"" if dtype == "string" else 0) if has_gaps else None)
 

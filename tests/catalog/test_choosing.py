@@ -17,7 +17,7 @@ from tests.support.choices import BY_USER, assert_at_rates, click
 from tests.support.core import id_batches, ids, open_core
 from tests.support.records import row_of, write_shards
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:`shuffle=True` was passed")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
 @pytest.fixture(scope="module")
@@ -239,10 +239,9 @@ class TestSplit:
             [11, 13, 26, 35],
         ]
 
-    def test_uneven_groups_get_a_warning(self, tmp_path):
+    def test_uneven_groups_stay_whole(self, tmp_path):
         files = write_shards(tmp_path, [300], make=lambda n: {"id": n, "user": max(n - 250, 0)})
-        with pytest.warns(UserWarning, match="not about 150, since the groups are few or uneven"):
-            sides(files, Split(0.5, by="user"))
+        assert any(set(side) >= set(range(251)) for side in sides(files, Split(0.5, by="user")))
 
 
 class TestStoredColumns:

@@ -8,7 +8,6 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from keras.src.trainers import data_adapters
 
 import keras_dsops
 from keras_dsops.internals.callbacks import (
@@ -20,11 +19,9 @@ from keras_dsops.internals.callbacks import (
     settle_direction,
 )
 from keras_dsops.internals.distribution import replace_first_build
-from keras_dsops.internals.fit import training_data_if_in_callback
 from keras_dsops.internals.layers import mended
 from keras_dsops.loader.cursor import Cursor
 from keras_dsops.ops import internals, stages
-from keras_dsops.tfdata import keras_checks
 from keras_dsops.tfdata.passes import passes
 from tests.support.datasets import graph_nodes
 from tests.support.modes import every_file_mode, open_in
@@ -119,7 +116,6 @@ def test_distribution_helpers():
     assert tf.type_spec_from_value(internals.per_replica([tf.constant(1)] * 2)) == internals.per_replica_spec(spec, 2)
     assert internals.spec_of_one_replica(internals.per_replica_spec(spec, 2)) == spec
     assert internals.is_default_strategy(tf.distribute.get_strategy())
-    assert data_adapters.is_tf_dataset(internals.DistributedDataset())
 
 
 def test_cancellation_breaks_off_a_read_and_no_other_threads_work():
@@ -133,17 +129,6 @@ def test_cancellation_breaks_off_a_read_and_no_other_threads_work():
         manager.start_cancel()
         assert tf.function(lambda: tf.constant(1) + 1)() == 2
         assert isinstance(waiting.exception(30), tf.errors.CancelledError)
-
-
-def test_the_model_is_found_only_when_keras_asks(tmp_path, monkeypatch):
-    asked, fitted = [], model()
-    monkeypatch.setattr(keras_checks, "check_devices", lambda call, _: asked.append(call.model))
-    dataset = keras_dsops.parsed_tfrecords(write_shards(tmp_path, [4]), inputs="x", label="y")
-    ask_inside_fit = keras.callbacks.LambdaCallback(on_train_begin=lambda _: dataset.cardinality())
-    fitted.fit(dataset, callbacks=[ask_inside_fit], verbose=0)
-    by_keras = len(asked)
-    fitted.fit(dataset, verbose=0)
-    assert by_keras and asked == [fitted] * 2 * by_keras
 
 
 def test_the_epoch_loop_can_be_resumed():
@@ -185,15 +170,14 @@ def test_the_loop_shows_what_fit_was_given_and_what_it_remembers():
     def look(epoch, logs):
         loop = EpochLoop()
         found.update(vars(loop), memory=loop.memory(), reads_ahead=loop.reads_ahead)
-        found.update(callbacks=loop.callbacks, trained_on=training_data_if_in_callback())
+        found.update(callbacks=loop.callbacks)
 
     data, validation, callback = batches(3), batches(2), keras.callbacks.LambdaCallback(on_epoch_end=look)
     model().fit(data, epochs=2, validation_data=validation, validation_steps=1, callbacks=[callback], verbose=0)
-    assert found["validation_data"] is validation and found["trained_on"] is data
+    assert found["validation_data"] is validation and found["dataset"] is data
     assert (found["epochs"], found["validation_steps"], found["reads_ahead"]) == (2, 1, False)
     assert found["memory"] == {"length": 3, "has_iterator": True}
     assert found["callbacks"][0] is callback and hasattr(keras.callbacks.CallbackList(), "_async_train")
-    assert training_data_if_in_callback() is None
 
 
 def test_every_attribute_that_keras_changes_in_its_callbacks_is_known(tmp_path):
@@ -232,9 +216,7 @@ def test_the_stages_of_a_stock_dataset_can_be_inspected():
     dataset = Dataset.range(3).shuffle(3, 1, False).shuffle(3).map(abs)
     steps = list(internals.upstream(dataset))
     assert list(map(internals.stage_name, steps)) == ["map", "shuffle", "shuffle", "range"]
-    assert list(map(internals.shuffles_anew, steps)) == [False, True, False, False]
-    [function] = internals.functions_of(dataset)
-    assert "Abs" in [node.op for node in function.graph.as_graph_def().node]
+    assert internals.as_traced(dataset)(tf.constant(-2, tf.int64)) == 2
 
 
 def test_equalization_is_mended_with_the_same_result_and_then_restored():

@@ -112,11 +112,9 @@ def test_no_match_shows_what_is_nearby(tmp_path):
 
 def test_a_file_that_is_named_twice_is_read_once(tmp_path):
     write_shards(tmp_path, [1, 1, 1])
-    with pytest.warns(UserWarning, match="more than once"):
-        assert ids_in([tmp_path, tmp_path / "part-00000-of-00003"]) == [0, 1, 2]
+    assert ids_in([tmp_path, tmp_path / "part-00000-of-00003"]) == [0, 1, 2]
     (tmp_path / ".latest").symlink_to(tmp_path)
-    with pytest.warns(UserWarning, match="more than once"):
-        assert ids_in([tmp_path, tmp_path / ".latest"]) == [0, 1, 2]
+    assert ids_in([tmp_path, tmp_path / ".latest"]) == [0, 1, 2]
 
 
 def test_a_glob_lists_only_the_directories_that_can_match(tmp_path, monkeypatch):

@@ -26,10 +26,9 @@ def file(tmp_path):
 
 
 @pytest.mark.parametrize("index", [True, False])
-def test_inferred_values_and_one_warning(file, index):
-    with pytest.warns(UserWarning, match="'gap', 'rare', 'text'") as caught:
+def test_inferred_values(file, index):
+    with pytest.raises(ValueError, match=r"lack 'gap', 'rare'\. .*missing=0"):
         parsed_tfrecords(file, index=index)
-    assert len(caught) == 1 and caught[0].filename == __file__
     assert first(file, index=index) == {
         "id": [0, 1, 2],
         "pair": [[1, 2], [3, 4], [5, 6]],
@@ -111,7 +110,6 @@ def test_tf_io_specs_equal_stock(tmp_path):
         ({"shuffle": 1000}, "shuffle"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:Missing")
 def test_mistakes_are_reported_when_the_dataset_is_built(file, keywords, message, index):
     with pytest.raises((TypeError, ValueError), match=message):
         parsed_tfrecords(file, index=index, **keywords)
@@ -125,8 +123,7 @@ def test_conflicting_dtypes_name_the_odd_record(tmp_path):
 
 def test_a_feature_that_never_has_a_kind(tmp_path):
     file = write(tmp_path / "a", [{"id": 1, "void": None}])
-    with pytest.warns(UserWarning, match="'void'"):
-        assert list(infer_schema(file)) == ["id"]
+    assert list(infer_schema(file)) == ["id"]
     with pytest.raises(ValueError, match="dtype is unknown"):
         parsed_tfrecords(file, inputs="void")
 
@@ -141,9 +138,10 @@ class TestBeyondTheSample:
         tuning = Tuning(memory_budget=200_000)
         return parsed_tfrecords(tmp_path, index=False, batch_size=500, tuning=tuning, **keywords)
 
-    def test_a_missing_feature_is_warned_of(self, tmp_path):
-        with pytest.warns(UserWarning, match="'v' missing"):
-            assert sorted(ids(self.stream(tmp_path, {"id": 5999}))) == list(range(6000))
+    def test_a_missing_number_is_an_error_unless_it_is_filled(self, tmp_path):
+        with pytest.raises(tf.errors.OpError, match=r"record 2999 .*'v'.*`missing`"):
+            ids(self.stream(tmp_path, {"id": 5999}))
+        assert sorted(ids(self.stream(tmp_path, {"id": 5999}, missing=0))) == list(range(6000))
 
     def test_a_new_feature_is_refused_if_all_were_asked_for(self, tmp_path):
         last = {"id": 5999, "v": 1, "new": 1}
@@ -152,8 +150,7 @@ class TestBeyondTheSample:
         assert sorted(ids(self.stream(tmp_path, last, inputs="id"))) == list(range(6000))
 
     def test_the_first_value_of_a_feature_that_was_left_out_is_refused(self, tmp_path):
-        with pytest.warns(UserWarning, match="no dtype to infer"):
-            dataset = self.stream(tmp_path, {"id": 5999, "v": 1}, lambda n: {"id": n, "v": None})
+        dataset = self.stream(tmp_path, {"id": 5999, "v": 1}, lambda n: {"id": n, "v": None})
         with pytest.raises(tf.errors.OpError, match="has values of 'v'"):
             ids(dataset)
 
@@ -163,7 +160,7 @@ class TestBeyondTheSample:
             ids(self.stream(tmp_path, last, lambda n: usual, inputs="a"))
 
     def test_a_misfit_is_named(self, tmp_path):
-        dataset = self.stream(tmp_path, example({"id": [1, 2]}))
+        dataset = self.stream(tmp_path, example({"id": [1, 2], "v": 1}))
         with pytest.raises(tf.errors.InvalidArgumentError, match=r"00001-of-00002', record 2999 .*found 2 int64"):
             ids(dataset)
 

@@ -45,7 +45,7 @@ def test_an_optional_feature_is_filled_unless_it_is_the_label(tmp_path, count, v
         tmp_path, f'feature {{ name: "x" type: INT }} feature {{ name: "y" type: INT value_count {{ {count} }} }}'
     )
     file = write(tmp_path / "a", [{"x": 1, "y": value}, {"x": 2}])
-    assert not next(iter(parsed_tfrecords(file, schema, shuffle=False)))["y"][1].numpy().any()
+    assert not next(iter(parsed_tfrecords(file, schema, shuffle=False, missing=0)))["y"][1].numpy().any()
     with pytest.raises(ValueError, match=r"a', record 1 .*'y'.*missing"):
         parsed_tfrecords(file, schema, label="y")
 

@@ -1,7 +1,5 @@
 """Labels and weights are never a 0 that nobody asked for."""
 
-import re
-
 import keras
 import numpy as np
 import pytest
@@ -9,15 +7,15 @@ import tensorflow as tf
 
 import keras_dsops
 import keras_dsops.catalog.shards
-from keras_dsops import Schema, Skip, Tensor, infer_schema, parsed_tfrecords, write_tfrecords
+from keras_dsops import Padded, Schema, Skip, Tensor, infer_schema, parsed_tfrecords, write_tfrecords
 from tests.support.records import example, sequence_example, write
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:Missing from")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 MADE_UP = {
     "none": lambda files: None,
     "inferred": infer_schema,
-    "of a dataset": lambda files: parsed_tfrecords(files, index=False).schema,
+    "loaded": lambda files: Schema.from_json(infer_schema(files).to_json()),
     "spread": lambda files: {**infer_schema(files), "x": tf.io.FixedLenFeature([], tf.int64, -1)},
     "selected": lambda files: Schema(dict(infer_schema(files))).select(["x", "y"]),
 }
@@ -34,10 +32,11 @@ def labels(files, features=None, **keywords):
     return next(iter(dataset))[1].numpy().tolist()
 
 
-def advised(warning, dataset):
-    """The `features` that a warning tells the user to pass."""
-    [text] = re.findall(r"`features=(.*?)`", str(warning.message))
-    return eval(text, {"tf": tf, "keras_dsops": keras_dsops, "dataset": dataset})
+def evaluated(files, features=None, **keywords):
+    """The mean of `y` over the values that count."""
+    model = keras.Sequential([keras.layers.Lambda(lambda x: keras.ops.zeros_like(x, "float32"))])
+    model.compile("sgd", "mae", run_eagerly=True)
+    return model.evaluate(parsed_tfrecords(files, features, inputs="y", label="y", **keywords), verbose=0)
 
 
 @pytest.fixture
@@ -80,29 +79,17 @@ def test_a_default_that_the_user_wrote_fills_in_silence(tmp_path):
     assert labels(file, Schema.from_json(saved)) == [7, -1]
 
 
-@pytest.mark.parametrize("value", [7, b"cat", np.float64(7), [1.0, 2.0]], ids=repr)
-def test_a_loaded_zero_warns_when_it_fills(tmp_path, value):
-    gaps = write_as_it_is(tmp_path / "gaps", [{"x": 1, "y": value}, {"x": 2}, {"x": 3}])
-    loaded = Schema.from_json(infer_schema(gaps).to_json())
-    for features in (loaded, {**loaded}):
-        with pytest.warns(UserWarning, match="'y' is missing from 2 of 3 records") as caught:
-            dataset = parsed_tfrecords(gaps, features, label="y")
-    assert labels(gaps, advised(caught[0], dataset))[0] == value
-    assert labels(write_as_it_is(tmp_path / "whole", [{"x": 1, "y": value}]), loaded) == [value]
-
-
-def test_a_loaded_zero_warns_when_it_fills_beyond_the_sample(tmp_path, small_sample):
-    file = write(tmp_path / "a", [{"x": n, "y": None if n == 2999 else 1.0} for n in range(3000)])
-    dataset = parsed_tfrecords(
-        file, Schema.from_json(infer_schema(file).to_json()), label="y", batch_size=500, index=False
-    )
-    with pytest.warns(UserWarning, match=r"'y' missing from some records of .*\(1 so far\)"):
-        list(dataset)
+def test_a_loaded_zero_fills_an_input_but_no_label(tmp_path):
+    file = write(tmp_path / "a", [{"x": 1, "y": 7}, {"x": 2}])
+    loaded = Schema.from_json(parsed_tfrecords(file, missing=0).schema.to_json())
+    assert next(iter(parsed_tfrecords(file, loaded, inputs="y", shuffle=False))).numpy().tolist() == [7, 0]
+    with pytest.raises(ValueError, match=r"record 1 .*'y'.*missing"):
+        labels(file, loaded)
 
 
 def test_the_schema_is_kept_for_positions_and_for_serving(tmp_path):
-    schema = infer_schema(write(tmp_path / "a", [{"x": 1, "y": 7}, {"x": 2}]))
-    dataset = parsed_tfrecords(write(tmp_path / "b", [{"x": 1, "y": 7}]), schema, label="y")
+    schema = infer_schema(write(tmp_path / "a", [{"x": 1, "y": b"cat"}, {"x": 2}]))
+    dataset = parsed_tfrecords(write(tmp_path / "b", [{"x": 1, "y": b"cat"}]), schema, label="y")
     assert dataset.schema == schema
     assert keras_dsops.layers.ParseExample(dataset.schema)(tf.constant([example({"x": 5})]))["x"] == [5]
 
@@ -121,33 +108,28 @@ def byte_lists(path):
 
 
 @pytest.mark.parametrize("make", [plain_lists, feature_lists, byte_lists])
-@pytest.mark.parametrize(
-    "schema_of", [lambda _: None, infer_schema, lambda files: Schema.from_json(infer_schema(files).to_json())]
-)
-def test_padding_with_class_zero_warns_with_a_fix_that_works(tmp_path, make, schema_of):
+@pytest.mark.parametrize("schema_of", [lambda _: None, infer_schema])
+def test_padding_that_nobody_chose_is_refused_with_fixes_that_work(tmp_path, make, schema_of):
     files = make(tmp_path)
-    with pytest.warns(UserWarning, match=r"'y' is a list.*missing from 1 of 3.*ignore_class=-1") as caught:
-        dataset = parsed_tfrecords(files, schema_of(files), label="y", shuffle=False)
-    assert next(iter(dataset))[1].numpy().tolist() == [[3, 0], [0, 2], [0, 0]]
-    fixed = labels(files, advised(caught[0], dataset))
-    assert fixed == [[3, -1], [0, 2], [-1, -1]]
-    loss = keras.losses.SparseCategoricalCrossentropy(ignore_class=-1, reduction=None)
-    assert np.count_nonzero(loss(np.array(fixed), np.full((3, 2, 4), 0.25, "float32"))) == 3
-    caught[0].message = str(caught[0].message).replace("default_value=-1", "default_value=0")
-    assert labels(files, advised(caught[0], dataset)) == [[3, 0], [0, 2], [0, 0]]
+    assert labels(files, schema_of(files)) == [[3, 0], [0, 2], [0, 0]]
+    with pytest.raises(ValueError, match=r"'y' is padded.*sample_weight='y:mask'.*Padded\(value=0\)"):
+        evaluated(files, schema_of(files))
+    assert evaluated(files, schema_of(files), sample_weight="y:mask") == pytest.approx(5 / 3)
+    assert evaluated(files, {"y": Padded(value=0)}) == pytest.approx(5 / 6)
 
 
-def test_only_padding_that_can_happen_is_warned_of(tmp_path):
-    spec = {"x": tf.io.FixedLenFeature([], tf.int64), "y": tf.io.FixedLenSequenceFeature([], tf.int64, True)}
-    assert labels(write(tmp_path / "a", [{"x": [1], "y": [1, 2]}] * 2), spec) == [[1, 2], [1, 2]]
-    assert labels(write(tmp_path / "b", [{"x": [1, 2], "y": 1}, {"x": [1], "y": 1}])) == [1, 1]
-    with pytest.warns(UserWarning, match="'y' is a list"):
-        labels(write(tmp_path / "c", [{"x": 1, "y": [1, 2]}, {"x": 1, "y": [1]}]), spec)
+def test_the_padding_of_a_stored_schema_counts_as_chosen_only_if_it_was(tmp_path):
+    files, unchosen = plain_lists(tmp_path), Schema({"y": Padded(2)}).to_json()
+    with pytest.raises(ValueError, match="'y' is padded"):
+        evaluated(files, Schema.from_json(unchosen))
+    as_released = unchosen.replace('"value": null', '"value": 0')
+    assert evaluated(files, Schema.from_json(as_released)) == pytest.approx(5 / 6)
 
 
-def test_padding_beyond_the_sample_is_warned_of(tmp_path, small_sample):
-    file = write(tmp_path / "a", [{"x": n, "y": [1] if n == 2999 else [1, 2]} for n in range(3000)])
-    with pytest.warns(UserWarning, match="'y' is a list"):
-        parsed_tfrecords(
-            file, {"y": tf.io.FixedLenSequenceFeature([], tf.int64, True)}, inputs="x", label="y", index=False
-        )
+def test_only_padding_that_can_happen_is_refused(tmp_path):
+    spec = {"y": tf.io.FixedLenSequenceFeature([], tf.int64, True)}
+    even = write(tmp_path / "a", [{"y": [1, 2]}] * 2)
+    assert evaluated(even, spec) == evaluated(even, {"y": Padded(2)}) == 1.5
+    for features, options in (({"y": Padded(3)}, {}), ({"y": Padded(multiple=4)}, {}), (spec, {"index": False})):
+        with pytest.raises(ValueError, match="'y' is padded"):
+            evaluated(even, features, **options)

@@ -1,7 +1,5 @@
 """Looks at what datasets deliver."""
 
-import warnings
-
 import tensorflow as tf
 
 from keras_dsops import parsed_tfrecords
@@ -17,9 +15,8 @@ def ids(dataset):
 
 
 def first(*arguments, **keywords):
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Missing")
-        return tf.nest.map_structure(plain, next(iter(parsed_tfrecords(*arguments, shuffle=False, **keywords))))
+    dataset = parsed_tfrecords(*arguments, **{"shuffle": False, "missing": 0} | keywords)
+    return tf.nest.map_structure(plain, next(iter(dataset)))
 
 
 def plain(value):

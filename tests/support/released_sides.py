@@ -38,7 +38,9 @@ def open_case(files, case, **keywords):
 
 def fit(files, directory, epochs, prepare=lambda dataset: dataset):
     """The ids that the model saw, in training and validation."""
-    training, validation = (open_case(files, "fraction", subset=subset) for subset in ("training", "validation"))
+    training, validation = (
+        open_case(files, "fraction", subset=subset, shuffle=True) for subset in ("training", "validation")
+    )
     model, given = compiled(Regressor((seen := Seen()).note)), prepare(training)
     model({"id": tf.zeros([0], tf.int64), "x": tf.zeros([0, 2])})
     callbacks = [Resume(directory, training)]

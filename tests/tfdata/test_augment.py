@@ -17,7 +17,7 @@ from tests.support.augmenting import (
 from tests.support.records import example, shards
 from tests.support.shapes import drawing, image_group
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:`shuffle=True` was passed")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 layers = keras.layers
 
 
@@ -41,8 +41,8 @@ def test_mosaic_joins_boxes():
         assert np.mean(painted != image) < 0.01 < np.mean(image > 0)
 
 
-def test_a_label_that_is_recoloured_gets_a_warning():
-    with pytest.warns(UserWarning, match="`RandomInvert` also changes the values of the label 'twice'"):
+def test_a_label_that_is_recoloured_is_refused():
+    with pytest.raises(ValueError, match="`RandomInvert` would also change the label 'twice'"):
         options = {"inputs": "image", "label": "twice", "augment": layers.RandomInvert()}
         parsed_tfrecords(shards([4], make=drawing), image_group(Image(8)), **options)
 
@@ -102,8 +102,7 @@ def test_a_function_follows_seed_epoch_and_step():
     dataset.set_position(dataset.get_position() | {"epoch": 1, "step": 2})
     assert draws(dataset) == two[2:]
     assert not np.any(draws(opened(validation_split=0.34, subset="validation"))[0])
-    with pytest.warns(UserWarning, match="`augment` is only for training"):
-        assert not np.any(draws(opened(shuffle=False)))
+    assert not np.any(draws(opened(shuffle=False)))
     mixed = np.concatenate(draws(mix([opened(), opened()], [1, 1])))
     assert len(set(mixed)) > 20
 
@@ -161,12 +160,8 @@ def test_beside_evaluate_export_and_resume(tmp_path):
     model.add(layers.Dense(3, kernel_initializer="identity"))
     model.compile(keras.optimizers.SGD(0.0), "sparse_categorical_crossentropy")
     model.fit(train, callbacks=[Resume(tmp_path / "exact", train)], verbose=0)
-    with pytest.warns(UserWarning, match="Random augmentation is on"):
-        model.evaluate(train, verbose=0)
+    assert model.evaluate(train, verbose=0) == pytest.approx(model.evaluate(opened(None), verbose=0))
     export(model, tmp_path / "served", train)
     served = tf.saved_model.load(tmp_path / "served")
     black = tf.io.encode_png(np.zeros((32, 32, 3), np.uint8)).numpy()
     assert not served.serve([example({"image": black})]).numpy().any()
-    unseeded = opened(lambda batch, seed: (tf.image.random_flip_left_right(batch[0]), batch[1]))
-    with pytest.warns(UserWarning, match="must draw from its seed"):
-        model.fit(unseeded, callbacks=[Resume(tmp_path / "inexact", unseeded)], verbose=0)

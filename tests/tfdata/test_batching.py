@@ -15,7 +15,7 @@ from tests.support.samples import encoded, picture
 from tests.support.sequences import EVERYTHING, once_each, rebuilt, tokens_of, write_lists
 from tests.support.transformer import assert_packed_loss_equals_padded
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:`shuffle=True` was passed")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 LENGTHS = (np.arange(120) ** 2 * 7 % 31 + 1).tolist()
 TAGGING = {"inputs": "tokens", "label": "tags", "sample_weight": "tokens:mask", "batch_size": 8, "seed": 0}
 
@@ -212,5 +212,5 @@ def test_an_exported_model_takes_ordinary_records(files, tmp_path, batching):
         return
     with pytest.raises(tf.errors.InvalidArgumentError, match="has 50 values, but the model takes rows of 40"):
         answer(50)
-    with pytest.warns(UserWarning, match="its rows are not the records"):
+    with pytest.raises(ValueError, match="shuffle=False"):
         model.predict(dataset, verbose=0)

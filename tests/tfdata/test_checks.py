@@ -10,10 +10,9 @@ import pytest
 import tensorflow as tf
 
 from keras_dsops import Image, distribute, export, parsed_tfrecords
-from keras_dsops.internals import fit
 from tests.support.records import example, write, write_shards
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:`shuffle=True` was passed")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 layers = keras.layers
 
 
@@ -74,47 +73,51 @@ def test_evaluate_and_predict_leave_padding_rows_out(tmp_path, wrapper, index):
     assert model.fit(kept, validation_data=padded, verbose=0).history["val_mae"] == pytest.approx(scores[1:])
 
 
-def test_fillers_that_have_to_stay_are_warned_of(tmp_path):
-    padded = table(tmp_path, 33, shuffle=False, remainder="pad")
-    with pytest.warns(UserWarning, match="fixed batch size.*weighted_metrics") as caught:
-        regression(batch_size=32).evaluate(padded, verbose=0)
-    assert caught[0].filename == __file__
-    with pytest.warns(UserWarning, match="`cache` was called.*num_records"):
-        assert len(regression().predict(padded.cache(), verbose=0)) == 64
-    with pytest.warns(UserWarning, match="adds 31 rows to 33"):
-        regression().fit(padded, verbose=0)
+@pytest.mark.parametrize("remainder", ["pad", "drop"])
+def test_a_model_that_takes_only_full_batches_is_scored_on_each_record_once(tmp_path, remainder):
+    kept, model = table(tmp_path, 33, shuffle=False), regression(batch_size=32)
+    dataset = table(tmp_path, 33, shuffle=False, remainder=remainder)
+    assert model.evaluate(dataset, verbose=0) == pytest.approx(regression().evaluate(kept, verbose=0))
+    for _ in range(2):
+        np.testing.assert_array_equal(model.predict(dataset, verbose=0), regression().predict(kept, verbose=0))
+    assert len(model.predict(np.ones((64, 2)), verbose=0)) == 64
+    with pytest.raises(ValueError, match="cannot be told from real ones"):
+        model.predict(dataset.skip(1), verbose=0)
 
 
-def test_padding_says_so_if_keras_can_no_longer_be_seen(tmp_path, monkeypatch):
-    monkeypatch.setattr(fit, "model_that_asks", lambda: None)
-    with pytest.warns(UserWarning, match="does not show what it reads"):
-        table(tmp_path, 33, remainder="pad")
+def test_padding_rows_count_neither_in_the_logs_of_fit_nor_after_a_cache(tmp_path):
+    kept, padded = (table(tmp_path, 33, shuffle=False, remainder=each, sample_weight="y") for each in ("keep", "pad"))
+    expected = regression().fit(kept, verbose=0).history
+    found = regression().fit(padded, verbose=0).history
+    assert found == {name: pytest.approx(values) for name, values in expected.items()}
+    list(cached := padded.cache())
+    assert regression().evaluate(cached, verbose=0) == pytest.approx(regression().evaluate(kept, verbose=0))
+    assert len(regression().predict(cached, verbose=0)) == 33
+    with pytest.raises(ValueError, match="would keep the rows"):
+        regression().evaluate(padded.cache(str(tmp_path / "cache")), verbose=0)
+    with pytest.raises(ValueError, match="drops the weights"):
+        regression().fit(padded.map(lambda x, y, _: (x, y)), verbose=0)
+
+
+@pytest.mark.parametrize("count", [2, tf.Variable(2)], ids=["static", "known only when it runs"])
+def test_padding_rows_are_not_guessed_after_a_transform_that_adds_rows(tmp_path, count):
+    dataset = table(tmp_path, 33, shuffle=False, remainder="pad", transform=lambda x: tf.repeat(x, count, 0))
+    with pytest.raises(ValueError, match=r'changes the number of rows.*remainder="keep"'):
+        regression().predict(dataset, verbose=0)
 
 
 @pytest.mark.parametrize("wrapper", ["direct", "distributed"])
 def test_class_weights_multiply_the_padding_weights(tmp_path, wrapper):
     padded, ours, theirs = table(tmp_path, 5, shuffle=False, remainder="pad", batch_size=8), regression(), regression()
     [(x, y, _)] = padded
-    with pytest.warns(UserWarning, match="adds 3 rows"):
-        ours.fit(WRAPPERS[wrapper](padded), class_weight={0: 2, 1: 5}, verbose=0)
-    theirs.train_on_batch(x, y, np.float32([2, 5, 2, 5, 2, 0, 0, 0]))
-    np.testing.assert_allclose(ours.get_weights()[0], theirs.get_weights()[0])
-
-
-def test_row_weights_that_would_land_on_columns(tmp_path):
-    file = write(tmp_path / "a", [{"x": [0, 1], "y": [1, 1], "w": float(n)} for n in range(2)])
-    dataset = parsed_tfrecords(file, inputs="x", label="y", sample_weight="w", batch_size=2)
-    model = keras.Sequential([layers.Embedding(2, 2)])
-    model.compile("sgd", "sparse_categorical_crossentropy")
-    with pytest.warns(UserWarning, match=r"w\[:, None\]"):
-        model.evaluate(dataset, verbose=0)
-    model.compile("sgd", "sparse_categorical_crossentropy")
-    assert np.isfinite(model.evaluate(dataset.map(lambda x, y, w: (x, y, w[:, None])), verbose=0))
+    ours.fit(WRAPPERS[wrapper](padded), class_weight={0: 2, 1: 5}, verbose=0)
+    theirs.train_on_batch(x[:5], y[:5], np.float32([2, 5, 2, 5, 2]))
+    np.testing.assert_allclose(ours.get_weights()[0], theirs.get_weights()[0], rtol=1e-6)
 
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
-def test_predicting_on_shuffled_data_warns(tmp_path, wrapper):
-    with pytest.warns(UserWarning, match="`shuffle=False`"):
+def test_predicting_on_shuffled_data_is_refused(tmp_path, wrapper):
+    with pytest.raises(ValueError, match="`shuffle=False`"):
         regression().predict(WRAPPERS[wrapper](table(tmp_path, 9)), verbose=0)
 
 
@@ -164,14 +167,14 @@ def test_a_dataset_cannot_be_pickled_and_says_what_to_do(tmp_path):
 
 
 def shift(x, training="default"):
-    return x + {True: 100, False: 0, "default": 50}[training]
+    return x + {True: 100, False: 0}[training]
 
 
 @pytest.mark.parametrize(
     ("keywords", "expected"),
     [
         ({}, [100]),
-        ({"shuffle": False}, [50]),
+        ({"shuffle": False}, [0]),
         ({"training": False}, [0]),
         ({"shuffle": False, "training": True}, [100]),
         ({"validation_split": 0.5, "subset": "validation"}, [0]),
@@ -207,18 +210,15 @@ def test_randomness_is_off_for_validation_and_serving(tmp_path, form):
     assert [np.min(batch) for batch in (next(iter(training)), next(iter(validation)), served)] == [0, 1, 1]
 
 
-def test_randomness_that_stays_on_is_warned_of(tmp_path):
-    with pytest.warns(UserWarning, match="unshuffled.*training=False"):
-        table(tmp_path, 9, shuffle=False, transform=Zeroing())
+def test_randomness_that_stays_on_is_refused(tmp_path):
     noisy = {"transform": lambda x: x + tf.random.normal([])}
-    with pytest.warns(UserWarning, match="argument `training`"):
-        table(tmp_path, 9, training=False, **noisy)
-    with pytest.warns(UserWarning, match="exported model"):
+    with pytest.raises(ValueError, match="argument `training`"):
+        table(tmp_path / "data", 9, training=False, **noisy)
+    with pytest.raises(ValueError, match="exported model"):
         export(regression(), tmp_path / "served", table(tmp_path / "data", 9, **noisy))
-    with pytest.warns(UserWarning, match="given to `evaluate`.*training=False"):
+    with pytest.raises(ValueError, match="training=True"):
         regression().evaluate(table(tmp_path / "data", 9, **noisy), verbose=0)
-    with pytest.raises(ValueError, match="never trained on"):
-        table(tmp_path / "data", 9, training=True, validation_split=0.5, subset="validation")
+    assert np.isfinite(regression().evaluate(table(tmp_path / "data", 9, training=True, **noisy), verbose=0)).all()
 
 
 def test_training_switches_the_randomness_of_images(tmp_path):

@@ -10,10 +10,10 @@ from keras_dsops import DataError, Image, Split, Tensor, parsed_tfrecords, write
 from tests.support import choices
 from tests.support.choices import click
 from tests.support.datasets import ids
-from tests.support.models import Regressor, compiled
+from tests.support.models import Regressor, Seen, compiled
 from tests.support.records import sequence_example, write, write_shards
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:`shuffle=True` was passed")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
 @pytest.fixture(scope="module")
@@ -48,11 +48,11 @@ class TestMissingValues:
         rows = [{"id": 0, "age": 30, "city": b"Bern", "y": 1}, {"id": 1}, {"id": 2, "age": [], "city": None, "y": 0}]
         return write(tmp_path / "a", [*rows, {"id": 3, "age": 0, "city": b"", "y": 1}])
 
-    def test_they_are_zero_with_a_warning(self, files):
-        with pytest.warns(UserWarning, match=r"took 'age', 'city' to be 0 or ''.*f\.has\('age'\)"):
-            assert kept(files, lambda f: (f["age"] < 18) & (f["city"] == "")) == [1, 2, 3]
-        with pytest.warns(UserWarning, match="for the 2 records that lack it"):
-            assert parsed_tfrecords(files, inputs="id").column("age").tolist() == [30, 0, 0, 0]
+    def test_an_integer_is_never_taken_for_zero(self, files):
+        with pytest.raises(ValueError, match=r"`where` looks up 'age'.*f\.has\('age'\).*missing="):
+            kept(files, lambda f: f["age"] < 18)
+        assert kept(files, lambda f: (f["age"] < 18) & (f["city"] == ""), missing=0) == [1, 2, 3]
+        assert parsed_tfrecords(files, inputs="id").column("age").tolist() == [30, None, None, 0]
 
     def test_a_test_or_a_default_needs_no_warning(self, files):
         assert kept(files, lambda f: f.has("age") & (f["age"] < 18)) == [3]
@@ -80,13 +80,12 @@ class TestMissingValues:
 def test_sample_is_for_training_only(clicks):
     options = {"inputs": {"id": "id", "x": "x"}, "label": "y", "sample": choices.sample}
     assert sorted(ids(parsed_tfrecords(clicks, training=False, **options))) == list(range(200))
-    with pytest.warns(UserWarning, match="off on unshuffled data"):
-        assert ids(parsed_tfrecords(clicks, shuffle=False, **options)) == list(range(200))
+    assert ids(parsed_tfrecords(clicks, shuffle=False, **options)) == list(range(200))
     sampled = parsed_tfrecords(clicks, **options)
     assert "122 rows an epoch from 200 records" in sampled.describe()
     assert float(sampled.adapt(keras.layers.Normalization(axis=None), "id").mean.numpy().item()) == pytest.approx(99.5)
-    with pytest.warns(UserWarning, match="`sample` repeats or leaves out"):
-        compiled(Regressor()).evaluate(sampled, verbose=0)
+    compiled(Regressor((seen := Seen()).note)).evaluate(sampled, verbose=0)
+    assert sorted(seen.take()) == list(range(200))
 
 
 def test_repeats_of_an_image_are_cropped_apart_and_dropped_ones_not_decoded(tmp_path):

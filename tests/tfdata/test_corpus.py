@@ -36,7 +36,7 @@ def test_values_equal_protobuf(entry, index):
     files = sorted(str(CORPUS / entry["name"] / file["file"]) for file in entry["files"])
     records = tf.data.TFRecordDataset(files, entry["compression"].replace("none", "")).as_numpy_iterator()
     count = 0
-    for batch in parsed_tfrecords(pattern, shuffle=False, index=index, batch_size=100).as_numpy_iterator():
+    for batch in parsed_tfrecords(pattern, shuffle=False, index=index, batch_size=100, missing=0).as_numpy_iterator():
         assert set(batch) == {
             name for name, about in (entry["features"] | entry["feature_lists"]).items() if about["dtype"]
         }
@@ -87,7 +87,7 @@ def test_pose_jpeg_trains_a_small_cnn():
 
 @pytest.mark.parametrize("name", ["detection-datumaro", "ml4ir-ranking", "torchdata-sequence", "ydf-toy-gzip"])
 def test_columns_hold_what_tensorflow_parses(name):
-    dataset = parsed_tfrecords(CORPUS / name / "*", shuffle=False, batch_size=1)
+    dataset = parsed_tfrecords(CORPUS / name / "*", shuffle=False, batch_size=1, missing=0)
     rows = list(dataset.take(50).as_numpy_iterator())
     for feature in dataset.schema:
         for found, row in zip(dataset.column(feature), rows, strict=False):

@@ -123,10 +123,14 @@ def test_the_defaults_of_the_call_are_those_of_its_arguments():
     assert Arguments(**{each.name: each.default for each in parameters}) == Arguments()
 
 
-def test_ignoring_that_error_ends_the_pass_and_does_not_hang(files):
-    dataset, path = parsed_tfrecords(files, label="y"), min(files.iterdir())
+def test_ignoring_errors_covers_a_map_but_not_the_reading(files):
+    dataset, path = parsed_tfrecords(files, inputs="id", shuffle=False, batch_size=1), min(files.iterdir())
+    checked = dataset.map(lambda n: tf.debugging.check_numerics(1 / tf.cast(n, "float32"), "")).prefetch(1)
+    assert len(list(checked.ignore_errors())) == len(dataset) - 1
     path.write_bytes(path.read_bytes()[:-10])
-    assert list(dataset.ignore_errors()) == []
+    for each in (dataset, checked):
+        with pytest.raises(DataError, match="cut short"):
+            list(each.ignore_errors())
 
 
 def test_a_service_packs_the_rows_that_this_process_would(tmp_path):

@@ -13,7 +13,7 @@ from tests.support.datasets import id_batches, ids, plain
 from tests.support.models import Recorder, Regressor, compiled
 from tests.support.records import example, numbered_row, write_shards
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:`shuffle=True` was passed")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 WEB, BOOKS = range(100), range(1000, 1030)
 RENAMED = {"inputs": {"id": "number", "x": "values"}, "label": "target"}
@@ -73,8 +73,9 @@ def test_in_keras_and_export(root, tmp_path):
     )
     assert mixed.keras_inputs().keys() == {"id", "x"}
     model = compiled(Regressor())
-    with pytest.warns(UserWarning, match="Predict on each of its datasets"):
-        assert len(model.predict(mixed, verbose=0)) == 70
+    with pytest.raises(ValueError, match="`predict` on each of its datasets"):
+        model.predict(mixed, verbose=0)
+    model.evaluate(mixed, verbose=0)
     export(model, tmp_path, mixed)
     served = tf.saved_model.load(str(tmp_path)).signatures["serving_default"](examples=[example(numbered_row(4))])
     np.testing.assert_allclose(*served.values(), model({"x": np.array([[1.0, 2.0]])}), rtol=1e-6)

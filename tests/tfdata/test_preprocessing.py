@@ -10,13 +10,14 @@ from keras_dsops import parsed_tfrecords
 from tests.support.datasets import ids
 from tests.support.records import write
 
-pytestmark = pytest.mark.filterwarnings("ignore:Missing from some")
 io = tf.io
 
 
 @pytest.mark.filterwarnings("error:The structure of")
 def test_keras_inputs_match_x(tmp_path):
-    dataset = parsed_tfrecords(write(tmp_path / "a", [{"a/b": [1.0, 2.0], "a_b": [3.0, 4.0], "y": 1.0}]), label="y")
+    dataset = parsed_tfrecords(
+        write(tmp_path / "a", [{"a/b": [1.0, 2.0], "a_b": [3.0, 4.0], "y": 1.0}]), label="y", shuffle=False
+    )
     inputs = dataset.keras_inputs()
     model = keras.Model(inputs, inputs["a/b"] * 10 + inputs["a_b"])
     assert model.predict(dataset, verbose=0).tolist() == [[13, 24]]
@@ -32,12 +33,12 @@ def test_adapt(table):
         table[0], inputs="id", batch_size=60, transform=dataset.adapt(layers.Normalization(), "id")
     )
     np.testing.assert_allclose([np.mean(scaled), np.std(scaled)], [0, 1], atol=1e-5)
-    assert set(dataset.adapt(layers.StringLookup(), "city").get_vocabulary()) == {"[UNK]", "", "Oslo", "Bern"}
+    assert set(dataset.adapt(layers.StringLookup(), "city").get_vocabulary()) == {"[UNK]", "Oslo", "Bern"}
     assert set(dataset.adapt(layers.TextVectorization(), "city").get_vocabulary()) == {"[UNK]", "", "oslo", "bern"}
     space = dataset.adapt(
         keras.utils.FeatureSpace({"a": "float_normalized", "city": "string_categorical", "day": "float"})
     )
-    assert next(iter(dataset.map(lambda x, _: space(x)))).shape == (32, 6)
+    assert next(iter(dataset.map(lambda x, _: space(x)))).shape == (32, 5)
     next(iter(twin))
     assert ids(dataset) == ids(twin)
     with pytest.raises(ValueError, match="one tensor"):
@@ -45,10 +46,11 @@ def test_adapt(table):
 
 
 def test_feature_space(table):
-    space = parsed_tfrecords(table[0], label="y").feature_space()
-    [(x, _)] = parsed_tfrecords(table[0], label="y", batch_size=60, transform=space)
-    assert x.shape == (60, 4 + 8 + 1 + 1)
-    np.testing.assert_allclose([np.mean(x[:, -2:], 0), np.std(x[:, -2:], 0)], [[0, 0], [1, 1]], atol=1e-5)
+    space = parsed_tfrecords(table[0], label="y", missing=-99).feature_space()
+    [(x, _)] = parsed_tfrecords(table[0], label="y", batch_size=60, transform=space, missing=-99, shuffle=False)
+    assert x.shape == (60, 3 + 8 + 1 + 1)
+    for real in (x[:, -2], x[:, -1][np.arange(60) % 5 > 0]):
+        np.testing.assert_allclose([np.mean(real), np.std(real)], [0, 1], atol=1e-5)
 
 
 def test_feature_space_names_a_column_with_nan(tmp_path):

@@ -37,7 +37,6 @@ BATCHINGS = {
     budget=st.sampled_from([8_000, 60_000, 2**28]),
     shuffle=st.booleans(),
 )
-@pytest.mark.filterwarnings("ignore:.*just one value", "ignore:Missing")
 def test_rows_give_back_every_list(tmp_path_factory, mode, shards, compressions, batching, batch_size, budget, shuffle):
     lengths = list(itertools.chain(*shards))
     files = sequences.write_lists(tmp_path_factory.mktemp("data"), lengths, list(map(len, shards)), compressions)

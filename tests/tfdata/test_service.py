@@ -105,7 +105,7 @@ def test_op_shared_jobs_caches_and_coordinated_reads(cluster):
 
     one, two = reader("finite", Dataset.range(30), job_name="shared"), reader("finite", job_name="shared")
     assert sorted(map(int, [next(two), *one, *two])) == list(range(30))
-    with pytest.warns(UserWarning, match="already has"):
+    with pytest.raises(ValueError, match="already has"):
         reader("finite", Dataset.range(1, 31))
     with pytest.raises(ValueError, match="no dataset 'absent'"):
         reader("absent")

@@ -2,7 +2,6 @@
 
 import keras
 import numpy as np
-import pytest
 import tensorflow as tf
 
 from keras_dsops import Image, export, parsed_tfrecords
@@ -11,7 +10,6 @@ from tests.support.processes import last_json, run_python
 from tests.support.records import write
 from tests.support.samples import encoded, picture
 
-pytestmark = pytest.mark.filterwarnings("ignore:Missing from some")
 io, layers = tf.io, keras.layers
 
 
@@ -31,7 +29,7 @@ print(json.dumps(answers))
 
 def test_exported_models_answer_as_predict_does_without_this_package(tmp_path, table):
     file, requests = table
-    plain_table = parsed_tfrecords(file, label="y")
+    plain_table = parsed_tfrecords(file, label="y", missing="mean")
     lookup = plain_table.adapt(layers.StringLookup(output_mode="one_hot"), "city")
     photos = [{"photo/jpeg": encoded(picture(9 + 20 * n, 40, (50 * n, 9, 9)), "JPEG")} for n in range(5)]
     write(tmp_path / "photos", [photo | {"y": 1.0} for photo in photos])
@@ -57,7 +55,7 @@ def test_exported_models_answer_as_predict_does_without_this_package(tmp_path, t
     ]
     expected = []
     for number, (files, records, keywords) in enumerate(cases):
-        dataset = parsed_tfrecords(files, label="y", shuffle=False, **keywords)
+        dataset = parsed_tfrecords(files, label="y", shuffle=False, missing="mean", **keywords)
         model = keras.Sequential([layers.Flatten(), layers.Dense(4), layers.Dropout(0.5), layers.Dense(1)])
         model.compile("sgd", "mse", jit_compile=True)
         model.fit(dataset, verbose=0)
@@ -71,8 +69,8 @@ def test_exported_models_answer_as_predict_does_without_this_package(tmp_path, t
 @needs_corpus
 def test_taxi_from_files_to_an_exported_model(tmp_path):
     files = CORPUS / "taxi-raw" / "Split-train"
-    space = parsed_tfrecords(files, label="tips").feature_space()
-    train = parsed_tfrecords(files, label="tips", transform=space, batch_size=128)
+    space = parsed_tfrecords(files, label="tips", missing="mean").feature_space()
+    train = parsed_tfrecords(files, label="tips", transform=space, batch_size=128, missing="mean")
     model = keras.Sequential([layers.Dense(64, "relu"), layers.Dense(1)])
     model.compile("adam", "mse", metrics=["r2_score"])
     score = model.fit(train, epochs=5, verbose=0).history["r2_score"][-1]

@@ -1,5 +1,8 @@
 """`show`, `describe`, and tables in a notebook."""
 
+import contextlib
+import io
+
 import keras
 import matplotlib
 import numpy as np
@@ -17,9 +20,9 @@ matplotlib.use("agg")
 
 
 def drawn(dataset, rows=12):
-    with pytest.warns(UserWarning) as caught:
+    with contextlib.redirect_stdout(io.StringIO()) as output:
         dataset.show(rows)
-    assert "no screen" in str(caught[0].message)
+    assert "no screen" in output.getvalue()
     figure = pyplot.gcf()
     pyplot.close(figure)
     return figure.axes

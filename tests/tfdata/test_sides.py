@@ -87,7 +87,7 @@ def test_a_position_that_is_refused_changes_no_side(files):
 
 def test_what_cannot_be_rebuilt_is_an_error(files):
     training, _ = open_case(files, "fraction")
-    rows = training.unbatch()
+    rows = tf.data.Dataset.zip(training, training)
     training.set_position(RELEASED["fraction"]["position"])
     with pytest.raises(tf.errors.OpError, match="changed the sides"):
         list(rows)

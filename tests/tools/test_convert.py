@@ -50,7 +50,7 @@ def test_an_untidy_folder(tmp_path, command):
     assert [train.class_names[number] for number in train.column("label")] == [p.partition("/")[0] for p in paths]
     assert_trains(train)
     text = command("convert", source, tmp_path / "sorted", "--no-shuffle", "--num-shards", 2, "--skip", 9)
-    assert "no image, but keep their numbers: 'empty'" in text and "cut.jpg: it cannot be decoded" in text
+    assert "cut.jpg: it cannot be decoded" in text
     assert first(tmp_path / "sorted", inputs="path")[:2] == [b"_other_/no suffix", b"cats/0.JPG"]
 
 

@@ -3,6 +3,7 @@
 import os
 import threading
 
+import hypothesis
 import keras
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from examples import packed_transformer
 from keras_dsops import Bucket, Padded, distribute, export, parsed_tfrecords
 from keras_dsops.callbacks import InputMonitor, Resume
 from keras_dsops.layers import ParseExample
+from tests.support import scores
 from tests.support.augmenting import (
     assert_groups_are_moved,
     assert_labels_are_blended,
@@ -115,6 +117,51 @@ def test_strings_through_a_transform_and_the_parsing_layer(tmp_path):
         export(model, tmp_path, dataset)
         served = tf.saved_model.load(tmp_path)
         np.testing.assert_allclose(served.serve(next(iter(records))), model.predict(dataset, verbose=0), atol=1e-5)
+
+
+@hypothesis.settings(max_examples=8)
+@hypothesis.given(scores.cases())
+def test_scores_are_means_over_the_real_values(case):
+    scores.assert_equal_to_numpy(case, in_fit_too=True)
+
+
+@pytest.mark.only_on("jax")
+@pytest.mark.parametrize("masking", ["mask", "weights of records"])
+def test_so_they_are_when_compiled_and_on_several_devices(masking):
+    case = scores.Case([3, 0, 9, 1, 2], masking, 4, "pack", "pad")
+    with (parallel := keras.distribution.DataParallel()).scope():
+        (model := case.model()).jit_compile = True
+        found = model.evaluate(distribute(case.dataset(), parallel), verbose=0)
+    assert list(map(float, found)) == pytest.approx(case.expected(), rel=1e-4)
+
+
+@pytest.mark.only_on("jax")  # torch cannot export.
+@hypothesis.settings(max_examples=3)
+@hypothesis.given(scores.served_cases())
+def test_a_served_record_gets_one_answer_alone_and_in_a_batch(case):
+    scores.assert_served_alone_as_in_a_batch(*case)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_fit_gets_the_batches_of_a_plain_loop():
+    scores.assert_fit_gets_the_batches_of_a_plain_loop(shards([30, 13]))
+
+
+def test_a_model_that_takes_only_full_batches_predicts_each_record_once():
+    dataset = parsed_tfrecords(shards([11]), inputs="x", batch_size=4, remainder="drop", shuffle=False)
+    model = keras.Sequential([keras.Input((2,), batch_size=4), keras.layers.Identity()])
+    np.testing.assert_array_equal(model.predict(dataset, verbose=0), dataset.column("x"))
+
+
+@pytest.mark.parametrize(("visible", "is_hidden"), [(["GPU:0", "GPU:1"], True), (["GPU:1"], False)])
+def test_tensorflow_is_kept_off_the_gpus_unless_the_user_chose_some(monkeypatch, visible, is_hidden):
+    events, stock = [], tf.data.Dataset.range
+    monkeypatch.setattr(tf.config, "list_physical_devices", lambda kind: ["GPU:0", "GPU:1"])
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: visible)
+    monkeypatch.setattr(tf.config, "set_visible_devices", lambda *arguments: events.append(arguments))
+    monkeypatch.setattr(tf.data.Dataset, "range", lambda *a, **k: (events.append("an op"), stock(*a, **k))[1])
+    parsed_tfrecords(shards([3]))
+    assert events[0] == (([], "GPU") if is_hidden else "an op")
 
 
 def test_a_packed_loss_equals_the_padded_one():

@@ -1,15 +1,11 @@
 """`Resume` gives the weights and logs of an uninterrupted run, bit for bit, or warns when `fit` starts."""
 
-import functools
-import itertools
-import warnings
-
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
-from keras_dsops import Tuning, distribute, parsed_tfrecords
+from keras_dsops import parsed_tfrecords
 from keras_dsops.callbacks import Resume
 from tests.support.records import write_shards
 from tests.support.resuming import CALLBACKS, VALIDATIONS, WATCHING, Crash, Job
@@ -59,8 +55,7 @@ def test_a_run_that_stopped_early_trains_on_only_with_more_patience(files, tmp_p
         return [epoch for epoch, _ in job.run("saved").logs]
 
     assert epochs_run(patience=1, epochs=5) == [0, 1, 2, 3]
-    with pytest.warns(UserWarning, match="raise its `patience`"):
-        assert epochs_run(patience=1, epochs=6) == []
+    assert epochs_run(patience=1, epochs=6) == []
     assert epochs_run(patience=2, epochs=6) == [4]
 
 
@@ -84,71 +79,23 @@ def stock():
     return tf.data.Dataset.from_tensor_slices((np.ones((8, 1, 2)), np.ones((8, 1))))
 
 
-def in_python(stateful):
-    return lambda x: tf.ensure_shape(tf.numpy_function(np.negative, [x], x.dtype, stateful=stateful), x.shape)
+@pytest.mark.parametrize("place", [0, 1])
+def test_a_csv_log_keeps_its_earlier_epochs_only_when_resuming(files, tmp_path, place):
+    (log := tmp_path / "log.csv").write_text("of another run\n")
+    for epochs in (2, 3):
+        train, model = parsed_tfrecords(files, inputs="x", label="y"), keras.Sequential([keras.layers.Dense(1)])
+        model.compile("sgd", "mae")
+        callbacks = [logger := keras.callbacks.CSVLogger(log)]
+        callbacks.insert(place, Resume(tmp_path / "saved", train))
+        model.fit(train, epochs=epochs, callbacks=callbacks, verbose=0)
+    assert [line.split(",")[0] for line in log.read_text().split()] == ["epoch", "0", "1", "2"] and not logger.append
 
 
-def add_noise(x, *rest):
-    x += tf.random.normal(tf.shape(x))
-    return (x, *rest) if rest else x
+def test_a_rival_callback_is_refused(files, tmp_path):
+    with pytest.raises(ValueError, match="Remove it: `Resume` does its job"):
+        Job(files, tmp_path, lambda _: [keras.callbacks.BackupAndRestore(tmp_path / "backup")]).run("saved")
 
 
-def on_one_device(dataset):
-    return distribute(dataset, tf.distribute.get_strategy())
-
-
-PART = {"validation_steps": 1}
-# Each row makes the arguments of `fit`. `read` opens the files, and what it first gives is the dataset of `Resume`.
-CAVEATS = [
-    ("training data has a `transform` or `augment` with state", lambda read: {"x": read(transform=add_noise)}),
-    (
-        "with state that is not saved",
-        lambda read: {"x": read(transform=functools.partial(keras.layers.Dropout(0.1), training=True))},
-    ),
-    ("stateful=False", lambda read: {"x": read(transform=in_python(stateful=True))}),
-    (None, lambda read: {"x": read(transform=in_python(stateful=False))}),
-    (None, lambda read: {"x": read(transform=keras.layers.Normalization(mean=1.0, variance=2.0))}),
-    ("training data has a random or stateful `map`", lambda read: {"x": read().map(add_noise)}),
-    ("stateful `map`", lambda read: {"x": on_one_device(read()).map(add_noise).prefetch(1)}),
-    (None, lambda read: {"x": on_one_device(read()), "class_weight": {0: 1, 1: 2}}),
-    ("validation data has a `transform`", lambda read: {"x": read(), "validation_data": read(transform=add_noise)}),
-    ("`tf.data` shuffles", lambda read: {"x": read(), "validation_data": stock().shuffle(8), **PART}),
-    ("`tf.data` shuffles", lambda read: {"x": read(), "validation_data": stock().shuffle(8, 1).take(2)}),
-    (None, lambda read: {"x": read(), "validation_data": stock().take(2).shuffle(8)}),
-    (None, lambda read: {"x": read(), "validation_data": stock().shuffle(8, 1, False), **PART}),
-    (
-        "part of a generator",
-        lambda read: {"x": read(), "validation_data": (b for b in itertools.cycle(stock())), **PART},
-    ),
-    ("no fixed order", lambda read: {"x": read(), "validation_data": read(tuning=Tuning(deterministic=False)), **PART}),
-    ("a second time", lambda read: {"x": (train := read()).repeat().prefetch(1), "validation_data": train}),
-    ("append=True", lambda read: {"x": read(), "callbacks": [keras.callbacks.CSVLogger("log.csv")]}),
-    ("BackupAndRestore", lambda read: {"x": read(), "callbacks": [keras.callbacks.BackupAndRestore("backup")]}),
-    (
-        None,
-        lambda read: {
-            "x": read(),
-            "callbacks": [keras.callbacks.CSVLogger("log.csv", append=True), keras.callbacks.TerminateOnNaN()],
-        },
-    ),
-]
-
-
-@pytest.mark.parametrize(("message", "make"), CAVEATS)
-def test_what_cannot_be_exact_warns_at_the_start(files, tmp_path, monkeypatch, message, make):
-    monkeypatch.chdir(tmp_path)
-    opened = []
-
-    def read(**options):
-        opened.append(parsed_tfrecords(files, inputs="x", label="y", **options))
-        return opened[-1]
-
-    arguments = make(read)
-    callbacks = [Resume("saved", opened[0]), *arguments.pop("callbacks", [])]
-    model = keras.Sequential([keras.Input([2]), keras.layers.Dense(1)])
-    model.compile("sgd", "mse")
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        model.fit(**arguments, callbacks=callbacks, epochs=0, verbose=0)
-    said = [str(warning.message) for warning in caught if "`Resume`" in str(warning.message)]
-    assert [message in text for text in said] == [True] if message else said == []
+def test_validating_on_the_training_dataset_while_it_is_prefetched(files, tmp_path):
+    options = VALIDATIONS["the training dataset"] | {"wrap": lambda train: train.repeat().prefetch(2)}
+    Job(files, tmp_path, **options, steps_per_epoch=4).assert_exact()

@@ -3,14 +3,15 @@
 import re
 import zipfile
 
+import hypothesis
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 from keras_dsops import distribute, ops, parsed_tfrecords, prepare_model
-from keras_dsops.internals import fit
 from keras_dsops.training import replicas
+from tests.support import scores
 from tests.support.devices import mirrored_on, use_logical_cpus
 from tests.support.models import Regressor, Seen, Words, assert_same_outcome, compiled, outcome, reference, words
 from tests.support.records import shards
@@ -84,7 +85,7 @@ def test_other_ways_to_fit(strategy, compiling, fitting):
     assert_same_outcome(found, outcome(reference(), *data(), **fitting))
 
 
-class TestWithoutTheStackLookup:
+class TestInsideKeras:
     """As if Keras had moved the code that the lookup knows. The last batch has one row, so it needs a padding row."""
 
     def data(self):
@@ -94,10 +95,6 @@ class TestWithoutTheStackLookup:
     def distributed(self):
         return [distribute(dataset, STRATEGY) for dataset in self.data()]
 
-    @pytest.fixture(autouse=True)
-    def no_lookup(self, monkeypatch):
-        monkeypatch.setattr(fit, "model_that_asks", lambda: None)
-
     @pytest.mark.parametrize("class_weight", [None, {0: 1, 1: 3}])
     def test_a_prepared_model_stays_exact(self, class_weight):
         def results(model, train, test):
@@ -106,10 +103,17 @@ class TestWithoutTheStackLookup:
 
         assert_same_outcome(results(mirrored(), *self.distributed()), results(reference(), *self.data()))
 
-    @pytest.mark.parametrize("method", ["fit", "evaluate", "predict"])
-    def test_any_other_model_is_told_to_prepare(self, method):
-        with pytest.raises(ValueError, match=r"keras_dsops\.prepare_model\(model\)"):
-            getattr(mirrored(prepare=False), method)(self.distributed()[0], verbose=0)
+    def test_an_uneven_batch_that_keras_would_split_itself_is_an_error_after_any_method(self):
+        train = self.data()[0]
+        mirrored(prepare=False).fit(train.take(2), verbose=0)
+        with pytest.raises((ValueError, tf.errors.InvalidArgumentError), match=r"keras_dsops\.distribute"):
+            mirrored(prepare=False).fit(train.prefetch(1), verbose=0)
+
+    def test_validation_keeps_every_record_where_keras_splits_the_batches(self):
+        dataset = parsed_tfrecords(shards([17]), label="y", batch_size=8, shuffle=False, remainder="drop")
+        model, one = mirrored(prepare=False), reference()
+        assert model.evaluate(dataset, verbose=0) == pytest.approx(one.evaluate(dataset, verbose=0), rel=1e-5)
+        np.testing.assert_allclose(model.predict(dataset, verbose=0), one.predict(dataset, verbose=0), rtol=1e-5)
 
     def test_a_custom_loop_gets_plain_batches_even_inside_fit(self):
         train, sizes = self.distributed()[0], []
@@ -122,18 +126,6 @@ class TestWithoutTheStackLookup:
         mirrored().fit(train, callbacks=[keras.callbacks.LambdaCallback(on_train_begin=loop)], verbose=0)
         assert sizes == [[8, 8, 2]] * 2
 
-    def test_fit_is_exact_if_the_lookup_fails_after_it_has_prepared_the_model(self, monkeypatch):
-        one, two = reference(), mirrored(prepare=False)
-        one.fit(self.data()[0], verbose=0)
-        train, answers = self.distributed()[0], [two]
-
-        def lookup():
-            return answers[0] if answers else None
-
-        monkeypatch.setattr(fit, "model_that_asks", lookup)
-        two.fit(train, callbacks=[keras.callbacks.LambdaCallback(on_train_begin=lambda _: answers.clear())], verbose=0)
-        assert_same_outcome(two.get_weights(), one.get_weights())
-
 
 def test_a_method_of_the_users_own_can_loop_over_its_input():
     class Counting(Regressor):
@@ -145,6 +137,19 @@ def test_a_method_of_the_users_own_can_loop_over_its_input():
         model = prepare_model(compiled(Counting()))
     count, scores = model.evaluate(distribute(dataset, STRATEGY), verbose=0)
     assert count == 11 and scores == pytest.approx(reference().evaluate(dataset, verbose=0))
+
+
+@on_two_and_four
+@hypothesis.settings(max_examples=6)
+@hypothesis.given(scores.cases(least_batch_size=4))
+def test_scores_are_means_over_the_real_values(strategy, case):
+    scores.assert_equal_to_numpy(case, strategy)
+
+
+@pytest.mark.parametrize("masking", ["mask", "-1"])
+def test_a_masked_loss_has_the_gradient_of_one_device(masking):
+    case = scores.Case([9, 1, 1, 2, 7], masking=masking, batch_size=4)
+    np.testing.assert_allclose(scores.trained(case, ON_FOUR), scores.trained(case), atol=1e-6)
 
 
 def test_a_summed_loss_has_the_same_gradient():

@@ -124,9 +124,9 @@ def test_a_later_table_of_a_wider_type_is_not_rounded(tmp_path):
         write_tfrecords(tmp_path, [pandas.DataFrame({"a": each}) for each in (np.float32([1]), [2**24 + 1])])
 
 
-def test_a_column_of_nulls_does_not_vanish_in_silence(tmp_path):
-    with pytest.warns(UserWarning, match="No record has a value of 'none'"):
-        write_tfrecords(tmp_path, pyarrow.table({"a": [1], "none": pyarrow.array([None], "int64")}))
+def test_a_column_of_nulls_is_a_feature_that_every_record_lacks(tmp_path):
+    [file] = write_tfrecords(tmp_path, pyarrow.table({"a": [1], "none": pyarrow.array([None], "int64")}))
+    assert stored_records(file) == [{"a": [1]}]
 
 
 def test_masked_values_times_and_examples(tmp_path):

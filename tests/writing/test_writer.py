@@ -196,7 +196,6 @@ def stored_rows(files):
     return [{name: values_of(value) for name, value in proto.features.feature.items()} for proto in protos]
 
 
-@pytest.mark.filterwarnings("ignore:Missing")
 @pytest.mark.parametrize(
     "keywords",
     [
@@ -214,7 +213,7 @@ def test_a_record_dataset_is_written_record_by_record(tmp_path, keywords):
     rows[4] |= {"rare": np.int8(5)}
     original = write_tfrecords(tmp_path / "original", rows)
     copy = write_tfrecords(
-        tmp_path / "copy", parsed_tfrecords(original, **{"batch_size": 4, "shuffle": False} | keywords)
+        tmp_path / "copy", parsed_tfrecords(original, **{"batch_size": 4, "shuffle": False, "missing": 9} | keywords)
     )
     written = stored_rows(copy)
     assert (sorted(written, key=lambda row: row["id"]) if "shuffle" in keywords else written) == stored_rows(original)

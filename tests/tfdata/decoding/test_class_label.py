@@ -11,7 +11,7 @@ from keras_dsops.layers import ParseExample
 from tests.support.datasets import first
 from tests.support.records import example, stored_records, write
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:`shuffle=True` was passed")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 KINDS = ["pear", "apple", "été", "apple", "fig", "pear"]
 TAGS = [[b"b", b"a"], [], [b"c"], [b"a", b"a", b"c"], [b"b"], []]
 
@@ -108,7 +108,7 @@ def test_fit_evaluate_and_export(file, tmp_path):
     model.compile("adam", "categorical_crossentropy")
     test = write(tmp_path / "b", [{"x": 0.0, "kind": b"pear"}])
     model.fit(train, validation_data=parsed_tfrecords(test, train.schema, **selectors), verbose=0)
-    with pytest.warns(UserWarning, match="features=train.schema"):
+    with pytest.raises(ValueError, match=r"features=train.schema"):
         model.evaluate(parsed_tfrecords(test, {"kind": ClassLabel()}, **selectors), verbose=0)
     export(model, tmp_path / "served", train)
     served = tf.saved_model.load(tmp_path / "served")

@@ -60,12 +60,11 @@ def test_in_the_layer():
         ParseExample(FEATURES)([example({"alike": [1, 2]})])
 
 
-@pytest.mark.filterwarnings("ignore:Missing from some")
 @pytest.mark.parametrize("gap", [None, EMPTY])
 def test_no_feature_needs_ops_of_its_own(tmp_path, gap):
     def op_counts(features):
         rows = [dict.fromkeys(map(str, range(features)), value) for value in (1, gap)]
-        graph = parsed_tfrecords(write(tmp_path / str(features), rows))._as_serialized_graph().numpy()
+        graph = parsed_tfrecords(write(tmp_path / str(features), rows), missing=0)._as_serialized_graph().numpy()
         functions = tf.compat.v1.GraphDef.FromString(graph).library.function
         return collections.Counter(node.op for function in functions for node in function.node_def)
 

@@ -188,12 +188,15 @@ def test_the_object_detection_api_in_one_call():
 
 
 @pytest.mark.parametrize(
-    ("features", "keywords", "warning"),
+    ("features", "keywords", "message"),
     [
-        ({"image": Image(8, random_flip=True), "twice": Image(8, random_flip=True)}, {}, "like='image'"),
+        (
+            {"image": Image(8, random_flip=True), "twice": Image(8, random_flip=True)},
+            {"label": "twice"},
+            "like='image'",
+        ),
         ({"image": Image(8, random_crop=0.5), "mask": Mask(size=8)}, {}, "like='image'"),
         ({"image": Image(8, resize="pad"), "mask": Mask(size=8)}, {"shuffle": False}, "like='image'"),
-        ({"image": Image(224, random_crop=0.5)}, {"cache": True}, "prescale=256"),
         (
             image_group(Image(8)),
             {"label": "mask", "transform": keras.layers.RandomFlip(), "inputs": "image"},
@@ -202,10 +205,14 @@ def test_the_object_detection_api_in_one_call():
         ({"image": Image(8)}, {"label": "id", "transform": keras.layers.MixUp(), "inputs": "image"}, "as `augment`"),
     ],
 )
-def test_warnings(file, features, keywords, warning):
-    with pytest.warns(UserWarning, match=warning) as caught:
+def test_pictures_that_would_be_moved_apart_from_their_labels(file, features, keywords, message):
+    with pytest.raises(ValueError, match=message):
         parsed_tfrecords(file, features, **keywords)
-    assert len(caught) == 1
+
+
+def test_a_cache_that_must_decode_again_gives_advice(file):
+    with pytest.warns(UserWarning, match="prescale=256"):
+        parsed_tfrecords(file, {"image": Image(224, random_crop=0.5)}, cache=True)
 
 
 @pytest.mark.parametrize(

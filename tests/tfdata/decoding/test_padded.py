@@ -1,5 +1,7 @@
 """`Padded` and the derived names."""
 
+import contextlib
+
 import keras
 import numpy as np
 import pytest
@@ -129,7 +131,7 @@ def test_lists_of_one_length_are_lists_too(tmp_path):
 def test_a_stored_feature_wins_and_other_endings_are_explained(tmp_path):
     file = write(tmp_path / "a", [{"a": [1, 2], "a:length": 9, "a:b": [1]}, {"a": [3], "a:length": 8, "a:b": [1, 2]}])
     assert first(file, inputs={"stored": "a:length", "derived": "a:b:length"}) == {"stored": [9, 8], "derived": [1, 2]}
-    with pytest.raises(DataError, match="derived from a list end in ':mask'"):
+    with pytest.raises(DataError, match="Derived names end in ':mask'"):
         parsed_tfrecords(file, inputs="a:masks")
     with pytest.raises(DataError, match="'aa' is in no record"):
         parsed_tfrecords(file, inputs="aa:mask")
@@ -170,12 +172,12 @@ def test_wrong_specs(file, make, message):
 
 
 def test_text_that_is_not_tokenised(tmp_path):
-    with pytest.warns(UserWarning, match="just one value in each record. If it is text, store its tokens"):
-        parsed_tfrecords(write(tmp_path / "a", [{"text": b"some words"}] * 2), {"text": Padded(8)})
+    with pytest.raises(DataError, match=r"just one value in each record. If it is text, store its tokens"):
+        parsed_tfrecords(write(tmp_path / "a", [{"text": b"some words"}] * 2), batching=Bucket("text"))
 
 
 @pytest.mark.parametrize(
-    ("keywords", "warning"),
+    ("keywords", "fix"),
     [
         ({"label": "tokens:next"}, "sample_weight='tokens:has_next'"),
         ({"label": "tokens:next", "sample_weight": "tokens:mask"}, "sample_weight='tokens:has_next'"),
@@ -187,10 +189,12 @@ def test_text_that_is_not_tokenised(tmp_path):
         ({"label": "tags", "features": {"tags": Padded(4, value=-1)}}, None),
     ],
 )
-def test_padding_is_not_trained_on_in_silence(tmp_path, recwarn, keywords, warning):
-    parsed_tfrecords(write_lists(tmp_path, [2, 4]), inputs="tokens", **keywords)
-    found = [str(each.message) for each in recwarn if each.category is UserWarning]
-    assert len(found) == bool(warning) and all(warning in text for text in found)
+def test_padding_is_not_trained_on(tmp_path, keywords, fix):
+    dataset = parsed_tfrecords(write_lists(tmp_path, [2, 4]), inputs="tokens", **keywords)
+    model = keras.Sequential([keras.layers.Embedding(100, 1)])
+    model.compile("sgd", "mse", run_eagerly=True)
+    with pytest.raises(ValueError, match=fix) if fix else contextlib.nullcontext():
+        assert np.isfinite(model.fit(dataset, verbose=0).history["loss"]).all()
 
 
 def test_stored_schemas_and_layers(file, tmp_path):
@@ -220,8 +224,7 @@ def test_adapting_leaves_padding_out(file, keywords):
 
 def test_writing_keeps_the_lists_as_they_were_cut(file, tmp_path):
     selectors = {"inputs": {"id": "id", "where": "tokens:positions"}, "label": "tokens:length", "shuffle": False}
-    with pytest.warns(UserWarning, match="no place for 'id'"):
-        dataset = parsed_tfrecords(file, {"tokens": Padded(4, truncate=True)}, batching=Pack("tokens", 8), **selectors)
+    dataset = parsed_tfrecords(file, {"tokens": Padded(4, truncate=True)}, batching=Pack("tokens", 8), **selectors)
     write_tfrecords(tmp_path / "copy", dataset)
     copy = parsed_tfrecords(tmp_path / "copy")
     assert [each.tolist() for each in copy.column("tokens")] == [tokens[:4] for tokens in LISTS]
