@@ -24,13 +24,13 @@ class LayerCall(NamedTuple):
 @contextlib.contextmanager
 def layers_in_inference_mode() -> Iterator[None]:
     """Layers behave as they do inside a model that was called with `training=False`."""
+    if _CONTEXT not in private("layers.layer:Layer._get_call_context").__code__.co_consts:
+        raise UnsupportedKerasError(_CONTEXT)
     global_state, context = private("backend.common:global_state"), private("layers.layer:CallContext")(None)
     earlier = global_state.get_global_attribute(_CONTEXT)
     context.set_value("training", False)
     global_state.set_global_attribute(_CONTEXT, context)
     try:
-        if keras.Layer._get_call_context(None) is not context:
-            raise UnsupportedKerasError(_CONTEXT)
         yield
     finally:
         global_state.set_global_attribute(_CONTEXT, earlier)

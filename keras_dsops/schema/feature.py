@@ -185,4 +185,4 @@ def with_origin(spec: Any, origin: Origin) -> Any:
 
 def is_plain_zero(default: Any) -> bool:
     """Whether it is a default that this package could have made up."""
-    return default in (0, b"")
+    return all(value in (0, b"") for value in np.array(default, object).flat)

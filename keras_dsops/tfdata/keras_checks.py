@@ -203,10 +203,10 @@ def problem_with_devices(model: keras.Model, dataset: Any, has_full_batches: boo
     """For a dataset that has not been through `distribute`. It raises if records would be lost."""
     replicas, description = _replica_count(model), dataset._record_dataset._description
     specs = [spec for _, spec in named_parts(dataset.element_spec)]
-    if workers.is_sharded_by_keras() and not (can_shard_datasets() and specs[0].shape[0]):
-        raise ValueError(
-            f"Keras itself can share only batches of a fixed size, and only from 3.16 on. {workers.DISTRIBUTE}"
-        )
+    if workers.is_sharded_by_keras() and not can_shard_datasets():
+        raise ValueError(f"Before 3.16, Keras itself cannot share this dataset. {workers.DISTRIBUTE}")
+    if workers.is_sharded_by_keras() and specs[0].shape[0] is None:
+        raise ValueError(f"Keras itself can share only batches of a fixed size. {workers.DISTRIBUTE}")
     if replicas > 1 and len(model.distribute_strategy.extended.worker_devices) < replicas:
         raise ValueError(f"TensorFlow would lose records in sharing this dataset among workers. {_DISTRIBUTE}")
     if replicas == 1:

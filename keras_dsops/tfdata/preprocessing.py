@@ -1,6 +1,7 @@
 """Keras inputs and preprocessing layers that match a dataset."""
 
 import collections
+import contextlib
 import inspect
 import re
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_dsops.catalog.tallies import Moments
+from keras_dsops.internals.private import overriding
 from keras_dsops.messages import listing
 from keras_dsops.schema.feature import Feature
 from keras_dsops.schema.lists import Padded
@@ -17,6 +19,7 @@ from keras_dsops.schema.missing import PRESENT
 
 _MOST_CATEGORIES = 32
 _MOST_TOKENS = 1000
+_ADAPTING_METHODS = ("adapt", "reset_state", "update_state", "finalize_state")
 
 
 def keras_tensor_arguments(spec: Any) -> dict[str, Any]:
@@ -71,15 +74,17 @@ def adapt(layer: Any, pairs: tf.data.Dataset) -> None:
 
 
 def _adapt_space(space: keras.utils.FeatureSpace, pairs: tf.data.Dataset) -> None:
-    """Keras has one feature after the other adapt on all rows, so those with gaps adapt once more."""
-    space.adapt(pairs.map(lambda values, _: values), **_quietly(space.adapt))
-    has_gaps = collections.Counter[str]()
+    """Keras would adapt each feature's layer on all rows, so those with gaps are adapted here."""
+    with_gaps = set[str]()
     for _, real in pairs:
-        has_gaps.update(name for name, each in real.items() if isinstance(each, tf.Tensor) and not np.all(each))
-    for name in has_gaps.keys() & space.features.keys():
-        layer = space.preprocessors[name]
-        if hasattr(layer, "adapt") and getattr(layer, "input_mean", None) is None:
-            adapt(layer, pairs.map(lambda values, real, name=name: (values[name], real[name])))
+        with_gaps |= {name for name, each in real.items() if isinstance(each, tf.Tensor) and not np.all(each)}
+    with contextlib.ExitStack() as changes:
+        for name in with_gaps & space.features.keys():
+            if hasattr(layer := space.preprocessors[name], "adapt") and getattr(layer, "input_mean", None) is None:
+                adapt(layer, pairs.map(lambda values, real, name=name: (values[name], real[name])))
+                methods = [each for each in _ADAPTING_METHODS if hasattr(layer, each)]
+                changes.enter_context(overriding(layer, **dict.fromkeys(methods, lambda *_, **__: None)))
+        space.adapt(pairs.map(lambda values, _: values), **_quietly(space.adapt))
 
 
 def _quietly(method: Any) -> dict[str, int]:

@@ -9,14 +9,15 @@ import pathlib
 import sys
 import traceback
 import warnings
+from unittest import mock
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_dsops import Bucket, distribute, parsed_tfrecords
+from keras_dsops import Bucket, Padded, distribute, parsed_tfrecords
 from keras_dsops.callbacks import InputMonitor, Resume
-from keras_dsops.internals import distribution
+from keras_dsops.internals import fit
 from tests.support import models
 from tests.support.models import Regressor, outcome
 from tests.support.processes import join_job
@@ -78,8 +79,21 @@ def even_short_batch():
 
 
 def padded():
-    *weights_and_losses, scores, predictions = trained(data_parallel(), remainder="pad", batch_size=20)
-    return [*weights_and_losses[:3], scores[0], predictions[:101]]  # The copies that pad a batch may be of other rows.
+    return trained(data_parallel(), remainder="pad", batch_size=20)
+
+
+def masked():
+    """The processes have other numbers of real values."""
+
+    class Scaling(Regressor):
+        def call(self, x):
+            return self.dense(x["x"][:, None, :] / 10) * x["list"][:, :, None]
+
+    selectors = {"inputs": {"x": "x", "list": "list"}, "label": "list", "sample_weight": "list:mask"}
+    *found, _ = trained(
+        data_parallel(), lambda: compiled(Scaling()), name="lists", features={"list": Padded(17)}, **selectors
+    )
+    return found
 
 
 def class_weights():
@@ -198,12 +212,9 @@ def odd_batch_size():
 
 
 def lookup_disabled():
-    train, stock = distribute(data(), data_parallel()), distribution.running_call
-    distribution.running_call = lambda *_: None
-    try:
+    train = distribute(data(), data_parallel())
+    with mock.patch.object(fit, "_methods_by_code", dict):
         compiled(Regressor()).fit(train, verbose=0)
-    finally:
-        distribution.running_call = stock
 
 
 report = {}

@@ -40,6 +40,10 @@ class Case:
             for number, length in enumerate(self.lengths)
         ]
 
+    def file(self):
+        rows = ({name: value for name, value in row.items() if value != []} for row in self.rows())
+        return write(pathlib.Path(tempfile.mkdtemp(), "data"), rows)
+
     def dataset(self):
         label, weight, padding = {
             "mask": ("tags", "tags:mask", None),
@@ -49,7 +53,7 @@ class Case:
         }.get(self.masking, ("tags", None, -1))
         lists = {"tokens": Padded(), "tags": Padded(value=padding), "each": Padded()}
         return parsed_tfrecords(
-            write(pathlib.Path(tempfile.mkdtemp(), "data"), self.rows()),
+            self.file(),
             lists,
             **{"inputs": "tokens", "label": label, "sample_weight": weight, "shuffle": self.shuffle, "seed": 0},
             batching={"bucket": Bucket("tokens", widths=2), "pack": Pack("tokens", 9)}.get(self.batching),
@@ -58,8 +62,8 @@ class Case:
             training=False if self.remainder == "drop" else None,  # In a plain loop it could leave nothing.
         )
 
-    def model(self, learning_rate=0.0):
-        layer = keras.layers.Embedding(6, 3, embeddings_initializer=keras.initializers.Constant(TABLE))
+    def model(self, learning_rate=0.0, mask_zero=False):
+        layer = keras.layers.Embedding(6, 3, keras.initializers.Constant(TABLE), mask_zero=mask_zero)
         model = keras.Sequential([keras.Input((None,), dtype="int32"), layer])
         ignored = -1 if self.masking == "-1, ignored" else None
         model.compile(
@@ -145,12 +149,9 @@ def assert_served_alone_as_in_a_batch(lengths, batching, has_mask_input):
     vectors = keras.layers.Embedding(6, 3, embeddings_initializer=keras.initializers.Constant(TABLE))(x["ids"])
     total = keras.ops.sum(vectors * x["mask"][:, :, None], 1) / keras.ops.maximum(keras.ops.sum(x["mask"], 1, True), 1)
     export(keras.Model(x, total), directory / "served", dataset)
-    serve, requests = (
-        tf.saved_model.load(directory / "served").serve,
-        [example({"words": each or None}) for each in words],
-    )
-    together = serve(requests).numpy()
-    np.testing.assert_allclose(np.concatenate([serve([each]) for each in requests]), together, atol=1e-6)
+    served, requests = tf.saved_model.load(directory / "served"), [example({"words": each or None}) for each in words]
+    together = served.serve(requests).numpy()
+    np.testing.assert_allclose(np.concatenate([served.serve([each]) for each in requests]), together, atol=1e-6)
     ids = [lookup(tf.constant(each, tf.string)) for each in words]
     expected = [TABLE[np.asarray(keras.ops.convert_to_numpy(each), int)].sum(0) / max(len(each), 1) for each in ids]
     np.testing.assert_allclose(together, expected, atol=1e-6)

@@ -17,6 +17,7 @@ EXACT = [
     "one_row_left",
     "even_short_batch",
     "padded",
+    "masked",
     "class_weights",
     "several_steps_at_once",
     "validation",
@@ -34,7 +35,7 @@ REFUSED = {
     "other_seeds": "seed on one is 0 and on another 1",
     "streamed": "index=False",
     "odd_batch_size": "must be a multiple of the . devices",
-    "lookup_disabled": "cannot read what `distribute` returns",
+    "lookup_disabled": "this Keras is not supported",
 }
 
 

@@ -50,7 +50,7 @@ def lists(tmp_path):
     )
 
 
-@pytest.mark.parametrize("loss", ["mse", "binary_crossentropy", keras.losses.Huber(0.1)], ids=str)
+@pytest.mark.parametrize("loss", ["mse", "binary_crossentropy", "huber"])
 def test_losses_and_metrics_of_single_values_on_a_list_of_floats(lists, loss):
     def model():
         kinds = ["AUC", "Precision", "RootMeanSquaredError", "MeanAbsoluteError", "BinaryAccuracy", "R2Score"]
@@ -78,7 +78,7 @@ def test_a_score_that_mixes_the_padding_in_is_refused(lists):
 
 
 def test_each_output_has_its_own_mean_and_the_total_is_their_sum(lists):
-    inputs = {"x": keras.Input((None,)), "one": keras.Input(())}
+    inputs = {"x": keras.Input((None,), name="x"), "one": keras.Input((), name="one")}
     scale = keras.layers.Dense(
         1, use_bias=False, kernel_initializer="ones", kernel_regularizer=keras.regularizers.L2(3)
     )
@@ -114,12 +114,11 @@ def test_steps_of_the_users_own_and_a_mask_from_a_map(lists):
     assert model.evaluate(masked, verbose=0) == pytest.approx(2 * echo("mae").evaluate(lists(1), verbose=0))
 
 
-def test_the_mask_of_a_model_and_a_list_of_classes(tmp_path):
+def test_the_mask_of_a_model_and_a_list_of_classes():
     case = scores.Case([2, 9, 1, 1])
-    file = write(tmp_path / "a", case.rows())
+    file = case.file()
     for tags, mask_zero in ((Padded(value=0), True), (ClassLabel(range(3)), False)):
-        model = case.model()
-        model.layers[0].mask_zero = mask_zero
+        model = case.model(mask_zero=mask_zero)
         dataset = parsed_tfrecords(file, {"tags": tags}, inputs="tokens", label="tags", batch_size=2)
         assert list(map(float, model.evaluate(dataset, verbose=0))) == pytest.approx(case.expected(), rel=1e-5)
     with pytest.raises(ValueError, match="`class_weight` needs one class a record"):

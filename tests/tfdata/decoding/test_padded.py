@@ -191,7 +191,7 @@ def test_text_that_is_not_tokenised(tmp_path):
 )
 def test_padding_is_not_trained_on(tmp_path, keywords, fix):
     dataset = parsed_tfrecords(write_lists(tmp_path, [2, 4]), inputs="tokens", **keywords)
-    model = keras.Sequential([keras.layers.Embedding(100, 1)])
+    model = keras.Sequential([keras.layers.Embedding(tokens_of(1, 4)[-1] + 1, 1)])
     model.compile("sgd", "mse", run_eagerly=True)
     with pytest.raises(ValueError, match=fix) if fix else contextlib.nullcontext():
         assert np.isfinite(model.fit(dataset, verbose=0).history["loss"]).all()
