@@ -38,11 +38,11 @@ test-gpu: $(VENV)/.dev
 	TEST_SETUP=gpu $(BIN)/pytest --quiet -rs
 
 # The oldest supported versions, which KerasHub also imports on. TensorFlow 2.19's protobuf cannot import a newer
-# tensorflow-metadata, and numba 0.60's NumPy no newer JAX.
+# tensorflow-metadata, and it cannot run what a newer JAX exports.
 $(OLDEST)/.dev: pyproject.toml
 	$(PYTHON) -m venv $(OLDEST)
 	$(OLDEST)/bin/pip install $(QUICKLY) --editable '.[dev]' 'tensorflow==2.19.*' 'keras==3.13.*' 'numba==0.60.*' \
-		'tensorflow-metadata<1.18' 'tensorflow-text==2.19.*' keras-hub keras-rs 'jax<0.8' torch==2.13.0
+		'tensorflow-metadata<1.18' 'tensorflow-text==2.19.*' keras-hub keras-rs 'jax<0.7' torch==2.13.0
 	touch $@
 
 test-oldest: $(OLDEST)/.dev

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from keras_dsops.internals.fit import KerasCall
 from keras_dsops.internals.private import private, replace
@@ -80,6 +81,18 @@ def lay_out_each_batch(call: KerasCall) -> None:
     if is_fixed and "get_data_layout" in getattr(distribution, "__dict__", ()):
         batches = loop.data_adapter.get_jax_iterator
         read_from_devices(call, lambda: (on_devices(batch, distribution.get_data_layout) for batch in batches()))
+
+
+def read_between_steps(call: KerasCall, dataset: tf.data.Dataset) -> None:
+    """Before 3.16, a step on TensorFlow reads in its graph. There batches are not counted, and errors are buried."""
+
+    def batches() -> Iterator[Any]:
+        yield from dataset
+        raise tf.errors.OutOfRangeError(None, None, "End of sequence")  # Keras would miss a `StopIteration`.
+
+    is_one_device = keras.backend.backend() == "tensorflow" and is_default_strategy(call.model.distribute_strategy)
+    if is_one_device and call.model.steps_per_execution == 1:
+        replace(call.setup["self"], _get_iterator=batches)
 
 
 def _for_trainer(batches: Iterator[Any], steps_per_execution: int) -> Iterator[Any]:

@@ -104,10 +104,31 @@ def _mends_for(layer: keras.Layer) -> dict[str, Any]:
     """A subclass keeps its own methods."""
     mends: dict[type, dict[str, Any]] = {
         keras.layers.RandomShear: {"transform_bounding_boxes": _sheared},
-        keras.layers.RandAugment: {"transform_bounding_boxes": functools.partial(_in_drawn_order, layer)},
+        keras.layers.RandAugment: {
+            "transform_bounding_boxes": functools.partial(_in_drawn_order, layer),
+            "transform_segmentation_masks": functools.partial(_masks_in_drawn_order, layer),
+        },
         keras.layers.Equalization: {"_custom_histogram_fixed_width": _histogram},
     }
-    return mends.get(type(layer), {})
+    masks = {"transform_segmentation_masks": functools.partial(_by_nearest, layer)}
+    return (masks if hasattr(layer, "interpolation") else {}) | mends.get(type(layer), {})
+
+
+def _by_nearest(layer: keras.Layer, *arguments: Any, **keywords: Any) -> tf.Tensor:
+    """Older versions of Keras interpolate a mask as they do an image, which makes up ids along its edges."""
+    with overriding(layer, interpolation="nearest"):
+        return type(layer).transform_segmentation_masks(layer, *arguments, **keywords)
+
+
+def _masks_in_drawn_order(
+    layer: keras.layers.RandAugment, masks: tf.Tensor, transformation: dict[str, Any], training: bool = True
+) -> tf.Tensor:
+    """Older versions of Keras also change the colours of a mask."""
+    for step in range(layer.num_ops):
+        for number, (name, own) in enumerate(transformation["transforms"].items()):
+            moved = getattr(layer, name).transform_segmentation_masks(masks, own)
+            masks = tf.where(transformation["layer_idxes"][step] == number, moved, masks)
+    return masks
 
 
 def _histogram(values: tf.Tensor, value_range: tuple[float, float], nbins: int) -> tf.Tensor:

@@ -31,10 +31,10 @@ def wraps_integers(element_spec: Any) -> bool:
 
 
 def _has_64_bits() -> bool:
-    """Keras has had the setting since 3.16. Before, only JAX had one."""
+    """Keras has had the setting since 3.16. Before, JAX had its own, and torch kept all 64."""
     if hasattr(keras.config, "x64_mode"):
         return keras.config.x64_mode() != "off"
-    return keras.backend.backend() == "jax" and sys.modules["jax"].config.jax_enable_x64
+    return keras.backend.backend() != "jax" or sys.modules["jax"].config.jax_enable_x64
 
 
 def check_integers(*parts: Any) -> Any:

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from keras_dsops.internals import fit
 from keras_dsops.internals.callbacks import callbacks_given_to
-from keras_dsops.internals.distribution import lay_out_each_batch
+from keras_dsops.internals.distribution import lay_out_each_batch, read_between_steps
 from keras_dsops.internals.fit import KerasCall, KerasInput
 from keras_dsops.internals.steps import ModelSteps, Reading
 from keras_dsops.loader.description import Description
@@ -57,6 +57,7 @@ def take_in(call: KerasCall, given: Any) -> Any:
     adapter = fit.read(call, dataset, is_shared, origin._cursor.rewinder() if origin is not None else lambda: None)
     if not is_shared:
         lay_out_each_batch(call)
+        read_between_steps(call, dataset)
     if reading.marks or reading.advice or reading.rows_left is not None:
         ModelSteps.of(model).follow(adapter, reading)
     return dataset

@@ -2,7 +2,7 @@
 
 import pathlib
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -58,15 +58,47 @@ def export(model: keras.Model, path: storage.Path, dataset: RecordDataset) -> No
         )
     x_spec = tf.nest.map_structure(tf.type_spec_from_value, prepared.structured_outputs)
 
-    predict = model
-    if keras.backend.backend() == "jax":
-        archive = keras.export.ExportArchive()  # It owns the TensorFlow copies of the weights.
-        predict = archive.track_and_add_endpoint("model", model, [x_spec])
     root = tf.Module()
-    root.serve = tf.function(lambda examples: predict(prepare(examples)), input_signature=[examples])
-    traced = root.serve.get_concrete_function()
+    for predict in _predictors(model, x_spec, _sources_of(files)):
+        root.serve = tf.function(
+            lambda examples, predict=predict: predict(prepare(examples)), input_signature=[examples]
+        )
+        try:
+            traced = root.serve.get_concrete_function()
+            break
+        except (TypeError, ValueError) as error:
+            failure = error
+    else:
+        raise failure
     root.weights, root.tables = list(traced.variables), internals.tables_used_by(traced)
     _save(root, storage.normalise(path), {"serving_default": traced})
+
+
+def _predictors(model: keras.Model, x_spec: Any, sources: list[str]) -> Iterator[Callable[[Any], Any]]:
+    """JAX must be told which widths are equal, such as those of a list and its mask, and checks that when it serves.
+
+    So first none are, then those that come from one list, and then all.
+    """
+    if keras.backend.backend() != "jax":
+        yield model
+        return
+    specs = tf.nest.flatten(x_spec)
+    by_source = [list(map(sources.index, sources))] * (len(sources) == len(specs))
+    for groups in dict.fromkeys(map(tuple, [range(len(specs)), *by_source, [0] * len(specs)])):
+        sizes = [
+            ", ".join(str(size or (f"w{group}_{axis}" if axis else "batch")) for axis, size in enumerate(spec.shape))
+            for spec, group in zip(specs, groups, strict=True)
+        ]
+        shapes = {"polymorphic_shapes": [tf.nest.pack_sequence_as(x_spec, [f"({each})" for each in sizes])]}
+        archive = keras.export.ExportArchive()  # It owns the TensorFlow copies of the weights.
+        yield archive.track_and_add_endpoint("model", model, [x_spec], jax2tf_kwargs=shapes)
+
+
+def _sources_of(files: FilesDescription) -> list[str]:
+    """For each part of `x` before `transform`, the list that it is or is derived from."""
+    sources = {each.name: each.spec.source if each.is_derived else each.name for each in files.features}
+    parts = sorted((path, part) for path, part in files.selectors.parts().items() if path[0] == 0)
+    return [sources[part] if isinstance(part, str) else "" for _, part in parts]
 
 
 def _with_width(value: Any, padding: Any = None) -> Any:

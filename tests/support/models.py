@@ -4,10 +4,14 @@ import math
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 
 from keras_dsops import parsed_tfrecords
 from tests.support.records import numbered_row, shards
+
+HAS_NEWEST_KERAS = tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 16)
+needs_newest_keras = pytest.mark.skipif(not HAS_NEWEST_KERAS, reason="needs Keras 3.16")
 
 
 class Seen:

@@ -7,6 +7,7 @@ EXPECTED = {
     "jax is not installed",
     "torch is not installed",
     "KerasHub and KerasRS are installed only beside the oldest Keras",
+    "needs Keras 3.16",
     "the corpus of real files is absent",
     "this TensorFlow has no WebP decoder",
     "needs the kernel registry of a CUDA build",

@@ -28,4 +28,5 @@ def assert_packed_loss_equals_padded():
     expected = model.evaluate(padded, verbose=0)
     assert model.evaluate(packed, verbose=0) == pytest.approx(expected, rel=1e-5)
     unconfined = x | {"segments": np.minimum(x["segments"], 1)}
+    model.reset_metrics()
     assert model.test_on_batch(unconfined, y, weight)[0] != pytest.approx(expected[0], rel=1e-4)

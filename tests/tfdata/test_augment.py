@@ -14,6 +14,7 @@ from tests.support.augmenting import (
     assert_rand_augment_keeps_boxes_on_masks,
     shades,
 )
+from tests.support.models import needs_newest_keras
 from tests.support.records import example, shards
 from tests.support.shapes import drawing, image_group
 
@@ -21,11 +22,12 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 layers = keras.layers
 
 
-@pytest.mark.parametrize("kind", [layers.CutMix, layers.Mosaic])
+@pytest.mark.parametrize("kind", ["CutMix", pytest.param("Mosaic", marks=needs_newest_keras)])
 def test_labels_follow_the_area_that_is_pasted(kind):
-    assert_labels_are_blended(kind())
+    assert_labels_are_blended(getattr(layers, kind)())
 
 
+@needs_newest_keras
 def test_mosaic_joins_boxes():
     files, features = shards([8], make=lambda n: drawing(n * 4, (56, 80))), image_group(Image(), max_boxes=3)
     dataset = parsed_tfrecords(

@@ -198,7 +198,9 @@ def test_an_exported_model_takes_ordinary_records(files, tmp_path, batching):
     inputs = {"tokens": "tokens", "positions": "tokens:positions", "segments": "tokens:segments", "y": "y"}
     dataset = parsed_tfrecords(files, batching=batching, **TAGGING | {"inputs": inputs})
     x = dataset.keras_inputs()
-    model = keras.Model(x, keras.ops.stack([keras.ops.cast(x[name], "float32") for name in list(inputs)[:3]], 1))
+    model = keras.Model(
+        x, keras.layers.Lambda(lambda x: tf.stack([tf.cast(x[name], "float32") for name in list(inputs)[:3]], 1))(x)
+    )
     export(model, tmp_path, dataset)
     served, width = tf.saved_model.load(tmp_path), getattr(batching, "length", 8)
 

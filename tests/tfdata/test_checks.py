@@ -148,8 +148,16 @@ def test_a_forgotten_label_and_a_string_label(tmp_path):
 def test_an_unused_string_column_does_not_stop_a_model_that_keras_would_compile(tmp_path, monkeypatch):
     gpu = tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")
     dataset = parsed_tfrecords(write(tmp_path / "a", [{"x": [1.0, 2.0], "name": b"a", "y": 3.0}]), label="y")
-    inputs = dataset.keras_inputs()
-    model = keras.Model(inputs, regression()(inputs["x"]))
+
+    class Ignoring(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.inner = regression()
+
+        def call(self, x):
+            return self.inner(x["x"])
+
+    model = Ignoring()
     with monkeypatch.context() as patch:
         patch.setattr(tf.config, "list_physical_devices", lambda *_: [gpu])
         model.compile("sgd", "mse")

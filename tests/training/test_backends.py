@@ -19,11 +19,13 @@ from tests.support.augmenting import (
     assert_labels_are_blended,
     assert_rand_augment_keeps_boxes_on_masks,
 )
-from tests.support.models import Regressor, assert_same_outcome, compiled, outcome
+from tests.support.models import Regressor, assert_same_outcome, compiled, needs_newest_keras, outcome
 from tests.support.records import numbered_row, shards
 from tests.support.resuming import CALLBACKS, VALIDATIONS, Job, assert_resumes_exactly
 from tests.support.sequences import write_lists
 from tests.support.transformer import assert_learnt, assert_packed_loss_equals_padded
+
+WRAPS_INTEGERS = [needs_newest_keras] * (keras.backend.backend() == "torch")
 
 
 def test_the_backend_is_the_one_that_was_asked_for():
@@ -45,7 +47,7 @@ def test_equals_training_on_arrays():
     [
         (b"a", None, r"cannot take strings: \"x\['odd'\]\".*transform="),
         ([1], {"odd": tf.io.RaggedFeature(tf.int64)}, "ragged.*Padded"),
-        (2**31, None, r"x\[`odd`\] holds an integer beyond 32 bits.*transform="),
+        pytest.param(2**31, None, r"x\[`odd`\] holds an integer beyond 32 bits.*transform=", marks=WRAPS_INTEGERS),
     ],
 )
 def test_what_the_backend_cannot_take(value, features, message):
@@ -55,6 +57,7 @@ def test_what_the_backend_cannot_take(value, features, message):
         compiled(Regressor()).fit(dataset, verbose=0)
 
 
+@needs_newest_keras
 def test_stock_keras_wraps_large_integers():
     model = keras.Sequential([keras.Input([1], dtype="int64"), keras.layers.Identity()])
     assert model.predict(tf.data.Dataset.from_tensors(np.array([[2**32 + 5]])), verbose=0) == 5

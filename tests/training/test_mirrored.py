@@ -13,7 +13,17 @@ from keras_dsops import distribute, ops, parsed_tfrecords, prepare_model
 from keras_dsops.training import replicas
 from tests.support import scores
 from tests.support.devices import mirrored_on, use_logical_cpus
-from tests.support.models import Regressor, Seen, Words, assert_same_outcome, compiled, outcome, reference, words
+from tests.support.models import (
+    Regressor,
+    Seen,
+    Words,
+    assert_same_outcome,
+    compiled,
+    needs_newest_keras,
+    outcome,
+    reference,
+    words,
+)
 from tests.support.records import shards
 
 DEVICES = use_logical_cpus(2)
@@ -204,7 +214,11 @@ def tokens():
 
 
 @pytest.mark.parametrize(
-    ("name", "strategy"), [*((name, STRATEGY) for name in OPTIMIZERS), ("global_clipnorm", ON_FOUR)]
+    ("name", "strategy"),
+    [
+        *(pytest.param(name, STRATEGY, marks=[needs_newest_keras] * (name == "several")) for name in OPTIMIZERS),
+        ("global_clipnorm", ON_FOUR),
+    ],
 )
 def test_the_optimizer_sees_the_gradient_of_the_whole_batch(name, strategy):
     one = embedder(OPTIMIZERS[name](), run_eagerly=True)

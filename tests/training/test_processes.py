@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 
 from keras_dsops import build_index
-from tests.support.models import assert_same_outcome
+from tests.support.models import assert_same_outcome, needs_newest_keras
 from tests.support.processes import finish, last_json, start_job
 from tests.support.records import numbered_row, write_shards
+
+pytestmark = [needs_newest_keras] * (keras.backend.backend() == "torch")  # Earlier ones have no distributions there.
 
 EXACT = [
     "short_batch",
@@ -28,7 +30,7 @@ EXACT = [
 ]
 COMPARED = [*EXACT, "batch_statistics", "split_model_resumed"]
 REFUSED = {
-    "undistributed_with_a_short_batch": r"fixed size. Pass `keras_dsops\.distribute",
+    "undistributed_with_a_short_batch": r"(fixed size|share this dataset)\. Pass `keras_dsops\.distribute",
     "undistributed_and_shuffled_again": r"records would be lost. Pass `keras_dsops\.distribute",
     "undistributed_and_unsharded": "would each train on all of these records",
     "other_files": "disagree: files on one is 3 and on another 2",
@@ -100,11 +102,13 @@ def test_each_process_reads_its_share(reports, files):
     assert max(sizes) <= 0.55 * sum(path.stat().st_size for path in (files / "large").glob("part-*"))
 
 
+@needs_newest_keras
 def test_without_distribute_each_record_comes_once(reports):
     for times_trained in values(reports[1:], "undistributed"):
         np.testing.assert_allclose(times_trained, np.ones(104), rtol=1e-5)
 
 
+@needs_newest_keras
 def test_without_distribute_a_split_model_resumes(reports):
     alone, *together = values(reports, "split_model_resumed")
     for found in together:

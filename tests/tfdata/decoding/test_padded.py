@@ -13,7 +13,7 @@ from tests.support.datasets import first, ids
 from tests.support.paths import FIXTURES
 from tests.support.records import example, sequence_example, write
 from tests.support.samples import encoded, picture
-from tests.support.sequences import EVERYTHING, write_lists
+from tests.support.sequences import EVERYTHING, STRIDE, write_lists
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 LISTS = [[4, 5, 6], [7], [], [1, 2, 3, 4, 5]]
@@ -191,7 +191,7 @@ def test_text_that_is_not_tokenised(tmp_path):
 )
 def test_padding_is_not_trained_on(tmp_path, keywords, fix):
     dataset = parsed_tfrecords(write_lists(tmp_path, [2, 4]), inputs="tokens", **keywords)
-    model = keras.Sequential([keras.layers.Embedding(tokens_of(1, 4)[-1] + 1, 1)])
+    model = keras.Sequential([keras.layers.Embedding(2 * STRIDE, 1)])
     model.compile("sgd", "mse", run_eagerly=True)
     with pytest.raises(ValueError, match=fix) if fix else contextlib.nullcontext():
         assert np.isfinite(model.fit(dataset, verbose=0).history["loss"]).all()
