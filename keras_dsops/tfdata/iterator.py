@@ -38,6 +38,35 @@ class PlainIterator(internals.EagerIterator):
         )
 
 
+class PeekGuard:
+    """Keeps a position that was set until one iterator goes beyond its first batch. `methods` lie between the two."""
+
+    def __init__(self, cursor: Cursor | None, methods: Collection[str]) -> None:
+        self._cursor, self._methods, self._has_begun = cursor, methods, False
+        self._kept: tuple[int, int] | None = None
+
+    def read(self, get_next: Callable[[], Any]) -> Any:
+        if (cursor := self._cursor) is None:
+            return get_next()
+        kept, restored = self.use_up(), None if self._has_begun else cursor.restored
+        try:
+            batch = get_next()
+        except (tf.errors.OutOfRangeError, StopIteration):
+            if kept and "take" in self._methods:
+                cursor.keep(kept)
+            raise
+        self._kept, self._has_begun = restored, True
+        if restored:
+            cursor.keep(restored, unless_open=self if "repeat" in self._methods else None)
+        return batch
+
+    def use_up(self) -> tuple[int, int] | None:
+        kept, self._kept = self._kept, None
+        if kept and self._cursor and self._cursor.restored in (kept, None):
+            self._cursor.keep(None)
+        return kept
+
+
 class BatchIterator(PlainIterator):
     """Tells the cursor what is read. It counts batches only if no `methods` lie between, such as `"filter"`."""
 
@@ -45,25 +74,21 @@ class BatchIterator(PlainIterator):
         self, dataset: tf.data.Dataset, cursor: Cursor, may_block: bool, methods: Collection[str] = ()
     ) -> None:
         super().__init__(dataset, may_block)
-        self._cursor, self._methods = cursor, methods
-        calls = list(keras_calls())
-        self._is_kerass = bool(calls) and not calls[0].is_in_callback
+        self._cursor, calls = cursor, list(keras_calls())
+        is_kerass = bool(calls) and not calls[0].is_in_callback
         trained_on = (call.dataset for call in calls if call.method == "fit" and call.is_in_callback)
-        self._is_callbacks_look = not self._is_kerass and any(cursor in cursors_in(each) for each in trained_on)
+        self._is_callbacks_look = not is_kerass and any(cursor in cursors_in(each) for each in trained_on)
         self._has_begun = False
-        self._kept: tuple[int, int] | None = None  # A position that was set, while this may be only a peek at it.
+        self._guard = PeekGuard(None if is_kerass or self._is_callbacks_look else cursor, methods)
         self._pass: Pass | None = None
         self._delivered: int | None = None if methods else 0
 
     def fetch(self) -> Any:
-        kept = self._use_up_position()
         try:
-            tensors = self._next_tensors() if self._has_begun else self._begin()
+            tensors = self._guard.read(self._next_tensors if self._has_begun else self._begin)
         except tf.errors.OutOfRangeError:
             if self._pass:
                 self._cursor.note_end(self._pass)
-            if kept and "take" in self._methods:
-                self._cursor.keep(kept)
             raise
         if self._pass:
             self._cursor.note_batch(self._pass)
@@ -77,24 +102,15 @@ class BatchIterator(PlainIterator):
             self._has_begun = True
             with self._cursor.free_pass():
                 return self._next_tensors()
-        earlier, restored = self._cursor.current, self._cursor.restored
+        earlier = self._cursor.current
         tensors = self._next_tensors()
         self._has_begun = True
         if self._delivered is not None:  # Otherwise a `tf.function` may have begun the pass long ago.
             self._pass = self._cursor.claim_newest(self, earlier)
-        if restored and not self._is_kerass:
-            self._kept = restored
-            self._cursor.keep(restored, unless_open=self if "repeat" in self._methods else None)
         return tensors
 
-    def _use_up_position(self) -> tuple[int, int] | None:
-        kept, self._kept = self._kept, None
-        if kept and self._cursor.restored in (kept, None):
-            self._cursor.keep(None)
-        return kept
-
     def on_graph_use(self) -> None:
-        self._use_up_position()
+        self._guard.use_up()
         self._delivered = None
         if self._pass:
             self._pass.delivered = None

@@ -60,9 +60,7 @@ def export(model: keras.Model, path: storage.Path, dataset: RecordDataset) -> No
 
     root = tf.Module()
     for predict in _predictors(model, x_spec, _sources_of(files)):
-        root.serve = tf.function(
-            lambda examples, predict=predict: predict(prepare(examples)), input_signature=[examples]
-        )
+        root.serve = tf.function(_chained(prepare, predict), input_signature=[examples])
         try:
             traced = root.serve.get_concrete_function()
             break
@@ -72,6 +70,10 @@ def export(model: keras.Model, path: storage.Path, dataset: RecordDataset) -> No
         raise failure
     root.weights, root.tables = list(traced.variables), internals.tables_used_by(traced)
     _save(root, storage.normalise(path), {"serving_default": traced})
+
+
+def _chained(prepare: Callable[[tf.Tensor], Any], predict: Callable[[Any], Any]) -> Callable[[tf.Tensor], Any]:
+    return lambda examples: predict(prepare(examples))
 
 
 def _predictors(model: keras.Model, x_spec: Any, sources: list[str]) -> Iterator[Callable[[Any], Any]]:

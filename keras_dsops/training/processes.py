@@ -59,7 +59,8 @@ class ProcessDataset(SharedDataset):
         read_from_devices(call, intake.take_in(call, self).device_batches)
 
     def __iter__(self) -> Iterator[Any]:
-        return (batch for batch, _ in self._own_batches())
+        read = functools.partial(self._peek_guard().read, self._own_batches().__next__)
+        return (batch for batch, _ in iter(read, None))
 
     def as_numpy_iterator(self) -> "_SizedIterator":
         return _SizedIterator(iter(self), self.__len__)

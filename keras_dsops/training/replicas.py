@@ -18,6 +18,7 @@ from keras_dsops.plan.window import Share
 from keras_dsops.tfdata import intake
 from keras_dsops.tfdata.derived import DerivedDataset, MethodCall, after_calls
 from keras_dsops.tfdata.elements import zero_weights
+from keras_dsops.tfdata.iterator import PeekGuard
 from keras_dsops.tfdata.passes import PassStart, passes
 from keras_dsops.tfdata.record_dataset import RecordDataset
 from keras_dsops.tfdata.views import Reader
@@ -84,6 +85,10 @@ class SharedDataset(KerasInput):
 
     def _for_keras(self) -> Self:
         return self
+
+    def _peek_guard(self) -> PeekGuard:
+        origin = self._record_dataset
+        return PeekGuard(self._cursor or (None if origin is None else origin._cursor), self._methods)
 
     def __len__(self) -> int:
         with tf.device(HOST):
@@ -188,10 +193,11 @@ class StrategyDataset(SharedDataset, tf.distribute.DistributedDataset):
 
     @tf.autograph.experimental.do_not_convert
     def __iter__(self) -> Any:
-        for_keras = self._is_for_keras
-        iterator = MultiDeviceIterator(self._by_replica(for_keras), self._strategy)
+        if not self._is_for_keras:
+            return _LoopIterator(self._by_replica(for_keras=False), self._strategy, self._peek_guard())
+        iterator = MultiDeviceIterator(self._by_replica(for_keras=True), self._strategy)
         may_block = isinstance(self.origin, RecordDataset) and self.origin._description.may_block
-        return KerasSteps(iterator, may_block, self._needs_padding_rows) if for_keras else iterator
+        return KerasSteps(iterator, may_block, self._needs_padding_rows)
 
     @property
     def _needs_padding_rows(self) -> bool:
@@ -210,6 +216,21 @@ class StrategyDataset(SharedDataset, tf.distribute.DistributedDataset):
             with tf.init_scope(), tf.device(HOST), internals.tracing(own_code=True):
                 self._traced[for_keras] = _replica_batches(self.sized, self._share, self._needs_padding_rows, for_keras)
         return self._traced[for_keras]
+
+
+class _LoopIterator(MultiDeviceIterator):
+    """That of a custom loop, which may be only a peek."""
+
+    def __init__(self, dataset: tf.data.Dataset, strategy: tf.distribute.Strategy, guard: PeekGuard) -> None:
+        super().__init__(dataset, strategy)
+        self._guard = guard
+
+    def _read_eagerly(self) -> list[Any]:
+        return self._guard.read(super()._read_eagerly)
+
+    def _read_optionals(self) -> tuple[tf.Tensor, Callable[[], list[Any]]]:
+        self._guard.use_up()
+        return super()._read_optionals()
 
 
 @dataclasses.dataclass(eq=False)

@@ -19,7 +19,7 @@ from keras_dsops import Bucket, Padded, distribute, parsed_tfrecords
 from keras_dsops.callbacks import InputMonitor, Resume
 from keras_dsops.internals import fit
 from tests.support import models
-from tests.support.models import Regressor, outcome
+from tests.support.models import Regressor, outcome, reported
 from tests.support.processes import join_job
 
 NUMBER, COUNT = join_job()
@@ -54,9 +54,9 @@ def shared(dataset, distribution):
     return distribute(dataset, distribution) if distribution else dataset
 
 
-def trained(distribution, make=lambda: compiled(Regressor()), fit=None, **keywords):
+def trained(distribution, make=lambda: compiled(Regressor()), fit=None, run=outcome, **keywords):
     train, test = (shared(data(shuffle=shuffle, **keywords), distribution) for shuffle in (True, False))
-    return outcome(make(), train, test, **fit or {})
+    return run(make(), train, test, **fit or {})
 
 
 def two_layers(**keywords):
@@ -125,13 +125,11 @@ def bucketed():
 
 
 def split_model():
-    *_, losses, errors, scores, predictions = trained(model_parallel(by_batch=1), two_layers, inputs="x")
-    return losses, errors, scores, predictions
+    return trained(model_parallel(by_batch=1), two_layers, run=reported, inputs="x")
 
 
 def split_model_and_batch():
-    *_, losses, errors, scores, predictions = trained(model_parallel(by_batch=2), two_layers, inputs="x")
-    return losses, errors, scores, predictions
+    return trained(model_parallel(by_batch=2), two_layers, run=reported, inputs="x")
 
 
 def split_model_resumed():
@@ -159,6 +157,14 @@ def plain_loop():
     epochs = [list(batches := own.as_numpy_iterator()) for _ in range(2)]
     assert len(batches) == len(epochs[0]) and all(y.flags.writeable for _, y in epochs[0])
     return [[id for x, _ in epoch for id in x["id"].tolist()] for epoch in epochs]
+
+
+def peek_at_a_position():
+    dataset = data()
+    own = shared(dataset, data_parallel())
+    dataset.set_position(dataset.get_position() | {"step": 7})
+    next(iter(own)), list(own.take(1))
+    return [sum(1 for _ in own) for _ in range(2)]
 
 
 def bytes_read():

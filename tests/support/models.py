@@ -70,11 +70,15 @@ def reference(**keywords):
     return compiled(Regressor(), run_eagerly=keras.backend.backend() == "tensorflow", **keywords)
 
 
+def reported(model, train, test, **keywords):
+    history = model.fit(train, epochs=2, verbose=0, **keywords).history
+    return [history["loss"], history["mae"], model.evaluate(test, verbose=0), model.predict(test, verbose=0)]
+
+
 def outcome(model, train, test, **keywords):
     """What must not depend on the number of devices."""
-    history = model.fit(train, epochs=2, verbose=0, **keywords).history
-    scores = model.evaluate(test, verbose=0)
-    return [*model.get_weights(), history["loss"], history["mae"], scores, model.predict(test, verbose=0)]
+    numbers = reported(model, train, test, **keywords)
+    return [*model.get_weights(), *numbers]
 
 
 def assert_same_outcome(found, expected, rtol=2e-5, atol=1e-6):

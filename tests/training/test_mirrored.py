@@ -374,3 +374,20 @@ def test_moving_statistics_of_several_dtypes():
     rows = np.array([[0], [2], [7]], "float32")
     model.fit(distribute(Dataset.from_tensor_slices((rows, rows)).batch(3), STRATEGY), verbose=0)
     assert layers[0].moving_mean.numpy() == pytest.approx([3])
+
+
+@pytest.mark.parametrize("in_a_function", [False, True])
+def test_a_position_outlasts_a_peek(in_a_function):
+    dataset = parsed_tfrecords(shards([40]), label="y", batch_size=8)
+    shared = distribute(dataset, STRATEGY)
+
+    def steps():
+        count = 0
+        for _ in shared:
+            count += 1
+        return count
+
+    dataset.set_position(dataset.get_position() | {"step": 3})
+    assert next(iter(shared)) and list(shared.take(1)) and next(iter(shared.repeat()))
+    count = tf.function(steps) if in_a_function else steps
+    assert [count(), count()] == [2, 5]

@@ -64,7 +64,7 @@ def files(tmp_path_factory):
 def reports(files, tmp_path_factory):
     """Of one process alone, and then of each of two."""
     program = ("-m", "tests.programs.process", files)
-    others = ("plain_loop", "bytes_read", "undistributed", *REFUSED)
+    others = ("plain_loop", "peek_at_a_position", "bytes_read", "undistributed", *REFUSED)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("KERAS_DSOPS_CACHE", str(tmp_path_factory.mktemp("cache")))
         return results(start_job(1, *program, *COMPARED) + start_job(2, *program, *COMPARED, *others))
@@ -94,6 +94,10 @@ def test_a_plain_loop_gets_its_own_rows(reports):
     first, second = values(reports[1:], "plain_loop")
     epochs = [mine + theirs for mine, theirs in zip(first, second, strict=True)]
     assert [sorted(epoch) for epoch in epochs] == [list(range(101))] * 2 and epochs[0] != epochs[1]
+
+
+def test_a_position_outlasts_a_peek(reports):
+    assert values(reports[1:], "peek_at_a_position") == [[2, 9]] * 2
 
 
 def test_each_process_reads_its_share(reports, files):
