@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import keras
 from keras import ops
 
+from keras_dsops.internals.own_functions import Handling, handling_of
 from keras_dsops.internals.private import private
 
 Path = tuple[Any, ...]  # The keys that lead to a part of `y`, or of the weights.
@@ -68,7 +69,7 @@ class BatchMarks:
                 real = both(real, ops.not_equal(weight, 0))
             elif self._has_padding_rows:
                 real = both(real, ops.not_equal(weight, 0) | ~ops.signbit(weight))
-        return Target(label, predicted, weight, real, padding)
+        return Target(label, predicted, weight, real, padding, is_mask, self._has_padding_rows)
 
 
 class Target(NamedTuple):
@@ -79,15 +80,17 @@ class Target(NamedTuple):
     weight: Any
     real: Any
     padding: Padding | None
+    weight_is_mask: bool
+    has_padding_rows: bool
 
     def arguments_for(self, scorer: Any) -> tuple[Any, Any]:
         """The label and the prediction, as this loss or metric must get them to keep values apart."""
-        label, predicted, library = self.label, self.predicted, _library_of(scorer)
-        if self.real is not None and ops.ndim(self.real) <= ops.ndim(label):
-            if library == "keras_rs" and ops.ndim(self.real) > 1:  # It compares the items of a list, but for -1.
-                label = ops.where(leading(self.real, label), label, -ops.ones_like(label))
-            elif library == "keras" and self.padding and self.padding.is_ignored:  # -1 is no index.
-                label = ops.where(leading(self.real, label), label, ops.zeros_like(label))
+        label, predicted = self.label, self.predicted
+        if (real := self.real) is not None and ops.ndim(real) <= ops.ndim(label):
+            if _library_of(scorer) == "keras_rs" and ops.ndim(real) > 1:  # It compares the items of a list, but for -1.
+                label = ops.where(leading(real, label), label, -ops.ones_like(label))
+            elif self.padding and self.padding.is_ignored and self._handling_by(scorer) is Handling.FAILS_ON_IT:
+                label = ops.where(leading(real, label), label, ops.zeros_like(label))
         finest = max((ops.ndim(each) for each in (self.real, self.weight) if each is not None), default=0)
         if finest == ops.ndim(label) > 1 and _function_of(scorer) in _ELEMENTWISE:
             predicted = predicted[..., None] if ops.ndim(predicted) == finest else predicted
@@ -97,22 +100,39 @@ class Target(NamedTuple):
     def fitted_to(self, values: Any, marks: Any, scorer: Any) -> Any:
         """`marks` in the shape of `values`, or for one value in all, their sum.
 
-        If they are finer, the scorer has mixed padding in, unless it is the user's own and the user chose the padding.
+        If they are finer, the scorer has mixed padding in, unless it is one that leaves padding out by itself.
         """
         if ops.ndim(marks := _without_unit_axes(marks)) <= ops.ndim(values):
             return ops.broadcast_to(leading(marks, values), ops.shape(values))
-        if _library_of(scorer) == "keras" or (self.padding is None and (self.real is not None or ops.ndim(marks) > 1)):
+        problem = f"{scorer.name!r} gives results of shape {tuple(values.shape)}, so it cannot follow"
+        if not ops.ndim(values) and (self.has_padding_rows or not (self.weight is None or self.weight_is_mask)):
             raise ValueError(
-                f"{scorer.name!r} gives results of shape {tuple(values.shape)}, so it cannot follow a mask or weights "
-                f"of shape {tuple(marks.shape)}. Have it give one result for each value. If it leaves padding out by "
-                "itself, say which, as in `features={label: keras_dsops.Padded(value=-1)}`."
+                f'{problem} the weights of records, or leave out the rows that `remainder="pad"` adds. Have it give '
+                "one result for each row, or do without those."
+            )
+        if self._handling_by(scorer) is not Handling.LEAVES_IT_OUT:
+            raise ValueError(
+                f"{problem} a mask or weights of shape {tuple(marks.shape)}. Have it give one result for each value. "
+                "If it leaves some padding out by itself, pass no mask, and pad with that, as in "
+                "`features={label: keras_dsops.Padded(value=0)}` for CTC."
             )
         within = list(range(ops.ndim(values), ops.ndim(marks)))
         return ops.max(marks, within) if ops.ndim(values) else ops.sum(marks)
 
+    def _handling_by(self, scorer: Any) -> Handling:
+        if (library := _library_of(scorer)) == "keras_rs":
+            return Handling.LEAVES_IT_OUT
+        if library == "keras" or min(ops.ndim(self.label), ops.ndim(self.predicted)) < 2:
+            return Handling.FAILS_ON_IT  # -1 is no index.
+        return handling_of(self.padding.value if self.padding else 0, scorer, self.label, self.predicted)
+
 
 def keras_mask(tensor: Any) -> Any:
     return private("backend.common.masking:get_keras_mask")(tensor)
+
+
+def set_keras_mask(tensor: Any, mask: Any) -> None:
+    private("backend.common.masking:set_keras_mask")(tensor, mask)
 
 
 def leading(marks: Any, like: Any) -> Any:
@@ -148,7 +168,3 @@ def _library_of(scorer: Any) -> str:
     function = _function_of(scorer)
     function = function.func if isinstance(function, functools.partial) else function
     return getattr(function, "__module__", "").partition(".")[0]
-
-
-def is_kerass_own(scorer: Any) -> bool:
-    return _library_of(scorer) == "keras"

@@ -4,18 +4,29 @@ Keras takes a mean in each batch, and weights the batches by their rows. Its def
 and only `weighted_metrics` see a mask. Here each batch counts for as many real values as it has.
 """
 
+import contextlib
 import functools
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 from keras import ops
 
+from keras_dsops.internals.models import has_own_steps
 from keras_dsops.internals.private import replace, twin_of
-from keras_dsops.internals.real_values import BatchMarks, Marks, Target, any_within, both, is_kerass_own, keras_mask
+from keras_dsops.internals.real_values import (
+    BatchMarks,
+    Marks,
+    Target,
+    any_within,
+    both,
+    keras_mask,
+    leading,
+    set_keras_mask,
+)
 
 _MEANS = ("sum_over_batch_size", "mean", "mean_with_sample_weight")
 
@@ -31,11 +42,14 @@ class Scorer:
         self._reading: Callable[[], Any] = lambda: None
         self._is_training = self._was_exact = False
         self._outputs: list[tuple[float, Any]] = []  # If there are several: each one's weight, and its running mean.
+        # With steps of its own, a model may make its total in any way.
+        self._adds_up_outputs = not has_own_steps(model)
         self._attached = weakref.WeakSet[Any]()
 
     def begin(self, reading: Any, is_training: bool) -> None:
         self._reading, self._is_training = weakref.ref(reading), is_training
         self._was_exact, self._replica.count = reading.marks is not None, None
+        self._replica.masks = []
 
     @property
     def _marks(self) -> Marks | None:
@@ -59,7 +73,9 @@ class Scorer:
         """Keras pairs losses with outputs, on a twin whose losses are ours."""
         if (marks := self._marks) is None:
             return type(compiled).call(compiled, labels, predicted, weights)
-        batch = BatchMarks(marks, labels, weights)
+        batch, self._replica.count = BatchMarks(marks, labels, weights), None
+        if keras.backend.backend() == "jax":  # The outputs come out of `jax.grad` without these.
+            self._replica.masks = [keras_mask(output) for output in keras.tree.flatten(predicted)]
         is_nested = keras.tree.is_nested(labels) or keras.tree.is_nested(predicted)
 
         def build(*arguments: Any) -> None:
@@ -68,7 +84,7 @@ class Scorer:
             means = compiled.metrics if is_nested and compiled.metrics else [None] * len(compiled._flat_losses)
             pairs = list(zip(compiled._flat_losses, means, strict=True))
             shares = [(1.0 if each.loss_weights is None else each.loss_weights, mean) for each, mean in pairs]
-            self._outputs = [(share, mean) for share, mean in shares if mean is not None]
+            self._outputs = [(share, mean) for share, mean in shares if mean is not None and self._adds_up_outputs]
             scored = [
                 each._replace(loss=functools.partial(self._score, batch, each.loss, *share))
                 for (each, _), share in zip(pairs, shares, strict=True)
@@ -91,11 +107,13 @@ class Scorer:
             value, count = _reduced(loss, batch.target(label, predicted, weight))
             if loss.reduction in _MEANS:
                 value = self._weighted_among_replicas(ops.divide_no_nan(value, count), count) / replicas
-        if mean is None:
-            self._replica.count = count
+        if mean is not None:
+            mean.update_state(value * replicas, sample_weight=count)
+        if mean is None or not self._adds_up_outputs:
+            so_far = self._replica.count
+            self._replica.count = ops.cast(count, "float32") + (0 if so_far is None else so_far)
         else:
             # The total is put together from each output's own mean, so its running mean keeps only the other terms.
-            mean.update_state(value * replicas, sample_weight=count)
             total = self._model._loss_tracker.total
             total.assign_sub(ops.cast(value * replicas * share, total.dtype) * ops.cast(rows, total.dtype))
         return value
@@ -126,6 +144,10 @@ class Scorer:
         if not compiled.built:
             compiled.build(labels, predicted)
         batch = BatchMarks(marks, labels, sample_weight)
+        masks, self._replica.masks = getattr(self._replica, "masks", []), []
+        for output, mask in zip(keras.tree.flatten(predicted), masks, strict=False):
+            if mask is not None and keras_mask(output) is None:
+                set_keras_mask(output, mask)
         labels, predicted, weights = map(compiled._flatten_y, (labels, predicted, sample_weight))
         weights = weights[:1] * len(labels) if len(weights) < len(labels) else weights
         for groups, is_weighted in ((compiled._flat_metrics, False), (compiled._flat_weighted_metrics, True)):
@@ -161,17 +183,41 @@ def _update(metric: Any, target: Target) -> None:
     label, predicted = target.arguments_for(metric)
     weights = both(target.real, target.weight)
     weights = None if weights is None else ops.cast(weights, metric.dtype)
-    if isinstance(metric, keras.metrics.Mean) and type(metric) is not keras.metrics.Mean:
-        metric, original = twin_of(metric, _with_mean_of_values(metric.__class__)), metric
-        vars(metric).update(_keras_dsops_fit=functools.partial(target.fitted_to, scorer=original))
-    elif weights is not None and isinstance(metric, keras.metrics.FBetaScore | keras.metrics.R2Score):
-        if ops.ndim(weights) > 1:  # These take one row for each value.
-            width = 1 if ops.ndim(predicted) == ops.ndim(weights) else predicted.shape[-1]
-            label, predicted = ops.reshape(label, [-1, width]), ops.reshape(predicted, [-1, width])
+    if weights is not None and isinstance(metric, keras.metrics.FBetaScore | keras.metrics.R2Score):
+        # These take one row for each value.
+        predicted = predicted[..., None] if ops.ndim(predicted) == ops.ndim(weights) else predicted
+        weights = ops.broadcast_to(leading(weights, predicted[..., 0]), ops.shape(predicted[..., 0]))
+        label, predicted = (ops.reshape(each, [-1, ops.shape(predicted)[-1]]) for each in (label, predicted))
         weights = ops.reshape(weights, [-1])
-    elif weights is not None and is_kerass_own(metric):  # These count, and take a weight for each label.
-        weights = target.fitted_to(label if getattr(metric, "sparse_y_true", True) else label[..., 0], weights, metric)
-    metric.update_state(label, predicted, sample_weight=weights)
+    elif weights is not None and _counts_labels(metric):
+        has_class_axis = getattr(metric, "class_id", None) is not None or not getattr(metric, "sparse_y_true", True)
+        weights = target.fitted_to(label[..., 0] if has_class_axis else label, weights, metric)
+    with _taking_means_of_values(metric, functools.partial(target.fitted_to, scorer=metric)):
+        metric.update_state(label, predicted, sample_weight=weights)
+
+
+def _counts_labels(metric: Any) -> bool:
+    """Keras's metrics other than means, and their subclasses, take a weight for each label."""
+    kinds = (kind for kind in type(metric).__mro__ if issubclass(kind, keras.Metric) and kind is not keras.Metric)
+    is_reduction = isinstance(metric, keras.metrics.Mean | keras.metrics.Sum)
+    return not is_reduction and any(kind.__module__.startswith("keras.") for kind in kinds)
+
+
+@contextlib.contextmanager
+def _taking_means_of_values(metric: Any, fit: Callable[[Any, Any], Any]) -> Iterator[None]:
+    """Changes the class of each `Mean`, which may be the metric itself or a part of it."""
+    means: dict[Any, Any] = {
+        each: type(each) for each in (metric, *metric._metrics) if isinstance(each, keras.metrics.Mean)
+    }
+    for mean, kind in means.items():
+        object.__setattr__(mean, "__class__", _with_mean_of_values(kind))
+        vars(mean)["_keras_dsops_fit"] = fit
+    try:
+        yield
+    finally:
+        for mean, kind in means.items():
+            object.__setattr__(mean, "__class__", kind)
+            del vars(mean)["_keras_dsops_fit"]
 
 
 class _MeanOfValues(keras.metrics.Mean):
@@ -188,7 +234,8 @@ class _MeanOfValues(keras.metrics.Mean):
 @functools.cache
 def _with_mean_of_values(kind: type) -> type:
     """A subclass in which the metric's own call of `super().update_state` ends up in `_MeanOfValues`."""
-    return type(kind.__name__, (kind, _MeanOfValues), {})
+    bases = (_MeanOfValues,) if kind is keras.metrics.Mean else (kind, _MeanOfValues)
+    return type(kind.__name__, bases, {"__module__": kind.__module__})
 
 
 def _are_dense(*parts: Any) -> bool:

@@ -211,6 +211,22 @@ def as_traced(stage: tf.data.Dataset) -> Callable[..., Any] | None:
     return call
 
 
+def traced_elements(stage: tf.data.Dataset) -> tuple[Any, Any]:
+    """What the function of a `map` takes and gives, as tensors of its graph. A ragged or sparse part is one variant."""
+    [traced], [source] = stage._functions(), stage._inputs()
+
+    def element(spec: Any, tensors: Iterator[tf.Tensor]) -> Any:
+        return tf.nest.map_structure(lambda part: next(tensors) if part._flat_tensor_specs else None, spec)
+
+    graph = traced.function.graph
+    return element(source.element_spec, iter(graph.inputs)), element(stage.element_spec, iter(graph.outputs))
+
+
+def graph_called_by(op: tf.Operation) -> Any:
+    """That of a `tf.function`, or `None` if the op is no such call."""
+    return op.graph._get_function(op.get_attr("f").name).graph if op.type.endswith("PartitionedCall") else None
+
+
 def is_default_strategy(strategy: object) -> bool:
     return strategy is distribute_lib._get_default_strategy()
 

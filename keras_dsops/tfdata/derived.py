@@ -10,6 +10,7 @@ import tensorflow as tf
 from keras_dsops.internals.fit import KerasCall, KerasInput
 from keras_dsops.loader.sides import Follower
 from keras_dsops.ops import internals
+from keras_dsops.ops.lineage import Passage, passage_through
 from keras_dsops.ops.stages import variant_of
 from keras_dsops.tfdata import intake
 from keras_dsops.tfdata.iterator import ArrayIterator, BatchIterator
@@ -66,6 +67,13 @@ class DerivedDataset(KerasInput, internals.VariantDataset):
     @property
     def _methods(self) -> tuple[str, ...]:
         return tuple(call.name for call in self._calls)
+
+    @property
+    def _passages(self) -> list[Passage]:
+        """Through each `map`."""
+        if self._call is None:
+            return []
+        return self._parent._passages + ([passage_through(self._inputs()[0])] if self._call.name == "map" else [])
 
     def _add_follower(self, follower: Follower) -> None:
         for sides in self._record_dataset._description.sides:

@@ -13,6 +13,7 @@ from keras_dsops.internals import fit
 from keras_dsops.internals.callbacks import callbacks_given_to
 from keras_dsops.internals.distribution import lay_out_each_batch, read_between_steps
 from keras_dsops.internals.fit import KerasCall, KerasInput
+from keras_dsops.internals.models import has_own_steps
 from keras_dsops.internals.steps import ModelSteps, Reading
 from keras_dsops.loader.description import Description
 from keras_dsops.ops import stages
@@ -20,6 +21,7 @@ from keras_dsops.ops.rows import row_count
 from keras_dsops.tfdata import keras_checks, labels, workers
 from keras_dsops.tfdata.elements import filled_up, named_parts, with_class_weights
 from keras_dsops.tfdata.iterator import cursors_in
+from keras_dsops.tfdata.padded_lists import padded_lists
 from keras_dsops.tfdata.placement import on_host
 from keras_dsops.tfdata.views import Reader
 
@@ -34,6 +36,7 @@ def take_in(call: KerasCall, given: Any) -> Any:
     busy = [cursor for each in fit.keras_calls() if each.method == "fit" for cursor in cursors_in(each.dataset)]
     dataset = checked_view(given, model, purpose, busy)
     origin, reading = dataset._record_dataset, Reading()
+    lists = [] if purpose == "predict" else padded_lists(dataset)
     description, has_padding_rows = origin and origin._description, False
     if purpose == "fit":
         _before_training(call, dataset)
@@ -47,10 +50,11 @@ def take_in(call: KerasCall, given: Any) -> Any:
         if purpose == "fit":
             dataset = _with_even_epochs(dataset, call.steps_per_epoch)
     if class_weight := call.setup["class_weight"]:
+        labels.refuse_class_weights(lists)
         dataset = _with_class_weights(dataset, class_weight, description)
     spec = batch_spec_of(dataset)
     if purpose != "predict":
-        reading.marks = labels.marks_for(model, spec, description, has_padding_rows)
+        reading.marks = labels.marks_for(model, spec, lists, has_padding_rows)
     if any(isinstance(part, tf.RaggedTensorSpec) for _, part in named_parts(spec)):
         reading.advice = _RAGGED
     dataset = dataset._for_keras() if is_shared else _for_several_steps_a_call(model, dataset)
@@ -79,7 +83,10 @@ def view_of(given: Any, model: keras.Model, purpose: str, busy: list[Any]) -> An
 def checked_view(given: Any, model: keras.Model, purpose: str, busy: list[Any]) -> Any:
     dataset = view_of(given, model, purpose, busy)
     if (origin := dataset._record_dataset) is not None:
-        keras_checks.check(model, purpose, origin._pipeline, batch_spec_of(dataset))
+        spec = batch_spec_of(dataset)
+        if purpose != "predict":
+            labels.check_labels(model, purpose, origin._description, spec, padded_lists(dataset))
+        keras_checks.check(model, purpose, origin._pipeline, spec)
     return dataset
 
 
@@ -102,10 +109,8 @@ def _with_even_epochs(dataset: Any, steps: int | None) -> Any:
 
 def _with_class_weights(dataset: Any, class_weight: Any, description: Description | None) -> Any:
     weigh = fit.class_weigher(class_weight)
-    if description is not None:
-        labels.refuse_class_weights(description)
-        if description.is_padded and not any(each.selectors.sample_weight for each in description.members):
-            weigh = with_class_weights(weigh)
+    if description and description.is_padded and not any(each.selectors.sample_weight for each in description.members):
+        weigh = with_class_weights(weigh)
     return dataset.map(weigh)
 
 
@@ -127,7 +132,7 @@ def _with_full_batches(dataset: Any, model: keras.Model, purpose: str, reading: 
                 "This model needs full batches, and the rows that fill the last one cannot be told from real ones. "
                 "Pass the dataset as `parsed_tfrecords` gives it, with an index, or through `keras_dsops.distribute`."
             )
-    elif labels.has_own_steps(model, ["test_step"]):
+    elif has_own_steps(model, ["test_step"]):
         raise ValueError(
             "This model needs full batches, and its own `test_step` would count the rows that fill the last one. "
             'Choose a `batch_size` that divides the records, or pass `training=True` with `remainder="drop"`.'

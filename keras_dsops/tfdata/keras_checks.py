@@ -16,7 +16,7 @@ from keras_dsops.schema.feature import Origin, origin_of
 from keras_dsops.schema.schema import specs_of
 from keras_dsops.tfdata import workers
 from keras_dsops.tfdata.elements import named_parts
-from keras_dsops.tfdata.labels import NUMBER_THE_LABELS, check_labels
+from keras_dsops.tfdata.labels import NUMBER_THE_LABELS
 from keras_dsops.tfdata.transform import TAKE_TRAINING
 from keras_dsops.tfdata.transform_checks import short_vector_error
 
@@ -33,8 +33,6 @@ _warned_of_compiling = weakref.WeakSet[keras.Model]()
 def check(model: keras.Model, purpose: str, pipeline: Any, element_spec: Any) -> None:
     """`element_spec` is that of the batches after any methods of the dataset."""
     description = pipeline.description
-    if purpose != "predict":
-        check_labels(model, purpose, description, element_spec)
     if purpose != "fit":
         refuse_random_transform(pipeline)
     _check_classes(model, purpose, description)

@@ -1,7 +1,6 @@
 """Whether a model can be scored on a dataset's labels, and how its batches show which of them are padding."""
 
 import math
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
@@ -9,32 +8,35 @@ import tensorflow as tf
 
 from keras_dsops.catalog.faults import FaultLog
 from keras_dsops.catalog.lists import Lengths
+from keras_dsops.internals.models import has_own_steps, makes_masks
 from keras_dsops.internals.real_values import Marks, Padding, Path
 from keras_dsops.loader.description import Description, FilesDescription
 from keras_dsops.schema.feature import Feature
-from keras_dsops.schema.lists import Padded
 from keras_dsops.schema.targets import has_chosen_padding
+from keras_dsops.tfdata.padded_lists import LABEL, WEIGHT, PaddedList
 
 NUMBER_THE_LABELS = "Turn it into class numbers, with `features={label_name: keras_dsops.ClassLabel(), ...}`."
-_LABEL, _WEIGHT = 1, 2
-
-
-def has_own_steps(model: keras.Model, names: Sequence[str] = ("train_step", "test_step", "compute_loss")) -> bool:
-    return any(getattr(type(model), name) is not getattr(keras.Model, name) for name in names)
 
 
 def needs_every_label(model: keras.Model) -> bool:
-    return -1 not in _ignored_classes(model) and not has_own_steps(model, ["train_step", "test_step"])
+    return -1 not in _ignored_classes(model).values() and not has_own_steps(model, ["train_step", "test_step"])
 
 
-def _ignored_classes(model: keras.Model) -> set[int]:
-    losses = [
-        each for each in keras.tree.flatten(model.loss) if isinstance(each, keras.losses.SparseCategoricalCrossentropy)
-    ]
-    return {loss.get_config()["ignore_class"] for loss in losses} - {None}
+def _ignored_classes(model: keras.Model) -> dict[Path, int]:
+    """By the part of `y` that the loss is for."""
+    losses = keras.tree.flatten_with_path(model.loss)
+    sparse = [(path, loss) for path, loss in losses if isinstance(loss, keras.losses.SparseCategoricalCrossentropy)]
+    return {path: value for path, loss in sparse if (value := loss.get_config()["ignore_class"]) is not None}
 
 
-def check_labels(model: keras.Model, purpose: str, description: Description, element_spec: Any) -> None:
+def _class_ignored_in(model: keras.Model, path: Path) -> int | None:
+    ignored = _ignored_classes(model)
+    return ignored.get(path, ignored.get(()))
+
+
+def check_labels(
+    model: keras.Model, purpose: str, description: Description, element_spec: Any, lists: list[PaddedList]
+) -> None:
     _, label, weight = _parts(element_spec)
     if model.loss is not None and not has_own_steps(model):
         if label is None:
@@ -48,86 +50,104 @@ def check_labels(model: keras.Model, purpose: str, description: Description, ele
         raise ValueError(
             'A `map` drops the weights, so the rows that `remainder="pad"` adds would count. Pass them on.'
         )
-    for member in description.members if label is not None else ():
-        masks = _masks(member, weight)
-        for path, feature in _padded(member, _LABEL):
-            is_masked = any(_covers(member, each, feature) for each in masks & {path, ()})
-            if not (is_masked or has_chosen_padding(feature)) and _has_padding(member, feature):
-                raise _padding_error(feature)
+    masks = _masks(lists, element_spec)
+    for each in filter(_is_label, lists):
+        padding, own_masks = _padding_of(model, each), [masks[path] for path in masks.keys() & {each.path[1:], ()}]
+        is_changed = each.has_steps and not each.is_unchanged and not has_own_steps(model, ["compute_loss"])
+        is_lost = padding is None or (padding.is_ignored and is_changed)
+        is_masked = each.has_steps and any(_covers(mask, each.feature) for mask in own_masks)
+        if is_lost and not is_masked and _has_padding(each.description, each.feature):
+            raise _padding_error(each, is_chosen=padding is not None)
 
 
-def _padding_error(feature: Feature) -> ValueError:
+def _padding_error(label: PaddedList, is_chosen: bool) -> ValueError:
+    feature = label.feature
     name = feature.spec.source if feature.is_derived else feature.name
+    fix = f"Pass `sample_weight={name + (':has_next' if feature.is_derived else ':mask')!r}`"
+    if label.description.selectors.label is None:
+        fix = "Return a mask too, as in `(x, y, mask)`"
+    choice = f"`features={{{name!r}: keras_dsops.Padded(value=-1)}}`"
+    if not label.has_steps:
+        return ValueError(
+            f"The label is made from the list {feature.name!r}, and from its padding too. Pad it with a value that "
+            f"your function leaves out, as in {choice}."
+        )
+    if is_chosen:
+        return ValueError(
+            f"`label_transform` or a `map` changes the values of {feature.name!r}, so the loss could not tell its "
+            f"padding from real values. {fix}."
+        )
     return ValueError(
-        f"The label {feature.name!r} is padded, and the loss would take the padding for real values. Pass "
-        f"`sample_weight={name + (':has_next' if feature.is_derived else ':mask')!r}`, or "
-        f"`features={{{name!r}: keras_dsops.Padded(value=-1)}}`. To score the padding too, write `Padded(value=0)`."
+        f"The label {feature.name!r} is padded, and the loss would take the padding for real values. {fix}, or pass "
+        f"{choice}. If the model or the loss leaves zeros out, as `mask_zero` and CTC do, or to score them too, write "
+        "`Padded(value=0)`."
     )
 
 
-def refuse_class_weights(description: Description) -> None:
-    if padded := [feature.name for member in description.members for _, feature in _padded(member, _LABEL)]:
+def refuse_class_weights(lists: list[PaddedList]) -> None:
+    if padded := [each.feature.name for each in lists if _is_label(each) and each.has_steps]:
         raise ValueError(
             f"`class_weight` needs one class a record, but {padded[0]!r} is a list. Make the weights in a `map`."
         )
 
 
-def marks_for(
-    model: keras.Model, element_spec: Any, description: Description | None, has_padding_rows: bool
-) -> Marks | None:
+def marks_for(model: keras.Model, element_spec: Any, lists: list[PaddedList], has_padding_rows: bool) -> Marks | None:
     """`None` if each row is one value of weight 1, for which Keras's own means are right."""
-    _, label, weight = _parts(element_spec)
-    ignored, paddings, masks = _ignored_classes(model), dict[Path, Padding](), set[Path]()
-    is_plain = weight is None and not ignored
-    for member in description.members if description else ():
-        masks |= _masks(member, weight)
-        for path, feature in _padded(member, _LABEL):
-            is_plain = False
-            if has_chosen_padding(feature) and isinstance(value := feature.padding or 0, int | float):
-                rank = 3 if (feature.inner if feature.is_derived else feature).has_steps_that_vary else 2
-                paddings[path] = Padding(value, rank, value < 0 or math.isnan(value) or value in ignored)
-    specs = [spec for spec in tf.nest.flatten(label) if isinstance(spec, tf.TensorSpec)]
-    # The model itself may mask a class for each token.
-    if not specs or (
-        is_plain and not any(spec.dtype.is_integer and spec.shape[1:].num_elements() != 1 for spec in specs)
-    ):
+    specs, padded = _specs_in(element_spec, LABEL), [each for each in lists if _is_label(each) and each.has_steps]
+    paddings = {
+        path: Padding(ignored, spec.shape.rank or 1, True)
+        for path, spec in specs.items()
+        if (ignored := _class_ignored_in(model, path)) is not None
+    }
+    for each in padded:
+        if each.is_unchanged and (padding := _padding_of(model, each)):
+            paddings[each.path[1:]] = padding
+    # The model itself may mask some values of a row.
+    may_mask = makes_masks(model)
+    is_masked = any((spec.dtype.is_integer or may_mask) and _is_list(spec) for spec in specs.values())
+    if not (specs and (padded or paddings or is_masked or _parts(element_spec)[WEIGHT] is not None)):
         return None
-    return Marks(paddings, frozenset(masks), has_padding_rows)
+    return Marks(paddings, frozenset(_masks(lists, element_spec)), has_padding_rows)
+
+
+def _padding_of(model: keras.Model, label: PaddedList) -> Padding | None:
+    """`None` if the user has not chosen it, in the spec or as the loss's `ignore_class`."""
+    feature = label.feature
+    value = feature.padding if isinstance(feature.padding, int | float) else 0
+    is_ignored_class = label.is_unchanged and value == _class_ignored_in(model, label.path[1:])
+    if not (is_ignored_class or has_chosen_padding(feature)):
+        return None
+    rank = 3 if (feature.inner if feature.is_derived else feature).has_steps_that_vary else 2
+    return Padding(value, rank, value < 0 or math.isnan(value) or is_ignored_class)
 
 
 def _parts(element_spec: Any) -> tuple[Any, ...]:
     return (*element_spec, None, None)[:3] if type(element_spec) is tuple else (element_spec, None, None)
 
 
-def _padded(description: FilesDescription, role: int) -> Iterator[tuple[Path, Feature]]:
-    """The parts of `y`, or of the weights, that may end in padding."""
-    features, limits = {each.name: each for each in description.features}, description.plan.arranger
-    for path, name in description.selectors.paths().items():
-        feature = features[name]
-        if feature.is_derived:
-            is_padded = feature.spec.kind == "next" if role == _LABEL else feature.spec.kind != "length"
-        else:
-            is_arranged = limits is not None and (limits.packs_records or name in limits.limits)
-            is_list = feature.list_length is not None and (feature.shape[0] is None or isinstance(feature.spec, Padded))
-            is_padded = is_list or is_arranged
-        if path[0] == role and is_padded:
-            yield path[1:], feature
+def _specs_in(element_spec: Any, role: int) -> dict[Path, tf.TensorSpec]:
+    parts = keras.tree.flatten_with_path(_parts(element_spec)[role])
+    return {path: spec for path, spec in parts if isinstance(spec, tf.TensorSpec)}
 
 
-def _masks(description: FilesDescription, weight_spec: Any) -> set[Path]:
-    """Weights that a `map` has added beside a padded label are a mask too, if they have a value for each step."""
-    specs = {path: spec for path, spec in keras.tree.flatten_with_path(weight_spec) if spec is not None}
-    own = {path for path, _ in _padded(description, _WEIGHT)}
-    has_padded_label = any(_padded(description, _LABEL))
-    return {
-        path for path, spec in specs.items() if path in own or (has_padded_label and spec.shape[1:].num_elements() != 1)
-    }
+def _is_list(spec: tf.TensorSpec) -> bool:
+    return spec.shape[1:].num_elements() != 1
 
 
-def _covers(description: FilesDescription, mask: Path, label: Feature) -> bool:
+def _is_label(padded: PaddedList) -> bool:
+    return padded.path[0] == LABEL and (not padded.feature.is_derived or padded.feature.spec.kind == "next")
+
+
+def _masks(lists: list[PaddedList], element_spec: Any) -> dict[Path, Feature | None]:
+    """With the feature that each is. Beside a padded label, any weights with a value for each step are one too."""
+    own = {each.path[1:]: each.feature if each.is_unchanged else None for each in lists if each.path[0] == WEIGHT}
+    specs, has_padded_label = _specs_in(element_spec, WEIGHT), any(_is_label(each) and each.has_steps for each in lists)
+    return {path: own.get(path) for path, spec in specs.items() if path in own or (has_padded_label and _is_list(spec))}
+
+
+def _covers(mask: Feature | None, label: Feature) -> bool:
     """A `:next` is padding at a record's last value too, where its other weights are not 0."""
-    name = description.selectors.paths().get((_WEIGHT, *mask))
-    return not label.is_derived or name is None or name.endswith((":has_next", ":next"))
+    return not label.is_derived or mask is None or mask.name.endswith((":has_next", ":next"))
 
 
 def _has_padding(description: FilesDescription, feature: Feature) -> bool:

@@ -13,6 +13,7 @@ from keras_dsops.loader.chunks import Chunking
 from keras_dsops.loader.description import FilesDescription
 from keras_dsops.loader.report import name_of
 from keras_dsops.ops import stages
+from keras_dsops.ops.lineage import Passage
 from keras_dsops.ops.rows import in_slices, row_count, rows_of
 from keras_dsops.options import parallel_calls
 from keras_dsops.plan.window import Arrangement, Epoch
@@ -93,6 +94,11 @@ class Pipeline:
     def has_state(self) -> bool:
         """Whether `augment` or `transform` may depend on the batches before. Tracing shows that."""
         return any(stage and stage.has_state for stage in (self.augment, self.transform))
+
+    @property
+    def passages(self) -> list[Passage]:
+        """Through `label_transform` and `transform`."""
+        return [each.passage for each in (self.augment and self.augment.first, self.transform) if each]
 
     def one_pass(self, start: PassStart) -> tf.data.Dataset:
         arrangements = None

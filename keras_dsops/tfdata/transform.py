@@ -17,6 +17,7 @@ from keras_dsops.internals.layers import SeededLayers, layer_calls, layers_in_in
 from keras_dsops.loader.arguments import Selectors
 from keras_dsops.loader.description import FilesDescription
 from keras_dsops.ops import internals, stages
+from keras_dsops.ops.lineage import Passage
 from keras_dsops.ops.python_calls import calls_python, ops_in
 from keras_dsops.schema.feature import Feature
 from keras_dsops.tfdata.image_layers import ImageLayers
@@ -39,6 +40,7 @@ class Trace(NamedTuple):
     is_random: bool
     has_state: bool
     follows_training: bool
+    passage: Passage
 
 
 # By `training`, whether there is a function for `y`, and the spec of a batch. Tracing a Python function again would
@@ -60,6 +62,7 @@ class Transform:
         self.function, self.training, self.label_function = function, training, label_function
         self._description, self._traces = description, {} if traces is None else traces
         self.is_random = self.has_state = self.follows_training = False  # Known once it has been traced.
+        self.passage = Passage((), ())
 
     def __call__(self, x: Any) -> Any:
         return self._apply(self.function, x)
@@ -72,7 +75,10 @@ class Transform:
             return function(part, **_training_keyword(function, self.training))
 
     def of_element(self, x: Any, *rest: Any) -> Any:
-        return (self(x), self._apply(self.label_function, rest[0]), *rest[1:]) if rest else self(x)
+        given = tf.nest.map_structure(lambda part: part, (x, *rest))  # A function may change a dict in place.
+        element = (self(x), self._apply(self.label_function, rest[0]), *rest[1:]) if rest else self(x)
+        self.passage = Passage(given, element)
+        return element
 
     def over(self, batches: tf.data.Dataset, calls: int, deterministic: bool) -> tf.data.Dataset:
         traced, spec = self._trace(batches.element_spec)
@@ -95,27 +101,21 @@ class Transform:
             trace = self._new_trace(element_spec)
             for training in [self.training] if trace.follows_training else [False, True]:
                 self._traces[training, *key] = trace
-        self.is_random, self.has_state, self.follows_training = trace[2:]
+        self.is_random, self.has_state, self.follows_training, self.passage = trace[2:]
         return trace.function, trace.spec
 
     def _new_trace(self, element_spec: Any) -> Trace:
-        given: list[Any] = []
-
-        def noting(*parts: Any) -> Any:
-            given[:] = parts
-            return self.of_element(*parts)
-
         with internals.tracing(own_code=False), layer_calls() as calls:
-            traced, spec = internals.trace(noting, element_spec)
+            traced, spec = internals.trace(self.of_element, element_spec)
         if self._description:
-            check_layers(calls, given, self._description)
+            check_layers(calls, self.passage.given, self._description)
         # A model only passes `training` on to its layers.
         callables = [each for each in (self.function, self.label_function) if not isinstance(each, keras.Layer | None)]
         callables += [
             call.layer.call for call in calls if not isinstance(call.layer, keras.Sequential | keras.Function)
         ]
         is_told = any(_training_keyword(each, self.training) for each in callables)
-        return Trace(traced, spec, is_random(traced), has_state(traced), is_told or is_random(traced))
+        return Trace(traced, spec, is_random(traced), has_state(traced), is_told or is_random(traced), self.passage)
 
     def _trace_seeded(self, element_spec: Any) -> tuple[Any, Any, bool]:
         scopes = []

@@ -11,6 +11,7 @@ import tensorflow as tf
 from keras_dsops.internals.layers import LayerCall
 from keras_dsops.loader.arguments import names_in
 from keras_dsops.loader.description import FilesDescription
+from keras_dsops.ops.lineage import sources_of
 from keras_dsops.schema.feature import Feature
 from keras_dsops.tfdata.decoding.shaping import pad_value
 from keras_dsops.tfdata.image_layers import MIXING, MOVING
@@ -28,7 +29,7 @@ def check_layers(calls: Sequence[LayerCall], element: Sequence[Any], description
     for call in calls if padded else ():
         if not (isinstance(call.layer, (*_ENCODING, keras.layers.Normalization)) and _is_list(call.input)):
             continue
-        sources = _sources_of(call.input)
+        sources = sources_of(call.input)
         for feature in (feature for tensor, feature in padded.items() if tensor in sources):
             if isinstance(call.layer, _ENCODING):
                 _check_encoding(call, feature, not encoded.isdisjoint(sources), description)
@@ -59,15 +60,6 @@ def _padded_inputs(element: Sequence[Any], description: FilesDescription) -> Ite
 
 def _is_list(tensor: Any) -> bool:
     return isinstance(tensor, tf.Tensor) and bool(tensor.shape.rank) and None in tensor.shape[1:].as_list()
-
-
-def _sources_of(tensor: tf.Tensor) -> set[Any]:
-    found, waiting = set(), [tensor]
-    while waiting:
-        if (each := waiting.pop()).ref() not in found:
-            found.add(each.ref())
-            waiting += each.op.inputs
-    return found
 
 
 def _check_encoding(call: LayerCall, feature: Feature, is_encoded: bool, description: FilesDescription) -> None:

@@ -11,6 +11,7 @@ from keras_dsops.internals.fit import KerasCall, KerasInput, seam_works
 from keras_dsops.internals.private import OTHER_VERSIONS
 from keras_dsops.loader.cursor import Cursor
 from keras_dsops.ops import internals, stages
+from keras_dsops.ops.lineage import Passage, passage_through
 from keras_dsops.ops.multi_device import HOST, MultiDeviceIterator
 from keras_dsops.ops.python_calls import interruptibly
 from keras_dsops.ops.rows import row_count, rows_of
@@ -70,6 +71,12 @@ class SharedDataset(KerasInput):
     @property
     def _methods(self) -> tuple[str, ...]:
         return (*getattr(self.origin, "_methods", ()), *(call.name for call in self.calls))
+
+    @property
+    def _passages(self) -> list[Passage]:
+        later = zip(reversed(self.calls), internals.upstream(self.sized), strict=False)
+        own = [passage_through(stage, lambda pair: pair[0]) for call, stage in later if call.name == "map"]
+        return [*getattr(self.origin, "_passages", ()), *reversed(own)]
 
     def _for(self, reader: Reader) -> Self:
         if not isinstance(self.origin, DerivedDataset) or (origin := self.origin._for(reader)) is self.origin:

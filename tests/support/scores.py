@@ -121,6 +121,45 @@ def assert_equal_to_numpy(case, strategy=None, in_fit_too=False):
         assert [history[name][0] for name in [*names, "sparse_categorical_crossentropy"]] == expected
 
 
+class InnerMean(keras.Metric):
+    def __init__(self):
+        super().__init__(name="inner")
+        self.mean = keras.metrics.Mean()
+
+    def update_state(self, y, logits, sample_weight=None):
+        self.mean.update_state(keras.losses.sparse_categorical_crossentropy(y, logits, True), sample_weight)
+
+    def result(self):
+        return self.mean.result()
+
+
+def assert_own_scores_equal_numpy():
+    """In the logs of `fit`. The second batch is one value wide."""
+    case = Case([2, 9, 1, 1, 3])
+    loss, accuracy, *_ = case.expected()
+
+    def of_values(y, logits):
+        return keras.losses.sparse_categorical_crossentropy(y, logits, True)
+
+    def of_the_batch(y, logits):
+        is_real = keras.ops.cast(y < 3, "float32")
+        return keras.ops.sum(of_values(y * is_real, logits) * is_real) / keras.ops.sum(is_real)
+
+    def logs(padding, mask_zero, function, metrics, label_transform=None, sample_weight=None):
+        options = {"label_transform": label_transform, "sample_weight": sample_weight, "shuffle": False}
+        features = {"tags": Padded(value=padding)}
+        dataset = parsed_tfrecords(case.file(), features, inputs="tokens", label="tags", batch_size=2, **options)
+        (model := case.model(mask_zero=mask_zero)).compile(keras.optimizers.SGD(0.0), function, metrics=metrics)
+        return [value for _, [value] in sorted(model.fit(dataset, verbose=0).history.items())]
+
+    assert logs(-1, False, of_values, [of_values]) == pytest.approx([loss] * 2, rel=1e-5)
+    assert logs(0, True, of_values, ["accuracy", InnerMean()]) == pytest.approx([accuracy, loss, loss], rel=1e-5)
+    assert logs(7, True, of_the_batch, []) == pytest.approx([loss], rel=1e-5)
+    scorers = keras.losses.CategoricalCrossentropy(True), [keras.metrics.F1Score("micro")]
+    found = logs(-1, False, *scorers, lambda y: tf.one_hot(y, 3), "tags:mask")
+    assert found == pytest.approx([accuracy, loss], rel=1e-5)
+
+
 def trained(case, strategy=None):
     model, dataset = _set_up(case, strategy, 0.5)
     model.fit(dataset, verbose=0)

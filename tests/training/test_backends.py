@@ -128,6 +128,11 @@ def test_scores_are_means_over_the_real_values(case):
     scores.assert_equal_to_numpy(case, in_fit_too=True)
 
 
+@pytest.mark.filterwarnings("ignore:The width of")
+def test_so_are_the_users_own_and_those_under_the_mask_of_a_model():
+    scores.assert_own_scores_equal_numpy()
+
+
 @pytest.mark.only_on("jax")
 @pytest.mark.parametrize("masking", ["mask", "weights of records"])
 def test_so_they_are_when_compiled_and_on_several_devices(masking):

@@ -1,0 +1,80 @@
+"""The parts of a batch that may end in padding, after `transform`, `label_transform` and any `map`."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from keras_dsops.loader.arguments import PartKeys
+from keras_dsops.loader.description import FilesDescription
+from keras_dsops.ops.lineage import Passage, first_with_values_of, sources_of
+from keras_dsops.schema.feature import Feature
+from keras_dsops.schema.lists import Padded
+
+LABEL, WEIGHT = 1, 2
+
+
+class PaddedList(NamedTuple):
+    """A part of a batch that is made from `feature`.
+
+    Attributes:
+        is_unchanged: If not, the padding may have become any other value.
+        has_steps: Whether it is still a list, which a multi-hot label is not.
+    """
+
+    path: PartKeys
+    feature: Feature
+    description: FilesDescription
+    is_unchanged: bool = True
+    has_steps: bool = True
+
+
+def padded_lists(dataset: Any) -> list[PaddedList]:
+    """`dataset` is a `DerivedDataset`, or the result of `distribute`."""
+    origin, found = dataset._record_dataset, []
+    for member in () if origin is None else origin._pipeline.members:
+        lists = list(_as_parsed(member.description))
+        for passage in (*member.passages, *dataset._passages) if lists else ():
+            lists = list(_after(passage, lists))
+        found += lists
+    return found
+
+
+def _as_parsed(description: FilesDescription) -> Iterator[PaddedList]:
+    features, arranger = {each.name: each for each in description.features}, description.plan.arranger
+    for path, name in description.selectors.paths().items():
+        feature = features[name]
+        if feature.is_derived:
+            is_padded = feature.spec.kind != "length"
+        else:
+            is_arranged = arranger is not None and (arranger.packs_records or name in arranger.limits)
+            is_list = feature.list_length is not None and (feature.shape[0] is None or isinstance(feature.spec, Padded))
+            is_padded = is_list or is_arranged
+        if is_padded:
+            yield PaddedList(path, feature, description)
+
+
+def _after(passage: Passage, lists: list[PaddedList]) -> Iterator[PaddedList]:
+    given = _tensors_in(passage.given)
+    known = {given[each.path].ref(): each for each in lists if each.path in given}
+    for path, tensor in _tensors_in(passage.returned).items():
+        is_unchanged = first_with_values_of(tensor).ref() in known
+        sources = [tensor] if is_unchanged else [each.deref() for each in sources_of(tensor)]
+        found = [
+            padded._replace(path=path, is_unchanged=is_unchanged and padded.is_unchanged, has_steps=has_steps)
+            for source in sources
+            if (padded := known.get(first_with_values_of(source).ref()))
+            if (has_steps := padded.has_steps and _is_as_wide(tensor, source)) or padded.path[0] == path[0] == LABEL
+        ]
+        if found:
+            yield max(found, key=lambda each: (each.has_steps, each.feature.name in each.description.arguments.targets))
+
+
+def _is_as_wide(tensor: tf.Tensor, source: tf.Tensor) -> bool:
+    return tensor.shape.rank is None or (tensor.shape.rank > 1 and tensor.shape[1:2] == source.shape[1:2])
+
+
+def _tensors_in(element: Any) -> dict[PartKeys, tf.Tensor]:
+    parts = keras.tree.flatten_with_path(list(element) if type(element) is tuple else [element])
+    return {path: part for path, part in parts if tf.is_symbolic_tensor(part)}
