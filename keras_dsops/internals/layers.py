@@ -104,6 +104,7 @@ def _mends_for(layer: keras.Layer) -> dict[str, Any]:
     """A subclass keeps its own methods."""
     mends: dict[type, dict[str, Any]] = {
         keras.layers.RandomShear: {"transform_bounding_boxes": _sheared},
+        keras.layers.RandomCrop: {"transform_bounding_boxes": functools.partial(_cropped, layer)},
         keras.layers.RandAugment: {
             "transform_bounding_boxes": functools.partial(_in_drawn_order, layer),
             "transform_segmentation_masks": functools.partial(_masks_in_drawn_order, layer),
@@ -147,6 +148,13 @@ def _sheared(boxes: dict[str, Any], transformation: dict[str, Any], training: bo
     height, width = (tf.cast(side, tf.float32) for side in transformation["input_shape"][1:3])
     moved = tf.concat([tf.reduce_min(corners, -2), tf.reduce_max(corners, -2)], -1)
     return {**boxes, "boxes": tf.cast(tf.clip_by_value(moved, 0, [width, height] * 2), boxes["boxes"].dtype)}
+
+
+def _cropped(layer: keras.Layer, boxes: dict[str, Any], transformation: Any, training: bool = True) -> dict[str, Any]:
+    """Older versions of Keras take the top of the crop for its left side."""
+    top, left = (tf.cast(each, boxes["boxes"].dtype) for each in transformation)
+    moved = boxes["boxes"] - tf.stack([left, top] * 2)
+    return {**boxes, "boxes": tf.clip_by_value(moved, 0, [layer.width, layer.height] * 2)}
 
 
 def _in_drawn_order(

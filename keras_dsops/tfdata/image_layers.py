@@ -21,6 +21,7 @@ MOVING: tuple[type, ...] = tuple(
     for name in ("Flip", "Crop", "Rotation", "Translation", "Zoom", "Shear", "Perspective", "ElasticTransform")
 )
 _RESIZING = (keras.layers.Resizing, keras.layers.CenterCrop)
+_CROPPING = (keras.layers.RandomCrop, keras.layers.CenterCrop)
 _USE_A_FUNCTION = "For anything else, `augment` takes a function of `(batch, seed)`."
 
 
@@ -87,6 +88,7 @@ class ImageLayers:
         data = keras.tree.map_structure(lambda part: tf.cast(part, tf.float32), data)
         with SeededLayers(seed), mended(self._layers):
             for layer in self._layers:
+                _refuse_enlarging_crop(layer, data)
                 data = layer(dict(data), training=True)
                 if "bounding_boxes" in data:
                     data["bounding_boxes"] = dict(data["bounding_boxes"])
@@ -132,6 +134,14 @@ class ImageLayers:
 
         in_pixels = in_format(from_format(given["boxes"], format, _size_of(images)), "xyxy", _size_of(images))
         return _LayerInput(path, "bounding_boxes", {"boxes": in_pixels, "labels": given["labels"]}, restore)
+
+
+def _refuse_enlarging_crop(layer: keras.Layer, data: dict[str, Any]) -> None:
+    """Keras then resizes the image, but leaves its boxes as they were, and in older versions blends its mask."""
+    if isinstance(layer, _CROPPING) and data.keys() & {"bounding_boxes", "segmentation_masks"}:
+        size, crop = tuple(data["images"].shape[1:3]), (layer.height, layer.width)
+        if any(side is not None and side < wanted for side, wanted in zip(size, crop, strict=True)):
+            raise ValueError(f"`{type(layer).__name__}` cuts {crop} out of images of {size}. Give them a larger size.")
 
 
 def _label_part(path: PartKeys, label: Any) -> _LayerInput:

@@ -66,6 +66,11 @@ def test_layers_move_masks_and_boxes_with_images(make, keywords):
     assert_groups_are_moved(make(), slack=2, **keywords)
 
 
+def test_a_crop_that_is_larger_than_the_image_is_refused():
+    with pytest.raises(ValueError, match=r"`RandomCrop` cuts \(48, 99\) out of images of \(56, 80\)"):
+        assert_groups_are_moved(layers.RandomCrop(48, 99))
+
+
 def test_rand_augment():
     assert_rand_augment_keeps_boxes_on_masks()
 

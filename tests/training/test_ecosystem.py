@@ -50,7 +50,7 @@ def test_a_detector(tmp_path):
     }
     file = write(tmp_path / "a", map(row, range(4)))
     train = parsed_tfrecords(file, features, inputs="image", label="boxes", transform=lambda x: x / 255)
-    encoder = keras_hub.models.ResNetBackbone([8], [3], [64, 8, 8], [1, 1, 1], [1, 2, 2], "basic_block")
+    encoder = keras_hub.models.ResNetBackbone([64], [3], [64, 8, 8], [1, 1, 1], [1, 2, 2], "basic_block")
     backbone = keras_hub.models.RetinaNetBackbone(encoder, 3, 4, use_p5=True, image_shape=(64, 64, 3))
     model = keras_hub.models.RetinaNetObjectDetector(backbone, 2, bounding_box_format="yxyx")
     model.compile(keras.optimizers.Adam(1e-4), jit_compile=False)
