@@ -50,9 +50,9 @@ def overriding(target: Any, **replacements: Any) -> Iterator[None]:
         attributes.update(hidden)
 
 
-def twin_of(target: Any, **replacements: Any) -> Any:
-    """A copy that shares its variables."""
-    twin: Any = object.__new__(type(target))
+def twin_of(target: Any, kind: type | None = None, **replacements: Any) -> Any:
+    """A copy that shares its variables, and may be of another class."""
+    twin: Any = object.__new__(kind or type(target))
     vars(twin).update(vars(target))
     replace(twin, **replacements)
     return twin

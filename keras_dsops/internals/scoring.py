@@ -4,12 +4,11 @@ Keras takes a mean in each batch, and weights the batches by their rows. Its def
 and only `weighted_metrics` see a mask. Here each batch counts for as many real values as it has.
 """
 
-import contextlib
 import functools
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -192,8 +191,8 @@ def _update(metric: Any, target: Target) -> None:
     elif weights is not None and _counts_labels(metric):
         has_class_axis = getattr(metric, "class_id", None) is not None or not getattr(metric, "sparse_y_true", True)
         weights = target.fitted_to(label[..., 0] if has_class_axis else label, weights, metric)
-    with _taking_means_of_values(metric, functools.partial(target.fitted_to, scorer=metric)):
-        metric.update_state(label, predicted, sample_weight=weights)
+    fit = functools.partial(target.fitted_to, scorer=metric)
+    _update_by_values(metric, fit, label, predicted, sample_weight=weights)
 
 
 def _counts_labels(metric: Any) -> bool:
@@ -203,21 +202,24 @@ def _counts_labels(metric: Any) -> bool:
     return not is_reduction and any(kind.__module__.startswith("keras.") for kind in kinds)
 
 
-@contextlib.contextmanager
-def _taking_means_of_values(metric: Any, fit: Callable[[Any, Any], Any]) -> Iterator[None]:
-    """Changes the class of each `Mean`, which may be the metric itself or a part of it."""
-    means: dict[Any, Any] = {
-        each: type(each) for each in (metric, *metric._metrics) if isinstance(each, keras.metrics.Mean)
-    }
-    for mean, kind in means.items():
-        object.__setattr__(mean, "__class__", _with_mean_of_values(kind))
-        vars(mean)["_keras_dsops_fit"] = fit
-    try:
-        yield
-    finally:
-        for mean, kind in means.items():
-            object.__setattr__(mean, "__class__", kind)
-            del vars(mean)["_keras_dsops_fit"]
+def _update_by_values(metric: Any, fit: Callable[[Any, Any], Any], *arguments: Any, **keywords: Any) -> None:
+    """With a `_MeanOfValues` for each `Mean`, which may be the metric or a part of it.
+
+    They are twins, since replicas take turns in the middle of an update.
+    """
+
+    def by_values(each: Any) -> Any:
+        is_mean = isinstance(each, keras.metrics.Mean)
+        twin = twin_of(each, _with_mean_of_values(each.__class__) if is_mean else None)
+        vars(twin).update(_keras_dsops_fit=fit)
+        return twin
+
+    parts = {name: by_values(each) for name, each in vars(metric).items() if isinstance(each, keras.metrics.Mean)}
+    if not (parts or isinstance(metric, keras.metrics.Mean)):
+        return metric.update_state(*arguments, **keywords)
+    replace(twin := by_values(metric), **parts)
+    twin.update_state(*arguments, **keywords)
+    vars(metric).update({name: vars(twin)[name] for name in vars(twin).keys() - {*parts, "_keras_dsops_fit"}})
 
 
 class _MeanOfValues(keras.metrics.Mean):

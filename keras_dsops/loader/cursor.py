@@ -127,7 +127,9 @@ class Cursor:
             else:
                 self._newest = self._last_read = Pass(epoch, step)
                 self.epoch, self.step = self._following_epoch or epoch + 1, 0
-                self._following_epoch, self._was_moved, self._restored = None, False, None
+                self._following_epoch, self._was_moved = None, False
+                if self.restored:  # Otherwise there is none, or a peek that repeats is reading ahead.
+                    self._restored = None
             return Epoch(hashing.derive(self.seed, epoch), epoch, hashing.derive(self.seed, "run")), step
 
     @contextlib.contextmanager
