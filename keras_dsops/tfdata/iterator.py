@@ -42,22 +42,23 @@ class PeekGuard:
     """Keeps a position that was set until one iterator goes beyond its first batch. `methods` lie between the two."""
 
     def __init__(self, cursor: Cursor | None, methods: Collection[str]) -> None:
-        self._cursor, self._methods, self._has_begun = cursor, methods, False
+        self._cursor, self._methods = cursor, methods  # The cursor is dropped once there is nothing to keep.
         self._kept: tuple[int, int] | None = None
 
     def read(self, get_next: Callable[[], Any]) -> Any:
         if (cursor := self._cursor) is None:
             return get_next()
-        kept, restored = self.use_up(), None if self._has_begun else cursor.restored
+        kept = self.use_up()
+        restored = None if kept else cursor.restored
         try:
             batch = get_next()
         except (tf.errors.OutOfRangeError, StopIteration):
             if kept and "take" in self._methods:
                 cursor.keep(kept)
             raise
-        self._kept, self._has_begun = restored, True
         if restored:
             cursor.keep(restored, unless_open=self if "repeat" in self._methods else None)
+        self._kept, self._cursor = restored, cursor if restored else None
         return batch
 
     def use_up(self) -> tuple[int, int] | None:
