@@ -32,7 +32,7 @@ def features_section():
 
     def our_pipeline():
         with no_index(), warnings.catch_warnings(action="ignore"):
-            return keras_dsops.parsed_tfrecords(files, label="label", batch_size=1024)
+            return keras_dsops.parsed_tfrecords(files, label="label", batch_size=1024, missing=0)
 
     def whole(make):
         return lambda: timed(lambda: epoch_of(make())())

@@ -102,12 +102,12 @@ def _unless_rounded(names: list[str], columns: list[tf.Tensor]) -> Any:
         return contextlib.nullcontext()
     flat = [tf.cast(each if each.shape.rank == 1 else tf.reshape(each, [-1]), tf.int64) for each in wide.values()]
     integers = tf.concat(flat, 0)
-    is_exact = tf.cast(tf.cast(integers, tf.float32), tf.int64) == integers
+    rounded = tf.where(tf.cast(tf.cast(integers, tf.float32), tf.int64) != integers)
     ends = tf.cumsum(tf.concat(tf.shape_n(flat, tf.int64), 0))
-    first_rounded = tf.searchsorted(ends, tf.argmin(tf.cast(is_exact, tf.int8))[None], "right")[0]
-    name = tf.gather([*map(repr, wide), ""], first_rounded)
+    culprit = tf.reduce_sum(tf.cast(ends <= tf.reduce_min(rounded), tf.int32))
+    name = tf.gather([*map(repr, wide), ""], culprit)
     return require(
-        is_exact,
+        culprit == len(wide),
         *("Feature ", name, " holds integers that would be rounded beside floats. Give it a key of its own, as in "),
         '`inputs={"numbers": [...], "large": name}`.',
     )
