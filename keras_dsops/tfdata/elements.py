@@ -104,6 +104,7 @@ def _unless_rounded(names: list[str], columns: list[tf.Tensor]) -> Any:
     integers = tf.concat(flat, 0)
     rounded = tf.where(tf.cast(tf.cast(integers, tf.float32), tf.int64) != integers)
     ends = tf.cumsum(tf.concat(tf.shape_n(flat, tf.int64), 0))
+    # With none rounded, the minimum is the largest int64, and so lies past all features.
     culprit = tf.reduce_sum(tf.cast(ends <= tf.reduce_min(rounded), tf.int32))
     name = tf.gather([*map(repr, wide), ""], culprit)
     return require(

@@ -73,6 +73,7 @@ def export(model: keras.Model, path: storage.Path, dataset: RecordDataset) -> No
 
 
 def _chained(prepare: Callable[[tf.Tensor], Any], predict: Callable[[Any], Any]) -> Callable[[tf.Tensor], Any]:
+    """A SavedModel cannot hold a function that has `predict` as the default of an argument."""
     return lambda examples: predict(prepare(examples))
 
 
