@@ -7,15 +7,15 @@ import numpy as np
 from keras_dsops.catalog.columns import Catalog, ShardPart
 from keras_dsops.catalog.faults import FaultLog, fault_in_run, without_faults
 from keras_dsops.catalog.shards import Shard, digest
-from keras_dsops.messages import progress
+from keras_dsops.messages import DataError, progress
 from keras_dsops.records import framing, wire
 from keras_dsops.records.columns import Values
 from keras_dsops.records.extraction import ColumnKey, Judge, extract, refuse_oversized
 from keras_dsops.records.framing import Damage, Run
-from keras_dsops.schema.feature import Feature
+from keras_dsops.schema.feature import FaultyValueError, Feature
 from keras_dsops.storage.text import text_of
 
-_RULES = 3  # Verdicts are stored, so this goes up whenever a value may get another.
+_RULES = 4  # Verdicts are stored, so this goes up whenever a value may get another.
 
 
 def judges_of(features: Iterable[Feature]) -> dict[ColumnKey, Judge]:
@@ -67,9 +67,19 @@ def explain(shards: Sequence[Shard], features: Sequence[Feature], *values: np.nd
     for (key, judge), own in zip(judges_of(features).items(), values, strict=True):
         for value in own.tolist():
             if cause := judge(value):
-                found = first_undecodable(shards, {key: {value: cause}.get}, value)
-                return str(found.error()) if found else f"In a record, {cause}."
+                return _located(shards, key, value, cause)
     return ""
+
+
+def located(shards: Sequence[Shard], error: FaultyValueError) -> DataError:
+    """The same error, with its file and record."""
+    [key] = judges_of([error.feature])
+    return DataError(_located(shards, key, error.value, error.cause))
+
+
+def _located(shards: Sequence[Shard], key: ColumnKey, value: bytes, cause: str) -> str:
+    found = first_undecodable(shards, {key: {value: cause}.get}, value)
+    return str(found.error()) if found else f"In a record, {cause}."
 
 
 def first_undecodable(

@@ -8,12 +8,12 @@ from keras_dsops import storage
 from keras_dsops.catalog import faults, indexing, shards
 from keras_dsops.catalog.inference import prepare_inference
 from keras_dsops.catalog.undecodable import judges_of, undecodable_in
+from keras_dsops.images.headers import image_format
 from keras_dsops.messages import progress
 from keras_dsops.records import index_store, naming
 from keras_dsops.records.extraction import ColumnKey, Judge
 from keras_dsops.records.framing import Damage
 from keras_dsops.records.kernels.layouts import BYTES
-from keras_dsops.schema.headers import image_format
 from keras_dsops.schema.inference import SchemaInference
 from keras_dsops.schema.pictures import Image
 from keras_dsops.schema.requirements import requirements_of_any_reader

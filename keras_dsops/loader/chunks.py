@@ -80,7 +80,7 @@ def chunking_of(description: FilesDescription) -> Chunking:
     batches = 1
     if plan.arranger and plan.arranger.has_long_records:
         batches = plan.steps or 1
-    elif may_have_several and are_cheap_to_cut and not description.draws_by_step:
+    elif may_have_several and are_cheap_to_cut and not (description.random_images and arguments.index is False):
         batches = Chunking.within_budget(rows, row_bytes, arguments.tuning, arguments.cache is False).batches
     is_whole = is_dense or (batches == 1 and not plan.arranger)
     chunking = Chunking(rows, row_bytes, batches, not isinstance(plan, PortionPlan), is_whole)

@@ -227,18 +227,27 @@ class FilesDescription(Description):
 
     @property
     def tuning(self) -> Tuning:
-        """The user's, but in order where batches meet their steps or arrangements by position."""
+        """The user's, but in order where batches meet their steps, draws or arrangements by position."""
         tuning, arranger = self.arguments.tuning, self.plan.arranger
         if arranger and arranger.has_long_records:  # Then a chunk is a whole window.
             tuning = dataclasses.replace(tuning, num_parallel_calls=1)
-        return dataclasses.replace(tuning, deterministic=True) if arranger or self.arguments.service else tuning
+        is_in_order = arranger or self.arguments.service or self.random_images
+        return dataclasses.replace(tuning, deterministic=True) if is_in_order else tuning
+
+    @functools.cached_property
+    def random_images(self) -> list[Feature]:
+        """Those that are cropped or flipped at random."""
+        return random_images(self.features) if self.arguments.is_training else []
 
     @property
-    def draws_by_step(self) -> bool:
-        """Whether images draw anew for each step, as they must if an epoch repeats them."""
-        repeats_records = self.sample or isinstance(self.plan, PortionPlan)
-        is_random = self.arguments.is_training and random_images(self.features)
-        return bool(is_random and repeats_records and not self.packs_records)
+    def repeats_records(self) -> bool:
+        """Whether an epoch may have a record in several rows. The pieces of a packed one belong together."""
+        return bool(self.sample or isinstance(self.plan, PortionPlan)) and not self.packs_records
+
+    def record_numbers(self, window: Window) -> np.ndarray:
+        """The entries of its `order`, counted among the dataset's records in file order."""
+        reader: Any = self.reader
+        return window.renumbered(reader.layout.blocks.first_records[window.blocks])
 
     @property
     def seed_salt(self) -> int:

@@ -9,6 +9,8 @@ import numpy as np
 
 from keras_dsops.plan.blocks import Blocks, ranges_of, starts_of
 
+_MOST_ROWS = 2**26  # In a batch.
+
 
 class Arrangement(NamedTuple):
     """How the records in a window's `order` become batches of rows. It is made in NumPy, and read in the graph.
@@ -128,6 +130,7 @@ class Window:
         order: The records to deliver, by their position in those blocks laid end to end. It may repeat and omit some.
         batch_starts: Where in `order` each batch starts, and then where the last one ends.
         first_step: The number of the first batch in its epoch.
+        first_rows: For a worker's share, the row of each whole batch at which its own rows start.
         arrangement: How `Bucket` or `Pack` lays the records into rows. `windows_for` adds it last.
     """
 
@@ -136,6 +139,7 @@ class Window:
     order: np.ndarray
     batch_starts: np.ndarray
     first_step: int
+    first_rows: np.ndarray | None = dataclasses.field(default=None, kw_only=True)
     arrangement: Arrangement = dataclasses.field(default=NO_ARRANGEMENT, kw_only=True)
 
     @classmethod
@@ -158,11 +162,17 @@ class Window:
         shifts = np.repeat(first_records - starts_of(self.block_records), self.block_records).take(self.order)
         return np.add(shifts, self.order, out=shifts)
 
+    def places(self) -> np.ndarray:
+        """For each entry of `order`, its step and its row in the whole batch, as one number."""
+        firsts = np.arange(self.steps.start, self.steps.stop) * _MOST_ROWS
+        return ranges_of(firsts if self.first_rows is None else firsts + self.first_rows, np.diff(self.batch_starts))
+
     def from_step(self, step: int) -> "Window":
         if step <= self.first_step:
             return self
         starts = self.batch_starts[step - self.first_step :]
-        return self._reduced_to(self.order[starts[0] :], starts - starts[0], step)
+        first_rows = None if self.first_rows is None else self.first_rows[step - self.first_step :]
+        return self._reduced_to(self.order[starts[0] :], starts - starts[0], step, first_rows)
 
     def for_share(self, share: Share) -> "Window":
         """One worker's rows of each batch."""
@@ -174,18 +184,20 @@ class Window:
 
     def rows_between(self, begins: np.ndarray, ends: np.ndarray) -> "Window":
         """Batches of these stretches of `order`. An empty one must still take its step, and gets a padding row."""
-        has_rows = begins < ends
+        has_rows, first_rows = begins < ends, begins - self.batch_starts[:-1]
         # A row that this worker has anyway needs no other block.
         begins[~has_rows] = begins[has_rows][0] if has_rows.any() else 0
         counts = np.where(has_rows, ends - begins, 1)
-        return self._reduced_to(self.order[ranges_of(begins, counts)], np.append(0, np.cumsum(counts)), self.first_step)
+        batch_starts = np.append(0, np.cumsum(counts))
+        return self._reduced_to(self.order[ranges_of(begins, counts)], batch_starts, self.first_step, first_rows)
 
-    def _reduced_to(self, order: np.ndarray, batch_starts: np.ndarray, first_step: int) -> "Window":
+    def _reduced_to(self, order: np.ndarray, batch_starts: np.ndarray, first_step: int, first_rows: Any) -> "Window":
         """Leaves out the blocks that `order` does not use."""
         is_used = np.zeros(len(self.blocks), bool)
         is_used[np.repeat(np.arange(len(self.blocks)), self.block_records).take(order)] = True
         order = dataclasses.replace(self, order=order).renumbered(starts_of(self.block_records * is_used))
-        return Window(self.blocks[is_used], self.block_records[is_used], order, batch_starts, first_step)
+        blocks, records = self.blocks[is_used], self.block_records[is_used]
+        return Window(blocks, records, order, batch_starts, first_step, first_rows=first_rows)
 
 
 class Plan(Protocol):

@@ -14,6 +14,11 @@ from keras_dsops.records.wire import NameTable, SerializedRecords
 from keras_dsops.storage.buffers import ALIGNMENT, Buffers, aligned_bytes
 from keras_dsops.storage.text import text_of
 
+ROUNDED_BESIDE_FLOATS = (
+    " holds integers that would be rounded beside floats. Give it a key of its own, as in "
+    '`inputs={"numbers": [...], "large": name}`.'
+)
+
 _SPARE_CHUNKS = 8
 
 
@@ -87,6 +92,15 @@ class ColumnSpec(NamedTuple):
     size: int | None = None
     defaults: Mapping[str, Sequence[float]] = {}
 
+    @property
+    def width(self) -> int:
+        """Of what the kernel writes for a record. Of a list, it notes where that lies and how long it is."""
+        return self.size or 3
+
+    @property
+    def dtype(self) -> np.dtype:
+        return _dtype(self.kind if self.size else layouts.INT64)
+
 
 class Lists(NamedTuple):
     """Record `i` has `values[splits[i] : splits[i + 1]]`. A string is a row of two: where it begins and ends."""
@@ -113,28 +127,18 @@ class ColumnReader:
                     np.array(default, np.float32).view(np.int32).tolist() if each.kind == layouts.FLOAT else default
                 )
         self._defaults = np.array(defaults, np.int64)
-        self._item_bytes = np.array([4 if each.size and each.kind == layouts.FLOAT else 8 for _, each in features])
-        self._record_bytes = self._item_bytes * [each.size or 3 for _, each in features]
+        self._row_bytes = np.array([each.width * each.dtype.itemsize for _, each in features])
 
     def read(self, records: SerializedRecords) -> list[np.ndarray | Lists]:
         """For features of fixed size, a matrix with a row for each. If there are several, a row ends in unused values.
 
         All values are aligned, so TensorFlow takes them as they are.
         """
-        from keras_dsops.records.kernels import parser
-
-        sizes = self._record_bytes * len(records.starts)
+        sizes = self._row_bytes * len(records.starts)
         # An odd number of cache lines each, so that the columns do not all compete for the same few places there.
         rooms = (sizes // ALIGNMENT + 1 | 1) * ALIGNMENT
-        begins, layout, table = np.cumsum(rooms) - rooms, self._layout.copy(), self._table
-        layout["output"][1:] = begins // self._item_bytes
-        out = self._buffers.lend(int(rooms.sum()))
-        misfit = parser.read_features(
-            *(records.data, records.starts, records.lengths, table.names.copy(), table.spellings, table.slots),
-            *(layout, self._defaults, out.view(np.int64), out.view(np.int32)),
-        )
-        if misfit >= 0:
-            raise DataError("A record does not fit the schema, although it did when its file was checked.")
+        begins, out = np.cumsum(rooms) - rooms, self._buffers.lend(int(rooms.sum()))
+        self._fill(records, out.ctypes.data + begins, self._row_bytes, as_float=False)
         columns: list[np.ndarray | Lists] = []
         first = 0
         for each in self._specs:
@@ -146,6 +150,46 @@ class ColumnReader:
                 columns.append(_read_lists(records.data, each.kind, part.view(np.int64).reshape(-1, 3)))
             first += count
         return columns
+
+    def read_apart(self, records: SerializedRecords, outputs: Mapping[str, np.ndarray]) -> list[np.ndarray | Lists]:
+        """For specs of one name each. A feature of fixed size is `[records, size]`, in memory of its own.
+
+        One that has an array in `outputs`, such as some columns of a wider matrix, is decoded straight into that.
+        There, a lone integer may become a float32, but not be rounded.
+        """
+        count, names = len(records.starts), [each.names[0] for each in self._specs]
+        arrays = [
+            outputs[name] if name in outputs else np.empty((count, each.width), each.dtype)
+            for name, each in zip(names, self._specs, strict=True)
+        ]
+        addresses, strides, item_bytes = np.array([(a.ctypes.data, a.strides[0], a.itemsize) for a in arrays]).T
+        is_integer = self._layout["kind"][1:] == layouts.INT64
+        layout = self._fill(records, addresses, strides, as_float=is_integer & (item_bytes == 4))
+        if layout["is_rounded"].any():
+            raise rounding_error(names[layout["is_rounded"].argmax()])
+        return [
+            array if each.size else _read_lists(records.data, each.kind, array)
+            for each, array in zip(self._specs, arrays, strict=True)
+        ]
+
+    def _fill(
+        self, records: SerializedRecords, addresses: np.ndarray, strides: np.ndarray, as_float: Any
+    ) -> np.ndarray:
+        from keras_dsops.records.kernels import parser
+
+        layout, table = self._layout.copy(), self._table
+        layout["output"][1:], layout["stride"][1:], layout["as_float"][1:] = addresses, strides, as_float
+        misfit = parser.read_features(
+            *(records.data, records.starts, records.lengths, table.names.copy(), table.spellings, table.slots),
+            *(layout, self._defaults, np.empty(1, np.int64)),
+        )
+        if misfit >= 0:
+            raise DataError("A record does not fit the schema, although it did when its file was checked.")
+        return layout[1:]
+
+
+def rounding_error(name: str) -> DataError:
+    return DataError(f"Feature {name!r}{ROUNDED_BESIDE_FLOATS}")
 
 
 def read_feature_list(records: SerializedRecords, name: str, kind: int) -> tuple[Lists, np.ndarray]:

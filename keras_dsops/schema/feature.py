@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from keras_dsops.messages import DataError
 from keras_dsops.records.columns import Values
 from keras_dsops.schema.dtypes import item_bytes
 from keras_dsops.schema.requirements import Requirement
@@ -28,7 +29,7 @@ Others = Mapping[str, "Feature"] | None
 class Spec(abc.ABC):
     """A kind of feature, such as `Image`. Each is a frozen dataclass, whose class name and fields are its JSON.
 
-    A new kind is a subclass that is listed in its file's `JSON_TYPES`, and an entry in `tfdata/decoding/kinds.py`.
+    A new kind is a subclass that is listed in its file's `JSON_TYPES`, and an entry in each format's `kinds.py`.
     """
 
     @abc.abstractmethod
@@ -157,6 +158,14 @@ class Feature:
         """Of a list, once it is decoded. A size that varies counts as 1."""
         sizes = self.list_length.step_shape if self.list_length else ()
         return math.prod(size or 1 for size in sizes) * item_bytes(self.dtype)
+
+
+class FaultyValueError(DataError):
+    """A stored string that `feature` cannot decode. Whoever knows the files looks for its record."""
+
+    def __init__(self, feature: Feature, value: bytes, cause: str) -> None:
+        super().__init__(f"In a record, {cause}.")
+        self.feature, self.value, self.cause = feature, value, cause
 
 
 class Origin(enum.Enum):

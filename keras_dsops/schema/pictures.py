@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from keras_dsops.images.headers import FORMATS, image_size
 from keras_dsops.messages import DataError, check_choice, check_int, listing, warn
 from keras_dsops.options import MAX_WIDTH
 from keras_dsops.records.columns import Values
 from keras_dsops.records.kernels.layouts import BYTES, FLOAT
 from keras_dsops.schema.dtypes import dtype_name
 from keras_dsops.schema.feature import Feature, ListLength, Others, Spec
-from keras_dsops.schema.headers import FORMATS, image_size
 from keras_dsops.schema.lists import Repeatable, Repeated, item_of
 from keras_dsops.schema.requirements import Requirement
 
@@ -80,7 +80,7 @@ class Picture(Repeatable):
         return values.rows([], None)
 
     def fault_in(self, feature: Feature, value: bytes) -> str | None:
-        return _image_decoding().fault_in(feature, value)
+        return _pixels().fault_in(feature, value)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -278,15 +278,15 @@ def _leaders(features: Sequence[Feature]) -> list[Feature]:
     return [picture for picture in map(picture_in, features) if picture and not picture.leader]
 
 
-def random_images(features: Sequence[Feature]) -> list[str]:
+def random_images(features: Sequence[Feature]) -> list[Feature]:
     """The images that training crops or flips at random, each along with all that is `like` it."""
-    return [image.name for image in _leaders(features) if image.is_random]
+    return [image for image in _leaders(features) if image.is_random]
 
 
 def describe_draws(features: Sequence[Feature]) -> list[str]:
     """What is done to each of the `random_images`."""
     texts = []
-    for image in (each for each in _leaders(features) if each.is_random):
+    for image in random_images(features):
         draws = [
             image.spec.random_crop and f"cropped to {image.spec.random_crop:.0%} or more",
             image.spec.random_aspect and f"stretched up to {image.spec.random_aspect:.3g} times",
@@ -344,11 +344,11 @@ def _leader_in(features: Mapping[str, Feature], follower: str, like: str) -> Fea
     return leader
 
 
-def _image_decoding() -> Any:
-    """Only TensorFlow's decoder can say what it makes of an image. This is the core's one import of a front end."""
-    from keras_dsops.tfdata.decoding import images
+def _pixels() -> Any:
+    """It needs these specs, and libraries that few programs do."""
+    from keras_dsops.schema import pixels
 
-    return images
+    return pixels
 
 
 def _first_values(name: str, inference: "SchemaInference") -> list[tuple[bytes, str]]:
@@ -371,7 +371,7 @@ def _stored_sizes(name: str, inference: "SchemaInference") -> list[tuple[int, in
 
 def _stored_channels(name: str, inference: "SchemaInference") -> int | None:
     images = (value for value, _ in _first_values(name, inference) if image_size(value))
-    channels = next(filter(None, map(_image_decoding().channels_in, images)), None)
+    channels = next(filter(None, map(_pixels().channels_in, images)), None)
     if channels == 2:
         raise DataError(
             f"Feature {name!r} of {inference.where} holds grey images with transparency, which cannot be read "

@@ -209,10 +209,8 @@ class CachedSource(ChunkSource):
         return start.from_python(self._rows, tf.TensorSpec([None], tf.int64))
 
     def _rows(self, epoch: Epoch, first_step: int) -> Iterator[np.ndarray]:
-        description: Any = self.description
-        firsts = description.reader.layout.blocks.first_records
-        windows = description.windows(epoch, first_step)
-        for window, rows in threads.one_ahead((each, each.renumbered(firsts[each.blocks])) for each in windows):
+        windows = self.description.windows(epoch, first_step)
+        for window, rows in threads.one_ahead((each, self.description.record_numbers(each)) for each in windows):
             for begin, end in itertools.pairwise(window.chunk_starts(self.chunking.batches).tolist()):
                 yield rows[begin:end]
 

@@ -11,6 +11,7 @@ import tensorflow as tf
 from keras_dsops.loader.arguments import Selector, Selectors
 from keras_dsops.ops.rows import row_count
 from keras_dsops.ops.stages import require
+from keras_dsops.records.columns import ROUNDED_BESIDE_FLOATS
 
 
 def named_parts(element: Any) -> list[tuple[str, Any]]:
@@ -107,11 +108,7 @@ def _unless_rounded(names: list[str], columns: list[tf.Tensor]) -> Any:
     # With none rounded, the minimum is the largest int64, and so lies past all features.
     culprit = tf.reduce_sum(tf.cast(ends <= tf.reduce_min(rounded), tf.int32))
     name = tf.gather([*map(repr, wide), ""], culprit)
-    return require(
-        culprit == len(wide),
-        *("Feature ", name, " holds integers that would be rounded beside floats. Give it a key of its own, as in "),
-        '`inputs={"numbers": [...], "large": name}`.',
-    )
+    return require(culprit == len(wide), "Feature ", name, ROUNDED_BESIDE_FLOATS)
 
 
 def zero_weights(label: Any, weight: Any, is_real: tf.Tensor) -> Any:

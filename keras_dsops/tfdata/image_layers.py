@@ -12,7 +12,7 @@ from keras_dsops.loader.arguments import PartKeys, Selectors
 from keras_dsops.messages import listing
 from keras_dsops.schema.feature import Feature
 from keras_dsops.schema.pictures import Boxes, Mask, picture_in
-from keras_dsops.tfdata.decoding.geometry import from_format, in_format
+from keras_dsops.tfdata.decoding.boxes import geometry
 
 _MOSAIC = (keras.layers.Mosaic,) if hasattr(keras.layers, "Mosaic") else ()  # It came with Keras 3.16.
 MIXING: tuple[type, ...] = (keras.layers.MixUp, keras.layers.CutMix, *_MOSAIC)
@@ -121,18 +121,20 @@ class ImageLayers:
 
         def restore(result: dict[str, Any]) -> dict[str, tf.Tensor]:
             size, moved = _size_of(result["images"]), result["bounding_boxes"]
-            corners = tf.clip_by_value(from_format(tf.cast(moved["boxes"], tf.float32), "xyxy", size), 0, 1)
+            corners = tf.clip_by_value(geometry.from_format(tf.cast(moved["boxes"], tf.float32), "xyxy", size), 0, 1)
             has_area = tf.reduce_all(corners[..., 2:] > corners[..., :2], -1)
             labels = tf.cast(moved["labels"], tf.int32) if mosaics else given["labels"]
             is_seen = (labels >= 0) & (moved["labels"] >= 0) & has_area
             order = tf.argsort(tf.cast(~is_seen, tf.int32), stable=True)
-            boxes = tf.where(is_seen[..., None], in_format(corners, format, size), -1.0)
+            boxes = tf.where(is_seen[..., None], geometry.in_format(corners, format, size), -1.0)
             return {
                 "boxes": tf.ensure_shape(tf.gather(boxes, order, batch_dims=1), [*shape, 4]),
                 "labels": tf.ensure_shape(tf.gather(tf.where(is_seen, labels, -1), order, batch_dims=1), shape),
             }
 
-        in_pixels = in_format(from_format(given["boxes"], format, _size_of(images)), "xyxy", _size_of(images))
+        in_pixels = geometry.in_format(
+            geometry.from_format(given["boxes"], format, _size_of(images)), "xyxy", _size_of(images)
+        )
         return _LayerInput(path, "bounding_boxes", {"boxes": in_pixels, "labels": given["labels"]}, restore)
 
 

@@ -4,13 +4,16 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
+import numpy as np
 import tensorflow as tf
 from rich.filesize import decimal
 
 from keras_dsops import ops
+from keras_dsops.images.geometry import DRAWS
 from keras_dsops.loader.arguments import names_in
 from keras_dsops.loader.chunks import Chunking
 from keras_dsops.loader.description import FilesDescription
+from keras_dsops.loader.draws import draws_of_chunks
 from keras_dsops.loader.report import name_of
 from keras_dsops.ops import stages
 from keras_dsops.ops.lineage import Passage
@@ -27,6 +30,8 @@ from keras_dsops.tfdata.placement import on_host
 from keras_dsops.tfdata.portable import PortableSource
 from keras_dsops.tfdata.sources import ChunkSource, CompiledSource, numeric_keys
 from keras_dsops.tfdata.transform import Augment, Traces, Transform
+
+DRAWS_SPEC = tf.TensorSpec([None, None, DRAWS], tf.float32)
 
 _LARGE_TENSOR_BYTES = 2**16
 
@@ -101,23 +106,27 @@ class Pipeline:
         return [each.passage for each in (self.augment and self.augment.first, self.transform) if each]
 
     def one_pass(self, start: PassStart) -> tf.data.Dataset:
-        arrangements = None
+        arrangements = draws = None
         if self.description.plan.arranger:
             arrangements = start.from_python(self._arrangements, ARRANGEMENT_SPEC).prefetch(1)
-        batches = self.batches(self.source.chunks(start), start, arrangements)
+        if self.description.random_images:
+            draws = start.from_python(self._draws, DRAWS_SPEC).prefetch(2)
+        batches = self.batches(self.source.chunks(start), arrangements, draws)
         return self.finished(self.transformed(self.augmented(batches, start))).prefetch(self.chunking.elements_ahead)
 
     def _arrangements(self, epoch: Epoch, first_step: int) -> Iterator[Arrangement]:
         """A plan gives the same windows each time, so a source need not pass these on with its chunks."""
         return (window.arrangement for window in self.description.windows(epoch, first_step))
 
-    def batches(self, chunks: tf.data.Dataset, start: PassStart, arrangements: tf.data.Dataset | None) -> Any:
-        """For `Bucket` and `Pack`, `arrangements` has that of each window."""
-        chunking = self.chunking
-        beside = {"step": start.steps()} if self.description.draws_by_step else {}  # A chunk is then one batch.
+    def _draws(self, epoch: Epoch, first_step: int) -> Iterator[np.ndarray]:
+        return draws_of_chunks(self.description, epoch, first_step, self.chunking.batches)
+
+    def batches(self, chunks: tf.data.Dataset, arrangements: Any, draws: tf.data.Dataset | None) -> Any:
+        """For `Bucket` and `Pack`, `arrangements` has that of each window. `draws` has those of each chunk."""
+        chunking, beside = self.chunking, {} if draws is None else {"draws": draws}
 
         def drawn(columns: Columns, parts: dict[str, Any]) -> Columns:
-            return self.parser.drawn(columns, start.epoch_seed + parts.get("step", 0))
+            return self.parser.drawn(columns, parts.get("draws"))
 
         if arrangements is not None:
             beside["arranged"] = arranged_chunks(arrangements, chunking.batches)
@@ -234,7 +243,7 @@ def _augment_and_transform(
     arguments, training = description.arguments, description.arguments.is_training
     augment, later = None, arguments.label_transform
     if training and arguments.augment is not None:
-        moved = {name for group in parser.image_groups for name in group.names}
+        moved = {name for group in parser.image_groups for name in group.members}
         is_first = later is not None and moved.isdisjoint(names_in(arguments.label, "label"))
         first, later = (Transform(None, training, later), None) if is_first else (None, later)
         augment = Augment(arguments.augment, description.selectors, parser.features, first)

@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_dsops.catalog.undecodable import first_undecodable, judges_of
+from keras_dsops.loader.draws import draws_for, keys_in
 from keras_dsops.messages import warn
 from keras_dsops.ops import internals, service_probe, stages
 from keras_dsops.ops.python_calls import is_exiting
@@ -21,10 +22,11 @@ from keras_dsops.ops.stages import variant_of
 from keras_dsops.options import Service, parallel_calls
 from keras_dsops.plan.window import Arrangement, Epoch, Window
 from keras_dsops.tfdata.passes import PassStart
-from keras_dsops.tfdata.pipeline import Pipeline
+from keras_dsops.tfdata.pipeline import DRAWS_SPEC, Pipeline
 from keras_dsops.tfdata.portable import WINDOW_SPEC, cut_into_chunks
 from keras_dsops.tfdata.service_job import Batch, Ledger, read_job
 
+_WORK_SPEC = WINDOW_SPEC | {"draws": DRAWS_SPEC}
 _FRUITLESS_JOBS = 2
 # Every worker is sent the order of every window in a job, so a job has only so many records.
 _MOST_WINDOWS_PER_JOB = 256
@@ -66,6 +68,11 @@ class ServicePipeline(Pipeline):
         capacity = max(description.tuning.memory_budget // self.chunking.batch_bytes, 1)
         address, has_warned, workers = service_probe.split_address(self._service.address)[1], False, set[str]()
         seed = epoch.seed ^ description.seed_salt
+
+        def encode(window: Window) -> dict[str, np.ndarray]:
+            keys = keys_in(description, window) if description.random_images else np.zeros(0)
+            return encoder.encode(window) | {"draws": draws_for(description, epoch, keys)}
+
         while group := _next_job(windows, len(workers)):
             ledger, fruitless, was_lost = Ledger(group, in_order, capacity), 0, False
             while (missing := ledger.open_windows()) and not is_exiting():
@@ -73,7 +80,7 @@ class ServicePipeline(Pipeline):
                 if workers and was_lost and not has_warned:
                     warn(f"The tf.data service at {address!r} lost a worker's batches, which are being redone.")
                     has_warned = True
-                work, received = self._work.dataset(seed, list(map(encoder.encode, missing))), ledger.received
+                work, received = self._work.dataset(seed, list(map(encode, missing))), ledger.received
                 batches = read_job(work, self._service, workers, paths) if workers else _read_here(work)
                 with contextlib.closing(batches):
                     was_lost = yield from ledger.tick_off(batches)
@@ -105,12 +112,15 @@ class _Work:
         def run_window(epoch_seed: tf.Tensor, fields: tf.Tensor) -> tf.data.Dataset:
             window = {
                 name: tf.ensure_shape(tf.io.parse_tensor(fields[number], spec.dtype), spec.shape)
-                for number, (name, spec) in enumerate(WINDOW_SPEC.items())
+                for number, (name, spec) in enumerate(_WORK_SPEC.items())
             }
             start = PassStart(epoch_seed, window["first_step"])
             chunks = source.parsed(cut_into_chunks(source.load(window)).prefetch(1))
             arrangements = tf.data.Dataset.from_tensors(Arrangement(*(window[name] for name in Arrangement._fields)))
-            batches = pipeline.batches(chunks, start, arrangements if description.plan.arranger else None)
+            bounds = tf.data.Dataset.from_tensor_slices((window["chunk_starts"][:-1], window["chunk_starts"][1:]))
+            draws = stages.apply(bounds, lambda begin, end: window["draws"][begin:end])
+            draws = draws if description.random_images else None
+            batches = pipeline.batches(chunks, arrangements if description.plan.arranger else None, draws)
             if pipeline.augment is None or pipeline.augment.can_run_on_workers(batches.element_spec):
                 batches, self.runs_augment = pipeline.augmented(batches, start), True
             if self.runs_augment and transform and transform.can_run_on_workers(batches.element_spec):
@@ -126,7 +136,7 @@ class _Work:
             return variant_of(self._traced)
 
         with tf.init_scope():
-            signature = (tf.TensorSpec([], tf.int64), tf.TensorSpec([None, len(WINDOW_SPEC)], tf.string))
+            signature = (tf.TensorSpec([], tf.int64), tf.TensorSpec([None, len(_WORK_SPEC)], tf.string))
             self._make = tf.function(run_windows, autograph=False).get_concrete_function(*signature)
             refuse_python(self.dataset(0, []))
         self.element_spec = self._traced.element_spec[0]
@@ -135,9 +145,9 @@ class _Work:
         fields = [
             tf.io.serialize_tensor(tf.constant(window[name], spec.dtype)).numpy()
             for window in windows
-            for name, spec in WINDOW_SPEC.items()
+            for name, spec in _WORK_SPEC.items()
         ]
-        table = tf.constant(fields, tf.string, [len(windows), len(WINDOW_SPEC)])
+        table = tf.constant(fields, tf.string, [len(windows), len(_WORK_SPEC)])
         variant = self._make(tf.constant(epoch_seed, tf.int64), table)
         return stages.untuned(internals.VariantDataset(variant, self._traced.element_spec))
 

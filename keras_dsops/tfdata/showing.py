@@ -12,15 +12,15 @@ import numpy as np
 import tensorflow as tf
 
 from keras_dsops import storage
+from keras_dsops.images.geometry import geometry
+from keras_dsops.images.headers import image_format
 from keras_dsops.loader.arguments import PartKeys, Selectors
 from keras_dsops.messages import counted, printable
 from keras_dsops.schema.class_label import ClassLabel
-from keras_dsops.schema.headers import image_format
 from keras_dsops.schema.lists import Padded, item_of
 from keras_dsops.schema.pictures import Boxes, Image, Mask
 from keras_dsops.storage.text import text_of
 from keras_dsops.tables import TextTable
-from keras_dsops.tfdata.decoding.geometry import from_format
 
 _VALUES_SHOWN = 6
 _CHARACTERS_SHOWN = 40
@@ -203,8 +203,7 @@ def _draw_boxes(axes: Any, part: BatchPart, row: int, size: Sequence[int], colou
     """Keras's own function needs OpenCV, which writes only ASCII, and into the pixels of a small image."""
     from matplotlib.patches import Rectangle
 
-    boxes = tf.cast(part.values["boxes"][row], tf.float32)
-    corners = from_format(boxes, part.spec.format, tf.constant(size, tf.float32)).numpy() * np.tile(size, 2) - 0.5
+    corners = geometry.from_format(part.values["boxes"][row], part.spec.format, np.array(size)) * np.tile(size, 2) - 0.5
     for (top, left, bottom, right), label in zip(corners, part.values["labels"][row].astype(int), strict=True):
         if label >= 0:
             colour = colours[label % len(colours)]

@@ -7,13 +7,13 @@ from typing import Any
 import tensorflow as tf
 from rich.console import Console
 
+from keras_dsops.images.headers import image_format
 from keras_dsops.ops import internals, stages
 from keras_dsops.ops.rows import row_count
-from keras_dsops.schema.headers import image_format
 from keras_dsops.schema.pictures import Image
 from keras_dsops.tables import TextTable
 from keras_dsops.tfdata.factory import parsed_tfrecords
-from keras_dsops.tfdata.passes import PassStart, passes
+from keras_dsops.tfdata.passes import passes
 from keras_dsops.tfdata.record_dataset import RecordDataset
 from keras_dsops.tools.output import line
 
@@ -50,10 +50,10 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def _stages_of(dataset: RecordDataset) -> dict[str, tf.data.Dataset]:
     """Each stage without end. A later one repeats a chunk that is in memory, so nothing holds it up."""
-    pipeline, zero = dataset._pipeline, tf.constant(0, tf.int64)
+    pipeline = dataset._pipeline
     read = passes(dataset._cursor, pipeline.source.records, None)
     parsed = pipeline.source.parsed(_first_repeated(read))
-    decoded = pipeline.batches(_first_repeated(parsed), PassStart(zero, zero), None)
+    decoded = pipeline.batches(_first_repeated(parsed), None, None)
     return {"read": read.repeat(), "parse": parsed, "decode": decoded}
 
 

@@ -13,6 +13,7 @@ from keras_dsops import storage
 from keras_dsops.catalog.indexing import MAX_FAULTS_PER_FILE
 from keras_dsops.catalog.inference import stored_schema
 from keras_dsops.catalog.tallies import Histogram, Sizes, Tally
+from keras_dsops.images.headers import image_format, image_size
 from keras_dsops.messages import DataError, json_value, progress
 from keras_dsops.records import framing, wire
 from keras_dsops.records.columns import ColumnReader, ColumnSpec, Lists
@@ -20,7 +21,6 @@ from keras_dsops.records.extraction import ColumnKey, extract, refuse_oversized
 from keras_dsops.records.feature_counts import FeatureCounts, list_title
 from keras_dsops.records.framing import Damage, Run
 from keras_dsops.records.kernels.layouts import MALFORMED, SOUND, UNSET
-from keras_dsops.schema.headers import image_format, image_size
 from keras_dsops.schema.schema import specs_of
 from keras_dsops.schema.tensor import as_written, widened
 from keras_dsops.storage.text import text_of

@@ -12,6 +12,7 @@ from rich.filesize import decimal
 from keras_dsops import storage
 from keras_dsops.catalog import faults, indexing, shards
 from keras_dsops.catalog.inference import prepare_inference
+from keras_dsops.images.headers import image_format, image_size
 from keras_dsops.messages import counted, listing
 from keras_dsops.records import framing, naming, wire
 from keras_dsops.records.directories import (
@@ -26,7 +27,6 @@ from keras_dsops.records.extraction import OversizedError
 from keras_dsops.records.feature_counts import list_title
 from keras_dsops.records.kernels.layouts import BYTES, UNSET
 from keras_dsops.records.tensor_protos import declared_by
-from keras_dsops.schema.headers import image_format, image_size
 from keras_dsops.schema.inference import SchemaInference
 from keras_dsops.schema.missing import unfilled
 from keras_dsops.schema.plain import feature_of

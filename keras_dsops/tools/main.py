@@ -37,7 +37,7 @@ _port = _whole_number("a port from 0 to 65535", 0, 2**16)
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("keras-dsops", description="Make, look at, check and serve TFRecord files.")
-    parser.set_defaults(json=False, decode=False)
+    parser.set_defaults(json=False)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def with_json(name: str, summary: str) -> argparse.ArgumentParser:
@@ -130,7 +130,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(arguments: argparse.Namespace) -> int:
     """`run(arguments)` gives the JSON, and `show(result, console)` prints it. In a shared module they have a suffix."""
     name = arguments.command
-    if name in _ALWAYS_NEED_TENSORFLOW or arguments.decode:
+    if name in _ALWAYS_NEED_TENSORFLOW:
         load_tensorflow()
     module = importlib.import_module(f"keras_dsops.tools.{_SHARED_MODULES.get(name, name)}")
 

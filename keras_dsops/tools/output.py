@@ -8,9 +8,9 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
+from keras_dsops.images.headers import image_format
 from keras_dsops.messages import counted, printable
 from keras_dsops.records.framing import Damage
-from keras_dsops.schema.headers import image_format
 from keras_dsops.storage.text import is_text, text_of
 
 _BYTES_LOOKED_AT = 2**20

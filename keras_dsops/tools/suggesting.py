@@ -7,11 +7,11 @@ import math
 import re
 from typing import Any
 
+from keras_dsops.images.headers import has_16_bits
 from keras_dsops.messages import listing, suggest
 from keras_dsops.records.feature_counts import FeatureCounts, list_title
 from keras_dsops.records.tensor_protos import declared_by
 from keras_dsops.schema.class_label import ClassLabel
-from keras_dsops.schema.headers import has_16_bits
 from keras_dsops.schema.inference import SchemaInference
 from keras_dsops.schema.serialized import is_tensor_proto
 from keras_dsops.tools.feature_stats import Summary, gather_stats

@@ -25,6 +25,7 @@ ROW = _ints("record", "column", "kind", "fewest", "most", "length", "total")
 # The fields of `feature_counts.Usage`, for each kind of each column.
 USAGE = _ints("records", "filled", "fewest", "most", "divisor")
 
-# A column to decode: its kind, its number of values or 0 if that varies, where its output starts, where its default
-# starts or -1 if it has none, where the current record has its value, and the last record whose value is written.
-COLUMN_SPEC = _ints("kind", "size", "output", "default", "begin", "end", "done_for")
+# A column to decode: its kind, its number of values or 0 if that varies, and where its default starts or -1 if it has
+# none. Then the address of its first row, the bytes from row to row, whether its one integer is written as a float,
+# and whether that has rounded one. Last, where the current record has its value, and the last record that is written.
+COLUMN_SPEC = _ints("kind", "size", "default", "output", "stride", "as_float", "is_rounded", "begin", "end", "done_for")

@@ -88,6 +88,24 @@ def _loader(unit: Any) -> Any:
 byte_at, half_word_at, whole_word_at = map(_loader, (_BYTE, _INT, _WORD))
 
 
+def _array_maker(item: Any) -> Any:
+    @intrinsic
+    def array_at(_: Any, address: Any, count: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            array, size = context.make_array(item[::1])(context, builder), _WORD(item.bitwidth // 8)
+            data = builder.inttoptr(arguments[0], array.data.type)
+            context.populate_array(array, data=data, shape=[arguments[1]], strides=[size], itemsize=size, meminfo=None)
+            return array._getvalue()
+
+        return item[::1](types.int64, types.int64), generate
+
+    return array_at
+
+
+# The array of `count` items at an address. With these, one call can fill any number of arrays.
+ints_at, bits_at, floats_at = map(_array_maker, (types.int64, types.int32, types.float32))
+
+
 def _instruction(name: str, *flags: Any) -> Any:
     @intrinsic
     def instruction(_: Any, word: Any) -> Any:

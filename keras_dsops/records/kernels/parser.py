@@ -1,5 +1,7 @@
 """Decodes chosen features of records into columns. Floats are copied as their bits."""
 
+from typing import Any
+
 import numpy as np
 from numba import types
 
@@ -27,10 +29,13 @@ from keras_dsops.records.kernels.machine import (
     INTS_OUT,
     NAMES,
     TABLE_IN,
+    bits_at,
     byte_at,
     called_helper,
+    floats_at,
     half_word_at,
     helper,
+    ints_at,
     kernel,
     low_bytes,
     prefetch,
@@ -112,6 +117,14 @@ def _read_values(
     return count if at == end else -1
 
 
+@helper
+def _write_as_float(spec: Any, address: int, number: int) -> None:
+    rounded = np.float32(number)
+    floats_at(address, 1)[0] = rounded
+    if rounded >= 2.0**63 or np.int64(rounded) != number:
+        spec["is_rounded"] = 1
+
+
 @called_helper
 def _read_numbers(
     data: np.ndarray,
@@ -121,8 +134,6 @@ def _read_numbers(
     names: np.ndarray,
     spellings: np.ndarray,
     specs: np.ndarray,
-    ints: np.ndarray,
-    floats: np.ndarray,
     record: int,
     ahead: int,
 ) -> tuple[int, int, int]:
@@ -145,11 +156,15 @@ def _read_numbers(
             break
         if not is_name(data, at + 4, name["code"], name, spellings):
             break
-        number, place = whole_word_at(data, end - size), np.uint64(each["output"] + record)
+        number, row = whole_word_at(data, end - size), each["output"] + record * each["stride"]
         if each["kind"] == FLOAT and size == 4:
-            floats[place] = number
+            bits_at(row, 1)[0] = number
         elif each["kind"] == INT64 and trailing_zeros(~number & HIGH_BITS) == 8 * size - 1:
-            ints[place] = _seven_bits_each(low_bytes(number, size))
+            number = _seven_bits_each(low_bytes(number, size))
+            if each["as_float"]:
+                _write_as_float(each, row, number)
+            else:
+                ints_at(row, 1)[0] = number
         else:
             break
         done += each["done_for"] != record
@@ -157,7 +172,7 @@ def _read_numbers(
     return at, previous, done
 
 
-@kernel(BYTES_IN, INTS_IN, INTS_IN, NAMES, BYTES_IN, INTS_IN, COLUMN_SPECS, INTS_IN, INTS_OUT, BITS_OUT)
+@kernel(BYTES_IN, INTS_IN, INTS_IN, NAMES, BYTES_IN, INTS_IN, COLUMN_SPECS, INTS_IN, INTS_OUT)
 def read_features(
     data: np.ndarray,
     starts: np.ndarray,
@@ -167,12 +182,11 @@ def read_features(
     slots: np.ndarray,
     specs: np.ndarray,
     defaults: np.ndarray,
-    ints: np.ndarray,
-    floats: np.ndarray,
+    spare: np.ndarray,
 ) -> int:
     """Fills the columns of fixed size. Of the others it notes three ints a record, for `read_lists`.
 
-    Returns the first record that does not fit `specs`, or -1.
+    `spare` is room for one integer. Returns the first record that does not fit `specs`, or -1.
     """
     for record in range(len(starts)):
         at, limit, previous, done = starts[record], starts[record] + lengths[record], 0, 0
@@ -187,9 +201,7 @@ def read_features(
                 continue
             at, end = nested(data, at + 1, limit)
             while at < end:
-                at, previous, count = _read_numbers(
-                    data, at, end, previous, names, spellings, specs, ints, floats, record, ahead
-                )
+                at, previous, count = _read_numbers(data, at, end, previous, names, spellings, specs, record, ahead)
                 done += count
                 if at == end:
                     break
@@ -216,25 +228,27 @@ def read_features(
             if each["done_for"] == record:
                 continue
             kind, size, default = each["kind"], each["size"], each["default"]
-            begin, end = each["begin"], each["end"]
+            begin, end, row = each["begin"], each["end"], each["output"] + record * each["stride"]
             each["begin"] = end  # Empty, unless the next record has it.
             if not size:
                 found, count = count_feature(data, begin, end)
                 if found != kind and found != UNSET:
                     return record
-                first = each["output"] + 3 * record
-                ints[first], ints[first + 1], ints[first + 2] = begin, end, count
+                noted = ints_at(row, 3)
+                noted[0], noted[1], noted[2] = begin, end, count
                 continue
-            first = each["output"] + size * record
-            count = _read_values(data, kind, begin, end, ints, floats, first, size)
+            ints, floats = spare if each["as_float"] else ints_at(row, size), bits_at(row, size)
+            count = _read_values(data, kind, begin, end, ints, floats, 0, size)
             if count != size:
                 if count or default < 0:
                     return record
                 for place in range(size):
                     if kind == INT64:
-                        ints[first + place] = defaults[default + place]
+                        ints[place] = defaults[default + place]
                     else:
-                        floats[first + place] = defaults[default + place]
+                        floats[place] = defaults[default + place]
+            if each["as_float"]:
+                _write_as_float(each, row, spare[0])
     return -1
 
 

@@ -7,22 +7,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from keras_dsops.images import bmp, headers
+from keras_dsops.images.headers import BMP, BMP_CORE_HEADER, GIF, HEAD_BYTES, JPEG, MAX_PIXELS, PNG, PNG_DEPTH_AT, WEBP
 from keras_dsops.ops import internals, stages
 from keras_dsops.ops.stages import require, scope_for
-from keras_dsops.schema import headers
-from keras_dsops.schema.headers import BMP, BMP_CORE_HEADER, GIF, HEAD_BYTES, JPEG, MAX_PIXELS, PNG, PNG_DEPTH_AT, WEBP
 
 DECODES_WEBP = hasattr(tf.io, "decode_webp")
 
 _FORMATS = headers.FORMATS if DECODES_WEBP else "JPEG, PNG, GIF or BMP"
 _WEBP_CHUNKS = [list(name) for name in (b"VP8 ", b"VP8L", b"VP8X")]
-
-_BMP_FILE_HEADER = 14
-_BMP_INFO_HEADERS = (40, 52, 56, 64, 108, 124)
-_WITH_ALPHA_MASK = 56  # The shortest header that has one.
-_MASKS_END = 70
-_PLAIN, _BITFIELDS = 0, 3  # Two of the kinds of compression.
-_MASKS_OF_16_BITS = (0x7C00, 0x3E0, 0x1F, 0)
 
 _GIF_HEADER, _DESCRIPTOR = 13, 10
 _GIF_END = ";"
@@ -190,27 +183,27 @@ def _decode_bmp(name: str, encoded: tf.Tensor) -> tf.Tensor:
 
     TensorFlow's decoder ignores palettes and bit masks, and so gives wrong colours.
     """
-    head = head_of(encoded, _MASKS_END)
+    head = head_of(encoded, bmp.MASKS_END)
     fields = _little_endian(head, *(range(at, at + 4) for at in (10, 14, 30, 46, 54, 58, 62, 66)))
     (start, header, compression, colours), masks = tf.unstack(fields[:4]), fields[4:]
     is_core, (height, width) = header == BMP_CORE_HEADER, tf.unstack(_bmp_sizes(head))
     depth = tf.where(is_core, head[24], head[28])
     compression, colours = (tf.where(is_core, tf.zeros_like(each), each) for each in (compression, colours))
-    has_masks = (compression == _BITFIELDS) & _is_in(depth, (16, 32))
-    is_known = (is_core | _is_in(header, _BMP_INFO_HEADERS)) & _is_in(depth, (1, 2, 4, 8, 16, 24, 32))
+    has_masks = (compression == bmp.BITFIELDS) & _is_in(depth, (16, 32))
+    is_known = (is_core | _is_in(header, bmp.INFO_HEADERS)) & _is_in(depth, bmp.DEPTHS)
     row_bytes = (width * depth + 31) // 32 * 4
-    is_whole = (start >= _BMP_FILE_HEADER + header) & (start + height * row_bytes <= _length(encoded))
+    is_whole = (start >= bmp.FILE_HEADER + header) & (start + height * row_bytes <= _length(encoded))
     problem = tf.where(
-        is_known & (compression != _PLAIN) & ~has_masks,
+        is_known & (compression != bmp.PLAIN) & ~has_masks,
         "is a compressed BMP, such as one with a palette and RLE",
         "is a BMP that is cut short or damaged, or unusual",
     )
-    is_sound = is_known & ((compression == _PLAIN) | has_masks) & is_whole & (height * width > 0)
+    is_sound = is_known & ((compression == bmp.PLAIN) | has_masks) & is_whole & (height * width > 0)
     with require(is_sound, f"Feature {name!r} ", problem, ". Encode it again, as a PNG."):
         rows = tf.reshape(_bytes_at(encoded, start, height * row_bytes), [height, row_bytes])
 
     def from_palette() -> tf.Tensor:
-        entry, first = 4 - tf.cast(is_core, tf.int64), _BMP_FILE_HEADER + header
+        entry, first = 4 - tf.cast(is_core, tf.int64), bmp.FILE_HEADER + header
         count = tf.minimum(tf.where(colours > 0, tf.minimum(colours, 2**depth), 2**depth), (start - first) // entry)
         with require(count > 0, f"Feature {name!r} is a BMP that lacks its palette. Encode it again."):
             palette = tf.reshape(_bytes_at(encoded, first, count * entry), [count, entry])[:, 2::-1]
@@ -220,9 +213,9 @@ def _decode_bmp(name: str, encoded: tf.Tensor) -> tf.Tensor:
         return tf.reshape(rows[:, : width * depth // 8], [height, width, depth // 8])
 
     def from_masks() -> tf.Tensor:
-        own = tf.where([True, True, True, False] | (header >= _WITH_ALPHA_MASK), masks, 0)
+        own = tf.where([True, True, True, False] | (header >= bmp.WITH_ALPHA_MASK), masks, 0)
         with require(~has_masks | (own[:3] > 0), f"Feature {name!r} is a BMP with an empty mask. Encode it again."):
-            return _masked(whole_bytes(), tf.where(has_masks, own, _MASKS_OF_16_BITS))
+            return _masked(whole_bytes(), tf.where(has_masks, own, bmp.MASKS_OF_16_BITS))
 
     branch = tf.where(depth <= 8, 0, tf.where(has_masks | (depth == 16), 1, 2))
     pixels = tf.switch_case(branch, [from_palette, from_masks, lambda: tf.reverse(whole_bytes()[..., :3], [2])])

@@ -1,4 +1,4 @@
-"""An image, with the images, masks and boxes that are `like` it. One draw a record moves them all."""
+"""Decodes a `PictureGroup` in the graph."""
 
 import functools
 import math
@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from keras_dsops.images import resizing
+from keras_dsops.images.geometry import Placement
 from keras_dsops.ops.python_calls import call_python
+from keras_dsops.ops.rows import row_count
 from keras_dsops.schema.feature import Feature
-from keras_dsops.schema.pictures import Boxes, picture_in
+from keras_dsops.schema.picture_groups import PictureGroup
 from keras_dsops.storage.buffers import Buffers
-from keras_dsops.tfdata.decoding import geometry
+from keras_dsops.tfdata.decoding.boxes import geometry, placed_boxes
 from keras_dsops.tfdata.decoding.formats import declared_sizes
-from keras_dsops.tfdata.decoding.geometry import Placement
 from keras_dsops.tfdata.decoding.images import PictureDecoder
 from keras_dsops.tfdata.decoding.kinds import stacked
 
@@ -25,94 +27,60 @@ _TILE = 4096
 _SPARE_CHUNKS = 8
 
 
-class ImageGroup:
-    """The columns of its pictures hold as much as stays the same from epoch to epoch:
-
-    | Randomness | Without a cache | With one |
-    |---|---|---|
-    | None | Finished pixels | The same |
-    | Flips | Encoded bytes | Pixels that are finished but for the flip |
-    | Crops | Encoded bytes | With `prescale`, prescaled pixels; else the bytes |
-
-    A picture's column has an entry for each record, or for a clip, is ragged with one for each frame.
-    """
-
+class ImageGroup(PictureGroup):
     def __init__(self, members: Sequence[Feature], augment: bool, is_cached: bool) -> None:
-        self.pictures = {each.name: PictureDecoder.of(picture) for each in members if (picture := picture_in(each))}
-        self.boxes = [each for each in members if isinstance(each.spec, Boxes)]
-        self.names, self._features = [each.name for each in members], {each.name: each for each in members}
-        self.leader = next(picture for picture in self.pictures.values() if not picture.leader)
-        self._spec, self._key = self.leader.geometry, f"\0{self.leader.name}"
-        self.is_random = augment and self._features[self.leader.name].is_random
-        self._is_cropped = self.is_random and self._spec.is_cropped_at_random
-        can_keep_pixels = is_cached and (self._spec.prescale or not self._is_cropped)
-        self.stays_encoded = self._spec.size is None or (self.is_random and not can_keep_pixels)
-        self._pixels = {name: _Pixels(picture) for name, picture in self.pictures.items()}
-
-    @classmethod
-    def all_of(cls, features: Sequence[Feature], augment: bool, is_cached: bool) -> list["ImageGroup"]:
-        members: dict[str, list[Feature]] = {}
-        for feature in features:
-            if part := feature if isinstance(feature.spec, Boxes) else picture_in(feature):
-                members.setdefault((part.leader or part).name, []).append(feature)
-        return [cls(each, augment, is_cached) for each in members.values()]
+        super().__init__(members, augment, is_cached)
+        self._pixels = {name: _Pixels(PictureDecoder.of(picture)) for name, picture in self.pictures.items()}
 
     def decoded(self, columns: Columns) -> Columns:
         """What takes the place of its pictures' strings."""
         if self.stays_encoded:
             return {}
         encoded = {name: columns[name] for name in self.pictures}
-        facts = self._facts(encoded)
-        pixels = self._each(encoded, facts, None, _Pixels.tiles if self._is_cropped else _Pixels.decoded)
-        return pixels | ({self._key: facts} if self.is_random or self.boxes else {})
+        sizes = self._full_sizes(encoded)
+        pixels = self._each(encoded, sizes, None, _Pixels.tiles if self.is_cropped else _Pixels.decoded)
+        return pixels | ({self.sizes_key: sizes} if self.is_random or self.boxes else {})
 
-    def drawn(self, columns: Columns, epoch_seed: tf.Tensor | None) -> Columns:
-        """The columns that its features can `finish`."""
+    def drawn(self, columns: Columns, draws: tf.Tensor | None) -> Columns:
+        """The columns that its features can `finish`. There may be more `draws` than records."""
         pixels = {name: columns[name] for name in self.pictures}
-        facts = self._facts(pixels) if self.stays_encoded else columns.get(self._key, {})
-        draws = geometry.draws_for(self._spec, facts["keys"], epoch_seed) if self.is_random else None
+        sizes = self._full_sizes(pixels) if self.stays_encoded else columns.get(self.sizes_key)
+        draws = None if draws is None else draws[: row_count(sizes)]
         if self.stays_encoded:
-            pixels = self._each(pixels, facts, draws, functools.partial(_Pixels.decoded, is_random=self.is_random))
+            pixels = self._each(pixels, sizes, draws, functools.partial(_Pixels.decoded, is_random=self.is_random))
         elif self.is_random:
-            pixels = self._each(pixels, facts, draws, _Pixels.from_tiles if self._is_cropped else _Pixels.mirrored)
-        drawn = {name: stacked(self._features[name], column) for name, column in pixels.items()}
+            pixels = self._each(pixels, sizes, draws, _Pixels.from_tiles if self.is_cropped else _Pixels.mirrored)
+        drawn = {name: stacked(self.members[name], column) for name, column in pixels.items()}
         for boxes in self.boxes:
-            labels, places = columns.get(boxes.spec.labels), geometry.placements(self._spec, facts["full_sizes"], draws)
-            drawn[boxes.name] = geometry.placed_boxes(boxes, columns[boxes.name], labels, places)
+            labels, places = columns.get(boxes.spec.labels), geometry.placements(self.spec, sizes, draws)
+            drawn[boxes.name] = placed_boxes(boxes, columns[boxes.name], labels, places)
         return drawn
 
-    def _facts(self, encoded: Columns) -> Columns:
-        """For each record, what its draws and its geometry follow from: the leader, or the first frame of that."""
-        images = encoded[self.leader.name]
-        if not self._is_clip(self.leader.name):
-            return {"full_sizes": self.leader.full_sizes(images), "keys": geometry.keys_of(images)}
-        full_sizes, keys = self.leader.full_sizes(images.values), geometry.keys_of(images.values)
-        firsts = tf.where(images.row_lengths() > 0, images.row_starts(), images.row_splits[-1])
-        return {
-            "full_sizes": tf.gather(tf.concat([full_sizes, [[1, 1]]], 0), firsts),
-            "keys": tf.gather(tf.concat([keys, [0]], 0), firsts),
-            "all full_sizes": images.with_values(full_sizes),
-        }
+    def _full_sizes(self, encoded: Columns) -> Any:
+        """Those of the leader, which are ragged if it is a clip."""
+        return tf.ragged.map_flat_values(self._pixels[self.leader].picture.full_sizes, encoded[self.leader])
 
-    def _is_clip(self, name: str) -> bool:
-        return self._features[name].list_length is not None
+    def _of_records(self, sizes: Any) -> tf.Tensor:
+        """What is `like` a clip follows its first frame."""
+        if not self.is_clip(self.leader):
+            return sizes
+        firsts = tf.where(sizes.row_lengths() > 0, sizes.row_starts(), sizes.row_splits[-1])
+        return tf.gather(tf.concat([sizes.values, [[1, 1]]], 0), firsts)
 
-    def _each(self, columns: Columns, facts: Columns, draws: tf.Tensor | None, change: Callable[..., Any]) -> Columns:
+    def _each(self, columns: Columns, sizes: Any, draws: tf.Tensor | None, change: Callable[..., Any]) -> Columns:
         """Calls `change` with each feature's `_Pixels`, all of its pictures, and the place of each."""
         changed = {}
         for name, column in columns.items():
-            items, full_sizes, own_draws = column, facts["full_sizes"], draws
-            if self._is_clip(name):
+            items, full_sizes, own_draws = column, self._of_records(sizes), draws
+            if self.is_clip(name):
                 items, records = column.values, column.value_rowids()
-                full_sizes = (
-                    facts["all full_sizes"].values if name == self.leader.name else tf.gather(full_sizes, records)
-                )
+                full_sizes = sizes.values if name == self.leader else tf.gather(full_sizes, records)
                 own_draws = None if draws is None else tf.gather(draws, records)
-            if items.dtype == tf.string and name != self.leader.name:
+            if items.dtype == tf.string and name != self.leader:
                 with tf.control_dependencies([declared_sizes(name, items)]):
                     items = tf.identity(items)
-            result = change(self._pixels[name], items, geometry.placements(self._spec, full_sizes, own_draws))
-            if self._is_clip(name):
+            result = change(self._pixels[name], items, geometry.placements(self.spec, full_sizes, own_draws))
+            if self.is_clip(name):
                 result = tf.RaggedTensor.from_row_splits(result, column.row_splits, validate=False)
             changed[name] = result
         return changed
@@ -122,13 +90,13 @@ class _Pixels:
     """The steps from one feature's strings to its pictures. Those that start from a cache's pixels call Python."""
 
     def __init__(self, picture: PictureDecoder) -> None:
-        self._picture, self._buffers = picture, Buffers(_SPARE_CHUNKS)
+        self.picture, self._buffers = picture, Buffers(_SPARE_CHUNKS)
 
     def decoded(self, encoded: tf.Tensor, places: Placement, is_random: bool = False) -> tf.Tensor:
-        return self._picture.placed(encoded, places, is_random)
+        return self.picture.placed(encoded, places, is_random)
 
     def tiles(self, encoded: tf.Tensor, places: Placement) -> tf.RaggedTensor:
-        picture = self._picture
+        picture = self.picture
 
         def tiles_of(item: tuple[tf.Tensor, tf.Tensor]) -> tf.Tensor:
             flat = tf.reshape(picture.prescaled(*item), [-1])
@@ -138,8 +106,11 @@ class _Pixels:
         return tf.map_fn(tiles_of, (picture.checked(encoded), places.full_size), fn_output_signature=result)
 
     def from_tiles(self, tiles: tf.RaggedTensor, places: Placement) -> tf.Tensor:
-        picture, starts = self._picture, tiles.row_starts() * _TILE
-        places, flat = places.in_target(picture.spec.size if picture.leader else None), tf.reshape(tiles.values, [-1])
+        picture, starts = self.picture, tiles.row_starts() * _TILE
+        places, flat = (
+            geometry.in_target(places, picture.spec.size if picture.leader else None),
+            tf.reshape(tiles.values, [-1]),
+        )
         if picture.kept_dtype == tf.uint8:
             resized = call_python(self._resize, [flat, _jobs(starts, places, picture.channels)], tf.uint8)
             return tf.cast(tf.reshape(resized, [-1, *picture.shape]), picture.dtype)
@@ -152,14 +123,11 @@ class _Pixels:
         return picture.map(place_one, starts, places)
 
     def _resize(self, pixels: np.ndarray, jobs: np.ndarray) -> np.ndarray:
-        from keras_dsops.records.kernels import resizer
-
-        shape: Any = self._picture.shape
+        shape: Any = self.picture.shape
         out = self._buffers.lend(len(jobs) * math.prod(shape))
-        if self._picture.geometry.resize == "pad":
+        if self.picture.geometry.resize == "pad":
             out.fill(0)
-        blended, taps = np.zeros(jobs[:, 1].max(initial=0) + 4, np.uint16), np.empty(3 * shape[1], np.int64)
-        resizer.resize(pixels, jobs, *shape, blended, taps, out)
+        resizing.resize_bytes(pixels, jobs, out.reshape(-1, *shape))
         return out
 
     def mirrored(self, pictures: tf.Tensor, places: Placement) -> tf.Tensor:
@@ -167,15 +135,8 @@ class _Pixels:
         return tf.ensure_shape(mirrored, pictures.shape)
 
     def _mirror(self, pictures: np.ndarray, is_mirrored: np.ndarray) -> np.ndarray:
-        from keras_dsops.records.kernels import resizer
-
         out = self._buffers.lend(pictures.nbytes).view(pictures.dtype).reshape(pictures.shape)
-        for picture, own, flips in zip(pictures, out, is_mirrored.tolist(), strict=True):
-            if flips:
-                sizes = picture[0].nbytes, picture[0, 0].nbytes
-                resizer.mirror(picture.reshape(-1).view(np.uint8), *sizes, own.reshape(-1).view(np.uint8))
-            else:
-                own[:] = picture
+        resizing.mirror(pictures, is_mirrored, out)
         return out
 
 

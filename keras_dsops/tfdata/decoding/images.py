@@ -2,30 +2,26 @@
 
 import abc
 import functools
-import re
-import threading
 import zlib
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
+from keras_dsops.images.geometry import Placement
+from keras_dsops.images.headers import JPEG, PNG, PNG_COLOURS_AT, PNG_DEPTH_AT
 from keras_dsops.ops import internals, stages
 from keras_dsops.ops.stages import require
 from keras_dsops.schema.feature import Feature
-from keras_dsops.schema.headers import JPEG, PNG, PNG_COLOURS_AT, PNG_DEPTH_AT
 from keras_dsops.schema.pictures import Mask, UnconvertedImage, geometry_of
-from keras_dsops.tfdata.decoding import formats, geometry
+from keras_dsops.schema.pixels import JPEG_RATIOS
+from keras_dsops.tfdata.decoding import formats
+from keras_dsops.tfdata.decoding.boxes import geometry
 from keras_dsops.tfdata.decoding.formats import declared_sizes, has_16_bits, head_of, magic_of
-from keras_dsops.tfdata.decoding.geometry import Placement
 
-_JPEG_RATIOS = (1, 2, 4, 8)
 _PALETTE, _HAS_COLOURS = 3, 2  # A PNG's colour type, and one of its bits.
 _RAMP = b"PLTE" + bytes(level for level in range(256) for _ in range(3))
 _RAMP_CHUNK = (768).to_bytes(4) + _RAMP + zlib.crc32(_RAMP).to_bytes(4)
-
-_tracing = threading.Lock()
 
 
 class PictureDecoder(abc.ABC):
@@ -76,7 +72,9 @@ class PictureDecoder(abc.ABC):
                 return self.placed_pixels(self.prescaled(one, place.full_size), place, is_random)
             return self._finished(self.resized_part(one, place, is_whole), place, is_random)
 
-        return self.map(place_one, self.checked(encoded), places.in_target(self.spec.size if self.leader else None))
+        return self.map(
+            place_one, self.checked(encoded), geometry.in_target(places, self.spec.size if self.leader else None)
+        )
 
     def map(self, function: Callable[..., tf.Tensor], *rows: Any) -> tf.Tensor:
         def named(*row: Any) -> tf.Tensor:
@@ -94,7 +92,7 @@ class PictureDecoder(abc.ABC):
         return self._finished(self.resized(self.cut(pixels, place), place.inner), place, is_random)
 
     def cut(self, pixels: tf.Tensor, place: Placement) -> tf.Tensor:
-        own = place.at_size(tf.shape(pixels)[:2])
+        own = geometry.at_size(place, tf.shape(pixels)[:2])
         part = tf.slice(pixels, tf.concat([own.corner, [0]], 0), tf.concat([own.region, [self.channels]], 0))
         return tf.ensure_shape(part, [None, None, self.channels])
 
@@ -142,7 +140,7 @@ class _ImageDecoder(PictureDecoder):
 
         def jpeg() -> tf.Tensor:
             has_own_size = not (self.leader or self.spec.prescale)
-            own = place if has_own_size else place.at_size(tf.image.extract_jpeg_shape(encoded)[:2])
+            own = place if has_own_size else geometry.at_size(place, tf.image.extract_jpeg_shape(encoded)[:2])
             return self.resized(_jpeg_region(encoded, own, is_whole), place.inner)
 
         can_scale = is_resized and self.channels == 3 and self.dtype != tf.uint16
@@ -166,38 +164,6 @@ class _MaskDecoder(PictureDecoder):
         return tf.image.resize(pixels, size, "nearest")
 
 
-def fault_in(picture: Feature, value: bytes) -> str | None:
-    """Why it cannot be decoded, on its own and with nothing random."""
-    with _tracing:  # Many threads may ask at once, and one trace serves them all.
-        decode = _traced(picture)
-    try:
-        decode(np.array([value], object))
-    except tf.errors.OpError as error:
-        if own := re.search(r"assertion failed: \[F(.*)\.\]", error.message):
-            return f"f{own[1]}"
-        return f"feature {picture.name!r} cannot be decoded; it is cut short or damaged, or unusual. Encode it again"
-    return None
-
-
-@functools.lru_cache(64)
-def _traced(picture: Feature) -> Any:
-    decoder = PictureDecoder.of(picture)
-
-    def decode(encoded: tf.Tensor) -> tf.Tensor:
-        return decoder.placed(encoded, geometry.placements(decoder.geometry, decoder.full_sizes(encoded), None), False)
-
-    with tf.init_scope(), tf.device("CPU"):
-        return tf.function(decode, autograph=False).get_concrete_function(tf.TensorSpec([1], tf.string))
-
-
-def channels_in(value: bytes) -> int | None:
-    """Those that an image is stored with; `None` if it cannot be decoded."""
-    try:
-        return formats.as_stored("", tf.constant(value), tf.uint8).shape[2]
-    except tf.errors.InvalidArgumentError:
-        return None
-
-
 def _rounded(pixels: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
     return tf.cast(pixels + 0.5 if pixels.dtype.is_floating and not dtype.is_floating else pixels, dtype)
 
@@ -210,8 +176,8 @@ def _jpeg_region(encoded: tf.Tensor, place: Placement, is_whole: bool) -> tf.Ten
             return tf.io.decode_jpeg(encoded, 3, ratio)
         return tf.image.decode_and_crop_jpeg(encoded, tf.concat([place.corner, place.region], 0) // ratio, 3, ratio)
 
-    halvings = tf.reduce_sum(tf.cast(tf.reduce_min(place.region // place.target) >= _JPEG_RATIOS[1:], tf.int32))
-    region = tf.switch_case(halvings, [functools.partial(decode, ratio) for ratio in _JPEG_RATIOS])
+    halvings = tf.reduce_sum(tf.cast(tf.reduce_min(place.region // place.target) >= JPEG_RATIOS[1:], tf.int32))
+    region = tf.switch_case(halvings, [functools.partial(decode, ratio) for ratio in JPEG_RATIOS])
     return tf.ensure_shape(region, [None, None, 3])
 
 

@@ -22,7 +22,7 @@ from keras_dsops.schema.missing import Present
 from keras_dsops.schema.pictures import Boxes, Image, Mask, picture_in
 from keras_dsops.schema.requirements import filled_key
 from keras_dsops.schema.tensor import Tensor
-from keras_dsops.tfdata.decoding import geometry
+from keras_dsops.tfdata.decoding import boxes
 from keras_dsops.tfdata.decoding.shaping import as_ragged, in_steps, longest_of, pad_value, padded_to, shaped
 from keras_dsops.tfdata.decoding.tensors import decode_tensors
 
@@ -253,7 +253,7 @@ _DECODINGS: dict[type, _Decoding] = {
     Present: _Decoding(_present_column),
     Image: _Decoding(strings_of),
     Mask: _Decoding(strings_of),
-    Boxes: _Decoding(geometry.boxes_column, geometry.finish_boxes),
+    Boxes: _Decoding(boxes.boxes_column, boxes.finish_boxes),
 }
 
 

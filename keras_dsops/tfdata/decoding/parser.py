@@ -33,7 +33,7 @@ class Parser:
         self.features = features_of(schema)
         self._stored_features = [feature for feature in self.features if not feature.is_derived]
         self.image_groups = ImageGroup.all_of(self.features, augment, is_cached)
-        self.augments = random_images(self.features) if augment else []
+        self.augments = [image.name for image in random_images(self.features)] if augment else []
         self.decodes_one_by_one = any(feature.decodes_one_by_one for feature in self.features)
         self.needs_whole_record = any(feature.is_delegated for feature in self.features)
         self.stored = StoredSpecs([each for feature in self.features for each in feature.requirements()], never_empty)
@@ -60,10 +60,11 @@ class Parser:
             columns |= group.decoded(columns)
         return columns
 
-    def drawn(self, columns: Columns, epoch_seed: tf.Tensor | None = None) -> Columns:
-        """A column for each feature, with the pictures cropped and flipped as this epoch has them."""
+    def drawn(self, columns: Columns, draws: Any = None) -> Columns:
+        """A column for each feature, with the pictures cropped and flipped by `draws`, which are from `draws_for`."""
         for group in self.image_groups:
-            columns = columns | group.drawn(columns, epoch_seed)
+            own = draws[:, self.augments.index(group.leader)] if group.is_random else None
+            columns = columns | group.drawn(columns, own)
         return {feature.name: columns[feature.name] for feature in self._stored_features}
 
     @property

@@ -14,16 +14,16 @@ import PIL.Image
 from PIL import ExifTags, JpegImagePlugin
 
 from keras_dsops import storage, threads
+from keras_dsops.images import png
+from keras_dsops.images.headers import BMP, FORMATS, has_16_bits, image_format
 from keras_dsops.messages import DataError
 from keras_dsops.records.framing import MAX_RECORD_BYTES
-from keras_dsops.schema.headers import BMP, FORMATS, has_16_bits, image_format
 from keras_dsops.schema.pictures import Image
 from keras_dsops.schema.plain import feature_of
 from keras_dsops.schema.schema import Schema
 from keras_dsops.storage.text import text_of
 from keras_dsops.tools.converting.classes import has_classes
 from keras_dsops.tools.converting.sources import Source, files_under, is_clutter
-from keras_dsops.tools.output import load_tensorflow
 from keras_dsops.writing.encoder import Encoder
 from keras_dsops.writing.frames import Frames
 
@@ -112,7 +112,6 @@ class FolderSource(Source):
             raise DataError(f"{self._folder!r} holds no image that can be read.{example}")
 
     def _rows(self) -> Iterator[dict[str, Any]]:
-        load_tensorflow()
         step = _FILES_PER_CORE * threads.cores()
         for part in (self._images[first : first + step] for first in range(0, len(self._images), step)):
             with warnings.catch_warnings():  # Here, since it is not safe in threads.
@@ -159,7 +158,7 @@ def _image_or_fault(folder: str, name: str) -> bytes | str:
 
 
 def _upright(encoded: bytes) -> bytes:
-    """Turns a photo as its EXIF orientation says, since TensorFlow's decoders ignore that.
+    """Turns a photo as its EXIF orientation says, since `Image` ignores that.
 
     It gives the same bytes if they need no turn. Else a JPEG gives a JPEG, and others a PNG, with no orientation in it.
     """
@@ -196,9 +195,5 @@ def _turn_in(exif: bytes) -> PIL.Image.Transpose | None:
 
 def _turned_png_of_16_bits(encoded: bytes, turn: PIL.Image.Transpose) -> bytes:
     """Pillow keeps 16 bits only in an image of one channel."""
-    import tensorflow as tf
-
-    with tf.device("CPU"):
-        channels = np.moveaxis(tf.io.decode_png(encoded, dtype=tf.uint16).numpy(), -1, 0)
-        turned = [np.asarray(PIL.Image.fromarray(channel).transpose(turn)) for channel in channels]
-        return tf.io.encode_png(np.dstack(turned)).numpy()
+    channels = np.moveaxis(png.pixels(encoded), -1, 0)
+    return png.encode_16_bits(np.dstack([np.asarray(PIL.Image.fromarray(each).transpose(turn)) for each in channels]))

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from keras_dsops import Boxes, DataError, Image, Mask, Schema, Skip, export, mix, parsed_tfrecords
 from keras_dsops.layers import ParseExample
 from keras_dsops.schema.pictures import BOX_FORMATS
-from keras_dsops.tfdata.decoding.geometry import from_format
+from keras_dsops.tfdata.decoding.boxes import geometry
 from tests.support.core import open_core
 from tests.support.datasets import first
 from tests.support.paths import CORPUS, FIXTURES, needs_corpus
@@ -132,7 +132,7 @@ def test_box_formats_are_those_of_keras(file, format):
         and (np.array(found["boxes"])[~is_real] == -1).all()
     )
     np.testing.assert_allclose(np.array(found["boxes"])[is_real], np.array(expected)[is_real], atol=1e-4)
-    back = from_format(tf.constant(found["boxes"]), format, tf.constant([40.0, 60.0]))
+    back = geometry.from_format(tf.constant(found["boxes"]), format, tf.constant([40.0, 60.0]))
     np.testing.assert_allclose(back.numpy()[is_real], np.array(plain["boxes"])[is_real], atol=1e-5)
 
 

@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 
 from keras_dsops import Image, Mask, Skip, Tensor, parsed_tfrecords, verify, write_tfrecords
-from keras_dsops.schema.headers import image_size
+from keras_dsops.images.headers import image_size
 from keras_dsops.tfdata.decoding.formats import DECODES_WEBP, declared_sizes
 from tests.support.core import open_core
 from tests.support.datasets import first, ids

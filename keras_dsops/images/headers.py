@@ -8,11 +8,16 @@ MAX_PIXELS = 2**29 // 3  # TensorFlow decodes up to 2**29 bytes, but may take th
 PNG_DEPTH_AT, PNG_COLOURS_AT = 24, 25
 BMP_CORE_HEADER = 12  # The size of the oldest kind, whose numbers have 16 bits.
 HEAD_BYTES = 32
+DAMAGED = "cannot be decoded; it is cut short or damaged, or unusual. Encode it again"
 
 _SIGNATURES = {b"\xff\xd8\xff": "JPEG", b"\x89PNG\r\n": "PNG", b"GIF8": "GIF"}
 _JPEG_SIZE_MARKERS = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _JPEG_BARE_MARKERS = {0x00, 0x01, 0xFF, *range(0xD0, 0xDA)}  # No length follows these.
 _JPEG_PIXELS_MARKER = 0xDA
+
+
+class UndecodableError(ValueError):
+    """Its message goes on from "feature 'name'"."""
 
 
 def image_format(value: bytes) -> str | None:
@@ -28,10 +33,23 @@ def has_16_bits(value: bytes) -> bool:
     return value.startswith(PNG) and value[PNG_DEPTH_AT : PNG_DEPTH_AT + 1] == bytes([16])
 
 
-def image_size(value: bytes) -> tuple[int, int] | None:
-    """The height and width. `None` if it is no image, or is too large to decode."""
+def declared_size(value: bytes) -> tuple[int, int]:
+    """The height and width. It fails if this is no image, or is too large to decode."""
     size = _jpeg_size(value) if value.startswith(JPEG) else _other_size(value[:HEAD_BYTES].ljust(HEAD_BYTES, b"\0"))
-    return (max(size[0], 1), max(size[1], 1)) if size and size[0] * size[1] <= MAX_PIXELS else None
+    if size is None:
+        no_image = f"holds a value that is not a {FORMATS} image. For raw pixels, use `Tensor`"
+        raise UndecodableError(DAMAGED if value.startswith(JPEG) else no_image)
+    if size[0] * size[1] > MAX_PIXELS:
+        raise UndecodableError(f"declares {size[0] * size[1]} pixels; the limit is {MAX_PIXELS:,}")
+    return max(size[0], 1), max(size[1], 1)
+
+
+def image_size(value: bytes) -> tuple[int, int] | None:
+    """`None` where `declared_size` fails."""
+    try:
+        return declared_size(value)
+    except UndecodableError:
+        return None
 
 
 def _jpeg_size(value: bytes) -> tuple[int, ...] | None:

@@ -1,0 +1,50 @@
+"""Boxes in the graph: their stored corners, how they move with their image, and their padding."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from keras_dsops.images.geometry import Geometry, Placement
+from keras_dsops.ops.stages import require
+from keras_dsops.schema.feature import Feature
+from keras_dsops.schema.pictures import BOX_RULES
+from keras_dsops.tfdata.decoding.shaping import as_ragged, longest_of, padded_to
+
+geometry = Geometry(tf)
+
+
+def boxes_column(feature: Feature, parsed: Mapping[str, Any]) -> Any:
+    sides = [parsed[key] for key in feature.stored_keys]
+    with _require_one_each(feature, sides):
+        corners = tf.stack([side.values for side in sides], 1)
+    for problem, holds in BOX_RULES.items():
+        with require(holds(corners), f"A box of {feature.name!r} {problem}."):
+            corners = tf.identity(corners)
+    return sides[0].with_values(corners)
+
+
+def _require_one_each(feature: Feature, lists: list[tf.RaggedTensor]) -> Any:
+    message = f"The boxes {feature.name!r} of a record do not have as many of each coordinate, and of labels."
+    return require([lists[0].row_splits == other.row_splits for other in lists[1:]], message)
+
+
+def placed_boxes(
+    feature: Feature, stored: tf.RaggedTensor, labels: Any, places: Placement
+) -> dict[str, tf.RaggedTensor]:
+    classes = stored.with_values(tf.zeros_like(stored.values[:, 0])) if labels is None else as_ragged(labels)
+    with _require_one_each(feature, [stored, classes]):
+        records = tf.identity(stored.value_rowids())
+    boxes, is_seen = geometry.moved_boxes(stored.values, records, places, feature.spec.format)
+    parts = {"boxes": boxes, "labels": tf.cast(classes.values, tf.int32)}
+    return {
+        name: tf.RaggedTensor.from_value_rowids(values[is_seen], records[is_seen], stored.nrows(), validate=False)
+        for name, values in parts.items()
+    }
+
+
+def finish_boxes(feature: Feature, column: Any) -> Any:
+    most, limit = longest_of(column["labels"]), feature.spec.max_boxes
+    problem = f" boxes in {feature.name!r}, but `max_boxes` is {limit}. Raise that."
+    with require(most <= (limit or most), "A record has ", tf.as_string(most), problem):
+        return {name: padded_to(lists, limit or most, -1) for name, lists in column.items()}
