@@ -19,6 +19,7 @@ _MODULE_OF = {
     "Pack": "loader.packing",
     "Padded": "schema.lists",
     "RecordDataset": "tfdata.record_dataset",
+    "RecordLoader": "arrays.record_loader",
     "Schema": "schema.schema",
     "Service": "options",
     "Skip": "options",
@@ -28,10 +29,10 @@ _MODULE_OF = {
     "build_index": "catalog.indexing",
     "distribute": "training.distribute",
     "export": "tfdata.serving",
-    "from_tfds": "tfdata.tfds",
+    "from_tfds": "opening.tfds",
     "infer_schema": "catalog.inference",
-    "mix": "tfdata.mixing",
-    "parsed_tfrecords": "tfdata.factory",
+    "mix": "opening.mixing",
+    "parsed_tfrecords": "opening.files",
     "prepare_model": "training.model",
     "verify": "catalog.verify",
     "write_tfrecords": "writing.writer",
@@ -40,12 +41,16 @@ __all__ = [*_MODULE_OF, *_SUBMODULES, "__version__"]
 
 if _typing.TYPE_CHECKING:
     from keras_dsops import callbacks, layers, ops, service
+    from keras_dsops.arrays.record_loader import RecordLoader
     from keras_dsops.catalog.indexing import build_index
     from keras_dsops.catalog.inference import infer_schema
     from keras_dsops.catalog.verify import verify
     from keras_dsops.loader.bucketing import Bucket
     from keras_dsops.loader.packing import Pack
     from keras_dsops.messages import DataError
+    from keras_dsops.opening.files import parsed_tfrecords
+    from keras_dsops.opening.mixing import mix
+    from keras_dsops.opening.tfds import from_tfds
     from keras_dsops.options import Service, Skip, Split, Tuning
     from keras_dsops.records.framing import Damage
     from keras_dsops.schema.class_label import ClassLabel
@@ -53,11 +58,8 @@ if _typing.TYPE_CHECKING:
     from keras_dsops.schema.pictures import Boxes, Image, Mask
     from keras_dsops.schema.schema import Schema
     from keras_dsops.schema.tensor import Tensor
-    from keras_dsops.tfdata.factory import parsed_tfrecords
-    from keras_dsops.tfdata.mixing import mix
     from keras_dsops.tfdata.record_dataset import RecordDataset
     from keras_dsops.tfdata.serving import export
-    from keras_dsops.tfdata.tfds import from_tfds
     from keras_dsops.training.distribute import distribute
     from keras_dsops.training.model import prepare_model
     from keras_dsops.writing.writer import write_tfrecords

@@ -51,12 +51,13 @@ class ParseExample(keras.layers.Layer):
     def compute_output_spec(self, records: keras.KerasTensor) -> dict[str, keras.KerasTensor]:
         import tensorflow as tf
 
-        from keras_dsops.tfdata.preprocessing import keras_tensor_arguments
+        from keras_dsops.datasets.preprocessing import keras_tensor_arguments
+        from keras_dsops.tfdata.elements import specs_in
 
         outputs = self._parser.function.get_concrete_function().structured_outputs
         return tf.nest.map_structure(
             lambda spec: keras.KerasTensor((None, *spec.shape[1:]), **keras_tensor_arguments(spec)),
-            tf.nest.map_structure(tf.type_spec_from_value, outputs),
+            specs_in(tf.nest.map_structure(tf.type_spec_from_value, outputs)),
         )
 
     def get_config(self) -> dict[str, Any]:

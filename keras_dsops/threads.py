@@ -1,10 +1,12 @@
 """Spreads work that holds no GIL over the cores."""
 
+import atexit
 import collections
 import contextlib
 import contextvars
 import functools
 import os
+import queue
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
@@ -14,15 +16,61 @@ _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
 _LOOK_UP_SECONDS = 0.1
+_QUIET_SECONDS = 0.05
+_LONGEST_CALL_SECONDS = 10
+_END: Any = object()
 
 exiting = threading.Event()
 # Once one of these is set, nobody wants the result of this thread's work.
 _reasons_to_stop = contextvars.ContextVar[tuple[threading.Event, ...]]("reasons_to_stop", default=(exiting,))
+_under_way: list[int] = []  # The thread of each.
+_changed = threading.Condition()
 
 
 def cores() -> int:
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(count or 1, 64)
+
+
+@contextlib.contextmanager
+def under_way() -> Iterator[None]:
+    """Marks work in the background that neither an exit nor a fork may cut short."""
+    with _changed:
+        _under_way.append(threading.get_ident())
+    try:
+        yield
+    finally:
+        with _changed:
+            _under_way.remove(threading.get_ident())
+            _changed.notify_all()
+
+
+@functools.cache
+def drain_at_exit() -> None:
+    """Python ends a thread that asks for the GIL during shutdown, and the C++ around it may then hang or abort."""
+
+    @atexit.register
+    def drain() -> None:
+        with _changed:
+            exiting.set()
+            while _changed.wait(_LONGEST_CALL_SECONDS if _under_way else _QUIET_SECONDS):
+                pass
+
+
+@functools.cache
+def _pause_for_forks() -> None:
+    """A child has none of the other threads, so a lock that one of them held would stay locked there."""
+
+    def pause() -> None:
+        _changed.acquire()
+        _changed.wait_for(lambda: not _under_way or threading.get_ident() in _under_way, _LONGEST_CALL_SECONDS)
+
+    def start_afresh() -> None:
+        global _changed
+        _changed, _under_way[:] = threading.Condition(), [each for each in _under_way if each == threading.get_ident()]
+
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=pause, after_in_parent=lambda: _changed.release(), after_in_child=start_afresh)
 
 
 def in_background(function: Callable[[], _Result], is_unwanted: threading.Event | None = None) -> Future[_Result]:
@@ -73,7 +121,7 @@ def in_parallel(
 
 def one_ahead(items: Iterator[_Item]) -> Iterator[_Item]:
     """Makes the next item on another thread, while the one before is in use."""
-    is_dropped, make = threading.Event(), functools.partial(next, items, None)
+    is_dropped, make = threading.Event(), under_way()(lambda: next(items, None))
     coming = in_background(make, is_dropped)
     try:
         while (item := result_of(coming)) is not None:
@@ -82,6 +130,47 @@ def one_ahead(items: Iterator[_Item]) -> Iterator[_Item]:
     finally:
         is_dropped.set()
         del coming  # An error in it refers to this frame.
+
+
+def in_order(
+    function: Callable[[_Item], _Result], items: Iterator[_Item], threads: int, ahead: int
+) -> Iterator[_Result]:
+    """`map` on threads of its own, which work on up to `ahead` items that have not been asked for yet.
+
+    An error takes the place of its result. The threads end once this iterator is closed or dropped.
+    """
+    results = queue.SimpleQueue[Future[_Result]]()
+    room, taking, is_dropped = threading.Semaphore(ahead), threading.Lock(), threading.Event()
+
+    def work() -> None:
+        item: Any = None
+        while item is not _END and room.acquire() and not is_dropped.is_set():
+            result = Future[_Result]()
+            try:
+                with taking:
+                    results.put(result)
+                    item = next(items, _END)
+                with under_way():
+                    if exiting.is_set():
+                        raise CancelledError
+                    result.set_result(_END if item is _END else function(item))
+            except BaseException as error:
+                result.set_exception(error)
+                item = _END
+            item = item if item is _END else None  # A thread that waits keeps nothing alive.
+            del result
+
+    drain_at_exit()
+    _pause_for_forks()
+    try:
+        for _ in range(threads):
+            in_background(work, is_dropped)
+        while (made := result_of(results.get())) is not _END:
+            room.release()
+            yield made
+    finally:
+        is_dropped.set()
+        room.release(threads)
 
 
 def result_of(future: Future[_Result]) -> _Result:

@@ -22,7 +22,7 @@ def place(pixels: np.ndarray, job: np.ndarray, out: np.ndarray, by_nearest: bool
         return
     part = pixels[top : top + rows, left : left + columns]
     if not is_as_stored:
-        part = (_nearest if by_nearest else _bilinear)(part, height, width)
+        part = (nearest if by_nearest else _bilinear)(part, height, width)
     if part.dtype.kind == "f" and out.dtype.kind in "iu":
         part = part + 0.5
     (out[:, ::-1] if is_mirrored else out)[above : above + height, before : before + width] = part
@@ -52,7 +52,7 @@ def _middles(count: int, source_count: int) -> np.ndarray:
     return (np.arange(count, dtype=np.float32) + 0.5) * (np.float32(source_count) / np.float32(count))
 
 
-def _nearest(pixels: np.ndarray, *size: int) -> np.ndarray:
+def nearest(pixels: np.ndarray, *size: int) -> np.ndarray:
     for axis, count in enumerate(size):
         pixels = pixels.take(_middles(count, pixels.shape[axis]).astype(np.int64), axis, mode="clip")
     return pixels

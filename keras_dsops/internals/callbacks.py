@@ -14,7 +14,6 @@ import keras
 
 from keras_dsops.internals.fit import KerasCall, keras_calls
 from keras_dsops.internals.private import replace
-from keras_dsops.ops.internals import is_default_strategy
 
 Steps = Iterator[tuple[int, int, Any]]
 
@@ -70,7 +69,11 @@ class EpochLoop:
         """Whether Keras itself asks for batches before their step."""
         if keras.backend.backend() == "jax":
             return self._loop.steps_per_execution > 1 or sys.modules["jax"].default_backend() != "cpu"
-        return keras.backend.backend() == "tensorflow" and not is_default_strategy(self._loop._distribute_strategy)
+        if keras.backend.backend() != "tensorflow":
+            return False
+        from keras_dsops.ops.internals import is_default_strategy
+
+        return not is_default_strategy(self._loop._distribute_strategy)
 
     def memory(self) -> dict[str, Any]:
         """What Keras carries from one epoch to the next: the length that it found, and whether an iterator is open."""

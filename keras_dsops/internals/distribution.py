@@ -1,15 +1,14 @@
 """How Keras takes in distributed input, and how a `keras.distribution` lays a batch out over its devices."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from keras_dsops.internals.fit import KerasCall
 from keras_dsops.internals.private import private, replace
-from keras_dsops.ops.internals import is_default_strategy, spec_of_one_replica
 
 
 def process_count(distribution: Any) -> int:
@@ -32,15 +31,20 @@ def replicated(distribution: Any, rank: int) -> keras.distribution.TensorLayout:
     return keras.distribution.TensorLayout([None] * rank, distribution.device_mesh)
 
 
+def layout_for(distribution: Any, shape: tuple[int, ...]) -> keras.distribution.TensorLayout:
+    """JAX cannot split a batch unevenly. Such a batch goes whole to every device, which needs no padding."""
+    if shape[0] % replica_count(distribution):
+        return replicated(distribution, len(shape))
+    return type(distribution).get_data_layout(distribution, shape)
+
+
 def allow_uneven_batches(distribution: Any) -> None:
-    """JAX cannot split a batch unevenly. Such a batch will go whole to every device, which needs no padding."""
+    replace(distribution, get_data_layout=functools.partial(layout_for, distribution))
 
-    def data_layout(shape: tuple[int, ...]) -> keras.distribution.TensorLayout:
-        if shape[0] % replica_count(distribution):
-            return replicated(distribution, len(shape))
-        return type(distribution).get_data_layout(distribution, shape)
 
-    replace(distribution, get_data_layout=data_layout)
+def torch_device() -> Any:
+    """Where Keras puts its tensors."""
+    return keras.ops.zeros(()).device
 
 
 def devices_needing_even_batches() -> int:
@@ -49,23 +53,6 @@ def devices_needing_even_batches() -> int:
     if distribution is None or process_count(distribution) > 1 or "get_data_layout" in vars(distribution):
         return 1
     return replica_count(distribution)
-
-
-def replace_first_build(model: Any, build: Callable[[Any], None]) -> None:
-    """Has `build(element_spec)` called where Keras would read a batch and average it over the replicas."""
-    stock = model._maybe_symbolic_build
-
-    def from_specs(iterator: Any = None, data_batch: Any = None) -> None:
-        if iterator is None or is_default_strategy(model.distribute_strategy):
-            stock(iterator, data_batch)
-        elif not all(part is None or part.built for part in _parts_to_build(model)):
-            build(spec_of_one_replica(iterator.data_adapter.get_tf_dataset().element_spec))
-
-    replace(model, _maybe_symbolic_build=from_specs)
-
-
-def _parts_to_build(model: Any) -> list[Any]:
-    return [*model._flatten_layers(), model._compile_metrics, model._compile_loss, model.optimizer]
 
 
 def read_from_devices(call: KerasCall, device_batches: Callable[[], Iterator[Any]]) -> None:
@@ -81,18 +68,6 @@ def lay_out_each_batch(call: KerasCall) -> None:
     if is_fixed and "get_data_layout" in getattr(distribution, "__dict__", ()):
         batches = loop.data_adapter.get_jax_iterator
         read_from_devices(call, lambda: (on_devices(batch, distribution.get_data_layout) for batch in batches()))
-
-
-def read_between_steps(call: KerasCall, dataset: tf.data.Dataset) -> None:
-    """Before 3.16, a step on TensorFlow reads in its graph. There batches are not counted, and errors are buried."""
-
-    def batches() -> Iterator[Any]:
-        yield from dataset
-        raise tf.errors.OutOfRangeError(None, None, "End of sequence")  # Keras would miss a `StopIteration`.
-
-    is_one_device = keras.backend.backend() == "tensorflow" and is_default_strategy(call.model.distribute_strategy)
-    if is_one_device and call.model.steps_per_execution == 1:
-        replace(call.setup["self"], _get_iterator=batches)
 
 
 def _for_trainer(batches: Iterator[Any], steps_per_execution: int) -> Iterator[Any]:

@@ -11,11 +11,12 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from types import CodeType, FrameType
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn
 
 import keras
 
-from keras_dsops.internals.private import OTHER_VERSIONS, private, replace
+from keras_dsops.internals.keras_input import KerasInput
+from keras_dsops.internals.private import private, replace
 
 _METHODS = ("fit", "evaluate", "predict")
 _VARIABLES_OF_FIT = {"epoch_iterator", "callbacks", "epochs", "validation_data", "validation_steps", "val_x"}
@@ -56,7 +57,7 @@ class KerasCall:
 
     @property
     def dataset(self) -> Any:
-        """What that loop reads, if it is a `tf.data.Dataset` or the result of `distribute`."""
+        """What that loop reads, if it is a `tf.data.Dataset`, or was made from a dataset of this package."""
         return None if self.loop is None else getattr(self.loop.data_adapter, "_dataset", None)
 
     @property
@@ -97,36 +98,8 @@ def keras_calls(start: FrameType | None = None) -> Iterator[KerasCall]:
         frame = frame.f_back
 
 
-class KerasInput:
-    """Data that is told when Keras takes it in, and then says what Keras reads.
-
-    To `isinstance` it is one of Keras's own adapters. Keras takes those as they are, and first asks for their length.
-    If the call is not found then, that is an error.
-    """
-
-    def _take_in(self, call: KerasCall) -> None:
-        """Calls `read`."""
-        raise NotImplementedError
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return _as_adapter(cast(Any, type(self))) if seam_works() else type(self)
-
-    @property
-    def num_batches(self) -> int | None:
-        call = next(keras_calls(), None)
-        if not (call and call.setup and getattr(call.setup["self"], "data_adapter", None) is self):
-            raise AttributeError(
-                "`num_batches` is for Keras's own `fit`, `evaluate` and `predict`, and none was found. Use `len`. If "
-                f"one of those is running, this Keras is not supported. {OTHER_VERSIONS}"
-            )
-        self._take_in(call)
-        return call.setup["self"].data_adapter.num_batches
-
-
-@functools.cache
-def _as_adapter(kind: Any) -> type:
-    return type(kind.__name__, (kind, private("trainers.data_adapters.data_adapter:DataAdapter")), {})
+def adapter_class() -> type:
+    return private("trainers.data_adapters.data_adapter:DataAdapter")
 
 
 @functools.cache
@@ -135,7 +108,8 @@ def seam_works() -> bool:
     found = []
 
     class Probe(KerasInput):
-        __class__ = property(lambda self: _as_adapter(cast(Any, type(self))))
+        def _poses_as(self) -> tuple[type, ...]:
+            return (adapter_class(),)
 
         def _take_in(self, call: KerasCall) -> NoReturn:
             found.append(call.purpose == "predict" and call.model is model and call.steps_per_epoch is None)
@@ -147,22 +121,29 @@ def seam_works() -> bool:
     return any(found) and names["fit"] >= _VARIABLES_OF_FIT and all("epoch_iterator" in each for each in names.values())
 
 
-def read(call: KerasCall, dataset: Any, is_shared: bool, rewind: Callable[[], None]) -> Any:
-    """Has the call read this dataset, and returns its adapter.
+def tf_adapter(dataset: Any, is_shared: bool) -> Any:
+    """A dataset that `is_shared` has been through `distribute`, so Keras must not share it out again."""
+    kind = private("trainers.data_adapters.tf_dataset_adapter:TFDatasetAdapter")
+    if not is_shared:
+        return kind(dataset, distribution=keras.distribution.distribution())
+    adapter = kind(sys.modules["tensorflow"].data.Dataset.range(0))
+    replace(adapter, _dataset=dataset)
+    return adapter
 
-    Args:
-        is_shared: Whether it has been through `distribute`, so that Keras must not share it out again.
-        rewind: Called once Keras has built the model, for which it may take a batch.
-    """
+
+def plain_adapter(dataset: Any, length: int | None) -> Any:
+    """It only knows the length. The batches come through `read_from_devices`."""
+    adapter = type("Adapter", (adapter_class(),), {"num_batches": length})()
+    adapter._dataset = dataset
+    return adapter
+
+
+def read(call: KerasCall, adapter: Any, rewind: Callable[[], None]) -> None:
+    """`rewind` is called once Keras has built the model, for which it may take a batch from the adapter."""
     if call.setup["y"] is not None or call.setup["sample_weight"] is not None:
         raise ValueError("With a dataset, pass neither `y` nor `sample_weight`. Name them in `parsed_tfrecords`.")
-    loop, kind = call.setup["self"], private("trainers.data_adapters.tf_dataset_adapter:TFDatasetAdapter")
-    if is_shared:
-        loop.data_adapter = kind(sys.modules["tensorflow"].data.Dataset.range(0))
-        replace(loop.data_adapter, _dataset=dataset)
-    else:
-        loop.data_adapter = kind(dataset, distribution=keras.distribution.distribution())
-    loop_ref = weakref.ref(loop)
+    loop = call.setup["self"]
+    loop.data_adapter, loop_ref = adapter, weakref.ref(loop)
 
     def first_reset() -> None:
         del vars(loop_ref())["reset"]
@@ -172,7 +153,6 @@ def read(call: KerasCall, dataset: Any, is_shared: bool, rewind: Callable[[], No
     replace(loop, reset=first_reset)
     if not loop.steps_per_epoch:  # Before Keras 3.16, the end of a streamed or resumed pass gets a warning.
         replace(loop, _interrupted_warning=lambda: None)
-    return loop.data_adapter
 
 
 def class_weigher(class_weight: Mapping[int, float]) -> Callable[..., Any]:

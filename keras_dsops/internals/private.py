@@ -8,7 +8,7 @@ from typing import Any
 
 import keras
 
-OTHER_VERSIONS = "Upgrade keras_dsops, or install a Keras from 3.13 to 3.16."
+from keras_dsops.internals.keras_input import OTHER_VERSIONS
 
 
 class UnsupportedKerasError(RuntimeError):

@@ -63,13 +63,16 @@ class ModelSteps:
         self._stock[kind]()
         return getattr(self._model, f"{kind}_function")
 
-    def follow(self, adapter: Any, reading: Reading) -> None:
-        """From now on, since Keras builds the loss before it makes a step function."""
-        vars(adapter)[_ATTRIBUTE] = reading
+    @classmethod
+    def follow(cls, model: keras.Model, adapter: Any, reading: Reading) -> None:
+        """From now on, since Keras builds the loss before it makes a step function. An empty one changes no model."""
+        if not (reading.marks or reading.advice or reading.rows_left is not None):
+            return
+        steps, vars(adapter)[_ATTRIBUTE] = cls.of(model), reading
         if reading.marks:
-            self.scorer = self.scorer or Scorer(self._model, self.replica)
-            self.scorer.attach()
-            self.scorer.begin(reading, is_training=False)
+            steps.scorer = steps.scorer or Scorer(model, steps.replica)
+            steps.scorer.attach()
+            steps.scorer.begin(reading, is_training=False)
 
     def _make(self, kind: str, force: bool = False) -> None:
         call = next(keras_calls(), None)

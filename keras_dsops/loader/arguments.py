@@ -83,6 +83,7 @@ class Arguments:
     index: bool | str = "auto"
     service: Service | None = None
     tuning: Tuning = dataclasses.field(default_factory=Tuning)
+    format: str = "tf"
     is_held_out: bool = False
     purpose: str | None = None
     tfds_classes: Collection[str] = ()  # The features that TFDS calls a `ClassLabel`.
@@ -215,6 +216,9 @@ class Arguments:
         if not (isinstance(self.cache, bool) or is_directory):
             shown = storage.normalise(self.cache) if isinstance(self.cache, str) else self.cache
             raise ValueError(f"`cache` must be True, False or a local directory. Received: {shown!r}")
+        check_choice("format", self.format, ("tf", "numpy"))
+        if self.format == "numpy" and self.reads_with_tensorflow:
+            raise ValueError('A `service` and `Tuning(reader="portable")` need TensorFlow. Use `format="tf"` for them.')
         if self.cache is not False and self.service is not None:
             raise ValueError("With a `cache` there is no work left for a `service`. Pass only one of them.")
         if self.tuning.parser == "compiled" and self.reads_with_tensorflow:

@@ -23,7 +23,7 @@ from keras_dsops.plan.window import WHOLE, Arranger, BatchSpec, Epoch, Plan, Sha
 from keras_dsops.records.framing import Damage
 from keras_dsops.schema.class_label import ClassLabel, is_numbered
 from keras_dsops.schema.feature import Feature
-from keras_dsops.schema.pictures import random_images
+from keras_dsops.schema.pictures import Boxes, picture_in, random_images
 from keras_dsops.schema.schema import Schema, decoded_bytes, features_of
 
 
@@ -243,6 +243,14 @@ class FilesDescription(Description):
     def repeats_records(self) -> bool:
         """Whether an epoch may have a record in several rows. The pieces of a packed one belong together."""
         return bool(self.sample or isinstance(self.plan, PortionPlan)) and not self.packs_records
+
+    @property
+    def transforms_labels_first(self) -> bool:
+        """Classes are made one-hot before they are blended, but masks and boxes are moved before they are encoded."""
+        arguments = self.arguments
+        labels = (each for each in self.features if each.name in names_in(arguments.label, "label"))
+        is_moved = any(picture_in(each) or isinstance(each.spec, Boxes) for each in labels)
+        return arguments.is_training and None not in (arguments.augment, arguments.label_transform) and not is_moved
 
     def record_numbers(self, window: Window) -> np.ndarray:
         """The entries of its `order`, counted among the dataset's records in file order."""

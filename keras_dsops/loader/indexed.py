@@ -146,7 +146,7 @@ class _WindowReader:
             parts = [(part, stack.enter_context(contextlib.closing(self._request(part)))) for part in self._parts]
             threads.in_parallel(lambda each: self._read_part(*each), parts, thread_count, may_abandon=False)
         records = RawRecords(self._data, self._starts, self._lengths)
-        return LoadedWindow(records, self._window.order, self._window.batch_starts)
+        return LoadedWindow(records, self._window.order, self._window.batch_starts, self._window)
 
     def _request(self, part: list[_PlacedBlock]) -> storage.Ranges:
         ranges = []

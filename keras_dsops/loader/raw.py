@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from keras_dsops.plan.blocks import starts_of
+from keras_dsops.plan.window import Window
 from keras_dsops.storage.buffers import ALIGNMENT, Buffers
 
 _LONGEST_TILE = 2**14
@@ -23,11 +24,12 @@ class RawRecords(NamedTuple):
 
 
 class LoadedWindow(NamedTuple):
-    """The records of a window's blocks. `order` and `batch_starts` are as in `Window`."""
+    """The records of a window's blocks. `order` and `batch_starts` are as in `planned`, which a stream lacks."""
 
     records: RawRecords
     order: np.ndarray
     batch_starts: np.ndarray
+    planned: Window | None = None
 
 
 class RecordBuffers(Buffers):

@@ -10,6 +10,7 @@ from keras_dsops.catalog.shards import describe_files
 from keras_dsops.loader.arguments import Selector
 from keras_dsops.loader.description import Description, FilesDescription, MixDescription
 from keras_dsops.messages import listing, printable
+from keras_dsops.schema.pictures import describe_draws
 
 
 def report(description: Description, seed: int, extras: list[dict[str, str]]) -> list[tuple[str, str]]:
@@ -55,6 +56,16 @@ def _of_files(description: FilesDescription) -> dict[str, str]:
 def _brief(selector: Selector) -> str:
     is_plain_dict = isinstance(selector, dict) and all(key == name for key, name in selector.items())
     return f"a dict of {listing(selector)}" if is_plain_dict else repr(selector)
+
+
+def changes_in(description: FilesDescription, cache_bytes: int) -> dict[str, str]:
+    """The cache, and the changes to batches in the order that they are made."""
+    lines, arguments = {"cache": decimal(cache_bytes)} if cache_bytes else {}, description.arguments
+    if description.random_images:
+        lines["at random"] = "; ".join(describe_draws(description.features))
+    names = ["label_transform"] * description.transforms_labels_first + ["augment"] * arguments.is_training
+    steps = {name: getattr(arguments, name) for name in [*names, "transform", "label_transform"]}
+    return lines | {name: name_of(step) for name, step in steps.items() if step is not None}
 
 
 def name_of(step: Any) -> str:

@@ -4,47 +4,26 @@ Python ends a thread that asks for the GIL during shutdown. If that is one of tf
 waits for ever. So at exit the sources run dry, and the interpreter waits for the calls under way.
 """
 
-import atexit
 import codecs
 import collections
-import contextlib
-import functools
 import inspect
 import re
-import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import tensorflow as tf
 
 from keras_dsops import threads
 from keras_dsops.messages import DataError
-
-_QUIET_SECONDS = 0.05
-_LONGEST_CALL_SECONDS = 10
+from keras_dsops.threads import under_way
 
 # What `stages.require` raises. TensorFlow's own assertions have several parts, each in brackets.
 _FAILED_REQUIREMENT = re.compile(r"assertion failed: \[((?:(?!\] \[).)*)\](?: \[Op:|$)", re.MULTILINE)
 
 _Result = TypeVar("_Result")
-_changed = threading.Condition()
-_under_way: list[object] = []
-
 _data_errors = collections.deque[str](maxlen=16)
 is_exiting = threads.exiting.is_set
-
-
-@contextlib.contextmanager
-def under_way() -> Iterator[None]:
-    _under_way.append(None)
-    try:
-        yield
-    finally:
-        _under_way.pop()
-        if is_exiting():
-            with _changed:
-                _changed.notify()
 
 
 def interruptibly(function: Callable[[], _Result]) -> _Result:
@@ -66,7 +45,7 @@ def weakly(method: Callable[..., _Result]) -> Callable[..., _Result]:
 
 def call_python(function: Callable[..., Any], arguments: Sequence[tf.Tensor], dtypes: Any, eager: bool = False) -> Any:
     """`tf.numpy_function`, or `tf.py_function` if `eager`. A bound method is held `weakly`."""
-    _drain_at_exit()
+    threads.drain_at_exit()
     function = weakly(function)
 
     def counted(*values: Any) -> Any:
@@ -97,16 +76,6 @@ def raise_if_data_error(error: tf.errors.OpError) -> None:
             raise ReadError(message) from None
     if failed := _FAILED_REQUIREMENT.search(error.message):
         raise ReadError(codecs.escape_decode(failed[1].encode())[0].decode(errors="replace")) from None
-
-
-@functools.cache
-def _drain_at_exit() -> None:
-    @atexit.register
-    def drain() -> None:
-        with _changed:
-            threads.exiting.set()
-            while _changed.wait(_LONGEST_CALL_SECONDS if _under_way else _QUIET_SECONDS):
-                pass
 
 
 def ops_in(graph: tf.compat.v1.GraphDef) -> set[str]:

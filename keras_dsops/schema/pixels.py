@@ -35,14 +35,14 @@ class PictureReader:
         except UndecodableError as error:
             raise FaultyValueError(self._picture, value, f"feature {self._picture.name!r} {error}") from None
 
-    def _stored_sizes(self, values: Sequence[bytes]) -> np.ndarray:
+    def _stored_sizes(self, values: np.ndarray) -> np.ndarray:
         sizes = []
         for value in values:
             with self._reading(value):
                 sizes.append(declared_size(value))
         return np.array(sizes, np.int32).reshape(-1, 2)
 
-    def full_sizes(self, values: Sequence[bytes]) -> np.ndarray:
+    def full_sizes(self, values: np.ndarray) -> np.ndarray:
         """The `full_size` of each one's `Placement`."""
         sizes, resize = self._stored_sizes(values), self.geometry.resize
         if self._picture.leader or resize not in ("none", "keep"):
@@ -57,7 +57,7 @@ class PictureReader:
                 )
         return sizes
 
-    def placed(self, values: Sequence[bytes], places: Placement) -> np.ndarray:
+    def placed(self, values: np.ndarray, places: Placement) -> np.ndarray:
         """From `n` strings to `[n, height, width, channels]`."""
         if self.geometry.prescale:
             return self.from_prescaled(*self.prescaled(values, places.full_size)[:2], places)
@@ -66,7 +66,7 @@ class PictureReader:
         self._decode(values, places, out)
         return out
 
-    def prescaled(self, values: Sequence[bytes], sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def prescaled(self, values: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The pixels of all, end to end, with where each picture starts and how many values it has."""
         lengths = sizes.prod(1, np.int64) * self._spec.channels
         starts, flat = np.cumsum(lengths) - lengths, np.empty(lengths.sum(), self._kept_dtype)
@@ -99,7 +99,7 @@ class PictureReader:
             out.fill(self._picture.padding or 0)
         return out
 
-    def _decode(self, values: Sequence[bytes], places: Placement, out: Sequence[np.ndarray] | np.ndarray) -> None:
+    def _decode(self, values: np.ndarray, places: Placement, out: Sequence[np.ndarray] | np.ndarray) -> None:
         """A JPEG is decoded at the smallest scale that leaves its region at least as large as the target."""
         if self._picture.leader or self.geometry.prescale:
             places = geometry.at_size(places, self._stored_sizes(values))
@@ -151,9 +151,9 @@ class PictureReader:
 
 def fault_in(picture: Feature, value: bytes) -> str | None:
     """Why it cannot be decoded, on its own and with nothing random."""
-    reader = PictureReader(picture)
+    reader, values = PictureReader(picture), np.array([value], object)
     try:
-        reader.placed([value], geometry.placements(reader.geometry, reader.full_sizes([value]), None))
+        reader.placed(values, geometry.placements(reader.geometry, reader.full_sizes(values), None))
     except FaultyValueError as error:
         return error.cause
     return None

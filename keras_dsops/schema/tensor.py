@@ -12,7 +12,7 @@ from keras_dsops.records.kernels.layouts import BYTES
 from keras_dsops.records.tensor_protos import MAX_FILLED_BYTES, MAX_FILLED_BYTES_TOGETHER, declared_by
 from keras_dsops.schema import serialized
 from keras_dsops.schema.dtypes import can_hold, dtype_name, item_bytes, numpy_dtype
-from keras_dsops.schema.feature import MAX_VALUES, Feature, ListLength, Others, Spec
+from keras_dsops.schema.feature import MAX_VALUES, FaultyValueError, Feature, ListLength, Others, Spec
 from keras_dsops.schema.lists import Repeatable
 from keras_dsops.schema.requirements import DTYPES, KINDS, Requirement, dense_requirement
 
@@ -30,7 +30,8 @@ class Tensor(Repeatable):
     >>> features = {"pixels": Tensor("float32", (28, 28)), "audio": Tensor("int16", (None,), "raw")}
 
     Args:
-        dtype: The dtype delivered. An integer that does not fit it is an error.
+        dtype: The dtype delivered. An integer that does not fit it is an error. `"bytes"` is `"string"`, but a loader
+            never turns it into text.
         shape: The shape in one record. The first size may be `None`: it is padded to the batch's longest.
         encoding: `"raw"` (little-endian bytes), `"serialized"` (`tf.io.serialize_tensor`), `"int64_list"`,
             `"float_list"` or `"bytes_list"`. `None`: told from the data.
@@ -43,8 +44,11 @@ class Tensor(Repeatable):
     encoding: str | None = None
     _: dataclasses.KW_ONLY
     default_value: float | None = None
+    _is_binary: bool | None = dataclasses.field(default=None, repr=False, metadata={"json": "binary", "optional": True})
 
     def __post_init__(self) -> None:
+        if self.dtype is bytes or (isinstance(self.dtype, str) and self.dtype == "bytes"):
+            object.__setattr__(self, "_is_binary", True)
         object.__setattr__(self, "dtype", dtype_name(self.dtype))
         sizes = [self.shape] if isinstance(self.shape, int) else self.shape
         shape = tuple(None if size in (None, -1) else check_int("shape", size, 1, MAX_VALUES) for size in sizes)
@@ -191,6 +195,18 @@ def _decoded(feature: Feature, value: bytes) -> np.ndarray | str:
     return f"{expected}, but is no serialized tensor of that dtype"
 
 
+def decoded_arrays(feature: Feature, strings: list[bytes]) -> list[np.ndarray]:
+    """The flat values of each of these serialized tensors."""
+    declared = filter(None, map(declared_by, strings))
+    if sum(each.filled_bytes for each in declared if not each.is_too_large) > MAX_FILLED_BYTES_TOGETHER:
+        raise DataError(serialized.too_much_together(feature.name))
+    arrays: list[Any] = [_decoded(feature, string) for string in strings]
+    for string, decoded in zip(strings, arrays, strict=True):
+        if isinstance(decoded, str):
+            raise FaultyValueError(feature, string, decoded)
+    return arrays
+
+
 def _decoded_values(feature: Feature, encoded: Values) -> Values:
     """Each record has one string, or none."""
     name, spec, strings = feature.name, feature.spec, encoded.as_bytes().tolist()
@@ -202,12 +218,10 @@ def _decoded_values(feature: Feature, encoded: Values) -> Values:
             )
         sizes, items = lengths // feature.dtype.itemsize, np.frombuffer(b"".join(strings), feature.dtype)
     else:
-        declared = filter(None, map(declared_by, strings))
-        if sum(each.filled_bytes for each in declared if not each.is_too_large) > MAX_FILLED_BYTES_TOGETHER:
-            raise DataError(serialized.too_much_together(name))
-        arrays: list[Any] = [_decoded(feature, string) for string in strings]
-        if fault := next((each for each in arrays if isinstance(each, str)), None):
-            raise DataError(f"In a record, {fault}. `verify(files, decode=features)` names the record.")
+        try:
+            arrays = decoded_arrays(feature, strings)
+        except FaultyValueError as error:
+            raise DataError(f"{error} `verify(files, decode=features)` names the record.") from None
         sizes, items = np.fromiter(map(len, arrays), np.int64), np.concatenate([np.zeros(0, feature.dtype), *arrays])
     counts = encoded.counts.astype(np.int64)
     counts[counts > 0] = sizes

@@ -7,14 +7,18 @@ from typing import Any, NoReturn
 
 import tensorflow as tf
 
-from keras_dsops.internals.fit import KerasCall, KerasInput
+from keras_dsops.datasets.base import refuse_copying
+from keras_dsops.datasets.views import Reader, change_error
+from keras_dsops.internals.fit import KerasCall
+from keras_dsops.internals.keras_input import KerasInput
 from keras_dsops.loader.sides import Follower
 from keras_dsops.ops import internals
 from keras_dsops.ops.lineage import Passage, passage_through
 from keras_dsops.ops.stages import variant_of
 from keras_dsops.tfdata import intake
+from keras_dsops.tfdata.elements import specs_in
 from keras_dsops.tfdata.iterator import ArrayIterator, BatchIterator
-from keras_dsops.tfdata.views import Reader, change_error
+from keras_dsops.tfdata.padded_lists import padded_lists
 
 # All others of `tf.data.Dataset` give a dataset.
 _READING_METHODS = {"as_numpy_iterator", "cardinality", "get_single_element", "options", "reduce", "save"}
@@ -74,6 +78,12 @@ class DerivedDataset(KerasInput, internals.VariantDataset):
         if self._call is None:
             return []
         return self._parent._passages + ([passage_through(self._inputs()[0])] if self._call.name == "map" else [])
+
+    @property
+    def _specs(self) -> Any:
+        return specs_in(self.element_spec)
+
+    _padded_lists = padded_lists
 
     def _add_follower(self, follower: Follower) -> None:
         for sides in self._record_dataset._description.sides:
@@ -144,10 +154,7 @@ class DerivedDataset(KerasInput, internals.VariantDataset):
         return twin
 
     def __reduce__(self) -> NoReturn:
-        raise TypeError(
-            "A dataset cannot be pickled or deep-copied. Call `parsed_tfrecords` with the same arguments where it is "
-            "needed. To carry on from the same place, send `dataset.get_position()` and call `set_position` there."
-        )
+        refuse_copying()
 
 
 def _remembered(name: str, stock: Callable[..., Any]) -> Callable[..., DerivedDataset]:

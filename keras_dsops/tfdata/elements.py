@@ -1,53 +1,41 @@
 """The `(x, y, w)` of a batch: how it is put together, weighted and checked."""
 
 import contextlib
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from keras_dsops.datasets.problems import check_side_by_side, wrapped_message
+from keras_dsops.datasets.specs import PartSpec, weight_rank
 from keras_dsops.loader.arguments import Selector, Selectors
 from keras_dsops.ops.rows import row_count
 from keras_dsops.ops.stages import require
 from keras_dsops.records.columns import ROUNDED_BESIDE_FLOATS
+from keras_dsops.structures import map_structure, named_parts
 
 
-def named_parts(element: Any) -> list[tuple[str, Any]]:
-    """Each tensor of an element, named as in `x['age']`."""
-    parts = zip(("x", "y", "sample_weight"), element if type(element) is tuple else (element,), strict=False)
-    return [
-        (role + "".join(f"[{key!r}]" for key in path), value)
-        for role, part in parts
-        for path, value in keras.tree.flatten_with_path(part)
-        if value is not None
-    ]
+def specs_in(element_spec: Any) -> Any:
+    """With a `PartSpec` in place of each of TensorFlow's."""
+
+    def part_spec(spec: Any) -> PartSpec | None:
+        if not hasattr(spec, "dtype"):
+            return None
+        layout = {tf.RaggedTensorSpec: "ragged", tf.SparseTensorSpec: "sparse"}.get(type(spec), "dense")
+        shape = tuple(spec.shape) if spec.shape.rank else ()
+        return PartSpec(shape, spec.dtype.name, layout, getattr(spec, "ragged_rank", 0))
+
+    return map_structure(part_spec, element_spec)
 
 
-def wraps_integers(element_spec: Any) -> bool:
-    """JAX and torch turn 64-bit integers into 32-bit ones without a word."""
-    is_wide = any(spec.dtype in (tf.int64, tf.uint64) for _, spec in named_parts(element_spec))
-    return is_wide and keras.backend.backend() != "tensorflow" and not _has_64_bits()
-
-
-def _has_64_bits() -> bool:
-    """Keras has had the setting since 3.16. Before, JAX had its own, and torch kept all 64."""
-    if hasattr(keras.config, "x64_mode"):
-        return keras.config.x64_mode() != "off"
-    return keras.backend.backend() != "jax" or sys.modules["jax"].config.jax_enable_x64
-
-
-def check_integers(*parts: Any) -> Any:
+def check_integers(is_for_keras: tf.Tensor, *parts: Any) -> Any:
     element = parts if len(parts) > 1 else parts[0]
     for name, value in named_parts(element):
         if isinstance(value, tf.Tensor) and value.dtype in (tf.int64, tf.uint64):
             narrowed = tf.cast(value, tf.int32 if value.dtype == tf.int64 else tf.uint32)
-            message = (
-                f"{name} holds an integer beyond 32 bits, which the {keras.backend.backend()} backend would wrap. "
-                "Hash, look up or cast it with `transform=`, or leave it out with `inputs=`."
-            )
-            with require(tf.cast(narrowed, value.dtype) == value, message):
+            is_kept = tf.reduce_all(tf.cast(narrowed, value.dtype) == value)
+            with require(is_kept | (is_for_keras == 0), wrapped_message(name, keras.backend.backend())):
                 element = tf.nest.map_structure(lambda part: tf.identity(part) if part is value else part, element)  # noqa: B023
     return element
 
@@ -75,14 +63,8 @@ def select(selector: Selector, features: Mapping[str, Any]) -> Any:
 
 
 def _side_by_side(names: list[str], columns: list[Any]) -> tf.Tensor:
-    for name, column in zip(names, columns, strict=True):
-        if not isinstance(column, tf.Tensor) or not column.shape[1:].is_fully_defined():
-            raise ValueError(f"Feature {name!r} varies in length, so it cannot be put beside others. Use a dict.")
-        if (column.dtype == tf.string) != (columns[0].dtype == tf.string):
-            raise ValueError(
-                f"Features {names[0]!r} and {name!r} cannot be put side by side, as one holds strings. "
-                "Use a dict, such as {'numbers': [...], 'text': ...}."
-            )
+    is_fixed = [isinstance(column, tf.Tensor) and column.shape[1:].is_fully_defined() for column in columns]
+    check_side_by_side(names, is_fixed, [getattr(column, "dtype", None) is tf.string for column in columns])
     dtypes = {column.dtype for column in columns}
     if len(dtypes) > 1:
         common = tf.float32 if any(dtype.is_floating for dtype in dtypes) else tf.int64
@@ -118,7 +100,9 @@ def zero_weights(label: Any, weight: Any, is_real: tf.Tensor) -> Any:
     """
     if weight is None:
         ones = tf.ones_like(is_real, tf.float32)
-        weight = tf.nest.map_structure(lambda part: _by_row(ones, _weight_rank(part)), label)
+        weight = tf.nest.map_structure(
+            lambda part: _by_row(ones, weight_rank(specs_in(part).shape, part.dtype.is_floating)), label
+        )
 
     def masked(values: tf.Tensor) -> tf.Tensor:
         values = tf.cast(values, tf.float32) if values.dtype.is_integer else values
@@ -146,15 +130,6 @@ def filled_up(batch: Any, size: int) -> Any:
         return batch
     x, y, *weight = batch
     return x, y, zero_weights(y, weight[0] if weight else None, rows < count)
-
-
-def _weight_rank(label: Any) -> int:
-    """Keras lines a weight up with the *last* axes of a loss, so `[batch]` suits only a loss with one value a row.
-
-    `[batch, 1, 1]` suits a loss of the label's rank (sparse classes) or of one less (all others).
-    """
-    is_vector = label.shape.rank == 2 and (label.dtype.is_floating or label.shape[1] == 1)
-    return 1 if is_vector else label.shape.rank or 1
 
 
 def _by_row(values: tf.Tensor, rank: int) -> tf.Tensor:

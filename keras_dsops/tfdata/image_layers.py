@@ -7,19 +7,14 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from keras_dsops.internals.layers import SeededLayers, mended
+from keras_dsops.datasets.layer_checks import MIXING, MOSAIC, MOVING
+from keras_dsops.internals.graph_layers import SeededLayers, mended
 from keras_dsops.loader.arguments import PartKeys, Selectors
 from keras_dsops.messages import listing
 from keras_dsops.schema.feature import Feature
 from keras_dsops.schema.pictures import Boxes, Mask, picture_in
 from keras_dsops.tfdata.decoding.boxes import geometry
 
-_MOSAIC = (keras.layers.Mosaic,) if hasattr(keras.layers, "Mosaic") else ()  # It came with Keras 3.16.
-MIXING: tuple[type, ...] = (keras.layers.MixUp, keras.layers.CutMix, *_MOSAIC)
-MOVING: tuple[type, ...] = tuple(
-    getattr(keras.layers, f"Random{name}")
-    for name in ("Flip", "Crop", "Rotation", "Translation", "Zoom", "Shear", "Perspective", "ElasticTransform")
-)
 _RESIZING = (keras.layers.Resizing, keras.layers.CenterCrop)
 _CROPPING = (keras.layers.RandomCrop, keras.layers.CenterCrop)
 _USE_A_FUNCTION = "For anything else, `augment` takes a function of `(batch, seed)`."
@@ -116,7 +111,7 @@ class ImageLayers:
             (keras.layers.MixUp, keras.layers.CutMix, keras.layers.AugMix, keras.layers.RandomElasticTransform), "boxes"
         )
         format, count = self._boxes[path].spec.format, given["labels"].shape[1]
-        mosaics = sum(isinstance(layer, _MOSAIC) for layer in self._layers)  # Each joins four images.
+        mosaics = sum(isinstance(layer, MOSAIC) for layer in self._layers)  # Each joins four images.
         shape = [given["labels"].shape[0], count and count * 4**mosaics]
 
         def restore(result: dict[str, Any]) -> dict[str, tf.Tensor]:

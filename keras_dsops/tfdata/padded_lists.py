@@ -1,58 +1,25 @@
-"""The parts of a batch that may end in padding, after `transform`, `label_transform` and any `map`."""
+"""Follows the parts of a batch that may end in padding through `transform`, `label_transform` and any `map`."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import tensorflow as tf
 
+from keras_dsops.datasets.padded_lists import LABEL, PaddedList, as_parsed
 from keras_dsops.loader.arguments import PartKeys
-from keras_dsops.loader.description import FilesDescription
 from keras_dsops.ops.lineage import Passage, first_with_values_of, sources_of
-from keras_dsops.schema.feature import Feature
-from keras_dsops.schema.lists import Padded
-
-LABEL, WEIGHT = 1, 2
-
-
-class PaddedList(NamedTuple):
-    """A part of a batch that is made from `feature`.
-
-    Attributes:
-        is_unchanged: If not, the padding may have become any other value.
-        has_steps: Whether it is still a list, which a multi-hot label is not.
-    """
-
-    path: PartKeys
-    feature: Feature
-    description: FilesDescription
-    is_unchanged: bool = True
-    has_steps: bool = True
 
 
 def padded_lists(dataset: Any) -> list[PaddedList]:
     """`dataset` is a `DerivedDataset`, or the result of `distribute`."""
     origin, found = dataset._record_dataset, []
     for member in () if origin is None else origin._pipeline.members:
-        lists = list(_as_parsed(member.description))
+        lists = list(as_parsed(member.description))
         for passage in (*member.passages, *dataset._passages) if lists else ():
             lists = list(_after(passage, lists))
         found += lists
     return found
-
-
-def _as_parsed(description: FilesDescription) -> Iterator[PaddedList]:
-    features, arranger = {each.name: each for each in description.features}, description.plan.arranger
-    for path, name in description.selectors.paths().items():
-        feature = features[name]
-        if feature.is_derived:
-            is_padded = feature.spec.kind != "length"
-        else:
-            is_arranged = arranger is not None and (arranger.packs_records or name in arranger.limits)
-            is_list = feature.list_length is not None and (feature.shape[0] is None or isinstance(feature.spec, Padded))
-            is_padded = is_list or is_arranged
-        if is_padded:
-            yield PaddedList(path, feature, description)
 
 
 def _after(passage: Passage, lists: list[PaddedList]) -> Iterator[PaddedList]:

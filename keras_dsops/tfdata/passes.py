@@ -20,6 +20,7 @@ from keras_dsops.ops.python_calls import call_python, is_exiting, weakly
 from keras_dsops.ops.stages import variant_of
 from keras_dsops.plan.window import Epoch, Share
 from keras_dsops.storage.buffers import aligned_bytes
+from keras_dsops.tfdata.hidden_reading import calls_of_all_threads
 
 _ENDLESS = 2**62
 _open_passes = weakref.WeakValueDictionary[int, "_OpenPass"]()
@@ -57,6 +58,7 @@ class PassStart(NamedTuple):
     epoch_seed: tf.Tensor
     first_step: tf.Tensor
     handle: tf.Tensor | None = None
+    is_for_keras: tf.Tensor | None = None
 
     def steps(self) -> tf.data.Dataset:
         """The number of each batch, to zip with batches that come in order."""
@@ -114,7 +116,9 @@ class _Passes:
         if self.check:
             self.check()
         epoch, first_step = self.cursor.begin_pass()
-        return [np.int64(epoch.seed), np.int64(first_step), _OpenPass(epoch, first_step, self).handle()]
+        handle = _OpenPass(epoch, first_step, self).handle()
+        is_for_keras = any(not call.is_in_callback for call in calls_of_all_threads())
+        return [np.int64(epoch.seed), np.int64(first_step), handle, np.int64(is_for_keras)]
 
     def one_pass(self, _: tf.Tensor) -> tf.data.Dataset:
         fields = call_python(self.begin, [], [tf.int64] * len(PassStart._fields))

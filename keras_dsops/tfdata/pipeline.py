@@ -6,25 +6,27 @@ from typing import Any, Self
 
 import numpy as np
 import tensorflow as tf
-from rich.filesize import decimal
 
 from keras_dsops import ops
+from keras_dsops.datasets.intake import wraps_integers
+from keras_dsops.datasets.problems import CHANGED_ROWS, no_label_message
+from keras_dsops.datasets.views import change_for
 from keras_dsops.images.geometry import DRAWS
-from keras_dsops.loader.arguments import names_in
+from keras_dsops.loader.cached_columns import for_filling
 from keras_dsops.loader.chunks import Chunking
 from keras_dsops.loader.description import FilesDescription
 from keras_dsops.loader.draws import draws_of_chunks
-from keras_dsops.loader.report import name_of
+from keras_dsops.loader.report import changes_in
 from keras_dsops.ops import stages
 from keras_dsops.ops.lineage import Passage
 from keras_dsops.ops.rows import in_slices, row_count, rows_of
 from keras_dsops.options import parallel_calls
 from keras_dsops.plan.window import Arrangement, Epoch
-from keras_dsops.schema.pictures import describe_draws, random_images
+from keras_dsops.structures import flatten
 from keras_dsops.tfdata.arranged import ARRANGEMENT_SPEC, ArrangedChunk, arranged_chunks
-from keras_dsops.tfdata.cached import Cache, CachedSource, for_filling
+from keras_dsops.tfdata.cached import Cache, CachedSource
 from keras_dsops.tfdata.decoding.parser import Columns, Parser
-from keras_dsops.tfdata.elements import assemble, check_integers, with_batch_size, wraps_integers, zero_weights
+from keras_dsops.tfdata.elements import assemble, check_integers, with_batch_size, zero_weights
 from keras_dsops.tfdata.passes import PassStart
 from keras_dsops.tfdata.placement import on_host
 from keras_dsops.tfdata.portable import PortableSource
@@ -39,18 +41,16 @@ _LARGE_TENSOR_BYTES = 2**16
 class Pipeline:
     """The stages that turn a description into batches. It owns all that their Python functions use.
 
-    Args:
-        kin: A pipeline of the same call, whose cache and traced functions it takes where they fit.
-        feeds_model: Whether the batches must suit Keras's backend.
+    `kin` is a pipeline of the same call, whose cache and traced functions it takes where they fit.
     """
 
-    def __init__(self, description: FilesDescription, kin: "Pipeline | None" = None, feeds_model: bool = True) -> None:
-        self.description, self._feeds_model, arguments = description, feeds_model, description.arguments
+    def __init__(self, description: FilesDescription, kin: "Pipeline | None" = None) -> None:
+        self.description, arguments = description, description.arguments
         is_cached = arguments.cache is not False
         self.parser = parser = Parser(description.schema, arguments.is_training, description.never_empty, is_cached)
         self._traces: Traces = kin._traces if kin else {}
-        self.augment, self.transform = _augment_and_transform(description, parser, self._traces)
-        cache = kin.cache if kin and kin.cache and kin.cache.fits(description, parser) else None
+        self.augment, self.transform = _augment_and_transform(description, self._traces)
+        cache = kin.cache if kin and kin.cache and kin.cache.fits(description) else None
         if is_cached and cache is None:
             with on_host():
                 cache = Cache(description, _source_of_files(for_filling(description), parser))
@@ -65,35 +65,17 @@ class Pipeline:
 
     def like(self, description: FilesDescription) -> Self:
         """The pipeline of the same call in other batches, such as one worker's share."""
-        return type(self)(description, self, self._feeds_model)
+        return type(self)(description, self)
 
     def change_for(self, purpose: str) -> str | None:
-        """The argument, if any, for which that reader is to get other batches than these."""
-        description, own = self.description, self.description.arguments
-        if own.purpose == purpose:
-            return None
-        if (other := own.for_purpose(purpose)).is_shuffled != own.is_shuffled:
-            return "shuffle"
-        is_switched = own.sample is not None or own.augment is not None or random_images(description.features)
-        follows_training = is_switched or (self.transform and self.transform.follows_training)
-        drops_other_rows = other.remainder_in_use != own.remainder_in_use and description.short_rows != 0
-        if drops_other_rows or (follows_training and other.is_training != own.is_training):
-            return "training"
-        return "tuning" if purpose == "predict" and not description.tuning.deterministic else None
+        return change_for(self.description, purpose, bool(self.transform and self.transform.follows_training))
+
+    @property
+    def has_random_transform(self) -> bool:
+        return bool(self.transform and self.transform.is_random)
 
     def report(self) -> dict[str, str]:
-        """Lines for `RecordDataset.describe`: the cache, and the changes to batches in the order that they are made."""
-        lines = {"cache": decimal(self.cache.size)} if self.cache else {}
-        if self.parser.augments:
-            lines["at random"] = "; ".join(describe_draws(self.parser.features))
-        first, transform = self.augment and self.augment.first, self.transform
-        steps = [
-            ("label_transform", first and first.label_function),
-            ("augment", self.augment and self.augment.given),
-            ("transform", transform and transform.function),
-            ("label_transform", transform and transform.label_function),
-        ]
-        return lines | {name: name_of(step) for name, step in steps if step is not None}
+        return changes_in(self.description, self.cache.size if self.cache else 0)
 
     @property
     def has_state(self) -> bool:
@@ -112,7 +94,9 @@ class Pipeline:
         if self.description.random_images:
             draws = start.from_python(self._draws, DRAWS_SPEC).prefetch(2)
         batches = self.batches(self.source.chunks(start), arrangements, draws)
-        return self.finished(self.transformed(self.augmented(batches, start))).prefetch(self.chunking.elements_ahead)
+        return self.finished(self.transformed(self.augmented(batches, start)), start).prefetch(
+            self.chunking.elements_ahead
+        )
 
     def _arrangements(self, epoch: Epoch, first_step: int) -> Iterator[Arrangement]:
         """A plan gives the same windows each time, so a source need not pass these on with its chunks."""
@@ -154,11 +138,12 @@ class Pipeline:
             return batches
         return self.transform.over(batches, self._calls, self.description.tuning.deterministic)
 
-    def finished(self, batches: tf.data.Dataset) -> tf.data.Dataset:
+    def finished(self, batches: tf.data.Dataset, start: PassStart) -> tf.data.Dataset:
         if self.description.drops_padding_rows:  # Only now, because `transform` may rely on a static batch size.
             batches = stages.apply(batches, _real_rows)
-        if self._feeds_model and wraps_integers(batches.element_spec):
-            batches = stages.apply(batches, check_integers)
+        is_wide = any(spec.dtype in (tf.int64, tf.uint64) for spec in flatten(batches.element_spec))
+        if is_wide and wraps_integers():
+            batches = stages.apply(batches, functools.partial(check_integers, start.is_for_keras))
         return self.with_thread_limit(batches)
 
     def with_thread_limit(self, batches: tf.data.Dataset) -> tf.data.Dataset:
@@ -202,20 +187,15 @@ class Pipeline:
 
 
 def _labelled(name: str, classes: tf.Tensor) -> tf.Tensor:
-    problem = f"A record has no label: its {name!r} is -1, as in a test split of TFDS. `predict` needs none. "
-    with stages.require(classes != -1, f'{problem}To leave such records out, pass `where=lambda f: f["{name}"] >= 0`.'):
+    with stages.require(classes != -1, no_label_message(name)):
         return tf.identity(classes)
 
 
 def _real_rows(x: Any, y: Any, weight: Any, is_real: tf.Tensor) -> Any:
-    problem = (
-        '`transform` or `augment` changes the number of rows, so those that `remainder="pad"` adds cannot be told '
-        'apart. Use `remainder="keep"`.'
-    )
     counts = [row_count(part) for part in (x, y, is_real)]
     if len({part.shape[0] for part in tf.nest.flatten([x, y, is_real])} - {None}) > 1:
-        raise ValueError(problem)
-    with stages.require(tf.stack(counts) == counts[-1], problem):
+        raise ValueError(CHANGED_ROWS)
+    with stages.require(tf.stack(counts) == counts[-1], CHANGED_ROWS):
         return rows_of((x, y, weight), 0, tf.math.count_nonzero(is_real))
 
 
@@ -236,16 +216,13 @@ def _source_of_files(description: FilesDescription, parser: Parser) -> ChunkSour
     return (CompiledSource if is_compiled else ChunkSource)(description, parser)
 
 
-def _augment_and_transform(
-    description: FilesDescription, parser: Parser, traces: Traces
-) -> tuple[Augment | None, Transform | None]:
-    """Classes are made one-hot before they are blended, but masks and boxes are moved before they are encoded."""
+def _augment_and_transform(description: FilesDescription, traces: Traces) -> tuple[Augment | None, Transform | None]:
     arguments, training = description.arguments, description.arguments.is_training
     augment, later = None, arguments.label_transform
     if training and arguments.augment is not None:
-        moved = {name for group in parser.image_groups for name in group.members}
-        is_first = later is not None and moved.isdisjoint(names_in(arguments.label, "label"))
-        first, later = (Transform(None, training, later), None) if is_first else (None, later)
-        augment = Augment(arguments.augment, description.selectors, parser.features, first)
+        first, later = (
+            (Transform(None, training, later), None) if description.transforms_labels_first else (None, later)
+        )
+        augment = Augment(arguments.augment, description.selectors, description.features, first)
     has_transform = arguments.transform is not None or later is not None
     return augment, Transform(arguments.transform, training, later, description, traces) if has_transform else None

@@ -1,9 +1,8 @@
-"""Keras inputs and preprocessing layers that match a dataset."""
+"""Adapts Keras's preprocessing layers on the real values of a `tf.data.Dataset`."""
 
 import collections
 import contextlib
 import inspect
-import re
 from typing import Any
 
 import keras
@@ -11,38 +10,14 @@ import numpy as np
 import tensorflow as tf
 
 from keras_dsops.catalog.tallies import Moments
+from keras_dsops.datasets.preprocessing import adapt_normalization, check_adaptable
 from keras_dsops.internals.private import overriding
 from keras_dsops.messages import listing
-from keras_dsops.schema.feature import Feature
-from keras_dsops.schema.lists import Padded
-from keras_dsops.schema.missing import PRESENT
+from keras_dsops.tfdata.elements import specs_in
 
 _MOST_CATEGORIES = 32
 _MOST_TOKENS = 1000
 _ADAPTING_METHODS = ("adapt", "reset_state", "update_state", "finalize_state")
-
-
-def keras_tensor_arguments(spec: Any) -> dict[str, Any]:
-    is_sparse, is_ragged = isinstance(spec, tf.SparseTensorSpec), isinstance(spec, tf.RaggedTensorSpec)
-    return {"dtype": spec.dtype.name, "sparse": is_sparse, "ragged": is_ragged}
-
-
-def keras_inputs(x_spec: Any) -> Any:
-    inputs, uses = [], collections.Counter[str]()
-    for path, spec in keras.tree.flatten_with_path(x_spec):
-        # A layer's name cannot hold a slash, and must be unique. The dict's keys stay as they are.
-        name = re.sub(r"[^A-Za-z0-9_.-]", "_", "_".join(map(str, path))) or "x"
-        uses[name] += 1
-        name += f"__{uses[name]}" * (uses[name] > 1)
-        inputs.append(keras.Input(tuple(spec.shape[1:]), name=name, **keras_tensor_arguments(spec)))
-    return keras.tree.pack_sequence_as(x_spec, inputs)
-
-
-def name_of_marks(feature: Feature) -> str | None:
-    """The derived name that says which of its values are real, unless all are."""
-    if feature.list_length and (not feature.is_dense or isinstance(feature.spec, Padded)):
-        return f"{feature.name}:mask"
-    return feature.name + PRESENT if feature.has_default else None
 
 
 def real_in(values: Any, marks: tf.Tensor | None) -> Any:
@@ -58,15 +33,13 @@ def real_in(values: Any, marks: tf.Tensor | None) -> Any:
 def adapt(layer: Any, pairs: tf.data.Dataset) -> None:
     """`pairs` has values, and which of them are real."""
     spec = pairs.element_spec[0]
-    if isinstance(spec, dict) != isinstance(layer, keras.utils.FeatureSpace):
-        wanted = "one tensor" if isinstance(spec, dict) else "a dict of features"
-        raise ValueError(f"{type(layer).__name__} adapts on {wanted}. Choose that with `adapt(layer, inputs=...)`.")
+    check_adaptable(layer, isinstance(spec, dict))
     if isinstance(layer, keras.utils.FeatureSpace):
         _adapt_space(layer, pairs)
     elif not isinstance(spec, tf.TensorSpec):
         layer.adapt(pairs.map(lambda values, _: values))
     elif isinstance(layer, keras.layers.Normalization):
-        _adapt_normalization(layer, pairs)
+        adapt_normalization(layer, specs_in(spec), pairs.as_numpy_iterator())
     elif getattr(layer, "output_mode", None) == "tf_idf" and spec.shape.rank > 1:  # It counts the rows with a token.
         layer.adapt(pairs.map(tf.ragged.boolean_mask))
     else:
@@ -89,28 +62,6 @@ def _adapt_space(space: keras.utils.FeatureSpace, pairs: tf.data.Dataset) -> Non
 
 def _quietly(method: Any) -> dict[str, int]:
     return {"verbose": 0} if "verbose" in inspect.signature(method).parameters else {}
-
-
-def _adapt_normalization(layer: keras.layers.Normalization, pairs: tf.data.Dataset) -> None:
-    """Keras's own knows no mask. One number a record, or a list of them, has one mean."""
-    shape = pairs.element_spec[0].shape.as_list()
-    is_flat = len(shape) == 1 or (len(shape) == 2 and shape[1] is None)
-    shape = [None, 1] if is_flat else [None, *shape[1:]]
-    if not layer.built:
-        layer.build(tuple(shape))
-    kept = {axis % len(shape) for axis in layer.axis}
-    axes = tuple(axis for axis in range(len(shape)) if axis not in kept)
-    count = mean = squares = np.zeros(())
-    for values, real in pairs.as_numpy_iterator():
-        values, real = (each.reshape(-1, 1) if is_flat else each for each in (values.astype(np.float64), real))
-        own_count = real.sum(axes, keepdims=True)
-        own_mean = values.sum(axes, keepdims=True, where=real) / np.maximum(own_count, 1)
-        step, share = own_mean - mean, own_count / np.maximum(count + own_count, 1)
-        squares = squares + np.square(values - own_mean).sum(axes, keepdims=True, where=real) + step**2 * count * share
-        count, mean = count + own_count, mean + step * share
-    layer.adapt_mean.assign(mean.reshape(layer.adapt_mean.shape))
-    layer.adapt_variance.assign((squares / np.maximum(count, 1)).reshape(layer.adapt_mean.shape))
-    layer.finalize_state()
 
 
 def feature_space(pairs: tf.data.Dataset) -> keras.utils.FeatureSpace:

@@ -43,7 +43,7 @@ class ServicePipeline(Pipeline):
         self._work = work = _Work(self)
         batches = start.from_python(self._receive, work.element_spec, eager=True)
         batches = batches if work.runs_augment else self.augmented(batches, start)
-        return self.finished(batches if work.runs_transform else self.transformed(batches)).prefetch(2)
+        return self.finished(batches if work.runs_transform else self.transformed(batches), start).prefetch(2)
 
     @property
     def _service(self) -> Service:

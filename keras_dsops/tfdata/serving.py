@@ -9,17 +9,18 @@ import keras
 import tensorflow as tf
 
 from keras_dsops import storage
+from keras_dsops.datasets import keras_checks
+from keras_dsops.datasets.problems import TAKE_TRAINING
 from keras_dsops.loader.arguments import names_in
 from keras_dsops.loader.description import FilesDescription
 from keras_dsops.ops import internals
 from keras_dsops.ops.python_calls import calls_python
-from keras_dsops.tfdata import keras_checks
 from keras_dsops.tfdata.arranged import one_record_a_row
 from keras_dsops.tfdata.decoding.parser import Parser
 from keras_dsops.tfdata.decoding.shaping import pad_value
 from keras_dsops.tfdata.elements import select
 from keras_dsops.tfdata.record_dataset import RecordDataset, check_record_dataset
-from keras_dsops.tfdata.transform import TAKE_TRAINING, Transform, is_random
+from keras_dsops.tfdata.transform import Transform, is_random
 
 
 def export(model: keras.Model, path: storage.Path, dataset: RecordDataset) -> None:

@@ -4,8 +4,6 @@ Only the randomness of `augment` follows the seed, the epoch and the step.
 """
 
 import contextlib
-import functools
-import inspect
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +11,9 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from keras_dsops.internals.layers import SeededLayers, layer_calls, layers_in_inference_mode
+from keras_dsops.datasets.functions import check_augment_function, keywords_for
+from keras_dsops.internals.graph_layers import SeededLayers
+from keras_dsops.internals.layers import layer_calls, layers_in_inference_mode
 from keras_dsops.loader.arguments import Selectors
 from keras_dsops.loader.description import FilesDescription
 from keras_dsops.ops import internals, stages
@@ -27,7 +27,6 @@ from keras_dsops.tfdata.transform_checks import check_layers
 _CHANGES_VARIABLE = re.compile(r"Assign.*VariableOp|ResourceScatter.*|Rng.*|Stateful(?!Partitioned).*")
 _DRAWS = re.compile(r"Random.*|(Parameterized)?TruncatedNormal|Multinomial|SampleDistortedBoundingBox.*")
 _CALLS_STATEFUL_PYTHON = re.compile(r"PyFunc|EagerPyFunc")
-TAKE_TRAINING = "Give it an argument `training`, and let it draw only when that is true."
 Function = Callable[..., Any]
 _SEED = tf.TensorSpec([2], tf.int64)
 
@@ -72,7 +71,7 @@ class Transform:
             return part
         # A function that cannot be told may still call random layers, which are on unless they are told otherwise.
         with layers_in_inference_mode() if not self.training else contextlib.nullcontext():
-            return function(part, **_training_keyword(function, self.training))
+            return function(part, **keywords_for(function, training=self.training))
 
     def of_element(self, x: Any, *rest: Any) -> Any:
         given = tf.nest.map_structure(lambda part: part, (x, *rest))  # A function may change a dict in place.
@@ -114,7 +113,7 @@ class Transform:
         callables += [
             call.layer.call for call in calls if not isinstance(call.layer, keras.Sequential | keras.Function)
         ]
-        is_told = any(_training_keyword(each, self.training) for each in callables)
+        is_told = any(keywords_for(each, training=self.training) for each in callables)
         return Trace(traced, spec, is_random(traced), has_state(traced), is_told or is_random(traced), self.passage)
 
     def _trace_seeded(self, element_spec: Any) -> tuple[Any, Any, bool]:
@@ -149,35 +148,10 @@ def _uses(traced: Any, pattern: re.Pattern[str]) -> bool:
     return any(map(pattern.fullmatch, ops_in(traced.graph.as_graph_def())))
 
 
-def _training_keyword(function: Callable[..., Any], training: bool) -> dict[str, bool]:
-    if isinstance(function, functools.partial) and "training" in function.keywords:
-        return {}
-    try:
-        parameters = inspect.signature(function).parameters
-    except ValueError:  # Some built-in functions have no signature.
-        return {}
-    named = parameters.get("training")
-    # A layer passes its keywords on to the layers inside it.
-    passes_on = isinstance(function, keras.Layer) and any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-    return {"training": training} if named or passes_on else {}
-
-
 def check_augment(augment: object) -> None:
     layers = augment if isinstance(augment, list | tuple) else ()
-    is_function = callable(augment) and not isinstance(augment, type)
-    if not (augment is None or is_function or (layers and all(isinstance(layer, keras.Layer) for layer in layers))):
-        raise TypeError(
-            "`augment` must be a Keras image layer, a list of those, or a function of `(batch, seed)`. "
-            f"Received: {augment!r}"
-        )
-    if inspect.isfunction(augment):
-        names = list(inspect.signature(augment).parameters)
-        takes_any = bool(augment.__code__.co_flags & inspect.CO_VARARGS)
-        if not takes_any and (len(names) < 2 or names[1] in ("y", "label", "labels", "target", "mask")):
-            raise TypeError(
-                f"`augment` is called with `(batch, seed)`, but this function takes `({', '.join(names)})`. Unpack "
-                "the batch in it, as in `x, y = batch`, and draw from the seed with `tf.random.stateless_*`."
-            )
+    if not (layers and all(isinstance(layer, keras.Layer) for layer in layers)):
+        check_augment_function(augment, "`tf.random.stateless_*`")
 
 
 class Augment:

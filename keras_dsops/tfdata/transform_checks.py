@@ -8,13 +8,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_dsops.datasets.layer_checks import refuse_labels_left_behind
+from keras_dsops.datasets.problems import short_vector_error
 from keras_dsops.internals.layers import LayerCall
 from keras_dsops.loader.arguments import names_in
 from keras_dsops.loader.description import FilesDescription
 from keras_dsops.ops.lineage import sources_of
 from keras_dsops.schema.feature import Feature
 from keras_dsops.tfdata.decoding.shaping import pad_value
-from keras_dsops.tfdata.image_layers import MIXING, MOVING
 
 # They give each value a place of its own, and the padding too unless they are told of it.
 _ENCODING = (keras.layers.StringLookup, keras.layers.IntegerLookup, keras.layers.Hashing, keras.layers.CategoryEncoding)
@@ -23,7 +24,7 @@ _ENCODING = (keras.layers.StringLookup, keras.layers.IntegerLookup, keras.layers
 def check_layers(calls: Sequence[LayerCall], element: Sequence[Any], description: FilesDescription) -> None:
     """`calls` were made on the tensors of `element`, which is `[x, y, ...]`."""
     if description.arguments.is_training:
-        _refuse_labels_left_behind(calls, description)
+        refuse_labels_left_behind(calls, description)
     padded = dict(_padded_inputs(element, description))
     encoded = {call.output.ref() for call in calls if isinstance(call.layer, _ENCODING) and _is_list(call.output)}
     for call in calls if padded else ():
@@ -35,18 +36,6 @@ def check_layers(calls: Sequence[LayerCall], element: Sequence[Any], description
                 _check_encoding(call, feature, not encoded.isdisjoint(sources), description)
             elif call.input.shape[-1] is None and (size := math.prod(call.layer.mean.shape)) > 1:
                 raise short_vector_error(feature.name, size)
-
-
-def _refuse_labels_left_behind(calls: Sequence[LayerCall], description: FilesDescription) -> None:
-    """`transform` gets only `x`."""
-    labels = names_in(description.selectors.label, "label")
-    followers = [each for each in description.features if each.leader]
-    has_pictures = any(each.name in labels or (each.leader and each.leader.name in labels) for each in followers)
-    kinds = MIXING + MOVING if has_pictures else MIXING if labels else ()
-    if found := [call.layer for call in calls if isinstance(call.layer, kinds)]:
-        raise ValueError(
-            f"In `transform`, `{type(found[0]).__name__}` changes images but not their labels. Pass it as `augment`."
-        )
 
 
 def _padded_inputs(element: Sequence[Any], description: FilesDescription) -> Iterator[tuple[Any, Feature]]:
@@ -88,12 +77,4 @@ def _check_encoding(call: LayerCall, feature: Feature, is_encoded: bool, descrip
     raise ValueError(
         f"`{type(layer).__name__}` would take the padding of {feature.name!r} for a value, so a record's result would "
         f"depend on the others in its batch. {fix}."
-    )
-
-
-def short_vector_error(name: str, size: int) -> ValueError:
-    return ValueError(
-        f"Feature {name!r} varies in length, but the model takes {size} values, so shorter ones would be filled with "
-        f"zeros. To find those records, build the dataset with `features=train.schema`. To pad them, pass "
-        f"`features={{{name!r}: keras_dsops.Padded({size})}}`."
     )

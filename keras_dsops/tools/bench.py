@@ -8,11 +8,11 @@ import tensorflow as tf
 from rich.console import Console
 
 from keras_dsops.images.headers import image_format
+from keras_dsops.opening.files import parsed_tfrecords
 from keras_dsops.ops import internals, stages
 from keras_dsops.ops.rows import row_count
 from keras_dsops.schema.pictures import Image
 from keras_dsops.tables import TextTable
-from keras_dsops.tfdata.factory import parsed_tfrecords
 from keras_dsops.tfdata.passes import passes
 from keras_dsops.tfdata.record_dataset import RecordDataset
 from keras_dsops.tools.output import line

@@ -10,10 +10,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_dsops.internals.distribution import replace_first_build
+from keras_dsops.internals.models import has_summed_loss, moving_statistics
 from keras_dsops.internals.optimizers import whole_batch_gradients
 from keras_dsops.internals.private import replace
 from keras_dsops.internals.steps import ModelSteps
+from keras_dsops.internals.strategies import replace_first_build
 from keras_dsops.ops import internals
 from keras_dsops.ops.rows import row_count
 
@@ -48,17 +49,6 @@ def prepare_model(model: keras.Model) -> keras.Model:
     ModelSteps.of(model).make = steps.function
     replace_first_build(model, functools.partial(build_from_spec, model))
     return model
-
-
-def has_summed_loss(model: keras.Model) -> bool:
-    losses = [loss for loss in keras.tree.flatten(model.loss) if loss is not None]
-    return bool(losses) and all(getattr(loss, "reduction", "mean") in ("sum", "none", None) for loss in losses)
-
-
-def moving_statistics(model: keras.Model) -> list[keras.Variable]:
-    return [
-        variable for variable in model.non_trainable_variables if variable.name in ("moving_mean", "moving_variance")
-    ]
 
 
 def build_from_spec(model: keras.Model, element_spec: Any) -> None:

@@ -7,10 +7,10 @@ from typing import Any
 
 import keras
 
+from keras_dsops.datasets.base import DescribedDataset, undistributed
 from keras_dsops.internals.callbacks import EpochLoop
-from keras_dsops.tfdata.record_dataset import RecordDataset
-from keras_dsops.tfdata.sources import ChunkSource, numeric_keys
-from keras_dsops.training.replicas import undistributed
+from keras_dsops.records.kernels.layouts import BYTES
+from keras_dsops.schema.schema import record_requirements
 
 _NOTABLE_SHARE = 0.2
 
@@ -65,27 +65,34 @@ class InputMonitor(keras.callbacks.Callback):
 
 def _advice(given: Any) -> str:
     given = undistributed(given)
-    if not isinstance(given, RecordDataset):
+    if not isinstance(given, DescribedDataset):
         return "Try `keras-dsops bench FILES`, to see if reading is slow or what you do after it."
     ways = [*_ways_to_speed_up(given), "`keras-dsops bench FILES`, which names the slowest stage"]
     return f"Try {'; or '.join(ways)}."
 
 
-def _ways_to_speed_up(dataset: RecordDataset) -> list[str]:
+def _ways_to_speed_up(dataset: DescribedDataset) -> list[str]:
     """Phrases that follow "Try"."""
-    ways, members = [], dataset._pipeline.members
-    for member in members:
-        arguments, decodes = member.description.arguments, member.parser.decodes_one_by_one
+    ways, members = [], dataset._description.members
+    decode = [any(feature.decodes_one_by_one for feature in member.features) for member in members]
+    for member, decodes in zip(members, decode, strict=True):
+        arguments = member.arguments
         if arguments.service:
             ways.append("more service workers")
         elif arguments.cache is False:
-            if type(member.source) is ChunkSource and numeric_keys(member.parser) and not decodes:
+            has_numbers = any(each.kind != BYTES and not each.is_list for each in record_requirements(member.schema))
+            is_stock = (arguments.format, arguments.tuning.parser, arguments.tuning.reader) == (
+                "tf",
+                "tensorflow",
+                "fast",
+            )
+            if is_stock and has_numbers and not decodes:
                 ways.append('`Tuning(parser="compiled")`')
             ways.append("`cache=True` or a cache directory")
-            if decodes:
+            if decodes and arguments.format == "tf":
                 ways.append("`service=`, to decode on other machines")
-    if any(member.description.arguments.transform for member in members):
+    if any(member.arguments.transform for member in members):
         ways.append("moving `transform` into the model")
-    if dataset._description.batch_spec.batch_size < 256 and not any(each.parser.decodes_one_by_one for each in members):
+    if dataset._description.batch_spec.batch_size < 256 and not any(decode):
         ways.append("a larger `batch_size`")
     return list(dict.fromkeys(ways))

@@ -16,36 +16,33 @@ from typing import Any
 
 import keras
 
+from keras_dsops.datasets.base import DescribedDataset, datasets_in, undistributed
+from keras_dsops.datasets.intake import view_of
 from keras_dsops.internals.callbacks import EpochLoop
-from keras_dsops.ops import internals
-from keras_dsops.tfdata.intake import view_of
-from keras_dsops.tfdata.record_dataset import RecordDataset
-from keras_dsops.training.replicas import SharedDataset, undistributed
 
 _READING_AHEAD = {"prefetch", "parallelmap", "distribute"}
 
 
-def record_datasets_in(given: Any) -> list[RecordDataset]:
-    """`given` is what Keras reads, which may be any kind of input."""
-    return [each for each in internals.upstream(undistributed(given)) if isinstance(each, RecordDataset)]
-
-
-def _stages(dataset: RecordDataset, given: Any) -> list[str] | None:
+def _stages(dataset: DescribedDataset, given: Any) -> list[str] | None:
     """What leads from the one to the other; `None` if a stage does not pass batches on one for one.
 
     For `distribute(dataset.map(f), strategy).repeat()` it is map, repeat, distribute, since that cuts batches up last.
     """
-    stages = internals.batchwise_stages(undistributed(given), dataset)
-    later = [*(call.name for call in given.calls), "distribute"] if isinstance(given, SharedDataset) else []
+    if dataset._description.first.arguments.format == "numpy":
+        return list(given._methods)
+    from keras_dsops.ops.internals import batchwise_stages
+
+    stages = batchwise_stages(undistributed(given), dataset)
+    later = [*(call.name for call in given.calls), "distribute"] if given is not undistributed(given) else []
     return None if stages is None else [*reversed(stages), *later]
 
 
-def _stages_from(first: str, dataset: RecordDataset, given: Any) -> list[str]:
+def _stages_from(first: str, dataset: DescribedDataset, given: Any) -> list[str]:
     """The first such stage and all after it."""
     return list(itertools.dropwhile(lambda stage: stage != first, _stages(dataset, given) or []))
 
 
-def begins_passes_early(dataset: RecordDataset, given: Any, loop: EpochLoop) -> bool:
+def begins_passes_early(dataset: DescribedDataset, given: Any, loop: EpochLoop) -> bool:
     """Whether the next pass may begin, at no fixed moment, while the last batches of one still wait in a buffer."""
     repeated = _stages_from("repeat", dataset, given)
     return bool(repeated) and (loop.reads_ahead or not _READING_AHEAD.isdisjoint(repeated))
@@ -105,9 +102,9 @@ class Progress:
 class TrainingOrder:
     """Follows the form of a dataset that `fit` reads, if each of Keras's steps can be matched to one of its batches."""
 
-    def __init__(self, given: RecordDataset, loop: EpochLoop) -> None:
+    def __init__(self, given: DescribedDataset, loop: EpochLoop) -> None:
         forms = [given, *given._views.values()]
-        dataset = next((each for each in record_datasets_in(loop.dataset) if each in forms), None)
+        dataset = next((each for each in datasets_in(loop.dataset) if each in forms), None)
         if dataset is None or _stages(dataset, loop.dataset) is None:
             raise ValueError(
                 "`fit` must get the dataset that `Resume` was given, changed by nothing but `distribute`, `map`, "
@@ -187,10 +184,10 @@ class ValidationOrder:
         self, training: TrainingOrder, loop: EpochLoop, model: keras.Model, position: dict[str, Any] | None
     ) -> None:
         """With the `position` of a resumed run, it must not hold records that this run trains on."""
-        for dataset in record_datasets_in(loop.validation_data) if position else ():
+        for dataset in datasets_in(loop.validation_data) if position else ():
             dataset._positions.take_sides_of(position)  # type: ignore[arg-type]
         self._loop, self._data = loop, view_of(loop.validation_data, model, "evaluate", [training.cursor])
-        self._own = [dataset for dataset in record_datasets_in(self._data) if dataset._cursor is not training.cursor]
+        self._own = [dataset for dataset in datasets_in(self._data) if dataset._cursor is not training.cursor]
         self._next_epochs = [dataset._cursor.leader.next_start()[0] for dataset in self._own]
 
     def state(self) -> list[dict[str, int]]:
@@ -209,7 +206,7 @@ class ValidationOrder:
             dataset._cursor.seek(self._next_epochs[number])
             self._next_epochs[number] += self._passes_over(dataset)
 
-    def _passes_over(self, dataset: RecordDataset) -> int:
+    def _passes_over(self, dataset: DescribedDataset) -> int:
         """The epochs that one validation uses up. Not `known_steps`: a rerun would not know it at the same time."""
         steps, steps_per_pass = self._loop.validation_steps, dataset._description.plan.steps
         repeats = _stages_from("repeat", dataset, self._data)

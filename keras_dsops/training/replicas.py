@@ -4,11 +4,15 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, Self
 
+import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_dsops.internals.fit import KerasCall, KerasInput, seam_works
-from keras_dsops.internals.private import OTHER_VERSIONS
+from keras_dsops.datasets.counting import PeekGuard
+from keras_dsops.datasets.views import Reader
+from keras_dsops.datasets.workers import Workers, agree_on_order, agreed_cursor
+from keras_dsops.internals.fit import KerasCall, seam_works
+from keras_dsops.internals.keras_input import OTHER_VERSIONS, KerasInput
 from keras_dsops.loader.cursor import Cursor
 from keras_dsops.ops import internals, stages
 from keras_dsops.ops.lineage import Passage, passage_through
@@ -18,13 +22,18 @@ from keras_dsops.ops.rows import row_count, rows_of
 from keras_dsops.plan.window import Share
 from keras_dsops.tfdata import intake
 from keras_dsops.tfdata.derived import DerivedDataset, MethodCall, after_calls
-from keras_dsops.tfdata.elements import zero_weights
-from keras_dsops.tfdata.iterator import PeekGuard
+from keras_dsops.tfdata.elements import specs_in, zero_weights
+from keras_dsops.tfdata.padded_lists import padded_lists
 from keras_dsops.tfdata.passes import PassStart, passes
 from keras_dsops.tfdata.record_dataset import RecordDataset
-from keras_dsops.tfdata.views import Reader
-from keras_dsops.tfdata.workers import StrategyWorkers, Workers, agree_on_order
 from keras_dsops.training.model import Step, prepare_model
+from keras_dsops.training.strategy_workers import StrategyWorkers
+
+_STRATEGIES = (
+    tf.distribute.MirroredStrategy,
+    tf.distribute.MultiWorkerMirroredStrategy,
+    tf.distribute.OneDeviceStrategy,
+)
 
 
 class SharedDataset(KerasInput):
@@ -78,6 +87,13 @@ class SharedDataset(KerasInput):
         own = [passage_through(stage, lambda pair: pair[0]) for call, stage in later if call.name == "map"]
         return [*getattr(self.origin, "_passages", ()), *reversed(own)]
 
+    @property
+    def _specs(self) -> Any:
+        """Of a batch before it is cut up among replicas."""
+        return specs_in(self.sized.element_spec[0])
+
+    _padded_lists = padded_lists
+
     def _for(self, reader: Reader) -> Self:
         if not isinstance(self.origin, DerivedDataset) or (origin := self.origin._for(reader)) is self.origin:
             return self
@@ -95,7 +111,9 @@ class SharedDataset(KerasInput):
 
     def _peek_guard(self) -> PeekGuard:
         origin = self._record_dataset
-        return PeekGuard(self._cursor or (None if origin is None else origin._cursor), self._methods)
+        return PeekGuard(
+            self._cursor or (None if origin is None else origin._cursor), self._methods, tf.errors.OutOfRangeError
+        )
 
     def __len__(self) -> int:
         with tf.device(HOST):
@@ -131,10 +149,6 @@ class SharedDataset(KerasInput):
         with tf.device(HOST):
             twin._use(after_calls(self.sized, [call]))
         return twin
-
-
-def undistributed(given: Any) -> Any:
-    return given.origin if isinstance(given, SharedDataset) else given
 
 
 def _whole_batches(dataset: tf.data.Dataset) -> tf.data.Dataset:
@@ -282,3 +296,24 @@ def _replica_batches(sized: tf.data.Dataset, share: Share, pads: bool, for_keras
         return stages.apply(tf.data.Dataset.range(share.first, share.stop), rows_of_replica)
 
     return stages.flat_map(sized, cut)
+
+
+def for_strategy(dataset: Any, strategy: Any) -> StrategyDataset:
+    if not (isinstance(strategy, _STRATEGIES) or internals.is_default_strategy(strategy)):
+        raise TypeError(
+            "`strategy` must be the default, OneDevice, Mirrored or MultiWorkerMirrored strategy, or a "
+            f"`keras.distribution.DataParallel` or `ModelParallel`. Received: {strategy!r}. "
+            "Under another strategy on one machine, such as TPUStrategy, leave `distribute` out and pass the dataset "
+            "straight to `fit`. That needs dense numeric features, a `batch_size` that is a multiple of the replicas, "
+            'and `remainder="drop"` or `remainder="pad"`.'
+        )
+    if keras.backend.backend() != "tensorflow":
+        raise ValueError("A `tf.distribute` strategy needs Keras's TensorFlow backend. Pass a `DataParallel`.")
+    stages.check_dataset(dataset)
+    workers = StrategyWorkers(strategy)
+    cursor, replicas = agreed_cursor(dataset, workers), workers.share.replicas
+    if not (shapes := shapes_in(dataset)) or not all(shape.rank for shape in shapes):
+        raise ValueError(f"`dataset` must hold batches. Its elements are {dataset.element_spec}.")
+    if isinstance(dataset, RecordDataset) and dataset._description.batch_spec.batch_size < replicas:
+        raise ValueError(f"`batch_size` is the global batch, so it must be at least the {replicas} replicas.")
+    return StrategyDataset(dataset, workers, cursor)

@@ -15,15 +15,12 @@ from typing import Any
 import keras
 
 from keras_dsops import storage
+from keras_dsops.datasets.base import DescribedDataset, undistributed
+from keras_dsops.datasets.workers import Workers, is_sharded_by_keras, processes_under
 from keras_dsops.internals.callbacks import EpochLoop, EventHooks, set_initial_epoch
 from keras_dsops.messages import check_int, differences
-from keras_dsops.ops import internals
-from keras_dsops.tfdata.record_dataset import check_record_dataset
-from keras_dsops.tfdata.workers import StrategyWorkers, Workers, is_sharded_by_keras, processes_under
 from keras_dsops.training.checkpoints import Checkpoint, CheckpointDirectory
-from keras_dsops.training.model import build_from_spec
 from keras_dsops.training.order import TrainingOrder, ValidationOrder
-from keras_dsops.training.replicas import SharedDataset, undistributed
 from keras_dsops.training.saved_state import CallbackStates, model_values, restore_model, set_torch_random, torch_random
 
 
@@ -50,7 +47,9 @@ class Resume(keras.callbacks.Callback):
         save_freq: int | datetime.timedelta | str = datetime.timedelta(minutes=10),
     ) -> None:
         super().__init__()
-        self._dataset = check_record_dataset(undistributed(dataset))
+        self._dataset = undistributed(dataset)
+        if not isinstance(self._dataset, DescribedDataset):
+            raise TypeError(f"`dataset` must be what `parsed_tfrecords` returned. Received: {type(dataset).__name__}")
         self._dataset._positions.refuse_unfixed_order()
         self._directory = CheckpointDirectory(storage.absolute(storage.normalise(directory)))
         # Now, since Keras takes in the training data before it calls any callback.
@@ -107,11 +106,15 @@ class Resume(keras.callbacks.Callback):
         self._termination.release(and_terminate=self._termination.is_requested)
 
     def _find_workers(self) -> Workers:
-        if isinstance(self._loop.dataset, SharedDataset):
-            return self._loop.dataset.workers
+        if workers := getattr(self._loop.dataset, "workers", None):
+            return workers
         if is_sharded_by_keras():
             return processes_under(keras.distribution.distribution())
-        return StrategyWorkers(getattr(self.model, "distribute_strategy", None))
+        if keras.backend.backend() != "tensorflow":
+            return Workers()
+        from keras_dsops.training.strategy_workers import StrategyWorkers
+
+        return StrategyWorkers(self.model.distribute_strategy)
 
     def _load_latest(self) -> Checkpoint | None:
         if self._workers.is_chief:
@@ -127,7 +130,10 @@ class Resume(keras.callbacks.Callback):
             raise ValueError(f"{checkpoint.path!r} was saved with other arguments: {changes}.")
         self._validation.restore(checkpoint.state.get("validation", []))  # Version 1 has none.
         if keras.backend.backend() == "tensorflow":
-            build_from_spec(self.model, internals.spec_of_one_replica(self._loop.dataset.element_spec))
+            from keras_dsops.ops.internals import spec_of_one_replica
+            from keras_dsops.training.model import build_from_spec
+
+            build_from_spec(self.model, spec_of_one_replica(self._loop.dataset.element_spec))
         restore_model(self.model, checkpoint, self._workers)
 
     def _after_train_begin(self) -> None:

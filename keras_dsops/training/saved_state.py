@@ -8,8 +8,8 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_dsops.datasets.workers import Workers
 from keras_dsops.internals.callbacks import STATE_OF_CALLBACKS, settle_direction
-from keras_dsops.tfdata.workers import Workers
 from keras_dsops.training.checkpoints import Checkpoint
 
 

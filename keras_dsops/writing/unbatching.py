@@ -1,60 +1,63 @@
-"""A dataset's records one by one, without what batching adds to them. Importing this loads TensorFlow."""
+"""A dataset's records one by one, without what batching adds to them."""
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-import tensorflow as tf
-
+from keras_dsops.datasets.base import DescribedDataset
 from keras_dsops.loader.arguments import Selectors, names_in
 from keras_dsops.loader.description import MixDescription
 from keras_dsops.schema.class_label import ClassLabel
 from keras_dsops.schema.feature import Origin, origin_of
 from keras_dsops.schema.lists import Derived, Padded
 from keras_dsops.schema.pictures import Boxes
-from keras_dsops.schema.plain import feature_of
-from keras_dsops.schema.schema import Schema
+from keras_dsops.schema.plain import SparseFeature, feature_of, list_of
+from keras_dsops.schema.schema import Schema, specs_of
 from keras_dsops.schema.tensor import Tensor
-from keras_dsops.tfdata.record_dataset import RecordDataset, one_at_a_time
 
+_INFINITE_CARDINALITY = -1
 _ADVICE = (
     'Build it with `batch_size=1` and `remainder="keep"`, so that nothing is padded, and write `data.unbatch()`, '
     "mapped to a dict of dense tensors, as in `data.unbatch().map(lambda x, y: {'x': x, 'y': y})`."
 )
+_ADVICE_FOR_LOADERS = "Write a generator that yields a dict for each row of its batches."
 
 
-def contents_of(data: tf.data.Dataset) -> tuple[Iterable[Any], int | None, dict[str, Any]]:
+def contents_of(data: Any) -> tuple[Iterable[Any], int | None, dict[str, Any]]:
     """Its records, their number if that is known, and the class names of its labels, which the copy keeps."""
-    if not isinstance(data, RecordDataset):
+    if not isinstance(data, DescribedDataset):
         length = int(data.cardinality())
-        if length == tf.data.INFINITE_CARDINALITY:
+        if length == _INFINITE_CARDINALITY:
             raise ValueError("`data` repeats for ever. Remove `.repeat()`, or add `.take(n)`.")
         return data, length if length >= 0 else None, {}
-    description = data._description
+    description, schema = data._description, specs_of(data.schema)
+    advice = _ADVICE if description.first.arguments.format == "tf" else _ADVICE_FOR_LOADERS
     if isinstance(description, MixDescription):
-        raise ValueError(f"`data` is a mix, whose datasets may store a feature in different ways. {_ADVICE}")
-    if description.first.arguments.changes_batches or any(isinstance(spec, Boxes) for spec in data.schema.values()):
-        raise ValueError(f"`data` has a `transform`, `augment` or `Boxes`, so it cannot be taken apart. {_ADVICE}")
-    names = _names(description.first.selectors, data.schema)
-    specs = {key: _without(Padded, data.schema[name]) for key, name in names.items()}
+        raise ValueError(f"`data` is a mix, whose datasets may store a feature in different ways. {advice}")
+    if description.first.arguments.changes_batches or any(isinstance(spec, Boxes) for spec in schema.values()):
+        raise ValueError(f"`data` has a `transform`, `augment` or `Boxes`, so it cannot be taken apart. {advice}")
+    names = _names(description.first.selectors, schema)
+    specs = {key: _without(Padded, schema[name]) for key, name in names.items()}
     class_names = {key: spec.names for key, spec in specs.items() if isinstance(spec, ClassLabel)}
     return _records_of(data, names), data.num_records, class_names
 
 
-def _records_of(data: RecordDataset, names: dict[str, str]) -> Iterator[dict[str, Any]]:
+def _records_of(data: DescribedDataset, names: dict[str, str]) -> Iterator[dict[str, Any]]:
     """One pass, in batches of one record, which need no padded lists and no padding rows."""
-    schema = _unpadded(data.schema)
-    limits = {name: spec.length for name, spec in data.schema.items() if isinstance(spec, Padded) and spec.truncate}
+    files, specs, schema = data._description.first, specs_of(data.schema), _unpadded(data.schema)
+    limits = {name: spec.length for name, spec in specs.items() if isinstance(spec, Padded) and spec.truncate}
     # A 0 that stands for a gap would be read from the copy as a real value. Read as a list, a gap is an empty one.
-    filled = data._description.first.filled
-    gaps = {name: spec for name, each in schema.items() if (spec := _as_list_of_one_or_none(each, name in filled))}
-    singles = one_at_a_time(data, Selectors(names), Schema({**schema, **gaps}, feature_lists=schema.feature_lists))
-    for key, spec in singles.element_spec.items():
-        if None in spec.shape.as_list()[2:] or isinstance(schema[names[key]], tf.io.SparseFeature):
+    gaps = {
+        name: spec for name, each in schema.items() if (spec := _as_list_of_one_or_none(each, name in files.filled))
+    }
+    unpadded = files.reading(Selectors(names), Schema(schema | gaps, feature_lists=data.schema.feature_lists))
+    singles = data._reading(unpadded.rebatched(batch_size=1, remainder="keep"), data._cursor)
+    for key, spec in singles._specs.items():
+        if None in spec.shape[2:] or isinstance(schema[names[key]], SparseFeature):
             raise ValueError(f"Feature {key!r} of `data` is sparse, or varies in more than its first size. {_ADVICE}")
 
     def value_of(key: str, batch: Any) -> Any:
-        value = (tf.sparse.to_dense(batch) if isinstance(batch, tf.SparseTensor) else batch).numpy()[0]
+        value = data._as_array(batch)[0]
         if names[key] in gaps:
             return value[0] if len(value) else None
         return value[: limits[names[key]]] if names[key] in limits else value
@@ -66,13 +69,12 @@ def _without(wrappers: Any, spec: Any) -> Any:
     return _without(wrappers, spec.stored_as) if isinstance(spec, wrappers) else spec
 
 
-def _unpadded(schema: Schema) -> Schema:
-    specs = {name: _without(Padded | ClassLabel, spec) for name, spec in schema.items()}
-    stored = {name: spec for name, spec in specs.items() if not isinstance(spec, Derived)}
-    return Schema(stored, feature_lists=schema.feature_lists)
+def _unpadded(schema: Schema) -> dict[str, Any]:
+    specs = {name: _without(Padded | ClassLabel, spec) for name, spec in specs_of(schema).items()}
+    return {name: spec for name, spec in specs.items() if not isinstance(spec, Derived)}
 
 
-def _names(selectors: Selectors, schema: Schema) -> dict[str, str]:
+def _names(selectors: Selectors, schema: Mapping[str, Any]) -> dict[str, str]:
     """From the name to write to the feature: a dict's key where it stands for one feature, else the feature's name."""
     names, sources = dict[str, str](), list[str]()
     for selector in (selectors.inputs, selectors.label, selectors.sample_weight):
@@ -92,5 +94,5 @@ def _as_list_of_one_or_none(feature: Any, is_filled: bool) -> Any:
     if not (is_filled or (origin_of(feature) is Origin.INFERRED and feature_of("", feature).has_default)):
         return None
     if not isinstance(feature, Tensor):
-        return tf.io.FixedLenSequenceFeature(feature.shape, feature.dtype, allow_missing=True)
+        return list_of(feature.dtype, feature.shape)
     return None if feature.varies else dataclasses.replace(feature, shape=(None, *feature.shape), default_value=0)

@@ -53,7 +53,7 @@ def write_tfrecords(
     """
     check_choice("float_dtype", float_dtype, (None, "float32", "float64"))
     destination = Destination(path, num_shards, records_per_shard, shard_bytes, compression, overwrite)
-    if is_from("tensorflow", data, "data.Dataset"):
+    if is_from("tensorflow", data, "data.Dataset") or is_from("keras_dsops.arrays.record_loader", data, "RecordLoader"):
         from keras_dsops.writing.unbatching import contents_of
 
         records, length, class_names = contents_of(data)

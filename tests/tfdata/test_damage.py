@@ -13,8 +13,8 @@ from keras_dsops import DataError, Skip, Tuning, parsed_tfrecords, verify
 from keras_dsops.catalog.shards import open_shards
 from keras_dsops.loader.arguments import Arguments
 from keras_dsops.loader.building import indexes_for
+from keras_dsops.opening.files import datasets_of
 from keras_dsops.records import checksums
-from keras_dsops.tfdata.factory import datasets_of
 from tests.support.datasets import ids, ids_in
 from tests.support.models import Recorder
 from tests.support.modes import every_file_mode, open_in

@@ -275,7 +275,7 @@ def test_two_workers_to_one_and_back(files, tmp_path):
 def test_a_worker_ends_by_the_signal_even_if_another_went_first(files, tmp_path):
     script = """
 import signal, sys, keras, keras_dsops
-from keras_dsops.tfdata.workers import Workers
+from keras_dsops.datasets.workers import Workers
 from tests.support.models import Regressor, compiled
 def any_unless_it_is_the_last(self, *flags):
     if flags == (True,):

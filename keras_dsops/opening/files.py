@@ -1,30 +1,22 @@
 """`parsed_tfrecords`."""
 
+import importlib
 import random
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import tensorflow as tf
-
 from keras_dsops import storage
 from keras_dsops.catalog.lists import Batching
 from keras_dsops.catalog.shards import Shard, open_shards
-from keras_dsops.internals.fit import seam_works
 from keras_dsops.loader.arguments import Arguments, Selector
 from keras_dsops.loader.building import Builder, indexes_for
 from keras_dsops.loader.cursor import Cursor
-from keras_dsops.messages import warn
-from keras_dsops.ops import service_probe
 from keras_dsops.options import Service, Skip, Split, Tuning
 from keras_dsops.records import naming
 from keras_dsops.schema.missing import Missing
 from keras_dsops.schema.schema import Schema
-from keras_dsops.tfdata import keras_checks
-from keras_dsops.tfdata.pipeline import Pipeline
-from keras_dsops.tfdata.placement import on_host
-from keras_dsops.tfdata.record_dataset import RecordDataset
-from keras_dsops.tfdata.service import ServicePipeline
-from keras_dsops.tfdata.transform import check_augment
+
+_FRONT_ENDS = {"tf": "keras_dsops.tfdata.front_end", "numpy": "keras_dsops.arrays.front_end"}
 
 
 def parsed_tfrecords(
@@ -53,6 +45,7 @@ def parsed_tfrecords(
     index: bool | str = "auto",
     service: str | Service | None = None,
     tuning: Tuning | None = None,
+    format: str = "tf",
 ) -> Any:
     """Batches from TFRecord files, ready for `model.fit`.
 
@@ -102,45 +95,30 @@ def parsed_tfrecords(
             `cache` and `service` are errors.
         service: The address of a tf.data service, or a `Service`, whose workers then read, decode and transform.
         tuning: A `Tuning`.
+        format: `"tf"` for a `tf.data.Dataset`. `"numpy"` gives the same batches as NumPy arrays, for JAX and torch, and
+            imports no TensorFlow. `augment` and the transforms are then plain Python.
 
     Returns:
-        A `RecordDataset` of `x`, `(x, y)` or `(x, y, w)`; two of them for `subset="both"`.
+        A `RecordDataset` or `RecordLoader` of `x`, `(x, y)` or `(x, y, w)`; two of them for `subset="both"`.
     """
     arguments = Arguments(**{name: value for name, value in locals().items() if name != "files"})
-    with storage.listing_once(), on_host():
+    with storage.listing_once():
         found = naming.resolve(files)
-        check_before_indexing(arguments, found)
+        front_end_for(arguments).check_before_indexing(arguments, found)
         return datasets_of(arguments, open_shards(found, indexes_for(arguments, found)))
 
 
-def check_before_indexing(arguments: Arguments, files: Sequence[str]) -> None:
-    """What only this front end can check, so that a mistake such as a wrong address fails soon."""
-    check_augment(arguments.augment)
-    urls = [path for path in files if arguments.reads_with_tensorflow and not storage.is_local(path)]
-    if unknown := [url for url in urls if storage.scheme_of(url) not in tf.io.gfile.get_registered_schemes()]:
-        raise ValueError(
-            f"A `service`'s workers and the portable reader have only TensorFlow's file systems, which cannot read "
-            f"{unknown[0]!r}. Copy or mount the files where the workers see them, or read them in this process."
-        )
-    if urls:
-        warn(
-            "TensorFlow's own file systems fetch far more than each read asks for, so an epoch may download these "
-            "files many times over. A `service` and the portable reader have no others: give them a local copy."
-        )
-    if service := arguments.service:
-        service_probe.wait_for_workers(service_probe.split_address(service.address)[1], service.timeout)
+def front_end_for(arguments: Arguments) -> Any:
+    """The module with the format's `check_before_indexing`, `dataset_of` and `mixer_of`."""
+    return importlib.import_module(_FRONT_ENDS[arguments.format])
 
 
 def datasets_of(arguments: Arguments, shards: Sequence[Shard], stored: Schema | None = None) -> Any:
     """One dataset, or a pair for `subset="both"`."""
-    builder = Builder(arguments, shards, stored)
-    seed = random.randrange(2**31) if arguments.seed is None else int(arguments.seed)
-    kind, datasets = ServicePipeline if arguments.service else Pipeline, []
-    for own in arguments.by_subset():
-        pipeline = kind(builder.description(own))
-        datasets.append(RecordDataset(pipeline, Cursor(seed, arguments.seed is not None), follows_sides=True))
-        if own.is_scored:
-            keras_checks.refuse_random_transform(pipeline)
-        if not seam_works():
-            keras_checks.refuse_without_seam(pipeline.description)
+    builder, dataset_of = Builder(arguments, shards, stored), front_end_for(arguments).dataset_of
+    seed, is_seeded = (
+        random.randrange(2**31) if arguments.seed is None else int(arguments.seed),
+        arguments.seed is not None,
+    )
+    datasets = [dataset_of(builder.description(own), Cursor(seed, is_seeded)) for own in arguments.by_subset()]
     return tuple(datasets) if arguments.subset == "both" else datasets[0]

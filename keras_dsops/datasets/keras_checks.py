@@ -4,56 +4,47 @@ import weakref
 from typing import Any
 
 import keras
-import tensorflow as tf
 
+from keras_dsops.datasets.labels import NUMBER_THE_LABELS
+from keras_dsops.datasets.problems import TAKE_TRAINING, short_vector_error
 from keras_dsops.internals import classes
-from keras_dsops.internals.distribution import can_shard_datasets, devices_needing_even_batches
-from keras_dsops.internals.private import OTHER_VERSIONS
+from keras_dsops.internals.distribution import devices_needing_even_batches
+from keras_dsops.internals.keras_input import OTHER_VERSIONS
 from keras_dsops.loader.description import Description
 from keras_dsops.messages import listing, warn
 from keras_dsops.schema.class_label import ClassLabel
 from keras_dsops.schema.feature import Origin, origin_of
 from keras_dsops.schema.schema import specs_of
-from keras_dsops.tfdata import workers
-from keras_dsops.tfdata.elements import named_parts
-from keras_dsops.tfdata.labels import NUMBER_THE_LABELS
-from keras_dsops.tfdata.transform import TAKE_TRAINING
-from keras_dsops.tfdata.transform_checks import short_vector_error
+from keras_dsops.structures import flatten, named_parts
 
-_DISTRIBUTE = "Pass `keras_dsops.distribute(dataset, strategy)` in its place."
-_TPU_STRATEGIES = (tf.distribute.TPUStrategy, tf.distribute.experimental.TPUStrategy)
-_ON_TPUS = (
-    'On TPUs, pass the dataset itself to Keras, with `remainder="drop"` or `"pad"`, a `batch_size` that is a multiple '
-    "of the replicas, and only dense numbers (choose them with `inputs=`, or make them with `transform=`)."
-)
 _trained_shapes = weakref.WeakKeyDictionary[keras.Model, list[Any]]()
 _warned_of_compiling = weakref.WeakSet[keras.Model]()
 
 
-def check(model: keras.Model, purpose: str, pipeline: Any, element_spec: Any) -> None:
-    """`element_spec` is that of the batches after any methods of the dataset."""
+def check(model: keras.Model, purpose: str, pipeline: Any, specs: Any) -> None:
+    """`specs` are those of the batches after any methods of the dataset."""
     description = pipeline.description
     if purpose != "fit":
         refuse_random_transform(pipeline)
     _check_classes(model, purpose, description)
-    _check_lengths(model, description, element_spec)
-    _check_types(model, element_spec)
-    _warn_of_compiling_often(model, description, element_spec)
+    _check_lengths(model, description, specs)
+    _check_types(model, specs)
+    _warn_of_compiling_often(model, description, specs)
 
 
 def check_served(model: keras.Model, dataset: Any) -> None:
     _check_classes(model, "predict", dataset._description)
 
 
-def remember(model: keras.Model, description: Description, element_spec: Any) -> None:
+def remember(model: keras.Model, description: Description, specs: Any) -> None:
     """What the model is trained on, for the data that it meets later."""
     classes.remember(model, _classes_in(description))
-    _trained_shapes[model] = [spec.shape for spec in _inputs_in(element_spec)]
+    _trained_shapes[model] = [spec.shape for spec in _inputs_in(specs)]
 
 
 def refuse_random_transform(pipeline: Any) -> None:
     for member in pipeline.members:
-        if member.transform and member.transform.is_random and not member.description.arguments.is_training:
+        if not member.description.arguments.is_training and member.has_random_transform:
             raise ValueError(
                 f"`transform` is random even on data that is not for training. {TAKE_TRAINING} To keep it random, "
                 "build this dataset with `training=True`."
@@ -111,11 +102,11 @@ def declared_inputs(model: keras.Model) -> list[Any]:
     return getattr(model, "inputs", None) or []
 
 
-def _inputs_in(element_spec: Any) -> list[Any]:
-    return [spec for name, spec in named_parts(element_spec) if name.startswith("x")]
+def _inputs_in(specs: Any) -> list[Any]:
+    return [spec for name, spec in named_parts(specs) if name.startswith("x")]
 
 
-def _check_lengths(model: keras.Model, description: Description, element_spec: Any) -> None:
+def _check_lengths(model: keras.Model, description: Description, specs: Any) -> None:
     """Inference takes a vector that is too short in some records for a list, which is padded."""
     inferred = [
         each.name for each in description.features_of_unplanned_width if origin_of(each.spec) is Origin.INFERRED
@@ -125,10 +116,10 @@ def _check_lengths(model: keras.Model, description: Description, element_spec: A
         next(iter(model.layers), None), keras.layers.Embedding
     )
     shapes = _trained_shapes.get(model) or [each.shape for each in declared_inputs(model) if not takes_tokens]
-    specs, names = _inputs_in(element_spec), tf.nest.flatten(description.first.selectors.inputs)
+    specs, names = _inputs_in(specs), flatten(description.first.selectors.inputs)
     for number, (spec, shape) in enumerate(zip(specs, shapes, strict=True) if len(specs) == len(shapes) else ()):
-        is_padded = isinstance(spec, tf.TensorSpec) and spec.shape[1:] == [None] and len(shape) == 2 and shape[1]
-        is_vector = is_padded and (spec.dtype.is_floating or (declared_inputs(model) and not takes_tokens))
+        is_padded = spec.is_dense and spec.shape[1:] == (None,) and len(shape) == 2 and shape[1]
+        is_vector = is_padded and ("float" in spec.dtype or (declared_inputs(model) and not takes_tokens))
         culprits = [
             name for name in (names[number : number + 1] if len(names) == len(specs) else names) if name in inferred
         ]
@@ -136,9 +127,9 @@ def _check_lengths(model: keras.Model, description: Description, element_spec: A
             raise short_vector_error(culprits[0], shape[1])
 
 
-def _check_types(model: keras.Model, element_spec: Any) -> None:
-    backend, specs = keras.backend.backend(), named_parts(element_spec)
-    strings = [name for name, spec in specs if spec.dtype == tf.string]
+def _check_types(model: keras.Model, specs: Any) -> None:
+    backend, specs = keras.backend.backend(), named_parts(specs)
+    strings = [name for name, spec in specs if spec.is_string]
     fix = "Leave them out with `inputs=`, or turn them into numbers with `transform=`."
     if strings and all(name.startswith("y") for name in strings):
         fix = f"That is the label. {NUMBER_THE_LABELS}"
@@ -150,8 +141,8 @@ def _check_types(model: keras.Model, element_spec: Any) -> None:
             f"without it, which can be slower. {fix}"
         )
         _switch_off_xla(model)
-    rejected = {"tensorflow": (), "jax": tf.RaggedTensorSpec}.get(backend, tf.RaggedTensorSpec | tf.SparseTensorSpec)
-    if names := [name for name, spec in specs if isinstance(spec, rejected)]:
+    rejected = {"tensorflow": (), "jax": ("ragged",)}.get(backend, ("ragged", "sparse"))
+    if names := [name for name, spec in specs if spec.layout in rejected]:
         raise ValueError(
             f"The {backend} backend cannot take ragged or sparse input: {listing(names)}. "
             "Give it the spec `Padded()`, or leave the feature to be inferred."
@@ -165,17 +156,12 @@ def _switch_off_xla(model: keras.Model) -> None:
             getattr(model, f"make_{kind}_function")(force=True)
 
 
-def _warn_of_compiling_often(model: keras.Model, description: Description, element_spec: Any) -> None:
+def _warn_of_compiling_often(model: keras.Model, description: Description, specs: Any) -> None:
     is_compiled = keras.backend.backend() != "torch" and model.jit_compile and not model.run_eagerly
     lists = [feature for feature in description.features_of_unplanned_width if feature.list_length]
     of_any_width = [feature.name for feature in lists if not getattr(feature.spec, "multiple", None)]
     has_few_widths = not of_any_width and (lists or any(not each.packs_records for each in description.arrangers))
-    if (
-        not is_compiled
-        or has_few_widths
-        or model in _warned_of_compiling
-        or not (varying := varying_parts(element_spec))
-    ):
+    if not is_compiled or has_few_widths or model in _warned_of_compiling or not (varying := varying_parts(specs)):
         return
     _warned_of_compiling.add(model)
     if of_any_width:
@@ -192,37 +178,14 @@ def _warn_of_compiling_often(model: keras.Model, description: Description, eleme
     )
 
 
-def varying_parts(element_spec: Any) -> list[str]:
-    dense = ((name, spec) for name, spec in named_parts(element_spec) if isinstance(spec, tf.TensorSpec))
-    return [name for name, spec in dense if spec.shape.rank and not spec.shape[1:].is_fully_defined()]
-
-
-def problem_with_devices(model: keras.Model, dataset: Any, has_full_batches: bool) -> str | None:
-    """For a dataset that has not been through `distribute`. It raises if records would be lost."""
-    replicas, description = _replica_count(model), dataset._record_dataset._description
-    specs = [spec for _, spec in named_parts(dataset.element_spec)]
-    if workers.is_sharded_by_keras() and not can_shard_datasets():
-        raise ValueError(f"Before 3.16, Keras itself cannot share this dataset. {workers.DISTRIBUTE}")
-    if workers.is_sharded_by_keras() and specs[0].shape[0] is None:
-        raise ValueError(f"Keras itself can share only batches of a fixed size. {workers.DISTRIBUTE}")
-    if replicas > 1 and len(model.distribute_strategy.extended.worker_devices) < replicas:
-        raise ValueError(f"TensorFlow would lose records in sharing this dataset among workers. {_DISTRIBUTE}")
-    if replicas == 1:
-        problem = f"JAX cannot split the short last batch among the devices. {_DISTRIBUTE}"
-    else:
-        fix = _ON_TPUS if isinstance(model.distribute_strategy, _TPU_STRATEGIES) else _DISTRIBUTE
-        problem = f"Keras cannot split this dataset exactly among {replicas} replicas. {fix}"
-        if not all(isinstance(spec, tf.TensorSpec) and spec.dtype != tf.string for spec in specs):
-            return problem
-    devices, spec = device_count(model), description.batch_spec
-    rows = 0 if has_full_batches or spec.remainder != "keep" else description.num_rows
-    return None if devices == 1 or (rows is not None and spec.batch_size % devices == rows % devices == 0) else problem
+def varying_parts(specs: Any) -> list[str]:
+    return [name for name, spec in named_parts(specs) if spec.is_dense and None in spec.shape[1:]]
 
 
 def device_count(model: keras.Model) -> int:
     """Those among which Keras itself splits each batch evenly."""
-    return max(_replica_count(model), devices_needing_even_batches())
+    return max(strategy_replicas(model), devices_needing_even_batches())
 
 
-def _replica_count(model: keras.Model) -> int:
+def strategy_replicas(model: keras.Model) -> int:
     return model.distribute_strategy.num_replicas_in_sync if keras.backend.backend() == "tensorflow" else 1

@@ -1,12 +1,10 @@
 """The form of a dataset that `fit`, `evaluate` or `predict` gets, where that is not what a plain loop gets."""
 
-import sys
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from keras_dsops.internals.fit import keras_calls
 from keras_dsops.loader.cursor import Cursor
-from keras_dsops.loader.description import Description, MixDescription
+from keras_dsops.loader.description import Description, FilesDescription, MixDescription
+from keras_dsops.schema.pictures import random_images
 
 
 class Reader(NamedTuple):
@@ -50,6 +48,20 @@ def view_for(reader: Reader, pipeline: Any, cursor: Cursor) -> View:
     )
 
 
+def change_for(description: FilesDescription, purpose: str, transform_follows_training: bool) -> str | None:
+    """The argument, if any, for which that reader is to get other batches than these."""
+    own = description.arguments
+    if own.purpose == purpose:
+        return None
+    if (other := own.for_purpose(purpose)).is_shuffled != own.is_shuffled:
+        return "shuffle"
+    is_switched = own.sample is not None or own.augment is not None or random_images(description.features)
+    drops_other_rows = other.remainder_in_use != own.remainder_in_use and description.short_rows != 0
+    if drops_other_rows or ((is_switched or transform_follows_training) and other.is_training != own.is_training):
+        return "training"
+    return "tuning" if purpose == "predict" and not description.tuning.deterministic else None
+
+
 def _refuse_unmatched_rows(description: Description) -> None:
     if isinstance(description, MixDescription):
         raise ValueError(
@@ -67,32 +79,3 @@ def change_error(argument: str, purpose: str, obstacle: str) -> ValueError:
     return ValueError(
         f"`{purpose}` needs other batches than a plain loop gets, but {obstacle}. Build the dataset with {fix}."
     )
-
-
-def refuse_hidden_reading(pipeline: Any, cursor: Cursor, is_sharded: bool, is_within: Callable[[Any], bool]) -> None:
-    """For a dataset that Keras has not taken in itself, as after `tf.data.Dataset.zip`, if that changes a result.
-
-    A pass begins in one of TensorFlow's threads, so this looks at the calls of all threads.
-    """
-    for frame in sys._current_frames().values():
-        for call in keras_calls(frame):
-            if (error := _error_if_hidden(call.method, pipeline, cursor, is_sharded)) and is_within(call.dataset):
-                raise error
-
-
-def _error_if_hidden(purpose: str, pipeline: Any, cursor: Cursor, is_sharded: bool) -> ValueError | None:
-    obstacle = "a function such as `tf.data.Dataset.zip` hides this dataset from it"
-    if pipeline.description.batch_spec.shuffle and not (cursor.is_seeded or cursor.is_agreed) and is_sharded:
-        return ValueError(
-            "Each process shuffles by a seed of its own, so records would be lost. Give `parsed_tfrecords` a `seed`, "
-            "or pass `keras_dsops.distribute(dataset, distribution)`."
-        )
-    try:
-        view = view_for(Reader(purpose), pipeline, cursor)
-    except ValueError as error:
-        return error
-    if view.purpose:
-        return change_error(pipeline.change_for(purpose), purpose, obstacle)
-    if view.drops_padding_rows:
-        return ValueError(f'`{purpose}` would count the rows that `remainder="pad"` adds, as {obstacle}. Use "keep".')
-    return None

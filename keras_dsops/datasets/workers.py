@@ -3,21 +3,20 @@
 Every one of them must make the same calls.
 """
 
-import functools
 import json
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from keras_dsops.catalog.shards import FACTS_OF_RECORDS, digest
+from keras_dsops.datasets.base import DescribedDataset
 from keras_dsops.internals.distribution import process_count
+from keras_dsops.loader.cursor import Cursor
 from keras_dsops.loader.positions import Positions
 from keras_dsops.messages import differences
-from keras_dsops.plan.window import WHOLE, Share
 
 DISTRIBUTE = "Pass `keras_dsops.distribute(dataset, distribution)` in its place."
 
@@ -64,37 +63,6 @@ class Workers:
     def whole_value(self, variable: keras.Variable) -> np.ndarray:
         """Even if the workers each hold a part of it."""
         return np.asarray(keras.ops.convert_to_numpy(variable), variable.dtype)
-
-
-class StrategyWorkers(Workers):
-    """Those of a `tf.distribute` strategy. Each speaks once for each of its replicas."""
-
-    def __init__(self, strategy: tf.distribute.Strategy | None) -> None:
-        self.strategy: Any = strategy
-        self.share = WHOLE
-        if strategy is not None and strategy.num_replicas_in_sync > 1:
-            own: list[int] = []
-            strategy.experimental_distribute_values_from_function(
-                lambda context: own.append(context.replica_id_in_sync_group)
-            )
-            self.share = Share(min(own), max(own) + 1, strategy.num_replicas_in_sync)
-        self.number, self.is_alone = self.share.first, self.share.is_whole
-
-    def _stack(self, row: np.ndarray) -> np.ndarray:
-        if self.is_alone:
-            return row[None]
-        return self._joined(tf.constant(row.astype(np.int32))).numpy().astype(row.dtype).reshape(-1, len(row))
-
-    @functools.cached_property
-    def _joined(self) -> Callable[[tf.Tensor], tf.Tensor]:
-        """Traced once. Called eagerly, a strategy's `gather` traces a new function each time."""
-        strategy = self.strategy
-
-        @tf.function(input_signature=[tf.TensorSpec([None], tf.int32)], autograph=False)
-        def gather(row: tf.Tensor) -> tf.Tensor:
-            return strategy.gather(strategy.experimental_distribute_values_from_function(lambda _: row), 0)
-
-        return gather
 
 
 class _JaxProcesses(Workers):
@@ -155,6 +123,24 @@ def agree_on_order(workers: Workers, positions: Positions) -> None:
     if (chiefs := workers.exchange(own)[0]) != own:
         cursor.reset(*chiefs)
     cursor.is_agreed = True
+
+
+def agreed_cursor(dataset: Any, workers: Workers) -> Cursor | None:
+    """One that all workers keep in step; `None` if there are no others."""
+    if workers.is_alone:
+        return None
+    if not isinstance(dataset, DescribedDataset):
+        raise ValueError(
+            "Only what `parsed_tfrecords` returns can be shared exactly among workers. Use `transform=`, or call "
+            "`map`, `repeat` or `take` on the result of `distribute`."
+        )
+    agree_on_order(workers, dataset._positions)
+    if dataset._description.first.arguments.index is False:
+        raise ValueError(
+            "Streamed files cannot be shared exactly among workers, as their length is unknown. "
+            "Leave out `index=False`."
+        )
+    return dataset._cursor.fork()
 
 
 def check_processes(purpose: str, positions: Positions, methods: Sequence[str], length: int) -> None:

@@ -8,7 +8,6 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import tensorflow as tf
 from google.protobuf import json_format
 
 from keras_dsops import storage
@@ -17,19 +16,18 @@ from keras_dsops.catalog.shards import open_shards
 from keras_dsops.loader.arguments import Arguments, Selector
 from keras_dsops.loader.building import indexes_for
 from keras_dsops.messages import DataError, suggest
+from keras_dsops.opening.files import datasets_of, front_end_for
 from keras_dsops.schema.class_label import ClassLabel
 from keras_dsops.schema.lists import Derived
-from keras_dsops.schema.schema import Schema
+from keras_dsops.schema.schema import Schema, specs_of
 from keras_dsops.storage.text import parse_json
-from keras_dsops.tfdata.factory import check_before_indexing, datasets_of
-from keras_dsops.tfdata.placement import on_host
+from keras_dsops.structures import flatten, map_structure
 
 _SAMPLE_BYTES = 2**12
 _HELD_OUT = {"test", "validation", "valid", "val", "dev", "eval"}
 
 
 @storage.listing_once()
-@on_host()
 def from_tfds(
     name_or_dir: Any,
     split: Any = None,
@@ -55,7 +53,7 @@ def from_tfds(
         **keywords: Those of `parsed_tfrecords`.
 
     Returns:
-        A `RecordDataset` for each split. Its `class_names` are those of the label, or of the only class feature.
+        A dataset for each split. Its `class_names` are those of the label, or of the only class feature.
     """
     try:
         import tensorflow_datasets as tfds
@@ -63,7 +61,7 @@ def from_tfds(
         raise ImportError(
             "`from_tfds` needs tensorflow-datasets. Install keras_dsops with the `tfds` extra."
         ) from error
-    from keras_dsops.tfdata.tfds_features import leaves, schema_of
+    from keras_dsops.opening.tfds_features import leaves, schema_of
 
     arguments = Arguments(**keywords)
     info = _prepared_builder(tfds, name_or_dir, data_dir, download).info
@@ -71,7 +69,9 @@ def from_tfds(
         raise ValueError(
             f"{info.name!r} is stored as {info.file_format.value}. Prepare it with `file_format='tfrecord'`."
         )
-    schema = schema_of(info.features, _names_read(arguments, info.supervised_keys if as_supervised else None))
+    schema = schema_of(
+        info.features, _names_read(arguments, info.supervised_keys if as_supervised else None), arguments.format
+    )
     if as_supervised:
         if not info.supervised_keys or arguments.inputs or arguments.label:
             raise ValueError(
@@ -92,7 +92,7 @@ def from_tfds(
             dataset.class_names = dataset.class_names or (classes.get(label) if isinstance(label, str) else None)
         return datasets
 
-    return tf.nest.map_structure(load, {name: name for name in info.splits} if split is None else split)
+    return map_structure(load, {name: name for name in info.splits} if split is None else split)
 
 
 def _is_held_out(info: Any, shards: Sequence[Any]) -> bool:
@@ -104,7 +104,7 @@ def _is_held_out(info: Any, shards: Sequence[Any]) -> bool:
 
 def _with_class_names(arguments: Arguments, classes: Mapping[str, Any]) -> Arguments:
     """Each `ClassLabel` gets TFDS's names."""
-    given = arguments.features or {}
+    given = specs_of(arguments.features or {})
     unnamed = (name for name, spec in given.items() if isinstance(spec, ClassLabel) and not spec.names)
     named = {name: dataclasses.replace(given[name], names=classes[name]) for name in unnamed if classes.get(name)}
     return dataclasses.replace(arguments, features={**given, **named} if named else arguments.features)
@@ -121,7 +121,7 @@ def _names_read(arguments: Arguments, supervised_keys: Any) -> set[str] | None:
         list(arguments.features or ()),
         supervised_keys,
     ]
-    names = {name for name in tf.nest.flatten([given, names_of_lists(arguments.batching)]) if isinstance(name, str)}
+    names = {name for name in flatten([given, names_of_lists(arguments.batching)]) if isinstance(name, str)}
     return names | {derived.source for name in names if (derived := Derived.named(name))}
 
 
@@ -193,7 +193,7 @@ def _shards(arguments: Arguments, info: Any, split: Any) -> Sequence[Any]:
     if not instructions:
         raise ValueError(f"The split {split!r} has no records.")
     files = list(dict.fromkeys(storage.absolute(instruction.filename) for instruction in instructions))
-    check_before_indexing(arguments, files)
+    front_end_for(arguments).check_before_indexing(arguments, files)
     opened = dict(zip(files, open_shards(files, indexes_for(arguments, files), _SAMPLE_BYTES), strict=True))
     shards = []
     for instruction in instructions:

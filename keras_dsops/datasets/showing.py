@@ -1,5 +1,6 @@
 """Shows a batch: as pictures with their labels, masks and boxes if it has images, and else as a table."""
 
+import itertools
 import math
 import os
 import sys
@@ -7,13 +8,12 @@ import textwrap
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import keras
 import numpy as np
-import tensorflow as tf
 
 from keras_dsops import storage
 from keras_dsops.images.geometry import geometry
 from keras_dsops.images.headers import image_format
+from keras_dsops.images.resizing import nearest
 from keras_dsops.loader.arguments import PartKeys, Selectors
 from keras_dsops.messages import counted, printable
 from keras_dsops.schema.class_label import ClassLabel
@@ -25,6 +25,8 @@ from keras_dsops.tables import TextTable
 _VALUES_SHOWN = 6
 _CHARACTERS_SHOWN = 40
 _COLUMNS = 6
+_INCHES = 1.8
+_MASK_OPACITY = 0.7
 _FRAMES_SHOWN = 3
 _LEAST_SIDE = 8
 _TITLE_WIDTH = 22
@@ -67,15 +69,15 @@ def _joined(texts: list[str]) -> str:
 
 
 def _text(value: Any) -> str:
-    if isinstance(value, bytes):
-        if format := image_format(value):
+    if isinstance(value, str | bytes):
+        if isinstance(value, bytes) and (format := image_format(value)):
             return f"<{format}, {counted(len(value), 'byte')}>"
-        text = text_of(value)
+        text = value if isinstance(value, str) else text_of(value)
         return text[:_CHARACTERS_SHOWN] + "..." * (len(text) > _CHARACTERS_SHOWN)
     return f"{value:.5g}" if isinstance(value, float) else str(value)
 
 
-def parts_of(
+def batch_parts(
     element: Any,
     selectors: Selectors,
     schema: Mapping[str, Any],
@@ -93,31 +95,25 @@ def parts_of(
         spec = item_of(spec.stored_as if isinstance(spec, Padded) else spec)
         name = "/".join(map(str, path[1:])) or (source if isinstance(source, str) else "xyw"[path[0]])
         is_changed = path[0] in changed
+        value = value.astype(np.float32) if isinstance(value, np.ndarray) and value.dtype.name == "bfloat16" else value
         if isinstance(spec, Boxes) and isinstance(value, dict) and value.keys() == {"boxes", "labels"}:
             names = getattr(schema.get(spec.labels or ""), "names", None) or class_names
-            parts.append(BatchPart(path[0], name, keras.tree.map_structure(_array, value), spec, names))
+            parts.append(BatchPart(path[0], name, value, spec, names))
         elif isinstance(value, dict | list | tuple):
             for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
                 add((*path, key), inner)
-        elif isinstance(source, list | tuple) and not is_changed and value.shape[1:] == [len(source)]:
-            parts.extend(BatchPart(path[0], *column) for column in zip(source, _array(value).T, strict=True))
+        elif isinstance(source, list | tuple) and not is_changed and value.shape[1:] == (len(source),):
+            parts.extend(BatchPart(path[0], *column) for column in zip(source, value.T, strict=True))
         else:
             names = spec.names if isinstance(spec, ClassLabel) else class_names if path == (1,) else None
             spec = None if isinstance(spec, Boxes) else spec
-            parts.append(BatchPart(path[0], name, _array(value), spec, None if is_changed else names, str(source)))
+            parts.append(BatchPart(path[0], name, value, spec, None if is_changed else names, str(source)))
 
     for role, value in enumerate([element] if selectors.label is None else element):
         is_as_named = isinstance(value, dict) and value.keys() == {path[-1] for path in sources if path[0] == role}
         # tf.data sorts a dict, and the user's own order reads better.
         add((role,), {path[1]: value[path[1]] for path in sources if path[0] == role} if is_as_named else value)
     return parts
-
-
-def _array(value: Any) -> np.ndarray:
-    if isinstance(value, tf.SparseTensor):
-        value = tf.sparse.to_dense(tf.sparse.reorder(value))
-    value = value.to_tensor() if isinstance(value, tf.RaggedTensor) else value
-    return (tf.cast(value, tf.float32) if value.dtype == tf.bfloat16 else value).numpy()
 
 
 def _images_in(parts: Sequence[BatchPart]) -> list[np.ndarray]:
@@ -149,11 +145,14 @@ def _draw(parts: Sequence[BatchPart], rows: int, path: storage.Path | None) -> N
     ]
     tiles = np.stack(panels, 1).reshape(-1, *size, 3)
     columns = min(max(_COLUMNS // len(panels), 1) * len(panels), len(tiles))
-    blanks = np.full((-len(tiles) % columns, *size, 3), 255, np.uint8)
-    grid = {"rows": math.ceil(len(tiles) / columns), "cols": columns, "data_format": "channels_last"}
-    keras.visualization.plot_image_gallery(np.concatenate([tiles, blanks]), scale=1.8, show=False, **grid)
-    figure = pyplot.gcf()
-    figure.set_frameon(True)
+    lines = math.ceil(len(tiles) / columns)
+    figure, grid = pyplot.subplots(
+        lines, columns, squeeze=False, figsize=(columns * _INCHES, lines * _INCHES), layout="tight"
+    )
+    for axes, tile in itertools.zip_longest(grid.flat, tiles):
+        axes.set_axis_off()
+        if tile is not None:
+            axes.imshow(tile)
     labels = [part for part in parts if part.role == 1 and not isinstance(part.spec, Boxes | Mask | Image)]
     for row, axes in enumerate(figure.axes[: len(tiles) : len(panels)]):
         title = textwrap.fill(printable("; ".join(part.text(row) for part in labels)), _TITLE_WIDTH, max_lines=2)
@@ -183,7 +182,7 @@ def _as_rgb(images: np.ndarray) -> np.ndarray:
 
 
 def _resized(images: np.ndarray, size: Sequence[int]) -> np.ndarray:
-    return tf.image.resize(images, size, "nearest").numpy()
+    return np.stack([nearest(image, *size) for image in images])
 
 
 def _with_mask(images: np.ndarray, mask: BatchPart, colours: Sequence[Any]) -> np.ndarray:
@@ -192,15 +191,11 @@ def _with_mask(images: np.ndarray, mask: BatchPart, colours: Sequence[Any]) -> n
     values = values[..., None] if values.ndim == 3 else values
     ids = values.argmax(-1, keepdims=True) if values.shape[-1] > 1 else values
     ids = _resized(ids.astype(np.int32), images.shape[1:3])
-    mapping = {number: [255 * level for level in colour] for number, colour in enumerate(colours)}
-    numbers = np.where(ids == 0, -1, (ids - 1) % len(colours)).astype(np.int32)
-    return keras.visualization.draw_segmentation_masks(
-        images, numbers, len(colours), mapping, 0.7, data_format="channels_last"
-    )
+    tints = 255 * np.array(colours)[(ids[..., 0] - 1) % len(colours)]
+    return np.where(ids == 0, images, images + _MASK_OPACITY * (tints - images)).astype(np.uint8)
 
 
 def _draw_boxes(axes: Any, part: BatchPart, row: int, size: Sequence[int], colours: Sequence[Any]) -> None:
-    """Keras's own function needs OpenCV, which writes only ASCII, and into the pixels of a small image."""
     from matplotlib.patches import Rectangle
 
     corners = geometry.from_format(part.values["boxes"][row], part.spec.format, np.array(size)) * np.tile(size, 2) - 0.5

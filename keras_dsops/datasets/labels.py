@@ -4,16 +4,17 @@ import math
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from keras_dsops.catalog.faults import FaultLog
 from keras_dsops.catalog.lists import Lengths
+from keras_dsops.datasets.padded_lists import LABEL, WEIGHT, PaddedList
+from keras_dsops.datasets.specs import PartSpec
 from keras_dsops.internals.models import has_own_steps, makes_masks
 from keras_dsops.internals.real_values import Marks, Padding, Path
 from keras_dsops.loader.description import Description, FilesDescription
 from keras_dsops.schema.feature import Feature
 from keras_dsops.schema.targets import has_chosen_padding
-from keras_dsops.tfdata.padded_lists import LABEL, WEIGHT, PaddedList
+from keras_dsops.structures import flatten, flatten_with_path, parts_of
 
 NUMBER_THE_LABELS = "Turn it into class numbers, with `features={label_name: keras_dsops.ClassLabel(), ...}`."
 
@@ -35,22 +36,22 @@ def _class_ignored_in(model: keras.Model, path: Path) -> int | None:
 
 
 def check_labels(
-    model: keras.Model, purpose: str, description: Description, element_spec: Any, lists: list[PaddedList]
+    model: keras.Model, purpose: str, description: Description, specs: Any, lists: list[PaddedList]
 ) -> None:
-    _, label, weight = _parts(element_spec)
+    _, label, weight = _parts(specs)
     if model.loss is not None and not has_own_steps(model):
         if label is None:
             raise ValueError(
                 f"`{purpose}` needs labels for its loss, but the dataset has only inputs. Name the feature to "
                 "learn, as in `parsed_tfrecords(files, label='species')`; `dataset.schema` lists the features."
             )
-        if any(spec.dtype == tf.string for spec in tf.nest.flatten(label) if spec is not None):
+        if any(spec.is_string for spec in flatten(label)):
             raise ValueError(f"A loss cannot take a label that is a string. {NUMBER_THE_LABELS}")
     if label is not None and weight is None and description.is_padded and description.short_rows != 0:
         raise ValueError(
             'A `map` drops the weights, so the rows that `remainder="pad"` adds would count. Pass them on.'
         )
-    masks = _masks(lists, element_spec)
+    masks = _masks(lists, specs)
     for each in filter(_is_label, lists):
         padding, own_masks = _padding_of(model, each), [masks[path] for path in masks.keys() & {each.path[1:], ()}]
         is_changed = each.has_steps and not each.is_unchanged and not has_own_steps(model, ["compute_loss"])
@@ -91,12 +92,12 @@ def refuse_class_weights(lists: list[PaddedList]) -> None:
         )
 
 
-def marks_for(model: keras.Model, element_spec: Any, lists: list[PaddedList], has_padding_rows: bool) -> Marks | None:
+def marks_for(model: keras.Model, specs: Any, lists: list[PaddedList], has_padding_rows: bool) -> Marks | None:
     """`None` if each row is one value of weight 1, for which Keras's own means are right."""
-    specs, padded = _specs_in(element_spec, LABEL), [each for each in lists if _is_label(each) and each.has_steps]
+    label_specs, padded = _specs_in(specs, LABEL), [each for each in lists if _is_label(each) and each.has_steps]
     paddings = {
-        path: Padding(ignored, spec.shape.rank or 1, True)
-        for path, spec in specs.items()
+        path: Padding(ignored, len(spec.shape) or 1, True)
+        for path, spec in label_specs.items()
         if (ignored := _class_ignored_in(model, path)) is not None
     }
     for each in padded:
@@ -104,10 +105,10 @@ def marks_for(model: keras.Model, element_spec: Any, lists: list[PaddedList], ha
             paddings[each.path[1:]] = padding
     # The model itself may mask some values of a row.
     may_mask = makes_masks(model)
-    is_masked = any((spec.dtype.is_integer or may_mask) and _is_list(spec) for spec in specs.values())
-    if not (specs and (padded or paddings or is_masked or _parts(element_spec)[WEIGHT] is not None)):
+    is_masked = any(("int" in spec.dtype or may_mask) and spec.row_size != 1 for spec in label_specs.values())
+    if not (label_specs and (padded or paddings or is_masked or _parts(specs)[WEIGHT] is not None)):
         return None
-    return Marks(paddings, frozenset(_masks(lists, element_spec)), has_padding_rows)
+    return Marks(paddings, frozenset(_masks(lists, specs)), has_padding_rows)
 
 
 def _padding_of(model: keras.Model, label: PaddedList) -> Padding | None:
@@ -121,28 +122,23 @@ def _padding_of(model: keras.Model, label: PaddedList) -> Padding | None:
     return Padding(value, rank, value < 0 or math.isnan(value) or is_ignored_class)
 
 
-def _parts(element_spec: Any) -> tuple[Any, ...]:
-    return (*element_spec, None, None)[:3] if type(element_spec) is tuple else (element_spec, None, None)
+def _parts(specs: Any) -> tuple[Any, ...]:
+    return (*parts_of(specs), None, None)[:3]
 
 
-def _specs_in(element_spec: Any, role: int) -> dict[Path, tf.TensorSpec]:
-    parts = keras.tree.flatten_with_path(_parts(element_spec)[role])
-    return {path: spec for path, spec in parts if isinstance(spec, tf.TensorSpec)}
-
-
-def _is_list(spec: tf.TensorSpec) -> bool:
-    return spec.shape[1:].num_elements() != 1
+def _specs_in(specs: Any, role: int) -> dict[Path, PartSpec]:
+    return {path: spec for path, spec in flatten_with_path(_parts(specs)[role]) if spec.is_dense}
 
 
 def _is_label(padded: PaddedList) -> bool:
     return padded.path[0] == LABEL and (not padded.feature.is_derived or padded.feature.spec.kind == "next")
 
 
-def _masks(lists: list[PaddedList], element_spec: Any) -> dict[Path, Feature | None]:
+def _masks(lists: list[PaddedList], specs: Any) -> dict[Path, Feature | None]:
     """With the feature that each is. Beside a padded label, any weights with a value for each step are one too."""
     own = {each.path[1:]: each.feature if each.is_unchanged else None for each in lists if each.path[0] == WEIGHT}
-    specs, has_padded_label = _specs_in(element_spec, WEIGHT), any(_is_label(each) and each.has_steps for each in lists)
-    return {path: own.get(path) for path, spec in specs.items() if path in own or (has_padded_label and _is_list(spec))}
+    weights, is_padded = _specs_in(specs, WEIGHT), any(_is_label(each) and each.has_steps for each in lists)
+    return {path: own.get(path) for path, spec in weights.items() if path in own or (is_padded and spec.row_size != 1)}
 
 
 def _covers(mask: Feature | None, label: Feature) -> bool:

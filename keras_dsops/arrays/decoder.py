@@ -1,0 +1,169 @@
+"""From serialized records to the `(x, y, w)` of a batch."""
+
+import collections
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_dsops.arrays import kinds
+from keras_dsops.arrays.elements import side_by_side, side_by_side_dtype
+from keras_dsops.arrays.pictures import Columns, Pictures
+from keras_dsops.arrays.ragged import as_ragged
+from keras_dsops.arrays.rows import ListRows, Pieces
+from keras_dsops.arrays.stored import StoredValues
+from keras_dsops.arrays.text import as_text, holds_text
+from keras_dsops.datasets.problems import check_side_by_side, no_label_message
+from keras_dsops.datasets.specs import PartSpec
+from keras_dsops.loader.arguments import Selector, names_in
+from keras_dsops.loader.description import FilesDescription
+from keras_dsops.loader.raw import RawRecords
+from keras_dsops.messages import DataError
+from keras_dsops.schema.dtypes import STRING
+from keras_dsops.schema.feature import Feature
+from keras_dsops.schema.pictures import Boxes
+from keras_dsops.schema.plain import FixedLenFeature
+from keras_dsops.structures import map_structure
+
+
+class Decoder:
+    """Takes a dataset's features through the three forms that `kinds` describes. Several threads may use it at once.
+
+    Attributes:
+        stacks: The lists of `inputs`, `label` or `sample_weight` that are parsed straight into their matrix, by the key
+            of that among the columns.
+        specs: A `PartSpec` for each part of `(x,)`, `(x, y)` or `(x, y, w)`.
+    """
+
+    def __init__(self, description: FilesDescription, is_cached: bool) -> None:
+        self._description, self._features = description, {each.name: each for each in description.features}
+        for feature in description.features:
+            kinds.check_kind(feature)
+        self._selectors = [each for each in vars(description.selectors).values() if each is not None]
+        delivered = [name for selector in self._selectors for name in names_in(selector, "inputs")]
+        self._repeated = {name for name, uses in collections.Counter(delivered).items() if uses > 1}
+        strings = (self._features[name] for name in delivered if self._features[name].dtype == STRING)
+        self._texts = {each.name for each in strings if holds_text(each, description.catalog.inference)}
+        self.specs = tuple(map(self._spec_of, self._selectors))
+        self.stacks = self._direct_stacks()
+        stored = [feature for feature in description.features if not feature.is_derived]
+        stacked = set(itertools.chain(*self.stacks.values()))
+        self._stored, self._apart = StoredValues(stored), [each for each in stored if each.name not in stacked]
+        self._derived = [feature for feature in description.features if feature.is_derived]
+        self._groups = Pictures.all_of(description.features, description.arguments.is_training, is_cached)
+
+    def _spec_of(self, selector: Selector) -> Any:
+        if isinstance(selector, Mapping):
+            return {key: self._spec_of(part) for key, part in selector.items()}
+        features = [self._features[name] for name in names_in(selector, "inputs")]
+        dtype, shape = features[0].dtype, self._shape_of(features[0])
+        if isinstance(selector, str) and isinstance(features[0].spec, Boxes):
+            return {"boxes": PartSpec((None, *shape), "float32"), "labels": PartSpec((None, *shape[:1]), "int32")}
+        if not isinstance(selector, str):
+            shapes: list[Any] = list(map(self._shape_of, features))
+            is_fixed = [
+                None not in own and not isinstance(f.spec, Boxes) for f, own in zip(features, shapes, strict=True)
+            ]
+            check_side_by_side(list(selector), is_fixed, [each.dtype == STRING for each in features])
+            dtype, shape = side_by_side_dtype([each.dtype for each in features]), (sum(map(math.prod, shapes)),)
+        strings = "string" if self._texts.issuperset(each.name for each in features) else "bytes"
+        return PartSpec((None, *shape), strings if dtype == STRING else dtype.name)
+
+    def _shape_of(self, feature: Feature) -> tuple[int | None, ...]:
+        """Of a row, whose width `batching` may decide."""
+        arranger, source = self._description.plan.arranger, feature.inner if feature.is_derived else feature
+        if arranger is None or (feature.is_derived and feature.spec.kind == "length"):
+            return feature.shape
+        if arranger.packs_records:
+            return (arranger.widths[0], *feature.shape[1:])
+        return (None, *feature.shape[1:]) if source.name in arranger.limits else feature.shape
+
+    def _direct_stacks(self) -> dict[str, Sequence[str]]:
+        """Those of plain numbers that nothing else needs. Beside floats, the kernel converts only lone integers."""
+        description = self._description
+        keys = collections.Counter(key for feature in description.features for key in feature.stored_keys)
+        needed = {name for feature in description.features for name in feature.spec.sources}
+        needed |= {*self._repeated, *description.labels_that_may_lack, *(key for key in keys if keys[key] > 1)}
+        needed |= set(description.plan.arranger.limits if description.plan.arranger else ())
+
+        def is_direct(features: list[Feature]) -> bool:
+            dtype = side_by_side_dtype([each.dtype for each in features])
+            return dtype != STRING and all(
+                isinstance(each.spec, FixedLenFeature)
+                and each.name not in needed
+                and (each.dtype == dtype or math.prod(each.spec.shape) == 1)
+                for each in features
+            )
+
+        lists = [part for part in description.selectors.parts().values() if not isinstance(part, str)]
+        direct = [names for names in lists if is_direct([self._features[name] for name in names])]
+        return {} if description.packs_records else {_key_of(names): names for names in direct}
+
+    def columns(self, records: RawRecords) -> Columns:
+        columns, outputs = dict[str, Any](), dict[str, np.ndarray]()
+        for key, names in self.stacks.items():
+            features = [self._features[name] for name in names]
+            ends = list(itertools.accumulate(math.prod(each.spec.shape) for each in features))
+            columns[key] = matrix = np.empty(
+                (len(records.starts), ends[-1]), side_by_side_dtype([f.dtype for f in features])
+            )
+            outputs |= {name: matrix[:, a:b] for name, a, b in zip(names, [0, *ends], ends, strict=False)}
+        stored = self._stored.read(records, outputs)
+        columns |= {feature.name: kinds.column_of(feature, stored[feature.name]) for feature in self._apart}
+        for group in self._groups:
+            columns |= group.decoded(columns)
+        return columns
+
+    def drawn(self, columns: Columns, draws: np.ndarray | None) -> Columns:
+        """With the pictures cropped and flipped by `draws`, which are from `draws_for`."""
+        random = [image.name for image in self._description.random_images]
+        for group in self._groups:
+            own = draws[:, random.index(group.leader)] if group.is_random and draws is not None else None
+            columns = columns | group.drawn(columns, own)
+        for name in self._description.labels_that_may_lack if self._description.checks_labels else ():
+            if np.any(columns[name] == -1):
+                raise DataError(no_label_message(name))
+        return columns
+
+    def padded(self, columns: Columns, widths: Mapping[str, int]) -> Any:
+        """A row for each record. `widths` has those of lists that are not to choose their own."""
+        finished = {key: columns[key] for key in self.stacks}
+        for feature in self._apart:
+            name, column = feature.name, columns[feature.name]
+            finished[name] = (
+                kinds.in_width(feature, column, widths[name]) if name in widths else kinds.finished(feature, column)
+            )
+        for feature in self._derived:
+            column, (_, width, *step_shape) = columns[feature.spec.source], finished[feature.spec.source].shape
+            rows = ListRows(
+                Pieces.one_to_a_row(as_ragged(column).lengths, width), column, feature.inner, tuple(step_shape)
+            )
+            finished[feature.name] = getattr(rows, feature.spec.kind)()
+        return self._element(finished)
+
+    def packed(self, columns: Columns, pieces: Pieces, lists: Mapping[str, Any]) -> Any:
+        """The features that are not `lists` have one value a record, which is repeated beside each of the list's."""
+        rows = {name: ListRows(pieces, columns[name], self._features[name]) for name in lists if name in columns}
+        finished = {each.name: getattr(rows[each.spec.source], each.spec.kind)() for each in self._derived}
+        for name in (feature.name for feature in self._apart):
+            finished[name] = rows[name].values() if name in rows else pieces.repeated(columns[name][pieces.records])
+        return self._element(finished)
+
+    def _element(self, finished: Columns) -> tuple[Any, ...]:
+        def select(selector: Selector, spec: Any) -> Any:
+            if isinstance(selector, str):
+                # A loop may change one part in place, so no two share their memory.
+                part = map_structure(np.copy, finished[selector]) if selector in self._repeated else finished[selector]
+            elif isinstance(selector, Mapping):
+                return {key: select(own, spec[key]) for key, own in selector.items()}
+            elif (part := finished.get(_key_of(selector))) is None:
+                part = side_by_side(selector, [finished[name] for name in selector])
+            return as_text(part, selector) if self._texts and getattr(spec, "dtype", None) == "string" else part
+
+        return tuple(map(select, self._selectors, self.specs))
+
+
+def _key_of(names: Sequence[str]) -> str:
+    return "\0".join(["", "", *names])

@@ -1,0 +1,99 @@
+"""The user's `augment`, `transform` and `label_transform`, as plain Python on a batch of arrays."""
+
+import contextlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from keras_dsops.datasets.functions import check_augment_function, keywords_for
+from keras_dsops.loader.description import FilesDescription
+from keras_dsops.plan import hashing
+from keras_dsops.plan.window import Epoch
+
+
+def check_augment(augment: Any) -> None:
+    if isinstance(augment, list | tuple) or (
+        "keras" in sys.modules and isinstance(augment, sys.modules["keras"].Layer)
+    ):
+        raise TypeError(
+            "As `augment`, Keras's image layers run in TensorFlow's graph. Use `format=\"tf\"` for them, or pass a "
+            "function of `(batch, seed)`. `Image` can crop and flip at random by itself."
+        )
+    check_augment_function(augment, "`numpy.random.default_rng(seed)`")
+
+
+class Functions:
+    """Each batch gives them seeds of its own, so they may run in any order and on any thread."""
+
+    def __init__(self, description: FilesDescription) -> None:
+        arguments, self._description = description.arguments, description
+        self._is_training = arguments.is_training
+        self._augment = arguments.augment if self._is_training else None
+        self._transforms = [
+            function and (function, keywords_for(function, training=self._is_training, seed=None))
+            for function in (arguments.transform, arguments.label_transform)
+        ]
+
+    def __call__(self, batch: tuple[Any, ...], epoch: Epoch, step: int) -> tuple[Any, ...]:
+        """`batch` is `(x,)`, `(x, y)` or `(x, y, w)`. Outside training, each epoch has the same seeds."""
+        description, parts = self._description, list(batch)
+        origin = epoch.seed if self._is_training else epoch.run_seed
+
+        def seed_for(name: int | str) -> int:
+            return hashing.derive(origin ^ description.seed_salt, step, description.share.first, name)
+
+        labels_come_first = description.transforms_labels_first
+        if labels_come_first:
+            parts[1] = self._transformed(1, parts[1], seed_for)
+        if self._augment is not None:
+            parts = self._augmented(parts, seed_for("augment"))
+        for role in range(min(len(parts), 1 if labels_come_first else 2)):
+            parts[role] = self._transformed(role, parts[role], seed_for)
+        return tuple(parts)
+
+    def _augmented(self, parts: list[Any], seed: int) -> list[Any]:
+        if len(parts) == 1:
+            return [_in_numpy(self._augment(parts[0], seed), "augment")]  # type: ignore[misc]
+        changed = self._augment(tuple(parts), seed)  # type: ignore[misc]
+        if not (isinstance(changed, tuple | list) and len(changed) == len(parts)):
+            raise TypeError(
+                f"`augment` gets a batch of {len(parts)} parts, such as `(x, y)`, and must return them all."
+            )
+        return [_in_numpy(part, "augment") for part in changed]
+
+    def _transformed(self, role: int, part: Any, seed_for: Callable[[int], int]) -> Any:
+        if (transform := self._transforms[role]) is None:
+            return part
+        function, keywords = transform
+        with (
+            _layers_in_inference_mode()
+            if not self._is_training and "keras" in sys.modules
+            else contextlib.nullcontext()
+        ):
+            changed = function(part, **keywords | ({"seed": seed_for(role)} if "seed" in keywords else {}))
+        return _in_numpy(changed, ("transform", "label_transform")[role])
+
+
+def _layers_in_inference_mode() -> Any:
+    """A function that cannot be told may still call random layers, which are on unless they are told otherwise."""
+    from keras_dsops.internals.layers import layers_in_inference_mode
+
+    return layers_in_inference_mode()
+
+
+def _in_numpy(result: Any, name: str) -> Any:
+    """A layer gives tensors, and a tokenizer lists of numbers."""
+    if result is None:
+        raise TypeError(f"`{name}` returned None. It must return what it was given, or new arrays.")
+    if isinstance(result, list) and not any(hasattr(each, "shape") or isinstance(each, dict) for each in result[:1]):
+        return np.array(result)
+    if hasattr(result, "items"):
+        return {key: None if part is None else _in_numpy(part, name) for key, part in result.items()}
+    if isinstance(result, tuple | list):
+        return getattr(result, "_make", type(result))([_in_numpy(part, name) for part in result])
+    array = np.asarray(result.detach().cpu() if hasattr(result, "detach") else result)
+    if not array.ndim:
+        raise TypeError(f"`{name}` must return arrays with a row for each record, but returned {result!r}.")
+    return array if array.flags.writeable else array.copy()

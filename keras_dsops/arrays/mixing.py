@@ -1,0 +1,77 @@
+"""Puts the rows of several loaders into the batches of a mix."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_dsops import threads
+from keras_dsops.arrays.elements import cut
+from keras_dsops.arrays.ragged import filled
+from keras_dsops.datasets.mixing import Mixer, paddings_in
+from keras_dsops.datasets.specs import PartSpec, has_one_shape
+from keras_dsops.plan.window import Epoch
+from keras_dsops.structures import flatten, flatten_with_path, map_structure
+
+_THREADS, _CHUNKS_AHEAD = 2, 3
+
+
+class ArrayMixer(Mixer):
+    @property
+    def specs(self) -> Any:
+        def common(first: PartSpec, *others: PartSpec) -> PartSpec:
+            sizes = zip(first.shape, *(each.shape for each in others), strict=True)
+            return PartSpec(tuple(own[0] if len(set(own)) == 1 else None for own in sizes), first.dtype)
+
+        return map_structure(common, *(member.specs for member in self.members))
+
+    def one_pass(self, epoch: Epoch, first_step: int, finish: Callable[[Any], Any] | None = None) -> Iterator[Any]:
+        """Each member gives a portion for each step. They are joined a chunk of steps at a time."""
+        plan, share, specs = self.description.plan, self.description.share, self.specs
+        # A trial cannot show that a user's function gives one shape.
+        is_changed = any(member.arguments.changes_batches for member in self.description.members)
+        chunking, steps = self.chunking_for(has_one_shape(specs) and not is_changed), plan.steps_of(epoch, first_step)
+        paths = [path for path, _ in flatten_with_path(specs)]
+        paddings = list(zip(*(paddings_in(member, specs) for member in self.description.members), strict=True))
+        passes = [member.one_pass(epoch, first_step) for member in self.members]
+
+        def chunks() -> Iterator[tuple[range, list[list[Any]]]]:
+            for first in range(0, len(steps), chunking.batches):
+                own = steps[first : first + chunking.batches]
+                yield own, [list(itertools.islice(each, len(own))) for each in passes]
+
+        def joined(chunk: tuple[range, list[list[Any]]]) -> list[Any]:
+            own, portions = chunk
+            order, delivered = plan.order(own, share), plan.delivered_rows(own, share).sum()
+            parts = zip(*map(flatten, itertools.chain(*portions)), strict=True)
+            rows = {}
+            for path, arrays, padding in zip(paths, parts, paddings, strict=True):
+                alike = arrays if len(own) > 1 else self._in_one_shape(arrays, order, padding)
+                if len(whole := np.concatenate(alike)) != delivered:
+                    raise ValueError("In a mix, `transform` and `augment` must keep the number of rows.")
+                rows[path] = whole.take(order, 0)
+            whole = _like(portions[0][0], rows)
+            batches = cut(whole, range(0, len(order) + 1, chunking.batch_rows)) if len(own) > 1 else [whole]
+            return list(map(finish, batches)) if finish else batches
+
+        return itertools.chain.from_iterable(threads.in_order(joined, chunks(), _THREADS, _CHUNKS_AHEAD))
+
+    def _in_one_shape(
+        self, portions: Sequence[np.ndarray], order: np.ndarray, paddings: Sequence[Any]
+    ) -> Sequence[np.ndarray]:
+        """That of the widest. A source that gave only a padding row does not count, unless it is `planned`."""
+        if len({portion.shape[1:] for portion in portions}) == 1:
+            return portions
+        sources = {*np.searchsorted(np.cumsum(list(map(len, portions))), order, "right").tolist(), *self.planned}
+        widest, resized = np.max([portions[source].shape[1:] for source in sources], 0).tolist(), []
+        for portion, padding in zip(portions, paddings, strict=True):
+            resized.append(filled((len(portion), *widest), portion.dtype, padding))
+            kept = tuple(map(slice, np.minimum(portion.shape, resized[-1].shape)))
+            resized[-1][kept] = portion[kept]
+        return resized
+
+
+def _like(batch: Any, by_path: dict[tuple[Any, ...], np.ndarray]) -> Any:
+    parts = {id(part): by_path[path] for path, part in flatten_with_path(batch)}
+    return map_structure(lambda part: parts[id(part)], batch)

@@ -1,0 +1,207 @@
+"""One pass of a loader. Threads take its chunks in turn, and each does all the work on a chunk that it takes."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from keras_dsops import threads
+from keras_dsops.arrays import elements
+from keras_dsops.arrays.cached import ArrayCache
+from keras_dsops.arrays.decoder import Decoder
+from keras_dsops.arrays.functions import Functions
+from keras_dsops.arrays.pictures import Columns
+from keras_dsops.arrays.rows import Pieces
+from keras_dsops.arrays.trial import Trial
+from keras_dsops.catalog import undecodable
+from keras_dsops.datasets.problems import CHANGED_ROWS
+from keras_dsops.datasets.views import change_for
+from keras_dsops.loader.cached_columns import for_filling
+from keras_dsops.loader.chunks import chunking_of
+from keras_dsops.loader.description import FilesDescription
+from keras_dsops.loader.draws import draws_for, keys_in, streamed_keys
+from keras_dsops.loader.raw import LoadedWindow, RawRecords
+from keras_dsops.loader.report import changes_in
+from keras_dsops.options import parallel_calls
+from keras_dsops.plan.window import Epoch
+from keras_dsops.schema.feature import FaultyValueError
+from keras_dsops.storage.buffers import reuse_temporaries
+from keras_dsops.structures import flatten
+
+_SPARE_CHUNKS = 2
+_NO_RECORDS = RawRecords(np.zeros(0, np.uint8), np.zeros(0, np.int64), np.zeros(0, np.int64))
+
+
+class _Work(NamedTuple):
+    """A chunk: `batches` of a window, the first of which is `step`. `keys` are those of the window's draws."""
+
+    window: LoadedWindow
+    batches: range
+    step: int
+    keys: np.ndarray | None
+
+    @property
+    def entries(self) -> slice:
+        return slice(*self.window.batch_starts[[self.batches.start, self.batches.stop]])
+
+
+class ArrayPipeline:
+    """Turns a description into batches. `kin` is a pipeline of the same call, whose cache it takes if that fits."""
+
+    def __init__(self, description: FilesDescription, kin: "ArrayPipeline | None" = None) -> None:
+        self.description, is_cached = description, description.arguments.cache is not False
+        self.decoder, self._chunking = Decoder(description, is_cached), chunking_of(description)
+        self.functions = Functions(description) if description.arguments.changes_batches else None
+        self.trial = Trial(self)
+        self._cache: ArrayCache | None = kin._cache if kin and kin._cache and kin._cache.fits(description) else None
+        if is_cached and self._cache is None:
+            self._cache = ArrayCache(description, self.decoder.columns(_NO_RECORDS), self._all_columns)
+
+    @property
+    def members(self) -> Sequence["ArrayPipeline"]:
+        """Those that read files for it, as in `Description`."""
+        return [self]
+
+    def like(self, description: FilesDescription) -> Self:
+        """The pipeline of the same call in other batches, such as one worker's share."""
+        return type(self)(description, self)
+
+    def change_for(self, purpose: str) -> str | None:
+        """Nothing shows whether Python follows `training`, so a transform is taken to."""
+        arguments = self.description.arguments
+        return change_for(
+            self.description,
+            purpose,
+            any(each is not None for each in (arguments.transform, arguments.label_transform)),
+        )
+
+    def report(self) -> dict[str, str]:
+        return changes_in(self.description, self._cache.size if self._cache else 0)
+
+    @property
+    def specs(self) -> Any:
+        return self.trial.specs
+
+    @property
+    def has_state(self) -> bool:
+        return self.trial.is_random
+
+    has_random_transform = has_state
+
+    def one_pass(self, epoch: Epoch, first_step: int, finish: Callable[[Any], Any] | None = None) -> Iterator[Any]:
+        """Each batch also goes through `finish`, on the thread that has made it."""
+
+        def batches_of(work: _Work) -> list[Any]:
+            batches = self._decoded(work, epoch)
+            if self._needs_more:
+                batches = [self._completed(batch, epoch, step) for step, batch in enumerate(batches, work.step)]
+            if len(batches[0]) == 1:
+                batches = [x for (x,) in batches]
+            return list(map(finish, batches)) if finish else batches
+
+        return self._chained(batches_of, self._chunks(epoch, first_step))
+
+    def decoded_pass(self, epoch: Epoch) -> Iterator[tuple[Any, ...]]:
+        """The batches as the user's functions get them."""
+        for work in self._chunks(epoch, 0):
+            yield from map(
+                self._with_padding_rows, self._located(self._decoded, work, epoch), itertools.count(work.step)
+            )
+
+    def _chained(self, function: Callable[[_Work], list[Any]], chunks: Iterator[_Work]) -> Iterator[Any]:
+        count = parallel_calls(self.description.tuning)
+        reuse_temporaries(self._chunking.batches * self._chunking.batch_bytes)
+        made = threads.in_order(functools.partial(self._located, function), chunks, count, count + _SPARE_CHUNKS)
+        return itertools.chain.from_iterable(made)
+
+    def _located(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return function(*arguments)
+        except FaultyValueError as error:
+            raise undecodable.located(self.description.reader.shards, error) from None
+
+    def _all_columns(self) -> Iterator[Columns]:
+        files = for_filling(self.description)
+        windows = threads.one_ahead(files.reader.windows(files.plan, Epoch(0), 0, files.share))
+        chunks = (_Work(each, range(n, n + 1), 0, None) for each in windows for n in range(len(each.batch_starts) - 1))
+        return self._chained(
+            lambda work: [self.decoder.columns(work.window.records.take(work.window.order[work.entries]))], chunks
+        )
+
+    def _chunks(self, epoch: Epoch, step: int) -> Iterator[_Work]:
+        description, size = self.description, self._chunking.batches
+        windows: Iterator[LoadedWindow]
+        if self._cache:  # The order is then that of the cache's rows.
+            planned = description.windows(epoch, step)
+            windows = (LoadedWindow(_NO_RECORDS, description.record_numbers(w), w.batch_starts, w) for w in planned)
+        else:
+            windows = description.reader.windows(description.plan, epoch, step, description.share)
+        for window in threads.one_ahead(windows):
+            keys = keys_in(description, window.planned) if description.random_images and window.planned else None
+            count = len(window.batch_starts) - 1
+            for first in range(0, count, size):
+                yield _Work(window, range(first, min(first + size, count)), step + first, keys)
+            step += count
+
+    def _decoded(self, work: _Work, epoch: Epoch) -> list[tuple[Any, ...]]:
+        description, decoder, window = self.description, self.decoder, work.window
+        order, draws = window.order[work.entries], None
+        columns = self._cache.gather(order) if self._cache else decoder.columns(window.records.take(order))
+        if description.random_images:
+            keys = streamed_keys(description, work.step)[: len(order)] if work.keys is None else work.keys[work.entries]
+            draws = draws_for(description, epoch, keys)
+        columns = decoder.drawn(columns, draws)
+        starts = (window.batch_starts[work.batches.start : work.batches.stop + 1] - work.entries.start).tolist()
+        if (arranger := description.plan.arranger) is None:
+            if self._chunking.is_finished_whole:
+                return elements.cut(decoder.padded(columns, {}), starts)
+            return [decoder.padded(own, {}) for own in elements.cut(columns, starts)]
+        arrangement = window.planned.arrangement  # type: ignore[union-attr]
+        if arranger.packs_records:
+            return [
+                decoder.packed(columns, _pieces_of(arrangement, n, work.entries.start), arranger.limits)
+                for n in work.batches
+            ]
+        widths = arrangement.batches[work.batches.start : work.batches.stop, 2].tolist()
+        return [
+            decoder.padded(own, {name: min(width, limit or width) for name, limit in arranger.limits.items()})
+            for own, width in zip(elements.cut(columns, starts), widths, strict=True)
+        ]
+
+    @functools.cached_property
+    def _needs_more(self) -> bool:
+        description = self.description
+        return bool(self.functions) or description.batch_spec.remainder == "pad" or not description.share.is_whole
+
+    def _real_rows(self, batch: Any, step: int) -> int:
+        """A worker that has no row of the short last batch has read one all the same."""
+        description = self.description
+        is_last = self._chunking.is_cut and step + 1 == description.plan.steps
+        short_rows = description.short_rows if is_last and description.batch_spec.remainder != "drop" else 0
+        return len(description.share.rows(short_rows)) if short_rows else elements.row_count(batch)
+
+    def _with_padding_rows(self, batch: Any, step: int) -> Any:
+        if self.description.batch_spec.remainder != "pad":
+            return batch
+        size = self._chunking.batch_rows if self._chunking.is_cut else 0
+        return elements.filled_up(batch, size, self._real_rows(batch, step))
+
+    def _completed(self, batch: Any, epoch: Epoch, step: int) -> Any:
+        """Rows are taken out only after the user's functions, which may rely on a full batch."""
+        real_rows, batch = self._real_rows(batch, step), self._with_padding_rows(batch, step)
+        rows = elements.row_count(batch)
+        batch = self.functions(batch, epoch, step) if self.functions else batch
+        if real_rows == rows or self.description.is_padded:
+            return batch
+        if real_rows and any(len(part) != rows for part in flatten(batch)):
+            raise ValueError(CHANGED_ROWS)
+        return elements.rows_of(batch, slice(real_rows))
+
+
+def _pieces_of(arrangement: Any, batch: int, first_entry: int) -> Pieces:
+    (_, first_row, width), (_, stop_row, _) = arrangement.batches[batch : batch + 2].tolist()
+    starts = arrangement.row_starts[first_row : stop_row + 1].astype(np.int64)
+    entries, *rest = arrangement.pieces[starts[0] : starts[-1]].astype(np.int64).T
+    return Pieces(starts - starts[0], width, entries - first_entry, *rest)

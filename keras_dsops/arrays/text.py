@@ -1,0 +1,39 @@
+"""Which features come as NumPy's strings. Records do not say whether their bytes are text, so the first ones decide."""
+
+import itertools
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from keras_dsops.messages import DataError, listing
+from keras_dsops.schema.feature import Feature
+from keras_dsops.schema.inference import SchemaInference
+from keras_dsops.storage.text import is_text
+
+_VALUES_LOOKED_AT = 256
+_RECORDS_LOOKED_AT = 10_000
+# Raw numbers are often valid UTF-8, but unlike text they are full of these.
+_CONTROL_CODES = re.compile(rb"[\0-\x08]")
+
+
+def holds_text(feature: Feature, inference: SchemaInference) -> bool:
+    if feature.inner:
+        return holds_text(feature.inner, inference)
+    if getattr(feature.spec, "_is_binary", False):
+        return False
+    counts = inference.feature_counts
+    expected = _RECORDS_LOOKED_AT * counts.main_usage(feature.name)[1].filled // counts.records
+    values = itertools.islice(inference.stored_bytes(feature.name), min(max(expected, 1), _VALUES_LOOKED_AT))
+    return all(is_text(value) and not _CONTROL_CODES.search(value) for value, _ in values)
+
+
+def as_text(strings: np.ndarray, selector: str | Sequence[str]) -> np.ndarray:
+    try:
+        return np.array(list(map(bytes.decode, strings.flat)), np.dtypes.StringDType()).reshape(strings.shape)
+    except UnicodeDecodeError as error:
+        names = [selector] if isinstance(selector, str) else selector
+        raise DataError(
+            f"A value of {listing(names)} is not UTF-8, unlike the first ones: {error.object[:40]!r}. To get bytes, "
+            'give it the spec `Tensor("bytes")`, or for a list, `Tensor("bytes", (None,))`.'
+        ) from None

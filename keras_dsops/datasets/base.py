@@ -1,0 +1,250 @@
+"""What a `RecordDataset` and a `RecordLoader` both do."""
+
+import dataclasses
+import sys
+from collections.abc import Iterator
+from typing import Any, NoReturn, Self, TypeVar
+
+import numpy as np
+
+from keras_dsops import storage
+from keras_dsops.catalog.choosing import whole_column
+from keras_dsops.datasets.views import Reader, View, change_error, view_for
+from keras_dsops.loader.arguments import Selector, Selectors, names_in
+from keras_dsops.loader.chunks import bulk_rows
+from keras_dsops.loader.cursor import Cursor
+from keras_dsops.loader.description import Description, FilesDescription, MixDescription
+from keras_dsops.loader.positions import Positions
+from keras_dsops.loader.report import report
+from keras_dsops.messages import check_int
+from keras_dsops.plan.window import WHOLE
+from keras_dsops.schema.class_label import ClassLabel
+from keras_dsops.schema.feature import Feature
+from keras_dsops.schema.lists import Padded
+from keras_dsops.schema.missing import PRESENT
+from keras_dsops.schema.schema import Schema, features_of, specs_of
+from keras_dsops.structures import map_structure
+from keras_dsops.tables import TextTable
+
+_MOST_ROWS_SHOWN = 1000
+_Layer = TypeVar("_Layer")
+
+
+class DescribedDataset:
+    """Each pass over it is the next epoch.
+
+    Attributes:
+        _pipeline: Turns the description into batches, in the subclass's format.
+        _specs: A `PartSpec` for each part of a batch.
+        _views: The forms of it that Keras has read.
+    """
+
+    _pipeline: Any
+    _specs: Any
+    _views: dict[Any, Any]
+
+    def __init__(self, pipeline: Any, cursor: Cursor, follows_sides: bool = False) -> None:
+        """If it `follows_sides`, a position can have it built anew."""
+        self._cursor, self._positions = cursor, Positions(pipeline.description, cursor)
+        self._build(pipeline)
+        self.class_names = list(self._description.class_names or ()) or None
+        for sides in self._description.sides if follows_sides else ():
+            sides.add(self)
+
+    def _build(self, pipeline: Any) -> None:
+        self._pipeline, self._positions.description, self._views = pipeline, pipeline.description, {}
+
+    def _rebuild(self) -> None:
+        self._build(self._pipeline.like(self._description.for_purpose(None).for_share(self._description.share)))
+
+    def _adapt(self, layer: Any, inputs: Selector | None) -> None:
+        raise NotImplementedError
+
+    def _reading(self, description: FilesDescription, cursor: Cursor) -> Any:
+        """A dataset in the same format, which shares nothing with this one."""
+        raise NotImplementedError
+
+    def _as_array(self, part: Any) -> np.ndarray:
+        return part
+
+    def _first_batch(self: Any) -> Any:
+        return next(iter(self))
+
+    def _view_for(self, reader: Reader) -> View:
+        return view_for(reader, self._pipeline, self._cursor)
+
+    def _for(self, reader: Reader) -> Self:
+        if (view := self._view_for(reader)) == View():
+            return self
+        if view not in self._views:
+            description = self._description.for_purpose(view.purpose) if view.purpose else self._description
+            description = description.finishing(view.drops_padding_rows, view.checks_labels)
+            has_own_cursor = view.has_own_cursor or _order_of(description) != _order_of(self._description)
+            cursor = Cursor(self._cursor.seed, self._cursor.is_seeded) if has_own_cursor else self._cursor
+            self._views[view] = type(self)(self._pipeline.like(description), cursor)
+        if reader.purpose == "fit" and self._cursor.restored and self._views[view]._cursor is not self._cursor:
+            raise change_error(self._pipeline.change_for("fit"), "fit", "the position that was set is one among those")
+        return self._views[view]
+
+    def _require_index(self, user: str) -> None:
+        if self._description.first.arguments.index is False:
+            raise ValueError(f"{user} needs an index of the files. Build the dataset without `index=False`.")
+
+    @property
+    def _description(self) -> Description:
+        return self._positions.description
+
+    @property
+    def schema(self) -> Schema:
+        """The features that are parsed."""
+        return self._description.first.schema
+
+    @property
+    def num_records(self) -> int | None:
+        """The records in an epoch, with any that `remainder="drop"` leaves out; `None` if it is unknown."""
+        return self._description.num_records
+
+    def __len__(self) -> int:
+        if (steps := self._description.plan.steps) is None:
+            raise TypeError("The length is unknown, because the files are streamed. Leave out `index=False`.")
+        return steps
+
+    def get_position(self, steps: int | None = None) -> dict[str, Any]:
+        """Where a custom loop is in the data, as a small JSON value: just after the last batch it took.
+
+        Args:
+            steps: The batches taken from the current pass. Needed if they were not taken from this dataset
+                itself, but through `distribute`, `map` or `prefetch`, or inside a `tf.function`.
+        """
+        return self._positions.current(steps)
+
+    def set_position(self, value: dict[str, Any]) -> None:
+        """Makes the next pass start at a value from `get_position`. Other data or arguments are an error."""
+        self._positions.restore(value)
+
+    def keras_inputs(self) -> Any:
+        """`keras.Input`s in the structure of `x`, after `transform`, for a Functional model."""
+        from keras_dsops.datasets.preprocessing import keras_inputs
+
+        return keras_inputs(self._specs if self._description.first.selectors.label is None else self._specs[0])
+
+    def adapt(self, layer: _Layer, inputs: Selector | None = None) -> _Layer:
+        """Adapts a preprocessing layer on `x` as it is before `transform`, and returns it. This uses up no epoch.
+
+        The padding of a list does not count, nor does what was filled in for a missing value.
+
+        >>> cities = dataset.adapt(keras.layers.StringLookup(), "city")
+
+        Args:
+            layer: Such as `Normalization`, `StringLookup`, `TextVectorization` or `FeatureSpace`.
+            inputs: Features of the schema, as for `parsed_tfrecords`, in place of `x`.
+        """
+        self._adapt(layer, inputs)
+        return layer
+
+    def column(self, name: str) -> np.ndarray:
+        """Any stored feature of the dataset's records, in file order, which is that of `predict` with `shuffle=False`.
+
+        >>> table = pandas.DataFrame({"id": test.column("id"), "score": model.predict(test)[:, 0]})
+
+        Each record is there once, whatever `sample` says. Text is `str`, and lists of varying length are an array of
+        arrays. A `ClassLabel` gives class numbers. A missing number with no default is NaN, or if it is an integer,
+        masked. The first call for a feature reads the files.
+        """
+        if isinstance(self._description, MixDescription):
+            raise ValueError("A mix has no file order. Call `column` on each of its datasets.")
+        if not isinstance(name, str):
+            raise TypeError(f"`name` must be that of one feature. Received: {name!r}")
+        self._require_index("`column`")
+        files = self._description.first
+        label = next((each for each in files.features if isinstance(each.spec, ClassLabel) and each.name == name), None)
+        return whole_column(files.catalog, files.gaps, name, files.reader.shards, label)
+
+    def show(self, rows: int = 12, *, path: storage.Path | None = None) -> None:
+        """Shows the first batch as the model gets it, after `augment` and `transform`. This uses up no epoch.
+
+        Images are drawn with their labels, masks and boxes, which needs the `show` extra. Other data is a table.
+
+        Args:
+            rows: The most rows of the batch to show.
+            path: A file to save the picture in, such as `"batch.png"`. `None` shows it in a window or a notebook.
+        """
+        from keras_dsops.datasets.showing import batch_parts, show_batch
+
+        rows, files = check_int("rows", rows, 1, _MOST_ROWS_SHOWN), self._description.first
+        transforms = (files.arguments.transform, files.arguments.label_transform)
+        changed = {role for role, function in enumerate(transforms) if function is not None}
+        own: Any = type(self)(self._pipeline, Cursor(self._cursor.seed, True))
+        parts = batch_parts(
+            map_structure(self._as_array, own._first_batch()),
+            files.selectors,
+            specs_of(self.schema),
+            changed,
+            self.class_names,
+        )
+        show_batch(parts, rows, path)
+
+    def describe(self) -> str:
+        """What is read and how, for people. The wording may change."""
+        return "\n".join([*(f"{name}: {text}" for name, text in self._report()), "", str(self.schema)])
+
+    def _repr_html_(self) -> str:
+        rows = [(name, line.strip()) for name, text in self._report() for line in text.split("\n")]
+        return TextTable((), rows)._repr_html_() + self.schema._repr_html_()
+
+    def _report(self) -> list[tuple[str, str]]:
+        return report(self._description, self._cursor.seed, [member.report() for member in self._pipeline.members])
+
+
+def _order_of(description: Description) -> Any:
+    return [(member.batch_spec, member.sample is None) for member in description.members]
+
+
+def undistributed(given: Any) -> Any:
+    """What `distribute` was given, or else the input itself."""
+    return getattr(given, "origin", given)
+
+
+def datasets_in(given: Any) -> list[DescribedDataset]:
+    """Those that some input of Keras is made from."""
+    stages = [undistributed(given)]
+    if "tensorflow" in sys.modules:
+        from keras_dsops.ops.internals import upstream
+
+        stages = list(upstream(stages[0])) or stages
+    return [each for each in stages if isinstance(each, DescribedDataset)]
+
+
+def cursors_in(given: Any) -> list[Cursor]:
+    return [each._cursor for each in datasets_in(given)]
+
+
+def refuse_copying(more: str = "") -> NoReturn:
+    raise TypeError(
+        "A dataset cannot be pickled or deep-copied. Call `parsed_tfrecords` with the same arguments where it is "
+        "needed. To carry on from the same place, send `dataset.get_position()` and call `set_position` there." + more
+    )
+
+
+def in_bulk(
+    description: Description, inputs: Selector | None
+) -> Iterator[tuple[FilesDescription, Selector, dict[str, str | None]]]:
+    """For `adapt`: each record once, whatever `sample` and a mix's weights say, so that a vocabulary misses none.
+
+    For each member, it gives a description of dicts of features, and the selector to adapt on. Last, for each name of
+    that, the derived name that says which of its values are real, unless all are.
+    """
+    for files in description.members:
+        names = names_in(selector := inputs or files.selectors.inputs, "inputs")
+        features = {each.name: each for each in features_of(files.schema.select(names))}
+        marks = {name: _name_of_marks(features[name]) for name in names}
+        read = [*names, *filter(None, marks.values())]
+        once = dataclasses.replace(files, sample=None, share=WHOLE).with_arguments(training=False)
+        only = once.reading(Selectors({name: name for name in read}), files.schema.select(read))
+        yield only.rebatched(batch_size=bulk_rows(files.row_bytes), remainder="keep", shuffle=False), selector, marks
+
+
+def _name_of_marks(feature: Feature) -> str | None:
+    if feature.list_length and (not feature.is_dense or isinstance(feature.spec, Padded)):
+        return f"{feature.name}:mask"
+    return feature.name + PRESENT if feature.has_default else None

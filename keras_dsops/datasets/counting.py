@@ -1,0 +1,87 @@
+"""Tells a dataset's cursor what its iterators read, so that it knows the position of a plain loop."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+from keras_dsops.datasets.base import cursors_in
+from keras_dsops.internals.keras_input import running_calls
+from keras_dsops.loader.cursor import Cursor, Pass
+
+
+class PeekGuard:
+    """Keeps a position that was set until one iterator goes beyond its first batch. `methods` lie between the two."""
+
+    def __init__(self, cursor: Cursor | None, methods: Collection[str], end: type[Exception]) -> None:
+        """`end` is what a read raises after the last batch."""
+        self._cursor, self._methods = cursor, methods  # The cursor is dropped once there is nothing to keep.
+        self._ends = (end, StopIteration)
+        self._kept: tuple[int, int] | None = None
+
+    def read(self, get_next: Callable[[], Any]) -> Any:
+        if (cursor := self._cursor) is None:
+            return get_next()
+        kept = self.use_up()
+        restored = None if kept else cursor.restored
+        try:
+            batch = get_next()
+        except self._ends:
+            if kept and "take" in self._methods:
+                cursor.keep(kept)
+            raise
+        if restored:
+            cursor.keep(restored, unless_open=self if "repeat" in self._methods else None)
+        self._kept, self._cursor = restored, cursor if restored else None
+        return batch
+
+    def use_up(self) -> tuple[int, int] | None:
+        kept, self._kept = self._kept, None
+        if kept and self._cursor and self._cursor.restored in (kept, None):
+            self._cursor.keep(None)
+        return kept
+
+
+class BatchCounter:
+    """Lives as long as one iterator. It counts batches only if no `methods` lie between, such as `"filter"`."""
+
+    def __init__(self, cursor: Cursor, methods: Collection[str] = (), end: type[Exception] = StopIteration) -> None:
+        self._cursor, self._end, calls = cursor, end, list(running_calls())
+        self.is_kerass = bool(calls) and not calls[0].is_in_callback
+        trained_on = (call.dataset for call in calls if call.method == "fit" and call.is_in_callback)
+        self._is_callbacks_look = not self.is_kerass and any(cursor in cursors_in(each) for each in trained_on)
+        self._has_begun = False
+        self._guard = PeekGuard(None if self.is_kerass or self._is_callbacks_look else cursor, methods, end)
+        self._pass: Pass | None = None
+        self._delivered: int | None = None if methods else 0
+
+    def read(self, get_next: Callable[[], Any]) -> Any:
+        """The first call of `get_next` asks the cursor for a pass."""
+        try:
+            batch = self._guard.read(get_next if self._has_begun else lambda: self._begin(get_next))
+        except self._end:
+            if self._pass:
+                self._cursor.note_end(self._pass)
+            raise
+        if self._pass:
+            self._cursor.note_batch(self._pass)
+            if self._delivered is not None:
+                self._pass.delivered = self._delivered = self._delivered + 1
+        return batch
+
+    def _begin(self, get_next: Callable[[], Any]) -> Any:
+        if self._is_callbacks_look:
+            self._has_begun = True
+            with self._cursor.free_pass():
+                return get_next()
+        earlier = self._cursor.current
+        batch = get_next()
+        self._has_begun = True
+        if self._delivered is not None:  # Otherwise a `tf.function` may have begun the pass long ago.
+            self._pass = self._cursor.claim_newest(self, earlier)
+        return batch
+
+    def stop_counting(self) -> None:
+        """For an iterator that a graph reads."""
+        self._guard.use_up()
+        self._delivered = None
+        if self._pass:
+            self._pass.delivered = None

@@ -1,0 +1,89 @@
+"""Fills the cache of `cache=`, and names it. Each format lays its columns out as arrays in its own way."""
+
+import dataclasses
+import pathlib
+import shutil
+from collections.abc import Callable, Iterable, Sequence
+
+import psutil
+from rich.filesize import decimal
+
+from keras_dsops import storage
+from keras_dsops.catalog.shards import digest
+from keras_dsops.loader import cache
+from keras_dsops.loader.chunks import bulk_rows
+from keras_dsops.loader.description import FilesDescription
+from keras_dsops.messages import progress
+from keras_dsops.plan.window import WHOLE
+from keras_dsops.schema.schema import canonical
+
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_FACTS_OF_CONTENT = ("file_contents", "records", "validation_split", "subset", "chosen_records")
+
+Chunks = Iterable[tuple[int, cache.Parts]]  # The number of rows of each, and what they add to the arrays.
+
+
+def for_filling(description: FilesDescription) -> FilesDescription:
+    """Each record once, in file order, a chunk to a batch."""
+    tuning = description.arguments.tuning
+    tuning = dataclasses.replace(tuning, parser="compiled" if tuning.reader == "fast" else tuning.parser)
+    plain = (
+        dataclasses.replace(description, sample=None, share=WHOLE).with_arguments(tuning=tuning, cache=False).in_order()
+    )
+    return plain.rebatched(batch_size=bulk_rows(description.row_bytes), remainder="keep", shuffle=False)
+
+
+class CachedColumns:
+    """Decodes every record once, unless the cache is a directory that has the result.
+
+    Row `i` is the dataset's record `i` in file order. `layout` is whatever else decides which arrays there are.
+    """
+
+    def __init__(self, description: FilesDescription, chunks: Callable[[], Chunks], layout: Sequence[str] = ()) -> None:
+        self._name, self._layout, place = _name(description, layout), layout, description.arguments.cache
+        total = description.reader.num_records or 0
+        if isinstance(place, bool):
+            self.arrays = cache.in_memory(_within_room(chunks(), total, None))
+        else:
+            root = storage.absolute(storage.normalise(place))
+            self.arrays = cache.on_disk(root, self._name, lambda: _within_room(chunks(), total, root))
+
+    def fits(self, description: FilesDescription) -> bool:
+        return self._name == _name(description, self._layout)
+
+    @property
+    def size(self) -> int:
+        return sum(array.nbytes for array in self.arrays.values())
+
+
+def _within_room(chunks: Chunks, total: int, root: str | None) -> cache.Parts:
+    rows, size, free = 0, 0, _memory_limit() if root is None else shutil.disk_usage(root).free
+    with progress("Caching", total) as advance:
+        for count, made in chunks:
+            parts = list(made)
+            rows, size = rows + count, size + sum(part.nbytes for _, part in parts)
+            if (estimate := size * total // rows) > free:
+                fix = "Pass a directory, as in `cache='cache/'`" if root is None else f"Free space in {root!r}"
+                limit = "half of this machine's memory" if root is None else "the free space"
+                raise ValueError(
+                    f"The cache would take about {decimal(estimate)}, more than {limit} ({decimal(free)}). {fix}."
+                )
+            yield from parts
+            advance(count)
+
+
+def _name(description: FilesDescription, layout: Sequence[str]) -> cache.Name:
+    facts, shards, arguments = description.facts(), description.reader.shards, description.arguments
+    random = [image.name for image in description.random_images]
+    data = [[(shard.path, str(shard.rows)) for shard in shards], sorted(description.schema), *layout]
+    # The facts cover the sound records. Where others were lost decides which of them a split or a slice takes.
+    records = [[facts[name] for name in _FACTS_OF_CONTENT], [(shard.losses, shard.split_key) for shard in shards]]
+    # A dataset whose images are random only in `fit` has two caches, which must not displace each other.
+    part = [repr(arguments.validation_split), arguments.subset, *["random"] * bool(random)]
+    return cache.Name(*map(digest, (data, description.chosen, part, [records, canonical(description.schema), random])))
+
+
+def _memory_limit() -> int:
+    """A container's limit can be far below the machine's memory."""
+    limits = (path.read_text().strip() for path in map(pathlib.Path, _CONTAINER_LIMITS) if path.is_file())
+    return min([psutil.virtual_memory().total, *map(int, filter(str.isdecimal, limits))]) // 2

@@ -1,0 +1,43 @@
+"""Nested dicts, tuples and lists, as `tf.nest` and `keras.tree` treat them, for code that may import neither."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+
+def flatten_with_path(structure: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Each part, with the keys that lead to it. A dict's keys are sorted, and `None` is left out."""
+    if isinstance(structure, Mapping):
+        for key in sorted(structure):
+            yield from flatten_with_path(structure[key], (*path, key))
+    elif isinstance(structure, tuple | list):
+        for key, part in zip(getattr(structure, "_fields", range(len(structure))), structure, strict=True):
+            yield from flatten_with_path(part, (*path, key))
+    elif structure is not None:
+        yield path, structure
+
+
+def flatten(structure: Any) -> list[Any]:
+    return [part for _, part in flatten_with_path(structure)]
+
+
+def map_structure(function: Callable[..., Any], structure: Any, *others: Any) -> Any:
+    """`None` stays as it is."""
+    if isinstance(structure, Mapping):
+        return {key: map_structure(function, part, *(each[key] for each in others)) for key, part in structure.items()}
+    if isinstance(structure, tuple | list):
+        parts = [map_structure(function, *each) for each in zip(structure, *others, strict=True)]
+        return getattr(structure, "_make", type(structure))(parts)
+    return None if structure is None else function(structure, *others)
+
+
+def parts_of(batch: Any) -> tuple[Any, ...]:
+    """`(x,)`, `(x, y)` or `(x, y, w)`."""
+    return batch if type(batch) is tuple else (batch,)
+
+
+def named_parts(batch: Any) -> list[tuple[str, Any]]:
+    """Each array of a batch, named as in `x['age']`."""
+    return [
+        (("x", "y", "sample_weight")[role] + "".join(f"[{key!r}]" for key in keys), value)
+        for (role, *keys), value in flatten_with_path(parts_of(batch)[:3])
+    ]

@@ -1,0 +1,39 @@
+"""Notices when Keras reads a dataset that it has not taken in itself, as after `tf.data.Dataset.zip`."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from keras_dsops.datasets.views import Reader, change_error, view_for
+from keras_dsops.internals.fit import KerasCall, keras_calls
+from keras_dsops.loader.cursor import Cursor
+
+
+def calls_of_all_threads() -> list[KerasCall]:
+    """A pass begins in one of TensorFlow's threads."""
+    return [call for frame in sys._current_frames().values() for call in keras_calls(frame)]
+
+
+def refuse_hidden_reading(pipeline: Any, cursor: Cursor, is_sharded: bool, is_within: Callable[[Any], bool]) -> None:
+    """Only if that changes a result."""
+    for call in calls_of_all_threads():
+        if (error := _error_if_hidden(call.method, pipeline, cursor, is_sharded)) and is_within(call.dataset):
+            raise error
+
+
+def _error_if_hidden(purpose: str, pipeline: Any, cursor: Cursor, is_sharded: bool) -> ValueError | None:
+    obstacle = "a function such as `tf.data.Dataset.zip` hides this dataset from it"
+    if pipeline.description.batch_spec.shuffle and not (cursor.is_seeded or cursor.is_agreed) and is_sharded:
+        return ValueError(
+            "Each process shuffles by a seed of its own, so records would be lost. Give `parsed_tfrecords` a `seed`, "
+            "or pass `keras_dsops.distribute(dataset, distribution)`."
+        )
+    try:
+        view = view_for(Reader(purpose), pipeline, cursor)
+    except ValueError as error:
+        return error
+    if view.purpose:
+        return change_error(pipeline.change_for(purpose), purpose, obstacle)
+    if view.drops_padding_rows:
+        return ValueError(f'`{purpose}` would count the rows that `remainder="pad"` adds, as {obstacle}. Use "keep".')
+    return None
