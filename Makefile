@@ -57,8 +57,13 @@ lint: $(VENV)/.dev
 backends: $(VENV)/.dev
 	$(BIN)/pip install $(QUICKLY) jax torch==2.13.0
 
+# The loaders of benchmarks/loader_peers get their own environment, of about 7 GB. MosaicML imports torchvision, which
+# needs the build of torch that it was made for.
 peers: $(VENV)/.dev
 	$(BIN)/pip install $(QUICKLY) --editable '.[peers]'
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install $(QUICKLY) grain nvidia-dali-cuda120 tfrecord litdata mosaicml-streaming \
+		opencv-python-headless psutil torch==2.14.1 torchvision==0.29.1
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(BENCH)

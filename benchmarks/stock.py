@@ -1,5 +1,7 @@
 """Hand-written tf.data pipelines. The fastest of them in a run is the baseline."""
 
+import os
+
 import tensorflow as tf
 
 from benchmarks.workloads import IMAGE_SIZE
@@ -15,8 +17,12 @@ def to_element(workload, features):
     return x, features["label"]
 
 
+def shuffled_files(workload):
+    return tf.data.Dataset.from_tensor_slices(workload.files).shuffle(len(workload.files))
+
+
 def shuffled_records(workload, interleaved):
-    files = tf.data.Dataset.from_tensor_slices(workload.files).shuffle(len(workload.files))
+    files = shuffled_files(workload)
 
     def read(paths):
         return tf.data.TFRecordDataset(paths, workload.compression)
@@ -36,6 +42,16 @@ def _table_pipelines(workload):
     def batches(interleaved):
         return shuffled_records(workload, interleaved).batch(workload.batch_size)
 
+    cores = min(os.cpu_count(), len(workload.files))
+
+    def batches_of_file(path):
+        # A file is open for each core, so together their buffers hold as much as those of the other pipelines.
+        records = tf.data.TFRecordDataset(path, workload.compression).shuffle(SHUFFLE_BUFFER // cores)
+        return records.batch(workload.batch_size).map(parse)
+
+    within_files = shuffled_files(workload).interleave(
+        batches_of_file, cycle_length=cores, num_parallel_calls=cores, deterministic=False
+    )
     helper = tf.data.experimental.make_batched_features_dataset(
         workload.files,
         workload.batch_size,
@@ -54,6 +70,7 @@ def _table_pipelines(workload):
         "stock interleaved": batches(True).map(parse, AUTO).prefetch(AUTO),
         "stock sequential": batches(False).map(parse, AUTO).prefetch(AUTO),
         "stock hand-tuned": batches(False).prefetch(4).map(parse, 2).prefetch(2),
+        "stock batched within files": within_files.prefetch(AUTO),
         "stock make_batched_features_dataset": helper,
     }
 
