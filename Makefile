@@ -42,7 +42,8 @@ test-gpu: $(VENV)/.dev
 $(OLDEST)/.dev: pyproject.toml
 	$(PYTHON) -m venv $(OLDEST)
 	$(OLDEST)/bin/pip install $(QUICKLY) --editable '.[dev]' 'tensorflow==2.19.*' 'keras==3.13.*' 'numba==0.60.*' \
-		'tensorflow-metadata<1.18' 'tensorflow-text==2.19.*' keras-hub keras-rs 'jax<0.7' torch==2.13.0
+		'tensorflow-metadata<1.18' 'tensorflow-text==2.19.*' keras-hub keras-rs 'jax<0.7' torch==2.13.0 \
+		lightning torchdata
 	touch $@
 
 test-oldest: $(OLDEST)/.dev
@@ -55,7 +56,7 @@ lint: $(VENV)/.dev
 
 # Optional: with these, `make test` also trains on JAX and torch, and `make bench` also races DALI and Grain.
 backends: $(VENV)/.dev
-	$(BIN)/pip install $(QUICKLY) jax torch==2.13.0
+	$(BIN)/pip install $(QUICKLY) jax torch==2.13.0 lightning torchdata
 
 # The loaders of benchmarks/loader_peers get their own environment, of about 7 GB. MosaicML imports torchvision, which
 # needs the build of torch that it was made for.

@@ -11,9 +11,9 @@ from tests.support.processes import run_python
 
 SOURCE = ROOT / "keras_dsops"
 # Each imports only from those before it.
-MODULES_BELOW = ["messages", "tables", "threads", "options"]
-CORE = ["storage", "records", "schema", "plan", "catalog", "loader"]
-FRONT_END = ["ops", "internals", "tfdata", "training"]
+MODULES_BELOW = ["messages", "tables", "structures", "threads", "options"]
+CORE = ["storage", "records", "images", "schema", "plan", "catalog", "loader"]
+FRONT_END = ["ops", "internals", "datasets", "tfdata", "arrays", "training", "opening"]
 TOOLS = ["writing", "tools"]
 MODULES_ABOVE = ["callbacks", "layers", "service", "__main__", "__init__"]
 ORDER = [*MODULES_BELOW, *CORE, *FRONT_END, *TOOLS, *MODULES_ABOVE]
@@ -52,9 +52,9 @@ def own_imports(nodes):
     return {name if name in modules() else name.rpartition(".")[0] for name in names} - {""}
 
 
-def test_there_are_twelve_packages_and_the_manual_lists_them_in_order():
+def test_the_manual_lists_the_packages_in_order():
     packages = [*CORE, *FRONT_END, *TOOLS]
-    assert {path.parent.name for path in SOURCE.glob("*/__init__.py")} == set(packages) and len(packages) == 12
+    assert {path.parent.name for path in SOURCE.glob("*/__init__.py")} == set(packages)
     assert re.findall(r"^\| `(\w+)/`", (ROOT / "docs" / "internals.md").read_text(), re.MULTILINE) == packages
 
 
@@ -63,11 +63,8 @@ def test_imports_go_one_way_with_no_cycle():
     upwards = {
         (name, other) for name in graph for other in graph[name] if ORDER.index(top(other)) > ORDER.index(top(name))
     }
-    # Only TensorFlow's decoder can say whether it will decode a picture.
-    assert {(name, top(other)) for name, other in upwards} == {("schema.pictures", "tfdata")}
-    graphlib.TopologicalSorter(
-        {name: {other for other in graph[name] if (name, other) not in upwards} for name in graph}
-    ).prepare()
+    assert not upwards
+    graphlib.TopologicalSorter({name: own_imports(tree.body) for name, tree in modules().items()}).prepare()
 
 
 def test_each_module_that_is_imported_exists():

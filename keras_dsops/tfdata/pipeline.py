@@ -178,9 +178,10 @@ class Pipeline:
             parts = assemble(self.description.selectors, finish(columns))
             return parts if len(parts) > 1 else parts[0]
         # Copies of real rows are valid for any lookup downstream, which zeros might not be.
-        count = row_count(columns)
-        rows = tf.range(count + -count % (self.chunking.batch_rows if self.chunking.is_cut else 1))
-        padded = tf.nest.map_structure(lambda column: tf.gather(column, rows % count), columns)
+        count, size = row_count(columns), self.chunking.batch_rows if self.chunking.is_cut else 1
+        rows, last = tf.range(count + -count % size), (count - 1) // size * size  # Where the last batch starts.
+        copied = tf.minimum(rows, last + (rows - last) % (count - last))
+        padded = tf.nest.map_structure(lambda column: tf.gather(column, copied), columns)
         x, y, *weight = assemble(self.description.selectors, finish(padded))
         element = x, y, zero_weights(y, weight[0] if weight else None, rows < count)
         return (*element, rows < count) if self.description.drops_padding_rows else element

@@ -34,7 +34,7 @@ def afresh():
     """Forgets what has been found out about Keras."""
 
     def forget():
-        for function in (fit.seam_works, fit._methods_by_code, fit._as_adapter, private.private):
+        for function in (fit.seam_works, fit._methods_by_code, private.private):
             function.cache_clear()
 
     yield forget

@@ -1,6 +1,7 @@
 """One process of a job on JAX or torch: `python -m tests.programs.process DIRECTORY CASE...`.
 
 It prints what each case gave, or its error. Run alone, it uses no distribution, and so gives what to expect.
+A case that ends in " loader" has `format="numpy"`.
 """
 
 import functools
@@ -28,7 +29,9 @@ compiled = functools.partial(models.compiled, jit_compile="auto")
 
 
 def data(name="uneven", **keywords):
-    return parsed_tfrecords(DIRECTORY / name, **{"label": "y", "batch_size": 12, "seed": 0} | keywords)
+    return parsed_tfrecords(
+        DIRECTORY / name, **{"label": "y", "batch_size": 12, "seed": 0, "format": format} | keywords
+    )
 
 
 def use(distribution):
@@ -107,7 +110,8 @@ def several_steps_at_once():
 def validation():
     distribution = data_parallel()
     train, test = (shared(data(subset=name, validation_split=0.3), distribution) for name in ("training", "validation"))
-    history = compiled(Regressor()).fit(train.repeat(), validation_data=test, steps_per_epoch=4, epochs=3, verbose=0)
+    train = train.repeat() if format == "tf" else train
+    history = compiled(Regressor()).fit(train, validation_data=test, steps_per_epoch=4, epochs=3, verbose=0)
     return list(history.history.values())
 
 
@@ -229,7 +233,8 @@ for case in sys.argv[2:]:
     with warnings.catch_warnings(record=True, action="ignore") as caught:
         warnings.simplefilter("always", UserWarning)
         try:
-            report[case] = {"value": globals()[case]()}
+            format = "numpy" if case.endswith(" loader") else "tf"
+            report[case] = {"value": globals()[case.removesuffix(" loader")]()}
         except Exception:
             report[case] = {"error": traceback.format_exc()}
     report[case]["warnings"] = sorted({str(each.message) for each in caught})

@@ -6,8 +6,9 @@ import tensorflow as tf
 import keras_dsops
 from keras_dsops import Image, Padded, Schema, infer_schema, parsed_tfrecords, verify
 from tests.support.datasets import first
+from tests.support.pictures import encoded
 from tests.support.records import sequence_example, write
-from tests.support.samples import encoded, picture
+from tests.support.samples import picture
 
 CLASH = "'a' names both a context feature and a feature list"
 STEPS = tf.io.FixedLenSequenceFeature([], tf.int64, allow_missing=True)

@@ -17,6 +17,7 @@ MODES = [*FILE_MODES, "compiled", "cached", "service"]
 every_file_mode = pytest.mark.parametrize("mode", FILE_MODES)
 every_mode = pytest.mark.parametrize("mode", MODES)
 every_seeking_mode = pytest.mark.parametrize("mode", [mode for mode in MODES if mode != "streamed"])
+LOADER_MODES = ["numpy", "numpy cached", "numpy streamed"]
 
 
 @functools.cache
@@ -30,7 +31,7 @@ def service():
 
 def core_of(mode, files, *, tuning=None, **keywords):
     """What the mode must equal. Only streaming and a service have orders of their own."""
-    options = {"index": mode != "streamed", "service": service() if mode == "service" else None}
+    options = {"index": "streamed" not in mode, "service": service() if mode == "service" else None}
     return open_core(files, tuning=Tuning(**tuning or {}), **options | keywords)
 
 
@@ -38,7 +39,8 @@ def open_in(mode, files, *, tuning=None, **keywords):
     tuning = Tuning(
         **{"portable": {"reader": "portable"}, "compiled": {"parser": "compiled"}}.get(mode, {}), **tuning or {}
     )
-    options = {"streamed": {"index": False}, "cached": {"cache": True}}.get(mode, {})
+    options = {"streamed": {"index": False}, "cached": {"cache": True}}.get(mode.split()[-1], {})
+    options["format"] = "numpy" if mode in LOADER_MODES else "tf"
     return parsed_tfrecords(
         files, tuning=tuning, service=service() if mode == "service" else None, **options | keywords
     )

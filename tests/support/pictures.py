@@ -1,8 +1,14 @@
-"""BMPs and GIFs of kinds that Pillow does not write."""
+"""Encoded pictures, among them BMPs and GIFs of kinds that Pillow does not write."""
 
 import struct
+from io import BytesIO
 
 import numpy as np
+
+
+def encoded(image, format, **options):
+    image.save(buffer := BytesIO(), format, **options)
+    return buffer.getvalue()
 
 
 def bmp(pixels, depth, palette=None, masks=(), header=40, top_down=False, compression=0, colours=None):

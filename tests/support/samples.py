@@ -1,12 +1,11 @@
 """Pictures, and records with every kind of feature."""
 
-from io import BytesIO
-
 import numpy as np
 import PIL.Image
 import tensorflow as tf
 
 from keras_dsops import Image, Schema, Tensor
+from tests.support.pictures import encoded
 from tests.support.records import example, sequence_example
 
 io = tf.io
@@ -16,11 +15,6 @@ SEQUENCES = [
     sequence_example({"id": 0, "gap": None}, {"one": [1, 2], "two": [[1.0, 2.0]], "any": [[b"a"], [b"b", b"c"], None]}),
     sequence_example({"id": 1, "gap": 3}, {"one": [], "two": [[3.0, 4.0], [5.0, 6.0]]}),
 ]
-
-
-def encoded(image, format, **options):
-    image.save(buffer := BytesIO(), format, **options)
-    return buffer.getvalue()
 
 
 def picture(height, width, colour=(200, 100, 50)):

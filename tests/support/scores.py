@@ -27,6 +27,7 @@ class Case:
     remainder: str = "keep"
     reduction: str = "sum_over_batch_size"
     shuffle: bool | None = None
+    format: str = "tf"
 
     def rows(self):
         random = np.random.default_rng(len(self.lengths))
@@ -59,6 +60,7 @@ class Case:
             batching={"bucket": Bucket("tokens", widths=2), "pack": Pack("tokens", 9)}.get(self.batching),
             batch_size=self.batch_size,
             remainder=self.remainder,
+            format=self.format,
             training=False if self.remainder == "drop" else None,  # In a plain loop it could leave nothing.
         )
 

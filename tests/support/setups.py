@@ -15,11 +15,11 @@ from tests.support.paths import ROOT
 
 SETUP = os.environ.get("TEST_SETUP")
 
-_ON_OTHER_BACKENDS = ["training/test_backends.py", "training/test_processes.py"]
+_ON_OTHER_BACKENDS = ["training/test_backends.py", "training/test_loaders.py", "training/test_processes.py"]
 # The set-up "tensorflow" has every file that is not listed.
 PATHS = {
     # The process never imports TensorFlow or Keras.
-    "core": ["catalog", "loader", "plan", "records/test_index.py", "test_architecture.py"],
+    "core": ["arrays", "catalog", "loader", "plan", "records/test_index.py", "test_architecture.py"],
     # Four logical CPUs.
     "devices": [
         "training/test_mirrored.py",
@@ -29,7 +29,7 @@ PATHS = {
         "tfdata/test_service.py",
     ],
     "jax": _ON_OTHER_BACKENDS,
-    "torch": _ON_OTHER_BACKENDS,
+    "torch": [*_ON_OTHER_BACKENDS, "training/test_torch_loops.py"],
     "gpu": ["gpu"],
 }
 
@@ -53,7 +53,10 @@ def pytest_configure(config):
     if SETUP in ("jax", "torch") and not importlib.util.find_spec(SETUP):
         pytest.exit(f"{SETUP} is not installed, so its tests are skipped. `make backends` installs it.", returncode=0)
     for argument in config.args:
-        if "jax" in setups_of(config.invocation_params.dir / argument.split("::")[0]) and SETUP not in ("jax", "torch"):
+        if "torch" in setups_of(config.invocation_params.dir / argument.split("::")[0]) and SETUP not in (
+            "jax",
+            "torch",
+        ):
             raise pytest.UsageError(f"{argument} needs TEST_SETUP=jax or TEST_SETUP=torch in the environment.")
 
 

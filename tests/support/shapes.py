@@ -4,7 +4,7 @@ import numpy as np
 import PIL.Image
 
 from keras_dsops import Boxes, Image, Mask
-from tests.support.samples import encoded
+from tests.support.pictures import encoded
 
 IDS = (3, 7, 200)  # Of a red, a green and a blue one. Averaging any of them with another, or with 0, gives a new id.
 NAMES = (b"red", b"green", b"blue")

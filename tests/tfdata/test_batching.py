@@ -10,8 +10,9 @@ import tensorflow as tf
 from keras_dsops import Bucket, DataError, Image, Pack, Padded, Skip, Tuning, export, mix, parsed_tfrecords
 from keras_dsops.callbacks import Resume
 from tests.support.datasets import first
+from tests.support.pictures import encoded
 from tests.support.records import example, write
-from tests.support.samples import encoded, picture
+from tests.support.samples import picture
 from tests.support.sequences import EVERYTHING, once_each, rebuilt, tokens_of, write_lists
 from tests.support.transformer import assert_packed_loss_equals_padded
 

@@ -8,10 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from keras_dsops import Image, Skip, Split, Tuning, parsed_tfrecords
-from keras_dsops.loader import cache
+from keras_dsops.loader import cache, cached_columns
 from keras_dsops.loader.cache import Name
 from keras_dsops.records import array_files, checksums
-from keras_dsops.tfdata import cached
 from tests.support.datasets import ids, plain
 from tests.support.processes import finish, fork_python
 from tests.support.records import example, write, write_shards
@@ -191,7 +190,7 @@ keras_dsops.parsed_tfrecords(sys.argv[1], cache=sys.argv[2])
 
 
 def test_too_large_for_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(cached, "_memory_limit", lambda: 100_000)
+    monkeypatch.setattr(cached_columns, "_memory_limit", lambda: 100_000)
     with pytest.raises(ValueError, match=r"about 180\.0 kB.*Pass a directory"):
         parsed_tfrecords(write_shards(tmp_path, [9000]), cache=True)
 

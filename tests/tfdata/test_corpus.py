@@ -8,6 +8,7 @@ import pytest
 import tensorflow as tf
 
 from keras_dsops import Image, parsed_tfrecords
+from tests.support.formats import as_bytes
 from tests.support.paths import CORPUS, needs_corpus
 from tests.support.records import values_of
 
@@ -25,18 +26,20 @@ def padded(values, like):
     return [padded(values[row] if row < len(values) else [], like[row, ...]) for row in range(len(like))]
 
 
+@pytest.mark.parametrize("format", ["tf", "numpy"])
 @pytest.mark.parametrize("index", ["auto", False])
 @pytest.mark.parametrize("entry", SETS, ids=lambda entry: entry["name"])
-def test_values_equal_protobuf(entry, index):
+def test_values_equal_protobuf(entry, index, format):
     pattern = CORPUS / entry["name"] / "**" / "*"
     if entry["record_kind"] == "other":
         with pytest.raises(ValueError, match=f"{entry['files'][0]['file']}.*another proto or plain text"):
-            parsed_tfrecords(pattern, index=index)
+            parsed_tfrecords(pattern, index=index, format=format)
         return
     files = sorted(str(CORPUS / entry["name"] / file["file"]) for file in entry["files"])
     records = tf.data.TFRecordDataset(files, entry["compression"].replace("none", "")).as_numpy_iterator()
     count = 0
-    for batch in parsed_tfrecords(pattern, shuffle=False, index=index, batch_size=100, missing=0).as_numpy_iterator():
+    for batch in parsed_tfrecords(pattern, shuffle=False, index=index, batch_size=100, missing=0, format=format):
+        batch = {name: as_bytes(np.asarray(column)) for name, column in batch.items()}
         assert set(batch) == {
             name for name, about in (entry["features"] | entry["feature_lists"]).items() if about["dtype"]
         }

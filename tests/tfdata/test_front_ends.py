@@ -1,4 +1,4 @@
-"""Each way of reading gives the batches of the loader, whose invariants are in tests/loader."""
+"""Each way of reading, in either format, gives the batches of the loader, whose invariants are in tests/loader."""
 
 import functools
 
@@ -9,9 +9,8 @@ from keras_dsops import RecordDataset, mix
 from keras_dsops.loader.cursor import Cursor
 from keras_dsops.plan.window import Share
 from tests.support import choices, core
-from tests.support.datasets import ids
 from tests.support.models import Recorder
-from tests.support.modes import core_of, every_mode, every_seeking_mode, open_in
+from tests.support.modes import LOADER_MODES, MODES, core_of, every_mode, open_in
 from tests.support.records import row_of, write_shards
 
 ONE_THREAD = {"memory_budget": 60_000, "cycle_length": 1, "num_parallel_calls": 1}
@@ -32,9 +31,13 @@ CASES = {
 }
 
 
+def arrays(dataset):
+    return dataset.as_numpy_iterator() if isinstance(dataset, RecordDataset) else iter(dataset)
+
+
 def parsed(dataset):
     """Each batch as a list of rows."""
-    return [list(zip(x["id"].tolist(), x["x"].tolist(), strict=True)) for x, _ in dataset.as_numpy_iterator()]
+    return [list(zip(x["id"].tolist(), x["x"].tolist(), strict=True)) for x, _ in arrays(dataset)]
 
 
 def stored(batches):
@@ -47,10 +50,11 @@ def assert_same_epochs(dataset, expected):
     for _ in range(2):
         assert arrange(parsed(dataset)) == arrange(stored(expected))
     if expected.steps is not None:
-        assert len(dataset) == dataset.cardinality() == expected.steps and dataset.num_records == expected.num_records
+        assert len(dataset) == expected.steps and dataset.num_records == expected.num_records
+        assert not isinstance(dataset, RecordDataset) or dataset.cardinality() == expected.steps
 
 
-@every_mode
+@pytest.mark.parametrize("mode", MODES + LOADER_MODES)
 @pytest.mark.parametrize("case", CASES)
 def test_epochs(tmp_path, mode, case):
     sizes, compressions, options = CASES[case]
@@ -63,7 +67,7 @@ def faulty_clicks(tmp_path_factory):
     return choices.write_faulty_clicks(tmp_path_factory.mktemp("data"))
 
 
-@every_seeking_mode
+@pytest.mark.parametrize("mode", [mode for mode in MODES + LOADER_MODES if "streamed" not in mode])
 @pytest.mark.parametrize("choice", choices.CHOICES)
 @pytest.mark.filterwarnings("ignore:Skipped")
 def test_chosen_records_with_skip_from_any_step_and_among_workers(faulty_clicks, mode, choice):
@@ -83,20 +87,23 @@ def test_chosen_records_with_skip_from_any_step_and_among_workers(faulty_clicks,
         assert parsed(dataset) == stored(expected.starting_at(1, step))
     for share in (Share(0, 1, 2), Share(1, 2, 2)):
         pipeline = dataset._pipeline.like(dataset._description.for_share(share))
-        own = RecordDataset(pipeline, Cursor(expected.cursor.seed, is_seeded=True))
-        assert parsed(own) == stored(expected.for_share(share))
+        own = type(dataset)(pipeline, Cursor(expected.cursor.seed, is_seeded=True))
+        rows, batch_size = stored(expected.for_share(share)), expected.description.batch_spec.batch_size
+        if mode in LOADER_MODES and not share.rows(expected.description.short_rows or batch_size):
+            rows[-1] = []  # The graph has a padding row there.
+        assert parsed(own) == rows
 
 
-@every_mode
+@pytest.mark.parametrize("mode", MODES + LOADER_MODES)
 def test_remainders(tmp_path, mode):
     files = write_shards(tmp_path, [50, 27])
     options = {"inputs": "id", "label": "y", "batch_size": 10, "tuning": {"memory_budget": 12_000}}
     dropped = open_in(mode, files, remainder="drop", **options)
-    assert dropped.element_spec[0].shape == [10]
-    assert len(ids(dropped)) == len(set(ids(dropped))) == 70
+    found = np.stack([x for x, _ in arrays(dropped)])
+    assert found.shape == (7, 10) and len(np.unique(found)) == 70
     padded = open_in(mode, files, remainder="pad", **options)
-    assert [spec.shape for spec in padded.element_spec] == [[10]] * 3
-    x, _, weight = map(np.concatenate, zip(*padded.as_numpy_iterator(), strict=True))
+    assert mode in LOADER_MODES or [spec.shape for spec in dropped.element_spec + padded.element_spec] == [[10]] * 5
+    x, _, weight = map(np.concatenate, zip(*arrays(padded), strict=True))
     assert weight.tolist() == [1] * 77 + [0] * 3 and sorted(x[:77]) == list(range(77))
 
 

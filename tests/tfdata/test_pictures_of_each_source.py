@@ -11,9 +11,9 @@ from keras_dsops import ClassLabel, DataError, Image, Tensor, parsed_tfrecords
 from tests.support.augmenting import assert_labels_are_blended
 from tests.support.bombs import filled
 from tests.support.modes import every_mode, open_in
-from tests.support.pictures import bmp, gif, gif_frame
+from tests.support.pictures import bmp, encoded, gif, gif_frame
 from tests.support.records import shards, write_shards
-from tests.support.samples import encoded, picture
+from tests.support.samples import picture
 from tests.support.shapes import NAMES, assert_aligned, drawing, image_group
 
 

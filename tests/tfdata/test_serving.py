@@ -6,9 +6,10 @@ import tensorflow as tf
 
 from keras_dsops import Image, export, parsed_tfrecords
 from tests.support.paths import CORPUS, needs_corpus
+from tests.support.pictures import encoded
 from tests.support.processes import last_json, run_python
 from tests.support.records import write
-from tests.support.samples import encoded, picture
+from tests.support.samples import picture
 
 io, layers = tf.io, keras.layers
 

@@ -12,7 +12,9 @@ import tensorflow_datasets as tfds
 from keras_dsops import Bucket, ClassLabel, Image, Pack, Schema, from_tfds, mix
 from keras_dsops.records import framing
 from tests.support.datasets import ids
+from tests.support.formats import assert_same_epoch
 from tests.support.paths import CORPUS, needs_corpus
+from tests.support.processes import run_python
 
 F = tfds.features
 
@@ -288,3 +290,17 @@ def test_a_feature_that_is_not_asked_for_is_not_touched(episodes, monkeypatch):
     assert sorted(ids(from_tfds(episodes, "train", inputs={"id": "id", "image": "steps/image"}))) == [1, 2, 3, 4, 5]
     with pytest.raises(NotImplementedError):
         from_tfds(episodes, "train", inputs="steps/state")
+
+
+def test_a_loader_has_the_same_batches_and_leaves_tfdss_decoders_to_the_graph(builder):
+    names = ["id", "flag", "small", "huge", "double", "text", "label", "grid", "rows", "box", "photo", "depth", "pair"]
+    options = {"inputs": {name: name for name in [*names, "nested/inner/a", "objects/mask"]}, "seed": 0}
+    loader, dataset = (from_tfds(builder, "train[5:]", format=format, **options) for format in ("numpy", "tf"))
+    assert_same_epoch(loader, dataset)
+    assert loader.class_names == ["cat", "dog"]
+    with pytest.raises(ValueError, match=r'Only TFDS can decode.*format="tf"'):
+        from_tfds(builder, "train", format="numpy")
+    script = """import sys, keras_dsops
+train = keras_dsops.from_tfds(sys.argv[1], "train", as_supervised=True, format="numpy")
+print(sum(len(y) for _, y in train), "tensorflow" in sys.modules)"""
+    assert run_python("-c", script, builder.data_dir) == "40 False\n"

@@ -8,8 +8,9 @@ from rich.console import Console
 
 import keras_dsops
 from keras_dsops.tables import TextTable
+from tests.support.pictures import encoded
 from tests.support.records import example, flipped, frames, write, write_shards
-from tests.support.samples import SEQUENCES, encoded, picture
+from tests.support.samples import SEQUENCES, picture
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,9 @@ from keras_dsops import parsed_tfrecords, verify, write_tfrecords
 from keras_dsops.writing import destination
 from tests.support.datasets import first, ids_in
 from tests.support.models import assert_trains
+from tests.support.pictures import encoded
 from tests.support.records import flipped, frames, stored_records, write, write_shards
-from tests.support.samples import encoded, folder, picture
+from tests.support.samples import folder, picture
 
 
 def contents(directory):

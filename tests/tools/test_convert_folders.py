@@ -14,8 +14,9 @@ import tensorflow as tf
 
 from keras_dsops import infer_schema
 from keras_dsops.tfdata.decoding.formats import DECODES_WEBP
+from tests.support.pictures import encoded
 from tests.support.records import stored_records
-from tests.support.samples import encoded, folder, picture
+from tests.support.samples import folder, picture
 
 PNG, TIFF = encoded(picture(4, 4), "PNG"), encoded(picture(4, 4), "TIFF")
 PIXELS = np.random.default_rng(0).integers(256, size=(2, 3, 3), dtype="uint8").repeat(16, 0).repeat(16, 1)

@@ -1,4 +1,4 @@
-"""Writing, and the commands that decode no image, need neither TensorFlow nor Keras."""
+"""Writing, and the commands that run no pipeline, need neither TensorFlow nor Keras."""
 
 import subprocess
 import sys
@@ -7,8 +7,9 @@ import numpy as np
 import tensorflow as tf
 
 from tests.support.paths import ROOT
+from tests.support.pictures import encoded
 from tests.support.records import sequence_example, write
-from tests.support.samples import encoded, picture
+from tests.support.samples import folder, picture
 
 PROGRAM = """
 import sys
@@ -56,6 +57,8 @@ for files in (f"{root}/columns", f"{root}/sequences", f"{root}/photos"):
         command(name, files)
         command(name, files, "--json")
     command("convert", files, f"{root}/copy", "--shuffle", "--overwrite")
+command("verify", "--decode", f"{root}/photos")
+command("convert", f"{root}/folder", f"{root}/pictures")
 command("stats", f"{root}/rows", "--against", f"{root}/columns")
 """
 
@@ -65,6 +68,7 @@ def test_neither_tensorflow_nor_keras_is_imported(tmp_path):
     sequences = [sequence_example({"label": n % 2, "grid": grid}, {"steps": [[1.0, 2.0]] * n}) for n in range(1, 5)]
     write(tmp_path / "sequences", sequences)
     write(tmp_path / "photos", [{"photo": encoded(picture(4, 6), kind), "label": 1} for kind in ("PNG", "JPEG")])
+    folder(tmp_path / "folder", {f"{kind}/a.png": encoded(picture(4, 6), "PNG") for kind in ("cat", "dog")})
     done = subprocess.run([sys.executable, "-c", PROGRAM, tmp_path], capture_output=True, text=True, cwd=ROOT)
     assert done.returncode == 0, done.stderr
     for expected in ("uint8 [2, 3]", "Tensor('float32', (2, 3))", "Image((4, 6))", "0 differences"):

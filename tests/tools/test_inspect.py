@@ -12,8 +12,9 @@ import tensorflow as tf
 import keras_dsops
 from tests.support.models import assert_trains
 from tests.support.paths import CORPUS, ROOT, needs_corpus
+from tests.support.pictures import encoded
 from tests.support.records import write
-from tests.support.samples import encoded, folder, picture
+from tests.support.samples import folder, picture
 from tests.support.shapes import drawing
 
 

@@ -13,8 +13,9 @@ from keras_dsops import ClassLabel, Schema, write_tfrecords
 from keras_dsops.catalog import tallies
 from keras_dsops.catalog.inference import schema_path
 from keras_dsops.records import framing
+from tests.support.pictures import encoded
 from tests.support.records import flipped, frames, sequence_example, write
-from tests.support.samples import encoded, picture
+from tests.support.samples import picture
 
 
 def assert_numbers_agree(found, values):

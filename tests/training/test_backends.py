@@ -205,3 +205,8 @@ def test_augment():
     assert_labels_are_blended(keras.layers.MixUp(alpha=2))
     assert_groups_are_moved([keras.layers.RandomFlip(), keras.layers.RandomTranslation(0.3, 0.3, "constant")], slack=2)
     assert_rand_augment_keeps_boxes_on_masks()
+
+
+def test_large_integers_pass_where_no_backend_gets_them():
+    [batch] = parsed_tfrecords(shards([1], make=lambda _: {"id": 2**40})).as_numpy_iterator()
+    assert batch["id"].tolist() == [2**40]

@@ -12,8 +12,9 @@ from keras_dsops import Image, Tuning, parsed_tfrecords
 from keras_dsops.callbacks import InputMonitor
 from keras_dsops.training import monitor
 from tests.support.models import Recorder
+from tests.support.pictures import encoded
 from tests.support.records import example, write, write_shards
-from tests.support.samples import encoded, picture
+from tests.support.samples import picture
 
 
 def slowly(x):

@@ -28,11 +28,22 @@ EXACT = [
     "split_model",
     "split_model_and_batch",
 ]
+OF_LOADERS = [
+    "one_row_left",
+    "padded",
+    "masked",
+    "class_weights",
+    "validation",
+    "varying_widths",
+    "split_model_and_batch",
+]
 COMPARED = [*EXACT, "batch_statistics", "split_model_resumed"]
 REFUSED = {
     "undistributed_with_a_short_batch": r"(fixed size|share this dataset)\. Pass `keras_dsops\.distribute",
     "undistributed_and_shuffled_again": r"records would be lost. Pass `keras_dsops\.distribute",
     "undistributed_and_unsharded": "would each train on all of these records",
+    "undistributed loader": r"cannot share a loader.*keras_dsops\.distribute",
+    "undistributed_and_unsharded loader": "would each train on all of these records",
     "other_files": "disagree: files on one is 3 and on another 2",
     "other_seeds": "seed on one is 0 and on another 1",
     "streamed": "index=False",
@@ -65,6 +76,7 @@ def reports(files, tmp_path_factory):
     """Of one process alone, and then of each of two."""
     program = ("-m", "tests.programs.process", files)
     others = ("plain_loop", "peek_at_a_position", "bytes_read", "undistributed", *REFUSED)
+    others += tuple(f"{case} loader" for case in OF_LOADERS)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("KERAS_DSOPS_CACHE", str(tmp_path_factory.mktemp("cache")))
         return results(start_job(1, *program, *COMPARED) + start_job(2, *program, *COMPARED, *others))
@@ -81,6 +93,12 @@ def test_two_processes_equal_one(reports, case):
     for found in together:
         assert_same_outcome(found, alone, rtol=1e-4, atol=1e-5)
     assert {text for report in reports for text in report[case]["warnings"]} == set(reports[0][case]["warnings"])
+
+
+@pytest.mark.parametrize("case", OF_LOADERS)
+def test_so_do_two_processes_with_a_loader(reports, case):
+    for found in values(reports[1:], f"{case} loader"):
+        assert_same_outcome(found, reports[0][case]["value"], rtol=1e-4, atol=1e-5)
 
 
 def test_batch_statistics_are_the_same_in_each_process(reports):

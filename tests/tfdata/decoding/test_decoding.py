@@ -9,8 +9,9 @@ import tensorflow as tf
 
 from keras_dsops import Image, Tensor, infer_schema, parsed_tfrecords
 from tests.support.datasets import first
+from tests.support.pictures import encoded
 from tests.support.records import sequence_example, write
-from tests.support.samples import SEQUENCES, encoded, picture
+from tests.support.samples import SEQUENCES, picture
 
 
 def decoded(tmp_path, images, feature):

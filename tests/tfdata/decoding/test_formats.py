@@ -14,9 +14,9 @@ from keras_dsops.schema.pictures import UnconvertedImage
 from keras_dsops.tfdata.decoding.formats import DECODES_WEBP
 from tests.support.bombs import filled
 from tests.support.datasets import first
-from tests.support.pictures import bmp, gif, gif_frame
+from tests.support.pictures import bmp, encoded, gif, gif_frame
 from tests.support.records import example, write
-from tests.support.samples import encoded, picture
+from tests.support.samples import picture
 
 RANDOM = np.random.default_rng(0)
 WORDS, PALETTE = RANDOM.integers(0, 2**32, (3, 11)), RANDOM.integers(0, 256, (256, 3))

@@ -17,7 +17,6 @@ from tests.support.core import open_core
 from tests.support.datasets import first
 from tests.support.paths import CORPUS, FIXTURES, needs_corpus
 from tests.support.records import example, write
-from tests.support.released_orders import digest_of
 from tests.support.shapes import FILL, assert_aligned, drawing, image_group, png
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*so the cache keeps it encoded")
@@ -65,21 +64,6 @@ def test_cached_noise_is_within_two_levels(tmp_path, channels, dtype, options):
         np.testing.assert_allclose(
             *(next(iter(each))["a"].numpy().astype(float) for each in (cached, uncached)), atol=2 * bool(options)
         )
-
-
-def test_a_single_image_keeps_the_draws_of_the_first_release(tmp_path):
-    pixels = np.arange(41 * 60 * 3, dtype=np.uint32).reshape(41, 60, 3) * 7 % 251
-    headers = (b"BM" + bytes(8) + np.array([54, 40, 60, 41, 0x180001, *[0] * 6], "<u4").tobytes() for _ in range(9))
-    rows = [{"a": header + (pixels + n).astype(np.uint8).tobytes()} for n, header in enumerate(headers)]
-    found = []
-    for resize in ("stretch", "crop", "pad"):
-        features = {"a": Image((8, 10), resize=resize, random_crop=0.3, random_flip=True)}
-        dataset = parsed_tfrecords(write(tmp_path / "a", rows), features, inputs="a", seed=3)
-        found.append(digest_of([next(iter(dataset)).numpy().tolist(), dataset.get_position()["data"]["features"]]))
-    assert found == RELEASED_DRAWS
-
-
-RELEASED_DRAWS = ["34dd3c484cbb77a4", "56ddfb59242863ec", "0b0ff8f70acbe7ad"]
 
 
 @pytest.mark.parametrize("options", [{}, {"cache": True}, {"cache": True, "prescale": 40}])

@@ -11,8 +11,9 @@ from keras_dsops import Bucket, DataError, Image, Pack, Padded, Schema, Skip, Te
 from keras_dsops.layers import ParseExample
 from tests.support.datasets import first, ids
 from tests.support.paths import FIXTURES
+from tests.support.pictures import encoded
 from tests.support.records import example, sequence_example, write
-from tests.support.samples import encoded, picture
+from tests.support.samples import picture
 from tests.support.sequences import EVERYTHING, STRIDE, write_lists
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

@@ -14,8 +14,9 @@ from keras_dsops.images.headers import image_size
 from keras_dsops.tfdata.decoding.formats import DECODES_WEBP, declared_sizes
 from tests.support.core import open_core
 from tests.support.datasets import first, ids
+from tests.support.pictures import encoded
 from tests.support.records import sequence_example, write, write_shards
-from tests.support.samples import encoded, picture
+from tests.support.samples import picture
 from tests.support.shapes import png
 
 needs_webp = pytest.mark.skipif(not DECODES_WEBP, reason="this TensorFlow has no WebP decoder")
