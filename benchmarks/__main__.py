@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 
-from benchmarks import breadth, choosing, commands, first_epoch, pictures, scale, sequences, serial, throughput
+from benchmarks import breadth, choosing, commands, first_epoch, loaders, pictures, scale, sequences, serial, throughput
 from benchmarks.confined import confinement
 from benchmarks.workloads import ROOT, WORKLOADS
 
@@ -15,6 +15,11 @@ def run_confined(module):
 
 
 SECTIONS = {name: functools.partial(throughput.workload_section, name) for name in WORKLOADS} | {
+    "loaders": loaders.loaders_section,
+    "loader-peers": loaders.loader_peers_section,
+    "loader-startup": loaders.loader_startup_section,
+    "loader-fit": loaders.loader_fit_section,
+    "resizers": loaders.resizers_section,
     "first-epoch": first_epoch.first_epoch_section,
     "choosing": choosing.choosing_section,
     "choosing-growth": choosing.choosing_growth_section,

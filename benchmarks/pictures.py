@@ -13,7 +13,7 @@ CROPS = {"random_crop": LEAST_AREA}
 PRESCALED = CROPS | {"prescale": 256}
 
 
-def _ours(options, **keywords):
+def cropped(options, **keywords):
     features = {"image": keras_dsops.Image(IMAGE_SIZE, random_flip=True, **options)}
     return keras_dsops.parsed_tfrecords(
         WORKLOAD.files, features, label="label", batch_size=WORKLOAD.batch_size, seed=0, **keywords
@@ -35,10 +35,10 @@ def _decode_and_then_crop(encoded):
     return image[top : top + height, left : left + width]
 
 
-def _stock(cropped):
+def _stock(decoded):
     def element(record):
         features = tf.io.parse_single_example(record, WORKLOAD.spec)
-        image = tf.cast(tf.image.resize(cropped(features["image"]), IMAGE_SIZE), tf.uint8)
+        image = tf.cast(tf.image.resize(decoded(features["image"]), IMAGE_SIZE), tf.uint8)
         return {"image": tf.image.random_flip_left_right(image)}, features["label"]
 
     records = stock.shuffled_records(WORKLOAD, False)
@@ -48,20 +48,25 @@ def _stock(cropped):
 def _first_epoch(options, **keywords):
     def run():
         with no_index():
-            return timed(lambda: epoch_of(_ours(options, **keywords))())
+            return timed(lambda: epoch_of(cropped(options, **keywords))())
 
     return run
 
 
-def pictures_section():
-    pipelines = {
+def stock_pipelines():
+    return {
         "stock, decoding only the crop": _stock(_decode_the_crop),
         "stock, decoding all": _stock(_decode_and_then_crop),
-        "uncached": _ours(CROPS),
-        "uncached, with `prescale=256`": _ours(PRESCALED),
-        "cached, with `prescale=256`": _ours(PRESCALED, cache=True),
-        "cached, with flips alone": _ours({}, cache=True),
-        "the same, with `MixUp` in `augment`": _ours(
+    }
+
+
+def pictures_section():
+    pipelines = stock_pipelines() | {
+        "uncached": cropped(CROPS),
+        "uncached, with `prescale=256`": cropped(PRESCALED),
+        "cached, with `prescale=256`": cropped(PRESCALED, cache=True),
+        "cached, with flips alone": cropped({}, cache=True),
+        "the same, with `MixUp` in `augment`": cropped(
             {}, cache=True, label_transform=lambda y: tf.one_hot(y, 2), augment=keras.layers.MixUp()
         ),
     }

@@ -1,4 +1,4 @@
-"""A plain JAX loop."""
+"""A plain JAX loop, which imports neither TensorFlow nor Keras."""
 
 import tempfile
 
@@ -23,11 +23,11 @@ def step(weights, x, y):
 with tempfile.TemporaryDirectory() as directory:
     digits = load_digits()
     keras_dsops.write_tfrecords(directory, {"pixels": (digits.data / 16).astype("float32"), "digit": digits.target})
-    train = keras_dsops.parsed_tfrecords(directory, inputs="pixels", label="digit", batch_size=128)
+    train = keras_dsops.parsed_tfrecords(directory, inputs="pixels", label="digit", batch_size=128, format="numpy")
     weights = jnp.zeros((64, 10))
     for epoch in range(10):
-        batches, total = train.as_numpy_iterator(), 0
-        for x, y in batches:
+        total = 0
+        for x, y in train.to(jax.devices()[0]):
             weights, correct = step(weights, x, y)
             total += correct
-        print(f"epoch {epoch + 1}, {len(batches)} steps, accuracy: {total / train.num_records:.3f}")
+        print(f"epoch {epoch + 1}, {len(train)} steps, accuracy: {total / train.num_records:.3f}")

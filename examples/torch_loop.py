@@ -1,4 +1,4 @@
-"""A plain torch loop."""
+"""A plain torch loop, which imports neither TensorFlow nor Keras."""
 
 import tempfile
 
@@ -7,20 +7,20 @@ from sklearn.datasets import load_digits
 
 import keras_dsops
 
-model = torch.nn.Sequential(torch.nn.Linear(64, 128), torch.nn.ReLU(), torch.nn.Linear(128, 10))
+device = "cuda" if torch.cuda.is_available() else "cpu"
+model = torch.nn.Sequential(torch.nn.Linear(64, 128), torch.nn.ReLU(), torch.nn.Linear(128, 10)).to(device)
 optimizer = torch.optim.Adam(model.parameters(), 0.01)
 
 with tempfile.TemporaryDirectory() as directory:
     digits = load_digits()
     keras_dsops.write_tfrecords(directory, {"pixels": (digits.data / 16).astype("float32"), "digit": digits.target})
-    train = keras_dsops.parsed_tfrecords(directory, inputs="pixels", label="digit", batch_size=128)
+    train = keras_dsops.parsed_tfrecords(directory, inputs="pixels", label="digit", batch_size=128, format="numpy")
     for epoch in range(5):
-        batches, correct = train.as_numpy_iterator(), 0
-        for batch in batches:
-            x, y = map(torch.from_numpy, batch)
+        correct = 0
+        for x, y in train.to(device):
             logits = model(x)
             optimizer.zero_grad()
             torch.nn.functional.cross_entropy(logits, y).backward()
             optimizer.step()
-            correct += int((logits.argmax(1) == y).sum())
-        print(f"epoch {epoch + 1}, {len(batches)} steps, accuracy: {correct / train.num_records:.3f}")
+            correct += (logits.argmax(1) == y).sum()
+        print(f"epoch {epoch + 1}, {len(train)} steps, accuracy: {correct / train.num_records:.3f}")

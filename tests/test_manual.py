@@ -1,3 +1,4 @@
+import importlib.util
 import re
 
 import pytest
@@ -10,6 +11,9 @@ GUIDES = [ROOT / "README.md", *sorted((ROOT / "docs" / "guides").glob("*.md"))]
 
 @pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.name)
 def test_every_block_runs_with_no_warning(page, tmp_path):
+    for library in re.findall(r"^import (jax|torch)$", page.read_text(), re.MULTILINE):
+        if not importlib.util.find_spec(library):
+            pytest.skip(f"{library} is not installed")
     output = run_python("-m", "tests.programs.page", page, tmp_path, env={"MPLBACKEND": "agg"}, fresh=False)
     assert int(output.split()[-1]) == page.read_text().count("```python")
 

@@ -63,8 +63,10 @@ def jpeg(value: bytes, least_size: tuple[int, int] = (0, 0)) -> np.ndarray:
     """As RGB. With `least_size`, which is 1/2, 1/4 or 1/8 of its own rounded up, it may be decoded at that."""
     try:
         return simplejpeg.decode_jpeg(value, fastdct=True, min_height=least_size[0], min_width=least_size[1])
-    except ValueError:
-        # It refuses harmless flaws too, and if told not to, would fill a cut image with grey. Pillow tells them apart.
+    except ValueError as error:
+        if "Premature end of JPEG file" in str(error):
+            raise
+        # It refuses harmless flaws too. Told not to, it would fill a cut image with grey, which Pillow does not.
         return np.asarray(JpegImagePlugin.JpegImageFile(io.BytesIO(value)).convert("RGB"))
 
 

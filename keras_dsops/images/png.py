@@ -86,7 +86,7 @@ def _needed_chunks(value: bytes) -> list[memoryview]:
         chunk, start = memoryview(value)[start : start + size + 12], start + size + 12
         is_needed = not name[0] & _IS_OPTIONAL
         if is_needed or name == b"tRNS":
-            if zlib.crc32(chunk[4:-4]) == int.from_bytes(chunk[-4:]):
+            if len(chunk) == size + 12 and zlib.crc32(chunk[4:-4]) == int.from_bytes(chunk[-4:]):
                 chunks.append(chunk)
             elif is_needed:
                 raise ValueError("A checksum does not match.")

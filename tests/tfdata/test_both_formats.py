@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 from keras_dsops import Bucket, ClassLabel, Image, Pack, Padded, Tensor, Tuning, export, mix, parsed_tfrecords
-from tests.support.formats import assert_same_epoch
+from tests.support.formats import GREY_LEVELS, assert_same_epoch
 from tests.support.pictures import encoded
 from tests.support.processes import finish, fork_python
 from tests.support.records import sequence_example, write, write_shards
@@ -38,7 +38,7 @@ def record(number):
         "two": frames[:2],
     }
     steps = {
-        "step": [[number / 2, 1.0] if n != 1 else None for n in range(length)],
+        "step": [[number / 2, n / 2] for n in range(length)],
         "nested": [[n] * (n % 3) or None for n in range(length)],
         "texts": [b"step %d" % n for n in range(length)],
         "clip": frames[:length],
@@ -160,9 +160,12 @@ def test_kinds_of_jpeg_and_png(tmp_path):
     values += [encoded(smooth.convert("L"), "PNG", transparency=120)]
     values += [io.encode_png(np.asarray(smooth)[..., :count] * np.uint16(250)).numpy() for count in (1, 2, 3, 4)]
     file = write(tmp_path / "a", [dict.fromkeys("abc", value) for value in values])
-    small = Image(20, 3, "float32", random_crop=0.2)
+    small = Image(20, 3, "float32")
     features = {"a": small, "b": dataclasses.replace(small, channels=1), "c": Image(None, 4, "uint16")}
     assert_same_epoch(*both(file, features=features))
+    # TensorFlow decodes only the crop, and so spreads a JPEG's colours otherwise along its left and right edges.
+    cropped = both(file, features={"a": dataclasses.replace(small, random_crop=0.2)}, inputs="a")
+    np.testing.assert_allclose(*(np.concatenate(list(each))[:, :, 1:-1] for each in cropped), 0, GREY_LEVELS)
 
 
 def test_adapt_and_keras_inputs(files):

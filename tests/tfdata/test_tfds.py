@@ -297,7 +297,7 @@ def test_a_loader_has_the_same_batches_and_leaves_tfdss_decoders_to_the_graph(bu
     options = {"inputs": {name: name for name in [*names, "nested/inner/a", "objects/mask"]}, "seed": 0}
     loader, dataset = (from_tfds(builder, "train[5:]", format=format, **options) for format in ("numpy", "tf"))
     assert_same_epoch(loader, dataset)
-    assert loader.class_names == ["cat", "dog"]
+    assert from_tfds(builder, "test", as_supervised=True, format="numpy").class_names == ["cat", "dog"]
     with pytest.raises(ValueError, match=r'Only TFDS can decode.*format="tf"'):
         from_tfds(builder, "train", format="numpy")
     script = """import sys, keras_dsops
