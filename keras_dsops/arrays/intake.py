@@ -46,7 +46,8 @@ def take_in(call: KerasCall, given: Any, processes: Processes | None = None) -> 
         reading.marks = labels.marks_for(model, specs, lists, has_padding_rows)
     repeats = purpose == "fit" and intake.must_repeat(length, call.steps_per_epoch)
     feed = Feed(loader, origin, processes, changes, ("repeat",) * repeats)
-    fit.read(call, adapter := fit.plain_adapter(feed, None if repeats else length), origin._cursor.rewinder())
+    adapter = fit.plain_adapter(feed, None if repeats else length, feed.batches)
+    fit.read(call, adapter, origin._cursor.rewinder())
     read_from_devices(call, feed.batches)
     ModelSteps.follow(model, adapter, reading)
 

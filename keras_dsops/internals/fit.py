@@ -131,11 +131,16 @@ def tf_adapter(dataset: Any, is_shared: bool) -> Any:
     return adapter
 
 
-def plain_adapter(dataset: Any, length: int | None) -> Any:
-    """It only knows the length. The batches come through `read_from_devices`."""
-    adapter = type("Adapter", (adapter_class(),), {"num_batches": length})()
-    adapter._dataset = dataset
+def plain_adapter(dataset: Any, length: int | None, batches: Callable[[], Iterator[Any]]) -> Any:
+    """The steps get their batches through `read_from_devices`. JAX asks the adapter for one, to build the model."""
+    adapter = _plain_adapter_class()()
+    vars(adapter).update(_dataset=dataset, num_batches=length, get_jax_iterator=batches)
     return adapter
+
+
+@functools.cache
+def _plain_adapter_class() -> type:
+    return type("PlainAdapter", (adapter_class(),), {"num_batches": None})
 
 
 def read(call: KerasCall, adapter: Any, rewind: Callable[[], None]) -> None:

@@ -88,7 +88,7 @@ def test_only_fit_augments_samples_and_drops():
         (None, {"label": "odd"}, "The label 'odd' is padded"),
         (
             None,
-            {"label": "odd", "features": {"odd": Padded(value=-1)}, "label_transform": np.abs},
+            {"label": "odd", "inputs": {"x": "x"}, "features": {"odd": Padded(value=-1)}, "label_transform": np.abs},
             "changes the values",
         ),
         (0, {"transform": lambda x: {"x": np.random.rand(*x["x"].shape)}}, "`transform` is random"),
@@ -144,7 +144,7 @@ def test_a_run_that_is_killed_twice_ends_bit_identical_without_tensorflow(tmp_pa
     for last_step in (5, 6):
         finish(start("killed", last_step), status=-signal.SIGKILL)
     resumed, expected = last_json(finish(start("killed"))), last_json(finish(whole))
-    assert resumed == expected | {"steps": expected["steps"] - 8} and not expected["has_tensorflow"]
+    assert resumed == expected | {"steps": expected["steps"] - 9} and not expected["has_tensorflow"]
 
 
 def table():
