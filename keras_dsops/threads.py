@@ -24,6 +24,7 @@ exiting = threading.Event()
 # Once one of these is set, nobody wants the result of this thread's work.
 _reasons_to_stop = contextvars.ContextVar[tuple[threading.Event, ...]]("reasons_to_stop", default=(exiting,))
 _under_way: list[int] = []  # The thread of each.
+_forking: list[int] = []  # The threads that wait to fork. No new work begins meanwhile.
 _changed = threading.Condition()
 
 
@@ -36,6 +37,7 @@ def cores() -> int:
 def under_way() -> Iterator[None]:
     """Marks work in the background that neither an exit nor a fork may cut short."""
     with _changed:
+        _changed.wait_for(lambda: not _forking or threading.get_ident() in _under_way)
         _under_way.append(threading.get_ident())
     try:
         yield
@@ -63,10 +65,16 @@ def _pause_for_forks() -> None:
 
     def pause() -> None:
         _changed.acquire()
-        _changed.wait_for(lambda: not _under_way or threading.get_ident() in _under_way, _LONGEST_CALL_SECONDS)
+        _forking.append(own := threading.get_ident())
+        try:
+            _changed.wait_for(lambda: not _under_way or own in _under_way, _LONGEST_CALL_SECONDS)
+        finally:
+            _forking.remove(own)
+            _changed.notify_all()
 
     def start_afresh() -> None:
         global _changed
+        _forking.clear()
         _changed, _under_way[:] = threading.Condition(), [each for each in _under_way if each == threading.get_ident()]
 
     if hasattr(os, "register_at_fork"):

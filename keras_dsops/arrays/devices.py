@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import math
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,7 +14,7 @@ from keras_dsops import threads
 from keras_dsops.arrays.elements import narrowed
 from keras_dsops.arrays.ragged import bytes_of
 from keras_dsops.storage.buffers import ALIGNMENT
-from keras_dsops.structures import flatten_with_path, map_structure, parts_of
+from keras_dsops.structures import flatten, flatten_with_path, map_structure, parts_of
 
 _BATCHES_AHEAD = 2
 # A copy has a fixed cost, so smaller arrays travel together. A larger one would stay alive as long as its neighbours.
@@ -27,7 +28,7 @@ Read = Callable[[Callable[[Any], Any] | None], Iterator[Any]]  # Its argument is
 def destination_for(device: Any) -> "TorchDestination | JaxDestination":
     jax, torch = sys.modules.get("jax"), sys.modules.get("torch")
     if jax and isinstance(device, jax.Device | jax.sharding.Sharding):
-        return JaxDestination(device, narrows=not jax.config.jax_enable_x64)
+        return JaxDestination(device, narrows=False)
     if torch and isinstance(device, torch.device | str | int):
         return TorchDestination(device, narrows=False)
     raise TypeError(
@@ -50,18 +51,18 @@ class TorchDestination:
             self._device = torch.device("cuda", torch.cuda.current_device())
 
     def batches(self, read: Read) -> Iterator[Any]:
-        torch, narrow = self._torch, functools.partial(narrowed, backend="torch") if self._narrows else None
+        narrow = functools.partial(narrowed, backend="torch") if self._narrows else None
         if self._device.type == "cpu":  # There is nothing to copy.
             return read(lambda batch: map_structure(self._tensor_over, narrow(batch) if narrow else batch))
-        stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
+        stream = _copy_stream(self._device) if self._device.type == "cuda" else None
         copied = threads.in_order(functools.partial(self.copied, stream=stream), read(narrow), 1, _BATCHES_AHEAD)
         return map(self._handed_over, copied)
 
     def _tensor_over(self, array: np.ndarray) -> Any:
         if array.dtype.kind in _STRINGS:
             return array
-        if array.dtype.kind == "V" or not array.flags.c_contiguous:  # torch takes no bfloat16, and no reversed axis.
-            return self._torch.from_numpy(bytes_of(array)).view(self._dtype_of(array)).reshape(array.shape)
+        if array.dtype.kind == "V" or min(array.strides) < 0:  # torch takes no bfloat16, and no reversed axis.
+            return self._torch.from_numpy(bytes_of(array.copy())).view(self._dtype_of(array)).reshape(array.shape)
         return self._torch.from_numpy(array)
 
     def _dtype_of(self, array: np.ndarray) -> Any:
@@ -72,7 +73,10 @@ class TorchDestination:
         groups = collections.defaultdict[Any, list[np.ndarray]](list)
         for path, array in flatten_with_path(parts_of(batch)):
             if array.dtype.kind not in _STRINGS:
-                groups[path if array.nbytes > _LARGEST_SHARING_BYTES else path[0] > 0].append(array)
+                # `torch.save` refuses a block that holds two dtypes.
+                groups[path if array.nbytes > _LARGEST_SHARING_BYTES else (path[0] > 0, array.dtype)].append(array)
+        if stream:  # Otherwise this thread would start a context on the first GPU.
+            self._torch.cuda.set_device(self._device)
         placed, blocks = dict[int, Any](), []
         for arrays in groups.values():
             starts = np.cumsum([0, *(array.nbytes + -array.nbytes % ALIGNMENT for array in arrays)]).tolist()
@@ -109,8 +113,19 @@ class JaxDestination:
         self.has_own_rows = False  # Whether a batch has only this process's rows.
 
     def batches(self, read: Read) -> Iterator[Any]:
-        narrow = functools.partial(narrowed, backend="jax") if self._narrows else None
-        return threads.in_order(self.copied, read(narrow), 1, _BATCHES_AHEAD)
+        return threads.in_order(self.copied, read(self._as_jax_takes), 1, _BATCHES_AHEAD)
+
+    def _as_jax_takes(self, batch: Any) -> Any:
+        """This runs in the background as the copy does, where `with jax.enable_x64()` has no effect."""
+        return narrowed(batch, "jax") if self._narrows or not self._jax.config.jax_enable_x64 else batch
+
+    def check_batch_size(self, batch_size: int) -> None:
+        if self._is_named and not self._divides(batch_size):
+            raise ValueError(f"`batch_size` is {batch_size}, which does not divide among the devices of {self.target}.")
+
+    def _divides(self, rows: int) -> bool:
+        names = flatten(tuple(self.target.spec)[:1])
+        return rows % math.prod(self.target.mesh.shape[name] for name in names) == 0
 
     def copied(self, batch: Any) -> Any:
         """Columns of one dtype go as one matrix, which the device takes apart."""
@@ -127,15 +142,20 @@ class JaxDestination:
     def _put(self, array: np.ndarray, rows_axis: int = 0) -> Any:
         jax, target = self._jax, self.target
         if self._is_named:
+            is_local = self.spans_processes and self.has_own_rows
             axes = [None] * rows_axis + list(target.spec)
+            if not (is_local or self._divides(array.shape[rows_axis])):  # Each device gets all rows of a short batch.
+                axes[rows_axis] = None
             target = jax.sharding.NamedSharding(target.mesh, jax.sharding.PartitionSpec(*axes[: array.ndim]))
-            if self.spans_processes and self.has_own_rows:
+            if is_local:
                 return jax.make_array_from_process_local_data(target, array)
-            try:
-                target.shard_shape(array.shape)
-            except ValueError:  # A batch that does not divide among the devices goes whole to each.
-                target = jax.sharding.NamedSharding(target.mesh, jax.sharding.PartitionSpec())
         return jax.device_put(array, target)
+
+
+@functools.cache
+def _copy_stream(device: Any) -> Any:
+    """One for all passes, since torch keeps freed memory apart for each stream."""
+    return sys.modules["torch"].cuda.Stream(device)
 
 
 @functools.cache

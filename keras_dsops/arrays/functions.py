@@ -7,10 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from keras_dsops.arrays.elements import row_count
 from keras_dsops.datasets.functions import check_augment_function, keywords_for
 from keras_dsops.loader.description import FilesDescription
 from keras_dsops.plan import hashing
 from keras_dsops.plan.window import Epoch
+from keras_dsops.structures import flatten
+
+_STRING_DTYPES: dict[type, Any] = {bytes: object, str: np.dtypes.StringDType()}
 
 
 def check_augment(augment: Any) -> None:
@@ -54,14 +58,15 @@ class Functions:
         return tuple(parts)
 
     def _augmented(self, parts: list[Any], seed: int) -> list[Any]:
+        rows = row_count(tuple(parts))
         if len(parts) == 1:
-            return [_in_numpy(self._augment(parts[0], seed), "augment")]  # type: ignore[misc]
+            return [_in_numpy(self._augment(parts[0], seed), "augment", rows)]  # type: ignore[misc]
         changed = self._augment(tuple(parts), seed)  # type: ignore[misc]
         if not (isinstance(changed, tuple | list) and len(changed) == len(parts)):
             raise TypeError(
                 f"`augment` gets a batch of {len(parts)} parts, such as `(x, y)`, and must return them all."
             )
-        return [_in_numpy(part, "augment") for part in changed]
+        return [_in_numpy(part, "augment", rows) for part in changed]
 
     def _transformed(self, role: int, part: Any, seed_for: Callable[[int], int]) -> Any:
         if (transform := self._transforms[role]) is None:
@@ -73,7 +78,7 @@ class Functions:
             else contextlib.nullcontext()
         ):
             changed = function(part, **keywords | ({"seed": seed_for(role)} if "seed" in keywords else {}))
-        return _in_numpy(changed, ("transform", "label_transform")[role])
+        return _in_numpy(changed, ("transform", "label_transform")[role], row_count((part,)))
 
 
 def _layers_in_inference_mode() -> Any:
@@ -83,16 +88,20 @@ def _layers_in_inference_mode() -> Any:
     return layers_in_inference_mode()
 
 
-def _in_numpy(result: Any, name: str) -> Any:
+def _in_numpy(result: Any, name: str, rows: int) -> Any:
     """A layer gives tensors, and a tokenizer lists of numbers."""
     if result is None:
         raise TypeError(f"`{name}` returned None. It must return what it was given, or new arrays.")
-    if isinstance(result, list) and not any(hasattr(each, "shape") or isinstance(each, dict) for each in result[:1]):
-        return np.array(result)
+    if isinstance(result, list) and not any(getattr(each, "ndim", 0) or isinstance(each, dict) for each in result[:1]):
+        # NumPy's own dtypes for these drop the zeros at the end of a string.
+        return np.array(result, _STRING_DTYPES.get(type(result[0])) if result else None)
     if hasattr(result, "items"):
-        return {key: None if part is None else _in_numpy(part, name) for key, part in result.items()}
+        return {key: None if part is None else _in_numpy(part, name, rows) for key, part in result.items()}
     if isinstance(result, tuple | list):
-        return getattr(result, "_make", type(result))([_in_numpy(part, name) for part in result])
+        parts = [_in_numpy(part, name, rows) for part in result]
+        if isinstance(result, list) and len(parts) == rows and any(len(part) != rows for part in flatten(parts)):
+            raise TypeError(f"`{name}` returned a list with an array for each row. Join them with `numpy.stack`.")
+        return getattr(result, "_make", type(result))(parts)
     array = np.asarray(result.detach().cpu() if hasattr(result, "detach") else result)
     if not array.ndim:
         raise TypeError(f"`{name}` must return arrays with a row for each record, but returned {result!r}.")

@@ -73,5 +73,5 @@ class ArrayMixer(Mixer):
 
 
 def _like(batch: Any, by_path: dict[tuple[Any, ...], np.ndarray]) -> Any:
-    parts = {id(part): by_path[path] for path, part in flatten_with_path(batch)}
-    return map_structure(lambda part: parts[id(part)], batch)
+    places = map_structure(lambda _: object(), batch)  # One array may stand in two places.
+    return map_structure({place: by_path[path] for path, place in flatten_with_path(places)}.get, places)

@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+import types
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -21,9 +22,10 @@ from keras_dsops.plan.window import Epoch, Share
 if TYPE_CHECKING:
     from keras_dsops.internals.fit import KerasCall
 
+_USE_ITSELF = "Loop over the loader itself, or wrap it as `DataLoader(loader, batch_size=None, num_workers=0)`."
 _IN_WORKERS = (
     "A loader already reads on all cores, and the workers of a torch `DataLoader` would each repeat its records. "
-    "Loop over the loader itself, or wrap it as `DataLoader(loader, batch_size=None, num_workers=0)`."
+    + _USE_ITSELF
 )
 
 
@@ -37,13 +39,15 @@ class RecordLoader(DescribedDataset, KerasInput):
     _methods: tuple[str, ...] = ()
     _destination: Any = None
     _is_ranked = False
+    _trainers_next_epoch: int | None = None
+    batch_sampler = None  # Lightning reads this wherever there is a `sampler`.
 
     def __init__(self, pipeline: Any, cursor: Cursor, follows_sides: bool = False) -> None:
         super().__init__(pipeline, cursor, follows_sides)
         self._ranks: dict[Share, RecordLoader] = {}
 
     def __iter__(self) -> Iterator[Any]:
-        _refuse_workers()
+        _refuse_data_loader(sys._getframe(1))
         if self._description.first.arguments.is_training and not self._is_ranked:
             _refuse_unshared_job()
         return LoaderIterator(self._cursor, self._one_pass)
@@ -66,6 +70,21 @@ class RecordLoader(DescribedDataset, KerasInput):
         """`set_position(state)`."""
         self.set_position(state)
 
+    @property
+    def sampler(self) -> Any:
+        """Lightning tells this which epoch is next. It loads no state from a checkpoint at the end of an epoch."""
+        return types.SimpleNamespace(set_epoch=self._follow_trainer)
+
+    def _follow_trainer(self, epoch: int) -> None:
+        if not self._description.first.arguments.is_training:
+            return
+        self._require_index("Lightning reads ahead of data of no length, so to resume exactly, a training loader")
+        if epoch == self._trainers_next_epoch:
+            self._cursor.keep(None)  # A pass of one batch was no peek.
+        elif not self._cursor.restored:
+            self._cursor.reset(self._cursor.seed, epoch, 0)
+        self._trainers_next_epoch = epoch + 1
+
     def for_rank(self, rank: int, world_size: int) -> "RecordLoader":
         """That process's rows of every batch. `batch_size` is the global one, and all ranks get as many steps.
 
@@ -87,7 +106,8 @@ class RecordLoader(DescribedDataset, KerasInput):
                     "the same `seed` on all ranks."
                 )
         if share not in self._ranks:  # So that a loop which asks in each epoch gets the next epoch.
-            self._ranks[share] = self._twin(self._pipeline.like(description.for_share(share)), self._cursor.fork())
+            pipeline = self._pipeline.like(description.for_share(share))
+            self._ranks[share] = self._twin(pipeline, self._cursor.fork(must_lead=False))
             self._ranks[share]._is_ranked = True
         return self._ranks[share]
 
@@ -99,7 +119,11 @@ class RecordLoader(DescribedDataset, KerasInput):
         """
         twin, description = self._twin(self._pipeline, self._cursor), self._description
         twin._destination = destination = destination_for(device)
-        if isinstance(destination, JaxDestination) and destination.spans_processes and not description.share.is_whole:
+        if not isinstance(destination, JaxDestination):
+            return twin
+        if description.share.is_whole and description.plan.arranger is None:
+            destination.check_batch_size(description.batch_spec.batch_size)
+        if destination.spans_processes and not description.share.is_whole:
             sizes = description.batch_spec.batch_size, description.last_batch_size or 0
             if any(size % description.share.replicas for size in sizes):
                 raise ValueError(
@@ -192,9 +216,12 @@ def _once_begun(cursor: Cursor, one_pass: Callable[..., Iterator[Any]], is_for_k
     yield from one_pass(*cursor.begin_pass(), is_for_keras)
 
 
-def _refuse_workers() -> None:
+def _refuse_data_loader(caller: types.FrameType) -> None:
+    """One that has workers, or that would stack the batches."""
     if (data := sys.modules.get("torch.utils.data")) and data.get_worker_info() is not None:
         raise ValueError(_IN_WORKERS)
+    if caller.f_globals.get("__name__", "").startswith("torch.") and caller.f_locals.get("auto_collation"):
+        raise ValueError(f"A loader gives whole batches, which this `DataLoader` would stack. {_USE_ITSELF}")
 
 
 def _refuse_unshared_job() -> None:

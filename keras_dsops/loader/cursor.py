@@ -9,12 +9,16 @@ A position that was set outlasts a peek too. It is used up only once a pass has 
 
 import contextlib
 import dataclasses
+import itertools
 import threading
 import weakref
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from keras_dsops.plan import hashing
 from keras_dsops.plan.window import Epoch
+
+_pass_numbers = itertools.count()
 
 
 @dataclasses.dataclass(eq=False)
@@ -27,6 +31,7 @@ class Pass:
     iterator: weakref.ref | None = None
     reached_end: bool = False
     interrupted: "Pass | None" = None  # The pass that was under way when this one began.
+    number: int = dataclasses.field(default_factory=_pass_numbers.__next__)
 
     @property
     def is_over(self) -> bool:
@@ -50,6 +55,7 @@ class Cursor:
     def __init__(self, seed: int, is_seeded: bool) -> None:
         self._lock = threading.RLock()
         self._forks: list[Cursor] = []
+        self._may_lead_forks = False
         self._free_passes = 0
         self.is_seeded = is_seeded
         self.is_agreed = False  # Whether the processes of a job have made sure that they have one order.
@@ -170,10 +176,18 @@ class Cursor:
     @property
     def leader(self) -> "Cursor":
         """The cursor that training follows."""
+        if self._may_lead_forks:
+            return max([self, *self._forks], key=Cursor._claim_to_lead)
         return self._forks[-1] if self._forks else self
 
-    def fork(self) -> "Cursor":
+    def _claim_to_lead(self) -> tuple[Any, ...]:
+        """A loop goes before a peek, an open one before one that is over, and then the newer."""
+        current = self.current
+        return () if current is None else (current.is_open or current.delivered != 1, current.is_open, current.number)
+
+    def fork(self, must_lead: bool = True) -> "Cursor":
         """A cursor that follows `reset` but counts its own passes, so one worker's peek cannot put it out of step."""
+        self._may_lead_forks = not must_lead
         self._forks.append(fork := Cursor(self.seed, self.is_seeded))
         fork.reset(self.seed, *self.next_start(), is_restored=self.restored is not None)
         return fork

@@ -57,7 +57,7 @@ class Positions:
         if (current := leader.current) is not None:
             if steps is None and current.delivered is None:
                 raise ValueError(
-                    "Batches are counted only when the dataset itself is read outside `tf.function`. "
+                    "Batches are counted only when the dataset itself is read outside Keras and `tf.function`. "
                     "Pass `steps`, the number taken from this pass."
                 )
             taken = (current.delivered or 0) if steps is None else check_int("steps", steps, 0, 2**62)

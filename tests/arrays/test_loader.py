@@ -121,6 +121,31 @@ def test_an_error_in_a_function_ends_no_epoch_in_silence(numbered, error):
         next(batches)
 
 
+def test_a_function_may_return_a_value_for_each_row(numbered):
+    def first(transform):
+        return next(iter(numbered(transform=transform, shuffle=False, batch_size=2)))[0].tolist()
+
+    assert first(lambda x: [each + 1 for each in x]) == [1, 2]
+    assert first(lambda x: [bytes([each]) for each in x]) == [b"\0", b"\1"]
+    with pytest.raises(TypeError, match="an array for each row"):
+        first(lambda x: [np.full(3, each) for each in x])
+
+
+def test_a_mix_keeps_parts_apart_that_are_one_array_in_a_member(numbered):
+    mixed = mix([numbered(augment=lambda batch, seed: (batch[0] + 1000,) * 2), numbered(seed=1)], [1, 1])
+    x, y = map(np.concatenate, zip(*mixed, strict=True))
+    assert (y[x >= 1000] == x[x >= 1000]).all() and sorted(x[x < 1000]) == list(range(101))
+
+
+def test_the_state_is_that_of_the_loop_whether_it_reads_the_loader_or_a_rank(numbered):
+    for looped, peeked in (0, 1), (1, 0):
+        both = (loader := numbered()), loader.for_rank(0, 2)
+        list(both[peeked]), list(both[looped]), list(both[looped])
+        for step, _ in enumerate(both[looped], 1):
+            next(iter(both[peeked]))
+            assert (loader.state_dict()["epoch"], loader.state_dict()["step"]) == ((2, step) if step < 13 else (3, 0))
+
+
 def test_strings_are_text_unless_they_are_not(tmp_path):
     rows = [
         {"city": "Zürich".encode(), "words": [b"a"] * n or None, "hash": b"\xff\0", "raw": b"\1\0"} for n in range(3)

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import random
 import signal
 import sys
 
@@ -14,7 +15,9 @@ from keras_dsops.callbacks import InputMonitor, Resume
 
 files, directory, *last_step = sys.argv[1:]
 steps = itertools.count(1)
-keras.utils.set_random_seed(1)
+random.seed(1)  # Keras's layers draw their seeds from it. `keras.utils.set_random_seed` would import TensorFlow.
+if keras.backend.backend() == "torch":
+    sys.modules["torch"].manual_seed(1)
 
 
 def after_step(batch, logs):

@@ -61,12 +61,13 @@ class Module(lightning.LightningModule):
 
 
 checkpoint = None
-for crash_at in (4, 6, 8, None):  # In an epoch, at its end, and in the next.
+# In an epoch, before its last batch, in the next, and at the end of two, with each kind of checkpoint.
+for crash_at, every in ((3, 1), (5, 1), (8, 1), (12, None), (18, 1), (None, 1)):
     saver = lightning.pytorch.callbacks.ModelCheckpoint(
-        directory, "last", every_n_train_steps=2, enable_version_counter=False
+        directory, "last", every_n_train_steps=every, enable_version_counter=False
     )
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=3, callbacks=[saver], **quiet)
+    trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=4, callbacks=[saver], **quiet)
     with contextlib.suppress(Crash):
         trainer.fit(Module(crash_at), ckpt_path=checkpoint)
     checkpoint = os.path.join(directory, "last.ckpt")

@@ -175,10 +175,15 @@ def test_to_a_jax_device_or_sharding():
     assert last["c0"].is_fully_replicated and next(iter(opened(files).to(device)))[0]["c0"].devices() == {device}
     with pytest.raises(DataError, match="y holds an integer beyond 32 bits"):
         list(opened(files, label_transform=lambda y: y + 1).to(device))
+    with pytest.raises(ValueError, match="`batch_size` is 10, which does not divide"):
+        opened(files, batch_size=10).to(rows)
+    if hasattr(jax, "enable_x64"):
+        with jax.enable_x64(True), pytest.raises(DataError, match="beyond 32 bits"):  # It is for this thread alone.
+            list(opened(files, label_transform=lambda y: y + 1).to(device))
 
 
 @pytest.mark.only_on("torch")
-def test_to_a_torch_device():
+def test_to_a_torch_device(tmp_path):
     import torch
 
     files = table()
@@ -188,9 +193,11 @@ def test_to_a_torch_device():
     # Any other device gets blocks. "meta" takes that path, but holds no values.
     destination = TorchDestination("cpu", narrows=False)
     copies = [destination.copied(batch) for batch in opened(files)]
-    assert {len(blocks) for _, blocks in copies} == {2}
+    assert {len(blocks) for _, blocks in copies} == {3}
+    torch.save(copies[0][0], tmp_path / "batch")
     assert_same_values((batch for batch, _ in copies), opened(files), torch.Tensor.numpy)
     assert [y.is_meta for _, y in loader.to("meta")] == [True] * 6
     odd = {"features": {"x": Padded(of=Tensor("bfloat16", (None,)))}, "inputs": "x"}
     x, y = next(iter(opened(files, shuffle=False, label_transform=lambda y: y[::-1], **odd).to("cpu")))
     assert (x.dtype, x[3].tolist(), y.dtype, int(y[-1])) == (torch.bfloat16, [1.5, 1.5], torch.int64, 2**31 - 1)
+    assert [len(y) for _, y in opened(files, batch_size=1, label_transform=lambda y: y[::-1]).to("cpu")][-1] == 1

@@ -26,6 +26,8 @@ def test_a_data_loader_is_exact_or_an_error(opened):
     for start in ("fork", "spawn"):
         with pytest.raises((ValueError, TypeError), match="num_workers=0"):
             list(torch.utils.data.DataLoader(expected, batch_size=None, num_workers=2, multiprocessing_context=start))
+    with pytest.raises(ValueError, match="would stack"):
+        list(torch.utils.data.DataLoader(expected))
 
 
 def test_a_stateful_data_loader_resumes(opened):
@@ -38,7 +40,7 @@ def test_a_stateful_data_loader_resumes(opened):
 
 def test_two_processes_and_a_resumed_lightning_trainer_get_each_record_once(opened, tmp_path):
     loader = opened()
-    expected = [batch for _ in range(3) for batch in listed(loader)]
+    expected = [batch for _ in range(4) for batch in listed(loader)]
     job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo"}
     program = ("-m", "tests.programs.torch_job", tmp_path / "data", tmp_path)
     processes = [start_python(*program, env=job | {"RANK": rank, "LOCAL_RANK": rank}) for rank in "01"]
@@ -47,7 +49,7 @@ def test_two_processes_and_a_resumed_lightning_trainer_get_each_record_once(open
     finally:
         for process in processes:
             process.kill()
-    for loop, steps in (("plain", 12), ("lightning", 18)):
+    for loop, steps in (("plain", 12), ("lightning", 24)):
         assert [mine + theirs for mine, theirs in zip(first[loop], second[loop], strict=True)] == expected[:steps]
     # The last batch has one row, so the second process has an empty one.
     assert first["weights"] == second["weights"] and np.isfinite(first["weights"]).all()

@@ -64,10 +64,10 @@ def kernel(*argument_types: Any) -> Callable[[Callable[..., Any]], Any]:
 
 
 def _address(context: Any, builder: Any, signature: Any, arguments: Any, unit: Any) -> Any:
-    """Of `unit` at a byte's position. Under NUMBA_BOUNDSCHECK=1, both of its ends are checked."""
+    """Of `unit` at an item's position. Under NUMBA_BOUNDSCHECK=1, both of its ends are checked."""
     array, at = context.make_array(signature.args[0])(context, builder, arguments[0]), arguments[1]
     if context.enable_boundscheck:
-        for position in (at, builder.add(at, _WORD(unit.width // 8 - 1))):
+        for position in (at, builder.add(at, _WORD((unit.width - 1) // signature.args[0].dtype.bitwidth))):
             cgutils.do_boundscheck(context, builder, position, array.nitems)
     return builder.bitcast(builder.gep(array.data, [at]), unit.as_pointer())
 

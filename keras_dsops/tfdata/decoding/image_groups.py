@@ -103,7 +103,9 @@ class _Pixels:
             return tf.reshape(tf.pad(flat, [[0, -tf.size(flat) % _TILE]]), [-1, _TILE])
 
         result = tf.RaggedTensorSpec([None, _TILE], picture.kept_dtype, 0)
-        return tf.map_fn(tiles_of, (picture.checked(encoded), places.full_size), fn_output_signature=result)
+        tiles = tf.map_fn(tiles_of, (picture.checked(encoded), places.full_size), fn_output_signature=result)
+        # For no pictures, the values have one axis, whatever the spec says.
+        return tiles.with_values(tf.reshape(tiles.values, [tiles.row_splits[-1], _TILE]))
 
     def from_tiles(self, tiles: tf.RaggedTensor, places: Placement) -> tf.Tensor:
         picture, starts = self.picture, tiles.row_starts() * _TILE

@@ -97,8 +97,8 @@ def test_several_images_in_a_record(tmp_path):
 @pytest.mark.parametrize(
     ("second", "message"),
     [
-        (encoded(picture(5, 7), "PNG"), r"`photo` has images of differing sizes: \(4, 4\) and \(5, 7\).*Image\(size="),
-        (b"<html>", "record 1 .*`photo` holds a value that is not a JPEG"),
+        (encoded(picture(5, 7), "PNG"), r"'photo' has images of differing sizes: \(4, 4\) and \(5, 7\).*Image\(size="),
+        (b"<html>", "record 1 .*'photo' holds a value that is not a JPEG"),
         (encoded(picture(4, 4), "JPEG")[:200], "record 1 .*'photo' cannot be decoded.*Encode it again"),
     ],
     ids=["size", "not an image", "cut"],

@@ -90,6 +90,13 @@ def test_the_frames_of_a_clip_move_together(tmp_path, lengths, options):
         assert np.mean((frames.max(-1) > 127) != (masks[..., 0] > 0)) < 0.04
 
 
+def test_a_cache_of_clips_that_are_all_empty(tmp_path):
+    file = write(tmp_path / "a", [{"id": 0}, {"id": 1, "clip": [drawing(0, (9, 9))["image"]] * 2}])
+    features, only_empty = {"clip": Image(4, random_crop=0.4, prescale=5)}, lambda columns: columns["id"] == 0
+    [clips] = parsed_tfrecords(file, features, inputs="clip", where=only_empty, cache=True).as_numpy_iterator()
+    assert clips.shape[0] == 1 and clips.shape[2:] == (4, 4, 3) and not clips.any()
+
+
 def test_a_mask_of_another_size_than_its_image(file):
     features = {
         "image": Image(64, resize="pad", random_crop=0.5, random_flip=True),
