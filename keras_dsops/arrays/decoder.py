@@ -152,17 +152,17 @@ class Decoder:
         return self._element(finished)
 
     def _element(self, finished: Columns) -> tuple[Any, ...]:
-        def select(selector: Selector, spec: Any) -> Any:
-            if isinstance(selector, str):
-                # A loop may change one part in place, so no two share their memory.
-                part = map_structure(np.copy, finished[selector]) if selector in self._repeated else finished[selector]
-            elif isinstance(selector, Mapping):
-                return {key: select(own, spec[key]) for key, own in selector.items()}
-            elif (part := finished.get(_key_of(selector))) is None:
-                part = side_by_side(selector, [finished[name] for name in selector])
-            return as_text(part, selector) if self._texts and getattr(spec, "dtype", None) == "string" else part
+        return tuple(self._selected(finished, *each) for each in zip(self._selectors, self.specs, strict=True))
 
-        return tuple(map(select, self._selectors, self.specs))
+    def _selected(self, finished: Columns, selector: Selector, spec: Any) -> Any:
+        if isinstance(selector, str):
+            # A loop may change one part in place, so no two share their memory.
+            part = map_structure(np.copy, finished[selector]) if selector in self._repeated else finished[selector]
+        elif isinstance(selector, Mapping):
+            return {key: self._selected(finished, own, spec[key]) for key, own in selector.items()}
+        elif (part := finished.get(_key_of(selector))) is None:
+            part = side_by_side(selector, [finished[name] for name in selector])
+        return as_text(part, selector) if self._texts and getattr(spec, "dtype", None) == "string" else part
 
 
 def _key_of(names: Sequence[str]) -> str:

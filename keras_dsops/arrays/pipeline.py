@@ -2,6 +2,8 @@
 
 import functools
 import itertools
+import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -30,7 +32,9 @@ from keras_dsops.schema.feature import FaultyValueError
 from keras_dsops.storage.buffers import reuse_temporaries
 from keras_dsops.structures import flatten
 
-_SPARE_CHUNKS = 2
+_SPARE_CHUNKS, _MOST_ROWS = 2, 2**15
+_TEMPORARY_BYTES = 2**24  # Enough for those of shuffling a window.
+_CHUNK_SECONDS = 0.02
 _NO_RECORDS = RawRecords(np.zeros(0, np.uint8), np.zeros(0, np.int64), np.zeros(0, np.int64))
 
 
@@ -52,8 +56,12 @@ class ArrayPipeline:
 
     def __init__(self, description: FilesDescription, kin: "ArrayPipeline | None" = None) -> None:
         self.description, is_cached = description, description.arguments.cache is not False
-        self.decoder, self._chunking = Decoder(description, is_cached), chunking_of(description)
+        self.decoder, self._chunking = Decoder(description, is_cached), chunking_of(description, _MOST_ROWS)
         self.functions = Functions(description) if description.arguments.changes_batches else None
+        arranger = description.plan.arranger
+        # Nothing says how long the user's functions take, so their chunks start small and are then sized by the clock.
+        self._is_paced = self.functions is not None and not (arranger and arranger.has_long_records)
+        self._batches_a_chunk = 1 if self._is_paced else self._chunking.batches
         self.trial = Trial(self)
         self._cache: ArrayCache | None = kin._cache if kin and kin._cache and kin._cache.fits(description) else None
         if is_cached and self._cache is None:
@@ -94,9 +102,12 @@ class ArrayPipeline:
         """Each batch also goes through `finish`, on the thread that has made it."""
 
         def batches_of(work: _Work) -> list[Any]:
-            batches = self._decoded(work, epoch)
+            began, batches = time.perf_counter(), self._decoded(work, epoch)
             if self._needs_more:
                 batches = [self._completed(batch, epoch, step) for step, batch in enumerate(batches, work.step)]
+            if self._is_paced:
+                fitting = _CHUNK_SECONDS * len(batches) / max(time.perf_counter() - began, 1e-6)
+                self._batches_a_chunk = min(math.ceil(fitting), self._chunking.batches)
             if len(batches[0]) == 1:
                 batches = [x for (x,) in batches]
             return list(map(finish, batches)) if finish else batches
@@ -112,7 +123,7 @@ class ArrayPipeline:
 
     def _chained(self, function: Callable[[_Work], list[Any]], chunks: Iterator[_Work]) -> Iterator[Any]:
         count = parallel_calls(self.description.tuning)
-        reuse_temporaries(self._chunking.batches * self._chunking.batch_bytes)
+        reuse_temporaries(max(self._chunking.batches * self._chunking.batch_bytes, _TEMPORARY_BYTES))
         made = threads.in_order(functools.partial(self._located, function), chunks, count, count + _SPARE_CHUNKS)
         return itertools.chain.from_iterable(made)
 
@@ -131,7 +142,7 @@ class ArrayPipeline:
         )
 
     def _chunks(self, epoch: Epoch, step: int) -> Iterator[_Work]:
-        description, size = self.description, self._chunking.batches
+        description = self.description
         windows: Iterator[LoadedWindow]
         if self._cache:  # The order is then that of the cache's rows.
             planned = description.windows(epoch, step)
@@ -140,9 +151,11 @@ class ArrayPipeline:
             windows = description.reader.windows(description.plan, epoch, step, description.share)
         for window in threads.one_ahead(windows):
             keys = keys_in(description, window.planned) if description.random_images and window.planned else None
-            count = len(window.batch_starts) - 1
-            for first in range(0, count, size):
-                yield _Work(window, range(first, min(first + size, count)), step + first, keys)
+            first, count = 0, len(window.batch_starts) - 1
+            while first < count:
+                batches = range(first, min(first + self._batches_a_chunk, count))
+                yield _Work(window, batches, step + first, keys)
+                first = batches.stop
             step += count
 
     def _decoded(self, work: _Work, epoch: Epoch) -> list[tuple[Any, ...]]:

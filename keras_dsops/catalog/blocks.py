@@ -19,8 +19,8 @@ from keras_dsops.records.index import FileIndex
 class StoredBlock(NamedTuple):
     """Records `first` to `stop - 1` of a file, in `size` bytes from `offset`.
 
-    The file's running checksum goes from `crc_before` to `crc_after` over them. `kept` picks those that belong to the
-    dataset, counted from the block's first.
+    The file's running checksum goes from `crc_before` to `crc_after` over them. `is_kept` says which of them belong to
+    the dataset, unless all do.
     """
 
     file: int
@@ -30,7 +30,7 @@ class StoredBlock(NamedTuple):
     size: int
     crc_before: int
     crc_after: int
-    kept: slice | np.ndarray
+    is_kept: np.ndarray | None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -63,8 +63,7 @@ class Layout:
         columns = (self.blocks.file[ids].tolist(), self.begin[ids].tolist(), self.end[ids].tolist())
         for file, (first, offset, crc_before), (stop, end, crc_after) in zip(*columns, strict=True):
             is_kept = self.shards[file].keeps(first, stop - first)
-            kept = slice(None) if is_kept is None else np.flatnonzero(is_kept)
-            yield StoredBlock(file, first, stop, offset, end - offset, crc_before, crc_after, kept)
+            yield StoredBlock(file, first, stop, offset, end - offset, crc_before, crc_after, is_kept)
 
 
 def _marks_apart(index: FileIndex, size: int) -> np.ndarray:

@@ -13,9 +13,10 @@ import simplejpeg
 from PIL import GifImagePlugin, JpegImagePlugin, WebPImagePlugin
 
 from keras_dsops.images import bmp, png
-from keras_dsops.images.headers import BMP, DAMAGED, GIF, JPEG, PNG, UndecodableError
+from keras_dsops.images.headers import BMP, DAMAGED, GIF, JPEG, PNG, UndecodableError, jpeg_size_at
 
 _GIF_HEADER, _GIF_DESCRIPTOR = 13, 10
+_BASELINE_JPEG, _END_OF_JPEG, _ROWS_THAT_COLOURS_SPREAD = 0xC0, b"\xff\xd9", 4
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
@@ -68,6 +69,16 @@ def jpeg(value: bytes, least_size: tuple[int, int] = (0, 0)) -> np.ndarray:
             raise
         # It refuses harmless flaws too. Told not to, it would fill a cut image with grey, which Pillow does not.
         return np.asarray(JpegImagePlugin.JpegImageFile(io.BytesIO(value)).convert("RGB"))
+
+
+def top_of_jpeg(value: bytes, rows: int) -> np.ndarray:
+    """At least its first `rows` rows. The decoder is told that there are few more, and so skips the rest."""
+    at, rows = jpeg_size_at(value), rows + _ROWS_THAT_COLOURS_SPREAD
+    is_whole = value.endswith(_END_OF_JPEG)  # Otherwise only the strict decoder would notice a cut.
+    if at and is_whole and value[at - 4] == _BASELINE_JPEG and rows < int.from_bytes(value[at : at + 2]):
+        with contextlib.suppress(ValueError):
+            return simplejpeg.decode_jpeg(value[:at] + rows.to_bytes(2) + value[at + 2 :], fastdct=True, strict=False)
+    return jpeg(value)
 
 
 def _gif(value: bytes) -> np.ndarray:

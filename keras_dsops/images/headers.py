@@ -53,14 +53,19 @@ def image_size(value: bytes) -> tuple[int, int] | None:
 
 
 def _jpeg_size(value: bytes) -> tuple[int, ...] | None:
+    at = jpeg_size_at(value)
+    return None if at is None else struct.unpack_from(">HH", value, at)
+
+
+def jpeg_size_at(value: bytes) -> int | None:
     """A segment is 0xFF, a marker and a length. All of them must be there, up to the one that has the pixels."""
-    size, at = None, len(JPEG)
+    size_at, at = None, len(JPEG)
     while 0 <= (at := value.find(0xFF, at)) <= len(value) - 9:
         marker, length, _, height, width = struct.unpack_from(">BHBHH", value, at + 1)
         if marker == _JPEG_PIXELS_MARKER:
-            return size
+            return size_at
         if marker in _JPEG_SIZE_MARKERS and height and width:
-            size = height, width
+            size_at = at + 5
         at += 1 if marker in _JPEG_BARE_MARKERS else 2 + length
     return None
 

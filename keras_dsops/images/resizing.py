@@ -1,5 +1,7 @@
 """Cuts a region out of a picture, resizes it, and lays it into its place in a batch."""
 
+import math
+
 import numpy as np
 
 from keras_dsops.images.geometry import Placement
@@ -32,8 +34,11 @@ def resize_bytes(pixels: np.ndarray, jobs: np.ndarray, out: np.ndarray) -> None:
     """Fills a batch of uint8. In place of its corner, a job starts with its first byte and the bytes in a row."""
     from keras_dsops.records.kernels import resizer
 
-    blended, taps = np.zeros(jobs[:, 1].max(initial=0) + 4, np.uint16), np.empty(3 * out.shape[2], np.int64)
-    resizer.resize(pixels, jobs, *out.shape[1:], blended, taps, out.reshape(-1))
+    blended, wide = (
+        np.zeros(jobs[:, 1].max(initial=0) + 8, np.uint16),
+        np.empty(math.prod(out.shape[2:]) + 4, np.uint16),
+    )
+    resizer.resize(pixels, jobs, *out.shape[1:], blended, wide, np.empty(2 * out.shape[2], np.int64), out.reshape(-1))
 
 
 def mirror(pictures: np.ndarray, is_mirrored: np.ndarray, out: np.ndarray) -> None:

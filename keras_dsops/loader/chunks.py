@@ -41,12 +41,14 @@ class Chunking:
     is_finished_whole: bool = True
 
     @classmethod
-    def within_budget(cls, batch_rows: int, row_bytes: int, tuning: Tuning, holds_windows: bool) -> "Chunking":
+    def within_budget(
+        cls, batch_rows: int, row_bytes: int, tuning: Tuning, holds_windows: bool, most_rows: int = _MOST_ROWS
+    ) -> "Chunking":
         # Parsing and decoding each work on `parallel_calls` chunks, and two more wait before and after each.
         in_flight = 2 * (parallel_calls(tuning) + 2)
         # Two windows take half of the budget, and chunks a quarter. With no windows, chunks can be twice as large.
         room = min(_MOST_BYTES, tuning.memory_budget // 4 // in_flight) * (1 if holds_windows else 2)
-        return cls(batch_rows, row_bytes, max(min(_MOST_ROWS // batch_rows, room // (batch_rows * row_bytes)), 1))
+        return cls(batch_rows, row_bytes, max(min(most_rows // batch_rows, room // (batch_rows * row_bytes)), 1))
 
     @property
     def batch_bytes(self) -> int:
@@ -63,7 +65,7 @@ class Chunking:
         return min(2 * self.elements, max(4 * _MOST_BYTES // self.batch_bytes, 2))
 
 
-def chunking_of(description: FilesDescription) -> Chunking:
+def chunking_of(description: FilesDescription, most_rows: int = _MOST_ROWS) -> Chunking:
     plan, arguments, features = description.plan, description.arguments, description.features
     is_dense = all(feature.is_dense for feature in features) and not plan.arranger
     rows = len(description.share.rows(plan.batch_spec.batch_size))
@@ -81,7 +83,7 @@ def chunking_of(description: FilesDescription) -> Chunking:
     if plan.arranger and plan.arranger.has_long_records:
         batches = plan.steps or 1
     elif may_have_several and are_cheap_to_cut and not (description.random_images and arguments.index is False):
-        batches = Chunking.within_budget(rows, row_bytes, arguments.tuning, arguments.cache is False).batches
+        batches = Chunking.within_budget(rows, row_bytes, arguments.tuning, arguments.cache is False, most_rows).batches
     is_whole = is_dense or (batches == 1 and not plan.arranger)
     chunking = Chunking(rows, row_bytes, batches, not isinstance(plan, PortionPlan), is_whole)
     # A service's trainer matches each element to one step.

@@ -124,29 +124,39 @@ class _WindowReader:
 
     def __init__(self, layout: Layout, window: Window, compressed: _CompressedFiles, buffers: RecordBuffers) -> None:
         self._indexes, self._window, self._compressed = layout.indexes, window, compressed
-        blocks = list(layout.stored_blocks(window.blocks))
-        bounds = np.append(0, np.cumsum(window.block_records)).tolist()
+        self._blocks = blocks = list(layout.stored_blocks(window.blocks))
+        bounds = [0, *np.cumsum(window.block_records).tolist()]
+        positions = [0, *itertools.accumulate(block.size for block in blocks)]
         self._parts: list[list[_PlacedBlock]] = []
-        part_bytes = max(sum(block.size for block in blocks) // _PARTS_PER_WINDOW, _MIN_PART_BYTES)
-        position, part_start, file = 0, -part_bytes, None
+        part_bytes = max(positions[-1] // _PARTS_PER_WINDOW, _MIN_PART_BYTES)
+        in_part, file = part_bytes, None
         for number in np.argsort(window.blocks).tolist():
             block = blocks[number]
             may_cut = block.file != file or not self._indexes[block.file].compression
-            if may_cut and position - part_start >= part_bytes:
+            if may_cut and in_part >= part_bytes:
                 self._parts.append([])
-                part_start = position
-            self._parts[-1].append(_PlacedBlock(block, position, slice(bounds[number], bounds[number + 1])))
-            position, file = position + block.size, block.file
-        self._data = buffers.lend(position)
-        self._starts, self._lengths = np.empty(bounds[-1], np.int64), np.empty(bounds[-1], np.int32)
+                in_part = 0
+            self._parts[-1].append(_PlacedBlock(block, positions[number], slice(bounds[number], bounds[number + 1])))
+            in_part, file = in_part + block.size, block.file
+        self._data = buffers.lend(positions[-1])
 
     def read(self, thread_count: int) -> LoadedWindow:
         with contextlib.ExitStack() as stack:
             # A store is slow to answer, so all that the window needs from one is asked for at once.
             parts = [(part, stack.enter_context(contextlib.closing(self._request(part)))) for part in self._parts]
             threads.in_parallel(lambda each: self._read_part(*each), parts, thread_count, may_abandon=False)
-        records = RawRecords(self._data, self._starts, self._lengths)
-        return LoadedWindow(records, self._window.order, self._window.batch_starts, self._window)
+        return LoadedWindow(self._records(), self._window.order, self._window.batch_starts, self._window)
+
+    def _records(self) -> RawRecords:
+        """The blocks lie end to end, and so do the frames in each."""
+        stored = [self._indexes[block.file].lengths[block.first : block.stop] for block in self._blocks]
+        lengths = np.concatenate(stored, dtype=np.int32, casting="unsafe")
+        starts = framing.payload_starts(lengths)
+        if any(block.is_kept is not None for block in self._blocks):
+            flags = (np.ones(b.stop - b.first, bool) if b.is_kept is None else b.is_kept for b in self._blocks)
+            kept = np.flatnonzero(np.concatenate(list(flags)))
+            starts, lengths = starts.take(kept), lengths.take(kept)
+        return RawRecords(self._data, starts, lengths)
 
     def _request(self, part: list[_PlacedBlock]) -> storage.Ranges:
         ranges = []
@@ -163,16 +173,13 @@ class _WindowReader:
         for file, group in itertools.groupby(part, lambda placed: placed.block.file):
             index, placed = self._indexes[file], list(group)
             with self._opened(index, placed[-1].records, ranges) as read_into:
-                for block, position, records in placed:
+                for block, position, _ in placed:
                     room = self._data[position : position + block.size]
                     if (
                         read_into(block.offset, room) != block.size
                         or checksums.extend_crc(block.crc_before, room) != block.crc_after
                     ):
                         explain_change(index)
-                    lengths = index.lengths[block.first : block.stop]
-                    self._starts[records] = framing.payload_starts(lengths)[block.kept] + position
-                    self._lengths[records] = lengths[block.kept]
 
     @contextlib.contextmanager
     def _opened(
@@ -190,6 +197,6 @@ class _WindowReader:
     @functools.cached_property
     def _is_delivered(self) -> np.ndarray:
         """If a block has records that this window does not deliver, the next one may want it too."""
-        is_delivered = np.zeros(len(self._starts), bool)
+        is_delivered = np.zeros(self._window.block_records.sum(), bool)
         is_delivered[self._window.order] = True
         return is_delivered

@@ -78,8 +78,10 @@ class Damage:
 
 def payload_starts(lengths: np.ndarray) -> np.ndarray:
     """Where each payload starts, given the lengths of consecutive frames."""
-    sizes = lengths.astype(np.int64) + FRAME_OVERHEAD
-    return np.cumsum(sizes) - sizes + HEADER_BYTES
+    starts = np.empty(len(lengths), np.int64)
+    starts[:1] = HEADER_BYTES
+    np.add(lengths[:-1], FRAME_OVERHEAD, out=starts[1:], dtype=np.int64)
+    return np.cumsum(starts, out=starts)
 
 
 def payloads(frames: bytes | np.ndarray, lengths: np.ndarray) -> Iterator[bytes]:

@@ -83,7 +83,7 @@ class PictureReader:
         return out
 
     def mirrored(self, pictures: np.ndarray, places: Placement) -> np.ndarray:
-        out = self._buffers.lend(pictures.nbytes).view(pictures.dtype).reshape(pictures.shape)
+        out = self._buffers.empty(pictures.shape, pictures.dtype)
         resizing.mirror(pictures, places.is_mirrored, out)
         return out
 
@@ -94,7 +94,7 @@ class PictureReader:
     def _room_for(self, places: Placement) -> np.ndarray:
         size = places.target[0].tolist() if len(places.target) else [side or 0 for side in self._picture.shape[:2]]
         shape, dtype = (len(places.target), *size, self._spec.channels), self._picture.dtype
-        out = self._buffers.lend(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+        out = self._buffers.empty(shape, dtype)
         if self.geometry.resize == "pad":
             out.fill(self._picture.padding or 0)
         return out
@@ -105,15 +105,21 @@ class PictureReader:
             places = geometry.at_size(places, self._stored_sizes(values))
         can_scale = self._spec.channels == 3 and self._picture.dtype != np.uint16
         halvings = np.searchsorted(JPEG_RATIOS[1:], (places.region // places.target).min(1, initial=8), "right")
-        ratios = 2 ** (halvings * [can_scale and value.startswith(JPEG) for value in values]).astype(int)[:, None]
+        is_jpeg = [can_scale and value.startswith(JPEG) for value in values]
+        ratios = 2 ** (halvings * is_jpeg).astype(int)[:, None]
         sizes, is_whole = -(-places.full_size // ratios), (places.region == places.full_size).all(1, keepdims=True)
         region = np.where(is_whole, sizes, places.region // ratios)
         jobs = resizing.jobs_of(places._replace(corner=places.corner // ratios, region=region))
         each = zip(values, map(tuple, sizes.tolist()), ratios[:, 0].tolist(), jobs, out, strict=True)
         for row, (value, size, ratio, job, own) in enumerate(each):
             with self._reading(value):
-                pixels = formats.jpeg(value, size) if ratio > 1 else self._pixels(value)
-            if pixels.shape[:2] != size:  # The decoder has chosen another scale.
+                if ratio > 1:
+                    pixels = formats.jpeg(value, size)
+                elif is_jpeg[row] and not isinstance(self._spec, UnconvertedImage):
+                    pixels = formats.top_of_jpeg(value, int(job[0] + job[2]))
+                else:
+                    pixels = self._pixels(value)
+            if ratio > 1 and pixels.shape[:2] != size:  # The decoder has chosen another scale.
                 one = Placement(*(field[row : row + 1] for field in places))
                 [job] = resizing.jobs_of(geometry.at_size(one, np.array([pixels.shape[:2]])))
             self._place(pixels, job, own)

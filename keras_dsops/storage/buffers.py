@@ -1,6 +1,7 @@
 """NumPy memory that TensorFlow takes over without a copy, and keeps alive as long as a tensor uses it."""
 
 import collections
+import math
 import weakref
 
 import numpy as np
@@ -41,6 +42,10 @@ class Buffers:
         # Views of a slice would refer to `room`, and outlive the loan.
         weakref.finalize(lent := np.frombuffer(room.data, np.uint8, size), self._idle.append, room)
         return lent
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        """A lent array."""
+        return self.lend(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
 
 
 def reuse_temporaries(size: int) -> None:

@@ -158,7 +158,9 @@ class WindowEncoder:
             if follows != (block.file, block.offset):
                 heads.append(block)
                 counts.append(0)
-            positions[number] = np.arange(position, position + count)[block.kept]
+            positions[number] = np.arange(position, position + count)[
+                slice(None) if block.is_kept is None else block.is_kept
+            ]
             counts[-1] += count
             position, follows = position + count, (block.file, block.offset + block.size)
         indexes = [self._layout.indexes[head.file] for head in heads]

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import io
 import json
 import threading
 import time
@@ -12,6 +13,7 @@ import PIL.Image
 import pytest
 
 from keras_dsops import DataError, Image, Padded, Schema, Tensor, Tuning, mix, parsed_tfrecords, write_tfrecords
+from keras_dsops.images import formats
 from keras_dsops.schema.plain import VarLenFeature
 from tests.support.records import numbered_row, write, write_shards
 from tests.support.shapes import png
@@ -132,7 +134,8 @@ def test_a_function_may_return_a_value_for_each_row(numbered):
 
 
 def test_a_mix_keeps_parts_apart_that_are_one_array_in_a_member(numbered):
-    mixed = mix([numbered(augment=lambda batch, seed: (batch[0] + 1000,) * 2), numbered(seed=1)], [1, 1])
+    other = numbered(label="id", label_transform=lambda y: -y)
+    mixed = mix([numbered(augment=lambda batch, seed: (batch[0] + 1000,) * 2), other], [1, 1])
     x, y = map(np.concatenate, zip(*mixed, strict=True))
     assert (y[x >= 1000] == x[x >= 1000]).all() and sorted(x[x < 1000]) == list(range(101))
 
@@ -160,6 +163,19 @@ def test_strings_are_text_unless_they_are_not(tmp_path):
         list(opened(late))
     schema = Schema.from_json(opened(late, {"city": Tensor("bytes")}).schema.to_json())
     assert list(opened(late, schema, inputs="city", shuffle=False))[-1].tolist()[-2:] == [b"Oslo", b"Z\xfcrich"]
+
+
+def test_long_lists_of_integers_of_every_size(tmp_path):
+    rng = np.random.default_rng(0)
+    lists = [
+        rng.integers(low, 2**bits, count) >> rng.integers(0, spread, count)
+        for count in (7, 8, 63, 64, 65, 300)
+        for low, bits in ((0, 7), (0, 15), (0, 56), (0, 57), (-5, 62))
+        for spread in (1, bits)
+    ]
+    file = write(tmp_path / "a", [{"values": values.tolist()} for values in lists])
+    [x] = opened(file, inputs={"v": "values", "n": "values:length"}, shuffle=False, batch_size=len(lists))
+    assert [row[:count].tolist() for row, count in zip(x["v"], x["n"], strict=True)] == [v.tolist() for v in lists]
 
 
 def test_large_integers_pass_but_are_not_rounded(tmp_path):
@@ -195,6 +211,35 @@ def test_a_batch_is_the_users_own(tmp_path, cache):
 def test_labels_that_are_kept_keep_no_inputs_alive(tmp_path):
     [(x, y)] = opened(write_shards(tmp_path, [9]), inputs=["x", "id"], label="y")
     assert (x.base.nbytes, y.base.nbytes) == (x.nbytes, y.nbytes)
+
+
+@pytest.mark.parametrize("options", [{}, {"cache": True}, {"inputs": {"a": ["id", "y"]}, "remainder": "pad"}], ids=str)
+def test_a_batch_is_freed_without_the_garbage_collector(numbered, options):
+    loader = numbered(**options)
+    list(loader), gc.collect(), gc.disable()
+    try:
+        list(loader)
+        assert gc.collect() == 0
+    finally:
+        gc.enable()
+
+
+def test_a_slow_function_holds_up_only_its_own_batch(numbered):
+    has_first = threading.Event()
+    loader = numbered(shuffle=False, transform=lambda x: x if x[0] == 0 or has_first.wait(20) else None)
+    assert next(batches := iter(loader))[0][0] == 0
+    has_first.set()
+    assert len(list(batches)) == 12
+
+
+@pytest.mark.parametrize("options", [{"subsampling": 2}, {"subsampling": 0}, {"restart_marker_rows": 1}], ids=str)
+def test_the_top_of_a_jpeg_has_the_pixels_of_the_whole(options):
+    noise, stored = np.random.default_rng(0).integers(0, 256, (70, 24, 3), np.uint8), io.BytesIO()
+    PIL.Image.fromarray(noise).save(stored, "JPEG", **options)
+    whole, tops = formats.jpeg(stored.getvalue()), {n: formats.top_of_jpeg(stored.getvalue(), n) for n in range(1, 71)}
+    assert all(np.array_equal(top[:rows], whole[:rows]) for rows, top in tops.items()) and len(tops[9]) < 70
+    with pytest.raises(ValueError, match="Premature end"):
+        formats.top_of_jpeg(stored.getvalue()[:-300], 9)
 
 
 def test_a_dropped_iterator_leaves_no_thread_and_no_cycle(numbered):

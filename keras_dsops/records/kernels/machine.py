@@ -88,6 +88,15 @@ def _loader(unit: Any) -> Any:
 byte_at, half_word_at, whole_word_at = map(_loader, (_BYTE, _INT, _WORD))
 
 
+@intrinsic
+def put_word(_: Any, data: Any, at: Any, word: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        builder.store(arguments[2], _address(context, builder, signature, arguments, _WORD), align=1)
+        return context.get_dummy_value()
+
+    return types.void(data, types.int64, types.int64), generate
+
+
 def _array_maker(item: Any) -> Any:
     @intrinsic
     def array_at(_: Any, address: Any, count: Any) -> Any:

@@ -32,6 +32,7 @@ from keras_dsops.records.kernels.machine import (
     bits_at,
     byte_at,
     called_helper,
+    count_ones,
     floats_at,
     half_word_at,
     helper,
@@ -45,7 +46,9 @@ from keras_dsops.records.kernels.machine import (
 )
 
 _RECORDS_AHEAD = 12
-_PREFETCHED_BYTES = 128
+_PREFETCHED_BYTES, _PREFETCHED_LIST_BYTES = 128, 1024
+_MASKED_BYTES, _FEWEST_MASKED = 64, 8
+_GATHER_HIGH_BITS = 0x0002040810204081  # A product with it has the high bits of eight bytes in its top byte.
 
 
 @helper
@@ -57,24 +60,57 @@ def _seven_bits_each(word: int) -> int:
 
 
 @helper
+def _last_bytes_among(data: np.ndarray, at: int, end: int) -> int:
+    """A bit for each of the next `_MASKED_BYTES`, which is set if a varint ends there."""
+    mask = 0
+    for place in range(0, _MASKED_BYTES, 8):
+        mask |= ((~whole_word_at(data, at + place) & HIGH_BITS) * _GATHER_HIGH_BITS >> 56 & 255) << place
+    return mask if end - at >= _MASKED_BYTES else mask & (1 << end - at) - 1
+
+
+@helper
+def _copy_first_words(data: np.ndarray, at: int, end: int, out: np.ndarray) -> bool:
+    """The word at which each varint starts, if there are `len(out)`. None waits for the length of the one before."""
+    count, start = 0, at
+    for first in range(at, end, _MASKED_BYTES):
+        mask = _last_bytes_among(data, first, end)
+        stop = count + count_ones(mask)
+        if stop > len(out):
+            return False
+        for place in range(count, stop):
+            out[np.uint64(place)], start = whole_word_at(data, start), first + trailing_zeros(mask) + 1
+            mask &= mask - 1
+        count = stop
+    return start == end and count == len(out)
+
+
+@helper
+def _decode_in_place(words: np.ndarray) -> bool:
+    """Whether each word starts with a whole varint. The compiler decodes several at once."""
+    unfinished = 0
+    for place in range(len(words)):
+        last_bytes = ~words[place] & HIGH_BITS
+        words[place] = _seven_bits_each(words[place] & (last_bytes ^ (last_bytes - 1)))
+        unfinished += last_bytes == 0
+    return not unfinished
+
+
+@helper
 def _read_packed_ints(data: np.ndarray, at: int, end: int, ints: np.ndarray, first: int, room: int) -> int:
+    if room >= _FEWEST_MASKED and end + _MASKED_BYTES <= len(data):
+        out = ints[first : first + room]
+        if _copy_first_words(data, at, end, out) and _decode_in_place(out):
+            return room
     count = 0
     while at < end and count < room:
         word = word_at(data, at)
         last_bytes = ~word & HIGH_BITS
-        later = last_bytes & (last_bytes - 1)
-        if later and count + 2 <= room:
-            # Two at a time, because each must wait for the length of the one before.
-            bits, both = trailing_zeros(last_bytes) + 1, word & (later ^ (later - 1))
-            joined, value_bits = _seven_bits_each(both), bits - (bits >> 3)
-            ints[first + count], ints[first + count + 1] = joined & ((1 << value_bits) - 1), joined >> value_bits
-            count, at = count + 2, at + (trailing_zeros(later) + 1 >> 3)
-        elif last_bytes:
+        if last_bytes:
             ints[first + count] = _seven_bits_each(word & (last_bytes ^ (last_bytes - 1)))
-            count, at = count + 1, at + (trailing_zeros(last_bytes) + 1 >> 3)
+            at += trailing_zeros(last_bytes) + 1 >> 3
         else:
             ints[first + count], at = varint(data, at, end)
-            count += 1
+        count += 1
     return count if at == end else -1
 
 
@@ -237,6 +273,8 @@ def read_features(
                 noted = ints_at(row, 3)
                 noted[0], noted[1], noted[2] = begin, end, count
                 continue
+            for place in range(begin + 64, min(end, begin + _PREFETCHED_LIST_BYTES), 64):
+                prefetch(data, ahead + place)
             ints, floats = spare if each["as_float"] else ints_at(row, size), bits_at(row, size)
             count = _read_values(data, kind, begin, end, ints, floats, 0, size)
             if count != size:

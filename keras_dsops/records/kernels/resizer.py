@@ -3,9 +3,16 @@
 import numpy as np
 from numba import types
 
-from keras_dsops.records.kernels.machine import BYTES_IN, BYTES_OUT, INTS_OUT, TABLE_IN, helper, kernel, whole_word_at
-
-_HALF_IN_EACH_LANE = 0x0080_0080_0080_0080
+from keras_dsops.records.kernels.machine import (
+    BYTES_IN,
+    BYTES_OUT,
+    INTS_OUT,
+    TABLE_IN,
+    helper,
+    kernel,
+    put_word,
+    whole_word_at,
+)
 
 
 @helper
@@ -24,21 +31,24 @@ def _blend_rows(upper: np.ndarray, lower: np.ndarray, weight: int, blended: np.n
 
 
 @helper
-def _blend_columns(blended: np.ndarray, taps: np.ndarray, count: int, channels: int, out: np.ndarray) -> None:
-    """A word holds a pixel's channels in 16 bits each, so two multiplications blend them all."""
+def _blend_columns(blended: np.ndarray, taps: np.ndarray, count: int, channels: int, wide: np.ndarray) -> None:
+    """A word holds a pixel's channels in 16 bits each, so one multiplication blends them all. Words overlap."""
     for column in range(count):
-        tap, at = np.uint64(3 * column), np.uint64(column * channels)
-        left, right, weight = taps[tap], taps[tap + np.uint64(1)], taps[tap + np.uint64(2)]
-        word = whole_word_at(blended, left) * (256 - weight) + whole_word_at(blended, right) * weight
-        word += _HALF_IN_EACH_LANE
-        out[at] = word >> 8
-        if channels > 1:
-            out[at + np.uint64(1)], out[at + np.uint64(2)] = word >> 24, word >> 40
-        if channels > 3:
-            out[at + np.uint64(3)] = word >> 56
+        tap = np.uint64(2 * column)
+        place, weight = taps[tap], taps[tap + np.uint64(1)]
+        left, right = whole_word_at(blended, place), whole_word_at(blended, place + channels)
+        put_word(wide, column * channels, (left << 8) + (right - left) * weight)
 
 
-@kernel(BYTES_IN, TABLE_IN, types.int64, types.int64, types.int64, types.uint16[::1], INTS_OUT, BYTES_OUT)
+@helper
+def _round_levels(wide: np.ndarray, out: np.ndarray) -> None:
+    for at in range(len(out)):
+        out[at] = np.uint16(wide[at] + np.uint16(128)) >> np.uint16(8)
+
+
+@kernel(
+    BYTES_IN, TABLE_IN, types.int64, types.int64, types.int64, types.uint16[::1], types.uint16[::1], INTS_OUT, BYTES_OUT
+)
 def resize(
     pixels: np.ndarray,
     jobs: np.ndarray,
@@ -46,29 +56,31 @@ def resize(
     width: int,
     channels: int,
     blended: np.ndarray,
+    wide: np.ndarray,
     taps: np.ndarray,
     out: np.ndarray,
 ) -> None:
     """Bilinear, within two levels of TensorFlow's. The margins of `out` are left as they are.
 
     A job is where its region starts in `pixels`, the bytes in a row there, the region's size, the size that it gets,
-    where that starts in the result, and whether to mirror it. `blended` needs room for a region's row and one more
-    word, and `taps` three entries for each column of the result.
+    where that starts in the result, and whether to mirror it. `blended` needs room for a region's row and two more
+    words, `wide` for a row of the result and one more word, and `taps` two entries for each column of the result.
     """
     for number in range(len(jobs)):
         job = jobs[number]
         start, stride, rows, columns, inner_rows, inner_columns = job[0], job[1], job[2], job[3], job[4], job[5]
         for column in range(inner_columns):
-            left, right, weight = _neighbours(column, inner_columns, columns)
-            tap = 3 * (inner_columns - 1 - column if job[8] else column)
-            taps[tap], taps[tap + 1], taps[tap + 2] = left * channels, right * channels, weight
+            left, _, weight = _neighbours(column, inner_columns, columns)
+            tap = 2 * (inner_columns - 1 - column if job[8] else column)
+            taps[tap], taps[tap + 1] = left * channels, weight if left + 1 < columns else 0
         first_column, size = width - inner_columns - job[7] if job[8] else job[7], columns * channels
         for row in range(inner_rows):
             upper, lower, weight = _neighbours(row, inner_rows, rows)
             upper, lower = start + upper * stride, start + lower * stride
             _blend_rows(pixels[upper : upper + size], pixels[lower : lower + size], weight, blended)
             at = ((number * height + job[6] + row) * width + first_column) * channels
-            _blend_columns(blended, taps, inner_columns, channels, out[at:])
+            _blend_columns(blended, taps, inner_columns, channels, wide)
+            _round_levels(wide, out[at : at + inner_columns * channels])
 
 
 @helper
