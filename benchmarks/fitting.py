@@ -10,19 +10,17 @@ import keras
 
 import keras_dsops
 
-EPOCHS = 4
-
-files, inputs, rounds = json.loads(sys.argv[1])
+files, inputs, rounds, units, epochs = json.loads(sys.argv[1])
 options = {"inputs": inputs, "label": "label", "batch_size": 1024, "remainder": "drop", "format": "numpy"}
 uncached, cached = (keras_dsops.parsed_tfrecords(files, cache=cache, **options) for cache in (False, True))
 batch, steps = next(iter(uncached)), len(uncached)
-model = keras.Sequential([keras.layers.Dense(64, "relu"), keras.layers.Dense(1, "sigmoid")])
+model = keras.Sequential([*(keras.layers.Dense(count, "relu") for count in units), keras.layers.Dense(1, "sigmoid")])
 model.compile("adam", "binary_crossentropy")
 
 
 def seconds_of(data, **keywords):
     began = time.perf_counter()
-    model.fit(data, epochs=EPOCHS, shuffle=False, verbose=0, **keywords)
+    model.fit(data, epochs=epochs, shuffle=False, verbose=0, **keywords)
     return time.perf_counter() - began
 
 
@@ -34,4 +32,4 @@ def one_round():
 _, *results = (one_round() for _ in range(rounds + 1))  # The first compiles the model.
 seconds = {name: statistics.median(each[name] for each in results) for name in results[0]}
 assert "tensorflow" not in sys.modules
-print(json.dumps(seconds | {"a step": seconds["constant"] / steps / EPOCHS}))
+print(json.dumps(seconds | {"a step": seconds["constant"] / steps / epochs}))

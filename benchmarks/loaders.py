@@ -1,6 +1,7 @@
 """`format="numpy"`: its epochs against stock tf.data and its peers, its start-up, and `fit` on JAX and torch."""
 
 import importlib.util
+import itertools
 import json
 import os
 import subprocess
@@ -17,11 +18,15 @@ from keras_dsops.images import resizing
 
 # How many times as fast as the fastest stock pipeline. The images are cropped and flipped at random.
 TARGETS = {"narrow": 15, "wide": 9, "tokens": 7, "wide-32": 20, "jpeg": 1.25}
+# The units of the hidden layers, and the epochs to time. The first is the model of the `fit` section.
+MODELS = (([64], 4), ([512, 256], 1))
 
 _FIRST_BATCH = """
 import re, sys, keras_dsops
-next(iter(keras_dsops.parsed_tfrecords(sys.argv[2:], label="label", batch_size=1024, format=sys.argv[1])))
-print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1], flush=True)
+batches = iter(keras_dsops.parsed_tfrecords(sys.argv[2:], label="label", batch_size=1024, format=sys.argv[1]))
+for read in (next, lambda rest: sum(1 for _ in rest)):
+    read(batches)
+    print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1], flush=True)
 """
 
 
@@ -71,7 +76,9 @@ def loader_startup_section():
                 with subprocess.Popen(
                     [sys.executable, "-c", _FIRST_BATCH, format, *files], stdout=subprocess.PIPE
                 ) as child:
-                    return timed(lambda: peaks.update({format: int(child.stdout.readline())}))
+                    seconds = timed(lambda: peaks.update({format: int(child.stdout.readline())}))
+                    peaks[format, "epoch"] = int(child.stdout.readline())
+                    return seconds
 
             return run
 
@@ -80,18 +87,19 @@ def loader_startup_section():
             print(f"  {name}, {format}: {seconds[format]:.2f} s and {peaks[format] // 1024} MiB")
         report(f"{name}: time to the first batch, against `tf`", seconds["numpy"] / seconds["tf"], at_most=0.25)
         report(f"{name}: peak memory until then, against `tf`", peaks["numpy"] / peaks["tf"], at_most=0.25)
+        report(f"{name}: peak memory after the epoch, against `tf`", peaks["numpy", "epoch"] / peaks["tf", "epoch"])
 
 
 def loader_fit_section():
     workload = WORKLOADS["wide"]
-    for backend in filter(importlib.util.find_spec, ("jax", "torch")):
-        command = [sys.executable, "-m", "benchmarks.fitting", json.dumps([workload.files, workload.inputs, ROUNDS])]
+    for backend, (units, epochs) in itertools.product(filter(importlib.util.find_spec, ("jax", "torch")), MODELS):
+        arguments = json.dumps([workload.files, workload.inputs, ROUNDS, units, epochs])
+        command, name = [sys.executable, "-m", "benchmarks.fitting", arguments], f"{backend}, {units}"
         done = subprocess.run(command, env=os.environ | {"KERAS_BACKEND": backend}, stdout=subprocess.PIPE, check=True)
         seconds = json.loads(done.stdout)
-        report(f"{backend}: a step on a constant batch", seconds.pop("a step") * 1000, unit=" ms")
+        report(f"{name}: a step on a constant batch", seconds.pop("a step") * 1000, unit=" ms")
         for label, target in (("uncached", 1.1), ("cached", None)):
-            ratio = seconds[label] / seconds["constant"]
-            report(f"{backend}: time of `fit`, {label} against a constant batch", ratio, at_most=target)
+            report(f"{name}: `fit`, {label} against that", seconds[label] / seconds["constant"], at_most=target)
 
 
 def resizers_section():

@@ -110,4 +110,7 @@ class Feed:
             return (on_devices(batch, functools.partial(layout_for, distribution)) for batch in read(narrowing()))
         if is_torch:
             return TorchDestination(torch_device(), intake.wraps_integers()).batches(read)
-        return JaxDestination(sys.modules["jax"].config.jax_default_device, intake.wraps_integers()).batches(read)
+        jax = sys.modules["jax"]
+        if jax.default_backend() == "cpu":  # A step takes the arrays where they are.
+            return read(narrowing())
+        return JaxDestination(jax.config.jax_default_device, intake.wraps_integers()).batches(read)

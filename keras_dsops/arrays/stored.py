@@ -22,6 +22,8 @@ class StoredValues:
     """
 
     def __init__(self, features: Sequence[Feature]) -> None:
+        from keras_dsops.records.kernels import parser  # noqa: F401  # Otherwise the first batch would wait for it.
+
         self._requirements = {feature.name: feature.requirements() for feature in features}
         # A reader takes each key once, but two features may read one, as `"age"` and `"age:present"` do.
         rounds: list[dict[str, tuple[str, int, Requirement]]] = []

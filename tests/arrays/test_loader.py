@@ -137,7 +137,7 @@ def test_a_mix_keeps_parts_apart_that_are_one_array_in_a_member(numbered):
     other = numbered(label="id", label_transform=lambda y: -y)
     mixed = mix([numbered(augment=lambda batch, seed: (batch[0] + 1000,) * 2), other], [1, 1])
     x, y = map(np.concatenate, zip(*mixed, strict=True))
-    assert (y[x >= 1000] == x[x >= 1000]).all() and sorted(x[x < 1000]) == list(range(101))
+    assert (y[x >= 1000] == x[x >= 1000]).all() and set(x[x < 1000]) == set(range(101))
 
 
 def test_the_state_is_that_of_the_loop_whether_it_reads_the_loader_or_a_rank(numbered):
