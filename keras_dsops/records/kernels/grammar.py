@@ -28,6 +28,7 @@ from keras_dsops.records.kernels.machine import (
     leading_zeros,
     low_bytes,
     trailing_zeros,
+    whole_word_at,
     word_at,
 )
 
@@ -279,14 +280,18 @@ def find_value(data: np.ndarray, at: int, limit: int, name: np.ndarray, is_list:
 
 @helper
 def is_name(data: np.ndarray, at: int, code: int, name: Any, spellings: np.ndarray) -> bool:
-    size, done = code >> 1, 8
-    if name["code"] != code or name["head"] != low_bytes(word_at(data, at), size):
-        return False
-    while done < size:
-        if low_bytes(word_at(data, at + done) ^ word_at(spellings, name["start"] + done), size - done):
-            return False
-        done += 8
-    return True
+    return name["code"] == code and is_spelled(data, at, word_at(data, at), name, spellings)
+
+
+@helper
+def is_spelled(data: np.ndarray, at: int, first_word: int, name: Any, spellings: np.ndarray) -> bool:
+    """For a key of the name's size. Its last word overlaps the one before, so that none reaches beyond it."""
+    size, done = name["code"] >> 1, 8
+    differences = low_bytes(first_word, size) ^ name["head"]
+    while done < size and not differences:
+        place, done = min(done, size - 8), done + 8
+        differences = whole_word_at(data, at + place) ^ whole_word_at(spellings, name["start"] + place)
+    return not differences
 
 
 @helper

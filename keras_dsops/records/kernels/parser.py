@@ -14,6 +14,7 @@ from keras_dsops.records.kernels.grammar import (
     count_values,
     find_value,
     is_name,
+    is_spelled,
     map_entry,
     nested,
     slot_of,
@@ -38,7 +39,6 @@ from keras_dsops.records.kernels.machine import (
     helper,
     ints_at,
     kernel,
-    low_bytes,
     prefetch,
     trailing_zeros,
     whole_word_at,
@@ -190,13 +190,14 @@ def _read_numbers(
         tags = whole_word_at(data, at + 4 + key_size) & (2**48 - 1)
         if tags != size * 0x01_00_01_00_01_00 + 0x00_0A_02_02_04_12 + (each["kind"] << 19):
             break
-        if not is_name(data, at + 4, name["code"], name, spellings):
+        if not is_spelled(data, at + 4, whole_word_at(data, at + 4), name, spellings):
             break
         number, row = whole_word_at(data, end - size), each["output"] + record * each["stride"]
+        last_bytes = ~number & HIGH_BITS
         if each["kind"] == FLOAT and size == 4:
             bits_at(row, 1)[0] = number
-        elif each["kind"] == INT64 and trailing_zeros(~number & HIGH_BITS) == 8 * size - 1:
-            number = _seven_bits_each(low_bytes(number, size))
+        elif each["kind"] == INT64 and trailing_zeros(last_bytes) == 8 * size - 1:
+            number = _seven_bits_each(number & (last_bytes ^ (last_bytes - 1)))
             if each["as_float"]:
                 _write_as_float(each, row, number)
             else:
