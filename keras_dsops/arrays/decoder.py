@@ -12,7 +12,7 @@ from keras_dsops.arrays import kinds
 from keras_dsops.arrays.elements import side_by_side, side_by_side_dtype
 from keras_dsops.arrays.pictures import Columns, Pictures
 from keras_dsops.arrays.ragged import as_ragged
-from keras_dsops.arrays.rows import ListRows, Pieces
+from keras_dsops.arrays.rows import ListRows, RowPieces
 from keras_dsops.arrays.stored import StoredValues
 from keras_dsops.arrays.text import as_text, holds_text
 from keras_dsops.datasets.problems import check_side_by_side, no_label_message
@@ -138,12 +138,12 @@ class Decoder:
         for feature in self._derived:
             column, (_, width, *step_shape) = columns[feature.spec.source], finished[feature.spec.source].shape
             rows = ListRows(
-                Pieces.one_to_a_row(as_ragged(column).lengths, width), column, feature.inner, tuple(step_shape)
+                RowPieces.one_to_a_row(as_ragged(column).lengths, width), column, feature.inner, tuple(step_shape)
             )
             finished[feature.name] = getattr(rows, feature.spec.kind)()
         return self._element(finished)
 
-    def packed(self, columns: Columns, pieces: Pieces, lists: Mapping[str, Any]) -> Any:
+    def packed(self, columns: Columns, pieces: RowPieces, lists: Mapping[str, Any]) -> Any:
         """The features that are not `lists` have one value a record, which is repeated beside each of the list's."""
         rows = {name: ListRows(pieces, columns[name], self._features[name]) for name in lists if name in columns}
         finished = {each.name: getattr(rows[each.spec.source], each.spec.kind)() for each in self._derived}

@@ -15,7 +15,7 @@ from keras_dsops.arrays.cached import ArrayCache
 from keras_dsops.arrays.decoder import Decoder
 from keras_dsops.arrays.functions import Functions
 from keras_dsops.arrays.pictures import Columns
-from keras_dsops.arrays.rows import Pieces
+from keras_dsops.arrays.rows import RowPieces
 from keras_dsops.arrays.trial import Trial
 from keras_dsops.catalog import undecodable
 from keras_dsops.datasets.problems import CHANGED_ROWS
@@ -38,7 +38,7 @@ _CHUNK_SECONDS = 0.02
 _NO_RECORDS = RawRecords(np.zeros(0, np.uint8), np.zeros(0, np.int64), np.zeros(0, np.int64))
 
 
-class _Work(NamedTuple):
+class _Task(NamedTuple):
     """A chunk: `batches` of a window, the first of which is `step`. `keys` are those of the window's draws."""
 
     window: LoadedWindow
@@ -101,7 +101,7 @@ class ArrayPipeline:
     def one_pass(self, epoch: Epoch, first_step: int, finish: Callable[[Any], Any] | None = None) -> Iterator[Any]:
         """Each batch also goes through `finish`, on the thread that has made it."""
 
-        def batches_of(work: _Work) -> list[Any]:
+        def batches_of(work: _Task) -> list[Any]:
             began, batches = time.perf_counter(), self._decoded(work, epoch)
             if self._needs_more:
                 batches = [self._completed(batch, epoch, step) for step, batch in enumerate(batches, work.step)]
@@ -121,7 +121,7 @@ class ArrayPipeline:
                 self._with_padding_rows, self._located(self._decoded, work, epoch), itertools.count(work.step)
             )
 
-    def _chained(self, function: Callable[[_Work], list[Any]], chunks: Iterator[_Work]) -> Iterator[Any]:
+    def _chained(self, function: Callable[[_Task], list[Any]], chunks: Iterator[_Task]) -> Iterator[Any]:
         count = parallel_calls(self.description.tuning)
         reuse_temporaries(max(self._chunking.batches * self._chunking.batch_bytes, _TEMPORARY_BYTES))
         made = threads.in_order(functools.partial(self._located, function), chunks, count, count + _SPARE_CHUNKS)
@@ -136,12 +136,12 @@ class ArrayPipeline:
     def _all_columns(self) -> Iterator[Columns]:
         files = for_filling(self.description)
         windows = threads.one_ahead(files.reader.windows(files.plan, Epoch(0), 0, files.share))
-        chunks = (_Work(each, range(n, n + 1), 0, None) for each in windows for n in range(len(each.batch_starts) - 1))
+        chunks = (_Task(each, range(n, n + 1), 0, None) for each in windows for n in range(len(each.batch_starts) - 1))
         return self._chained(
             lambda work: [self.decoder.columns(work.window.records.take(work.window.order[work.entries]))], chunks
         )
 
-    def _chunks(self, epoch: Epoch, step: int) -> Iterator[_Work]:
+    def _chunks(self, epoch: Epoch, step: int) -> Iterator[_Task]:
         description = self.description
         windows: Iterator[LoadedWindow]
         if self._cache:  # The order is then that of the cache's rows.
@@ -154,11 +154,11 @@ class ArrayPipeline:
             first, count = 0, len(window.batch_starts) - 1
             while first < count:
                 batches = range(first, min(first + self._batches_a_chunk, count))
-                yield _Work(window, batches, step + first, keys)
+                yield _Task(window, batches, step + first, keys)
                 first = batches.stop
             step += count
 
-    def _decoded(self, work: _Work, epoch: Epoch) -> list[tuple[Any, ...]]:
+    def _decoded(self, work: _Task, epoch: Epoch) -> list[tuple[Any, ...]]:
         description, decoder, window = self.description, self.decoder, work.window
         order, draws = window.order[work.entries], None
         columns = self._cache.gather(order) if self._cache else decoder.columns(window.records.take(order))
@@ -213,8 +213,8 @@ class ArrayPipeline:
         return elements.rows_of(batch, slice(real_rows))
 
 
-def _pieces_of(arrangement: Any, batch: int, first_entry: int) -> Pieces:
+def _pieces_of(arrangement: Any, batch: int, first_entry: int) -> RowPieces:
     (_, first_row, width), (_, stop_row, _) = arrangement.batches[batch : batch + 2].tolist()
     starts = arrangement.row_starts[first_row : stop_row + 1].astype(np.int64)
     entries, *rest = arrangement.pieces[starts[0] : starts[-1]].astype(np.int64).T
-    return Pieces(starts - starts[0], width, entries - first_entry, *rest)
+    return RowPieces(starts - starts[0], width, entries - first_entry, *rest)

@@ -11,7 +11,7 @@ from keras_dsops.plan.blocks import ranges_of
 from keras_dsops.schema.feature import Feature
 
 
-class Pieces:
+class RowPieces:
     """The parts of lists that fill a batch's rows, each after the one before.
 
     Args:
@@ -30,7 +30,7 @@ class Pieces:
         self.numbers = (np.arange(len(rows)) - row_starts[rows] + 1).astype(np.int32)
 
     @classmethod
-    def one_to_a_row(cls, lengths: np.ndarray, width: int) -> "Pieces":
+    def one_to_a_row(cls, lengths: np.ndarray, width: int) -> "RowPieces":
         count, zeros = len(lengths), np.zeros_like(lengths)
         return cls(np.arange(count + 1), width, np.arange(count), zeros, np.minimum(lengths, width), zeros)
 
@@ -52,7 +52,7 @@ class Pieces:
 class ListRows:
     """One list in its rows. Each derived name is a method. `step_shape` is that of the padded list, if it is known."""
 
-    def __init__(self, pieces: Pieces, column: Any, feature: Feature, step_shape: tuple[int, ...] = ()) -> None:
+    def __init__(self, pieces: RowPieces, column: Any, feature: Feature, step_shape: tuple[int, ...] = ()) -> None:
         self._pieces, self._stored, self._feature, self._step_shape = pieces, as_ragged(column), feature, step_shape
 
     def _cut(self, lists: Ragged, padding: Any, shift: int, lengths: np.ndarray) -> np.ndarray:
