@@ -300,7 +300,11 @@ def test_a_loader_has_the_same_batches_and_leaves_tfdss_decoders_to_the_graph(bu
     assert from_tfds(builder, "test", as_supervised=True, format="numpy").class_names == ["cat", "dog"]
     with pytest.raises(ValueError, match=r'Only TFDS can decode.*format="tf"'):
         from_tfds(builder, "train", format="numpy")
+
+
+def test_a_loader_of_tfds_imports_no_tensorflow(episodes):
+    """TFDS itself would, for the `Audio` of the other data set."""
     script = """import sys, keras_dsops
-train = keras_dsops.from_tfds(sys.argv[1], "train", as_supervised=True, format="numpy")
+train = keras_dsops.from_tfds(sys.argv[1], "train", inputs="steps/image", label="id", format="numpy")
 print(sum(len(y) for _, y in train), "tensorflow" in sys.modules)"""
-    assert run_python("-c", script, builder.data_dir) == "40 False\n"
+    assert run_python("-c", script, episodes.data_dir) == f"{episodes.info.splits['train'].num_examples} False\n"

@@ -91,7 +91,8 @@ def test_the_frames_of_a_clip_move_together(tmp_path, lengths, options):
 
 
 def test_a_cache_of_clips_that_are_all_empty(tmp_path):
-    file = write(tmp_path / "a", [{"id": 0}, {"id": 1, "clip": [drawing(0, (9, 9))["image"]] * 2}])
+    frame = drawing(0, (9, 9))["image"]
+    file = write(tmp_path / "a", [{"id": count, "clip": [frame] * count or None} for count in range(3)])
     features, only_empty = {"clip": Image(4, random_crop=0.4, prescale=5)}, lambda columns: columns["id"] == 0
     [clips] = parsed_tfrecords(file, features, inputs="clip", where=only_empty, cache=True).as_numpy_iterator()
     assert clips.shape[0] == 1 and clips.shape[2:] == (4, 4, 3) and not clips.any()
