@@ -98,6 +98,8 @@ def filled(shape: tuple[int, ...], dtype: np.dtype, padding: Any) -> np.ndarray:
     if padding is None and dtype.kind != "O":
         return np.zeros(shape, dtype)
     out = np.empty(shape, dtype)
+    if dtype.kind == "T" and isinstance(padding, bytes):  # NumPy 2.0 would store its `repr`.
+        padding = padding.decode()
     out.fill(b"" if padding is None else padding)  # Unlike `np.full`, this keeps the zeros at the end of a string.
     return out
 

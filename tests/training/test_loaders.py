@@ -13,13 +13,16 @@ from keras_dsops.arrays.devices import TorchDestination
 from keras_dsops.callbacks import InputMonitor
 from keras_dsops.structures import flatten
 from tests.support import scores
-from tests.support.models import Regressor, assert_same_outcome, compiled, needs_newest_keras, outcome
+from tests.support.models import HAS_NEWEST_KERAS, Regressor, assert_same_outcome, compiled, needs_newest_keras, outcome
 from tests.support.processes import finish, last_json, start_python
 from tests.support.records import numbered_row, shards
 from tests.support.resuming import CALLBACKS, VALIDATIONS, Job, assert_resumes_exactly
 from tests.support.shapes import png
 
 NUMPY = {"format": "numpy"}
+# Older versions of Keras have no `steps_per_execution` on torch, and need a weight for the last class in a graph.
+SEVERAL_STEPS = 4 if HAS_NEWEST_KERAS or keras.backend.backend() == "jax" else 1
+FIRST_CLASS_WEIGHT = {0: 0.5} if HAS_NEWEST_KERAS else {0: 0.5, 1: 1.0}
 
 
 def opened(files, features=None, **keywords):
@@ -33,9 +36,9 @@ def train_and_test(files, **keywords):
 @pytest.mark.parametrize(
     ("data", "fit", "steps"),
     [
-        ({}, {"class_weight": {0: 0.5}, "steps_per_epoch": 4}, 1),
+        ({}, {"class_weight": FIRST_CLASS_WEIGHT, "steps_per_epoch": 4}, 1),
         ({"remainder": "pad"}, {"class_weight": {1: 3.0}}, 1),
-        ({"index": False, "sample_weight": "id", "inputs": {"x": "x"}}, {}, 4),
+        ({"index": False, "sample_weight": "id", "inputs": {"x": "x"}}, {}, SEVERAL_STEPS),
     ],
 )
 def test_fit_evaluate_and_predict_equal_those_of_the_other_format(data, fit, steps):
@@ -121,7 +124,7 @@ def test_data_parallel_equals_one_device():
         assert_same_outcome(outcome(compiled(Regressor()), train, distribute(test, parallel)), expected)
 
 
-@pytest.mark.parametrize("options", [{}, {"steps_per_epoch": 5}, {"steps_per_execution": 2}])
+@pytest.mark.parametrize("options", [{}, {"steps_per_epoch": 5}, {"steps_per_execution": min(SEVERAL_STEPS, 2)}])
 def test_resume(tmp_path, options):
     data = NUMPY | {"augment": lambda batch, seed: (batch[0] + np.float32(seed % 7), batch[1])}
     assert_resumes_exactly(shards([30, 13]), tmp_path, [2, 5], data=data, **options)
