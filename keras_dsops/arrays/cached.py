@@ -102,4 +102,5 @@ def _rows_of(arrays: Mapping[str, np.ndarray], form: _Form, level: int, rows: np
 
 
 def _lists(values: Any, offsets: np.ndarray, rows: np.ndarray) -> Ragged:
-    return Ragged(values, offsets.take(rows), offsets.take(rows + 1) - offsets.take(rows))
+    starts = offsets.take(rows)
+    return Ragged(values, starts, offsets.take(rows + 1) - starts)

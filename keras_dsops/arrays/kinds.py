@@ -17,6 +17,7 @@ import numpy as np
 from keras_dsops.arrays.ragged import Ragged, as_ragged, map_flat
 from keras_dsops.arrays.stored import with_default
 from keras_dsops.messages import DataError, printable
+from keras_dsops.plan.blocks import starts_of
 from keras_dsops.schema import plain
 from keras_dsops.schema.class_label import ClassLabel, is_numbered, known_values
 from keras_dsops.schema.dtypes import STRING
@@ -139,9 +140,7 @@ def _decoded_tensors(feature: Feature, strings: Ragged) -> Any:
         if len(wrong := np.flatnonzero(strings.lengths % step_bytes if spec.varies else strings.lengths != step_bytes)):
             [value] = strings[wrong[:1]].as_bytes()
             raise FaultyValueError(feature, value, feature.fault_in(value) or "")
-        data = strings.copied_to(
-            np.empty(strings.lengths.sum(), np.uint8), np.cumsum(strings.lengths) - strings.lengths
-        )
+        data = strings.copied_to(np.empty(strings.lengths.sum(), np.uint8), starts_of(strings.lengths))
         flat, sizes = data != 0 if dtype.kind == "b" else data.view(dtype), strings.lengths // dtype.itemsize
     steps = flat.reshape(-1, *spec.step_shape)
     return Ragged.of_lengths(steps, sizes // spec.step_size) if spec.varies else steps

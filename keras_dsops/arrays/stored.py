@@ -8,6 +8,7 @@ import numpy as np
 
 from keras_dsops.arrays.ragged import Ragged
 from keras_dsops.loader.raw import RawRecords
+from keras_dsops.plan.blocks import starts_of
 from keras_dsops.records.columns import ColumnReader, ColumnSpec, Lists, read_feature_list
 from keras_dsops.records.kernels.layouts import BYTES
 from keras_dsops.schema.feature import Feature
@@ -74,7 +75,7 @@ def with_default(lists: Ragged, default: Sequence[Any]) -> Any:
         joined: Any = Ragged.of_bytes(list(itertools.chain(values.as_bytes(), default)))
     else:
         joined = np.concatenate([values, np.array(default, values.dtype)])
-    is_empty, starts = lists.lengths == 0, np.cumsum(lists.lengths) - lists.lengths
+    is_empty, starts = lists.lengths == 0, starts_of(lists.lengths)
     return Ragged(
         joined, np.where(is_empty, len(values), starts), np.where(is_empty, len(default), lists.lengths)
     ).flat()

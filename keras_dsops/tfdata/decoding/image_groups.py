@@ -137,7 +137,7 @@ class _Pixels:
         return tf.ensure_shape(mirrored, pictures.shape)
 
     def _mirror(self, pictures: np.ndarray, is_mirrored: np.ndarray) -> np.ndarray:
-        out = self._buffers.lend(pictures.nbytes).view(pictures.dtype).reshape(pictures.shape)
+        out = self._buffers.empty(pictures.shape, pictures.dtype)
         resizing.mirror(pictures, is_mirrored, out)
         return out
 
