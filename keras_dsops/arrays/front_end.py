@@ -18,4 +18,4 @@ def check_before_indexing(arguments: Arguments, files: Sequence[str]) -> None:
 
 
 def dataset_of(description: FilesDescription, cursor: Cursor) -> RecordLoader:
-    return RecordLoader(ArrayPipeline(description), cursor, follows_sides=True)
+    return RecordLoader(ArrayPipeline(description), cursor, follows_rules=True)

@@ -42,8 +42,8 @@ class RecordLoader(DescribedDataset, KerasInput):
     _trainers_next_epoch: int | None = None
     batch_sampler = None  # Lightning reads this wherever there is a `sampler`.
 
-    def __init__(self, pipeline: Any, cursor: Cursor, follows_sides: bool = False) -> None:
-        super().__init__(pipeline, cursor, follows_sides)
+    def __init__(self, pipeline: Any, cursor: Cursor, follows_rules: bool = False) -> None:
+        super().__init__(pipeline, cursor, follows_rules)
         self._ranks: dict[Share, RecordLoader] = {}
 
     def __iter__(self) -> Iterator[Any]:
@@ -134,7 +134,7 @@ class RecordLoader(DescribedDataset, KerasInput):
         return twin
 
     def _twin(self, pipeline: Any, cursor: Cursor) -> "RecordLoader":
-        twin = RecordLoader(pipeline, cursor, follows_sides=True)
+        twin = RecordLoader(pipeline, cursor, follows_rules=True)
         twin.class_names, twin._is_ranked = self.class_names, self._is_ranked
         return twin
 

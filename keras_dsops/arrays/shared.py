@@ -24,8 +24,8 @@ class SharedLoader(KerasInput):
         self.origin = self._record_dataset = origin
         self._processes, self._cursor, self._views = processes, cursor, dict[int, SharedLoader]()
         self._rebuild()
-        for sides in origin._description.sides:
-            sides.add(self)
+        for rule in origin._description.rules:
+            rule.add(self)
 
     def _rebuild(self) -> None:
         self._pipeline = self.origin._pipeline.like(self.origin._description.for_share(self._processes.share))

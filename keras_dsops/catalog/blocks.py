@@ -4,16 +4,19 @@ import contextlib
 import dataclasses
 import itertools
 from collections.abc import Generator, Iterator, Sequence
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from keras_dsops import storage
+from keras_dsops.catalog import indexing
 from keras_dsops.catalog.shards import Shard
 from keras_dsops.messages import DataError
-from keras_dsops.plan.blocks import RECORD_OVERHEAD, Blocks, block_bytes, cut_at_marks
-from keras_dsops.records import checksums, framing, index_store
+from keras_dsops.plan.blocks import RECORD_OVERHEAD, Blocks, block_bytes, compressed_block_bytes, cut_at_marks
+from keras_dsops.records import checksums, framing, index_store, seek_points
 from keras_dsops.records.index import FileIndex
+
+_PATIENCE_SECONDS = 60
 
 
 class StoredBlock(NamedTuple):
@@ -44,19 +47,21 @@ class Layout:
     end: np.ndarray
 
     @classmethod
-    def of(cls, shards: Sequence[Shard], window_bytes: int) -> "Layout":
+    def of(cls, shards: Sequence[Shard], window_bytes: int, seeks: bool) -> "Layout":
+        """Unless it `seeks`, the blocks of each compressed file are to come in their order."""
         indexes = [shard.index for shard in shards if shard.index]
         size = block_bytes(window_bytes, sum(shard.counted_bytes for shard in shards))
+        compressed_size = compressed_block_bytes(window_bytes, size, seek_points.SPACING) if seeks else size
         columns = []
         for file, (shard, index) in enumerate(zip(shards, indexes, strict=True)):
-            marks = _marks_apart(index, size)
+            marks = _marks_apart(index, compressed_size if index.compression else size)
             kept = shard.keeps(0, len(index.lengths))
             counts = np.diff(marks["record"] if kept is None else np.append(0, np.cumsum(kept))[marks["record"]])
             used = counts > 0
             columns.append((np.full(used.sum(), file), counts[used], marks[:-1][used], marks[1:][used]))
         files, counts, begin, end = map(np.concatenate, zip(*columns, strict=True))
         sizes = end["offset"] - begin["offset"] + counts * RECORD_OVERHEAD
-        sequential = np.array([bool(index.compression) for index in indexes])[files]
+        sequential = np.array([bool(index.compression) and not seeks for index in indexes])[files]
         return cls(shards, indexes, Blocks(files, counts, sizes, sequential), begin, end)
 
     def stored_blocks(self, ids: np.ndarray) -> Iterator[StoredBlock]:
@@ -91,6 +96,21 @@ def checked_blocks(index: FileIndex, size: int = framing.RUN_BYTES) -> Generator
             if checksums.extend_crc(crc_before, data) != crc_after:
                 explain_change(index)
             yield range(first, stop), data
+
+
+def with_lead_ins(index: FileIndex) -> FileIndex:
+    """In memory, for a reader that has missed one. Users and other processes may empty the cache at any time."""
+    points: Any = index.points
+    with index_store.claim(index.path, _PATIENCE_SECONDS):
+        with contextlib.suppress(OSError):  # Unless another thread has been here.
+            return dataclasses.replace(index, points=dataclasses.replace(points, lead_ins=points.all_lead_ins()))
+        [new] = indexing.scan_files([index.path], "Indexing again", finds_points=True)
+        if not (new.points and new.marks["crc"][-1] == index.marks["crc"][-1]):
+            explain_change(index)
+        vars(points).update(vars(new.points))
+        with contextlib.suppress(OSError):
+            vars(points).update(vars(index_store.save(new, beside=False).points))
+        return new
 
 
 def explain_change(index: FileIndex) -> NoReturn:

@@ -8,15 +8,12 @@ from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
-from rich.filesize import decimal
 
-from keras_dsops import storage
 from keras_dsops.catalog.columns import Catalog, Column, ShardPart, length_key, values_key
 from keras_dsops.catalog.faults import FaultLog, without_faults
-from keras_dsops.catalog.indexing import AUTO_INDEX_BYTES
 from keras_dsops.catalog.lists import Lengths
 from keras_dsops.catalog.shards import Shard, describe_files
-from keras_dsops.messages import DataError, listing, warn
+from keras_dsops.messages import DataError, listing
 from keras_dsops.plan.epoch import EpochPlan
 from keras_dsops.plan.sampling import MAX_STRATA
 from keras_dsops.plan.window import Epoch, windows_for
@@ -146,11 +143,10 @@ def _without_unknown_classes(
     return without_faults(catalog, log, [key], faults, shards)
 
 
-def warn_of_unmixed_classes(catalog: Catalog, label: str, shards: Sequence[Shard], plan: EpochPlan) -> None:
-    """Compressed files are read front to back, so if they are large and sorted, a window holds few classes."""
+def refuse_unmixed_classes(catalog: Catalog, label: str, shards: Sequence[Shard], plan: EpochPlan) -> None:
+    """A service reads compressed files front to back, so if they are large and sorted, a window holds few classes."""
     is_at_risk = plan.batch_spec.shuffle and plan.blocks.sequential.any() and plan.blocks.size.sum() > plan.window_bytes
-    is_cheap = all(storage.is_local(shard.path) for shard in shards) and sum(s.size for s in shards) <= AUTO_INDEX_BYTES
-    if not (is_at_risk and is_cheap and catalog.inference.feature_counts.has(label) and _look_sorted(shards, label)):
+    if not (is_at_risk and catalog.inference.feature_counts.has(label) and _look_sorted(shards, label)):
         return
     try:
         classes = class_numbers(catalog, catalog.column(label), shards)
@@ -158,11 +154,10 @@ def warn_of_unmixed_classes(catalog: Catalog, label: str, shards: Sequence[Shard
         return
     found, uniform = _classes_a_batch(classes, plan), _classes_if_uniform(classes, plan)
     if found < _FAR_FEWER * uniform:
-        warn(
-            f"A batch will hold about {found:.2g} classes of {label!r}, where a full shuffle would give {uniform:.2g}: "
-            "the files are sorted, and compressed files are read front to back. Run `keras-dsops convert --shuffle` on "
-            f"them, or mix all {decimal(size := int(plan.blocks.size.sum()))} at once with "
-            f"`tuning=Tuning(memory_budget={4 * size:_})`."
+        raise DataError(
+            f"A batch would hold about {found:.2g} classes of {label!r}, where a full shuffle gives {uniform:.2g}: the "
+            "files are sorted, and a service's workers read compressed files front to back. Run "
+            "`keras-dsops convert --shuffle` on them, or read them without `service`."
         )
 
 

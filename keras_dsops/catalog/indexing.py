@@ -49,8 +49,11 @@ def build_index(files: naming.Files, *, beside: bool = False) -> int:
     if beside:
         for directory in dict.fromkeys(storage.parent(index_store.location(path, beside=True)) for path in found):
             storage.check_writable(directory)
-        indexes = scan_files(found, "Indexing")
-        save_beside(indexes)
+        with _scanning(found, "Indexing") as scan:
+            indexes = for_each_file(
+                lambda path: index_store.save(scan(path), beside=True), found, scanning_threads(), may_abandon=False
+            )
+        index_store.save_bundles(indexes)
         for path in found:
             index_store.discard(path)
     else:
@@ -154,20 +157,20 @@ def _build(files: Sequence[str]) -> dict[str, FileIndex]:
     return built
 
 
-def scan_files(files: Sequence[str], activity: str) -> list[FileIndex]:
-    with _scanning(files, activity) as scan:
+def scan_files(files: Sequence[str], activity: str, finds_points: bool = False) -> list[FileIndex]:
+    with _scanning(files, activity, finds_points) as scan:
         return for_each_file(scan, files, scanning_threads())
 
 
 @contextlib.contextmanager
-def _scanning(files: Sequence[str], activity: str) -> Iterator[Callable[[str], FileIndex]]:
+def _scanning(files: Sequence[str], activity: str, finds_points: bool = True) -> Iterator[Callable[[str], FileIndex]]:
     """Yields a function that indexes one of the files. If they are few, other cores help to count their features."""
     buffers = Buffers(spares=2 * threads.cores())
     ahead = _SCANNING_AHEAD_BYTES // max(min(len(files), max(scanning_threads(), _REMOTE_THREADS)), 1)
     with progress(activity, _total_size(files)) as advance, contextlib.closing(Helpers(len(files))) as helpers:
 
         def scan(path: str) -> FileIndex:
-            builder, feature_counter, countings = IndexBuilder(path), SharedFeatureCounter(), []
+            builder, feature_counter, countings = IndexBuilder(path, finds_points), SharedFeatureCounter(), []
             faults = shown = 0
             for item in framing.scan(path, buffers=buffers, edges=builder.edges, ahead=ahead):
                 if isinstance(item, Run):
@@ -188,12 +191,12 @@ def _scanning(files: Sequence[str], activity: str) -> Iterator[Callable[[str], F
 
 
 def _if_fresh(index: FileIndex | None) -> FileIndex | None:
-    return index if index and index.file_stat == storage.file_stat(index.path) else None
+    return index if index and index.is_complete and index.file_stat == storage.file_stat(index.path) else None
 
 
 def _if_copied(index: FileIndex | None) -> FileIndex | None:
     """An index that was copied along with its file. Its checksums still guard every read."""
-    if index is None:
+    if index is None or not index.is_complete:
         return None
     file_stat = storage.file_stat(index.path)
     if storage.is_in_store(index.path) and index.file_stat.is_replaced_by(file_stat):
@@ -203,7 +206,7 @@ def _if_copied(index: FileIndex | None) -> FileIndex | None:
     index = dataclasses.replace(index, file_stat=file_stat)
     if storage.is_in_store(index.path):  # There, it took three requests to come this far.
         with contextlib.suppress(OSError):
-            index_store.save(index, beside=False)
+            return index_store.save(index, beside=False)
     return index
 
 
@@ -220,7 +223,7 @@ def _keep(index: FileIndex, stored: index_store.StoredIndexes, failures: list[Ex
     if cut := index_store.find_cut(index, stored):
         return dataclasses.replace(index, damage=(*index_store.inner_damage(index), cut))
     try:
-        index_store.save(index, beside=False)
+        return index_store.save(index, beside=False)
     except OSError as error:
         failures.append(error)
-    return index
+        return index

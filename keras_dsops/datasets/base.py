@@ -43,13 +43,13 @@ class DescribedDataset:
     _specs: Any
     _views: dict[Any, Any]
 
-    def __init__(self, pipeline: Any, cursor: Cursor, follows_sides: bool = False) -> None:
-        """If it `follows_sides`, a position can have it built anew."""
+    def __init__(self, pipeline: Any, cursor: Cursor, follows_rules: bool = False) -> None:
+        """If it `follows_rules`, a position can have it built anew."""
         self._cursor, self._positions = cursor, Positions(pipeline.description, cursor)
         self._build(pipeline)
         self.class_names = list(self._description.class_names or ()) or None
-        for sides in self._description.sides if follows_sides else ():
-            sides.add(self)
+        for rule in self._description.rules if follows_rules else ():
+            rule.add(self)
 
     def _build(self, pipeline: Any) -> None:
         self._pipeline, self._positions.description, self._views = pipeline, pipeline.description, {}

@@ -7,7 +7,7 @@ import numpy as np
 
 from keras_dsops.catalog import faults, indexing
 from keras_dsops.catalog.choosing import Chooser
-from keras_dsops.catalog.classes import warn_of_unmixed_classes, with_class_names, without_wrong_labels
+from keras_dsops.catalog.classes import refuse_unmixed_classes, with_class_names, without_wrong_labels
 from keras_dsops.catalog.columns import Catalog
 from keras_dsops.catalog.gaps import Gaps, gaps_error
 from keras_dsops.catalog.inference import prepare_inference
@@ -17,7 +17,7 @@ from keras_dsops.catalog.undecodable import without_undecodable
 from keras_dsops.loader.arguments import Arguments, Selectors, names_in
 from keras_dsops.loader.description import FilesDescription, plan_for
 from keras_dsops.loader.indexed import IndexedReader
-from keras_dsops.loader.sides import Sides
+from keras_dsops.loader.rules import COMPRESSED_BLOCKS, SIDES, Rule
 from keras_dsops.loader.streamed import StreamedReader
 from keras_dsops.messages import DataError
 from keras_dsops.options import window_bytes
@@ -80,7 +80,8 @@ class Builder:
             schema = with_class_names(catalog, schema, shards)
             shards = without_wrong_labels(catalog, skipped, schema, shards)
             shards = without_undecodable(catalog, skipped, features_of(schema), shards) if skip else shards
-        self._shards, self._schema, self._sides = shards, schema, Sides()
+        self._shards, self._schema = shards, schema
+        self._sides, self._seeking = Rule(SIDES), Rule(COMPRESSED_BLOCKS)
         self._features_fact = _features_fact(schema, inferred, self._selectors, inference)
 
     def _fitting(self, arguments: Arguments, schema: Schema, shards: Sequence[Shard]) -> Sequence[Shard]:
@@ -102,12 +103,12 @@ class Builder:
         return shards
 
     def description(self, arguments: Arguments) -> FilesDescription:
-        """`arguments` are those of one subset. After a position has switched the sides, the result is another."""
+        """`arguments` are those of one subset. After a position has switched a rule, the result is another."""
         if arguments.sample_in_use is not None and not self._is_sampled:  # Only `fit` has switched it on.
             sampling = Builder(arguments, *self._given)
-            sampling._sides = self._sides
+            sampling._sides, sampling._seeking = self._sides, self._seeking
             return sampling.description(arguments)
-        shards, sample = self._chooser.side(self._shards, arguments.subset, self._sides.are_by_name), None
+        shards, sample = self._chooser.side(self._shards, arguments.subset, not self._sides.is_new), None
         if not _records_up_to(1, shards):
             raise DataError(f"No records of {describe_files(shards)} are left for {arguments.subset or 'the dataset'}.")
         if arguments.is_training:
@@ -124,8 +125,8 @@ class Builder:
         reader = self._reader(arguments, shards)
         plan = plan_for(reader, batch_spec, sample)
         if isinstance(plan, EpochPlan):
-            if arguments.is_training and isinstance(arguments.label, str):
-                warn_of_unmixed_classes(self._catalog, arguments.label, shards, plan)
+            if arguments.service and arguments.is_training and isinstance(arguments.label, str):
+                refuse_unmixed_classes(self._catalog, arguments.label, shards, plan)
             if arguments.batching:
                 plan = arguments.batching.arranger(self._lists, shards, plan).applied_to(plan)
                 _refuse_no_batch(plan.rows, batch_spec)
@@ -141,7 +142,7 @@ class Builder:
             never_empty=self._never_empty,
             skipped=self._skipped.faults,
             chosen=[shard.chosen for shard in self._shards],
-            sides=[self._sides] if self._chooser.has_new_sides else [],
+            rules=[self._sides] * self._chooser.has_new_sides + [self._seeking] * _may_seek(arguments, shards),
             reader=reader,
             sample=sample,
             plan=plan,
@@ -150,7 +151,12 @@ class Builder:
     def _reader(self, arguments: Arguments, shards: Sequence[Shard]) -> IndexedReader | StreamedReader:
         if arguments.index is False:
             return StreamedReader(shards, arguments, self._schema, self._never_empty, self._assumptions)
-        return IndexedReader(shards, arguments)
+        return IndexedReader(shards, arguments, _may_seek(arguments, shards) and self._seeking.is_new)
+
+
+def _may_seek(arguments: Arguments, shards: Sequence[Shard]) -> bool:
+    """In compressed files. The workers of a service cannot."""
+    return not arguments.service and any(shard.index and shard.index.compression for shard in shards)
 
 
 def _choose_features(arguments: Arguments, inference: SchemaInference) -> tuple[Selectors, Schema]:

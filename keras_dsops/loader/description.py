@@ -13,7 +13,7 @@ from keras_dsops.catalog.gaps import Gaps
 from keras_dsops.catalog.shards import FACTS_OF_RECORDS, content_facts, digest, record_bytes
 from keras_dsops.loader.arguments import Arguments, Selectors, names_in
 from keras_dsops.loader.indexed import IndexedReader
-from keras_dsops.loader.sides import Sides, fact_of
+from keras_dsops.loader.rules import COMPRESSED_BLOCKS, SIDES, Rule, is_new
 from keras_dsops.loader.streamed import StreamedReader
 from keras_dsops.options import Tuning
 from keras_dsops.plan.epoch import EpochPlan
@@ -33,14 +33,14 @@ class Description(abc.ABC):
 
     Attributes:
         plan: Which records make each batch.
-        sides: Those of its validation splits that a position can switch.
+        rules: Those that bear on it, which a position can switch.
         share: The rows of each batch that this process reads.
         drops_padding_rows: Whether the rows that `remainder="pad"` adds are taken out again at the end.
         checks_labels: Whether a record whose class is -1 is an error.
     """
 
     plan: Plan
-    sides: Sequence[Sides]
+    rules: Sequence[Rule]
     share: Share = WHOLE
     drops_padding_rows: bool = False
     checks_labels: bool = False
@@ -71,13 +71,17 @@ class Description(abc.ABC):
 
     @abc.abstractmethod
     def for_purpose(self, purpose: str | None) -> "Description":
-        """Made anew from the arguments, for that reader. After a position has switched the sides, it has those."""
+        """Made anew from the arguments, for that reader. After a position has switched a rule, it follows that."""
 
     def for_share(self, share: Share) -> Self:
         return dataclasses.replace(self, share=share)
 
     def finishing(self, drops_padding_rows: bool, checks_labels: bool) -> Self:
         return dataclasses.replace(self, drops_padding_rows=drops_padding_rows, checks_labels=checks_labels)
+
+    @property
+    def _sides_fact(self) -> int | None:
+        return 2 if is_new(self.rules, SIDES) else None
 
     @property
     def batch_spec(self) -> BatchSpec:
@@ -192,7 +196,8 @@ class FilesDescription(Description):
             "records": self.reader.num_records,
             "indexed": self.arguments.index is not False,
             "service": self.arguments.service is not None,
-            "sides": fact_of(self.sides),
+            SIDES: self._sides_fact,
+            COMPRESSED_BLOCKS: self._blocks_digest if is_new(self.rules, COMPRESSED_BLOCKS) else None,
             "sample": self.sample and digest([self.sample.strata, self.sample.means.round(6)]),
             "batching": self.plan.arranger and self.plan.arranger.facts(),
             "features": self.features_fact,
@@ -200,6 +205,11 @@ class FilesDescription(Description):
             "remainder": self.arguments.remainder,  # As written. Keeping it leaves the earlier batches as they are.
             "memory_budget": int(self.arguments.tuning.memory_budget),
         }
+
+    @functools.cached_property
+    def _blocks_digest(self) -> str:
+        """Blocks follow the size of a file as it is stored, so compressing it anew can change the order."""
+        return digest(cast(IndexedReader, self.reader).layout.blocks.records)
 
     def for_purpose(self, purpose: str | None) -> "FilesDescription":
         remade = self.remake(self.arguments.for_purpose(purpose))
@@ -311,9 +321,9 @@ class MixDescription(Description):
                 sources += part.members
                 shares += (part.plan.weights * weight).tolist() if isinstance(part, MixDescription) else [weight]
         batch_spec = dataclasses.replace(parts[0].batch_spec, shuffle=any(each.batch_spec.shuffle for each in sources))
-        sides = list(dict.fromkeys(sides for source in sources for sides in source.sides))
+        rules = list(dict.fromkeys(rule for source in sources for rule in source.rules))
         plan = MixPlan(shares, batch_spec, steps or sum(part.plan.steps or 0 for part in parts))
-        return cls(plan=plan, sides=sides, sources=sources, parts=parts, weights=weights, steps=steps)
+        return cls(plan=plan, rules=rules, sources=sources, parts=parts, weights=weights, steps=steps)
 
     def for_purpose(self, purpose: str | None) -> Self:
         return self.of([part.for_purpose(purpose) for part in self.parts], self.weights, self.steps)
@@ -338,7 +348,8 @@ class MixDescription(Description):
         each = [source.facts() for source in self.sources]
         return {
             **{name: digest([facts[name] for facts in each]) for name in FACTS_OF_RECORDS},
-            "sides": fact_of(self.sides),
+            SIDES: self._sides_fact,
+            COMPRESSED_BLOCKS: is_new(self.rules, COMPRESSED_BLOCKS) or None,
             "sample": None,
             "records": self.num_records,
             "weights": self.plan.weights.round(12).tolist(),

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from keras_dsops.loader import sides
+from keras_dsops.loader import rules
 from keras_dsops.loader.cursor import Cursor
 from keras_dsops.loader.description import Description
 from keras_dsops.messages import check_int, differences, warn
 
 VERSION = 1
 # A position leaves them out if they are `None`.
-_OPTIONAL_FACTS = dict.fromkeys(("chosen_records", "sides", "sample", "batching"))
+_OPTIONAL_FACTS = dict.fromkeys(("chosen_records", rules.SIDES, rules.COMPRESSED_BLOCKS, "sample", "batching"))
 
 
 class Positions:
@@ -18,9 +18,10 @@ class Positions:
     def __init__(self, description: Description, cursor: Cursor) -> None:
         self.description, self.cursor = description, cursor
 
-    def take_sides_of(self, position: dict[str, Any]) -> None:
-        for each in self.description.sides:
-            each.switch(sides.version_in(position["data"]))
+    def take_rules_of(self, position: dict[str, Any], only: str | None = None) -> None:
+        for rule in self.description.rules:
+            if only in (None, rule.fact):
+                rule.follow(position["data"])
 
     @property
     def known_steps(self) -> int | None:
@@ -72,7 +73,7 @@ class Positions:
             raise ValueError(f"`position` must be a value from `get_position`. Received: {position!r}")
         if position["version"] != VERSION:
             raise ValueError(f"The position has version {position['version']!r}, not {VERSION}. Upgrade keras_dsops.")
-        with sides.switched(self.description.sides, sides.version_in(position["data"])):
+        with rules.following(self.description.rules, position["data"]):
             self.cursor.reset(*self._checked(position), is_restored=True)
 
     def _checked(self, position: dict[str, Any]) -> tuple[int, int, int]:

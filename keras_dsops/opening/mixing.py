@@ -43,7 +43,7 @@ def mix(datasets: Iterable[Any], weights: Iterable[float], *, steps: int | None 
         raise ValueError(f"`weights` needs a number for each of the {len(given)} datasets. Received: {len(shares)}")
     cursors = [dataset._cursor for dataset in given]
     cursor = Cursor(hashing.derive(*(each.seed for each in cursors)), all(each.is_seeded for each in cursors))
-    mixed = type(given[0])(_mix_pipeline(given, shares, steps), cursor, follows_sides=True)
+    mixed = type(given[0])(_mix_pipeline(given, shares, steps), cursor, follows_rules=True)
     mixed.class_names = next((dataset.class_names for dataset in given if dataset.class_names), None)
     return mixed
 

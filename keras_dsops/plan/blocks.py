@@ -16,6 +16,7 @@ OPEN_FILES = 32
 RECORD_OVERHEAD = 32
 MAX_LANES = 32
 _MIN_BYTES_FOR_LANES = 2**20
+_FEWEST_BLOCKS = 64  # In a window.
 Renumber = Callable[[np.ndarray], np.ndarray]
 
 
@@ -27,7 +28,8 @@ class Blocks:
         file: The number of its file.
         records: How many of the dataset's records it holds.
         size: The bytes of memory that it takes in a window.
-        sequential: Whether its file is compressed, and so is best read front to back.
+        sequential: Whether its file is to be read front to back. That is the order of compressed files for a service,
+            whose workers cannot seek, and for positions of release 0.2.0.
     """
 
     file: np.ndarray
@@ -53,6 +55,12 @@ def ranges_of(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 
 def block_bytes(window_bytes: int, total_bytes: int) -> int:
     return min(max(min(window_bytes, total_bytes) // BLOCKS_PER_WINDOW, 1), 2**20)
+
+
+def compressed_block_bytes(window_bytes: int, plain_bytes: int, spacing: int) -> int:
+    """From one seek point to another. Small windows get smaller blocks, which cost more to inflate but mix."""
+    power_of_two = 1 << max(window_bytes // _FEWEST_BLOCKS, 1).bit_length() - 1
+    return max(plain_bytes // spacing * spacing, min(spacing, power_of_two))
 
 
 def cut_at_marks(records: np.ndarray, offsets: np.ndarray, size: int) -> np.ndarray:

@@ -35,7 +35,7 @@ def stored_form(value: int) -> bytes:
     return struct.pack("<I", ((value >> 15 | value << 17) + _MASK_DELTA) & 0xFFFFFFFF)
 
 
-def _masked_crc(data: bytes) -> bytes:
+def _masked_crc(data: bytes | memoryview) -> bytes:
     return stored_form(crc(data))
 
 
@@ -48,5 +48,5 @@ def is_header(data: bytes) -> bool:
     return data[8:HEADER_BYTES] == _masked_crc(data[:8])
 
 
-def has_sound_payload(whole_frame: bytes) -> bool:
+def has_sound_payload(whole_frame: bytes | memoryview) -> bool:
     return len(whole_frame) >= FRAME_OVERHEAD and whole_frame[-4:] == _masked_crc(whole_frame[HEADER_BYTES:-4])

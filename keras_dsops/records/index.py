@@ -1,16 +1,21 @@
 """The index of one file: record lengths, running checksums, damage and a summary of its contents."""
 
 import dataclasses
+import functools
 import json
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from keras_dsops import storage
 from keras_dsops.records import checksums, framing
 from keras_dsops.records.framing import Damage, Run
+from keras_dsops.records.seek_points import POINT, SeekPoints
 from keras_dsops.storage import EDGE_BYTES
 from keras_dsops.storage.text import parse_json
+
+if TYPE_CHECKING:
+    from keras_dsops.records.point_finder import PointFinder
 
 VERSION = 2
 
@@ -30,8 +35,15 @@ class FileIndex:
     damage: tuple[Damage, ...]
     contents: Any  # Its `FeatureCounts`, as JSON.
     first_checksum: int | None = None  # As `framing.first_checksum` gives it, if the first record is sound.
+    points: SeekPoints | None = None  # Of a compressed file.
+
+    @property
+    def is_complete(self) -> bool:
+        """Release 0.2.0 kept no seek points."""
+        return not self.compression or self.points is not None
 
     def to_bytes(self) -> bytes:
+        """One frame. In a file of its own, the lead-ins of its points follow that."""
         header = {
             "version": VERSION,
             "stamp": self.file_stat,
@@ -42,30 +54,41 @@ class FileIndex:
             "damage": [dataclasses.astuple(damage)[1:] for damage in self.damage],
             "contents": self.contents,
             "first_checksum": self.first_checksum,
+            "points": len(self.points.table) if self.points else 0,
         }
-        return checksums.frame(json.dumps(header).encode() + b"\n" + self.marks.tobytes() + self.lengths.tobytes())
+        arrays = self.marks, *([self.points.table] if self.points else []), self.lengths
+        return checksums.frame(b"".join([json.dumps(header).encode(), b"\n", *(each.tobytes() for each in arrays)]))
+
+    def saved_at(self, place: str, frame_bytes: int) -> "FileIndex":
+        """With its lead-ins left in that file."""
+        if self.points is None:
+            return self
+        lead_ins = storage.Range(place, frame_bytes, int(self.points.table["end"][-1]))
+        return dataclasses.replace(self, points=SeekPoints(self.points.table, lead_ins))
 
     @classmethod
-    def from_bytes(cls, path: str, data: bytes) -> "FileIndex | None":
-        """`None` if the index is torn or of another version."""
-        if not checksums.has_sound_payload(data):
+    def from_bytes(cls, path: str, data: bytes, place: str) -> "FileIndex | None":
+        """`None` if the index is torn or of another version. `place` is the file that starts with `data`."""
+        if not checksums.has_sound_payload(memoryview(data)):
             return None
-        line, _, arrays = data[checksums.HEADER_BYTES : -4].partition(b"\n")
-        header = parse_json(line)
+        line_end = data.index(b"\n", checksums.HEADER_BYTES)
+        header, arrays = parse_json(data[checksums.HEADER_BYTES : line_end]), memoryview(data)[line_end + 1 : -4]
         if header["version"] != VERSION:
             return None
         marks = np.frombuffer(arrays, MARK, header["marks"])
+        points = np.frombuffer(arrays, POINT, header.get("points", 0), marks.nbytes)
         return cls(
             path,
             storage.FileStat(*header["stamp"]),
             tuple(header["edges"]),
             header["compression"],
-            np.frombuffer(arrays, header["length_type"], offset=marks.nbytes),
+            np.frombuffer(arrays, header["length_type"], offset=marks.nbytes + points.nbytes),
             marks,
             tuple(Damage(path, *fields) for fields in header["damage"]),
             header["contents"],
             header.get("first_checksum"),
-        )
+            SeekPoints(points, b"") if len(points) else None,
+        ).saved_at(place, len(data))
 
 
 def edge_checksums(path: str, size: int) -> tuple[int, int]:
@@ -81,13 +104,27 @@ class IndexBuilder:
     order of an epoch, so where they go never changes.
     """
 
-    def __init__(self, path: str) -> None:
-        self._path, self._file_stat, self.edges = path, storage.file_stat(path), storage.Edges()
+    def __init__(self, path: str, finds_points: bool = True) -> None:
+        self._path, self._file_stat, self.edges = path, storage.file_stat(path), storage.Edges(self._add_stored)
+        self._finds_points = finds_points
         self._spacing = min(max(self._file_stat.size // 256, 512), 2**18)
         self._marks = [(0, 0, 0)]
         self._lengths = [np.zeros(0, np.uint8)]
         self._damage: list[Damage] = []
         self._first_checksum: int | None = None
+
+    @functools.cached_property
+    def _finder(self) -> "PointFinder | None":
+        """Known once the scan has begun."""
+        if not (self._finds_points and framing.compression_of(self.edges.head)):
+            return None
+        from keras_dsops.records.point_finder import PointFinder
+
+        return PointFinder()
+
+    def _add_stored(self, data: np.ndarray) -> None:
+        if self._finder:
+            self._finder.add_stored(data)
 
     def add(self, item: Run | Damage) -> None:
         """For a scan with runs of the usual size."""
@@ -98,7 +135,10 @@ class IndexBuilder:
         if not item.offset:
             self._first_checksum = int.from_bytes(item.data[ends[0] - 4 : ends[0]].tobytes(), "little")
         self._lengths.append(item.lengths.astype(np.min_scalar_type(item.lengths.max())))
+        earlier = len(self._marks)
         self._add_marks(item, ends)
+        if self._finder:
+            self._finder.add(item, [offset for _, offset, _ in self._marks[earlier:]])
 
     def _add_marks(self, run: Run, ends: np.ndarray) -> None:
         _, offset, crc = self._marks[-1]
@@ -128,4 +168,5 @@ class IndexBuilder:
             tuple(self._damage),
             contents,
             self._first_checksum,
+            self._finder.finish() if self._finder else None,
         )

@@ -23,6 +23,7 @@ from keras_dsops.records.shard_names import SIDECAR_DIRECTORY
 from keras_dsops.storage.text import parse_json
 
 _BUNDLE_VERSION = 1
+_USUAL_BYTES = 2**16
 
 
 def location(path: str, *, beside: bool) -> str:
@@ -33,14 +34,21 @@ def location(path: str, *, beside: bool) -> str:
 
 def load(path: str, *, beside: bool) -> FileIndex | None:
     """The stored index, stale or not."""
+    place = location(path, beside=beside)
     try:
-        return FileIndex.from_bytes(path, storage.read_file(location(path, beside=beside)))
+        return FileIndex.from_bytes(path, _first_frame(place), place)
     except (FileNotFoundError, PermissionError):
         return None
     except OSError:
         if beside and storage.is_in_store(path):  # A fault that passes must not decide the order of an epoch.
             raise
         return None
+
+
+def _first_frame(place: str) -> bytes:
+    data = storage.read_file(place, size=_USUAL_BYTES)
+    size = int.from_bytes(data[:8], "little") + checksums.FRAME_OVERHEAD if checksums.is_header(data) else 0
+    return data[:size] if size <= len(data) else data + storage.read_file(place, len(data), size - len(data))
 
 
 class StoredIndexes(NamedTuple):
@@ -52,14 +60,16 @@ def load_both(path: str) -> StoredIndexes:
     return StoredIndexes(load(path, beside=True), load(path, beside=False))
 
 
-def save(index: FileIndex, *, beside: bool) -> None:
+def save(index: FileIndex, *, beside: bool) -> FileIndex:
     place = location(index.path, beside=beside)
+    frame, lead_ins = index.to_bytes(), index.points.all_lead_ins() if index.points else b""
     if beside:
         writing = storage.replacing(place, access=storage.access_of([index.path]))
     else:
         writing = user_cache.writing(place, index.path)
     with writing as file:
-        file.write(index.to_bytes())
+        file.writelines([frame, lead_ins])
+    return index.saved_at(place, len(frame))
 
 
 def discard(path: str) -> None:
@@ -138,7 +148,10 @@ def load_from_bundles(paths: Sequence[str]) -> dict[str, FileIndex | None]:
     found: dict[str, FileIndex | None] = {}
     for directory, members in _crowded_directories(paths).items():
         stored = _read_bundle(directory)
-        found |= {path: FileIndex.from_bytes(path, stored.get(storage.name_of(path), b"")) for path in members}
+        for path in members:
+            found[path] = FileIndex.from_bytes(
+                path, stored.get(storage.name_of(path), b""), location(path, beside=True)
+            )
     return found
 
 

@@ -52,9 +52,9 @@ from keras_dsops.storage.streams import (
     InflateError,
     Inflater,
     Range,
-    Ranges,
+    Requested,
+    SeekingReader,
     open_stream,
     read_document,
     read_file,
-    read_into,
 )

@@ -2,8 +2,10 @@
 
 import abc
 import collections
+import contextlib
+import io
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any, NamedTuple, Self
 
@@ -40,6 +42,11 @@ class ByteStream(abc.ABC):
     def read(self, size: int) -> bytes:
         room = np.empty(size, np.uint8)
         return room[: self.readinto(room)].tobytes()
+
+    def skip(self, size: int) -> None:
+        room = np.empty(min(size, _USUAL_REQUEST_BYTES), np.uint8)
+        for done in range(0, size, _USUAL_REQUEST_BYTES):
+            self.readinto(room[: size - done])
 
     def __enter__(self) -> Self:
         return self
@@ -111,11 +118,14 @@ class InflateError(Exception):
 
 
 class Inflater(ByteStream):
-    """Reads any number of concatenated gzip or zlib streams, with bounded memory."""
+    """Reads any number of concatenated gzip or zlib streams, with bounded memory.
 
-    def __init__(self, file: ByteStream) -> None:
-        self._file = file
-        self._decoder = inflating.decompressobj(_GZIP_OR_ZLIB)
+    With a `trailer`, the first has no header, and that many bytes follow its last block unchecked.
+    """
+
+    def __init__(self, file: ByteStream | io.BytesIO, trailer: int = 0) -> None:
+        self._file, self._trailer = file, trailer
+        self._decoder = inflating.decompressobj(-inflating.MAX_WBITS if trailer else _GZIP_OR_ZLIB)
         self._input = b""
         self.is_cut = False
 
@@ -124,6 +134,9 @@ class Inflater(ByteStream):
         while filled < len(room):
             self._input = self._input or self._file.read(_COMPRESSED_READ_BYTES)
             if self._decoder.eof:
+                if self._trailer:
+                    self._input = (self._input + self._file.read(_COMPRESSED_READ_BYTES))[self._trailer :]
+                    self._trailer = 0
                 if not self._input:
                     break
                 self._decoder = inflating.decompressobj(_GZIP_OR_ZLIB)
@@ -144,10 +157,10 @@ class Inflater(ByteStream):
 
 
 class Edges(ByteStream):
-    """A stream that keeps its first and last bytes, so that they need no reads of their own."""
+    """A stream that keeps its first and last bytes, so that they need no reads of their own. `tap` sees all."""
 
-    def __init__(self) -> None:
-        self.head, self.tail, self.size = b"", b"", 0
+    def __init__(self, tap: Callable[[np.ndarray], None] = lambda _: None) -> None:
+        self.head, self.tail, self.size, self._tap = b"", b"", 0, tap
 
     def of(self, file: ByteStream) -> Self:
         self._file = file
@@ -160,6 +173,7 @@ class Edges(ByteStream):
         room[: len(early)], rest = np.frombuffer(early, np.uint8), room[len(early) :]
         late = rest[: self._file.readinto(rest) if len(rest) else 0]
         self.tail, self.size = (self.tail + late[-EDGE_BYTES:].tobytes())[-EDGE_BYTES:], self.size + len(late)
+        self._tap(room[: len(early) + len(late)])
         return len(early) + len(late)
 
     def close(self) -> None:
@@ -170,6 +184,21 @@ class Range(NamedTuple):
     path: str
     offset: int
     size: int
+
+
+class Requested:
+    """One range. A store is asked for it at once, and a local file when it is read."""
+
+    def __init__(self, wanted: Range) -> None:
+        self._wanted, self._answer = wanted, _fetch(*wanted) if is_in_store(wanted.path) else None
+
+    def read(self) -> bytes:
+        return threads.wait_for(self._answer) if self._answer else read_file(*self._wanted)
+
+    def close(self) -> None:
+        if self._answer:
+            self._answer.cancel()
+        self._answer = None
 
 
 class _Fetched(ByteStream):
@@ -207,7 +236,7 @@ class _Fetched(ByteStream):
             self._waiting.pop()[1].cancel()
 
 
-class Ranges(_Fetched):
+class _Ranges(_Fetched):
     """Ranges that are all under way at once, to be read in turn. Neighbours are joined, to make few requests."""
 
     def __init__(self, wanted: Iterable[Range]) -> None:
@@ -220,6 +249,26 @@ class Ranges(_Fetched):
             else:
                 joined.append(each)
         super().__init__(iter(joined), math.inf)
+
+
+class SeekingReader:
+    """Reads these pairs of offset and size of one file, in turn. A local file is open from the first read on."""
+
+    def __init__(self, path: str, wanted: Iterable[tuple[int, int]]) -> None:
+        self._path, self._held = path, contextlib.ExitStack()
+        self._ranges = _Ranges(Range(path, *pair) for pair in wanted) if is_in_store(path) else None
+        self._file: Any = None
+
+    def read_into(self, offset: int, room: np.ndarray) -> int:
+        if self._ranges:
+            return self._ranges.readinto(room)
+        self._file = self._file or self._held.enter_context(open_file(self._path))
+        return read_into(self._file, offset, room)
+
+    def close(self) -> None:
+        self._held.close()
+        if self._ranges:
+            self._ranges.close()
 
 
 def _download(path: str, offset: int, stop: int, ahead: int) -> ByteStream:

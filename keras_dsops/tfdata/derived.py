@@ -11,7 +11,7 @@ from keras_dsops.datasets.base import refuse_copying
 from keras_dsops.datasets.views import Reader, change_error
 from keras_dsops.internals.fit import KerasCall
 from keras_dsops.internals.keras_input import KerasInput
-from keras_dsops.loader.sides import Follower
+from keras_dsops.loader.rules import Follower
 from keras_dsops.ops import internals
 from keras_dsops.ops.lineage import Passage, passage_through
 from keras_dsops.ops.stages import variant_of
@@ -86,8 +86,8 @@ class DerivedDataset(KerasInput, internals.VariantDataset):
     _padded_lists = padded_lists
 
     def _add_follower(self, follower: Follower) -> None:
-        for sides in self._record_dataset._description.sides:
-            sides.add(follower)
+        for rule in self._record_dataset._description.rules:
+            rule.add(follower)
 
     def _rebuild(self) -> None:
         self.__dict__.update(vars(after_calls(self._parent, self._calls[-1:])))

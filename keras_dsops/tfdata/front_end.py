@@ -44,7 +44,7 @@ def check_before_indexing(arguments: Arguments, files: Sequence[str]) -> None:
 @on_host()
 def dataset_of(description: FilesDescription, cursor: Cursor) -> RecordDataset:
     pipeline = (ServicePipeline if description.arguments.service else Pipeline)(description)
-    dataset = RecordDataset(pipeline, cursor, follows_sides=True)
+    dataset = RecordDataset(pipeline, cursor, follows_rules=True)
     if description.arguments.is_scored:
         keras_checks.refuse_random_transform(pipeline)
     if not seam_works():

@@ -30,16 +30,17 @@ class RecordDataset(DescribedDataset, DerivedDataset):
     def _build(self, pipeline: Any) -> None:
         super()._build(pipeline)
         description, cursor, is_sharded = pipeline.description, self._cursor, workers.is_sharded_by_keras()
-        versions, reference = [sides.version for sides in description.sides], weakref.ref(self)
+        are_new, reference = [rule.is_new for rule in description.rules], weakref.ref(self)
 
         def is_within(given: Any) -> bool:
             return any(each is reference() for each in datasets_in(given))
 
         def check() -> None:
-            if versions != [sides.version for sides in description.sides]:
+            if are_new != [rule.is_new for rule in description.rules]:
                 raise ValueError(
-                    "A saved position has changed the sides of the validation split since this dataset or iterator "
-                    "was made from it. Call `set_position`, or make the `Resume`, first."
+                    "A saved position has changed the sides of the validation split, or the order of compressed files, "
+                    "since this dataset or iterator was made from it. Call `set_position`, or make the `Resume`, "
+                    "first."
                 )
             refuse_hidden_reading(pipeline, cursor, is_sharded, is_within)
 

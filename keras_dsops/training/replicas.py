@@ -52,7 +52,7 @@ class SharedDataset(KerasInput):
         self.origin, self.workers, self._share, self._cursor = origin, workers, share, cursor
         self.calls: tuple[MethodCall, ...] = ()
         self._rebuild()
-        self._follow_sides()
+        self._follow_rules()
 
     def _rebuild(self) -> None:
         self._views: dict[int, Any] = {}
@@ -63,14 +63,14 @@ class SharedDataset(KerasInput):
     def _use(self, sized: tf.data.Dataset) -> None:
         self.sized = sized
 
-    def _follow_sides(self) -> None:
+    def _follow_rules(self) -> None:
         if isinstance(self.origin, DerivedDataset):
             self.origin._add_follower(self)
 
     def _copy(self, **changes: Any) -> Self:
         twin = object.__new__(type(self))
         vars(twin).update(vars(self), _views={}, **changes)
-        twin._follow_sides()
+        twin._follow_rules()
         return twin
 
     @property

@@ -18,6 +18,7 @@ from keras_dsops import storage
 from keras_dsops.datasets.base import DescribedDataset, undistributed
 from keras_dsops.datasets.workers import Workers, is_sharded_by_keras, processes_under
 from keras_dsops.internals.callbacks import EpochLoop, EventHooks, set_initial_epoch
+from keras_dsops.loader.rules import SIDES
 from keras_dsops.messages import check_int, differences
 from keras_dsops.training.checkpoints import Checkpoint, CheckpointDirectory
 from keras_dsops.training.order import TrainingOrder, ValidationOrder
@@ -53,8 +54,8 @@ class Resume(keras.callbacks.Callback):
         self._dataset._positions.refuse_unfixed_order()
         self._directory = CheckpointDirectory(storage.absolute(storage.normalise(directory)))
         # Now, since Keras takes in the training data before it calls any callback.
-        if self._dataset._description.sides and (position := self._directory.latest_position()):
-            self._dataset._positions.take_sides_of(position)
+        if self._dataset._description.rules and (position := self._directory.latest_position()):
+            self._dataset._positions.take_rules_of(position)
         self._schedule = _Schedule(save_freq)
         self._termination = _Termination()
         self._events: EventHooks | None = None
@@ -80,7 +81,8 @@ class Resume(keras.callbacks.Callback):
         self._unsynced_model = self.model
         self._workers = self._find_workers()
         self._checkpoint = self._load_latest()
-        position = self._checkpoint.state["position"] if self._checkpoint and self._dataset._description.sides else None
+        has_sides = any(rule.fact == SIDES for rule in self._dataset._description.rules)
+        position = self._checkpoint.state["position"] if self._checkpoint and has_sides else None
         self._validation = ValidationOrder(self._training, self._loop, self.model, position)
         if self._checkpoint:
             self._restore_data_and_model(self._checkpoint)

@@ -108,7 +108,7 @@ def publish(target: str, partials: Sequence[str], names: Sequence[str], schema: 
     """Gives the `partials` their `names`, in place of any earlier shards; or else leaves everything as it was."""
     with storage.listing_once():
         storage.look_up(partials)
-        indexes = scan_files(partials, "Checking")
+        indexes = scan_files(partials, "Checking", finds_points=True)
     if damage := [fault for index in indexes for fault in index.damage]:
         raise OSError(f"What was written does not read back: {damage[0]}")
     with _lock(target):

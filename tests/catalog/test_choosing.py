@@ -2,7 +2,6 @@
 
 import itertools
 import shutil
-import warnings
 
 import numpy as np
 import pandas as pd
@@ -10,12 +9,12 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from keras_dsops import DataError, Skip, Split, Tuning, build_index, write_tfrecords
+from keras_dsops import DataError, Skip, Split, Tuning, write_tfrecords
 from keras_dsops.catalog import columns
 from tests.support import choices
 from tests.support.choices import BY_USER, assert_at_rates, click
 from tests.support.core import id_batches, ids, open_core
-from tests.support.records import row_of, write_shards
+from tests.support.records import write_shards
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -309,32 +308,3 @@ def test_a_position_covers_the_choice(clicks, before, after):
     open_core(clicks, label="y", **before).positions.restore(position)
     with pytest.raises(ValueError, match="saved for other data or arguments"):
         open_core(clicks, label="y", **after).positions.restore(position)
-
-
-@pytest.mark.parametrize(
-    "compression, label_of",
-    [
-        ("GZIP", lambda n: n % 1000 // 100),
-        ("", lambda n: n % 1000 // 100),
-        ("GZIP", lambda n: n % 10),
-        ("GZIP", lambda n: n // 1000),
-    ],
-)
-def test_sorted_compressed_files_get_a_warning_whose_fix_works(tmp_path, compression, label_of):
-    build_index(files := write_shards(tmp_path, [1000] * 3, [compression], lambda n: {"y": label_of(n), "x": 0.0}))
-
-    def classes_and_warnings(budget):
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            dataset = open_core(files, label="y", seed=0, tuning=Tuning(memory_budget=budget))
-        classes = [{row_of(record)["y"][0] for record in batch} for batch in dataset]
-        return np.mean(list(map(len, classes))), [str(each.message) for each in caught]
-
-    classes, caught = classes_and_warnings(160_000)
-    assert (
-        len(caught)
-        == (classes < 0.6 * len(set(map(label_of, range(3000)))))
-        == (bool(compression) and label_of(100) == 1)
-    )
-    if caught:
-        classes, caught = classes_and_warnings(int(caught[0].partition("memory_budget=")[2].partition(")")[0]))
-        assert classes > 9 and not caught

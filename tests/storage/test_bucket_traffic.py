@@ -5,8 +5,9 @@ import shutil
 import numpy as np
 import pytest
 
-from keras_dsops import Tuning, build_index, parsed_tfrecords, write_tfrecords
+from keras_dsops import Tuning, build_index, parsed_tfrecords, storage, write_tfrecords
 from keras_dsops.records.checksums import frame
+from tests.support import core
 from tests.support.core import open_core
 from tests.support.datasets import ids
 from tests.support.processes import finish, last_json, start_workers
@@ -45,8 +46,9 @@ def test_indexing_and_each_epoch_download_the_data_once(tmp_path, s3, compressio
     assert len(ids(streamed)) == RECORDS and size <= s3.bytes <= 1.05 * size
 
 
-def test_each_of_two_workers_downloads_half(tmp_path, s3):
-    bucket, size = noisy_bucket(tmp_path, "")
+@pytest.mark.parametrize("compression", ["", "GZIP"])
+def test_each_of_two_workers_downloads_half(tmp_path, s3, compression):
+    bucket, size = noisy_bucket(tmp_path, compression)
     build_index(bucket, beside=True)
     script = """
 import json, os, sys, tensorflow as tf, keras_dsops
@@ -59,6 +61,19 @@ print(json.dumps([id for batch in batches for id in strategy.experimental_local_
     shares = [s3.bytes_by_key[f"worker{number}"] / size for number in range(2)]
     print("shares:", shares)
     assert sorted(first + second) == list(range(RECORDS)) and max(shares) <= 0.55
+
+
+def test_lead_ins_come_from_the_bucket_for_an_index_in_a_bundle_and_for_a_copied_one(tmp_path, s3):
+    """Each file has a seek point, and they are enough for a bundle."""
+    rng, count = np.random.default_rng(0), storage.MANY_OBJECTS
+    files = write_shards(tmp_path / "d", [20] * count, ["GZIP"], lambda number: {"id": number, "pad": rng.bytes(9000)})
+    size = sum(path.stat().st_size for path in files.iterdir())
+    build_index(bundled := upload(files, new_bucket("s3")), beside=True)
+    build_index(files, beside=True)
+    for bucket in (bundled, upload(files, new_bucket("s3"))):
+        dataset = open_core(bucket, tuning=Tuning(memory_budget=2**24))
+        s3.reset()
+        assert sorted(core.ids(dataset)) == list(range(20 * count)) and s3.bytes < 1.2 * size
 
 
 def test_a_warm_start_with_2000_shards(s3, cache_directory):

@@ -75,6 +75,16 @@ def write(path, rows, compression=""):
     return path
 
 
+def stored_uncompressed(data, compression):
+    """An order depends on the sizes of the files, which must not depend on the version of zlib."""
+    parts = [data[start : start + 60_000] for start in range(0, len(data), 60_000)]
+    blocks = b"".join(struct.pack("<BHH", 0, len(part), len(part) ^ 0xFFFF) + part for part in parts)
+    blocks += struct.pack("<BHH", 1, 0, 0xFFFF)
+    if compression == "ZLIB":
+        return b"\x78\x01" + blocks + struct.pack(">I", zlib.adler32(data))
+    return b"\x1f\x8b\x08" + bytes(7) + blocks + struct.pack("<II", zlib.crc32(data), len(data))
+
+
 def numbered_row(number):
     return {"id": number, "x": [number / 4, number % 7 / 2], "y": float(number % 2)}
 

@@ -7,13 +7,14 @@ import hashlib
 import itertools
 import json
 import pathlib
-import struct
 import tempfile
-import zlib
 
+import numpy as np
 import tensorflow as tf
 
+import keras_dsops
 from keras_dsops import Tuning, parsed_tfrecords
+from tests.support.records import stored_uncompressed
 
 # Each budget gives several windows. With the default one there is a single window, which has lanes above 1 MiB.
 RELEASED_MODES = {
@@ -54,7 +55,7 @@ def write_files(directory):
                 for number in numbers:
                     writer.write(_record(number))
             if compression := compressions[shard % len(compressions)]:
-                path.write_bytes(_stored_uncompressed(path.read_bytes(), compression))
+                path.write_bytes(stored_uncompressed(path.read_bytes(), compression))
     return directory
 
 
@@ -65,23 +66,19 @@ def _record(number):
     return example.SerializeToString(deterministic=True)
 
 
-def _stored_uncompressed(data, compression):
-    """An order depends on the sizes of the files, which must not depend on the version of zlib."""
-    parts = [data[start : start + 60_000] for start in range(0, len(data), 60_000)]
-    blocks = b"".join(struct.pack("<BHH", 0, len(part), len(part) ^ 0xFFFF) + part for part in parts)
-    blocks += struct.pack("<BHH", 1, 0, 0xFFFF)
-    if compression == "ZLIB":
-        return b"\x78\x01" + blocks + struct.pack(">I", zlib.adler32(data))
-    return b"\x1f\x8b\x08" + bytes(7) + blocks + struct.pack("<II", zlib.crc32(data), len(data))
-
-
 def open_case(directory, case, mode, **keywords):
     files, budget, options = CASES[case]
     keywords = RELEASED_MODES[mode](budget) | options | keywords
     dataset = parsed_tfrecords(directory / files, inputs="id", seed=5, **keywords)
-    if "subset" in options and hasattr(positions := dataset._positions, "take_sides_of"):
-        positions.take_sides_of({"data": {}})  # As any position of that release does.
+    if hasattr(positions := dataset._positions, "take_rules_of"):
+        positions.take_rules_of({"data": {}})  # As any position of that release does.
     return dataset
+
+
+def compressed_mix(directory):
+    """`fixtures/compressed-mix-v1.json` is its `describe_order` with release 0.2.0."""
+    options = {"inputs": "id", "seed": 5, "batch_size": 16, "tuning": Tuning(memory_budget=300_000)}
+    return keras_dsops.mix([parsed_tfrecords(directory / name, **options) for name in ("mixed", "many")], [2, 1])
 
 
 def digest_of(batches):
@@ -89,7 +86,7 @@ def digest_of(batches):
 
 
 def batches_of(dataset):
-    return [batch.numpy().tolist() for batch in dataset]
+    return [np.asarray(batch).tolist() for batch in dataset]
 
 
 def describe_order(dataset):

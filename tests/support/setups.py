@@ -19,7 +19,15 @@ _ON_OTHER_BACKENDS = ["training/test_backends.py", "training/test_loaders.py", "
 # The set-up "tensorflow" has every file that is not listed.
 PATHS = {
     # The process never imports TensorFlow or Keras.
-    "core": ["arrays", "catalog", "loader", "plan", "records/test_index.py", "test_architecture.py"],
+    "core": [
+        "arrays",
+        "catalog",
+        "loader",
+        "plan",
+        "records/test_index.py",
+        "records/test_seek_points.py",
+        "test_architecture.py",
+    ],
     # Four logical CPUs.
     "devices": [
         "training/test_mirrored.py",

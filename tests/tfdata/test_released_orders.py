@@ -2,13 +2,14 @@ import json
 
 import pytest
 
-from keras_dsops import threads
+from keras_dsops import Tuning, parsed_tfrecords, threads
 from keras_dsops.plan import hashing
 from tests.support.paths import FIXTURES
 from tests.support.released_orders import (
     CASES,
     RELEASED_MODES,
     batches_of,
+    compressed_mix,
     describe_order,
     digest_of,
     open_case,
@@ -44,3 +45,22 @@ def test_many_cores_give_the_same_orders(directory, monkeypatch, case, mode):
     monkeypatch.setattr(threads, "cores", lambda: 10)
     monkeypatch.setattr(hashing, "_RECORDS_A_THREAD", 10)
     assert describe_order(open_case(directory, case, mode)) == RELEASED[f"{case}, {mode}"]
+
+
+@pytest.mark.parametrize("format", ["tf", "numpy"])
+def test_a_position_of_the_first_release_switches_compressed_files_to_its_order(directory, format):
+    files, budget, options = CASES["many compressed"]
+    options = {"inputs": "id", "seed": 5, "tuning": Tuning(memory_budget=budget), "format": format, **options}
+    dataset, released = parsed_tfrecords(directory / files, **options), RELEASED["many compressed, indexed"]
+    new = dataset.get_position() | {"epoch": 7, "step": 3}
+    for position, is_released in ((released["position"], True), (new, False)):
+        dataset.set_position(position)
+        assert dataset.get_position() == position
+        assert (digest_of(batches_of(dataset)) == released["resumed"]) == is_released
+
+
+def test_so_does_a_position_of_a_mix(directory):
+    released = json.loads((FIXTURES / "compressed-mix-v1.json").read_text())
+    mixed = compressed_mix(directory)
+    mixed.set_position(released["position"])
+    assert digest_of(batches_of(mixed)) == released["resumed"]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from keras_dsops import Tuning, distribute, parsed_tfrecords, storage
+from keras_dsops import Tuning, distribute, parsed_tfrecords
 from keras_dsops.callbacks import InputMonitor, Resume
 from tests.support.datasets import id_batches
 from tests.support.modes import every_file_mode, open_in
@@ -41,16 +41,6 @@ def test_restoring_at_every_step_gives_the_remaining_batches(tmp_path, mode):
         restored.set_position(position)
         rest = id_batches(restored) + id_batches(restored)
         assert len(rest) >= 6 and rest == batches[done : done + len(rest)]
-
-
-def test_a_position_is_reached_without_reading_up_to_it(tmp_path, monkeypatch):
-    files = write_shards(tmp_path, [4000])
-    dataset = parsed_tfrecords(files, batch_size=40, tuning=Tuning(memory_budget=100_000))
-    dataset.set_position(dataset.get_position() | {"step": 90})
-    sizes, read = [], storage.read_into
-    monkeypatch.setattr(storage, "read_into", lambda file, at, room: sizes.append(len(room)) or read(file, at, room))
-    assert len(id_batches(dataset)) == 10 and len(dataset) == 100
-    assert 0 < sum(sizes) < 0.2 * next(files.iterdir()).stat().st_size
 
 
 def test_positions_where_batches_cannot_be_counted(files):

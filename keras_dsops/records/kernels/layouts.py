@@ -29,3 +29,13 @@ USAGE = _ints("records", "filled", "fewest", "most", "divisor")
 # none. Then the address of its first row, the bytes from row to row, whether its one integer is written as a float,
 # and whether that has rounded one. Last, where the current record has its value, and the last record that is written.
 COLUMN_SPEC = _ints("kind", "size", "default", "output", "stride", "as_float", "is_rounded", "begin", "end", "done_for")
+
+# Where a walk through a deflate stream stands: the bit of the input, the byte of the output, the kind of its block,
+# whether that is the stream's last, and the bytes that are left of a stored one.
+WALK = _ints("bit", "offset", "block", "is_last", "left")
+STORED, FIXED, DYNAMIC, BETWEEN_BLOCKS = 0, 1, 2, -1
+REACHED, STREAM_ENDED, LOST = range(3)
+
+# Of deflate: how far back a copy may reach, the sizes of its alphabets, and the order of the lengths in a header.
+HISTORY_BYTES, LITERAL_CODES, DISTANCE_CODES = 2**15, 288, 32
+CODE_LENGTH_ORDER = np.array([16, 17, 18, 0, 8, 7, 9, 6, 10, 5, 11, 4, 12, 3, 13, 2, 14, 1, 15])

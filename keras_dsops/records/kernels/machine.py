@@ -14,7 +14,7 @@ from numba import types
 from numba.core import cgutils, event
 from numba.extending import intrinsic
 
-from keras_dsops.records.kernels.layouts import COLUMN_SPEC, NAME, ROW, USAGE
+from keras_dsops.records.kernels.layouts import COLUMN_SPEC, NAME, ROW, USAGE, WALK
 
 # Numba would count references at every call of a helper, which makes these loops four times slower.
 _OPTIONS = {"_nrt": False, "error_model": "numpy"}
@@ -23,7 +23,9 @@ _BYTE, _INT, _WORD = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 BYTES_IN, INTS_IN = (types.Array(dtype, 1, "C", readonly=True) for dtype in (types.uint8, types.int64))
 BYTES_OUT, INTS_OUT, BITS_OUT = types.uint8[::1], types.int64[::1], types.int32[::1]
 TABLE_IN = types.Array(types.int64, 2, "C", readonly=True)
-NAMES, ROWS, USAGES, COLUMN_SPECS = (numba.from_dtype(dtype)[::1] for dtype in (NAME, ROW, USAGE, COLUMN_SPEC))
+NAMES, ROWS, USAGES, COLUMN_SPECS, WALKS = (
+    numba.from_dtype(dtype)[::1] for dtype in (NAME, ROW, USAGE, COLUMN_SPEC, WALK)
+)
 
 # The first is copied into its callers. The second is called, which keeps the code of the usual path short.
 helper = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
@@ -172,6 +174,8 @@ _CRC_TABLE = np.array([crc32c.crc32c(bytes([byte]), 0xFFFFFFFF) ^ 0xFFFFFFFF for
 _CPU_FEATURES = (
     (numba.config.CPU_FEATURES or "") if numba.config.CPU_NAME else llvmlite.binding.get_host_cpu_features().flatten()
 )
+if (numba.config.CPU_NAME or llvmlite.binding.get_host_cpu_name()).startswith("apple"):
+    _CPU_FEATURES += ",+crc"  # All of them have it, and LLVM lists no features on macOS.
 
 
 @helper
@@ -186,18 +190,25 @@ def _crc_by_table(crc: int, word: int) -> int:
     return crc
 
 
-@intrinsic
-def _crc_by_instruction(_: Any, crc: Any, word: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        kind = ir.FunctionType(_WORD, [_WORD, _WORD])
-        return builder.call(
-            cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.sse42.crc32.64.64"), arguments
-        )
+def _crc_instruction(name: str, unit: Any) -> Any:
+    """`unit` is the type in which it takes and gives the checksum."""
 
-    return types.int64(types.int64, types.int64), generate
+    @intrinsic
+    def instruction(_: Any, crc: Any, word: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(unit, [unit, _WORD]), name)
+            return builder.zext(builder.call(function, [builder.trunc(arguments[0], unit), arguments[1]]), _WORD)
+
+        return types.int64(types.int64, types.int64), generate
+
+    return instruction
 
 
-_crc_of_word = _crc_by_instruction if "+sse4.2" in _CPU_FEATURES.split(",") else _crc_by_table
+_CRC_INSTRUCTIONS = {"+sse4.2": ("llvm.x86.sse42.crc32.64.64", _WORD), "+crc": ("llvm.aarch64.crc32cx", _INT)}
+_crc_of_word = next(
+    (_crc_instruction(*_CRC_INSTRUCTIONS[name]) for name in _CPU_FEATURES.split(",") if name in _CRC_INSTRUCTIONS),
+    _crc_by_table,
+)
 
 
 @helper
