@@ -17,7 +17,7 @@ class Tuning:
 
     Args:
         memory_budget: Bytes for records held for shuffling. A larger budget mixes more at a time.
-        cycle_length: How many reads run at once.
+        cycle_length: How many reads run at once. Default: half of the cores, but 4 to 16.
         num_parallel_calls: How many chunks of batches are parsed or decoded at once. Default: the cores, up to 64.
         intra_op_parallelism: The most threads that one op in the pipeline may use.
         deterministic: `False` lets a batch overtake a slower one.
@@ -26,7 +26,7 @@ class Tuning:
     """
 
     memory_budget: int = 256 * 2**20
-    cycle_length: int = 4
+    cycle_length: int | None = None
     num_parallel_calls: int | None = None
     intra_op_parallelism: int | None = None
     deterministic: bool = True
@@ -35,9 +35,9 @@ class Tuning:
 
     def __post_init__(self) -> None:
         check_int("memory_budget", self.memory_budget, 1024, 2**40)
-        check_int("cycle_length", self.cycle_length, 1, MAX_THREADS)
-        if self.num_parallel_calls is not None:
-            check_int("num_parallel_calls", self.num_parallel_calls, 1, MAX_THREADS)
+        for name in ("cycle_length", "num_parallel_calls"):
+            if getattr(self, name) is not None:
+                check_int(name, getattr(self, name), 1, MAX_THREADS)
         if self.intra_op_parallelism is not None:
             check_int("intra_op_parallelism", self.intra_op_parallelism, 0, MAX_THREADS)
         check_choice("deterministic", self.deterministic, (True, False))
@@ -48,6 +48,10 @@ class Tuning:
 def window_bytes(tuning: Tuning) -> int:
     """One window is served while the next is read; the rest is for parsing and slack."""
     return tuning.memory_budget // 4
+
+
+def readers(tuning: Tuning) -> int:
+    return tuning.cycle_length or min(max(threads.cores() // 2, 4), 16)
 
 
 def parallel_calls(tuning: Tuning) -> int:

@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
+from keras_dsops import host
+
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
@@ -23,25 +25,28 @@ _END: Any = object()
 exiting = threading.Event()
 # Once one of these is set, nobody wants the result of this thread's work.
 _reasons_to_stop = contextvars.ContextVar[tuple[threading.Event, ...]]("reasons_to_stop", default=(exiting,))
+# Whether this thread is in work that is under way, or was started by such work, which may wait for it.
+_is_awaited = contextvars.ContextVar("is_awaited", default=False)
 _under_way: list[int] = []  # The thread of each.
 _forking: list[int] = []  # The threads that wait to fork. No new work begins meanwhile.
 _changed = threading.Condition()
 
 
 def cores() -> int:
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(count or 1, 64)
+    return min(host.own_cores(), 64)
 
 
 @contextlib.contextmanager
 def under_way() -> Iterator[None]:
     """Marks work in the background that neither an exit nor a fork may cut short."""
     with _changed:
-        _changed.wait_for(lambda: not _forking or threading.get_ident() in _under_way)
+        _changed.wait_for(lambda: not _forking or _is_awaited.get())
         _under_way.append(threading.get_ident())
+    token = _is_awaited.set(True)
     try:
         yield
     finally:
+        _is_awaited.reset(token)
         with _changed:
             _under_way.remove(threading.get_ident())
             _changed.notify_all()
@@ -87,15 +92,16 @@ def in_background(function: Callable[[], _Result], is_unwanted: threading.Event 
     if is_unwanted:
         context.run(_reasons_to_stop.set, (*_reasons_to_stop.get(), is_unwanted))
 
-    def run(future: Future[_Result]) -> None:
-        try:
-            future.set_result(context.run(function))
-        except BaseException as error:
-            future.set_exception(error)
-            del future  # The error refers to this frame.
-
-    threading.Thread(target=run, args=(future,), daemon=True).start()
+    threading.Thread(target=context.run, args=(_settle, future, function), daemon=True).start()
     return future
+
+
+def _settle(future: Future[_Result], function: Callable[[], _Result]) -> None:
+    try:
+        future.set_result(function())
+    except BaseException as error:
+        future.set_exception(error)
+        del future  # The error refers to this frame.
 
 
 def in_parallel(
@@ -127,17 +133,53 @@ def in_parallel(
         results.clear()
 
 
+class Pool:
+    """Up to `size` threads, which take calls in turn and end when there are none. Once it is closed, no call begins."""
+
+    def __init__(self, size: int) -> None:
+        self._calls = collections.deque[Callable[[], None]]()
+        self._spare, self._lock, self._is_closed = size, threading.Lock(), threading.Event()
+
+    def submit(self, function: Callable[[], _Result]) -> Future[_Result]:
+        with self._lock:
+            self._calls.append(functools.partial(_settle, future := Future[_Result](), function))
+            if self._spare:
+                self._spare -= 1
+                in_background(self._work, self._is_closed)
+        return future
+
+    def _work(self) -> None:
+        while True:
+            with self._lock:
+                if self._is_closed.is_set() or not self._calls:
+                    self._spare += 1
+                    return
+                call = self._calls.popleft()
+            call()
+            del call
+
+    def one_ahead(self, items: Iterator[_Item]) -> Iterator[_Item]:
+        """Makes the first item at once, and each later one while the one before is in use."""
+        make = under_way()(lambda: next(items, None))
+
+        def made(coming: Future[Any]) -> Iterator[_Item]:
+            try:
+                while (item := result_of(coming)) is not None:
+                    coming = self.submit(make)
+                    yield item
+            finally:
+                del coming  # An error in it refers to this frame.
+
+        return made(self.submit(make))
+
+    def close(self) -> None:
+        self._is_closed.set()
+
+
 def one_ahead(items: Iterator[_Item]) -> Iterator[_Item]:
-    """Makes the next item on another thread, while the one before is in use."""
-    is_dropped, make = threading.Event(), under_way()(lambda: next(items, None))
-    coming = in_background(make, is_dropped)
-    try:
-        while (item := result_of(coming)) is not None:
-            coming = in_background(make, is_dropped)
-            yield item
-    finally:
-        is_dropped.set()
-        del coming  # An error in it refers to this frame.
+    """On a thread of its own, from the time that the first item is asked for."""
+    with contextlib.closing(Pool(1)) as pool:
+        yield from pool.one_ahead(items)
 
 
 def in_order(

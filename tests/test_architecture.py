@@ -11,7 +11,7 @@ from tests.support.processes import run_python
 
 SOURCE = ROOT / "keras_dsops"
 # Each imports only from those before it.
-MODULES_BELOW = ["messages", "tables", "structures", "threads", "options"]
+MODULES_BELOW = ["host", "messages", "tables", "structures", "threads", "options"]
 CORE = ["storage", "records", "images", "schema", "plan", "catalog", "loader"]
 FRONT_END = ["ops", "internals", "datasets", "tfdata", "arrays", "training", "opening"]
 TOOLS = ["writing", "tools"]

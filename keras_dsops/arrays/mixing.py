@@ -28,12 +28,14 @@ class ArrayMixer(Mixer):
 
     def one_pass(self, epoch: Epoch, first_step: int, finish: Callable[[Any], Any] | None = None) -> Iterator[Any]:
         """Each member gives a portion for each step. They are joined a chunk of steps at a time."""
+        if self.only_member:
+            return self.only_member.one_pass(epoch, first_step, finish)
         plan, share, specs = self.description.plan, self.description.share, self.specs
         # A trial cannot show that a user's function gives one shape.
         is_changed = any(member.arguments.changes_batches for member in self.description.members)
         chunking, steps = self.chunking_for(has_one_shape(specs) and not is_changed), plan.steps_of(epoch, first_step)
         paths = [path for path, _ in flatten_with_path(specs)]
-        paddings = list(zip(*(paddings_in(member, specs) for member in self.description.members), strict=True))
+        paddings = list(zip(*(paddings_in(member.description, specs) for member in self.members), strict=True))
         passes = [member.one_pass(epoch, first_step) for member in self.members]
 
         def chunks() -> Iterator[tuple[range, list[list[Any]]]]:
@@ -43,7 +45,7 @@ class ArrayMixer(Mixer):
 
         def joined(chunk: tuple[range, list[list[Any]]]) -> list[Any]:
             own, portions = chunk
-            order, delivered = plan.order(own, share), plan.delivered_rows(own, share).sum()
+            order, delivered = plan.order(own, share, self.groups), plan.delivered_rows(own, share, self.groups).sum()
             parts = zip(*map(flatten, itertools.chain(*portions)), strict=True)
             rows = {}
             for path, arrays, padding in zip(paths, parts, paddings, strict=True):

@@ -23,7 +23,7 @@ from keras_dsops.datasets.views import change_for
 from keras_dsops.loader.cached_columns import for_filling
 from keras_dsops.loader.chunks import chunking_of
 from keras_dsops.loader.description import FilesDescription
-from keras_dsops.loader.draws import draws_for, keys_in, streamed_keys
+from keras_dsops.loader.draws import draws_for, streamed_keys
 from keras_dsops.loader.raw import LoadedWindow, RawRecords
 from keras_dsops.loader.report import changes_in
 from keras_dsops.options import parallel_calls
@@ -71,6 +71,8 @@ class ArrayPipeline:
     def members(self) -> Sequence["ArrayPipeline"]:
         """Those that read files for it, as in `Description`."""
         return [self]
+
+    sources = members
 
     def like(self, description: FilesDescription) -> Self:
         """The pipeline of the same call in other batches, such as one worker's share."""
@@ -150,7 +152,7 @@ class ArrayPipeline:
         else:
             windows = description.reader.windows(description.plan, epoch, step, description.share)
         for window in threads.one_ahead(windows):
-            keys = keys_in(description, window.planned) if description.random_images and window.planned else None
+            keys = description.draw_keys(window.planned) if description.random_images and window.planned else None
             first, count = 0, len(window.batch_starts) - 1
             while first < count:
                 batches = range(first, min(first + self._batches_a_chunk, count))

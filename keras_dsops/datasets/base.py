@@ -193,7 +193,7 @@ class DescribedDataset:
         return TextTable((), rows)._repr_html_() + self.schema._repr_html_()
 
     def _report(self) -> list[tuple[str, str]]:
-        return report(self._description, self._cursor.seed, [member.report() for member in self._pipeline.members])
+        return report(self._description, self._cursor.seed, [source.report() for source in self._pipeline.sources])
 
 
 def _order_of(description: Description) -> Any:

@@ -3,27 +3,44 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
+import numpy as np
+
 from keras_dsops.loader.arguments import Selector
 from keras_dsops.loader.chunks import Chunking
 from keras_dsops.loader.description import FilesDescription, MixDescription
+from keras_dsops.loader.joined import JoinedDescription, groups_of
 from keras_dsops.plan.sampling import PERIOD
 from keras_dsops.structures import flatten
 
 
 class Mixer:
-    """Each of `members` gives its rows of each batch. `alone` are their pipelines outside the mix.
+    """Each of `members` gives the rows of a source, or of several that are joined. `kin` has each source's pipeline.
 
     Attributes:
+        groups: For each source, the number of its member.
         planned: The members whose width a worker knows even if it has only a padding row of theirs.
     """
 
-    def __init__(self, description: MixDescription, alone: Sequence[Any]) -> None:
-        self.description = description
-        self.members = [pipeline.like(description.portions_of(number)) for number, pipeline in enumerate(alone)]
-        self.planned = [number for number, member in enumerate(description.members) if member.plan.arranger]
+    def __init__(self, description: MixDescription, kin: Sequence[Any]) -> None:
+        self.description, self.groups, self.members = description, groups_of(description.sources), []
+        for group in range(self.groups.max() + 1):
+            numbers = np.flatnonzero(self.groups == group).tolist()
+            sources = list(map(description.portions_of, numbers))
+            self.members.append(kin[numbers[0]].like(JoinedDescription.of(sources) if sources[1:] else sources[0]))
+        self.planned = [number for number, member in enumerate(self.members) if member.description.plan.arranger]
+
+    @property
+    def sources(self) -> list[Any]:
+        """The pipeline that reads each."""
+        return [self.members[group] for group in self.groups]
+
+    @property
+    def only_member(self) -> Any:
+        """If all sources are joined, its batches are those of the mix."""
+        return self.members[0] if self.members[0].description.plan.has_full_batches else None
 
     def like(self, description: MixDescription) -> Self:
-        return type(self)(description, self.members)
+        return type(self)(description, self.sources)
 
     def change_for(self, purpose: str) -> str | None:
         return next(filter(None, (member.change_for(purpose) for member in self.members)), None)

@@ -37,4 +37,4 @@ def as_parsed(description: FilesDescription) -> Iterator[PaddedList]:
             is_list = feature.list_length is not None and (feature.shape[0] is None or isinstance(feature.spec, Padded))
             is_padded = is_list or is_arranged
         if is_padded:
-            yield PaddedList(path, feature, description)
+            yield from (PaddedList(path, feature, member) for member in description.members)

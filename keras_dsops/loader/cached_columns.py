@@ -1,14 +1,12 @@
 """Fills the cache of `cache=`, and names it. Each format lays its columns out as arrays in its own way."""
 
 import dataclasses
-import pathlib
 import shutil
 from collections.abc import Callable, Iterable, Sequence
 
-import psutil
 from rich.filesize import decimal
 
-from keras_dsops import storage
+from keras_dsops import host, storage
 from keras_dsops.catalog.shards import digest
 from keras_dsops.loader import cache
 from keras_dsops.loader.chunks import bulk_rows
@@ -17,7 +15,6 @@ from keras_dsops.messages import progress
 from keras_dsops.plan.window import WHOLE
 from keras_dsops.schema.schema import canonical
 
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _FACTS_OF_CONTENT = ("file_contents", "records", "validation_split", "subset", "chosen_records")
 
 Chunks = Iterable[tuple[int, cache.Parts]]  # The number of rows of each, and what they add to the arrays.
@@ -57,14 +54,14 @@ class CachedColumns:
 
 
 def _within_room(chunks: Chunks, total: int, root: str | None) -> cache.Parts:
-    rows, size, free = 0, 0, _memory_limit() if root is None else shutil.disk_usage(root).free
+    rows, size, free = 0, 0, host.own_memory() // 2 if root is None else shutil.disk_usage(root).free
     with progress("Caching", total) as advance:
         for count, made in chunks:
             parts = list(made)
             rows, size = rows + count, size + sum(part.nbytes for _, part in parts)
             if (estimate := size * total // rows) > free:
                 fix = "Pass a directory, as in `cache='cache/'`" if root is None else f"Free space in {root!r}"
-                limit = "half of this machine's memory" if root is None else "the free space"
+                limit = "half of the memory that this process can count on" if root is None else "the free space"
                 raise ValueError(
                     f"The cache would take about {decimal(estimate)}, more than {limit} ({decimal(free)}). {fix}."
                 )
@@ -81,9 +78,3 @@ def _name(description: FilesDescription, layout: Sequence[str]) -> cache.Name:
     # A dataset whose images are random only in `fit` has two caches, which must not displace each other.
     part = [repr(arguments.validation_split), arguments.subset, *["random"] * bool(random)]
     return cache.Name(*map(digest, (data, description.chosen, part, [records, canonical(description.schema), random])))
-
-
-def _memory_limit() -> int:
-    """A container's limit can be far below the machine's memory."""
-    limits = (path.read_text().strip() for path in map(pathlib.Path, _CONTAINER_LIMITS) if path.is_file())
-    return min([psutil.virtual_memory().total, *map(int, filter(str.isdecimal, limits))]) // 2

@@ -8,7 +8,7 @@ import itertools
 import math
 import threading
 from collections.abc import Iterator
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from keras_dsops import threads
 from keras_dsops.loader.description import FilesDescription
 from keras_dsops.loader.raw import LoadedWindow, RawRecords
 from keras_dsops.options import Tuning, parallel_calls
+from keras_dsops.plan.joining import JoinedPlan
 from keras_dsops.plan.mixing import PortionPlan
 from keras_dsops.plan.window import Epoch
 
@@ -72,8 +73,8 @@ def chunking_of(description: FilesDescription, most_rows: int = _MOST_ROWS) -> C
     row_bytes = description.row_bytes * (1 if is_dense else _GROWTH_OF_LISTS)
     row_bytes = plan.arranger.row_bytes(row_bytes) if plan.arranger else row_bytes
     may_have_several = plan.has_full_batches  # Otherwise nothing says where its batches start.
-    if isinstance(plan, PortionPlan):  # The mix cuts its chunks anew, but a transform must get one step's rows.
-        rows = math.ceil(rows * plan.mean_rows / plan.batch_spec.batch_size)
+    if not plan.has_full_batches:  # The mix cuts its chunks anew, but a transform must get one step's rows.
+        rows = math.ceil(rows * cast(PortionPlan | JoinedPlan, plan).mean_rows / plan.batch_spec.batch_size)
         may_have_several = plan.arranger is not None or (is_dense and not arguments.changes_batches)
     # One thread pads all batches that share a chunk, and nothing says how large decoded pictures will be.
     are_cheap_to_cut = is_dense or (
@@ -85,7 +86,7 @@ def chunking_of(description: FilesDescription, most_rows: int = _MOST_ROWS) -> C
     elif may_have_several and are_cheap_to_cut and not (description.random_images and arguments.index is False):
         batches = Chunking.within_budget(rows, row_bytes, arguments.tuning, arguments.cache is False, most_rows).batches
     is_whole = is_dense or (batches == 1 and not plan.arranger)
-    chunking = Chunking(rows, row_bytes, batches, not isinstance(plan, PortionPlan), is_whole)
+    chunking = Chunking(rows, row_bytes, batches, plan.has_full_batches, is_whole)
     # A service's trainer matches each element to one step.
     return dataclasses.replace(chunking, batches=chunking.elements) if arguments.service else chunking
 

@@ -16,6 +16,7 @@ from keras_dsops.loader.indexed import IndexedReader
 from keras_dsops.loader.rules import COMPRESSED_BLOCKS, SIDES, Rule, is_new
 from keras_dsops.loader.streamed import StreamedReader
 from keras_dsops.options import Tuning
+from keras_dsops.plan import hashing
 from keras_dsops.plan.epoch import EpochPlan
 from keras_dsops.plan.mixing import MixPlan, PortionPlan
 from keras_dsops.plan.sampling import Sample
@@ -266,6 +267,11 @@ class FilesDescription(Description):
         """The entries of its `order`, counted among the dataset's records in file order."""
         reader: Any = self.reader
         return window.renumbered(reader.layout.blocks.first_records[window.blocks])
+
+    def draw_keys(self, window: Window) -> np.ndarray:
+        """What the random draws follow, for each entry of its `order`."""
+        numbers = (self.record_numbers(window) ^ self.seed_salt).view(np.uint64)
+        return numbers ^ hashing.random_bits(1, window.places()) if self.repeats_records else numbers
 
     @property
     def seed_salt(self) -> int:

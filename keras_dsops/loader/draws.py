@@ -12,20 +12,14 @@ import numpy as np
 from keras_dsops.images.geometry import DRAWS, draws_from
 from keras_dsops.loader.description import FilesDescription
 from keras_dsops.plan import hashing
-from keras_dsops.plan.window import Epoch, Window
-
-
-def keys_in(description: FilesDescription, window: Window) -> np.ndarray:
-    """One for each entry of its `order`."""
-    numbers = description.record_numbers(window).view(np.uint64)
-    return numbers ^ hashing.random_bits(1, window.places()) if description.repeats_records else numbers
+from keras_dsops.plan.window import Epoch
 
 
 def draws_for(description: FilesDescription, epoch: Epoch, keys: np.ndarray) -> np.ndarray:
     """`[keys, random images, DRAWS]`."""
     draws = np.empty((len(keys), len(description.random_images), DRAWS), np.float32)
     for number, image in enumerate(description.random_images):
-        seeds = [hashing.derive(epoch.seed ^ description.seed_salt, image.name, draw) for draw in range(DRAWS)]
+        seeds = [hashing.derive(epoch.seed, image.name, draw) for draw in range(DRAWS)]
         draws[:, number] = draws_from(image.spec, np.stack([hashing.uniform(seed, keys) for seed in seeds], 1))
     return draws
 
@@ -40,6 +34,6 @@ def draws_of_chunks(description: FilesDescription, epoch: Epoch, first_step: int
     if description.arguments.index is False:
         yield from (draws_for(description, epoch, streamed_keys(description, n)) for n in itertools.count(first_step))
     for window in description.windows(epoch, first_step):
-        keys = keys_in(description, window)
+        keys = description.draw_keys(window)
         for begin, end in itertools.pairwise(window.chunk_starts(batches).tolist()):
             yield draws_for(description, epoch, keys[begin:end])

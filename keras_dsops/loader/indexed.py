@@ -12,7 +12,7 @@ from keras_dsops.catalog.blocks import Layout, StoredBlock, explain_change, with
 from keras_dsops.catalog.shards import Shard
 from keras_dsops.loader.arguments import Arguments
 from keras_dsops.loader.raw import LoadedWindow, RawRecords, RecordBuffers
-from keras_dsops.options import window_bytes
+from keras_dsops.options import readers, window_bytes
 from keras_dsops.plan.blocks import OPEN_FILES
 from keras_dsops.plan.epoch import EpochPlan
 from keras_dsops.plan.window import BatchSpec, Epoch, Share, Window, windows_for
@@ -20,7 +20,7 @@ from keras_dsops.records import checksums, framing
 from keras_dsops.records.index import FileIndex
 from keras_dsops.records.seek_points import CompressedSpan, MissingLeadIn
 
-_PARTS_PER_WINDOW = 8
+_PARTS_A_THREAD = 2
 _MIN_PART_BYTES = 2**20
 _MIN_WINDOWS_ON_A_SERVICE = 16
 
@@ -40,14 +40,16 @@ class IndexedReader:
         self.is_remote = not all(storage.is_local(shard.path) for shard in shards)
         self.num_records: int | None = int(self.layout.blocks.records.sum())
         self.counted_records = self.num_records
-        self._threads, self._buffers = arguments.tuning.cycle_length, RecordBuffers()
+        self._threads, self._buffers = readers(arguments.tuning), RecordBuffers()
 
     def plan(self, batch_spec: BatchSpec) -> EpochPlan:
         return EpochPlan(self.layout.blocks, batch_spec, self._window_bytes, self._open_files)
 
-    def windows(self, plan: Any, epoch: Epoch, first_step: int, share: Share) -> Iterator[LoadedWindow]:
+    def windows(
+        self, plan: Any, epoch: Epoch, first_step: int, share: Share, thread_count: int | None = None
+    ) -> Iterator[LoadedWindow]:
         for window in windows_for(plan, epoch, first_step, share):
-            yield _WindowReader(self.layout, window, self._buffers).read(self._threads)
+            yield _WindowReader(self.layout, window, self._buffers, thread_count or self._threads).read()
 
 
 class _PlacedBlock(NamedTuple):
@@ -64,12 +66,12 @@ _SpanReader = CompressedSpan | storage.SeekingReader
 class _WindowReader:
     """A thread reads a part of the window at a time: some of its blocks, in file order."""
 
-    def __init__(self, layout: Layout, window: Window, buffers: RecordBuffers) -> None:
-        self._indexes, self._window = layout.indexes, window
+    def __init__(self, layout: Layout, window: Window, buffers: RecordBuffers, thread_count: int) -> None:
+        self._indexes, self._window, self._threads = layout.indexes, window, thread_count
         self._blocks = blocks = list(layout.stored_blocks(window.blocks))
         positions = [0, *itertools.accumulate(block.size for block in blocks)]
         self._parts: list[list[_PlacedBlock]] = []
-        part_bytes = in_part = max(positions[-1] // _PARTS_PER_WINDOW, _MIN_PART_BYTES)
+        part_bytes = in_part = max(positions[-1] // (_PARTS_A_THREAD * thread_count), _MIN_PART_BYTES)
         for number in np.argsort(window.blocks).tolist():
             if in_part >= part_bytes:
                 self._parts.append([])
@@ -78,7 +80,7 @@ class _WindowReader:
             in_part += blocks[number].size
         self._data = buffers.lend(positions[-1])
 
-    def read(self, thread_count: int) -> LoadedWindow:
+    def read(self) -> LoadedWindow:
         with contextlib.ExitStack() as stack:
 
             def opened(span: _Span) -> tuple[_Span, _SpanReader]:
@@ -86,7 +88,7 @@ class _WindowReader:
 
             # A store is slow to answer, so all that the window needs from one is asked for at once.
             parts = [list(map(opened, self._spans(part))) for part in self._parts]
-            threads.in_parallel(self._read_part, parts, thread_count, may_abandon=False)
+            threads.in_parallel(self._read_part, parts, self._threads, may_abandon=False)
         return LoadedWindow(self._records(), self._window.order, self._window.batch_starts, self._window)
 
     def _records(self) -> RawRecords:

@@ -19,7 +19,7 @@ from keras_dsops.catalog.shards import Shard, record_bytes
 from keras_dsops.loader.arguments import Arguments
 from keras_dsops.loader.raw import LoadedWindow, RawRecords, RecordBuffers, copy_records
 from keras_dsops.messages import DataError
-from keras_dsops.options import window_bytes
+from keras_dsops.options import readers, window_bytes
 from keras_dsops.plan.blocks import OPEN_FILES
 from keras_dsops.plan.streaming import FileQueue, StreamPlan
 from keras_dsops.plan.window import BatchSpec, Epoch, Share
@@ -75,7 +75,7 @@ class StreamedReader:
             raise ValueError("Streamed files cannot be shared among workers. Leave out `index=False`.")
         queues, batch_size = plan.queues(epoch.seed), plan.batch_spec.batch_size
         # Opening a remote file takes a round trip, so all queues wait for theirs together.
-        thread_count = max(self._arguments.tuning.cycle_length, OPEN_FILES if self.is_remote else 1)
+        thread_count = max(readers(self._arguments.tuning), OPEN_FILES if self.is_remote else 1)
         log, carried, delivered = FaultLog(self._arguments.skip), _NO_RECORDS, 0
         with contextlib.ExitStack() as stack:
             helpers = stack.enter_context(contextlib.closing(Helpers(min(len(queues), thread_count))))

@@ -60,7 +60,7 @@ def _mix_pipeline(given: Sequence[DescribedDataset], weights: Sequence[float], s
             f"A weight is too small to give a row in {PERIOD:,} batches. Raise it, or leave its dataset out."
         )
     return front_end_for(description.first.arguments).mixer_of(
-        description, [each for dataset in itertools.compress(given, weights) for each in dataset._pipeline.members]
+        description, [each for dataset in itertools.compress(given, weights) for each in dataset._pipeline.sources]
     )
 
 

@@ -21,7 +21,7 @@ from keras_dsops.plan.sampling import PERIOD, Quotas
 from keras_dsops.plan.window import Arranger, BatchSpec, Epoch, Share, Window
 
 _PHASES = 16  # Divides the period.
-_PATTERNS_KEPT = 256
+_ROWS_OF_PATTERNS_KEPT = 2**23
 # Passes over a small source share a window, which costs as much as a few thousand rows do.
 _ENOUGH_ROWS = 2**15
 _ENOUGH_SEGMENTS = 64
@@ -33,12 +33,10 @@ class Pattern(NamedTuple):
 
     Attributes:
         sources: The source of each row.
-        numbers: Each row's number among the worker's rows from that source.
         firsts, sizes: For each source, where the worker's rows start in its portion, and how many they are.
     """
 
     sources: np.ndarray
-    numbers: np.ndarray
     firsts: np.ndarray
     sizes: np.ndarray
 
@@ -53,7 +51,8 @@ class MixPlan:
         self.weights, self.batch_spec, self.steps = np.array(weights) / sum(weights), batch_spec, steps
         self._sizes = Quotas(self.weights * batch_spec.batch_size).at(np.arange(PERIOD))
         self._ends = np.cumsum([np.zeros_like(self._sizes[0]), *self._sizes], 0).T.copy()
-        self._pattern = functools.lru_cache(_PATTERNS_KEPT)(_pattern)
+        self._pattern = functools.lru_cache(min(_ROWS_OF_PATTERNS_KEPT // batch_spec.batch_size, PERIOD))(_pattern)
+        self._own_portions: dict[Share, np.ndarray] = {}
 
     @property
     def mean_rows(self) -> np.ndarray:
@@ -75,16 +74,44 @@ class MixPlan:
         sizes = self._sizes[np.arange(steps.start, steps.stop) % PERIOD].tolist()
         return [self._pattern(tuple(own), step % _PHASES, share) for step, own in zip(steps, sizes, strict=True)]
 
-    def delivered_rows(self, steps: range, share: Share) -> np.ndarray:
-        """By step and source. A source that has no row for a worker gives it a padding row."""
-        sizes = [pattern.sizes for pattern in self.patterns(steps, share)]
-        return np.maximum(np.array(sizes, np.int64).reshape(len(steps), len(self.weights)), 1)
+    def sources_of_rows(self, steps: range, share: Share) -> np.ndarray:
+        """By step and row."""
+        return np.array([pattern.sources for pattern in self.patterns(steps, share)])
 
-    def order(self, steps: range, share: Share) -> np.ndarray:
-        """The rows of these batches, among all that the first source delivers for them, then the second, and so on."""
-        sources, numbers, _, sizes = map(np.array, zip(*self.patterns(steps, share), strict=True))
-        starts = starts_of(np.maximum(sizes, 1).T.ravel()).astype(np.int32)
-        return (starts.take(sources * len(steps) + np.arange(len(steps))[:, None]) + numbers).ravel()
+    def own_portions(self, steps: range, share: Share, sources: int | slice = slice(None)) -> np.ndarray:
+        """The `firsts` and `sizes` of the patterns, by step. Each source asks for them, so they are kept."""
+        turns = np.arange(steps.start, steps.stop) % PERIOD
+        if share.is_whole:
+            return np.array([np.zeros_like(sizes := self._sizes[turns, sources]), sizes])
+        if share not in self._own_portions:
+            self._own_portions[share] = np.full((2, *self._sizes.shape), -1, np.int32)
+        known = self._own_portions[share]
+        for turn in np.unique(turns[known[1, turns, -1] < 0]).tolist():
+            known[:, turn] = self._pattern(tuple(self._sizes[turn].tolist()), turn % _PHASES, share)[1:]
+        return known[:, turns, sources].astype(np.int64)
+
+    def delivered_rows(self, steps: range, share: Share, groups: np.ndarray) -> np.ndarray:
+        """By step and group. `groups` has a number for each source. A group with no row gives a padding row."""
+        return np.maximum(self.own_portions(steps, share)[1] @ (groups[:, None] == np.arange(groups.max() + 1)), 1)
+
+    def order(self, steps: range, share: Share, groups: np.ndarray) -> np.ndarray:
+        """The rows of these batches, among all that the first group delivers for them, then the second, and so on."""
+        owners = groups.take(self.sources_of_rows(steps, share))
+        return places_by_owner(owners.ravel(), np.full(len(steps), owners.shape[1]), groups.max() + 1).astype(np.int32)
+
+
+def places_by_owner(owners: np.ndarray, batch_sizes: np.ndarray, count: int) -> np.ndarray:
+    """Where each row of some batches stands, once all of the first owner's come first.
+
+    An owner takes a place in a batch even if it has no row there.
+    With the batches `a b a` and `a a`, the rows stand as `a a a a b _`, and their places are `0 4 1` and `2 3`.
+    """
+    steps = len(batch_sizes)
+    sizes = np.bincount(owners * steps + np.repeat(np.arange(steps), batch_sizes), minlength=count * steps)
+    places = np.empty(len(owners), np.int64)
+    by_owner = np.argsort(owners.astype(np.min_scalar_type(count)), kind="stable")
+    places[by_owner] = ranges_of(starts_of(np.maximum(sizes, 1)), sizes)
+    return places
 
 
 def _pattern(sizes: tuple[int, ...], phase: int, share: Share) -> Pattern:
@@ -95,8 +122,7 @@ def _pattern(sizes: tuple[int, ...], phase: int, share: Share) -> Pattern:
     order, own = np.argsort((numbers + offsets[sources]) / counts[sources], kind="stable"), share.rows(len(sources))
     earlier, rows = order[: own.start], order[own.start : own.stop]
     firsts, own_sizes = (np.bincount(sources[part], minlength=len(counts)) for part in (earlier, rows))
-    own_numbers = numbers[rows] - firsts[sources[rows]]
-    return Pattern(sources[rows].astype(np.int32), own_numbers.astype(np.int32), firsts, own_sizes)
+    return Pattern(sources[rows].astype(np.min_scalar_type(len(counts))), firsts, own_sizes)
 
 
 class _Segment(NamedTuple):
@@ -212,10 +238,7 @@ class PortionPlan:
         return order
 
     def _window(self, segments: list[_Segment], steps: range, origin: int) -> Window:
-        def own_rows(share: Share) -> np.ndarray:
-            patterns = self.mix.patterns(steps, share)
-            return np.array([(pattern.firsts[self.source], pattern.sizes[self.source]) for pattern in patterns]).T
-
+        own_rows = functools.partial(self.mix.own_portions, steps, sources=self.source)
         # A block can be in several passes, and is read once.
         blocks = np.concatenate([segment.stretch.blocks for segment in segments])
         records = np.concatenate([segment.stretch.block_records for segment in segments])

@@ -25,14 +25,16 @@ class MixPipeline(Mixer):
 
     def one_pass(self, start: PassStart) -> tf.data.Dataset:
         """Rows are joined a chunk at a time, and the chunks cut into batches."""
+        if self.only_member:
+            return self.only_member.one_pass(start)
         seeds = (tf.bitwise.bitwise_xor(start.epoch_seed, each.description.seed_salt) for each in self.members)
         portions = [each.one_pass(start._replace(epoch_seed=next(seeds))) for each in self.members]
         spec = _common_spec([each.element_spec for each in portions])
         is_uniform = has_one_shape(specs_in(spec))
         self._chunking = chunking = self.chunking_for(is_uniform)
         paddings = [
-            paddings_in(member, each.element_spec)
-            for member, each in zip(self.description.members, portions, strict=True)
+            paddings_in(member.description, each.element_spec)
+            for member, each in zip(self.members, portions, strict=True)
         ]
 
         def joined(order: tf.Tensor, *chunks: Any) -> Any:
@@ -59,13 +61,13 @@ class MixPipeline(Mixer):
         plan = self.description.plan
         if steps := plan.steps_of(epoch, first_step)[:PERIOD]:
             firsts = np.arange(0, len(steps), self._chunking.batches)
-            yield np.add.reduceat(plan.delivered_rows(steps, self.description.share), firsts)
+            yield np.add.reduceat(plan.delivered_rows(steps, self.description.share, self.groups), firsts)
 
     def _orders(self, epoch: Epoch, first_step: int) -> Iterator[np.ndarray]:
         plan, batches = self.description.plan, self._chunking.batches
         steps = plan.steps_of(epoch, first_step)
         for first in range(0, len(steps), batches):
-            yield plan.order(steps[first : first + batches], self.description.share)
+            yield plan.order(steps[first : first + batches], self.description.share, self.groups)
 
 
 def _common_spec(element_specs: Sequence[Any]) -> Any:

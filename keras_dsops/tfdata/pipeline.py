@@ -63,6 +63,8 @@ class Pipeline:
         """Those that read files for it, as in `Description`."""
         return [self]
 
+    sources = members
+
     def like(self, description: FilesDescription) -> Self:
         """The pipeline of the same call in other batches, such as one worker's share."""
         return type(self)(description, self)

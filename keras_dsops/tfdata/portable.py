@@ -22,6 +22,7 @@ from keras_dsops.catalog.shards import sample_bytes_for
 from keras_dsops.loader.description import FilesDescription
 from keras_dsops.ops import stages
 from keras_dsops.ops.stages import require
+from keras_dsops.options import readers
 from keras_dsops.plan import hashing
 from keras_dsops.plan.window import Epoch, Window
 from keras_dsops.records import framing
@@ -131,7 +132,7 @@ class PortableSource(ChunkSource):
         return cut_into_chunks(stages.flat_map(windows, self.load).prefetch(1)).prefetch(1)
 
     def load(self, window: dict[str, tf.Tensor]) -> tf.data.Dataset:
-        return load_window(window, self.description.tuning.cycle_length)
+        return load_window(window, readers(self.description.tuning))
 
     def new_encoder(self) -> "WindowEncoder":
         return WindowEncoder(self._layout, self._fingerprints, self.chunking.batches)

@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_dsops.catalog.undecodable import first_undecodable, judges_of
-from keras_dsops.loader.draws import draws_for, keys_in
+from keras_dsops.loader.draws import draws_for
 from keras_dsops.messages import warn
 from keras_dsops.ops import internals, service_probe, stages
 from keras_dsops.ops.python_calls import is_exiting
@@ -70,7 +70,7 @@ class ServicePipeline(Pipeline):
         seed = epoch.seed ^ description.seed_salt
 
         def encode(window: Window) -> dict[str, np.ndarray]:
-            keys = keys_in(description, window) if description.random_images else np.zeros(0)
+            keys = description.draw_keys(window) if description.random_images else np.zeros(0)
             return encoder.encode(window) | {"draws": draws_for(description, epoch, keys)}
 
         while group := _next_job(windows, len(workers)):

@@ -312,3 +312,13 @@ def test_it_is_described_shown_and_copied(tmp_path, capsys):
     write_tfrecords(tmp_path / "copy", opened(file, inputs={"town": "city"}, label="id", shuffle=False))
     [copied] = opened(tmp_path / "copy", shuffle=False)
     assert {name: part.tolist() for name, part in copied.items()} == {"town": ["Oslo"] * 5, "id": [0, 1, 2, 3, 4]}
+
+
+def test_a_mix_of_many_sources_starts_no_more_threads_than_one(tmp_path, monkeypatch):
+    files, most, start = write_shards(tmp_path, [3000]), [], threading.Thread.start
+    monkeypatch.setattr(threading.Thread, "start", lambda self: most.append(threading.active_count()) or start(self))
+    options = {"inputs": "id", "format": "numpy", "tuning": Tuning(cycle_length=3, num_parallel_calls=2)}
+    sources = [parsed_tfrecords(files, where=lambda f, n=n: f["id"] % 30 == n, **options) for n in range(30)]
+    before, most[:] = threading.active_count(), []
+    assert set(np.concatenate(list(mix(sources, [1] * 30, steps=100)))) == set(range(3000))
+    assert max(most) + 1 - before <= 3 + 2 + 1  # Those that read, those that parse, and one that plans.

@@ -18,12 +18,13 @@ def mixed(plans, weights, steps, number=0, start=0, share=WHOLE):
     mix, epoch = MixPlan(weights, plans[0].batch_spec, steps), epoch_of(0, number)
     if not (left := mix.steps_of(epoch, start)):
         return []
+    groups = np.arange(len(plans))
     portions = [
         planned_batches(PortionPlan(mix, s, plan), plan.blocks, epoch, start, share) for s, plan in enumerate(plans)
     ]
-    assert [list(map(len, each)) for each in portions] == mix.delivered_rows(left, share).T.tolist()
+    assert [list(map(len, each)) for each in portions] == mix.delivered_rows(left, share, groups).T.tolist()
     rows = np.concatenate([np.concatenate(each) + source * APART for source, each in enumerate(portions)])
-    return rows[mix.order(left, share)].reshape(len(left), -1).tolist()
+    return rows[mix.order(left, share, groups)].reshape(len(left), -1).tolist()
 
 
 @settings(max_examples=80)

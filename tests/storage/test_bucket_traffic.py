@@ -57,6 +57,7 @@ os.environ["AWS_ACCESS_KEY_ID"] = f"worker{strategy.cluster_resolver.task_id}"
 batches = keras_dsops.distribute(keras_dsops.parsed_tfrecords(sys.argv[1], inputs="id", batch_size=70), strategy)
 print(json.dumps([id for batch in batches for id in strategy.experimental_local_results(batch)[0].numpy().tolist()]))
 """
+    s3.reset()
     first, second = (last_json(finish(worker)) for worker in start_workers("-c", script, bucket))
     shares = [s3.bytes_by_key[f"worker{number}"] / size for number in range(2)]
     print("shares:", shares)

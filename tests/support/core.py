@@ -5,6 +5,8 @@ The invariants are checked here, and tests/tfdata/test_front_ends.py holds each 
 
 import itertools
 
+import numpy as np
+
 from keras_dsops import storage
 from keras_dsops.catalog.choosing import whole_column
 from keras_dsops.catalog.shards import open_shards
@@ -13,6 +15,7 @@ from keras_dsops.loader.building import Builder, indexes_for
 from keras_dsops.loader.chunks import read_chunks
 from keras_dsops.loader.cursor import Cursor
 from keras_dsops.loader.description import MixDescription
+from keras_dsops.loader.joined import JoinedDescription, groups_of
 from keras_dsops.loader.positions import Positions
 from keras_dsops.plan import hashing
 from keras_dsops.records import naming
@@ -52,10 +55,12 @@ def _batches(description, epoch, first_step):
 
 def _mixed_batches(description, epoch, first_step):
     plan = description.plan
-    sources = [_batches(description.portions_of(n), epoch, first_step) for n in range(len(description.sources))]
+    groups = groups_of(description.sources)
+    members = [list(map(description.portions_of, np.flatnonzero(groups == n).tolist())) for n in range(max(groups) + 1)]
+    sources = [_batches(JoinedDescription.of(own) if own[1:] else own[0], epoch, first_step) for own in members]
     for step, *portions in zip(plan.steps_of(epoch, first_step), *sources, strict=True):
         records = list(itertools.chain(*portions))
-        yield [records[number] for number in plan.order(range(step, step + 1), description.share)]
+        yield [records[number] for number in plan.order(range(step, step + 1), description.share, groups)]
 
 
 def open_core(files, features=None, **keywords):

@@ -22,7 +22,7 @@ def assert_same_batch(ours, theirs, tolerances=None):
     assert ours.keys() == theirs.keys()
     for path, array in ours.items():
         assert type(array) is np.ndarray and array.flags.writeable and array.flags.c_contiguous, path
-        found, expected = as_bytes(array), np.asarray(theirs[path])
+        found, expected = as_bytes(array), as_bytes(np.asarray(theirs[path]))
         assert (found.dtype, found.shape) == (expected.dtype, expected.shape), path
         if tolerance := (tolerances or {}).get(path):
             np.testing.assert_allclose(found.astype(float), expected.astype(float), 0, tolerance, err_msg=str(path))
@@ -47,7 +47,7 @@ def _tolerances(description):
 def assert_same_epoch(loader, dataset, batches=None):
     """Also that each batch is as the loader has told Keras."""
     specs, tolerances = dict(flatten_with_path(loader._specs)), _tolerances(loader._description.first)
-    for ours, theirs in itertools.islice(zip(loader, dataset.as_numpy_iterator(), strict=True), batches):
+    for ours, theirs in itertools.islice(zip(loader, dataset, strict=True), batches):
         assert_same_batch(ours, theirs, tolerances)
         for path, array in flatten_with_path(ours):
             assert specs[path].dtype == {"T": "string", "O": "bytes"}.get(array.dtype.kind, array.dtype.name)

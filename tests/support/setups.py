@@ -27,6 +27,7 @@ PATHS = {
         "records/test_index.py",
         "records/test_seek_points.py",
         "test_architecture.py",
+        "test_host.py",
     ],
     # Four logical CPUs.
     "devices": [

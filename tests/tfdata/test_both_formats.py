@@ -136,6 +136,28 @@ def test_a_mix(files, case):
     assert_same_epoch(*(mix(each, [0.1, 0.9], steps=9) for each in zip(*sides, strict=True)))
 
 
+@pytest.mark.parametrize("case", CASES)
+def test_sources_that_are_joined_give_the_batches_of_those_that_are_not(files, case):
+    """A source with a cache is never joined. The first has so little weight that many steps have no row of it."""
+    options = {"batch_size": 6, "seed": 1, "tuning": Tuning(memory_budget=40_000), **CASES[case]}
+    options["features"] = parsed_tfrecords(files, format="numpy", **options).schema
+    sides = [lambda f: f["id"] < 5, lambda f: f["id"] > 12, lambda f: f["id"] > 3]
+
+    def mixed(*are_cached, format="numpy"):
+        each = zip(sides, are_cached, strict=True)
+        sources = [parsed_tfrecords(files, where=side, cache=cache, format=format, **options) for side, cache in each]
+        return mix(sources, [0.05, 0.1, 0.85], steps=11)
+
+    apart, forms = mixed(True, True, True), [mixed(False, False, False), mixed(False, False, True)]
+    assert [len(each._pipeline.members) for each in forms] == ([3, 3] if case == "split" else [1, 2])
+    start = apart.get_position() | {"epoch": 2, "step": 3}
+    for joined in forms:
+        for pair in ((joined, apart), (joined.for_rank(1, 2), apart.for_rank(1, 2))):
+            assert_same_epoch(*(each.set_position(start) or each for each in pair))
+    if case in ("inferred", "bucket", "pack", "clips"):
+        assert_same_epoch(mixed(True, True, True), mixed(False, False, True, format="tf"))
+
+
 IMAGES = [
     Image((20, 30), resize="crop"),
     Image(24, resize="pad", random_crop=0.3, random_aspect=2, random_flip=True),

@@ -7,8 +7,8 @@ import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from keras_dsops import Image, Skip, Split, Tuning, parsed_tfrecords
-from keras_dsops.loader import cache, cached_columns
+from keras_dsops import Image, Skip, Split, Tuning, host, parsed_tfrecords
+from keras_dsops.loader import cache
 from keras_dsops.loader.cache import Name
 from keras_dsops.records import array_files, checksums
 from tests.support.datasets import ids, plain
@@ -190,7 +190,7 @@ keras_dsops.parsed_tfrecords(sys.argv[1], cache=sys.argv[2])
 
 
 def test_too_large_for_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(cached_columns, "_memory_limit", lambda: 100_000)
+    monkeypatch.setattr(host, "own_memory", lambda: 200_000)
     with pytest.raises(ValueError, match=r"about 180\.0 kB.*Pass a directory"):
         parsed_tfrecords(write_shards(tmp_path, [9000]), cache=True)
 

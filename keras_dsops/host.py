@@ -1,0 +1,57 @@
+"""This process's part of its machine. A container's limits can be far below what it sees, and ranks share them."""
+
+import contextlib
+import functools
+import math
+import os
+import pathlib
+import re
+from collections.abc import Iterator
+
+_CGROUPS, _MEMBERSHIPS = pathlib.Path("/sys/fs/cgroup"), pathlib.Path("/proc/self/cgroup")
+# Of torchrun, Open MPI, MPICH and Slurm. Slurm's lists each node, as in "8(x3),4", and the first has the most.
+_RANKS_ON_HOST = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_STEP_TASKS_PER_NODE")
+
+
+def own_cores() -> int:
+    """A launcher may have bound each rank to its own cores already, so it is the launcher's that are divided."""
+    own, ranks = _allowed_cores(0), _ranks()
+    shared = max(own, _allowed_cores(os.getppid())) if ranks > 1 else own
+    return min(own, math.ceil(min(shared, _cpu_quota()) / ranks))
+
+
+def own_memory() -> int:
+    import psutil
+
+    limits = (text for name in ("memory.max", "memory.limit_in_bytes") for text in _settings("memory", name))
+    return min([psutil.virtual_memory().total, *map(int, filter(str.isdecimal, limits))]) // _ranks()
+
+
+def _ranks() -> int:
+    counts = (re.match(r"[1-9]\d*", os.environ.get(name, "")) for name in _RANKS_ON_HOST)
+    return next((int(count[0]) for count in counts if count), 1)
+
+
+def _allowed_cores(process: int) -> int:
+    with contextlib.suppress(AttributeError, OSError):
+        return len(os.sched_getaffinity(process))
+    return os.cpu_count() or 1
+
+
+@functools.cache
+def _cpu_quota() -> float:
+    """In cores. With no limit, version 2 of cgroups says "max", and version 1 says -1."""
+    first_version = zip(_settings("cpu", "cpu.cfs_quota_us"), _settings("cpu", "cpu.cfs_period_us"), strict=False)
+    pairs = [*map(str.split, _settings("cpu", "cpu.max")), *first_version]
+    return min((int(quota) / int(period) for quota, period in pairs if quota.isdecimal()), default=math.inf)
+
+
+def _settings(controller: str, name: str) -> Iterator[str]:
+    """Of this process's cgroup and of each above it. In a container, the lower ones may not be there."""
+    for line in _MEMBERSHIPS.read_text(errors="surrogateescape").splitlines() if _MEMBERSHIPS.exists() else ():
+        _, controllers, place = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = pathlib.PurePosixPath(place.lstrip("/"))
+            for each in (group, *group.parents):
+                with contextlib.suppress(OSError):
+                    yield (_CGROUPS / (controller if controllers else "") / each / name).read_text().strip()
