@@ -8,6 +8,7 @@ import functools
 import os
 import queue
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
@@ -177,9 +178,10 @@ class Pool:
 
 
 def one_ahead(items: Iterator[_Item]) -> Iterator[_Item]:
-    """On a thread of its own, from the time that the first item is asked for."""
-    with contextlib.closing(Pool(1)) as pool:
-        yield from pool.one_ahead(items)
+    """As in `Pool`, with a thread of its own. The work is given up once the result is dropped."""
+    made = (pool := Pool(1)).one_ahead(items)
+    weakref.finalize(made, pool.close).atexit = False
+    return made
 
 
 def in_order(

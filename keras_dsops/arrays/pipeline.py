@@ -32,7 +32,7 @@ from keras_dsops.schema.feature import FaultyValueError
 from keras_dsops.storage.buffers import reuse_temporaries
 from keras_dsops.structures import flatten
 
-_SPARE_CHUNKS, _MOST_ROWS = 2, 2**15
+_SPARE_CHUNKS = 2
 _TEMPORARY_BYTES = 2**24  # Enough for those of shuffling a window.
 _CHUNK_SECONDS = 0.02
 _NO_RECORDS = RawRecords(np.zeros(0, np.uint8), np.zeros(0, np.int64), np.zeros(0, np.int64))
@@ -56,7 +56,7 @@ class ArrayPipeline:
 
     def __init__(self, description: FilesDescription, kin: "ArrayPipeline | None" = None) -> None:
         self.description, is_cached = description, description.arguments.cache is not False
-        self.decoder, self._chunking = Decoder(description, is_cached), chunking_of(description, _MOST_ROWS)
+        self.decoder, self._chunking = Decoder(description, is_cached), chunking_of(description)
         self.functions = Functions(description) if description.arguments.changes_batches else None
         arranger = description.plan.arranger
         # Nothing says how long the user's functions take, so their chunks start small and are then sized by the clock.

@@ -20,7 +20,10 @@ from keras_dsops.plan.joining import JoinedPlan
 from keras_dsops.plan.mixing import PortionPlan
 from keras_dsops.plan.window import Epoch
 
-_MOST_ROWS = 16384
+_MOST_ROWS = 2**15
+_MOST_BULK_ROWS = 2**14
+# Each chunk holds the GIL for a while, so with more cores than this they take more memory, and do not shrink.
+_MOST_CALLS_IN_BUDGET = 6
 _MOST_BYTES = 2**23
 _GROWTH_OF_LISTS = 4  # A token takes about two bytes in a record, and eight once it is parsed.
 _SMALL_BATCH_BYTES = 2**20
@@ -42,14 +45,12 @@ class Chunking:
     is_finished_whole: bool = True
 
     @classmethod
-    def within_budget(
-        cls, batch_rows: int, row_bytes: int, tuning: Tuning, holds_windows: bool, most_rows: int = _MOST_ROWS
-    ) -> "Chunking":
+    def within_budget(cls, batch_rows: int, row_bytes: int, tuning: Tuning, holds_windows: bool) -> "Chunking":
         # Parsing and decoding each work on `parallel_calls` chunks, and two more wait before and after each.
-        in_flight = 2 * (parallel_calls(tuning) + 2)
+        in_flight = 2 * (min(parallel_calls(tuning), _MOST_CALLS_IN_BUDGET) + 2)
         # Two windows take half of the budget, and chunks a quarter. With no windows, chunks can be twice as large.
         room = min(_MOST_BYTES, tuning.memory_budget // 4 // in_flight) * (1 if holds_windows else 2)
-        return cls(batch_rows, row_bytes, max(min(most_rows // batch_rows, room // (batch_rows * row_bytes)), 1))
+        return cls(batch_rows, row_bytes, max(min(_MOST_ROWS // batch_rows, room // (batch_rows * row_bytes)), 1))
 
     @property
     def batch_bytes(self) -> int:
@@ -66,7 +67,7 @@ class Chunking:
         return min(2 * self.elements, max(4 * _MOST_BYTES // self.batch_bytes, 2))
 
 
-def chunking_of(description: FilesDescription, most_rows: int = _MOST_ROWS) -> Chunking:
+def chunking_of(description: FilesDescription) -> Chunking:
     plan, arguments, features = description.plan, description.arguments, description.features
     is_dense = all(feature.is_dense for feature in features) and not plan.arranger
     rows = len(description.share.rows(plan.batch_spec.batch_size))
@@ -84,7 +85,7 @@ def chunking_of(description: FilesDescription, most_rows: int = _MOST_ROWS) -> C
     if plan.arranger and plan.arranger.has_long_records:
         batches = plan.steps or 1
     elif may_have_several and are_cheap_to_cut and not (description.random_images and arguments.index is False):
-        batches = Chunking.within_budget(rows, row_bytes, arguments.tuning, arguments.cache is False, most_rows).batches
+        batches = Chunking.within_budget(rows, row_bytes, arguments.tuning, arguments.cache is False).batches
     is_whole = is_dense or (batches == 1 and not plan.arranger)
     chunking = Chunking(rows, row_bytes, batches, plan.has_full_batches, is_whole)
     # A service's trainer matches each element to one step.
@@ -93,7 +94,7 @@ def chunking_of(description: FilesDescription, most_rows: int = _MOST_ROWS) -> C
 
 def bulk_rows(row_bytes: int) -> int:
     """A batch size for passes whose batches no model sees."""
-    return min(max(_MOST_BYTES // row_bytes, 1), _MOST_ROWS)
+    return min(max(_MOST_BYTES // row_bytes, 1), _MOST_BULK_ROWS)
 
 
 class Chunk(NamedTuple):
@@ -107,12 +108,17 @@ class Chunk(NamedTuple):
 
 
 def read_chunks(description: FilesDescription, epoch: Epoch, first_step: int) -> Iterator[Chunk]:
-    """The records of this process's share, from `first_step` on. Each window is read while the one before is served."""
+    """The records of this process's share, from `first_step` on. Each window is read while the one before is served.
+
+    The reading of the first begins at once.
+    """
     batches = chunking_of(description).batches
     windows = description.reader.windows(description.plan, epoch, first_step, description.share)
-    for window in threads.one_ahead(windows):
-        for first in range(0, len(window.batch_starts) - 1, batches):
-            yield Chunk(window, window.batch_starts[first : first + batches + 1])
+    return (
+        Chunk(window, window.batch_starts[first : first + batches + 1])
+        for window in threads.one_ahead(windows)
+        for first in range(0, len(window.batch_starts) - 1, batches)
+    )
 
 
 class SharedIterator(Generic[_Item]):

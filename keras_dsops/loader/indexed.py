@@ -1,8 +1,10 @@
 """Reads the blocks of indexed files as bytes, each checked by one checksum."""
 
 import contextlib
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -88,8 +90,14 @@ class _WindowReader:
 
             # A store is slow to answer, so all that the window needs from one is asked for at once.
             parts = [list(map(opened, self._spans(part))) for part in self._parts]
-            threads.in_parallel(self._read_part, parts, self._threads, may_abandon=False)
-        return LoadedWindow(self._records(), self._window.order, self._window.batch_starts, self._window)
+            tasks: list[Callable[[], Any]] = [
+                self._records,
+                *(functools.partial(self._read_part, each) for each in parts),
+            ]
+            records, *_ = threads.in_parallel(
+                operator.call, tasks, self._threads if parts[1:] else 1, may_abandon=False
+            )
+        return LoadedWindow(records, self._window.order, self._window.batch_starts, self._window)
 
     def _records(self) -> RawRecords:
         """The blocks lie end to end, and so do the frames in each."""

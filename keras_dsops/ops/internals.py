@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import functools
 import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
@@ -66,18 +67,18 @@ class EagerIterator(iterator_ops.OwnedIterator):
 
     __reduce_ex__ = _serialize_to_tensors = _restore_from_tensors = _save = _restore = _refuse
 
-    def next_tensors_unless_cancelled(self, manager: Any) -> list[tf.Tensor]:
-        """In TensorFlow 2.19, `get_cancelable_function` would make every thread's functions cancellable meanwhile."""
-        arguments = self.arguments_of_get_next()
-        dtypes = [dtype.as_datatype_enum for dtype in arguments["output_types"]]
-        shapes = [execute.make_shape(shape, "output_shapes") for shape in arguments["output_shapes"]]
-        attributes = ("output_types", dtypes, "output_shapes", shapes)
-        return execute.execute_with_cancellation(
-            b"IteratorGetNext", len(dtypes), [arguments["iterator"]], attributes, context.context(), manager
-        )
+    def reader(self, cancellation: Any = None) -> Callable[[], list[tf.Tensor]]:
+        """Gives the next element as a flat list. With a `CancellationManager`, another thread can break a read off.
 
-    def arguments_of_get_next(self) -> dict[str, Any]:
-        return {"iterator": self._iterator_resource, **output_signature(self.element_spec)}
+        The op's wrapper would convert every dtype and shape at each call, which takes as long as the op does. And in
+        TensorFlow 2.19, `get_cancelable_function` would make every thread's functions cancellable meanwhile.
+        """
+        dtypes = [dtype.as_datatype_enum for dtype in structure.get_flat_tensor_types(self.element_spec)]
+        attributes = ("output_types", dtypes, "output_shapes", [None] * len(dtypes))
+        arguments = b"IteratorGetNext", len(dtypes), [self._iterator_resource], attributes, context.context()
+        if cancellation is None:
+            return functools.partial(execute.execute, *arguments)
+        return functools.partial(execute.execute_with_cancellation, *arguments, cancellation)
 
     def _next_internal(self) -> Any:
         if tf.executing_eagerly():
@@ -133,6 +134,13 @@ def trace(function: Callable[..., Any], element_spec: Any) -> tuple[Any, Any]:
         defun_kwargs={"experimental_ints_on_device": True} if _is_own_code.get() else None,
     )
     return wrapper.function, wrapper.output_structure
+
+
+@functools.cache
+def trace_once(function: Callable[..., Any], element_spec: Any) -> tuple[Any, Any]:
+    """`trace`, for a function of ours that captures nothing. Tracing is most of the time that it takes to build."""
+    with tf.init_scope(), tracing(own_code=True):
+        return trace(function, element_spec)
 
 
 @contextlib.contextmanager

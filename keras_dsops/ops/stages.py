@@ -1,8 +1,7 @@
 """Stages for the pipeline's own use. Unlike the `Dataset` methods, they start quickly: see `internals.tracing`."""
 
-import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -96,9 +95,9 @@ def map_rows(function: Callable[..., tf.Tensor], *rows: Any) -> tf.Tensor:
     )[0]
 
 
-def switch_traced(branch: tf.Tensor, traced: list[Any], argument: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+def switch_traced(branch: tf.Tensor, traced: list[Any], arguments: Sequence[tf.Tensor], dtype: tf.DType) -> tf.Tensor:
     """Like `tf.switch_case`, for functions that `internals.trace` returned. Many graphs can share those."""
-    return tf.raw_ops.Case(branch_index=branch, input=[argument], Tout=[dtype], branches=traced)[0]
+    return tf.raw_ops.Case(branch_index=branch, input=list(arguments), Tout=[dtype], branches=traced)[0]
 
 
 def apply_until_stop(dataset: tf.data.Dataset, function: Callable[..., Any], spec: Any = None) -> tf.data.Dataset:
@@ -135,21 +134,14 @@ def with_length(dataset: tf.data.Dataset, length: int) -> tf.data.Dataset:
 
     The repeat of an empty dataset of unknown length counts as infinite, yet ends at once.
     """
-    absent = tf.experimental.Optional.empty
-    nothing = flat_map(
-        tf.data.Dataset.range(0), lambda _: tf.data.Dataset.from_tensors(absent(dataset.element_spec).get_value())
-    )
+    never_called, _ = internals.trace_once(tf.data.Dataset.range, tf.TensorSpec([], tf.int64))
+    nothing = _stage(tf.raw_ops.FlatMapDataset, tf.data.Dataset.range(0), never_called, dataset.element_spec)
     return dataset.concatenate(nothing.repeat()).take(length)
 
 
-def next_tensors(iterator: internals.EagerIterator) -> Callable[[], list[tf.Tensor]]:
-    """A function that gives the iterator's next element as a flat list."""
-    return functools.partial(tf.raw_ops.IteratorGetNext, **iterator.arguments_of_get_next())
-
-
 def cancellable_reader(dataset: tf.data.Dataset, cancellation: Any) -> Callable[[], list[tf.Tensor]]:
-    """Like `next_tensors`, but a read can be broken off from another thread."""
-    return functools.partial(internals.EagerIterator(dataset).next_tensors_unless_cancelled, cancellation)
+    """As `EagerIterator.reader`."""
+    return internals.EagerIterator(dataset).reader(cancellation)
 
 
 def untuned(dataset: tf.data.Dataset) -> tf.data.Dataset:

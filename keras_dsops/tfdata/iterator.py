@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from keras_dsops.datasets.counting import BatchCounter
 from keras_dsops.loader.cursor import Cursor
-from keras_dsops.ops import internals, stages
+from keras_dsops.ops import internals
 from keras_dsops.ops.python_calls import interruptibly, raise_if_data_error
 from keras_dsops.tfdata.placement import refuse_fork
 
@@ -19,7 +19,7 @@ class PlainIterator(internals.EagerIterator):
     def __init__(self, dataset: tf.data.Dataset, may_block: bool) -> None:
         refuse_fork()
         super().__init__(dataset)
-        self._get_next, self._may_block = stages.next_tensors(self), may_block
+        self._get_next, self._may_block = self.reader(), may_block
         self._build = _builder(self.element_spec)
 
     def _next_tensors(self) -> list[tf.Tensor]:

@@ -46,19 +46,26 @@ class _OpenPass:
     def take(self, generate: Generate, number: int) -> Any:
         if is_exiting():
             raise StopIteration
+        return self.iterator_of(generate).take(number)
+
+    def iterator_of(self, generate: Generate) -> SharedIterator[Any]:
         with self._lock:
             if generate not in self._iterators:
                 self._iterators[generate] = SharedIterator(generate(*self._start))
-        return self._iterators[generate].take(number)
+        return self._iterators[generate]
 
 
 class PassStart(NamedTuple):
-    """Where a pass begins, as tensors. A service's workers have no Python, and so no `handle`."""
+    """Where a pass begins, as tensors. A service's workers have no Python, and so no `handle`.
+
+    `fetched` collects what is called as a pass begins, so that reading starts while TensorFlow sets the stages up.
+    """
 
     epoch_seed: tf.Tensor
     first_step: tf.Tensor
     handle: tf.Tensor | None = None
     is_for_keras: tf.Tensor | None = None
+    fetched: list[Generate] | None = None
 
     def steps(self) -> tf.data.Dataset:
         """The number of each batch, to zip with batches that come in order."""
@@ -81,7 +88,9 @@ class PassStart(NamedTuple):
         Thread `i` takes chunks `i`, `i + threads` and so on. It turns each into arrays of `dtypes` with `load`, in
         Python, and those into an element with `build`, in the graph.
         """
-        take = self._taker(generate, load, dtypes)
+        take = self._taker(generate := weakly(generate), load, dtypes)
+        if self.fetched is not None:
+            self.fetched.append(generate)
 
         def own_chunks(thread: tf.Tensor) -> tf.data.Dataset:
             numbers = tf.data.Dataset.range(thread, _ENDLESS, threads)
@@ -111,18 +120,22 @@ class _Passes:
     cursor: Cursor
     build: Callable[[PassStart], tf.data.Dataset]
     check: Callable[[], None] | None
+    fetched: list[Generate] = dataclasses.field(default_factory=list)
 
     def begin(self) -> list[Any]:
         if self.check:
             self.check()
         epoch, first_step = self.cursor.begin_pass()
-        handle = _OpenPass(epoch, first_step, self).handle()
+        opened = _OpenPass(epoch, first_step, self)
+        for generate in self.fetched:
+            opened.iterator_of(generate)
         is_for_keras = any(not call.is_in_callback for call in calls_of_all_threads())
-        return [np.int64(epoch.seed), np.int64(first_step), handle, np.int64(is_for_keras)]
+        return [np.int64(epoch.seed), np.int64(first_step), opened.handle(), np.int64(is_for_keras)]
 
     def one_pass(self, _: tf.Tensor) -> tf.data.Dataset:
-        fields = call_python(self.begin, [], [tf.int64] * len(PassStart._fields))
-        return self.build(PassStart(*(tf.reshape(field, []) for field in fields)))
+        fields = call_python(self.begin, [], [tf.int64] * 4)
+        seed, first_step, handle, is_for_keras = (tf.reshape(field, []) for field in fields)
+        return self.build(PassStart(seed, first_step, handle, is_for_keras, self.fetched))
 
 
 def passes(

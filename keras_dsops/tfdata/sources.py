@@ -13,7 +13,7 @@ from keras_dsops.loader.chunks import Chunk, chunking_of, read_chunks
 from keras_dsops.loader.description import FilesDescription
 from keras_dsops.loader.raw import pack
 from keras_dsops.messages import DataError
-from keras_dsops.ops import stages
+from keras_dsops.ops import internals, stages
 from keras_dsops.ops.python_calls import call_python
 from keras_dsops.options import parallel_calls
 from keras_dsops.plan.window import Epoch
@@ -90,12 +90,24 @@ class ChunkSource:
         return False
 
 
-def unpack(packed: tf.Tensor, starts: tf.Tensor, lengths: tf.Tensor, strings: tf.Tensor) -> tf.Tensor:
-    """A vector of records. No op turns bytes into a string, but a serialized tensor is a string that ends in them."""
+def unpack(*packed: tf.Tensor) -> tf.Tensor:
+    """A vector of records, from what `pack` gives."""
+    specs = tuple(tf.TensorSpec(None, dtype) for dtype in _PACKED_DTYPES)
+    ways = [internals.trace_once(way, specs)[0] for way in (_cut_apart, _as_given)]
+    records = stages.switch_traced(tf.minimum(tf.size(packed[-1]), 1), ways, packed, tf.string)
+    records.set_shape([None])
+    return records
+
+
+def _cut_apart(packed: tf.Tensor, starts: tf.Tensor, lengths: tf.Tensor, _: tf.Tensor) -> tf.Tensor:
+    """No op turns bytes into a string, but a serialized tensor is a string that ends in them."""
     whole = tf.io.serialize_tensor(packed)
     header = tf.strings.length(whole) - tf.size(packed)
-    cut = tf.strings.substr(whole, tf.reshape(starts, [-1]) + header, tf.reshape(lengths, [-1]))
-    return tf.cond(tf.size(strings) > 0, lambda: tf.reshape(strings, [-1]), lambda: cut)
+    return tf.strings.substr(whole, starts + header, lengths)
+
+
+def _as_given(*packed: tf.Tensor) -> tf.Tensor:
+    return packed[-1]
 
 
 def numeric_keys(parser: Parser) -> frozenset[str]:

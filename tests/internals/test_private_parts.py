@@ -94,7 +94,7 @@ def test_eager_iterators_read_through_fetch():
     iterator = Constant(Dataset.range(3))
     assert [next(iterator), iterator.get_next(), iterator.get_next_as_optional().get_value()] == [7, 7, 7]
     assert tf.function(lambda optional: optional.get_value())(iterator.get_next_as_optional()) == 7
-    assert tf.raw_ops.IteratorGetNext(**iterator.arguments_of_get_next()) == [0]
+    assert iterator.reader()() == [0]
 
 
 def test_dataset_stages_are_recognised():

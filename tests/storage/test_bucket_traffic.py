@@ -61,7 +61,8 @@ print(json.dumps([id for batch in batches for id in strategy.experimental_local_
     first, second = (last_json(finish(worker)) for worker in start_workers("-c", script, bucket))
     shares = [s3.bytes_by_key[f"worker{number}"] / size for number in range(2)]
     print("shares:", shares)
-    assert sorted(first + second) == list(range(RECORDS)) and max(shares) <= 0.55
+    assert sorted(first + second) == list(range(RECORDS))
+    assert max(shares) <= (0.6 if compression else 0.55)  # A compressed block is 4% of these files.
 
 
 def test_lead_ins_come_from_the_bucket_for_an_index_in_a_bundle_and_for_a_copied_one(tmp_path, s3):

@@ -135,7 +135,7 @@ def _is_jpeg_or_png(encoded: tf.Tensor) -> tf.Tensor:
 def _other_format(name: str, encoded: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
     """These have 8 bits, and their decoders convert nothing."""
     branch = tf.argmax(magic_of(encoded) == [GIF, BMP, WEBP], output_type=tf.int32)
-    image = stages.switch_traced(branch, _other_decoders(name), encoded, tf.uint8)
+    image = stages.switch_traced(branch, _other_decoders(name), [encoded], tf.uint8)
     return tf.image.convert_image_dtype(tf.ensure_shape(image, [None, None, None]), dtype)
 
 
