@@ -5,7 +5,22 @@ import os
 import subprocess
 import sys
 
-from benchmarks import breadth, choosing, commands, first_epoch, loaders, pictures, scale, sequences, serial, throughput
+from benchmarks import (
+    breadth,
+    choosing,
+    commands,
+    compressed,
+    cores,
+    first_epoch,
+    loaders,
+    many_sources,
+    pictures,
+    scale,
+    sequences,
+    serial,
+    size,
+    throughput,
+)
 from benchmarks.confined import confinement
 from benchmarks.workloads import ROOT, WORKLOADS
 
@@ -32,6 +47,10 @@ SECTIONS = {name: functools.partial(throughput.workload_section, name) for name 
     "fit": throughput.fit_section,
     "tfds": throughput.tfds_section,
     "growth": scale.growth_section,
+    "size": size.size_section,
+    "compressed": compressed.compressed_section,
+    "cores": cores.cores_section,
+    "many-sources": many_sources.many_sources_section,
     "startup": scale.startup_section,
     "resume": scale.resume_section,
     "service": functools.partial(run_confined, "benchmarks.service"),

@@ -1,9 +1,10 @@
-"""Many features, many cores, and the writer."""
+"""Many features, and the writer."""
 
 import tempfile
 import warnings
 
 import numpy as np
+import pyarrow as pa
 import tensorflow as tf
 
 import keras_dsops
@@ -75,3 +76,11 @@ def writer_section():
     report("writing 41 columns, against a hand-written loop", seconds["loop"] / seconds["columns"], at_least=15)
     report("writing dicts one by one, against that loop", seconds["loop"] / seconds["dicts"], at_least=1)
     report("writing 41 columns with GZIP, against that loop with GZIP", seconds["GZIP loop"] / seconds["GZIP columns"])
+
+    ends, items = np.cumsum(rng.integers(1, 64, WRITTEN_ROWS)), rng.integers(0, 30_000, 32 * WRITTEN_ROWS + 10**5)
+    offsets = {"varying": np.append(0, ends), "fixed": np.arange(WRITTEN_ROWS + 1) * 32}
+    tables = {name: pa.table({"tokens": pa.LargeListArray.from_arrays(own, items)}) for name, own in offsets.items()}
+    seconds = race({name: per_record(lambda path, t=t: write(path, t), 1) for name, t in tables.items()})
+    report(
+        "time of Arrow lists of varying length, against fixed ones", seconds["varying"] / seconds["fixed"], at_most=3
+    )

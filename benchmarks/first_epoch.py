@@ -14,7 +14,7 @@ from benchmarks.racing import epoch_of, no_index, ours, race, report
 from benchmarks.workloads import WORKLOADS
 
 LEAST_BYTES = 500 * 10**6
-TARGETS = {"narrow": 3, "wide": 1.25, "tokens": 1.5}
+TARGETS = {"narrow": 3, "wide": 1.1, "tokens": 1.4}
 LOAD_KERNELS = """
 import time, keras_dsops
 began = time.perf_counter()

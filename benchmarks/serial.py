@@ -15,6 +15,7 @@ from benchmarks.workloads import WORKLOADS
 
 SECONDS = 4
 SAMPLES_A_SECOND = 200
+WAYS = {"tf": {}, "compiled": {"tuning": keras_dsops.Tuning(parser="compiled")}, "numpy": {"format": "numpy"}}
 
 
 def _share_in_the_loop(epoch):
@@ -39,8 +40,10 @@ def _share_holding_the_gil(epoch):
 
 
 def serial_section():
-    for name, parser in itertools.product(("narrow", "wide", "tokens"), ("tensorflow", "compiled")):
-        epoch = epoch_of(ours(WORKLOADS[name], tuning=keras_dsops.Tuning(parser=parser)))
+    for name, way in itertools.product(("narrow", "wide", "tokens", "jpeg"), WAYS):
+        if way == "compiled" and WORKLOADS[name].has_images:
+            continue
+        epoch = epoch_of(ours(WORKLOADS[name], **WAYS[way]))
         epoch()
-        report(f"{name}, {parser}: CPU time in the user's loop", 100 * _share_in_the_loop(epoch), unit="%")
-        report("    holding the GIL, in any thread", 100 * _share_holding_the_gil(epoch), unit="%")
+        report(f"{name}, {way}: CPU time in the user's loop", 100 * _share_in_the_loop(epoch), unit="%")
+        report("    holding the GIL, in any thread", 100 * _share_holding_the_gil(epoch), at_most=5, unit="%")

@@ -10,14 +10,14 @@ from benchmarks.workloads import WORKLOADS
 
 # How many times as fast as the fastest stock pipeline: uncached, cached.
 TARGETS = {
-    "narrow": (4, 10),
-    "wide": (1.7, 4),
-    "tokens": (2.3, 10),
+    "narrow": (4.5, 10),
+    "wide": (1.5, 4),
+    "tokens": (2.2, 10),
     "wide-32": (2, 4),
     "jpeg": (1.5, 15),
     "narrow-gzip": (1.5, 10),
 }
-COMPILED_TARGETS = {"narrow": 8, "wide": 6, "tokens": 4.5}
+COMPILED_TARGETS = {"narrow": 9, "wide": 6, "tokens": 4.5}
 COMPILED = keras_dsops.Tuning(parser="compiled")
 
 

@@ -104,7 +104,7 @@ class Workload:
 
     def linked(self, count):
         """A larger data set, as links to the same shards. It stays in the page cache, as the small one does."""
-        directory = ROOT / f"{self.make.__name__}-{self.records}-in-{count}-shards"
+        directory = ROOT / f"{self.make.__name__}-{self.records}{self.compression}-in-{count}-shards"
         if not (directory / "_SUCCESS").exists():
             directory.mkdir(parents=True, exist_ok=True)
             for shard in range(count):

@@ -14,7 +14,7 @@ from keras_dsops.catalog.shards import Shard
 from keras_dsops.messages import DataError
 from keras_dsops.plan.blocks import RECORD_OVERHEAD, Blocks, block_bytes, compressed_block_bytes, cut_at_marks
 from keras_dsops.records import checksums, framing, index_store, seek_points
-from keras_dsops.records.index import FileIndex
+from keras_dsops.records.index import MARK, FileIndex
 
 _PATIENCE_SECONDS = 60
 
@@ -52,14 +52,12 @@ class Layout:
         indexes = [shard.index for shard in shards if shard.index]
         size = block_bytes(window_bytes, sum(shard.counted_bytes for shard in shards))
         compressed_size = compressed_block_bytes(window_bytes, size, seek_points.SPACING) if seeks else size
-        columns = []
-        for file, (shard, index) in enumerate(zip(shards, indexes, strict=True)):
-            marks = _marks_apart(index, compressed_size if index.compression else size)
-            kept = shard.keeps(0, len(index.lengths))
-            counts = np.diff(marks["record"] if kept is None else np.append(0, np.cumsum(kept))[marks["record"]])
-            used = counts > 0
-            columns.append((np.full(used.sum(), file), counts[used], marks[:-1][used], marks[1:][used]))
-        files, counts, begin, end = map(np.concatenate, zip(*columns, strict=True))
+        marks = [_marks_apart(index, compressed_size if index.compression else size) for index in indexes]
+        counts = np.concatenate([_kept_between(shard, own["record"]) for shard, own in zip(shards, marks, strict=True)])
+        files = np.repeat(np.arange(len(marks)), [len(own) - 1 for own in marks])
+        every, used = np.frombuffer(b"".join(own.tobytes() for own in marks), MARK), np.flatnonzero(counts)
+        files, counts = files[used], counts[used]
+        begin, end = every[used + files], every[used + files + 1]  # A file has one mark more than it has blocks.
         sizes = end["offset"] - begin["offset"] + counts * RECORD_OVERHEAD
         sequential = np.array([bool(index.compression) and not seeks for index in indexes])[files]
         return cls(shards, indexes, Blocks(files, counts, sizes, sequential), begin, end)
@@ -71,8 +69,14 @@ class Layout:
             yield StoredBlock(file, first, stop, offset, end - offset, crc_before, crc_after, is_kept)
 
 
+def _kept_between(shard: Shard, bounds: np.ndarray) -> np.ndarray:
+    if (kept := shard.keeps(0, len(shard.indexed.lengths))) is None:
+        return bounds[1:] - bounds[:-1]
+    return np.array([np.count_nonzero(kept[first:stop]) for first, stop in itertools.pairwise(bounds.tolist())], int)
+
+
 def _marks_apart(index: FileIndex, size: int) -> np.ndarray:
-    return index.marks[cut_at_marks(index.marks["record"], index.marks["offset"], size)]
+    return index.marks.take(cut_at_marks(index.marks["record"], index.marks["offset"], size))
 
 
 def block_ranges(index: FileIndex, size: int) -> list[range]:

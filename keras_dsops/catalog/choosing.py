@@ -13,6 +13,7 @@ from keras_dsops.catalog.classes import NotClassesError, class_numbers
 from keras_dsops.catalog.columns import Catalog, Column, ShardPart
 from keras_dsops.catalog.gaps import Gaps
 from keras_dsops.catalog.record_functions import RecordFunction
+from keras_dsops.catalog.results import remembered
 from keras_dsops.catalog.shards import Shard, describe_files, first_checksums
 from keras_dsops.messages import DataError
 from keras_dsops.options import Split
@@ -24,6 +25,7 @@ from keras_dsops.schema.class_label import numbers_of
 from keras_dsops.schema.dtypes import is_floating
 from keras_dsops.schema.feature import Feature
 from keras_dsops.schema.requirements import Requirement
+from keras_dsops.schema.schema import Schema, canonical
 
 _Result = TypeVar("_Result")
 
@@ -110,11 +112,13 @@ class Chooser:
         return own
 
     def sampled(self, shards: Sequence[Shard]) -> tuple[Sequence[Shard], Sample | None]:
-        if self._classes:
+        if column := self._classes:
+            name = "classes", column.key, canonical(Schema({column.feature.name: column.feature.spec}))
             try:
-                return shards, Sample.balanced(class_numbers(self._catalog, self._classes, shards))
+                [classes] = remembered(shards, name, lambda: [class_numbers(self._catalog, column, shards)])
+                return shards, Sample.balanced(classes)
             except NotClassesError as error:
-                raise _not_one_class(f"{self._classes.key.name!r} {error}") from None
+                raise _not_one_class(f"{column.key.name!r} {error}") from None
         if (function := self._rates) is None:
             return shards, None
 
@@ -164,7 +168,7 @@ def whole_column(catalog: Catalog, gaps: Gaps, name: str, shards: Sequence[Shard
 def _with_chosen(shard: Shard, answers: Iterable[tuple[ShardPart, np.ndarray]]) -> Shard:
     is_chosen = np.zeros(shard.feature_counts.records + shard.feature_counts.foreign, bool)
     for part, answer in answers:
-        is_chosen[part.stored.start : part.stored.stop][part.is_kept] = answer
+        is_chosen[part.stored.start : part.stored.stop][part.is_kept if part.size < len(part.stored) else ...] = answer
     return dataclasses.replace(shard, chosen=np.packbits(is_chosen))
 
 

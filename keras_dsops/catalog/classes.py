@@ -194,9 +194,9 @@ def _classes_a_batch(classes: np.ndarray, plan: EpochPlan) -> float:
 
 def _classes_if_uniform(classes: np.ndarray, plan: EpochPlan) -> float:
     """A class with the share `p` of the rows is missing from a batch of `n` with the chance `(1 - p) ** n`."""
-    counts = plan.sample.counts(Epoch(0)) if plan.sample else None
+    counts = plan.sample.tally(plan.blocks, Epoch(0)).counts if plan.sample else None
     rows = np.zeros(MAX_STRATA)
     for first in range(0, len(classes), step := 2**20):
-        part = slice(first, first + step)
+        part = np.arange(first, min(first + step, len(classes)))
         rows += np.bincount(classes[part], counts(part) if counts else None, MAX_STRATA)
     return float(np.sum(1 - (1 - rows / rows.sum()) ** plan.batch_spec.batch_size))

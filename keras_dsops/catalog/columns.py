@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from keras_dsops.messages import DataError, listing, progress, warn
 from keras_dsops.records import column_files, user_cache
 from keras_dsops.records.columns import Values
 from keras_dsops.records.extraction import ColumnKey, Judge, extract
-from keras_dsops.records.kernels.layouts import INT64, UNSET
+from keras_dsops.records.kernels.layouts import BYTES, INT64, UNSET
 from keras_dsops.schema.dtypes import is_floating
 from keras_dsops.schema.feature import Feature, Origin, origin_of
 from keras_dsops.schema.inference import SchemaInference, without_zeros
@@ -132,7 +133,7 @@ class Catalog:
             values = whole(key)[stored]
             # One string that is not UTF-8 makes the whole column bytes.
             strings = values.strings and values.strings._replace(is_text=self._is_text[key])
-            return dataclasses.replace(values, strings=strings)
+            return Values(values.counts, values.items, strings)
 
         for stored in blocks.block_ranges(shard.indexed, _PART_BYTES):
             if (is_kept := shard.keeps(stored.start, len(stored))) is None:
@@ -164,7 +165,17 @@ class Catalog:
             return
 
         def are_text(path: str) -> dict[ColumnKey, bool]:
-            columns = self._loaded(self._shards[path], keys, advance)
+            shard = self._shards[path]
+            # Only strings have anything to tell yet. Other columns are loaded and checked when they are used.
+            if all(
+                key.kind != BYTES
+                and key not in self.judges
+                and os.path.exists(column_files.location(shard.indexed, key))
+                for key in keys
+            ):
+                advance(shard.counted_bytes)
+                return dict.fromkeys(keys, False)
+            columns = self._loaded(shard, keys, advance)
             return {key: all(each.strings and each.strings.is_text for each in columns[key].values()) for key in keys}
 
         self._has_written = False

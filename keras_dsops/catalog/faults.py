@@ -125,7 +125,7 @@ def exclude_misfits(shards: Sequence[Shard], requirements: Sequence[Requirement]
             if row not in excluded and shard.is_chosen(row):
                 log.add(fault)
                 excluded.add(row)
-        checked.append(dataclasses.replace(shard, excluded=np.array(sorted(excluded), np.int64)))
+        checked.append(_excluding(shard, excluded))
     return checked
 
 
@@ -140,8 +140,15 @@ def without_faults(
             for row, cause in faults(part):
                 log.add(_fault(shard, int(records[row]), cause))
                 excluded.append(int(records[row]))
-        checked.append(dataclasses.replace(shard, excluded=np.array(sorted(excluded), np.int64)))
+        checked.append(_excluding(shard, excluded))
     return checked
+
+
+def _excluding(shard: Shard, records: Collection[int]) -> Shard:
+    """They include those that it has left out so far."""
+    if len(records) == len(shard.excluded):
+        return shard
+    return dataclasses.replace(shard, excluded=np.array(sorted(records), np.int64))
 
 
 def _fault(shard: Shard, record: int, cause: str) -> Damage:

@@ -3,12 +3,13 @@
 import abc
 import dataclasses
 from collections.abc import Iterable, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from keras_dsops.catalog.columns import Catalog, ShardPart, length_key
 from keras_dsops.catalog.faults import FaultLog, without_faults
+from keras_dsops.catalog.results import Arrays, Remember, remembered
 from keras_dsops.catalog.shards import Shard
 from keras_dsops.plan.epoch import EpochPlan
 from keras_dsops.plan.window import Arranger
@@ -25,15 +26,26 @@ class Lengths:
 
     def lengths(self, feature: Feature, shards: Sequence[Shard], limit: int | None = None) -> np.ndarray:
         """For each record, up to `limit`, in the narrowest type that holds them."""
-        parts = [np.zeros(0, np.uint8)]
-        for part in self._catalog.parts(shards, [length_key(feature)]):
-            lengths = np.minimum(_lengths(feature, part), limit or 2**62)
-            parts.append(lengths.astype(np.min_scalar_type(lengths.max())))
-        return np.concatenate(parts)
+
+        def gathered() -> Arrays:
+            parts = [np.zeros(0, np.uint8)]
+            for part in self._catalog.parts(shards, [length_key(feature)]):
+                lengths = np.minimum(_lengths(feature, part), limit or 2**62)
+                parts.append(lengths.astype(np.min_scalar_type(lengths.max())))
+            return [np.concatenate(parts)]
+
+        return remembered(shards, ["lengths", _name_of(feature), limit], gathered)[0]
 
     def agree(self, one: Feature, other: Feature, shards: Sequence[Shard]) -> bool:
-        parts = self._catalog.parts(shards, [length_key(one), length_key(other)])
-        return all(np.array_equal(_lengths(one, part), _lengths(other, part)) for part in parts)
+        def compared() -> Arrays:
+            parts = self._catalog.parts(shards, [length_key(one), length_key(other)])
+            return [np.array([all(np.array_equal(_lengths(one, part), _lengths(other, part)) for part in parts)])]
+
+        return bool(remembered(shards, ["agree", _name_of(one), _name_of(other)], compared)[0][0])
+
+    def memory_for(self, features: Sequence[Feature], shards: Sequence[Shard]) -> Remember:
+        """For what follows from the lengths of these features, and from the name that it is given."""
+        return lambda name, compute: remembered(shards, [name, *map(_name_of, features)], compute)
 
     def without_longer(self, feature: Feature, limit: int, advice: str, shards: Sequence[Shard]) -> Sequence[Shard]:
         """A record with a longer list is an error, unless `Skip` allows it. `advice` follows its length."""
@@ -50,6 +62,9 @@ class Lengths:
     def without_disagreement(
         self, one: Feature, other: Feature, advice: str, shards: Sequence[Shard]
     ) -> Sequence[Shard]:
+        if self.agree(one, other, shards):
+            return shards
+
         def faults(part: ShardPart) -> Iterable[tuple[int, str]]:
             own, theirs = _lengths(one, part), _lengths(other, part)
             for row in np.flatnonzero(own != theirs).tolist():
@@ -64,6 +79,11 @@ class Lengths:
         if key.is_list or key.measure != "count" or rule is None:
             return False
         return self._catalog.inference.feature_counts.main_usage(key.name)[1].most <= limit * rule.unit
+
+
+def _name_of(feature: Feature) -> Any:
+    """All that its lengths follow from."""
+    return length_key(feature), feature.list_length and feature.list_length.unit
 
 
 def _lengths(feature: Feature, part: ShardPart) -> np.ndarray:

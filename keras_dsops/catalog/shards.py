@@ -77,8 +77,9 @@ class Shard:
             mask = self._selects(int(numbers[0]), int(numbers[-1] - numbers[0]) + 1)[numbers - numbers[0]]
         else:
             mask = self._selects(first + (lost or 0), count)
-        low, high = np.searchsorted(self.excluded, [first, first + count])
-        mask[self.excluded[low:high] - first] = False
+        if len(self.excluded):
+            low, high = np.searchsorted(self.excluded, [first, first + count])
+            mask[self.excluded[low:high] - first] = False
         if self.chosen is not None:
             mask &= np.unpackbits(self.chosen[first // 8 :], count=first % 8 + count)[first % 8 :].view(bool)
         return mask
@@ -138,7 +139,7 @@ class Shard:
 
     def kept_of(self, count: int) -> int:
         mask = self.keeps(0, count)
-        return count if mask is None else int(mask.sum())
+        return count if mask is None else int(np.count_nonzero(mask))
 
 
 def open_shards(

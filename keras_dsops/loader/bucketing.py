@@ -28,6 +28,7 @@ from keras_dsops.schema.feature import Feature
 # Lanes keep each worker to its own blocks, but a batch is as wide as its widest lane. They may add this much.
 _COST_OF_LANES = 1.015
 _MOST_CANDIDATES = 1024
+_RECORDS_AT_ONCE = 2**20
 MAX_BUCKETS = 256
 
 
@@ -75,31 +76,27 @@ class Bucket(Batching):
             if leader := next((each for each in lists.named if lists.agree(each, other, shards)), None):
                 limits[other.name] = limits[leader.name]
         if isinstance(self.widths, Sequence):
-            return Bucketing.of(limits, plan.blocks, lengths, np.array(self.widths))
-        starts, held = np.arange(0, len(lengths), plan.batch_spec.batch_size), lengths
-        if not (plan.batch_spec.shuffle or plan.sample):  # Nothing is sorted, so it is whole batches that must fit.
-            held = np.maximum.reduceat(lengths, starts)
-        multiple = math.lcm(*(getattr(each.spec, "multiple", None) or 1 for each in lists.named))
-        return Bucketing.of(limits, plan.blocks, lengths, best_widths(held, self.widths, multiple))
+            return Bucketing(limits, plan.blocks, lengths, np.array(self.widths))
+        # If nothing is sorted, it is whole batches that must fit.
+        rows = 1 if plan.batch_spec.shuffle or plan.sample else plan.batch_spec.batch_size
+        count, multiple = self.widths, math.lcm(*(getattr(each.spec, "multiple", None) or 1 for each in lists.named))
+
+        def chosen() -> list[np.ndarray]:
+            held = lengths if rows == 1 else np.maximum.reduceat(lengths, np.arange(0, len(lengths), rows))
+            return [best_widths(held, count, multiple)]
+
+        name = "widths", [limits[each.name] for each in lists.named], rows, count, multiple
+        return Bucketing(limits, plan.blocks, lengths, np.array(lists.memory_for(lists.named, shards)(name, chosen)[0]))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Bucketing(Arranger):
-    """`buckets` has an entry for each record of `blocks`: the number of the least of `widths` that holds it."""
+    """`lengths` has an entry for each record of `blocks`. Its bucket is the least of `widths` that holds it."""
 
     limits: Mapping[str, int | None]
     blocks: Blocks
+    lengths: np.ndarray
     widths: np.ndarray
-    buckets: np.ndarray
-
-    @classmethod
-    def of(
-        cls, limits: Mapping[str, int | None], blocks: Blocks, lengths: np.ndarray, widths: np.ndarray
-    ) -> "Bucketing":
-        buckets = np.zeros(len(lengths), np.uint8)
-        for width in widths[:-1].tolist():
-            buckets += lengths > width
-        return cls(limits, blocks, widths, buckets)
 
     def reordered(self, window: Window, seed: int) -> np.ndarray:
         order, starts, buckets = window.order, window.batch_starts, self._buckets_in(window)
@@ -131,7 +128,11 @@ class Bucketing(Arranger):
         return dataclasses.replace(own, arrangement=NO_ARRANGEMENT._replace(batches=batches))
 
     def _buckets_in(self, window: Window) -> np.ndarray:
-        return self.buckets.take(window.renumbered(self.blocks.first_records[window.blocks]))
+        lengths = self.lengths.take(window.renumbered(self.blocks.first_records[window.blocks]))
+        buckets = np.zeros(len(lengths), np.uint8)
+        for width in self.widths[:-1].tolist():
+            buckets += lengths > width
+        return buckets
 
     def _widths_of(self, buckets: np.ndarray, starts: np.ndarray) -> np.ndarray:
         """A batch with no rows, as a source of a mix may have, gets the least."""
@@ -153,7 +154,11 @@ def _ranks(seed: int, steps: range) -> np.ndarray:
 
 def best_widths(lengths: np.ndarray, count: int, multiple: int) -> np.ndarray:
     """Up to `count` widths that hold these lengths with the least padding."""
-    candidates, records = np.unique(lengths, return_counts=True)
+    parts = (lengths[first : first + _RECORDS_AT_ONCE] for first in range(0, len(lengths), _RECORDS_AT_ONCE))
+    # NumPy sorts bytes ten times more slowly than wider integers.
+    found, counts = zip(*(np.unique(part.astype(np.uint32), return_counts=True) for part in parts), strict=True)
+    candidates, places = np.unique(np.concatenate(found), return_inverse=True)
+    records = np.bincount(places, np.concatenate(counts)).astype(np.int64)
     candidates = -(-np.maximum(candidates.astype(np.int64), 1) // multiple) * multiple
     if len(candidates) > _MOST_CANDIDATES:  # Rounds each up to one of fewer, which lie a fixed ratio apart.
         marks = np.searchsorted(candidates, np.geomspace(candidates[0], candidates[-1], _MOST_CANDIDATES))

@@ -9,14 +9,17 @@ Saved positions rely on these rows, so they never change.
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from keras_dsops import threads
 from keras_dsops.catalog.lists import Batching, RecordLists, how_to_truncate, least_limit
-from keras_dsops.catalog.shards import Shard, describe_files
+from keras_dsops.catalog.results import Arrays, Remember
+from keras_dsops.catalog.shards import Shard, describe_files, digest
 from keras_dsops.messages import DataError, check_choice, check_int, listing
 from keras_dsops.options import MAX_WIDTH
 from keras_dsops.plan.blocks import Blocks, ranges_of, starts_of
@@ -84,13 +87,14 @@ class Pack(Batching):
     def arranger(self, lists: RecordLists, shards: Sequence[Shard], plan: EpochPlan) -> "Packing":
         limit, name = least_limit(lists.all), lists.all[0].name
         lengths = lists.lengths(lists.all[0], shards, limit)
-        if not lengths.any():
+        if not lengths.max():
             raise DataError(
                 f"Every list of {name!r} in {describe_files(shards)} is empty, so there is nothing to pack."
             )
         limits, value_bytes = {each.name: limit for each in lists.all}, sum(each.step_bytes for each in lists.all)
         group_bytes = lists.window_bytes // _GROUPS_A_WINDOW
-        return Packing(limits, plan.blocks, lengths, self.length, self.split, value_bytes, group_bytes)
+        remember = lists.memory_for(lists.all[:1], shards)
+        return Packing(limits, plan.blocks, lengths, self.length, self.split, value_bytes, group_bytes, remember)
 
 
 class _Pieces(NamedTuple):
@@ -102,6 +106,14 @@ class _Pieces(NamedTuple):
     taken: np.ndarray
 
 
+class _Survey(NamedTuple):
+    """Each group's first block, and then the end; each group's rows; the sums of the lengths and their squares."""
+
+    bounds: np.ndarray
+    rows: np.ndarray
+    sums: np.ndarray
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Packing(Arranger):
     """The rows of one dataset.
@@ -111,6 +123,7 @@ class Packing(Arranger):
         width: Of a row.
         value_bytes: What one value of each list takes, all together, once they are decoded.
         most_group_bytes: A group that has this many ends, even if it packs badly.
+        remember: Keeps what takes a pass over all lengths.
     """
 
     limits: Mapping[str, int | None]
@@ -120,21 +133,21 @@ class Packing(Arranger):
     split: bool
     value_bytes: int
     most_group_bytes: int
+    remember: Remember
     packs_records = True
 
     @property
     def widths(self) -> list[int]:
         return [self.width]
 
-    @functools.cached_property
+    @property
     def values(self) -> int:
-        return int(self.lengths.sum(dtype=np.int64))
+        return int(self._survey.sums[0])
 
-    @functools.cached_property
+    @property
     def parses(self) -> float:
         """How many pieces the record of an average value is cut into."""
-        squares = float(np.einsum("i,i", self.lengths, self.lengths, dtype=np.float64))
-        return 1 + squares / (self.values * self.width) if self.split else 1
+        return 1 + float(self._survey.sums[1]) / (self.values * self.width) if self.split else 1
 
     @property
     def has_long_records(self) -> bool:
@@ -159,16 +172,32 @@ class Packing(Arranger):
     @functools.cached_property
     def groups(self) -> Blocks:
         """Their `records` are rows."""
-        blocks, firsts = self.blocks, self._group_bounds[:-1]
-        rows = np.array([len(self._pieces_of(group).row_sizes) for group in range(len(firsts))])
+        blocks, firsts, rows = self.blocks, self._survey.bounds[:-1], self._survey.rows
         sizes, sequential = np.add.reduceat(blocks.size, firsts), np.logical_or.reduceat(blocks.sequential, firsts)
         return Blocks(blocks.file[firsts], rows, sizes, sequential)
 
     @functools.cached_property
-    def _group_bounds(self) -> np.ndarray:
-        """The first block of each group, and then the number of blocks. Every group has some values."""
+    def _survey(self) -> _Survey:
+        layout = digest([self.blocks.file, self.blocks.records, self.blocks.size, self.blocks.sequential])
+        name = "rows", next(iter(self.limits.values())), self.width, self.split, self.most_group_bytes, layout
+        return _Survey(*self.remember(name, self._surveyed))
+
+    def _surveyed(self) -> Arrays:
+        starts, records = self.blocks.first_records.tolist(), self.blocks.records.tolist()
+        each = (self.lengths[first : first + count] for first, count in zip(starts, records, strict=True))
+        block_values = np.array([own.sum(dtype=np.int64) for own in each])
+        bounds = self._group_bounds(block_values)
+
+        def rows_of(group: tuple[int, int]) -> int:
+            return int(self._placed(*group)[0].max()) + 1
+
+        rows = threads.in_parallel(rows_of, list(itertools.pairwise(bounds.tolist())), threads.cores())
+        squares = np.einsum("i,i", self.lengths, self.lengths, dtype=np.float64)
+        return bounds, np.array(rows), np.array([block_values.sum(), squares], np.float64)
+
+    def _group_bounds(self, block_values: np.ndarray) -> np.ndarray:
+        """Every group has some values."""
         blocks, bounds, values, size = self.blocks, [0], 0, 0
-        block_values = np.add.reduceat(self.lengths, blocks.first_records, dtype=np.int64)
         # A group that spanned two large compressed files would have one of them unpacked from its start again.
         is_large = blocks.sequential & (np.bincount(blocks.file, blocks.size) > self.most_group_bytes)[blocks.file]
         must_end = np.append((np.diff(blocks.file) > 0) & (is_large[:-1] | is_large[1:]), True)
@@ -183,14 +212,18 @@ class Packing(Arranger):
     def _packs_well(self, values: int) -> bool:
         return -values % self.width <= _LITTLE_PADDING * values if self.split else values >= _ENOUGH_ROWS * self.width
 
-    def _pieces_of(self, group: int) -> _Pieces:
-        first_block, last_block = self._group_bounds[group], self._group_bounds[group + 1] - 1
-        first, last = self.blocks.first_records[[first_block, last_block]]
-        lengths = self.lengths[first : last + self.blocks.records[last_block]].astype(np.int64)
+    def _placed(self, first_block: int, stop_block: int) -> tuple[np.ndarray, ...]:
+        """As `_fitted`, with the records counted in the whole dataset."""
+        first, last = self.blocks.first_records[[first_block, stop_block - 1]]
+        lengths = self.lengths[first : last + self.blocks.records[stop_block - 1]].astype(np.int64)
         rows, records, skipped, taken = (_cut if self.split else _fitted)(lengths, self.width)
+        return rows, first + records, skipped, taken
+
+    def _pieces_of(self, group: int) -> _Pieces:
+        rows, records, skipped, taken = self._placed(*self._survey.bounds[group : group + 2])
         # An empty list takes no room, but has a number in its row. It comes first, where the gap in them shows.
-        order = np.argsort(2 * rows + (taken > 0), kind="stable")
-        return _Pieces(np.bincount(rows), first + records[order], skipped[order], taken[order])
+        order = _sorting(2 * rows + (taken > 0))
+        return _Pieces(np.bincount(rows), records[order], skipped[order], taken[order])
 
     def arranged(self, own: Window, whole: Window) -> Window:
         each = zip(*map(self._pieces_of, own.blocks.tolist()), strict=True)
@@ -220,11 +253,16 @@ class Packing(Arranger):
         return f"{names} packed into {self.rows:,} rows of {self.width:,}, with {1 - real:.2%} padding"
 
 
+def _sorting(keys: np.ndarray) -> np.ndarray:
+    """A stable order. NumPy sorts up to 16 bits in linear time."""
+    return np.argsort(keys.astype(np.min_scalar_type(keys.max())), kind="stable")
+
+
 def _fitted(lengths: np.ndarray, width: int) -> tuple[np.ndarray, ...]:
     """Each piece's row and record, and the values that it skips and takes. The longest lists are placed first."""
     from keras_dsops.records.kernels import packer
 
-    longest_first, placed, rows = np.argsort(-lengths, kind="stable"), np.empty_like(lengths), np.empty_like(lengths)
+    longest_first, placed, rows = _sorting(lengths.max() - lengths), np.empty_like(lengths), np.empty_like(lengths)
     # At most one row is half empty, or else two would have been one.
     most_rows = min(2 * int(lengths.sum()) // width + 1, len(lengths))
     packer.first_fit(lengths[longest_first], np.full(2 << (most_rows - 1).bit_length(), width), placed)

@@ -65,10 +65,9 @@ def compressed_block_bytes(window_bytes: int, plain_bytes: int, spacing: int) ->
 
 def cut_at_marks(records: np.ndarray, offsets: np.ndarray, size: int) -> np.ndarray:
     """Chooses the marks of a file that bound its blocks: about `size` apart, and around any damage."""
-    chosen = np.diff(offsets // size, prepend=-1) > 0
-    gaps = np.flatnonzero(np.diff(records) == 0)
-    chosen[np.concatenate([gaps, gaps + 1, [-1]])] = True
-    return np.flatnonzero(chosen)
+    stretches, is_gap, chosen = offsets // size, records[1:] == records[:-1], np.ones(len(offsets), bool)
+    chosen[1:-1] = (stretches[1:-1] > stretches[:-2]) | is_gap[1:] | is_gap[:-1]
+    return chosen.nonzero()[0]
 
 
 def queue_files(sizes: np.ndarray, count: int, seed: int) -> list[list[int]]:
@@ -96,6 +95,18 @@ def visiting_times(blocks: Blocks, seed: int, open_files: int = OPEN_FILES) -> n
             ends = np.cumsum(blocks.size[ids])
             times[ids] = (ends - times[ids] * blocks.size[ids]) / ends[-1]
     return times
+
+
+def sorted_by_time(times: np.ndarray) -> np.ndarray:
+    """A stable `argsort` of times from 0 to 1. Sorting words of leading bits and position is far faster."""
+    bits = len(times).bit_length()
+    words = (times * 2.0 ** (62 - bits)).astype(np.int64) << bits
+    words |= np.arange(len(times))
+    words.sort()
+    order, is_tied = words & (1 << bits) - 1, np.diff(words >> bits) == 0
+    tied = np.flatnonzero(np.append(is_tied, False) | np.append(False, is_tied))
+    order[tied] = order[tied][np.argsort(times[order[tied]], kind="stable")]
+    return order
 
 
 class Stretch(NamedTuple):

@@ -16,7 +16,7 @@ import numpy as np
 
 from keras_dsops import threads
 from keras_dsops.plan import hashing
-from keras_dsops.plan.blocks import OPEN_FILES, BlockOrder, Blocks, Renumber, visiting_times
+from keras_dsops.plan.blocks import OPEN_FILES, BlockOrder, Blocks, Renumber, sorted_by_time, visiting_times
 from keras_dsops.plan.sampling import Sample
 from keras_dsops.plan.window import Arranger, BatchSpec, Epoch, Share, Window
 
@@ -48,7 +48,7 @@ class EpochPlan:
             return self.sample.block_order(blocks, epoch, self.window_bytes, self.open_files if shuffle else None)
         ids = np.arange(len(blocks.file))
         if shuffle:
-            ids = np.argsort(visiting_times(blocks, epoch.seed, self.open_files), kind="stable")
+            ids = sorted_by_time(visiting_times(blocks, epoch.seed, self.open_files))
         return BlockOrder(ids, blocks.records[ids], blocks.size[ids])
 
     def windows(self, epoch: Epoch, first_step: int) -> Iterator[Window]:

@@ -8,11 +8,12 @@ Saved positions rely on these orders, so they never change.
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import numpy as np
 
+from keras_dsops import threads
 from keras_dsops.plan import hashing
 from keras_dsops.plan.blocks import (
     RECORD_OVERHEAD,
@@ -21,6 +22,7 @@ from keras_dsops.plan.blocks import (
     Renumber,
     Stretch,
     ranges_of,
+    sorted_by_time,
     starts_of,
     visiting_times,
 )
@@ -31,13 +33,10 @@ PERIOD = 2**12
 _COLUMNS = np.arange(PERIOD) * 2531 % PERIOD
 MAX_RATE = 100_000
 MAX_STRATA = 2**16
-_RECORDS_AT_ONCE = 2**18
-_LOWEST_RATE = np.float32(2**-40)
-_DROPPED_BITS = 15  # Of a float32's 23, so that the rates of a stratum are within 0.4%.
+_CHEAPER_THAN_SHUFFLING = 16  # How many times, for each record.
 # To spread the repeats of a few of its records, a block is read this many times at most.
 _MOST_REREADS = 8
 _MOST_VISITS_A_WINDOW = 32
-_Counts = Callable[[np.ndarray | slice], np.ndarray]
 
 
 class Quotas:
@@ -91,11 +90,12 @@ class Sample:
     @classmethod
     def at_rates(cls, rates: Iterable[np.ndarray], records: int) -> "Sample":
         """`rates` comes in parts, so that it is never in memory whole."""
+        from keras_dsops.records.kernels import sampler
+
         strata, means, done = np.empty(records, np.uint16), np.zeros(MAX_STRATA), 0
         for part in rates:
-            strata[done : done + len(part)] = own = _strata_of(part)
-            sums = np.bincount(own, part)
-            means[: len(sums)] += sums
+            sampler.stratify(np.ascontiguousarray(part), strata[done : done + len(part)], sums := np.zeros(MAX_STRATA))
+            means += sums
             done += len(part)
         means = means[: strata.max() + 1]
         # A thousand records at the float32 nearest to 0.1 give a hundred rows.
@@ -115,39 +115,50 @@ class Sample:
         return Quotas(self.means)
 
     @functools.cached_property
-    def _ranks_and_sizes(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each record's number in its stratum, and the records in each stratum."""
-        ranks, sizes = np.empty(len(self.strata), np.uint32), np.zeros(len(self.means), np.int64)
-        for first in range(0, len(ranks), _RECORDS_AT_ONCE):
-            strata = self.strata[first : first + _RECORDS_AT_ONCE]
-            counts = np.bincount(strata, minlength=len(sizes))
-            ranks[first + np.argsort(strata, kind="stable")] = ranges_of(sizes, counts)
-            sizes += counts
-        if sizes.max() > 2**32:
-            raise ValueError("`sample` takes up to 2**32 records of one rate. Divide the files, and `mix` the parts.")
-        return ranks, sizes
+    def _parts(self) -> list[slice]:
+        """Of the records, one for each thread."""
+        return _slices(len(self.strata), hashing.threads_for(len(self.strata) // _CHEAPER_THAN_SHUFFLING))
 
-    def counts(self, epoch: Epoch) -> _Counts:
-        """A function from records to how often each comes in this epoch."""
-        ranks, sizes = self._ranks_and_sizes
-        sizes = np.maximum(sizes, 1)
-        laps, rest = np.divmod(self._quotas.at(epoch.number), sizes)
+    @functools.cached_property
+    def _ranks(self) -> np.ndarray:
+        """The records of each stratum that lie before each part, and then those in all."""
+        from keras_dsops.records.kernels import sampler
+
+        counts = np.zeros((len(parts := self._parts) + 1, len(self.means)), np.int64)
+        _for_each(parts, lambda number, part: sampler.count_strata(self.strata[part], counts[number + 1]))
+        if (ranks := np.cumsum(counts, 0)).max() > 2**32:
+            raise ValueError("`sample` takes up to 2**32 records of one rate. Divide the files, and `mix` the parts.")
+        return ranks
+
+    def tally(self, blocks: Blocks, epoch: Epoch) -> "RepeatTally":
+        from keras_dsops.records.kernels import sampler
+
+        strata, sizes = self.strata, np.maximum(self._ranks[-1], 1)
+        laps, rests = np.divmod(self._quotas.at(epoch.number), sizes)
         phases = hashing.uniform(hashing.derive(epoch.run_seed, "rings"), np.arange(len(sizes)))
         shifts = ((phases * sizes).astype(np.int64) - self._quotas.before(epoch.number)) % sizes
-        strides, shifts, sizes, rest = np.array([_strides(sizes, epoch.run_seed), shifts, sizes, rest], np.uint64)
+        strides = _strides(sizes, epoch.run_seed) % sizes
+        # Where each part's first record of each stratum stands in its ring, counted from where this epoch starts.
+        ranks, *ring = (each.view(np.uint64) for each in (self._ranks, strides, shifts, sizes))
+        places = ((ranks * ring[0] + ring[1]) % ring[2]).view(np.int64)
+        extras, (rows, most) = np.empty(len(strata), np.uint8), np.empty((2, len(blocks.file)), np.int64)
 
-        def counts(records: np.ndarray | slice) -> np.ndarray:
-            strata = self.strata[records].astype(np.intp)
-            # Where each stands in its ring, counted from where this epoch starts.
-            places = (ranks[records] * strides.take(strata) + shifts.take(strata)) % sizes.take(strata)
-            return laps.take(strata) + (places < rest.take(strata))
+        def turn(number: int, part: slice) -> None:
+            sampler.turn_rings(strata[part], places[number], strides, sizes, rests, extras[part])
 
-        return counts
+        def add_up(_: int, own: slice) -> None:
+            sampler.add_up_blocks(
+                strata, extras, laps, blocks.first_records[own], blocks.records[own], rows[own], most[own]
+            )
+
+        _for_each(self._parts, turn)
+        _for_each(_slices(len(rows), len(self._parts)), add_up)
+        return RepeatTally(strata, laps, extras, rows, most)
 
     def block_order(self, blocks: Blocks, epoch: Epoch, window_bytes: int, open_files: int | None) -> BlockOrder:
         """With no `open_files`, the blocks keep their order."""
-        counts = self.counts(epoch)
-        rows, most = _rows_and_most(blocks, counts)
+        tally = self.tally(blocks, epoch)
+        rows, most = tally.rows, tally.most
         used, stored_bytes = np.flatnonzero(rows), blocks.size - blocks.records * RECORD_OVERHEAD
         windows = -(-int((stored_bytes + rows * RECORD_OVERHEAD)[used].sum()) // window_bytes)
         is_spread = open_files is not None and windows > 1
@@ -161,11 +172,11 @@ class Sample:
             first_rounds = (hashing.uniform(hashing.derive(epoch.seed, "rounds"), ids) * strides).astype(np.int64)
             rounds = (first_rounds + firsts * ((strides * 0.618).astype(np.int64) | 1)) % strides
             times = (rounds + np.repeat(self._times(blocks, used, epoch.seed, open_files), turns)) / strides
-            visits = visits[np.argsort(times[visits], kind="stable")]
+            visits = visits[sorted_by_time(times[visits])]
         ids, strides, firsts = ids[visits], strides[visits], firsts[visits]
         rows = -((firsts - rows[ids]) // strides)
         return _SampledBlockOrder(
-            ids, rows, stored_bytes[ids] + rows * RECORD_OVERHEAD, firsts, strides, blocks, counts
+            ids, rows, stored_bytes[ids] + rows * RECORD_OVERHEAD, firsts, strides, blocks, tally.counts
         )
 
     def _times(self, blocks: Blocks, used: np.ndarray, seed: int, open_files: int) -> np.ndarray:
@@ -179,6 +190,19 @@ class Sample:
         return times
 
 
+class RepeatTally(NamedTuple):
+    """How often each record comes in one epoch. The fields are those of `sampler.add_up_blocks`."""
+
+    strata: np.ndarray
+    laps: np.ndarray
+    extras: np.ndarray
+    rows: np.ndarray
+    most: np.ndarray
+
+    def counts(self, records: np.ndarray) -> np.ndarray:
+        return self.laps.take(self.strata.take(records)) + self.extras.take(records)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class _SampledBlockOrder(BlockOrder):
     """A block's rows are its records, each as often as `counts` says. A visit takes every `stride`th from `first`."""
@@ -186,7 +210,7 @@ class _SampledBlockOrder(BlockOrder):
     firsts: np.ndarray
     strides: np.ndarray
     stored: Blocks
-    counts: _Counts
+    counts: Callable[[np.ndarray], np.ndarray]
 
     def _stretch_of(self, visits: np.ndarray, renumber: Renumber) -> Stretch:
         ids, block = np.unique(self.blocks[visits], return_inverse=True)
@@ -198,10 +222,12 @@ class _SampledBlockOrder(BlockOrder):
         return Stretch(ids, records, lambda numbers: positions.take(renumber(numbers)))
 
 
-def _strata_of(rates: np.ndarray) -> np.ndarray:
-    """The leading bits of each rate. One that needs no more bits, such as 1 or 2.5, has a stratum to itself."""
-    bits = np.maximum(rates.astype(np.float32), _LOWEST_RATE).view(np.int32) - _LOWEST_RATE.view(np.int32)
-    return np.where(rates > 0, 1 + 2 * (bits >> _DROPPED_BITS) + (bits % 2**_DROPPED_BITS > 0), 0)
+def _slices(size: int, count: int) -> list[slice]:
+    return [slice(size * number // count, size * (number + 1) // count) for number in range(count)]
+
+
+def _for_each(parts: list[slice], function: Callable[[int, slice], None]) -> None:
+    threads.in_parallel(lambda each: function(*each), list(enumerate(parts)), len(parts))
 
 
 def _strides(sizes: np.ndarray, seed: int) -> np.ndarray:
@@ -216,17 +242,6 @@ def _strides(sizes: np.ndarray, seed: int) -> np.ndarray:
     while (shares_a_factor := np.gcd(strides, sizes) != 1).any():
         strides += shares_a_factor
     return strides
-
-
-def _rows_and_most(blocks: Blocks, counts: _Counts) -> tuple[np.ndarray, np.ndarray]:
-    """For each block, its rows and how often its commonest record comes."""
-    bounds, rows, most = np.append(blocks.first_records, blocks.records.sum()), [], []
-    groups = np.flatnonzero(np.diff(blocks.first_records // _RECORDS_AT_ONCE, prepend=-1))
-    for first, stop in itertools.pairwise([*groups.tolist(), len(blocks.records)]):
-        own, starts = counts(slice(bounds[first], bounds[stop])), bounds[first:stop] - bounds[first]
-        rows.append(np.add.reduceat(own, starts))
-        most.append(np.maximum.reduceat(own, starts))
-    return np.concatenate(rows), np.concatenate(most)
 
 
 def _visits_of_each(blocks: Blocks, rows: np.ndarray, most: np.ndarray, windows: int) -> np.ndarray:

@@ -6,6 +6,7 @@ It holds the arrays, a footer of JSON that says where they lie, the length of th
 import itertools
 import json
 import math
+import mmap
 import struct
 from collections.abc import Sequence
 from typing import Any, BinaryIO, NamedTuple
@@ -45,7 +46,7 @@ class ArrayWriter:
         return entry.offset
 
     def add(self, array: np.ndarray) -> None:
-        data = array.tobytes()
+        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
         self._file.seek(self.reserve(array.dtype, array.shape, checksums.crc(data)))
         self._file.write(data)
 
@@ -62,7 +63,8 @@ def load(path: str, most_bytes_checked: float = math.inf) -> tuple[Any, list[np.
     Of a file that is larger than `most_bytes_checked`, only the footer and the size are checked.
     """
     try:
-        data = np.asarray(np.memmap(path, np.uint8, "r"))
+        with open(path, "rb", buffering=0) as file:
+            data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
         size, crc = _TRAILER.unpack(data[-_TRAILER.size :].tobytes())
         body, footer = data[: -_TRAILER.size - size], data[-_TRAILER.size - size : -_TRAILER.size]
         if checksums.crc(footer) != crc:

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from keras_dsops.records import array_files, user_cache
 from keras_dsops.records.columns import Strings, Values
@@ -13,12 +14,10 @@ from keras_dsops.records.index import FileIndex
 Parts = dict[range, Values]  # By the numbers of their records.
 
 
-def location(index: FileIndex, key: ColumnKey) -> str:
-    """The marks hold checksums of all of the file's records."""
-    contents, column = (
-        hashlib.sha256(data).hexdigest()[:16] for data in (index.marks.tobytes(), json.dumps(key).encode())
-    )
-    return user_cache.location(user_cache.COLUMNS, index.path, f"-{contents}-{column}.column")
+def location(index: FileIndex, key: Any) -> str:
+    """`key` is JSON."""
+    column = hashlib.sha256(json.dumps(key).encode()).hexdigest()[:16]
+    return user_cache.location(user_cache.COLUMNS, index.path, f"-{index.digest}-{column}.column")
 
 
 def load(index: FileIndex, key: ColumnKey) -> Parts | None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import hashlib
 import json
 from typing import TYPE_CHECKING, Any
 
@@ -41,6 +42,11 @@ class FileIndex:
     def is_complete(self) -> bool:
         """Release 0.2.0 kept no seek points."""
         return not self.compression or self.points is not None
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """The marks hold checksums of all of the file's records."""
+        return hashlib.sha256(self.marks.tobytes()).hexdigest()[:16]
 
     def to_bytes(self) -> bytes:
         """One frame. In a file of its own, the lead-ins of its points follow that."""

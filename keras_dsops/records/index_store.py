@@ -46,9 +46,10 @@ def load(path: str, *, beside: bool) -> FileIndex | None:
 
 
 def _first_frame(place: str) -> bytes:
+    """Reading the start twice costs less than joining two parts does."""
     data = storage.read_file(place, size=_USUAL_BYTES)
     size = int.from_bytes(data[:8], "little") + checksums.FRAME_OVERHEAD if checksums.is_header(data) else 0
-    return data[:size] if size <= len(data) else data + storage.read_file(place, len(data), size - len(data))
+    return data[:size] if size <= len(data) else storage.read_file(place, size=size)
 
 
 class StoredIndexes(NamedTuple):

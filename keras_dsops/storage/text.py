@@ -20,7 +20,8 @@ def parse_json(data: bytes | str) -> Any:
     """As `json.loads`, but deep nesting is a `ValueError` too. So code that walks the result may recurse."""
     try:
         document = json.loads(data)
-        if not _is_too_deep(document):
+        brackets = sum(map(data.count, "[{" if isinstance(data, str) else b"[{"))  # type: ignore[arg-type]
+        if brackets <= MAX_DEPTH or not _is_too_deep(document):
             return document
     except RecursionError:
         pass

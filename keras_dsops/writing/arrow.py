@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from keras_dsops.writing.column import FlatLists
 from keras_dsops.writing.encoder import ColumnBatch
 from keras_dsops.writing.nesting import MAX_DEPTH, check_depth, clash, level_names, unique
 from keras_dsops.writing.values import FLOAT64_WHOLE, duration
@@ -117,12 +118,15 @@ def _durations(name: str, intervals: list[Any]) -> np.ndarray:
 
 def _lists(name: str, items: Any, lengths: np.ndarray) -> Any:
     """A length of -1 stands for null."""
+    items = list(items) if isinstance(items, FlatLists) else items
     if np.ma.is_masked(items) and items.dtype.kind == "f":
         items = items.filled(np.nan)
     if np.ma.is_masked(items) or (isinstance(items, list) and any(item is None for item in items)):
         raise ValueError(f"Column {name!r} has a null inside a list, which a record cannot hold. Drop or fill those.")
     if isinstance(items, np.ndarray) and len(items) and lengths.min() == lengths.max():
         return items.reshape(len(lengths), -1, *items.shape[1:])
+    if isinstance(items, np.ndarray) and items.dtype.kind not in "OSUT":
+        return FlatLists(np.asarray(items), lengths)
     bounds = itertools.pairwise([0, *np.cumsum(lengths.clip(0)).tolist()])
     return [None if length < 0 else items[begin:end] for length, (begin, end) in zip(lengths, bounds, strict=True)]
 

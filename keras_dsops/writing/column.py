@@ -1,5 +1,6 @@
 """The values of one feature, as they are written."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +23,23 @@ class EncodedValues(NamedTuple):
     kind: int
     values: np.ndarray
     sizes: np.ndarray
+
+
+class FlatLists(Sequence[Any]):
+    """Lists of numbers, whose `items` lie end to end. A length of -1 stands for a missing list, which is `None`."""
+
+    def __init__(self, items: np.ndarray, lengths: np.ndarray) -> None:
+        self.items, self.lengths = items, lengths.astype(np.int64)
+        self._starts = np.append(0, np.cumsum(self.lengths.clip(0)))
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, rows: Any) -> Any:
+        if isinstance(rows, slice):
+            first, stop, _ = rows.indices(len(self))
+            return FlatLists(self.items[self._starts[first] : self._starts[stop]], self.lengths[rows])
+        return None if self.lengths[rows] < 0 else self.items[self._starts[rows] :][: self.lengths[rows]]
 
 
 def _encoding(dtype: np.dtype) -> str:
@@ -109,8 +127,6 @@ class ColumnEncoder:
 
     def encode_numbers(self, rows: np.ndarray) -> EncodedValues:
         """Many records' values at once. There is at least one number in each that is not missing."""
-        from keras_dsops.records.kernels import writer
-
         if rows.ndim == 1 and (is_missing := np.isnat(rows) if rows.dtype.kind in "mM" else np.ma.getmask(rows)).any():
             sizes = np.full(len(rows), -1)
             if is_missing.all():
@@ -120,14 +136,29 @@ class ColumnEncoder:
             return present._replace(sizes=sizes)
         rows = np.asarray(rows)
         self.note_shape(rows.shape[1:])
-        dtype, flat = self._note_dtype(rows), rows.reshape(len(rows), -1)
-        self.count += len(rows)
+        return self._encoded(rows, np.full(len(rows), rows[0].size))
+
+    def encode_lists(self, lists: FlatLists) -> EncodedValues:
+        """The same, for lists whose lengths vary."""
+        is_present, step_shape = lists.lengths >= 0, lists.items.shape[1:]
+        lengths, sizes = lists.lengths[is_present], np.full(len(lists), -1)
+        for length in (lengths.min(), lengths.max()):
+            self.note_shape((int(length), *step_shape))
+        present = self._encoded(lists.items, lengths * math.prod(step_shape))
+        sizes[is_present] = present.sizes
+        return present._replace(sizes=sizes)
+
+    def _encoded(self, numbers: np.ndarray, counts: np.ndarray) -> EncodedValues:
+        """Each record has the next `counts` of them."""
+        from keras_dsops.records.kernels import writer
+
+        dtype, flat = self._note_dtype(numbers), numbers.reshape(-1)
+        self.count += len(counts)
         if _encoding(dtype) == "int64_list":
-            values, sizes = np.empty(flat.size * _LONGEST_VARINT, np.uint8), np.empty(len(rows), np.int64)
-            return EncodedValues(INT64, values[: writer.pack_ints(_as_int64(flat), values, sizes)], sizes)
+            values, sizes = np.empty(flat.size * _LONGEST_VARINT, np.uint8), np.empty(len(counts), np.int64)
+            return EncodedValues(INT64, values[: writer.pack_ints(_as_int64(flat), counts, values, sizes)], sizes)
         kind, stored_dtype = (BYTES, dtype) if _encoding(dtype) == "raw" else (FLOAT, _FLOAT32)
-        stored = self._as_floats(stored_dtype, flat).view(np.uint8)
-        return EncodedValues(kind, stored.ravel(), np.full(len(rows), stored.shape[1]))
+        return EncodedValues(kind, self._as_floats(stored_dtype, flat).view(np.uint8), counts * stored_dtype.itemsize)
 
     def encode_strings(self, strings: Sequence[str | bytes | None]) -> EncodedValues:
         """One for each record, or `None`."""

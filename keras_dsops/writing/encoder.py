@@ -11,7 +11,7 @@ from keras_dsops.records.framing import MAX_RECORD_BYTES
 from keras_dsops.records.kernels.layouts import UNSET
 from keras_dsops.schema.class_label import ClassLabel
 from keras_dsops.schema.schema import Schema
-from keras_dsops.writing.column import ColumnEncoder, EncodedValues
+from keras_dsops.writing.column import ColumnEncoder, EncodedValues, FlatLists
 from keras_dsops.writing.frames import BYTES_AT_A_TIME, Frames, in_frames
 from keras_dsops.writing.nesting import Flattener, is_from
 from keras_dsops.writing.values import Float32Rounding
@@ -77,6 +77,8 @@ class Encoder:
         try:
             if isinstance(values, np.ndarray) and values.dtype.kind not in "OSUT" and values.size:
                 encoded = column.encode_numbers(values)
+            elif isinstance(values, FlatLists) and values.items.size:
+                encoded = column.encode_lists(values)
             elif set(map(type, values)) <= _STRING_TYPES:
                 encoded = column.encode_strings(values)
             else:

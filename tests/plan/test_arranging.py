@@ -23,11 +23,13 @@ WINDOW = 2**26
 
 
 def bucketed(plan, lengths, count=12):
-    return Bucketing.of({"a": None}, plan.blocks, lengths, best_widths(lengths, count, 1)).applied_to(plan)
+    return Bucketing({"a": None}, plan.blocks, lengths, best_widths(lengths, count, 1)).applied_to(plan)
 
 
 def packed(plan, lengths, width, split=False):
-    return Packing({"a": None}, plan.blocks, lengths, width, split, 8, plan.window_bytes // 8).applied_to(plan)
+    return Packing(
+        {"a": None}, plan.blocks, lengths, width, split, 8, plan.window_bytes // 8, lambda _, compute: compute()
+    ).applied_to(plan)
 
 
 def typical_plan(records, batch_size=32):
@@ -164,7 +166,7 @@ def test_a_long_record_is_parsed_about_once():
 def test_the_long_records_of_a_mix_meet():
     (one, lengths), (other, _) = typical_plan(30_000), typical_plan(12_000)
     buckets = bucketed(one, lengths).arranger
-    fewer = Bucketing.of(buckets.limits, other.blocks, lengths[: other.rows], buckets.widths)
+    fewer = Bucketing(buckets.limits, other.blocks, lengths[: other.rows], buckets.widths)
     mix = MixPlan([0.7, 0.3], one.batch_spec, 2_000)
     sources = [dataclasses.replace(one, arranger=buckets), dataclasses.replace(other, arranger=fewer)]
     widths = [widths_of(PortionPlan(mix, number, source), epoch_of(0, 1)) for number, source in enumerate(sources)]

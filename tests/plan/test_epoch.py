@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from keras_dsops.plan import hashing
-from keras_dsops.plan.blocks import visiting_times
+from keras_dsops.plan.blocks import sorted_by_time, visiting_times
 from keras_dsops.plan.split import FractionSide
 from keras_dsops.plan.window import WHOLE, Epoch, Share, windows_for
 from tests.support.plans import files, make_blocks, make_plan, planned_batches, windows
@@ -85,3 +85,8 @@ def test_split_is_disjoint_even_and_the_same_in_any_range(fraction, count, cut):
 def test_split_does_not_lock_on_to_periodic_labels():
     chosen = np.flatnonzero(FractionSide(0.1, "validation").keeps("a", 0, 10_000))
     assert np.bincount(chosen % 10).min() > 60
+
+
+@given(st.lists(st.floats(0, 1) | st.sampled_from([0.0, 2.0**-70, 2.0**-69, 0.5, 1.0]), max_size=40))
+def test_times_are_sorted_stably(times):
+    assert sorted_by_time(np.array(times)).tolist() == sorted(range(len(times)), key=times.__getitem__)

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from keras_dsops.plan import hashing
 from keras_dsops.plan.sampling import PERIOD, Quotas, Sample
 from keras_dsops.plan.window import Share
 from tests.support.choices import assert_at_rates, balanced_rates
@@ -96,3 +97,10 @@ def test_orders_are_pinned_because_checkpoints_rely_on_them():
     blocks = make_blocks([([5] * 40, False), ([4] * 30, True)])
     plan = make_plan(blocks, 8, 500_000, sample=at_rates([0.3, 1, 0, 4.5] * 80))
     assert batches(plan, 5)[20][:6] == [35, 241, 243, 163, 109, 151]
+
+
+def test_threads_change_no_epoch(monkeypatch):
+    blocks, rates = make_blocks([([7] * 30, False), ([5] * 9, False)]), np.resize([0.3, 2.5, 0, 0.3, 1.7], 255)
+    alone = [rows(make_plan(blocks, 8, 300_000, sample=at_rates(rates)), number) for number in range(3)]
+    monkeypatch.setattr(hashing, "threads_for", lambda _: 7)
+    assert [rows(make_plan(blocks, 8, 300_000, sample=at_rates(rates)), number) for number in range(3)] == alone

@@ -2,9 +2,11 @@
 
 import warnings
 
+import numpy as np
+import pyarrow as pa
 import pytest
 import tensorflow as tf
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
@@ -62,3 +64,23 @@ def test_columns_equal_rows(table, float_dtype):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ColumnEncoder, "_write_like_earlier", lambda *_: False)
         assert found == verdict(rows, float_dtype)
+
+
+@settings(max_examples=100)
+@given(data=st.data(), dtype=st.sampled_from(["bool", "int8", "uint64", "float32", "float64", "M8[ms]"]))
+def test_arrow_lists_of_varying_length_give_the_bytes_of_their_rows(data, dtype):
+    step = data.draw(st.sampled_from([(), (2,)]))
+    times, floats = st.integers(0, 10**9).map(lambda n: np.datetime64(n, "ms")), st.floats(width=32, allow_nan=False)
+    elements = {"M": times, "f": floats}.get(dtype[0])
+    lists = arrays(dtype, st.integers(0, 4).map(lambda length: (length, *step)), elements=elements)
+    values = data.draw(st.lists(st.none() | lists, min_size=1, max_size=30))
+    kind, float_dtype = pa.from_numpy_dtype(np.dtype(dtype)), data.draw(st.sampled_from(["float32", "float64"]))
+    kind = pa.list_(pa.list_(kind, 2) if step else kind)
+    column = pa.array([None, *(None if each is None else each.tolist() for each in values)], kind)[1:]
+    assume(any(each is not None and len(each) for each in values))
+
+    def written(table):
+        encoder = Encoder(float_dtype)
+        return b"".join(each.data.tobytes() for each in encoder.encode(records_in(table)[0])), encoder.finish()
+
+    assert written(pa.table({"a": column})) == written({"a": values})

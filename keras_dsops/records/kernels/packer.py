@@ -21,4 +21,7 @@ def first_fit(lengths: np.ndarray, room: np.ndarray, rows: np.ndarray) -> None:
         room[node] -= length
         while node > 1:
             node //= 2
-            room[node] = max(room[2 * node], room[2 * node + 1])
+            largest = max(room[2 * node], room[2 * node + 1])
+            if room[node] == largest:
+                break
+            room[node] = largest

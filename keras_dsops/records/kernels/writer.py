@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from keras_dsops.records.kernels.layouts import UNSET
+from keras_dsops.records.kernels.layouts import BYTES, UNSET
 from keras_dsops.records.kernels.machine import (
     BYTES_IN,
     BYTES_OUT,
@@ -56,21 +56,22 @@ def _put_number(out: np.ndarray, at: int, value: int, size: int) -> None:
         out[at + place] = value >> 8 * place & 255
 
 
-@kernel(TABLE_IN, BYTES_OUT, INTS_OUT)
-def pack_ints(values: np.ndarray, out: np.ndarray, sizes: np.ndarray) -> int:
-    """Writes all rows as varints, notes the bytes that each takes, and returns their sum."""
-    at = 0
-    for row in range(len(values)):
+@kernel(INTS_IN, INTS_IN, BYTES_OUT, INTS_OUT)
+def pack_ints(values: np.ndarray, counts: np.ndarray, out: np.ndarray, sizes: np.ndarray) -> int:
+    """Writes rows of `counts` values as varints, notes the bytes that each takes, and returns their sum."""
+    at, first = 0, 0
+    for row in range(len(counts)):
         begin = at
-        for place in range(values.shape[1]):
-            at = _put_varint(out, at, values[row, place])
-        sizes[row] = at - begin
+        for place in range(first, first + counts[row]):
+            at = _put_varint(out, at, values[np.uint64(place)])
+        sizes[row], first = at - begin, first + counts[row]
     return at
 
 
 @helper
 def _feature_size(kind: int, size: int) -> int:
-    return size if kind == UNSET else _field_size(_field_size(size))
+    """An empty list of numbers has no field for them."""
+    return size if kind == UNSET else _field_size(_field_size(size) if size or kind == BYTES else 0)
 
 
 @kernel(BYTES_IN, INTS_IN, INTS_IN, BYTES_IN, INTS_OUT, TABLE_IN, BYTES_OUT, INTS_OUT)
@@ -110,7 +111,9 @@ def write_frames(
             at = _put_bytes(out, _put_head(out, at, 1, key_size), keys, key_starts[column], key_size)
             at = _put_head(out, at, 2, feature_size)
             if kind != UNSET:
-                at = _put_head(out, _put_head(out, at, kind, _field_size(size)), 1, size)
+                has_field = size > 0 or kind == BYTES
+                at = _put_head(out, at, kind, _field_size(size) * has_field)
+                at = _put_head(out, at, 1, size) if has_field else at
             at = _put_bytes(out, at, values, positions[column], size)
             positions[column] += size
         _put_number(out, at, masked_crc(out, payload, at - payload), 4)
