@@ -198,7 +198,7 @@ class Packing(Arranger):
     def _group_bounds(self, block_values: np.ndarray) -> np.ndarray:
         """Every group has some values."""
         blocks, bounds, values, size = self.blocks, [0], 0, 0
-        # A group that spanned two large compressed files would have one of them unpacked from its start again.
+        # A group that spanned two large sequential files would have one of them unpacked from its start again.
         is_large = blocks.sequential & (np.bincount(blocks.file, blocks.size) > self.most_group_bytes)[blocks.file]
         must_end = np.append((np.diff(blocks.file) > 0) & (is_large[:-1] | is_large[1:]), True)
         each = zip(block_values.tolist(), blocks.size.tolist(), must_end.tolist(), strict=True)

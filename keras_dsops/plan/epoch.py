@@ -23,7 +23,7 @@ from keras_dsops.plan.window import Arranger, BatchSpec, Epoch, Share, Window
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class EpochPlan:
-    """`open_files` is how many compressed files are read side by side."""
+    """`open_files` is how many sequential files are read side by side."""
 
     blocks: Blocks
     batch_spec: BatchSpec

@@ -246,7 +246,7 @@ def _strides(sizes: np.ndarray, seed: int) -> np.ndarray:
 
 def _visits_of_each(blocks: Blocks, rows: np.ndarray, most: np.ndarray, windows: int) -> np.ndarray:
     """A power of two. Reading a block again is no waste while each visit gives as many rows as it has records."""
-    # A compressed file is read front to back, so all of its blocks have the same rounds.
+    # A sequential file is read front to back, so all of its blocks have the same rounds.
     is_first = (np.diff(blocks.file, prepend=-1) > 0) | ~blocks.sequential
     starts = np.flatnonzero(is_first)
     without_waste = np.add.reduceat(rows, starts) / np.add.reduceat(blocks.records, starts)
