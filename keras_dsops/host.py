@@ -42,14 +42,15 @@ def _allowed_cores(process: int) -> int:
 def _cpu_quota() -> float:
     """In cores. With no limit, version 2 of cgroups says "max", and version 1 says -1."""
     first_version = zip(_settings("cpu", "cpu.cfs_quota_us"), _settings("cpu", "cpu.cfs_period_us"), strict=False)
-    pairs = [*map(str.split, _settings("cpu", "cpu.max")), *first_version]
-    return min((int(quota) / int(period) for quota, period in pairs if quota.isdecimal()), default=math.inf)
+    texts = [*_settings("cpu", "cpu.max"), *map(" ".join, first_version)]
+    limits = filter(None, (re.fullmatch(r"([1-9]\d*) ([1-9]\d*)", text) for text in texts))
+    return min((int(limit[1]) / int(limit[2]) for limit in limits), default=math.inf)
 
 
 def _settings(controller: str, name: str) -> Iterator[str]:
     """Of this process's cgroup and of each above it. In a container, the lower ones may not be there."""
-    for line in _MEMBERSHIPS.read_text(errors="surrogateescape").splitlines() if _MEMBERSHIPS.exists() else ():
-        _, controllers, place = line.split(":", 2)
+    memberships = os.fsdecode(_MEMBERSHIPS.read_bytes()) if _MEMBERSHIPS.exists() else ""
+    for controllers, place in re.findall(r"^\d+:(.*?):(.*)", memberships, re.MULTILINE):
         if not controllers or controller in controllers.split(","):
             group = pathlib.PurePosixPath(place.lstrip("/"))
             for each in (group, *group.parents):

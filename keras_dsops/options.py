@@ -34,7 +34,7 @@ class Tuning:
     parser: str = "tensorflow"
 
     def __post_init__(self) -> None:
-        check_int("memory_budget", self.memory_budget, 1024, 2**40)
+        object.__setattr__(self, "memory_budget", check_int("memory_budget", self.memory_budget, 1024, 2**40))
         for name in ("cycle_length", "num_parallel_calls"):
             if getattr(self, name) is not None:
                 check_int(name, getattr(self, name), 1, MAX_THREADS)

@@ -49,7 +49,7 @@ def build_index(files: naming.Files, *, beside: bool = False) -> int:
     if beside:
         for directory in dict.fromkeys(storage.parent(index_store.location(path, beside=True)) for path in found):
             storage.check_writable(directory)
-        with _scanning(found, "Indexing") as scan:
+        with _scanning(found, "Indexing", finds_points=True) as scan:
             indexes = for_each_file(
                 lambda path: index_store.save(scan(path), beside=True), found, scanning_threads(), may_abandon=False
             )
@@ -133,7 +133,7 @@ def _build(files: Sequence[str]) -> dict[str, FileIndex]:
     """Processes that share the index directory each take the files that no other has, and then wait for the rest."""
     built: dict[str, FileIndex] = {}
     failures: list[Exception] = []
-    with _scanning(files, "Indexing") as scan:
+    with _scanning(files, "Indexing", finds_points=True) as scan:
 
         def build(path: str, must_finish: bool) -> None:
             seconds = _PATIENCE_SECONDS + storage.file_stat(path).size / _SLOWEST_BYTES_A_SECOND if must_finish else 0
@@ -163,7 +163,7 @@ def scan_files(files: Sequence[str], activity: str, finds_points: bool = False) 
 
 
 @contextlib.contextmanager
-def _scanning(files: Sequence[str], activity: str, finds_points: bool = True) -> Iterator[Callable[[str], FileIndex]]:
+def _scanning(files: Sequence[str], activity: str, finds_points: bool) -> Iterator[Callable[[str], FileIndex]]:
     """Yields a function that indexes one of the files. If they are few, other cores help to count their features."""
     buffers = Buffers(spares=2 * threads.cores())
     ahead = _SCANNING_AHEAD_BYTES // max(min(len(files), max(scanning_threads(), _REMOTE_THREADS)), 1)

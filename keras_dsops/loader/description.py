@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self, cast
 
 import numpy as np
@@ -74,6 +74,10 @@ class Description(abc.ABC):
     def for_purpose(self, purpose: str | None) -> "Description":
         """Made anew from the arguments, for that reader. After a position has switched a rule, it follows that."""
 
+    def rules_under(self, facts: Mapping[str, Any]) -> dict[Rule, bool]:
+        """For each rule, whether a position with these facts was saved under the new one."""
+        return {rule: bool(facts.get(rule.fact)) for rule in self.rules}
+
     def for_share(self, share: Share) -> Self:
         return dataclasses.replace(self, share=share)
 
@@ -82,6 +86,7 @@ class Description(abc.ABC):
 
     @property
     def _sides_fact(self) -> int | None:
+        """The version of the rule, unless it is the first."""
         return 2 if is_new(self.rules, SIDES) else None
 
     @property
@@ -204,7 +209,7 @@ class FilesDescription(Description):
             "features": self.features_fact,
             **dataclasses.asdict(self.batch_spec),
             "remainder": self.arguments.remainder,  # As written. Keeping it leaves the earlier batches as they are.
-            "memory_budget": int(self.arguments.tuning.memory_budget),
+            "memory_budget": self.arguments.tuning.memory_budget,
         }
 
     @functools.cached_property
@@ -275,7 +280,7 @@ class FilesDescription(Description):
 
     @property
     def seed_salt(self) -> int:
-        """What the seed of its random draws is XORed with, so that no two members of a mix draw alike."""
+        """What its seeds and the keys of its draws are XORed with, so that no two members of a mix draw alike."""
         return self.plan.source << 40 if isinstance(self.plan, PortionPlan) else 0
 
     def windows(self, epoch: Epoch, first_step: int) -> Iterator[Window]:
@@ -355,13 +360,16 @@ class MixDescription(Description):
         return {
             **{name: digest([facts[name] for facts in each]) for name in FACTS_OF_RECORDS},
             SIDES: self._sides_fact,
-            COMPRESSED_BLOCKS: is_new(self.rules, COMPRESSED_BLOCKS) or None,
             "sample": None,
             "records": self.num_records,
             "weights": self.plan.weights.round(12).tolist(),
             "steps": self.plan.steps,
             **{f"{name} of source {n}": value for n, facts in enumerate(each) for name, value in facts.items()},
         }
+
+    def rules_under(self, facts: Mapping[str, Any]) -> dict[Rule, bool]:
+        each = enumerate(self.sources)
+        return {rule: bool(facts.get(f"{rule.fact} of source {n}")) for n, source in each for rule in source.rules}
 
     def portions_of(self, number: int) -> FilesDescription:
         """A source, with the plan that gives its rows of each batch of the mix."""

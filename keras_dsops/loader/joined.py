@@ -13,12 +13,12 @@ from keras_dsops import threads
 from keras_dsops.loader.description import FilesDescription
 from keras_dsops.loader.indexed import IndexedReader
 from keras_dsops.loader.raw import LoadedWindow, RawRecords
-from keras_dsops.options import readers, window_bytes
+from keras_dsops.options import readers
 from keras_dsops.plan.joining import JoinedPlan, JoinedWindow
 from keras_dsops.plan.mixing import PortionPlan
 from keras_dsops.plan.window import Epoch, Share, Window
 
-_MOST_ROWS = 2**17  # In a joined window. It holds no records of its own, so it need only be worth the planning.
+_MOST_ROWS = 2**17  # In a joined window. That is enough to be worth the planning.
 # They choose records, or what they decide shows in the schema or the plan.
 _FREE_ARGUMENTS = (
     "features",
@@ -69,10 +69,9 @@ class JoinedDescription(FilesDescription):
     @classmethod
     def of(cls, sources: Sequence[FilesDescription]) -> Self:
         first = sources[0]
-        rows = min(window_bytes(first.tuning) // max(each.row_bytes for each in sources), _MOST_ROWS)
-        steps = max(rows // first.batch_spec.batch_size, 1)
+        steps = max(_MOST_ROWS // first.batch_spec.batch_size, 1)
         own: dict[str, Any] = {
-            "plan": JoinedPlan([cast(PortionPlan, each.plan) for each in sources], 1 << steps.bit_length() - 1),
+            "plan": JoinedPlan([cast(PortionPlan, each.plan) for each in sources], steps),
             "reader": JoinedReader([cast(IndexedReader, each.reader) for each in sources], readers(first.tuning)),
             "never_empty": frozenset.intersection(*(each.never_empty for each in sources)),
             "sample": None,
@@ -99,12 +98,14 @@ class JoinedDescription(FilesDescription):
         return cast(JoinedPlan, self.plan).joined(epoch, first_step, self.share, own)
 
     def draw_keys(self, window: Any) -> np.ndarray:
-        keys = [self.sources[each.source].draw_keys(each.window)[each.entries] for each in window.excerpts]
+        keys = [
+            source.draw_keys(own.window)[own.entries] for source, own in zip(self.sources, window.excerpts, strict=True)
+        ]
         return np.concatenate(keys).take(window.order)
 
 
 class JoinedReader:
-    """Each source is one window ahead, as it is alone, but they take turns on `thread_count` threads."""
+    """Each source reads one window ahead, but they take turns on `thread_count` threads."""
 
     def __init__(self, sources: Sequence[IndexedReader], thread_count: int) -> None:
         self._sources, self._threads = sources, thread_count

@@ -18,10 +18,13 @@ class Positions:
     def __init__(self, description: Description, cursor: Cursor) -> None:
         self.description, self.cursor = description, cursor
 
-    def take_rules_of(self, position: dict[str, Any], only: str | None = None) -> None:
-        for rule in self.description.rules:
-            if only in (None, rule.fact):
-                rule.follow(position["data"])
+    def take_rules_of(self, position: dict[str, Any]) -> None:
+        rules.switch(self.description.rules_under(position["data"]))
+
+    def take_sides_of(self, position: dict[str, Any]) -> None:
+        """It may be the position of another dataset."""
+        is_new = bool(position["data"].get(rules.SIDES))
+        rules.switch({rule: is_new for rule in self.description.rules if rule.fact == rules.SIDES})
 
     @property
     def known_steps(self) -> int | None:
@@ -73,7 +76,7 @@ class Positions:
             raise ValueError(f"`position` must be a value from `get_position`. Received: {position!r}")
         if position["version"] != VERSION:
             raise ValueError(f"The position has version {position['version']!r}, not {VERSION}. Upgrade keras_dsops.")
-        with rules.following(self.description.rules, position["data"]):
+        with rules.switched(self.description.rules_under(position["data"])):
             self.cursor.reset(*self._checked(position), is_restored=True)
 
     def _checked(self, position: dict[str, Any]) -> tuple[int, int, int]:

@@ -8,7 +8,7 @@ place, and so is all that was made from it.
 import contextlib
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 # The fact that a position has if it was saved under the new rule.
 SIDES, COMPRESSED_BLOCKS = "sides", "compressed_blocks"
@@ -28,10 +28,9 @@ class Rule:
     def add(self, follower: Follower) -> None:
         self._followers[follower] = None
 
-    def follow(self, facts: Mapping[str, Any]) -> None:
-        """`facts` are those of a position."""
-        if bool(facts.get(self.fact)) != self.is_new:
-            self.is_new = not self.is_new
+    def switch(self, is_new: bool) -> None:
+        if is_new != self.is_new:
+            self.is_new = is_new
             for follower in list(self._followers):
                 follower._rebuild()
 
@@ -40,15 +39,18 @@ def is_new(rules: Sequence[Rule], fact: str) -> bool:
     return any(rule.fact == fact and rule.is_new for rule in rules)
 
 
+def switch(rules: Mapping[Rule, bool]) -> None:
+    for rule, is_to_be_new in rules.items():
+        rule.switch(is_to_be_new)
+
+
 @contextlib.contextmanager
-def following(rules: Sequence[Rule], facts: Mapping[str, Any]) -> Iterator[None]:
+def switched(rules: Mapping[Rule, bool]) -> Iterator[None]:
     """They stay switched, unless there is an error."""
-    before = [{rule.fact: rule.is_new} for rule in rules]
+    before = {rule: rule.is_new for rule in rules}
     try:
-        for rule in rules:
-            rule.follow(facts)
+        switch(rules)
         yield
     except BaseException:
-        for rule, own in zip(rules, before, strict=True):
-            rule.follow(own)
+        switch(before)
         raise

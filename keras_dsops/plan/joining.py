@@ -1,6 +1,6 @@
 """Several sources of a mix as one: their rows are put together before they are parsed, and not after.
 
-Each source keeps its own windows. A joined window is some steps of the mix, and points into those.
+Each source keeps its own windows. A joined window is some steps of the mix, and points into one window of each.
 """
 
 import dataclasses
@@ -18,9 +18,8 @@ _NO_BLOCKS = np.zeros(0, np.int64)
 
 
 class Excerpt(NamedTuple):
-    """Batches `first` to `stop - 1` of a window. `source` counts among those that are joined."""
+    """Batches `first` to `stop - 1` of a window."""
 
-    source: int
     window: Window
     first: int
     stop: int
@@ -32,7 +31,7 @@ class Excerpt(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class JoinedWindow(Window):
-    """It has no blocks. `order` counts the entries of its `excerpts`, laid end to end."""
+    """It has no blocks. It has an excerpt of each source, and `order` counts their entries, laid end to end."""
 
     excerpts: Sequence[Excerpt]
 
@@ -42,10 +41,11 @@ class JoinedPlan:
     """The rows that these sources give each batch, in the order that they have there. With none, a padding row.
 
     Their arrangers, if they have any, differ only in their records and in the widths of their buckets.
+    A window has up to `most_steps`.
     """
 
     portions: Sequence[PortionPlan]
-    steps_a_window: int
+    most_steps: int
 
     @property
     def mix(self) -> MixPlan:
@@ -75,17 +75,21 @@ class JoinedPlan:
         self, epoch: Epoch, first_step: int, share: Share, windows: Sequence[Iterator[Window]]
     ) -> Iterator[JoinedWindow]:
         """`windows` has those of each source, for this share and from this step on."""
-        cutters = [_Cutter(source, own) for source, own in enumerate(windows)]
-        for first in range(first_step, self.steps, self.steps_a_window):
-            steps = range(first, min(first + self.steps_a_window, self.steps))
-            excerpts = [excerpt for cutter in cutters for excerpt in cutter.excerpts(steps)]
-            rows, starts = self._rows(self.mix.steps_of(epoch, first)[: len(steps)], share)
+        first, held = first_step, dict[int, Window]()
+        while first < self.steps:
+            for source, own in enumerate(windows):
+                if source not in held or first not in held[source].steps:
+                    held[source] = next(own)
+            stop = min(first + self.most_steps, *(each.steps.stop for each in held.values()))
+            excerpts = [Excerpt(each, first - each.first_step, stop - each.first_step) for each in held.values()]
+            rows, starts = self._rows(self.mix.steps_of(epoch, first)[: stop - first], share)
             arrangement = NO_ARRANGEMENT
             if self.arranger and self.arranger.packs_records:
                 rows, starts, arrangement = _packed(excerpts, rows, starts, self.arranger.widths[0])
             elif self.arranger:
                 arrangement = _bucketed(excerpts, starts)
             yield JoinedWindow(_NO_BLOCKS, _NO_BLOCKS, rows, starts, first, excerpts, arrangement=arrangement)
+            first = stop
 
     @functools.cached_property
     def _numbers(self) -> np.ndarray:
@@ -103,26 +107,9 @@ class JoinedPlan:
         return places_by_owner(owners[is_own], sizes, len(self.portions)), np.append(0, np.cumsum(sizes))
 
 
-class _Cutter:
-    """Gives the batches of one source, some steps at a time."""
-
-    def __init__(self, source: int, windows: Iterator[Window]) -> None:
-        self._source, self._windows = source, windows
-        self._window: Window | None = None
-
-    def excerpts(self, steps: range) -> Iterator[Excerpt]:
-        while steps:
-            if self._window is None or steps.start not in self._window.steps:
-                self._window = next(self._windows)
-            own, stop = self._window.steps, min(self._window.steps.stop, steps.stop)
-            yield Excerpt(self._source, self._window, steps.start - own.start, stop - own.start)
-            steps = range(stop, steps.stop)
-
-
 def _bucketed(excerpts: Sequence[Excerpt], starts: np.ndarray) -> Arrangement:
     """A batch is as wide as the widest source has it."""
-    widths = np.concatenate([each.window.arrangement.batches[each.first : each.stop, 2] for each in excerpts])
-    widest = widths.reshape(-1, len(starts) - 1).max(0)
+    widest = np.max([each.window.arrangement.batches[each.first : each.stop, 2] for each in excerpts], 0)
     return NO_ARRANGEMENT._replace(batches=np.stack([starts, starts, np.append(widest, 0)], 1).astype(np.int32))
 
 

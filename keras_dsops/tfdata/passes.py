@@ -56,7 +56,7 @@ class _OpenPass:
 
 
 class PassStart(NamedTuple):
-    """Where a pass begins, as tensors. A service's workers have no Python, and so no `handle`.
+    """Where a pass begins. A service's workers have no Python, and so no `handle`.
 
     `fetched` collects what is called as a pass begins, so that reading starts while TensorFlow sets the stages up.
     """

@@ -19,7 +19,6 @@ import keras
 from keras_dsops.datasets.base import DescribedDataset, datasets_in, undistributed
 from keras_dsops.datasets.intake import view_of
 from keras_dsops.internals.callbacks import EpochLoop
-from keras_dsops.loader.rules import SIDES
 
 _READING_AHEAD = {"prefetch", "parallelmap", "distribute"}
 
@@ -186,7 +185,7 @@ class ValidationOrder:
     ) -> None:
         """With the `position` of a resumed run, it must not hold records that this run trains on."""
         for dataset in datasets_in(loop.validation_data) if position else ():
-            dataset._positions.take_rules_of(position, only=SIDES)  # type: ignore[arg-type]
+            dataset._positions.take_sides_of(position)  # type: ignore[arg-type]
         self._loop, self._data = loop, view_of(loop.validation_data, model, "evaluate", [training.cursor])
         self._own = [dataset for dataset in datasets_in(self._data) if dataset._cursor is not training.cursor]
         self._next_epochs = [dataset._cursor.leader.next_start()[0] for dataset in self._own]

@@ -14,6 +14,7 @@ import pytest
 
 from keras_dsops import DataError, Image, Padded, Schema, Tensor, Tuning, mix, parsed_tfrecords, write_tfrecords
 from keras_dsops.images import formats
+from keras_dsops.loader.raw import RecordBuffers
 from keras_dsops.schema.plain import VarLenFeature
 from tests.support.records import numbered_row, write, write_shards
 from tests.support.shapes import png
@@ -322,3 +323,22 @@ def test_a_mix_of_many_sources_starts_no_more_threads_than_one(tmp_path, monkeyp
     before, most[:] = threading.active_count(), []
     assert set(np.concatenate(list(mix(sources, [1] * 30, steps=100)))) == set(range(3000))
     assert max(most) + 1 - before <= 3 + 2 + 1  # Those that read, those that parse, and one that plans.
+
+
+def test_a_mix_holds_few_windows_of_sources_that_keep_few_records(tmp_path, monkeypatch):
+    files, lent, most, lend = write_shards(tmp_path, [6000], ["GZIP"]), [], [], RecordBuffers.lend
+
+    def counted(self, size):
+        most.append(sum(each() is not None for each in lent))
+        lent.append(weakref.ref(room := lend(self, size)))
+        return room
+
+    monkeypatch.setattr(RecordBuffers, "lend", counted)
+    options = {
+        "batch_size": 2,
+        "format": "numpy",
+        "tuning": Tuning(memory_budget=np.int64(10_000), num_parallel_calls=1),
+    }
+    sources = [parsed_tfrecords(files, where=lambda f, n=n: f["id"] % 50 == n, **options) for n in range(2)]
+    assert sum(1 for _ in mix(sources, [1, 1])) == 120
+    assert len(most) > 40 and max(most) <= 12

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from keras_dsops import Tuning, parsed_tfrecords, threads
+from keras_dsops import Tuning, mix, parsed_tfrecords, threads
 from keras_dsops.plan import hashing
 from tests.support.paths import FIXTURES
 from tests.support.released_orders import (
@@ -64,3 +64,14 @@ def test_so_does_a_position_of_a_mix(directory):
     mixed = compressed_mix(directory)
     mixed.set_position(released["position"])
     assert digest_of(batches_of(mixed)) == released["resumed"]
+
+
+def test_each_source_of_a_mix_keeps_its_own_order(directory):
+    def sources():
+        return [parsed_tfrecords(directory / name, inputs="id", seed=5, format="numpy") for name in ("mixed", "many")]
+
+    old, new = sources()
+    old._positions.take_rules_of({"data": {}})
+    mixed, resumed = mix([old, new], [1, 1]), mix(sources(), [1, 1])
+    resumed.set_position(mixed.get_position())
+    assert batches_of(resumed) == batches_of(mixed) != batches_of(mix(sources(), [1, 1]))
