@@ -15,16 +15,17 @@ import numpy as np
 from keras_dsops import threads
 from keras_dsops.loader.description import FilesDescription
 from keras_dsops.loader.raw import LoadedWindow, RawRecords
-from keras_dsops.options import Tuning, parallel_calls
+from keras_dsops.options import Tuning
 from keras_dsops.plan.joining import JoinedPlan
 from keras_dsops.plan.mixing import PortionPlan
 from keras_dsops.plan.window import Epoch
 
 _MOST_ROWS = 2**15
 _MOST_BULK_ROWS = 2**14
-# Each chunk holds the GIL for a while, so with more cores than this they take more memory, and do not shrink.
-_MOST_CALLS_IN_BUDGET = 6
 _MOST_BYTES = 2**23
+# On two cores, parsing and decoding each work on two chunks, and two more wait before and after each. More cores take
+# more memory: a chunk holds the GIL for up to half a millisecond, so with smaller ones they would gain nothing.
+_IN_FLIGHT = 8
 _GROWTH_OF_LISTS = 4  # A token takes about two bytes in a record, and eight once it is parsed.
 _SMALL_BATCH_BYTES = 2**20
 _Item = TypeVar("_Item")
@@ -46,10 +47,8 @@ class Chunking:
 
     @classmethod
     def within_budget(cls, batch_rows: int, row_bytes: int, tuning: Tuning, holds_windows: bool) -> "Chunking":
-        # Parsing and decoding each work on `parallel_calls` chunks, and two more wait before and after each.
-        in_flight = 2 * (min(parallel_calls(tuning), _MOST_CALLS_IN_BUDGET) + 2)
         # Two windows take half of the budget, and chunks a quarter. With no windows, chunks can be twice as large.
-        room = min(_MOST_BYTES, tuning.memory_budget // 4 // in_flight) * (1 if holds_windows else 2)
+        room = min(_MOST_BYTES, tuning.memory_budget // 4 // _IN_FLIGHT) * (1 if holds_windows else 2)
         return cls(batch_rows, row_bytes, max(min(_MOST_ROWS // batch_rows, room // (batch_rows * row_bytes)), 1))
 
     @property
@@ -74,7 +73,8 @@ def chunking_of(description: FilesDescription) -> Chunking:
     row_bytes = description.row_bytes * (1 if is_dense else _GROWTH_OF_LISTS)
     row_bytes = plan.arranger.row_bytes(row_bytes) if plan.arranger else row_bytes
     may_have_several = plan.has_full_batches  # Otherwise nothing says where its batches start.
-    if not plan.has_full_batches:  # The mix cuts its chunks anew, but a transform must get one step's rows.
+    is_portion = isinstance(plan, PortionPlan | JoinedPlan) and not plan.has_full_batches
+    if is_portion:  # The mix cuts its chunks anew, but a transform must get one step's rows.
         rows = math.ceil(rows * cast(PortionPlan | JoinedPlan, plan).mean_rows / plan.batch_spec.batch_size)
         may_have_several = plan.arranger is not None or (is_dense and not arguments.changes_batches)
     # One thread pads all batches that share a chunk, and nothing says how large decoded pictures will be.
@@ -87,7 +87,7 @@ def chunking_of(description: FilesDescription) -> Chunking:
     elif may_have_several and are_cheap_to_cut and not (description.random_images and arguments.index is False):
         batches = Chunking.within_budget(rows, row_bytes, arguments.tuning, arguments.cache is False).batches
     is_whole = is_dense or (batches == 1 and not plan.arranger)
-    chunking = Chunking(rows, row_bytes, batches, plan.has_full_batches, is_whole)
+    chunking = Chunking(rows, row_bytes, batches, not is_portion, is_whole)
     # A service's trainer matches each element to one step.
     return dataclasses.replace(chunking, batches=chunking.elements) if arguments.service else chunking
 

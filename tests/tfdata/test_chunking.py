@@ -15,9 +15,12 @@ def test_large_batches_are_sliced_from_larger_chunks(tmp_path, remainder):
     assert all((x["v"] == x["id"][:, None]).all() for x in batches)
 
 
-@pytest.mark.parametrize("calls", [2, 64])
-def test_chunks_in_flight_fit_the_budget_on_any_number_of_cores(tmp_path, calls):
+@pytest.mark.parametrize("budget", [2**24, 2**28])
+def test_the_chunks_of_two_cores_fit_the_budget_and_more_cores_do_not_shrink_them(tmp_path, budget):
     files = write_shards(tmp_path, [9], make=lambda n: {"v": [n] * 200})
-    chunking = parsed_tfrecords(files, tuning=Tuning(num_parallel_calls=calls))._pipeline.chunking
-    assert chunking.batches > 1
-    assert 2 * calls * chunking.batches * chunking.batch_bytes <= Tuning().memory_budget / 4
+    two, many = (
+        parsed_tfrecords(files, tuning=Tuning(num_parallel_calls=calls, memory_budget=budget))._pipeline.chunking
+        for calls in (2, 64)
+    )
+    assert two.batches > 1 and many == two
+    assert 2 * 2 * two.batches * two.batch_bytes <= budget / 4
