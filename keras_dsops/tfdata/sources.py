@@ -26,6 +26,7 @@ from keras_dsops.tfdata.passes import PassStart
 
 _PACKED_DTYPES = [tf.uint8, tf.int32, tf.int32, tf.string]
 _COPIES_OF_A_CHUNK = 3
+_MOST_ROWS_REUSED = 2**14  # For tiny records, more would gain no speed, and each thread's heap would keep it.
 
 
 class ChunkSource:
@@ -40,7 +41,8 @@ class ChunkSource:
 
     def records(self, start: PassStart) -> tf.data.Dataset:
         """Chunks of serialized records."""
-        reuse_temporaries(_COPIES_OF_A_CHUNK * self.chunking.batches * self.chunking.batch_bytes)
+        rows = min(self.chunking.batches * self.chunking.batch_rows, _MOST_ROWS_REUSED)
+        reuse_temporaries(_COPIES_OF_A_CHUNK * rows * self.chunking.row_bytes)
         return start.fetch(self._read, lambda chunk: pack(chunk.records()), _PACKED_DTYPES, unpack, self._calls)
 
     def _read(self, epoch: Epoch, first_step: int) -> Iterator[Chunk]:
