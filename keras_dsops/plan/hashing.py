@@ -14,7 +14,6 @@ ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 POSITION_BITS = 28
 _RANDOM_MASK = (2**30 - 1) << POSITION_BITS
 _RECORDS_A_THREAD = 2**14
-_MOST_THREADS = 16
 _WORDS_IN_CACHE = 2**15
 
 
@@ -62,8 +61,8 @@ def permutation_in_parallel(seed: int, size: int, parts: int) -> np.ndarray:
 
 
 def threads_for(records: int) -> int:
-    """How many threads to shuffle with."""
-    return max(min(threads.cores(), _MOST_THREADS, records // _RECORDS_A_THREAD), 1)
+    """How many threads to shuffle with. Half of the cores are left to the window before."""
+    return max(min(threads.cores() // 2, records // _RECORDS_A_THREAD), 1)
 
 
 def _sorted_words(seed: int, stretch: range, origin: int) -> np.ndarray:

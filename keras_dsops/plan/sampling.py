@@ -33,7 +33,7 @@ PERIOD = 2**12
 _COLUMNS = np.arange(PERIOD) * 2531 % PERIOD
 MAX_RATE = 100_000
 MAX_STRATA = 2**16
-_CHEAPER_THAN_SHUFFLING = 16  # How many times, for each record.
+_RECORDS_A_THREAD = 2**18
 # To spread the repeats of a few of its records, a block is read this many times at most.
 _MOST_REREADS = 8
 _MOST_VISITS_A_WINDOW = 32
@@ -117,7 +117,7 @@ class Sample:
     @functools.cached_property
     def _parts(self) -> list[slice]:
         """Of the records, one for each thread."""
-        return _slices(len(self.strata), hashing.threads_for(len(self.strata) // _CHEAPER_THAN_SHUFFLING))
+        return _slices(len(self.strata), min(threads.cores(), len(self.strata) // _RECORDS_A_THREAD + 1))
 
     @functools.cached_property
     def _ranks(self) -> np.ndarray:

@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from keras_dsops.plan import hashing
+from keras_dsops import threads
+from keras_dsops.plan import sampling
 from keras_dsops.plan.sampling import PERIOD, Quotas, Sample
 from keras_dsops.plan.window import Share
 from tests.support.choices import assert_at_rates, balanced_rates
@@ -102,5 +103,6 @@ def test_orders_are_pinned_because_checkpoints_rely_on_them():
 def test_threads_change_no_epoch(monkeypatch):
     blocks, rates = make_blocks([([7] * 30, False), ([5] * 9, False)]), np.resize([0.3, 2.5, 0, 0.3, 1.7], 255)
     alone = [rows(make_plan(blocks, 8, 300_000, sample=at_rates(rates)), number) for number in range(3)]
-    monkeypatch.setattr(hashing, "threads_for", lambda _: 7)
+    monkeypatch.setattr(threads, "cores", lambda: 7)
+    monkeypatch.setattr(sampling, "_RECORDS_A_THREAD", 1)
     assert [rows(make_plan(blocks, 8, 300_000, sample=at_rates(rates)), number) for number in range(3)] == alone
