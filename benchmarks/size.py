@@ -57,8 +57,7 @@ def _memory(files, way):
 def size_section():
     for (size, (records, *counts)), way in itertools.product(SIZES.items(), WAYS):
         small, large = (shards_of(records, count) for count in counts)
-        first = timed(functools.partial(call_and_first_batch, large, way, "numpy"))
-        report(f"{size}, {way}: the first call", first, unit=" s")
+        call_and_first_batch(large, way, "numpy")
         for format in ("tf", "numpy"):
             calls = {files: functools.partial(call_and_first_batch, files, way, format) for files in (small, large)}
             calls[small]()

@@ -14,6 +14,7 @@ with pytest.raises(IndexError):
     wire.tabulate(records._replace(lengths=records.lengths + 5))
 fuzz(seed=1, count=2000)
 tests = ["tests/records/test_columns.py", "tests/records/test_wire.py", "tests/writing/test_encoder.py"]
+tests.append("tests/records/test_seek_points.py::test_a_walk_over_damage_ends")
 raise SystemExit(pytest.main(["-q", "-p", "no:cacheprovider", "-k", "not mutated", *tests]))
 """
 NOWHERE_TO_WRITE = """
