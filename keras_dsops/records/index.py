@@ -18,8 +18,8 @@ from keras_dsops.storage.text import parse_json
 if TYPE_CHECKING:
     from keras_dsops.records.point_finder import PointFinder
 
-# An index with no seek points is as it was in version 2, which so need not be built again.
-VERSION, _VERSION_WITHOUT_POINTS = 3, 2
+# Only an index that has seek points gets the newer version, so that the others need not be built again.
+VERSION, VERSION_WITH_POINTS = 2, 3
 
 # A mark is a record boundary with the CRC of all sound bytes before it, so that the bytes between any two
 # marks can be checked in one call. Two marks with the same record number enclose damage.
@@ -52,7 +52,7 @@ class FileIndex:
     def to_bytes(self) -> bytes:
         """One frame. In a file of its own, the lead-ins of its points follow that."""
         header = {
-            "version": VERSION if self.points else _VERSION_WITHOUT_POINTS,
+            "version": VERSION_WITH_POINTS if self.points else VERSION,
             "stamp": self.file_stat,
             "edges": self.edges,
             "compression": self.compression,
@@ -80,7 +80,7 @@ class FileIndex:
             return None
         line_end = data.index(b"\n", checksums.HEADER_BYTES)
         header, arrays = parse_json(data[checksums.HEADER_BYTES : line_end]), memoryview(data)[line_end + 1 : -4]
-        if header["version"] not in (VERSION, _VERSION_WITHOUT_POINTS):
+        if header["version"] not in (VERSION, VERSION_WITH_POINTS):
             return None
         marks = np.frombuffer(arrays, MARK, header["marks"])
         points = np.frombuffer(arrays, POINT, header.get("points", 0), marks.nbytes)
