@@ -1,5 +1,7 @@
 """Turns dicts and columns into framed Examples, and notes the schema that restores them."""
 
+import contextlib
+import copy
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -73,25 +75,21 @@ class Encoder:
             count = min(max(BYTES_AT_A_TIME * count // int(ends[-1]), 1), 16 * count)
 
     def _encode_column(self, name: str, values: Any) -> EncodedValues:
-        column, record = self._columns.get(name) or ColumnEncoder(self._float_dtype), self.records
-        try:
-            if isinstance(values, np.ndarray) and values.dtype.kind not in "OSUT" and values.size:
-                encoded = column.encode_numbers(values)
-            elif isinstance(values, FlatLists) and values.items.size:
-                encoded = column.encode_lists(values)
-            elif set(map(type, values)) <= _STRING_TYPES:
-                encoded = column.encode_strings(values)
-            else:
-                features = []
-                for record, value in enumerate(values, self.records):  # noqa: B007
-                    is_written = value is not None and column.write(value, feature := protos.Feature())
-                    features.append(feature.SerializeToString() if is_written else None)
-                sizes = np.array([-1 if each is None else len(each) for each in features])
-                encoded = EncodedValues(UNSET, np.frombuffer(b"".join(filter(None, features)), np.uint8), sizes)
-        except (ValueError, OverflowError) as error:
-            raise ValueError(f"Record {record}, feature {name!r}: {error}") from error
-        self._columns[name] = column
-        return encoded
+        earlier = self._columns.get(name) or ColumnEncoder(self._float_dtype)
+        self._columns[name] = copy.copy(earlier)
+        # After a fault, the records are taken one by one, which shows whose it is.
+        with contextlib.suppress(ValueError, OverflowError):
+            if encoded := _encode_in_bulk(self._columns[name], values):
+                return encoded
+        self._columns[name], features = earlier, []
+        for record, value in enumerate(values, self.records):
+            try:
+                is_written = value is not None and earlier.write(value, feature := protos.Feature())
+            except (ValueError, OverflowError) as error:
+                raise ValueError(f"Record {record}, feature {name!r}: {error}") from error
+            features.append(feature.SerializeToString() if is_written else None)
+        sizes = np.array([-1 if each is None else len(each) for each in features])
+        return EncodedValues(UNSET, np.frombuffer(b"".join(filter(None, features)), np.uint8), sizes)
 
     def _encode_row(self, row: Any) -> bytes:
         if isinstance(row, Mapping):
@@ -136,6 +134,16 @@ class Encoder:
         specs = {name: column.spec(column.count < self.records) for name, column in typed.items()}
         labels = {name: ClassLabel(names, of=specs[name]) for name, names in class_names.items() if name in specs}
         return Schema(specs | labels)
+
+
+def _encode_in_bulk(column: ColumnEncoder, values: Any) -> EncodedValues | None:
+    if isinstance(values, np.ndarray) and values.dtype.kind not in "OSUT" and values.size:
+        return column.encode_numbers(values)
+    if isinstance(values, FlatLists) and values.items.size:
+        return column.encode_lists(values)
+    if set(map(type, values)) <= _STRING_TYPES:
+        return column.encode_strings(values)
+    return None
 
 
 def _check_size(record: int, size: int) -> None:

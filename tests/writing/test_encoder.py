@@ -84,3 +84,21 @@ def test_arrow_lists_of_varying_length_give_the_bytes_of_their_rows(data, dtype)
         return b"".join(each.data.tobytes() for each in encoder.encode(records_in(table)[0])), encoder.finish()
 
     assert written(pa.table({"a": column})) == written({"a": values})
+
+
+@pytest.mark.parametrize("is_list", [False, True])
+@pytest.mark.parametrize(
+    ("good", "bad", "kind"),
+    [(1000, 1001, pa.timestamp("ns")), (1000, 1001, pa.duration("ns")), (0, 2**62, pa.timestamp("s"))],
+)
+def test_a_fault_in_a_column_names_its_own_record(good, bad, kind, is_list):
+    values = [bad if number == 150 else good for number in range(200)]
+    lists = [[good] * (number % 3) + [value] for number, value in enumerate(values)]
+    column = pa.array(lists, pa.list_(kind)) if is_list else pa.array(values, kind)
+    with pytest.raises(ValueError, match="Record 150, feature 'a'"):
+        encoded(pa.table({"a": column}), None)
+
+
+def test_text_that_cannot_be_encoded_names_its_own_record():
+    with pytest.raises(ValueError, match="Record 150, feature 'a'"):
+        encoded({"a": ["\ud800" if number == 150 else "text" for number in range(200)]}, None)
