@@ -61,6 +61,8 @@ def growth_section():
     peaks = measure_in_child(tenfold, 20, BUDGET)["peaks"]
     report("peak memory at ten times the data, against `memory_budget`", max(peaks) / BUDGET, at_most=3)
     report("peak of epochs 16-20, against that of epochs 1-5", max(peaks[15:]) / max(peaks[:5]), at_most=1.1)
+    peaks = measure_in_child(tenfold, 20, keras_dsops.Tuning().memory_budget)["peaks"]
+    report("    with the default `memory_budget`", max(peaks[15:]) / max(peaks[:5]), at_most=1.1)
 
 
 def startup_section():
