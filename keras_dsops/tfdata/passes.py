@@ -129,7 +129,8 @@ class _Passes:
         opened = _OpenPass(epoch, first_step, self)
         for generate in self.fetched:
             opened.iterator_of(generate)
-        is_for_keras = any(not call.is_in_callback for call in calls_of_all_threads())
+        with calls_of_all_threads() as calls:
+            is_for_keras = any(not call.is_in_callback for call in calls)
         return [np.int64(epoch.seed), np.int64(first_step), opened.handle(), np.int64(is_for_keras)]
 
     def one_pass(self, _: tf.Tensor) -> tf.data.Dataset:

@@ -13,6 +13,7 @@ from keras_dsops.callbacks import Resume
 from keras_dsops.tfdata.derived import DerivedDataset
 from tests.support.datasets import ids
 from tests.support.models import Regressor, Seen, compiled
+from tests.support.processes import finish, fork_python
 from tests.support.records import write_shards
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -115,6 +116,32 @@ def test_what_keeps_or_hides_the_batches_of_a_plain_loop_is_refused_where_that_m
             read_by("evaluate", wrap(opened(augment=augment)))
         with pytest.raises((ValueError, tf.errors.OpError), match="shuffle=False"):
             read_by("predict", wrap(opened()))
+
+
+COLLECTING = """
+import gc, sys, time
+from keras_dsops import parsed_tfrecords
+
+def let_other_threads_end(phase, _):  # As a slow finalizer does.
+    if phase == "start" and (frame := sys._getframe().f_back) and frame.f_code.co_name == "keras_calls":
+        time.sleep(0.02)
+
+dataset = parsed_tfrecords(sys.argv[1], batch_size=8)
+next(iter(dataset))
+gc.freeze()
+gc.callbacks.append(let_other_threads_end)
+for threshold in [1, 2, 3, 4] * 10:
+    gc.set_threshold(threshold)
+    next(iter(dataset))
+print(gc.isenabled())
+gc.disable()
+next(iter(dataset))
+print(gc.isenabled())
+"""
+
+
+def test_looking_for_keras_in_threads_that_end_does_not_crash_and_leaves_the_collector_as_it_was(tmp_path):
+    assert finish(fork_python("-c", COLLECTING, write_shards(tmp_path, [21]))).split() == ["True", "False"]
 
 
 def test_functions_see_their_variables_as_they_were(opened):
