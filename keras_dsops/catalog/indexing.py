@@ -50,10 +50,7 @@ def build_index(files: naming.Files, *, beside: bool = False) -> int:
         for directory in dict.fromkeys(storage.parent(index_store.location(path, beside=True)) for path in found):
             storage.check_writable(directory)
         with _scanning(found, "Indexing", finds_points=True) as scan:
-            indexes = for_each_file(
-                lambda path: index_store.save(scan(path), beside=True), found, scanning_threads(), may_abandon=False
-            )
-        index_store.save_bundles(indexes)
+            indexes = save_beside(scan, found, scanning_threads())
         for path in found:
             index_store.discard(path)
     else:
@@ -67,10 +64,13 @@ def build_index(files: naming.Files, *, beside: bool = False) -> int:
     return sum(len(index.lengths) for index in indexes)
 
 
-def save_beside(indexes: Sequence[FileIndex]) -> None:
-    by_path = {index.path: index for index in indexes}
-    for_each_file(lambda path: index_store.save(by_path[path], beside=True), list(by_path), may_abandon=False)
+def save_beside(index_of: Callable[[str], FileIndex], files: Sequence[str], local_threads: int = 1) -> list[FileIndex]:
+    """Each index is saved as soon as it is made, so that its lead-ins leave memory."""
+    indexes = for_each_file(
+        lambda path: index_store.save(index_of(path), beside=True), files, local_threads, may_abandon=False
+    )
     index_store.save_bundles(indexes)
+    return indexes
 
 
 def for_each_file(

@@ -22,7 +22,7 @@ from keras_dsops.catalog.results import Arrays, Remember
 from keras_dsops.catalog.shards import Shard, describe_files, digest
 from keras_dsops.messages import DataError, check_choice, check_int, listing
 from keras_dsops.options import MAX_WIDTH
-from keras_dsops.plan.blocks import Blocks, ranges_of, starts_of
+from keras_dsops.plan.blocks import Blocks, ranges_of, sorted_by_key, starts_of
 from keras_dsops.plan.epoch import EpochPlan
 from keras_dsops.plan.window import Arrangement, Arranger, Window
 from keras_dsops.schema.feature import Feature
@@ -222,7 +222,7 @@ class Packing(Arranger):
     def _pieces_of(self, group: int) -> _Pieces:
         rows, records, skipped, taken = self._placed(*self._survey.bounds[group : group + 2])
         # An empty list takes no room, but has a number in its row. It comes first, where the gap in them shows.
-        order = _sorting(2 * rows + (taken > 0))
+        order = sorted_by_key(2 * rows + (taken > 0))
         return _Pieces(np.bincount(rows), records[order], skipped[order], taken[order])
 
     def arranged(self, own: Window, whole: Window) -> Window:
@@ -253,16 +253,12 @@ class Packing(Arranger):
         return f"{names} packed into {self.rows:,} rows of {self.width:,}, with {1 - real:.2%} padding"
 
 
-def _sorting(keys: np.ndarray) -> np.ndarray:
-    """A stable order. NumPy sorts up to 16 bits in linear time."""
-    return np.argsort(keys.astype(np.min_scalar_type(keys.max())), kind="stable")
-
-
 def _fitted(lengths: np.ndarray, width: int) -> tuple[np.ndarray, ...]:
     """Each piece's row and record, and the values that it skips and takes. The longest lists are placed first."""
     from keras_dsops.records.kernels import packer
 
-    longest_first, placed, rows = _sorting(lengths.max() - lengths), np.empty_like(lengths), np.empty_like(lengths)
+    longest_first = sorted_by_key(lengths.max() - lengths)
+    placed, rows = np.empty_like(lengths), np.empty_like(lengths)
     # At most one row is half empty, or else two would have been one.
     most_rows = min(2 * int(lengths.sum()) // width + 1, len(lengths))
     packer.first_fit(lengths[longest_first], np.full(2 << (most_rows - 1).bit_length(), width), placed)

@@ -97,6 +97,11 @@ def visiting_times(blocks: Blocks, seed: int, open_files: int = OPEN_FILES) -> n
     return times
 
 
+def sorted_by_key(keys: np.ndarray) -> np.ndarray:
+    """A stable `argsort` of integers from 0 up. NumPy sorts up to 16 bits in linear time."""
+    return np.argsort(keys.astype(np.min_scalar_type(keys.max(initial=0))), kind="stable")
+
+
 def sorted_by_time(times: np.ndarray) -> np.ndarray:
     """A stable `argsort` of times from 0 to 1. Sorting words of leading bits and position is far faster."""
     bits = len(times).bit_length()

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_dsops.plan import hashing
-from keras_dsops.plan.blocks import Stretch, ranges_of, starts_of
+from keras_dsops.plan.blocks import Stretch, ranges_of, sorted_by_key, starts_of
 from keras_dsops.plan.epoch import EpochPlan
 from keras_dsops.plan.sampling import PERIOD, Quotas
 from keras_dsops.plan.window import Arranger, BatchSpec, Epoch, Share, Window
@@ -109,8 +109,7 @@ def places_by_owner(owners: np.ndarray, batch_sizes: np.ndarray, count: int) -> 
     steps = len(batch_sizes)
     sizes = np.bincount(owners * steps + np.repeat(np.arange(steps), batch_sizes), minlength=count * steps)
     places = np.empty(len(owners), np.int64)
-    by_owner = np.argsort(owners.astype(np.min_scalar_type(count)), kind="stable")
-    places[by_owner] = ranges_of(starts_of(np.maximum(sizes, 1)), sizes)
+    places[sorted_by_key(owners)] = ranges_of(starts_of(np.maximum(sizes, 1)), sizes)
     return places
 
 

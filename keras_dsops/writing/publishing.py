@@ -207,7 +207,8 @@ class _Swap:
         for group in (schema_files, names):
             _move_all({self._in(_NEW, path): path for path in group})
         placed = zip(new.values(), names, for_each_file(storage.file_stat, names), strict=True)
-        save_beside([dataclasses.replace(index, path=name, file_stat=file_stat) for index, name, file_stat in placed])
+        moved = {name: dataclasses.replace(index, path=name, file_stat=file_stat) for index, name, file_stat in placed}
+        save_beside(moved.__getitem__, names)
         storage.remove(self._journal)
 
     def undo(self) -> bool:
