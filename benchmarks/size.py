@@ -3,12 +3,13 @@
 import functools
 import gc
 import itertools
+import threading
 import tracemalloc
 
 import numpy as np
 
 import keras_dsops
-from benchmarks.racing import ROUNDS, race, report, timed
+from benchmarks.racing import ROUNDS, no_index, race, report, timed
 from benchmarks.workloads import ROOT
 
 # The records of a shard, and the shards of the small and of the large data set.
@@ -46,11 +47,14 @@ def call_and_first_batch(files, way, format):
 def _memory(files, way):
     """That of NumPy and Python: at the peak, and what stays. The windows are in both."""
     gc.collect()
+    earlier_threads = set(threading.enumerate())
     tracemalloc.start()
     dataset = call_and_first_batch(files, way, "numpy")
     held, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
     del dataset
+    for thread in set(threading.enumerate()) - earlier_threads:
+        thread.join()  # Python can crash if tracing stops while a thread allocates without the GIL.
+    tracemalloc.stop()
     return np.array([peak, held])
 
 
@@ -58,6 +62,9 @@ def size_section():
     for (size, (records, *counts)), way in itertools.product(SIZES.items(), WAYS):
         small, large = (shards_of(records, count) for count in counts)
         call_and_first_batch(large, way, "numpy")
+        with no_index():
+            first = timed(functools.partial(call_and_first_batch, large, way, "numpy"))
+        report(f"{size}, {way}: the first call, with nothing stored", first, unit=" s")
         for format in ("tf", "numpy"):
             calls = {files: functools.partial(call_and_first_batch, files, way, format) for files in (small, large)}
             calls[small]()
