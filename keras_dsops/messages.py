@@ -88,6 +88,11 @@ def check_int(name: str, value: object, low: int, high: int = 2**31 - 1) -> int:
     return int(value)
 
 
+def check_name(argument: str, name: object) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"`{argument}` must be the name of a feature. Received: {name!r}")
+
+
 def check_seconds(name: str, value: object) -> float:
     if not isinstance(value, numbers.Real) or not 0 < float(value) < 1e9:
         raise ValueError(f"`{name}` must be a positive number of seconds. Received: {name}={value!r}")

@@ -67,7 +67,7 @@ def _fixed_column(feature: Feature, stored: Stored) -> np.ndarray:
     [values] = stored
     if isinstance(values, Ragged):
         values = _values(with_default(values, feature.requirements()[0].default or ()))
-    return values.reshape(-1, *feature.shape)
+    return values.reshape(-1, *feature.spec.shape)
 
 
 def _in_steps(feature: Feature, stored: Ragged, shape: list[int], fill: Any) -> Ragged:
@@ -172,6 +172,16 @@ def _inner_column(feature: Feature, stored: Stored) -> Any:
     return column_of(feature.inner, stored)
 
 
+def _padded_column(feature: Feature, stored: Stored) -> Any:
+    """All later steps cut a list at its end, so one that keeps its end is cut here."""
+    column = _inner_column(feature, stored)
+    if feature.spec.truncate != "pre":
+        return column
+    lists = as_ragged(column).last(feature.spec.length)
+    step = feature.shape[1] if feature.has_steps_that_vary else None
+    return lists.map_flat(lambda steps: steps.last(step)) if step else lists
+
+
 def _finish_inner(feature: Feature, column: Any) -> Any:
     return finished(feature.inner, column)
 
@@ -246,11 +256,11 @@ def _present_column(feature: Feature, stored: Stored) -> np.ndarray:
 
 def _boxes_column(feature: Feature, sides: Stored) -> Ragged:
     check_one_each(feature, sides)
-    corners = np.stack([side.flat() for side in sides], 1)
+    corners = np.stack([side.flat() for side in sides], 1).reshape(-1, 4)
     for problem, holds in BOX_RULES.items():
         if not holds(corners).all():
             raise DataError(f"A box of {feature.name!r} {problem}.")
-    return Ragged.of_lengths(corners, sides[0].lengths)
+    return Ragged.of_lengths(corners, sides[0].lengths * len(sides) // 4)
 
 
 def check_one_each(boxes: Feature, lists: list[Ragged]) -> None:
@@ -276,7 +286,7 @@ _KINDS: dict[type, _Kind] = {
     plain.FixedLenSequenceFeature: _Kind(_sequence_column, _finish_sequence),
     Tensor: _Kind(_tensor_column, _finish_tensor),
     Repeated: _Kind(_repeated_column, _finish_inner),
-    Padded: _Kind(_inner_column, _finish_padded),
+    Padded: _Kind(_padded_column, _finish_padded),
     ClassLabel: _Kind(_class_column, _finish_classes),
     Present: _Kind(_present_column),
     Image: _Kind(_picture_column),

@@ -16,8 +16,8 @@ Columns = dict[str, Any]
 
 
 class Pictures(PictureGroup):
-    def __init__(self, members: Sequence[Feature], augment: bool, is_cached: bool) -> None:
-        super().__init__(members, augment, is_cached)
+    def __init__(self, members: Sequence[Feature], is_training: bool, is_cached: bool) -> None:
+        super().__init__(members, is_training, is_cached)
         self._readers = {name: PictureReader(picture) for name, picture in self.pictures.items()}
 
     def decoded(self, columns: Columns) -> Columns:
@@ -26,7 +26,7 @@ class Pictures(PictureGroup):
             return {}
         sizes = self._full_sizes(columns)
         pixels = self._each(columns, sizes, None, _prescaled if self.is_cropped else PictureReader.placed)
-        return pixels | ({self.sizes_key: sizes} if self.is_random or self.boxes else {})
+        return pixels | ({self.sizes_key: sizes} if self.keeps_sizes else {})
 
     def drawn(self, columns: Columns, draws: np.ndarray | None) -> Columns:
         """The columns that its features can be finished from."""
@@ -37,19 +37,40 @@ class Pictures(PictureGroup):
         elif self.is_random:
             pixels = self._each(columns, sizes, draws, _from_prescaled if self.is_cropped else PictureReader.mirrored)
         drawn = {name: stacked(self.members[name], column) for name, column in pixels.items()}
-        for boxes in self.boxes:
-            labels, places = columns.get(boxes.spec.labels), geometry.placements(self.spec, sizes, draws)
-            drawn[boxes.name] = _placed_boxes(boxes, columns[boxes.name], labels, places)
+        if self.boxes or self.tensors:
+            places = geometry.placements(self.spec, self._of_records(sizes), draws)
+            for boxes in self.boxes:
+                drawn[boxes.name] = _placed_boxes(boxes, columns[boxes.name], columns.get(boxes.spec.labels), places)
+            drawn |= {each.name: self._placed_tensors(each, columns[each.name], places) for each in self.tensors}
         return drawn
+
+    def _placed_tensors(self, feature: Feature, stored: np.ndarray, places: Placement) -> np.ndarray:
+        sizes = np.zeros_like(places.full_size) + stored.shape[1:3]
+        places = geometry.at_size(places, sizes)
+        (rows, is_row), (columns, is_column) = (
+            geometry.nearest_lines(places, axis, places.target[:, axis].max()) for axis in (0, 1)
+        )
+        placed = stored[np.arange(len(stored))[:, None, None], rows[:, :, None], columns[:, None]]
+        placed[~(is_row[:, :, None] & is_column[:, None])] = feature.padding or 0
+        return placed
+
+    def _of_records(self, sizes: Any) -> np.ndarray:
+        """What is `like` a clip follows its first frame."""
+        return sizes.padded(1, 1)[:, 0] if self.is_clip(self.leader) else sizes
 
     def _full_sizes(self, columns: Columns) -> Any:
         """Those of the leader, which are ragged if it is a clip."""
+        if self.followers:
+            lists = {
+                name: as_ragged(columns[name] if self.is_clip(name) else columns[name][:, None])
+                for name in self.pictures
+            }
+            self.check_proportions({name: (each.flat(), each.row_numbers.tolist()) for name, each in lists.items()})
         return map_flat(self._readers[self.leader].full_sizes, columns[self.leader])
 
     def _each(self, columns: Columns, sizes: Any, draws: np.ndarray | None, change: Callable[..., Any]) -> Columns:
         """Calls `change` with each feature's reader, all of its pictures, and the place of each."""
-        # What is `like` a clip follows its first frame.
-        changed, of_records = {}, sizes.padded(1, 1)[:, 0] if self.is_clip(self.leader) else sizes
+        changed, of_records = {}, self._of_records(sizes)
         for name, reader in self._readers.items():
             items, full_sizes, own_draws = columns[name], of_records, draws
             if self.is_clip(name):
@@ -73,6 +94,6 @@ def _placed_boxes(feature: Feature, stored: Ragged, labels: Any, places: Placeme
     classes = stored.map_flat(lambda corners: np.zeros(len(corners))) if labels is None else as_ragged(labels)
     check_one_each(feature, [stored, classes])
     boxes, is_seen = geometry.moved_boxes(stored.flat(), stored.row_numbers, places, feature.spec.format)
-    lengths = np.bincount(stored.row_numbers[is_seen], minlength=len(stored))
-    parts = {"boxes": boxes, "labels": classes.flat().astype(np.int32)}
-    return {name: Ragged.of_lengths(values[is_seen], lengths) for name, values in parts.items()}
+    labels = np.where(is_seen, classes.flat(), -1).astype(np.int32)
+    parts = {"boxes": np.where(is_seen[:, None], boxes, np.float32(-1)), "labels": labels}
+    return {name: Ragged.of_lengths(values, stored.lengths) for name, values in parts.items()}

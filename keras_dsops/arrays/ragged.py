@@ -54,6 +54,11 @@ class Ragged:
             return self.values[ranges_of(self.starts, self.lengths)]
         return self.copied_to(np.empty((total, *self.values.shape[1:]), self.values.dtype), places)
 
+    def last(self, count: int) -> "Ragged":
+        """Of each row's values."""
+        lengths = np.minimum(self.lengths, count)
+        return Ragged(self.values, self.starts + self.lengths - lengths, lengths)
+
     def map_flat(self, function: Callable[[Any], Any]) -> "Ragged":
         return Ragged.of_lengths(function(self.flat()), self.lengths)
 

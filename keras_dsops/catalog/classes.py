@@ -101,7 +101,7 @@ def without_wrong_labels(catalog: Catalog, log: FaultLog, schema: Schema, shards
 def _without_wrong_boxes(
     catalog: Catalog, log: FaultLog, boxes: Feature, labels: Feature | None, shards: Sequence[Shard]
 ) -> Sequence[Shard]:
-    coordinates = [feature_of(key, list_of("float32")) for key in boxes.stored_keys]
+    coordinates = [feature_of(key, list_of("float32", [4 // len(boxes.stored_keys)])) for key in boxes.stored_keys]
     lengths, sides = Lengths(catalog, log), list(map(values_key, coordinates))
     first, *others = lists = [*coordinates, *filter(None, [labels])]
     catalog.prepare([*sides, *map(length_key, lists)])  # In one reading of the files.
@@ -114,8 +114,8 @@ def _without_wrong_boxes(
 
 def _wrong_boxes(boxes: Feature, sides: Sequence[Values]) -> list[tuple[int, str]]:
     """The records that decoding would refuse, each with the cause. All `sides` have the same counts."""
-    corners, causes = np.stack([side.items for side in sides], 1), dict[int, str]()
-    records = np.repeat(np.arange(len(sides[0].counts)), sides[0].counts)
+    corners, causes = np.stack([side.items for side in sides], 1).reshape(-1, 4), dict[int, str]()
+    records = np.repeat(np.arange(len(sides[0].counts)), sides[0].counts.astype(np.int64) * len(sides) // 4)
     for problem, holds in BOX_RULES.items():
         for record in np.unique(records[~holds(corners).all(1)]).tolist():
             causes.setdefault(record, f"a box of {boxes.name!r} {problem}")

@@ -11,6 +11,7 @@ from keras_dsops.catalog.columns import Catalog, ShardPart, length_key
 from keras_dsops.catalog.faults import FaultLog, without_faults
 from keras_dsops.catalog.results import Arrays, Remember, remembered
 from keras_dsops.catalog.shards import Shard
+from keras_dsops.messages import listing
 from keras_dsops.plan.epoch import EpochPlan
 from keras_dsops.plan.window import Arranger
 from keras_dsops.schema.feature import Feature
@@ -164,9 +165,18 @@ def _is_countable(feature: Feature) -> bool:
 def least_limit(features: Sequence[Feature]) -> int | None:
     """The length that they are truncated to, if any is."""
     specs = (each.spec for each in features)
-    return min(
-        (spec.length for spec in specs if isinstance(spec, Padded) and spec.truncate and spec.length), default=None
-    )
+    return min((spec.length for spec in specs if isinstance(spec, Padded) and spec.truncate), default=None)
+
+
+def check_cut_alike(features: Sequence[Feature]) -> None:
+    """For lists whose values lie side by side. Batching cuts them all at their end, which `"pre"` does not."""
+    parts = {each.name: each.spec.kept if isinstance(each.spec, Padded) else slice(None) for each in features}
+    for name, kept in parts.items():
+        if kept.start and (others := [other for other in parts if parts[other] != kept]):
+            raise ValueError(
+                f"{name!r} keeps its last values, so {listing(others)} would no longer lie beside them. Give each the "
+                f'spec `Padded({-kept.start}, truncate="pre")`.'
+            )
 
 
 def how_to_truncate(feature: Feature, length: int) -> str:

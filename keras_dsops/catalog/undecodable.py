@@ -1,6 +1,7 @@
 """Finds the records whose images or tensors cannot be decoded: all of them, or the one that a pass has met."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +22,7 @@ _RULES = 4  # Verdicts are stored, so this goes up whenever a value may get anot
 def judges_of(features: Iterable[Feature]) -> dict[ColumnKey, Judge]:
     """What is wrong with a value depends on its spec, so each spec has a column of its own."""
     return {
-        ColumnKey(feature.name, feature.is_list, None, f"faults {_RULES} {digest(repr(decoder))}"): decoder.fault_in
+        ColumnKey(feature.key, feature.is_list, None, f"faults {_RULES} {digest(repr(decoder))}"): decoder.fault_in
         for feature in features
         if (decoder := feature.decoder)
     }
@@ -62,24 +63,20 @@ def undecodable_in(
         advance(len(frames))
 
 
-def explain(shards: Sequence[Shard], features: Sequence[Feature], *values: np.ndarray) -> str:
-    """`values` has a chunk's strings for each feature. The error for one that is at fault, or "" if none is."""
-    for (key, judge), own in zip(judges_of(features).items(), values, strict=True):
+def check_values(features: Sequence[Feature], values: Sequence[np.ndarray]) -> None:
+    """`values` has a chunk's strings for each of these encoded features."""
+    for feature, own in zip(features, values, strict=True):
+        decoder: Any = feature.decoder
         for value in own.tolist():
-            if cause := judge(value):
-                return _located(shards, key, value, cause)
-    return ""
+            if cause := decoder.fault_in(value):
+                raise FaultyValueError(feature, value, cause)
 
 
 def located(shards: Sequence[Shard], error: FaultyValueError) -> DataError:
     """The same error, with its file and record."""
     [key] = judges_of([error.feature])
-    return DataError(_located(shards, key, error.value, error.cause))
-
-
-def _located(shards: Sequence[Shard], key: ColumnKey, value: bytes, cause: str) -> str:
-    found = first_undecodable(shards, {key: {value: cause}.get}, value)
-    return str(found.error()) if found else f"In a record, {cause}."
+    found = first_undecodable(shards, {key: {error.value: error.cause}.get}, error.value)
+    return DataError(str(found.error()) if found else str(error))
 
 
 def first_undecodable(

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from keras_dsops.loader.cursor import Cursor
 from keras_dsops.loader.description import Description, FilesDescription, MixDescription
-from keras_dsops.schema.pictures import random_images
+from keras_dsops.schema.pictures import images_that_follow_training
 
 
 class Reader(NamedTuple):
@@ -55,7 +55,7 @@ def change_for(description: FilesDescription, purpose: str, transform_follows_tr
         return None
     if (other := own.for_purpose(purpose)).is_shuffled != own.is_shuffled:
         return "shuffle"
-    is_switched = own.sample is not None or own.augment is not None or random_images(description.features)
+    is_switched = own.sample is not None or own.augment is not None or images_that_follow_training(description.features)
     drops_other_rows = other.remainder_in_use != own.remainder_in_use and description.short_rows != 0
     if drops_other_rows or ((is_switched or transform_follows_training) and other.is_training != own.is_training):
         return "training"

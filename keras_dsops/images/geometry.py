@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from keras_dsops.schema.pictures import Image
 
 DRAWS = 5
+_TRIMMED = 50  # Proportions may differ by two parts in this many.
 
 
 class Placement(NamedTuple):
@@ -64,6 +65,8 @@ class Geometry:
         ops = self._ops
         target = full_sizes if spec.size is None else ops.zeros_like(full_sizes) + spec.size
         region = self._largest_within(full_sizes, target) if spec.resize == "crop" else full_sizes
+        if spec.center_crop:
+            region = ops.maximum(ops.cast(ops.round(ops.cast(region, "float32") * spec.center_crop), "int32"), 1)
         corner = (full_sizes - region) // 2
         if draws is not None and spec.is_cropped_at_random:
             region = ops.clip_by_value(ops.cast(ops.cast(region, "float32") * draws[:, 2:4], "int32"), 1, full_sizes)
@@ -85,6 +88,20 @@ class Geometry:
         target = self._ops.zeros_like(place.target) + size
         inner = self._ops.maximum(self._rescaled(place.inner, target, place.target), 1)
         return place._replace(inner=inner, target=target)
+
+    def have_one_shape(self, *sides: Any) -> Any:
+        """From two heights and widths: whether their proportions differ only as rounding and slight trimming do."""
+        height, width, other_height, other_width = sides
+        one, other = height * other_width, width * other_height
+        return abs(one - other) <= (one + other) // _TRIMMED + (height + width + other_height + other_width) // 2
+
+    def nearest_lines(self, places: Placement, axis: int, count: Any) -> tuple[Any, Any]:
+        """For each of a result's `count` rows or columns: the stored one that it shows, and whether it is no margin."""
+        ops, lines = self._ops, self._ops.range(count)[None]
+        corner, region, inner, margin = (each[:, axis, None] for each in (*places[1:4], places.margin))
+        lines = (ops.where(places.is_mirrored[:, None], count - 1 - lines, lines) if axis else lines) - margin
+        within = ops.minimum(ops.maximum(lines, 0), inner - 1)
+        return corner + (2 * within + 1) * region // (2 * inner), within == lines
 
     def _rescaled(self, sides: Any, new: Any, old: Any) -> Any:
         sides, new, old = (self._ops.cast(each, "int64") for each in (sides, new, old))
@@ -140,6 +157,7 @@ geometry = Geometry(
         clip_by_value=np.clip,
         concat=np.concatenate,
         gather=lambda array, rows: array[rows],
+        range=np.arange,
         reduce_min=np.min,
         zeros_like=np.zeros_like,
     )

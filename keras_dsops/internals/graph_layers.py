@@ -37,12 +37,12 @@ def _is_random_state(variable: Any) -> bool:
 
 
 @contextlib.contextmanager
-def mended(layers: Sequence[keras.Layer]) -> Iterator[None]:
+def mended(layers: Sequence[keras.Layer], mask_fill: float) -> Iterator[None]:
     """Mends image layers while they are traced. They take boxes as `"xyxy"`, as several are right only in that."""
     every = [inner for layer in layers for inner in layers_within(layer) if hasattr(inner, "bounding_box_format")]
     with contextlib.ExitStack() as changes:
         for layer in every:
-            changes.enter_context(overriding(layer, bounding_box_format="xyxy", **_mends_for(layer)))
+            changes.enter_context(overriding(layer, bounding_box_format="xyxy", **_mends_for(layer, mask_fill)))
             # On JAX and torch, a layer goes back to that backend once it has moved the boxes, and then fails on masks.
             layer.backend.set_backend("tensorflow")
             changes.callback(layer.backend.reset)
@@ -50,7 +50,7 @@ def mended(layers: Sequence[keras.Layer]) -> Iterator[None]:
         yield
 
 
-def _mends_for(layer: keras.Layer) -> dict[str, Any]:
+def _mends_for(layer: keras.Layer, mask_fill: float) -> dict[str, Any]:
     """A subclass keeps its own methods."""
     mends: dict[type, dict[str, Any]] = {
         keras.layers.RandomShear: {"transform_bounding_boxes": _sheared},
@@ -61,13 +61,13 @@ def _mends_for(layer: keras.Layer) -> dict[str, Any]:
         },
         keras.layers.Equalization: {"_custom_histogram_fixed_width": _histogram},
     }
-    masks = {"transform_segmentation_masks": functools.partial(_by_nearest, layer)}
+    masks = {"transform_segmentation_masks": functools.partial(_by_nearest, layer, mask_fill)}
     return (masks if hasattr(layer, "interpolation") else {}) | mends.get(type(layer), {})
 
 
-def _by_nearest(layer: keras.Layer, *arguments: Any, **keywords: Any) -> tf.Tensor:
-    """Older versions of Keras interpolate a mask as they do an image, which makes up ids along its edges."""
-    with overriding(layer, interpolation="nearest"):
+def _by_nearest(layer: keras.Layer, fill: float, *arguments: Any, **keywords: Any) -> tf.Tensor:
+    """Keras fills a mask's margins as it does an image's. Older versions also interpolate it, which makes up ids."""
+    with overriding(layer, interpolation="nearest", fill_value=float(fill)):
         return type(layer).transform_segmentation_masks(layer, *arguments, **keywords)
 
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_dsops.catalog.lists import Batching, RecordLists, how_to_truncate, least_limit
+from keras_dsops.catalog.lists import Batching, RecordLists, check_cut_alike, how_to_truncate, least_limit
 from keras_dsops.catalog.shards import Shard
 from keras_dsops.messages import check_int
 from keras_dsops.options import MAX_WIDTH
@@ -74,6 +74,7 @@ class Bucket(Batching):
         # Such as a tag for each token, which a loss needs to be as wide as the tokens.
         for other in lists.varying_others:
             if leader := next((each for each in lists.named if lists.agree(each, other, shards)), None):
+                check_cut_alike([leader, other])
                 limits[other.name] = limits[leader.name]
         if isinstance(self.widths, Sequence):
             return Bucketing(limits, plan.blocks, lengths, np.array(self.widths))

@@ -24,10 +24,11 @@ from keras_dsops.options import window_bytes
 from keras_dsops.plan.epoch import EpochPlan
 from keras_dsops.plan.window import BatchSpec
 from keras_dsops.records.index import FileIndex
+from keras_dsops.schema.belongings import check_pictures, warn_of_decoding_again
 from keras_dsops.schema.feature import Feature, Origin, origin_of
 from keras_dsops.schema.inference import Assumptions, SchemaInference, without_zeros
 from keras_dsops.schema.missing import is_unfilled_number
-from keras_dsops.schema.pictures import Boxes, check_pictures
+from keras_dsops.schema.pictures import Boxes
 from keras_dsops.schema.plain import FixedLenFeature, feature_of
 from keras_dsops.schema.schema import (
     Schema,
@@ -116,12 +117,10 @@ class Builder:
         self._skipped.report()
         batch_spec = BatchSpec(int(arguments.batch_size), arguments.remainder_in_use, arguments.is_shuffled)
         _refuse_no_batch(sample.rows if sample else _records_up_to(batch_spec.batch_size, shards), batch_spec)
-        check_pictures(
-            features_of(self._schema),
-            names_in(arguments.label, "label"),
-            arguments.is_training,
-            arguments.cache is not False,
-        )
+        features = features_of(self._schema)
+        check_pictures(features, names_in(arguments.label, "label"), arguments.is_training, self._catalog.inference)
+        if arguments.is_training and arguments.cache is not False:
+            warn_of_decoding_again(features)
         reader = self._reader(arguments, shards)
         plan = plan_for(reader, batch_spec, sample)
         if isinstance(plan, EpochPlan):

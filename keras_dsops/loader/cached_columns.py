@@ -13,6 +13,7 @@ from keras_dsops.loader.chunks import bulk_rows
 from keras_dsops.loader.description import FilesDescription
 from keras_dsops.messages import progress
 from keras_dsops.plan.window import WHOLE
+from keras_dsops.schema.pictures import images_that_follow_training
 from keras_dsops.schema.schema import canonical
 
 _FACTS_OF_CONTENT = ("file_contents", "records", "validation_split", "subset", "chosen_records")
@@ -71,7 +72,7 @@ def _within_room(chunks: Chunks, total: int, root: str | None) -> cache.Parts:
 
 def _name(description: FilesDescription, layout: Sequence[str]) -> cache.Name:
     facts, shards, arguments = description.facts(), description.reader.shards, description.arguments
-    random = [image.name for image in description.random_images]
+    random = images_that_follow_training(description.features) if arguments.is_training else []
     data = [[(shard.path, str(shard.rows)) for shard in shards], sorted(description.schema), *layout]
     # The facts cover the sound records. Where others were lost decides which of them a split or a slice takes.
     records = [[facts[name] for name in _FACTS_OF_CONTENT], [(shard.losses, shard.split_key) for shard in shards]]

@@ -24,7 +24,7 @@ from keras_dsops.plan.window import WHOLE, Arranger, BatchSpec, Epoch, Plan, Sha
 from keras_dsops.records.framing import Damage
 from keras_dsops.schema.class_label import ClassLabel, is_numbered
 from keras_dsops.schema.feature import Feature
-from keras_dsops.schema.pictures import Boxes, picture_in, random_images
+from keras_dsops.schema.pictures import picture_in, random_images
 from keras_dsops.schema.schema import Schema, decoded_bytes, features_of
 
 
@@ -265,7 +265,7 @@ class FilesDescription(Description):
         """Classes are made one-hot before they are blended, but masks and boxes are moved before they are encoded."""
         arguments = self.arguments
         labels = (each for each in self.features if each.name in names_in(arguments.label, "label"))
-        is_moved = any(picture_in(each) or isinstance(each.spec, Boxes) for each in labels)
+        is_moved = any(picture_in(each) or each.leader for each in labels)
         return arguments.is_training and None not in (arguments.augment, arguments.label_transform) and not is_moved
 
     def record_numbers(self, window: Window) -> np.ndarray:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_dsops import threads
-from keras_dsops.catalog.lists import Batching, RecordLists, how_to_truncate, least_limit
+from keras_dsops.catalog.lists import Batching, RecordLists, check_cut_alike, how_to_truncate, least_limit
 from keras_dsops.catalog.results import Arrays, Remember
 from keras_dsops.catalog.shards import Shard, describe_files, digest
 from keras_dsops.messages import DataError, check_choice, check_int, listing
@@ -72,6 +72,7 @@ class Pack(Batching):
         return lists.all
 
     def fitting(self, lists: RecordLists, shards: Sequence[Shard]) -> Sequence[Shard]:
+        check_cut_alike(lists.all)
         first, *others = lists.all
         for other in others:
             advice = f"`Pack` needs them to agree; if {other.name!r} does not belong, leave it out of `inputs`"

@@ -19,6 +19,7 @@ from keras_dsops.messages import DataError, suggest
 from keras_dsops.opening.files import datasets_of, front_end_for
 from keras_dsops.schema.class_label import ClassLabel
 from keras_dsops.schema.lists import Derived
+from keras_dsops.schema.pictures import Boxes
 from keras_dsops.schema.schema import Schema, specs_of
 from keras_dsops.storage.text import parse_json
 from keras_dsops.structures import flatten, map_structure
@@ -83,7 +84,13 @@ def from_tfds(
         name: leaf.names for name, leaf, _ in leaves(info.features) if isinstance(leaf, tfds.features.ClassLabel)
     }
     arguments = dataclasses.replace(_with_class_names(arguments, classes), tfds_classes=list(classes))
-    label = arguments.label or (next(iter(classes)) if len(classes) == 1 else None)
+    boxes = [spec for spec in specs_of(arguments.features or {}).values() if isinstance(spec, Boxes)]
+    _check_box_formats(boxes, {name: leaf for name, leaf, _ in leaves(info.features)})
+    label = (
+        next((each.labels for each in boxes), None)
+        or arguments.label
+        or (next(iter(classes)) if len(classes) == 1 else None)
+    )
 
     def load(name: Any) -> Any:
         shards = _shards(arguments, info, name)
@@ -93,6 +100,14 @@ def from_tfds(
         return datasets
 
     return map_structure(load, {name: name for name in info.splits} if split is None else split)
+
+
+def _check_box_formats(boxes: Sequence[Boxes], leaves: Mapping[str, Any]) -> None:
+    for each in boxes:
+        if (stored := getattr(leaves.get(each.prefix), "bbox_format", None)) and stored.name != "REL_YXYX":
+            raise ValueError(
+                f"`Boxes` reads REL_YXYX, but {each.prefix!r} is {stored.name}. Convert it in `record_transform`."
+            )
 
 
 def _is_held_out(info: Any, shards: Sequence[Any]) -> bool:

@@ -49,6 +49,10 @@ class Spec(abc.ABC):
         """Itself, checked and in one comparable form."""
         return self
 
+    def located(self, inference: "SchemaInference") -> "Spec":
+        """Itself, with the keys that this data stores it under."""
+        return self
+
     def completed(self, name: str, inference: "SchemaInference") -> "Spec":
         """Itself, with what it left open told from the data."""
         return self
@@ -145,6 +149,11 @@ class Feature:
     @property
     def stored_keys(self) -> list[str]:
         return [self.name] if self.parts is None else list(self.parts)
+
+    @property
+    def key(self) -> str:
+        """Of a feature that is stored under one."""
+        return self.stored_keys[0]
 
     @property
     def decoder(self) -> "Feature | None":

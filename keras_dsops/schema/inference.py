@@ -152,7 +152,7 @@ class SchemaInference:
     def complete_list(self, name: str, spec: Any) -> Any:
         """The completed spec, or with `None` the inferred one, as a list of any length."""
         found = self.infer(name) if spec is None else normalise(name, spec).completed(name, self)
-        feature = feature_of(name, found, self.feature_counts.is_list(name))
+        feature = feature_of(name, found, self.feature_counts.is_list(feature_of(name, found).key))
         if (as_list := feature.as_list()) is None:
             raise DataError(
                 f"Feature {name!r} is needed as a list, but is read as {shape_text(feature)}. Give it a spec whose "
@@ -223,7 +223,7 @@ class SchemaInference:
     def _chosen(self, name: str, given: Mapping[str, Any], is_target: bool) -> Any:
         if name not in given:
             return self.infer(name, is_target)
-        spec = normalise(name, specs_of(given)[name])
+        spec = normalise(name, specs_of(given)[name]).located(self)
         self._check_present(feature_of(name, spec), given, is_target)
         return with_origin(spec.completed(name, self), origin_of(spec))
 

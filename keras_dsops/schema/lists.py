@@ -40,7 +40,7 @@ class Padded(Spec):
             list whose steps vary in size too, it may be a pair: the steps, and the values in each.
         multiple: Rounds a width that varies up to a multiple of this.
         value: What it is padded with. `None` is 0 or `""`, which Keras then takes for a label only with a mask.
-        truncate: Keep the first `length` values of a longer list.
+        truncate: Keep the first `length` values of a longer list. `"pre"` keeps the last, as in Keras.
         of: How the list is stored, as in `Tensor("int16", (None,), "raw")`, or `Image(64)` for frames.
             `None`: told from the data.
     """
@@ -49,7 +49,7 @@ class Padded(Spec):
     _: dataclasses.KW_ONLY
     multiple: int | None = None
     value: Any = None
-    truncate: bool = False
+    truncate: bool | str = False
     of: Any = None
     _step_length: int | None = dataclasses.field(default=None, metadata={"json": "step_length", "optional": True})
 
@@ -60,7 +60,7 @@ class Padded(Spec):
         for name in ("length", "multiple"):
             if (size := getattr(self, name)) is not None:
                 object.__setattr__(self, name, check_int(name, size, 1, MAX_WIDTH))
-        check_choice("truncate", self.truncate, (True, False))
+        check_choice("truncate", self.truncate, (True, False, "pre"))
         if self.truncate and self.length is None:
             raise ValueError("`truncate` needs a length to cut lists to, as in `Padded(128, truncate=True)`.")
         value = self.value.item() if isinstance(self.value, np.generic) else self.value
@@ -73,6 +73,11 @@ class Padded(Spec):
         """`of`, or while there is no data to tell it from, a plain list of values like `value`."""
         return self.of or list_of({float: "float32", bytes: "string"}.get(type(self.value), "int64"))
 
+    @property
+    def kept(self) -> slice:
+        """The part of a record's list that truncating leaves."""
+        return slice(-self.length, None) if self.truncate == "pre" else slice(self.length if self.truncate else None)
+
     def feature(self, name: str, is_list: bool, others: Others) -> Feature:
         stored = feature_of(name, self.stored_as, is_list, others)
         step_shape = stored.list_length.step_shape if stored.list_length else ()
@@ -80,7 +85,7 @@ class Padded(Spec):
         remarks = [
             f"padded with {self.value!r}" if self.value else "padded",
             f" to a multiple of {self.multiple}" if self.multiple else "",
-            ", truncated" * self.truncate,
+            ", truncated" * bool(self.truncate) + " at its start" * (self.truncate == "pre"),
         ]
         return dataclasses.replace(
             stored,
@@ -134,13 +139,16 @@ class Padded(Spec):
 class Repeatable(Spec):
     """A spec of something that can be stored as one string of bytes, of which a record may also hold several."""
 
+    source: str | None = None  # The key that it is stored under, if that is not its name.
+
     def completed_item(self, name: str, inference: "SchemaInference") -> "Repeatable":
         """Like `completed`, for one of the strings."""
         return self
 
     def completed(self, name: str, inference: "SchemaInference") -> Spec:
-        item, (_, usage) = self.completed_item(name, inference), inference.feature_counts.main_usage(name)
-        if inference.feature_counts.is_list(name):
+        item, key = self.completed_item(name, inference), self.source or name
+        _, usage = inference.feature_counts.main_usage(key)
+        if inference.feature_counts.is_list(key):
             return Repeated(item, None)
         return Repeated(item, usage.most if usage.fewest == usage.most else None) if usage.most > 1 else item
 
@@ -168,7 +176,7 @@ class Repeated(Spec):
             spec=self,
             inner=item,
             shape=(self.length, *item.shape),
-            list_length=ListLength(item.shape, name),
+            list_length=ListLength(item.shape, item.key),
             must_be_stored=False,
             is_dense=self.length is not None and item.is_dense,
             decoded_bytes=(self.length or 1) * item.decoded_bytes,

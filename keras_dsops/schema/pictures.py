@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from keras_dsops.images.headers import FORMATS, image_size
-from keras_dsops.messages import DataError, check_choice, check_int, listing, warn
+from keras_dsops.messages import DataError, check_choice, check_int, check_name
 from keras_dsops.options import MAX_WIDTH
 from keras_dsops.records.columns import Values
 from keras_dsops.records.kernels.layouts import BYTES, FLOAT
@@ -48,12 +48,13 @@ class Picture(Repeatable):
     like: str | None
 
     def feature(self, name: str, is_list: bool, others: Others) -> Feature:
-        leader = _leader_in(others, name, self.like) if self.like and others is not None else None
+        leader = leader_in(others, name, self.like) if self.like and others is not None else None
         geometry, dtype = leader.spec if leader else self, np.dtype(self.dtype)
         size, kind = self.size or geometry.size, "mask" if isinstance(self, Mask) else "image"
         remark = f"{kind} like {self.like!r}" if self.like else kind
         return Feature(
             *(name, self, is_list, dtype, (*(size or (None, None)), self.channels), remark),
+            parts=(self.source or name,),
             leader=leader,
             padding=self.fill if isinstance(self, Mask) else None,
             must_be_stored=True,
@@ -67,7 +68,7 @@ class Picture(Repeatable):
     def requirements(self, feature: Feature) -> list[Requirement]:
         if self.size is None and not self.like and geometry_of(feature).resize != "keep":
             raise ValueError(f"Feature {feature.name!r} needs a `size`, since there is no data to tell it from.")
-        return [Requirement(feature.name, BYTES, feature.is_list, 1, optional=feature.is_list)]
+        return [Requirement(feature.key, BYTES, feature.is_list, 1, optional=feature.is_list)]
 
     @property
     def sources(self) -> list[str]:
@@ -101,6 +102,8 @@ class Image(Picture):
         random_aspect: Make a crop up to this many times as wide for its height, or as high for its width, such as 4/3.
         prescale: First shrink the shorter side to this. Crops come from that, and `cache` keeps it decoded.
         like: The name of another image of the record, whose size, crop and flip this one shares.
+        source: The stored feature, if it has another name. Two images with one `source` are two views of it.
+        center_crop: The share of each side that is kept outside training, such as 0.875.
     """
 
     size: Any = None
@@ -114,6 +117,8 @@ class Image(Picture):
     random_aspect: float | None = dataclasses.field(default=None, metadata={"optional": True})
     prescale: int | None = dataclasses.field(default=None, metadata={"optional": True})
     like: str | None = dataclasses.field(default=None, metadata={"optional": True})
+    source: str | None = dataclasses.field(default=None, metadata={"optional": True})
+    center_crop: float | None = dataclasses.field(default=None, metadata={"optional": True})
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "size", _checked_size(self.size))
@@ -122,11 +127,14 @@ class Image(Picture):
         check_choice("dtype", self.dtype, ("uint8", "uint16", "float16", "bfloat16", "float32", "float64"))
         check_choice("resize", self.resize, ("stretch", "crop", "pad", "none", "keep"))
         check_choice("random_flip", self.random_flip, (True, False))
-        if self.random_crop is not None:
-            crop = self.random_crop
+        for name, whole in (("random_crop", "the area"), ("center_crop", "each side")):
+            if (crop := getattr(self, name)) is None:
+                continue
             if isinstance(crop, bool) or not (isinstance(crop, numbers.Real) and 0 < float(crop) <= 1):
-                raise ValueError(f"`random_crop` must be a fraction of the area, such as 0.5. Received: {crop!r}")
-            object.__setattr__(self, "random_crop", float(crop))
+                raise ValueError(f"`{name}` must be a fraction of {whole}, such as 0.5. Received: {crop!r}")
+            object.__setattr__(self, name, float(crop))
+        if self.source is not None:
+            check_name("source", self.source)
         if self.random_aspect is not None:
             if not (isinstance(self.random_aspect, numbers.Real) and 1 <= float(self.random_aspect) <= 100):
                 raise ValueError(
@@ -138,9 +146,9 @@ class Image(Picture):
         self._check_geometry()
 
     def _check_geometry(self) -> None:
-        resizing = [name for name in ("random_crop", "random_aspect", "prescale") if getattr(self, name)]
+        resizing = [name for name in ("random_crop", "random_aspect", "center_crop", "prescale") if getattr(self, name)]
         if self.like is not None:
-            _check_name("like", self.like)
+            check_name("like", self.like)
             if own := [*resizing, *["random_flip"] * self.random_flip, *["resize"] * (self.resize != "stretch")]:
                 raise ValueError(f"An image that is `like` another takes its `{own[0]}` from that. Leave it out here.")
         elif resizing and (self.size is None or self.resize == "none"):
@@ -153,12 +161,12 @@ class Image(Picture):
         return bool(self.random_crop or self.random_aspect)
 
     def completed_item(self, name: str, inference: "SchemaInference") -> "Image":
-        image = self
+        image, name = self, self.source or name
         if isinstance(self, UnconvertedImage) and self == item_of(inference.stored_spec(name)):
             image = dataclasses.replace(self, channels=_stored_channels(name, inference) or self.channels)
         if self.size is not None or self.like or self.resize == "keep":
             return image
-        sizes = _stored_sizes(name, inference)
+        sizes = stored_sizes(name, inference)
         if len(set(sizes)) > 1:
             return dataclasses.replace(image, resize="keep")
         return dataclasses.replace(image, size=sizes[0], resize="none")
@@ -192,24 +200,26 @@ class Mask(Picture):
 
     def __post_init__(self) -> None:
         if self.like is not None:
-            _check_name("like", self.like)
+            check_name("like", self.like)
         object.__setattr__(self, "size", _checked_size(self.size))
         object.__setattr__(self, "fill", check_int("fill", self.fill, -(2**24), 2**24))
 
     def completed_item(self, name: str, inference: "SchemaInference") -> "Mask":
-        return self if self.like or self.size else dataclasses.replace(self, size=_stored_sizes(name, inference)[0])
+        return self if self.like or self.size else dataclasses.replace(self, size=stored_sizes(name, inference)[0])
 
 
 @dataclasses.dataclass(frozen=True)
 class Boxes(Spec):
     """The boxes of an image, as Keras's `{"boxes": [n, 4], "labels": [n]}`, padded with -1.
 
-    They move with the image, and are clipped to it. One that leaves the picture goes, with its label.
+    They move with the image, and are clipped to it. One that leaves the picture becomes -1, with its label, and keeps
+    its slot. So other lists with a value for each box stay beside their boxes.
 
     >>> boxes = Boxes("image/object/bbox", like="image/encoded", labels="image/object/class/label")
 
     Args:
         prefix: What comes before `/xmin`, `/ymin`, `/xmax` and `/ymax`, which are lists of floats from 0 to 1.
+            Or the name of one feature that has `ymin, xmin, ymax, xmax` for each box, as TFDS stores them.
         like: The name of the `Image` that they lie in.
         labels: The name of a list with a class for each box. Strings become a `ClassLabel`. `None`: all are 0.
         format: One of Keras's, such as `"xyxy"` for pixels of the delivered image, or `"rel_yxyx"` for fractions of it.
@@ -222,28 +232,32 @@ class Boxes(Spec):
     labels: str | None = None
     format: str = "rel_yxyx"
     max_boxes: int | None = None
+    _has_one_key: bool | None = dataclasses.field(
+        default=None, repr=False, metadata={"json": "one_key", "optional": True}
+    )
 
     dtype = "float32"
 
     def __post_init__(self) -> None:
         for name in ("prefix", "like", *["labels"] * (self.labels is not None)):
-            _check_name(name, getattr(self, name))
+            check_name(name, getattr(self, name))
         check_choice("format", self.format, BOX_FORMATS)
         if self.max_boxes is not None:
             object.__setattr__(self, "max_boxes", check_int("max_boxes", self.max_boxes, 1, MAX_WIDTH))
 
     def feature(self, name: str, is_list: bool, others: Others) -> Feature:
         prefix, remark = self.prefix.rstrip("/"), f"{self.format} boxes and labels like {self.like!r}"
+        sides = tuple(f"{prefix}/{side}" if prefix else side for side in ("ymin", "xmin", "ymax", "xmax"))
         return Feature(
             *(name, self, is_list, np.dtype(self.dtype), (self.max_boxes, 4), remark),
             leader=None if others is None else self._checked_leader(name, others),
-            parts=tuple(f"{prefix}/{side}" if prefix else side for side in ("ymin", "xmin", "ymax", "xmax")),
+            parts=(prefix,) if self._has_one_key else sides,
             padding={"boxes": -1, "labels": -1},
             is_dense=self.max_boxes is not None,
         )
 
     def _checked_leader(self, name: str, others: Mapping[str, Feature]) -> Feature:
-        leader, labels = _leader_in(others, name, self.like), others.get(self.labels or "")
+        leader, labels = leader_in(others, name, self.like), others.get(self.labels or "")
         if others[self.like].list_length:
             raise ValueError(f"The boxes {name!r} need one image a record, but {leader.name!r} has several.")
         is_list_of_numbers = labels and labels.dtype.kind in "iu" and labels.list_length == ListLength((), labels.name)
@@ -255,7 +269,12 @@ class Boxes(Spec):
         return leader
 
     def requirements(self, feature: Feature) -> list[Requirement]:
-        return [Requirement(key, FLOAT, False) for key in feature.stored_keys]
+        return [Requirement(key, FLOAT, False, multiple=4 // len(feature.stored_keys)) for key in feature.stored_keys]
+
+    def located(self, inference: "SchemaInference") -> "Boxes":
+        has, keys = inference.feature_counts.has, self.feature("", False, None).stored_keys
+        has_one_key = (has(self.prefix) or self.prefix in inference.stored) and not has(keys[0])
+        return dataclasses.replace(self, _has_one_key=True) if has_one_key else self
 
     @property
     def sources(self) -> list[str]:
@@ -274,13 +293,19 @@ def picture_in(feature: Feature) -> Feature | None:
     return decoder if decoder and isinstance(decoder.spec, Picture) else None
 
 
-def _leaders(features: Sequence[Feature]) -> list[Feature]:
+def leaders_in(features: Sequence[Feature]) -> list[Feature]:
+    """The images and masks that are `like` no other."""
     return [picture for picture in map(picture_in, features) if picture and not picture.leader]
 
 
 def random_images(features: Sequence[Feature]) -> list[Feature]:
     """The images that training crops or flips at random, each along with all that is `like` it."""
-    return [image for image in _leaders(features) if image.is_random]
+    return [image for image in leaders_in(features) if image.is_random]
+
+
+def images_that_follow_training(features: Sequence[Feature]) -> list[str]:
+    """Those that are cropped or flipped otherwise in training than outside it."""
+    return [each.name for each in leaders_in(features) if each.is_random or geometry_of(each).center_crop]
 
 
 def describe_draws(features: Sequence[Feature]) -> list[str]:
@@ -296,30 +321,6 @@ def describe_draws(features: Sequence[Feature]) -> list[str]:
     return texts
 
 
-def check_pictures(features: Sequence[Feature], labels: Sequence[str], is_training: bool, is_cached: bool) -> None:
-    """Refuses an image that would be moved apart from its label. Warns of one that is decoded in every epoch."""
-    leaders = _leaders(features)
-    images = [each for each in leaders if isinstance(each.spec, Image)]
-    for image in images:
-        masks = [each for each in leaders if isinstance(each.spec, Mask)]
-        if is_training and image.is_random:
-            others = masks + [each for each in images if (each.name in labels) != (image.name in labels)]
-        else:
-            others = masks if image.spec.resize in ("crop", "pad") else []
-        if others:
-            raise ValueError(
-                f"{image.name!r} is cropped, padded or flipped apart from {listing([each.name for each in others])}. "
-                f"If they show one scene, give the others `like={image.name!r}`. If not, move it in `augment`."
-            )
-    for image in images if is_training and is_cached else ():
-        if image.spec.is_cropped_at_random and not image.spec.prescale:
-            warn(
-                f"{image.name!r} is cropped at random, so the cache keeps it encoded, and each epoch decodes it again. "
-                f"With `Image(..., prescale={max(image.spec.size) * 8 // 7})` it would keep pixels, and be about "
-                "five times as fast."
-            )
-
-
 def _checked_size(size: Any) -> tuple[int, ...] | None:
     if size is None:
         return None
@@ -329,12 +330,7 @@ def _checked_size(size: Any) -> tuple[int, ...] | None:
     return tuple(check_int("size", side, 1, MAX_SIDE) for side in sides)
 
 
-def _check_name(argument: str, name: object) -> None:
-    if not isinstance(name, str):
-        raise TypeError(f"`{argument}` must be the name of a feature. Received: {name!r}")
-
-
-def _leader_in(features: Mapping[str, Feature], follower: str, like: str) -> Feature:
+def leader_in(features: Mapping[str, Feature], follower: str, like: str) -> Feature:
     leader = features[like].decoder if like in features else None
     if not (leader and isinstance(leader.spec, Image) and leader.spec.like is None):
         raise ValueError(
@@ -357,7 +353,7 @@ def _first_values(name: str, inference: "SchemaInference") -> list[tuple[bytes, 
     return list(itertools.islice(inference.stored_bytes(name), _IMAGES_LOOKED_AT)) if has_bytes else []
 
 
-def _stored_sizes(name: str, inference: "SchemaInference") -> list[tuple[int, int]]:
+def stored_sizes(name: str, inference: "SchemaInference") -> list[tuple[int, int]]:
     """Of the first image, or if a batch has one record, of the first few. One that is damaged is passed over."""
     if not (found := _first_values(name, inference)):
         return [(1, 1)]  # Any will do: the check of the records reports the cause.

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from keras_dsops.messages import DataError, check_choice, check_int
+from keras_dsops.messages import DataError, check_choice, check_int, check_name
 from keras_dsops.records.columns import Values
 from keras_dsops.records.kernels.layouts import BYTES
 from keras_dsops.records.tensor_protos import MAX_FILLED_BYTES, MAX_FILLED_BYTES_TOGETHER, declared_by
@@ -14,6 +14,7 @@ from keras_dsops.schema import serialized
 from keras_dsops.schema.dtypes import can_hold, dtype_name, item_bytes, numpy_dtype
 from keras_dsops.schema.feature import MAX_VALUES, FaultyValueError, Feature, ListLength, Others, Spec
 from keras_dsops.schema.lists import Repeatable
+from keras_dsops.schema.pictures import leader_in
 from keras_dsops.schema.requirements import DTYPES, KINDS, Requirement, dense_requirement
 
 if TYPE_CHECKING:
@@ -37,6 +38,8 @@ class Tensor(Repeatable):
             `"float_list"` or `"bytes_list"`. `None`: told from the data.
         default_value: A number that fills the tensor of a record that lacks it, and pads a size that varies.
             `None`: padding is 0, and a missing tensor is an error unless it is a list of varying length.
+        like: The name of an `Image` that it lies over, as a depth map does. `shape` is then the stored
+            `(height, width, ...)`. It gets the image's size, crop and flip, by nearest neighbour.
     """
 
     dtype: Any
@@ -44,6 +47,7 @@ class Tensor(Repeatable):
     encoding: str | None = None
     _: dataclasses.KW_ONLY
     default_value: float | None = None
+    like: str | None = dataclasses.field(default=None, metadata={"optional": True})
     _is_binary: bool | None = dataclasses.field(default=None, repr=False, metadata={"json": "binary", "optional": True})
 
     def __post_init__(self) -> None:
@@ -55,6 +59,10 @@ class Tensor(Repeatable):
         object.__setattr__(self, "shape", shape)
         if None in shape[1:] and shape != (None, None):
             raise ValueError(f"Only the first size of a `Tensor` may be unknown. Received: shape={shape}")
+        if self.like is not None:
+            check_name("like", self.like)
+            if len(shape) < 2 or None in shape or self.dtype == "string":
+                raise ValueError(f"`like` needs numbers of a fixed `(height, width, ...)`. Received: shape={shape}")
         check_int("the size of `shape`", self.step_size, 1, MAX_VALUES)
         check_choice("encoding", self.encoding, (None, "raw", "serialized", *LIST_ENCODINGS))
         if self.encoding not in (None, "serialized") and (self.dtype == "string") != (self.encoding == "bytes_list"):
@@ -98,7 +106,7 @@ class Tensor(Repeatable):
 
     def feature(self, name: str, is_list: bool, others: Others) -> Feature:
         dtype, is_serialized = numpy_dtype(self.dtype), self.encoding == "serialized"
-        return Feature(
+        feature = Feature(
             *(name, self, is_list, dtype, self.shape, "padded" * self.varies),
             list_length=self._list_length(name, is_list) if self.shape else None,
             padding=self.default_value,
@@ -110,6 +118,23 @@ class Tensor(Repeatable):
             # A serialized tensor may be much larger than its record.
             decoded_bytes=self.step_size * item_bytes(dtype) if is_serialized else 0,
         )
+        if self.like is None or others is None:
+            return feature
+        leader = leader_in(others, name, self.like)
+        shape = (*leader.shape[:2], *self.shape[2:])
+        return dataclasses.replace(
+            feature,
+            shape=shape,
+            remark=f"like {self.like!r}",
+            list_length=None,
+            is_dense=leader.is_dense,
+            decoded_bytes=feature.decoded_bytes + math.prod(size or 1 for size in shape) * dtype.itemsize,
+            leader=leader,
+        )
+
+    @property
+    def sources(self) -> list[str]:
+        return [self.like] if self.like else []
 
     def _list_length(self, name: str, is_list: bool) -> ListLength:
         step_shape = self.shape[1:]
@@ -136,7 +161,13 @@ class Tensor(Repeatable):
 
     def completed(self, name: str, inference: "SchemaInference") -> Spec:
         item = self.completed_item(name, inference)
-        return item if item.is_flat_list else super().completed(name, inference)
+        spec = item if item.is_flat_list else super().completed(name, inference)
+        if self.like and not isinstance(spec, Tensor):
+            raise DataError(
+                f"Feature {name!r} has several tensors a record, so it cannot be `like` an image. Move both in "
+                "`record_transform`."
+            )
+        return spec
 
     def completed_item(self, name: str, inference: "SchemaInference") -> "Tensor":
         written = inference.stored_spec(name)
@@ -155,7 +186,7 @@ class Tensor(Repeatable):
         return dataclasses.replace(self, encoding=LIST_ENCODING_OF[DTYPES[kind]] if kind > BYTES else "raw")
 
     def as_list(self, feature: Feature) -> Spec | None:
-        if not (self.shape or self.is_flat_list):
+        if self.like or not (self.shape or self.is_flat_list):
             return None
         return self if self.varies else dataclasses.replace(self, shape=(None, *self.shape[1:]))
 

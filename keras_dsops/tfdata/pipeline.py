@@ -31,7 +31,7 @@ from keras_dsops.tfdata.passes import PassStart
 from keras_dsops.tfdata.placement import on_host
 from keras_dsops.tfdata.portable import PortableSource
 from keras_dsops.tfdata.sources import ChunkSource, CompiledSource, numeric_keys
-from keras_dsops.tfdata.transform import Augment, Traces, Transform
+from keras_dsops.tfdata.transform import Augment, Traces, Transform, augment_function
 
 DRAWS_SPEC = tf.TensorSpec([None, None, DRAWS], tf.float32)
 
@@ -222,10 +222,10 @@ def _source_of_files(description: FilesDescription, parser: Parser) -> ChunkSour
 def _augment_and_transform(description: FilesDescription, traces: Traces) -> tuple[Augment | None, Transform | None]:
     arguments, training = description.arguments, description.arguments.is_training
     augment, later = None, arguments.label_transform
-    if training and arguments.augment is not None:
+    if (function := augment_function(description)) is not None:
         first, later = (
             (Transform(None, training, later), None) if description.transforms_labels_first else (None, later)
         )
-        augment = Augment(arguments.augment, description.selectors, description.features, first)
+        augment = Augment(function, first)
     has_transform = arguments.transform is not None or later is not None
     return augment, Transform(arguments.transform, training, later, description, traces) if has_transform else None

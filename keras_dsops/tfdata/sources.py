@@ -12,14 +12,15 @@ from keras_dsops.catalog import undecodable
 from keras_dsops.loader.chunks import Chunk, chunking_of, read_chunks
 from keras_dsops.loader.description import FilesDescription
 from keras_dsops.loader.raw import pack
-from keras_dsops.messages import DataError
 from keras_dsops.ops import internals, stages
 from keras_dsops.ops.python_calls import call_python
 from keras_dsops.options import parallel_calls
 from keras_dsops.plan.window import Epoch
 from keras_dsops.records.columns import ColumnReader, ColumnSpec
+from keras_dsops.schema.feature import FaultyValueError
 from keras_dsops.schema.requirements import DTYPES, KINDS
 from keras_dsops.storage.buffers import reuse_temporaries
+from keras_dsops.tfdata.decoding.image_groups import strings_and_records
 from keras_dsops.tfdata.decoding.kinds import strings_of
 from keras_dsops.tfdata.decoding.parser import Columns, Parser
 from keras_dsops.tfdata.passes import PassStart
@@ -76,7 +77,7 @@ class ChunkSource:
             return finish(self.columns(parts["chunk"]), parts)
 
         def explain(parts: dict[str, Any]) -> tf.Tensor:
-            flat = [getattr(each, "values", each) for each in self._strings(parts["chunk"])]
+            flat = tf.nest.flatten(list(map(strings_and_records, self._strings(parts["chunk"]))))
             return call_python(self._raise_if_undecodable, flat, tf.bool)
 
         zipped = tf.data.Dataset.zip({"chunk": chunks, **beside})
@@ -85,10 +86,16 @@ class ChunkSource:
             return stages.apply_or_explain(zipped, decode, explain, *options)
         return stages.apply(zipped, decode, *options)
 
-    def _raise_if_undecodable(self, *strings: np.ndarray) -> bool:
+    def _raise_if_undecodable(self, *flat: np.ndarray) -> bool:
         """Looks for the value in the files, so that the error can name its record."""
-        if message := undecodable.explain(self.description.reader.shards, self.encoded_features, *strings):
-            raise DataError(message)
+        shards, features = self.description.reader.shards, self.encoded_features
+        encoded = {each.name: (flat[2 * number], flat[2 * number + 1]) for number, each in enumerate(features)}
+        try:
+            undecodable.check_values(features, flat[::2])
+            for group in (group for group in self.parser.image_groups if group.leader in encoded):
+                group.check_proportions(encoded)
+        except FaultyValueError as error:
+            raise undecodable.located(shards, error) from None
         return False
 
 

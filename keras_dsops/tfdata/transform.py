@@ -5,7 +5,7 @@ Only the randomness of `augment` follows the seed, the epoch and the step.
 
 import contextlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
@@ -14,13 +14,11 @@ import tensorflow as tf
 from keras_dsops.datasets.functions import check_augment_function, keywords_for
 from keras_dsops.internals.graph_layers import SeededLayers
 from keras_dsops.internals.layers import layer_calls, layers_in_inference_mode
-from keras_dsops.loader.arguments import Selectors
 from keras_dsops.loader.description import FilesDescription
 from keras_dsops.ops import internals, stages
 from keras_dsops.ops.lineage import Passage
 from keras_dsops.ops.python_calls import calls_python, ops_in
-from keras_dsops.schema.feature import Feature
-from keras_dsops.tfdata.image_layers import ImageLayers
+from keras_dsops.tfdata.image_layers import ImageLayers, layers_in
 from keras_dsops.tfdata.transform_checks import check_layers
 
 # Keras's random layers, and `tf.random.Generator`, keep their state in a variable.
@@ -154,17 +152,19 @@ def check_augment(augment: object) -> None:
         check_augment_function(augment, "`tf.random.stateless_*`")
 
 
+def augment_function(description: FilesDescription) -> Callable[[Any, tf.Tensor], Any] | None:
+    """Outside training, it only gives images the size that they have in training."""
+    given, is_training = description.arguments.augment, description.arguments.is_training
+    if (layers := layers_in(given, is_training)) is None:
+        return given if is_training else None
+    return ImageLayers(layers, description) if layers else None
+
+
 class Augment:
     """`first` is a `label_transform` that runs before it."""
 
-    def __init__(self, given: Any, selectors: Selectors, features: Sequence[Feature], first: Transform | None) -> None:
-        layers = [given] if isinstance(given, keras.Layer) else given
-        self.given, self.first = given, first
-        self._function: Callable[[Any, tf.Tensor], Any] = (
-            ImageLayers(layers, selectors, {feature.name: feature for feature in features})
-            if isinstance(layers, list | tuple)
-            else given
-        )
+    def __init__(self, function: Callable[[Any, tf.Tensor], Any], first: Transform | None) -> None:
+        self._function, self.first = function, first
         self.has_state = False  # Known once it has been traced.
 
     def _of_element(self, element: Any, seed: tf.Tensor) -> Any:

@@ -45,7 +45,7 @@ def contents_of(data: Any) -> tuple[Iterable[Any], int | None, dict[str, Any]]:
 def _records_of(data: DescribedDataset, names: dict[str, str]) -> Iterator[dict[str, Any]]:
     """One pass, in batches of one record, which need no padded lists and no padding rows."""
     files, specs, schema = data._description.first, specs_of(data.schema), _unpadded(data.schema)
-    limits = {name: spec.length for name, spec in specs.items() if isinstance(spec, Padded) and spec.truncate}
+    kept = {name: spec.kept for name, spec in specs.items() if isinstance(spec, Padded)}
     # A 0 that stands for a gap would be read from the copy as a real value. Read as a list, a gap is an empty one.
     gaps = {
         name: spec for name, each in schema.items() if (spec := _as_list_of_one_or_none(each, name in files.filled))
@@ -60,7 +60,7 @@ def _records_of(data: DescribedDataset, names: dict[str, str]) -> Iterator[dict[
         value = data._as_array(batch)[0]
         if names[key] in gaps:
             return value[0] if len(value) else None
-        return value[: limits[names[key]]] if names[key] in limits else value
+        return value[kept[names[key]]] if names[key] in kept else value
 
     return ({key: value_of(key, batch) for key, batch in single.items()} for single in singles)
 

@@ -17,16 +17,16 @@ geometry = Geometry(tf)
 def boxes_column(feature: Feature, parsed: Mapping[str, Any]) -> Any:
     sides = [parsed[key] for key in feature.stored_keys]
     with _require_one_each(feature, sides):
-        corners = tf.stack([side.values for side in sides], 1)
+        corners = tf.reshape(tf.stack([side.values for side in sides], 1), [-1, 4])
     for problem, holds in BOX_RULES.items():
         with require(holds(corners), f"A box of {feature.name!r} {problem}."):
             corners = tf.identity(corners)
-    return sides[0].with_values(corners)
+    return tf.RaggedTensor.from_row_splits(corners, sides[0].row_splits * len(sides) // 4, validate=False)
 
 
 def _require_one_each(feature: Feature, lists: list[tf.RaggedTensor]) -> Any:
     message = f"The boxes {feature.name!r} of a record do not have as many of each coordinate, and of labels."
-    return require([lists[0].row_splits == other.row_splits for other in lists[1:]], message)
+    return require([lists[0].row_splits == other.row_splits for other in lists], message)
 
 
 def placed_boxes(
@@ -36,10 +36,9 @@ def placed_boxes(
     with _require_one_each(feature, [stored, classes]):
         records = tf.identity(stored.value_rowids())
     boxes, is_seen = geometry.moved_boxes(stored.values, records, places, feature.spec.format)
-    parts = {"boxes": boxes, "labels": tf.cast(classes.values, tf.int32)}
     return {
-        name: tf.RaggedTensor.from_value_rowids(values[is_seen], records[is_seen], stored.nrows(), validate=False)
-        for name, values in parts.items()
+        "boxes": stored.with_values(tf.where(is_seen[:, None], boxes, -1.0)),
+        "labels": stored.with_values(tf.where(is_seen, tf.cast(classes.values, tf.int32), -1)),
     }
 
 

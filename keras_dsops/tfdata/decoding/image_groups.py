@@ -12,6 +12,7 @@ from keras_dsops.images import resizing
 from keras_dsops.images.geometry import Placement
 from keras_dsops.ops.python_calls import call_python
 from keras_dsops.ops.rows import row_count
+from keras_dsops.ops.stages import require
 from keras_dsops.schema.feature import Feature
 from keras_dsops.schema.picture_groups import PictureGroup
 from keras_dsops.storage.buffers import Buffers
@@ -19,6 +20,7 @@ from keras_dsops.tfdata.decoding.boxes import geometry, placed_boxes
 from keras_dsops.tfdata.decoding.formats import declared_sizes
 from keras_dsops.tfdata.decoding.images import PictureDecoder
 from keras_dsops.tfdata.decoding.kinds import stacked
+from keras_dsops.tfdata.decoding.shaping import pad_value
 
 Columns = dict[str, Any]
 
@@ -28,9 +30,11 @@ _SPARE_CHUNKS = 8
 
 
 class ImageGroup(PictureGroup):
-    def __init__(self, members: Sequence[Feature], augment: bool, is_cached: bool) -> None:
-        super().__init__(members, augment, is_cached)
-        self._pixels = {name: _Pixels(PictureDecoder.of(picture)) for name, picture in self.pictures.items()}
+    def __init__(self, members: Sequence[Feature], is_training: bool, is_cached: bool) -> None:
+        super().__init__(members, is_training, is_cached)
+        self._pixels = {
+            name: _Pixels(PictureDecoder.of(picture), self.is_whole) for name, picture in self.pictures.items()
+        }
 
     def decoded(self, columns: Columns) -> Columns:
         """What takes the place of its pictures' strings."""
@@ -39,7 +43,7 @@ class ImageGroup(PictureGroup):
         encoded = {name: columns[name] for name in self.pictures}
         sizes = self._full_sizes(encoded)
         pixels = self._each(encoded, sizes, None, _Pixels.tiles if self.is_cropped else _Pixels.decoded)
-        return pixels | ({self.sizes_key: sizes} if self.is_random or self.boxes else {})
+        return pixels | ({self.sizes_key: sizes} if self.keeps_sizes else {})
 
     def drawn(self, columns: Columns, draws: tf.Tensor | None) -> Columns:
         """The columns that its features can `finish`. There may be more `draws` than records."""
@@ -51,14 +55,37 @@ class ImageGroup(PictureGroup):
         elif self.is_random:
             pixels = self._each(pixels, sizes, draws, _Pixels.from_tiles if self.is_cropped else _Pixels.mirrored)
         drawn = {name: stacked(self.members[name], column) for name, column in pixels.items()}
-        for boxes in self.boxes:
-            labels, places = columns.get(boxes.spec.labels), geometry.placements(self.spec, sizes, draws)
-            drawn[boxes.name] = placed_boxes(boxes, columns[boxes.name], labels, places)
+        if self.boxes or self.tensors:
+            places = geometry.placements(self.spec, self._of_records(sizes), draws)
+            for boxes in self.boxes:
+                drawn[boxes.name] = placed_boxes(boxes, columns[boxes.name], columns.get(boxes.spec.labels), places)
+            drawn |= {each.name: self._placed_tensors(each, columns[each.name], places) for each in self.tensors}
         return drawn
+
+    def _placed_tensors(self, feature: Feature, stored: tf.Tensor, places: Placement) -> tf.Tensor:
+        places = geometry.at_size(places, tf.zeros_like(places.full_size) + stored.shape[1:3])
+        (rows, is_row), (columns, is_column) = (
+            geometry.nearest_lines(places, axis, tf.reduce_max(places.target[:, axis])) for axis in (0, 1)
+        )
+        placed = tf.gather(tf.gather(stored, rows, axis=1, batch_dims=1), columns, axis=2, batch_dims=1)
+        if self.spec.resize == "pad":
+            is_inside = (is_row[:, :, None] & is_column[:, None])[(..., *[None] * (placed.shape.rank - 3))]
+            placed = tf.where(is_inside, placed, pad_value(feature.padding, placed.dtype))
+        return tf.ensure_shape(placed, [None, *feature.shape])
 
     def _full_sizes(self, encoded: Columns) -> Any:
         """Those of the leader, which are ragged if it is a clip."""
-        return tf.ragged.map_flat_values(self._pixels[self.leader].picture.full_sizes, encoded[self.leader])
+        sizes = tf.ragged.map_flat_values(self._pixels[self.leader].picture.full_sizes, encoded[self.leader])
+        for name in self.followers:
+            if name in self.pictures:
+                values, records = strings_and_records(encoded[name])
+                own, full_sizes = declared_sizes(name, values), tf.gather(self._of_records(sizes), records)
+            else:
+                own, full_sizes = tf.constant([self.members[name].spec.shape[:2]]), self._of_records(sizes)
+            sides = tf.unstack(tf.cast(own, tf.int64), 2, 1) + tf.unstack(tf.cast(full_sizes, tf.int64), 2, 1)
+            with require(geometry.have_one_shape(*sides), f"In a record, {self.misfit(name)}."):
+                sizes = tf.ragged.map_flat_values(tf.identity, sizes)
+        return sizes
 
     def _of_records(self, sizes: Any) -> tf.Tensor:
         """What is `like` a clip follows its first frame."""
@@ -76,9 +103,6 @@ class ImageGroup(PictureGroup):
                 items, records = column.values, column.value_rowids()
                 full_sizes = sizes.values if name == self.leader else tf.gather(full_sizes, records)
                 own_draws = None if draws is None else tf.gather(draws, records)
-            if items.dtype == tf.string and name != self.leader:
-                with tf.control_dependencies([declared_sizes(name, items)]):
-                    items = tf.identity(items)
             result = change(self._pixels[name], items, geometry.placements(self.spec, full_sizes, own_draws))
             if self.is_clip(name):
                 result = tf.RaggedTensor.from_row_splits(result, column.row_splits, validate=False)
@@ -86,14 +110,21 @@ class ImageGroup(PictureGroup):
         return changed
 
 
+def strings_and_records(column: Any) -> tuple[tf.Tensor, tf.Tensor]:
+    """Of a feature that is encoded: all of its strings, and the row of each."""
+    if isinstance(column, tf.RaggedTensor):
+        return column.values, column.value_rowids()
+    return column, tf.range(tf.size(column, tf.int64))
+
+
 class _Pixels:
     """The steps from one feature's strings to its pictures. Those that start from a cache's pixels call Python."""
 
-    def __init__(self, picture: PictureDecoder) -> None:
-        self.picture, self._buffers = picture, Buffers(_SPARE_CHUNKS)
+    def __init__(self, picture: PictureDecoder, is_whole: bool) -> None:
+        self.picture, self._is_whole, self._buffers = picture, is_whole, Buffers(_SPARE_CHUNKS)
 
     def decoded(self, encoded: tf.Tensor, places: Placement, is_random: bool = False) -> tf.Tensor:
-        return self.picture.placed(encoded, places, is_random)
+        return self.picture.placed(encoded, places, is_random, self._is_whole)
 
     def tiles(self, encoded: tf.Tensor, places: Placement) -> tf.RaggedTensor:
         picture = self.picture

@@ -62,13 +62,11 @@ class PictureDecoder(abc.ABC):
         with require(fits, f"Feature {self.name!r} has images of differing sizes: (", first, ") and (", other, fix):
             return tf.identity(sizes)
 
-    def placed(self, encoded: tf.Tensor, places: Placement, is_random: bool) -> tf.Tensor:
+    def placed(self, encoded: tf.Tensor, places: Placement, is_random: bool, is_whole: bool) -> tf.Tensor:
         """From `[n]` strings to `[n, height, width, channels]`."""
-        spec = self.geometry
-        is_whole = spec.resize != "crop" and not (is_random and spec.is_cropped_at_random)
 
         def place_one(one: tf.Tensor, place: Placement) -> tf.Tensor:
-            if spec.prescale:
+            if self.geometry.prescale:
                 return self.placed_pixels(self.prescaled(one, place.full_size), place, is_random)
             return self._finished(self.resized_part(one, place, is_whole), place, is_random)
 

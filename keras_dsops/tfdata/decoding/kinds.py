@@ -48,7 +48,7 @@ def strings_of(feature: Feature, parsed: Parsed) -> Any:
     if not isinstance(spec, Repeated):
         return _stored(feature, parsed)
     if spec.length is None:
-        return in_steps(name, parsed[name], [], spec.item.stored_default)
+        return in_steps(name, parsed[feature.key], [], spec.item.stored_default)
     flat = tf.reshape(_stored(feature, parsed), [-1])
     return tf.RaggedTensor.from_row_splits(flat, tf.range(0, tf.size(flat, tf.int64) + 1, spec.length), validate=False)
 
@@ -62,7 +62,7 @@ def stacked(feature: Feature, decoded: Any) -> Any:
 
 
 def _stored(feature: Feature, parsed: Parsed) -> Any:
-    return parsed[filled_key(feature.name) if feature.has_default else feature.name]
+    return parsed[filled_key(feature.key) if feature.has_default else feature.key]
 
 
 def _dense(feature: Feature, column: Any) -> Any:
@@ -140,6 +140,15 @@ def _repeated_column(feature: Feature, parsed: Parsed) -> Any:
 
 def _inner_column(feature: Feature, parsed: Parsed) -> Any:
     return column_of(feature.inner, parsed)
+
+
+def _padded_column(feature: Feature, parsed: Parsed) -> Any:
+    """All later steps cut a list at its end, so one that keeps its end is cut here."""
+    column = _inner_column(feature, parsed)
+    if feature.spec.truncate != "pre":
+        return column
+    lists = as_ragged(column)[:, feature.spec.kept]
+    return lists[:, :, -step:] if feature.has_steps_that_vary and (step := feature.shape[1]) else lists
 
 
 def _finish_inner(feature: Feature, column: Any) -> Any:
@@ -248,7 +257,7 @@ _DECODINGS: dict[type, _Decoding] = {
     plain.Delegated: _Decoding(_delegated_column),
     Tensor: _Decoding(_tensor_column, _finish_tensor),
     Repeated: _Decoding(_repeated_column, _finish_inner),
-    Padded: _Decoding(_inner_column, _finish_padded),
+    Padded: _Decoding(_padded_column, _finish_padded),
     ClassLabel: _Decoding(_class_column, _finish_classes),
     Present: _Decoding(_present_column),
     Image: _Decoding(strings_of),
