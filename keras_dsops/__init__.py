@@ -23,6 +23,7 @@ _MODULE_OF = {
     "Schema": "schema.schema",
     "Service": "options",
     "Skip": "options",
+    "Slide": "loader.sliding",
     "Split": "options",
     "Tensor": "schema.tensor",
     "Tuning": "options",
@@ -47,6 +48,7 @@ if _typing.TYPE_CHECKING:
     from keras_dsops.catalog.verify import verify
     from keras_dsops.loader.bucketing import Bucket
     from keras_dsops.loader.packing import Pack
+    from keras_dsops.loader.sliding import Slide
     from keras_dsops.messages import DataError
     from keras_dsops.opening.files import parsed_tfrecords
     from keras_dsops.opening.mixing import mix

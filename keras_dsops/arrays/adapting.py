@@ -1,5 +1,6 @@
 """`adapt` for a loader."""
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,7 +24,7 @@ def adapt(description: Description, layer: Any, inputs: Selector | None) -> None
 
         return adapt_in_graph(description, layer, inputs)
     files, selector, _ = next(in_bulk(description, inputs))
-    [spec] = Decoder(files.reading(Selectors(selector), files.schema), is_cached=False).specs
+    [spec] = Decoder(dataclasses.replace(files, selectors=Selectors(selector)), is_cached=False).specs
     check_adaptable(layer, isinstance(spec, dict))
     if isinstance(layer, keras.layers.Normalization):
         return adapt_normalization(layer, spec, _real_values(description, inputs))

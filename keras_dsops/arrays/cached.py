@@ -5,6 +5,7 @@ values, with an array of offsets for each level of nesting.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -12,10 +13,13 @@ import numpy as np
 
 from keras_dsops.arrays.pictures import Columns
 from keras_dsops.arrays.ragged import Ragged, bytes_of
+from keras_dsops.arrays.stretches import stretches_in
 from keras_dsops.loader.cache import Parts
 from keras_dsops.loader.cached_columns import CachedColumns
 from keras_dsops.loader.description import FilesDescription
+from keras_dsops.loader.row_plans import RowPlan
 from keras_dsops.plan.blocks import ranges_of
+from keras_dsops.plan.stretches import START
 from keras_dsops.schema.dtypes import STRING
 
 _WIDEST_SHARED_BYTES = 64
@@ -79,15 +83,18 @@ class ArrayCache(CachedColumns):
                 values, level, ends[array] = lists.flat(), level + 1, int(offsets[-1])
             yield form.array, bytes_of(values)
 
-    def gather(self, rows: np.ndarray) -> Columns:
-        columns = {name: _rows_of(self.arrays, form, 0, rows) for name, form in self._others.items()}
+    def gather(self, rows: np.ndarray, plan: RowPlan, widths: Mapping[str, int]) -> Columns:
+        """Under `Slide`, `widths` has the lists of which only the stretch in `plan` is taken."""
+        cuts = {name: functools.partial(stretches_in, rows=plan, width=width) for name, width in widths.items()}
+        columns = {name: _rows_of(self.arrays, form, 0, rows, cuts.get(name)) for name, form in self._others.items()}
+        columns |= {START: plan.starts} if widths else {}
         if self._narrow:
             shared = self.arrays[_SHARED].reshape(-1, self._shared.itemsize).take(rows, 0).view(self._shared)[:, 0]
             columns |= {name: shared[form.array].copy() for name, form in self._narrow.items()}
         return columns
 
 
-def _rows_of(arrays: Mapping[str, np.ndarray], form: _Form, level: int, rows: np.ndarray) -> Any:
+def _rows_of(arrays: Mapping[str, np.ndarray], form: _Form, level: int, rows: np.ndarray, cut: Any = None) -> Any:
     """The innermost lists still lie in the cache, and are copied from there into their batch."""
     data, offsets = arrays[form.array], arrays.get(f"{form.array}-offsets{level}")
     if offsets is None:
@@ -95,9 +102,9 @@ def _rows_of(arrays: Mapping[str, np.ndarray], form: _Form, level: int, rows: np
     if level == form.levels:
         items = (rows[:, None] * (size := int(np.prod(form.shape))) + np.arange(size)).ravel()
         return _lists(data, offsets, items).as_bytes().reshape(-1, *form.shape)
+    lists = cut(_lists(None, offsets, rows)) if cut else _lists(None, offsets, rows)
     if level == form.levels - 1 and form.dtype != STRING:
-        return _lists(data.view(form.dtype).reshape(-1, *form.shape), offsets, rows)
-    lists = _lists(None, offsets, rows)
+        return dataclasses.replace(lists, values=data.view(form.dtype).reshape(-1, *form.shape))
     return Ragged.of_lengths(_rows_of(arrays, form, level + 1, ranges_of(lists.starts, lists.lengths)), lists.lengths)
 
 

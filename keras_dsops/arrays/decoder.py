@@ -3,7 +3,7 @@
 import collections
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,9 @@ from keras_dsops.datasets.specs import PartSpec
 from keras_dsops.loader.arguments import Selector, names_in
 from keras_dsops.loader.description import FilesDescription
 from keras_dsops.loader.raw import RawRecords
+from keras_dsops.loader.record_transform import STORED_LENGTH, width_beside
 from keras_dsops.messages import DataError
+from keras_dsops.plan.stretches import START
 from keras_dsops.schema.dtypes import STRING
 from keras_dsops.schema.feature import Feature
 from keras_dsops.schema.pictures import Boxes
@@ -38,7 +40,7 @@ class Decoder:
     """
 
     def __init__(self, description: FilesDescription, is_cached: bool) -> None:
-        self._description, self._features = description, {each.name: each for each in description.features}
+        self._description, self._features = description, {each.name: each for each in description.delivered}
         for feature in description.features:
             kinds.check_kind(feature)
         self._selectors = [each for each in vars(description.selectors).values() if each is not None]
@@ -51,7 +53,8 @@ class Decoder:
         stored = [feature for feature in description.features if not feature.is_derived]
         stacked = set(itertools.chain(*self.stacks.values()))
         self._stored, self._apart = StoredValues(stored), [each for each in stored if each.name not in stacked]
-        self._derived = [feature for feature in description.features if feature.is_derived]
+        self._padded = [each for each in description.delivered if not (each.is_derived or each.name in stacked)]
+        self._derived = [feature for feature in description.delivered if feature.is_derived]
         self._groups = Pictures.all_of(description.features, description.arguments.is_training, is_cached)
 
     def _spec_of(self, selector: Selector) -> Any:
@@ -78,11 +81,13 @@ class Decoder:
             return feature.shape
         if arranger.packs_records:
             return (arranger.widths[0], *feature.shape[1:])
-        return (None, *feature.shape[1:]) if source.name in arranger.limits else feature.shape
+        return (None, *feature.shape[1:]) if source.name in self._description.limits else feature.shape
 
     def _direct_stacks(self) -> dict[str, Sequence[str]]:
         """Those of plain numbers that nothing else needs. Beside floats, the kernel converts only lone integers."""
         description = self._description
+        if description.packs_records or description.record_transform:
+            return {}
         keys = collections.Counter(key for feature in description.features for key in feature.stored_keys)
         needed = {name for feature in description.features for name in feature.spec.sources}
         needed |= {*self._repeated, *description.labels_that_may_lack, *(key for key in keys if keys[key] > 1)}
@@ -99,7 +104,7 @@ class Decoder:
 
         lists = [part for part in description.selectors.parts().values() if not isinstance(part, str)]
         direct = [names for names in lists if is_direct([self._features[name] for name in names])]
-        return {} if description.packs_records else {_key_of(names): names for names in direct}
+        return {_key_of(names): names for names in direct}
 
     def columns(self, records: RawRecords) -> Columns:
         columns, outputs = dict[str, Any](), dict[str, np.ndarray]()
@@ -116,38 +121,49 @@ class Decoder:
             columns |= group.decoded(columns)
         return columns
 
-    def drawn(self, columns: Columns, draws: np.ndarray | None) -> Columns:
-        """With the pictures cropped and flipped by `draws`, which are from `draws_for`."""
+    def drawn(self, columns: Columns, draws: np.ndarray | None, but: Collection[str] = ()) -> Columns:
+        """With the pictures cropped and flipped by the `draws` of a `RowPlan`, but for the groups of these images."""
         random = [image.name for image in self._description.random_images]
-        for group in self._groups:
+        for group in (group for group in self._groups if group.leader not in but):
             own = draws[:, random.index(group.leader)] if group.is_random and draws is not None else None
             columns = columns | group.drawn(columns, own)
-        for name in self._description.labels_that_may_lack if self._description.checks_labels else ():
-            if np.any(columns[name] == -1):
-                raise DataError(no_label_message(name))
         return columns
 
-    def padded(self, columns: Columns, widths: Mapping[str, int]) -> Any:
-        """A row for each record. `widths` has those of lists that are not to choose their own."""
+    def check_labels(self, columns: Columns) -> None:
+        for name in self._description.labels_that_may_lack:
+            if np.any(columns[name] == -1):
+                raise DataError(no_label_message(name))
+
+    def padded(self, columns: Columns, bucket_width: int | None = None) -> Any:
+        """A row for each record."""
         finished = {key: columns[key] for key in self.stacks}
-        for feature in self._apart:
+        widths = self._widths_in_bucket(columns, bucket_width) if bucket_width else {}
+        for feature in self._padded:
             name, column = feature.name, columns[feature.name]
             finished[name] = (
                 kinds.in_width(feature, column, widths[name]) if name in widths else kinds.finished(feature, column)
             )
         for feature in self._derived:
             column, (_, width, *step_shape) = columns[feature.spec.source], finished[feature.spec.source].shape
-            rows = ListRows(
-                RowPieces.one_to_a_row(as_ragged(column).lengths, width), column, feature.inner, tuple(step_shape)
-            )
+            pieces = RowPieces.one_to_a_row(as_ragged(column).lengths, width, feature.inner.is_slid)
+            rows = ListRows(pieces, column, feature.inner, tuple(step_shape))
             finished[feature.name] = getattr(rows, feature.spec.kind)()
+            if feature.spec.kind == "positions" and feature.inner.is_slid and START in columns:
+                finished[feature.name] += columns[START][:, None].astype(np.int32) * rows.segments()
         return self._element(finished)
+
+    def _widths_in_bucket(self, columns: Columns, width: int) -> dict[str, int]:
+        widths = {name: min(width, limit or width) for name, limit in self._description.limits.items()}
+        for feature in self._description.lists_beside_buckets:
+            longest = max(columns[feature.name].longest, 1)
+            widths[feature.name] = int(width_beside(feature, width, longest, columns[STORED_LENGTH].max(), np))
+        return widths
 
     def packed(self, columns: Columns, pieces: RowPieces, lists: Mapping[str, Any]) -> Any:
         """The features that are not `lists` have one value a record, which is repeated beside each of the list's."""
         rows = {name: ListRows(pieces, columns[name], self._features[name]) for name in lists if name in columns}
         finished = {each.name: getattr(rows[each.spec.source], each.spec.kind)() for each in self._derived}
-        for name in (feature.name for feature in self._apart):
+        for name in (feature.name for feature in self._padded):
             finished[name] = rows[name].values() if name in rows else pieces.repeated(columns[name][pieces.records])
         return self._element(finished)
 

@@ -6,11 +6,12 @@ from keras_dsops.arrays.functions import check_augment
 from keras_dsops.arrays.mixing import ArrayMixer
 from keras_dsops.arrays.pipeline import ArrayPipeline
 from keras_dsops.arrays.record_loader import RecordLoader
+from keras_dsops.arrays.record_transform import ArrayRecordTransform
 from keras_dsops.loader.arguments import Arguments
 from keras_dsops.loader.cursor import Cursor
 from keras_dsops.loader.description import FilesDescription
 
-mixer_of = ArrayMixer
+mixer_of, record_transform_of = ArrayMixer, ArrayRecordTransform
 
 
 def check_before_indexing(arguments: Arguments, files: Sequence[str]) -> None:

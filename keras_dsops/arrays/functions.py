@@ -72,17 +72,15 @@ class Functions:
         if (transform := self._transforms[role]) is None:
             return part
         function, keywords = transform
-        with (
-            _layers_in_inference_mode()
-            if not self._is_training and "keras" in sys.modules
-            else contextlib.nullcontext()
-        ):
+        with layers_following(self._is_training):
             changed = function(part, **keywords | ({"seed": seed_for(role)} if "seed" in keywords else {}))
         return _in_numpy(changed, ("transform", "label_transform")[role], row_count((part,)))
 
 
-def _layers_in_inference_mode() -> Any:
+def layers_following(is_training: bool) -> Any:
     """A function that cannot be told may still call random layers, which are on unless they are told otherwise."""
+    if is_training or "keras" not in sys.modules:
+        return contextlib.nullcontext()
     from keras_dsops.internals.layers import layers_in_inference_mode
 
     return layers_in_inference_mode()

@@ -25,6 +25,7 @@ from keras_dsops.schema.feature import FaultyValueError, Feature
 from keras_dsops.schema.lists import Padded, Repeated
 from keras_dsops.schema.missing import Present
 from keras_dsops.schema.pictures import BOX_RULES, Boxes, Image, Mask, picture_in
+from keras_dsops.schema.returned import Returned
 from keras_dsops.schema.tensor import Tensor, decoded_arrays
 from keras_dsops.storage.text import text_of
 
@@ -47,6 +48,8 @@ def column_of(feature: Feature, stored: Stored) -> Any:
 
 
 def finished(feature: Feature, column: Any) -> Any:
+    if feature.is_slid:
+        return in_width(feature, column, feature.shape[0] or 0)
     return _decoding_of(feature).finish(feature, column)
 
 
@@ -213,6 +216,10 @@ def _check_length(feature: Feature, what: str, longest: int, length: int | None)
         )
 
 
+def _finish_returned(feature: Feature, column: Any) -> np.ndarray:
+    return column.padded(max(column.longest, 1), None) if isinstance(column, Ragged) else column
+
+
 def _class_column(label: Feature, stored: Stored) -> Any:
     return map_flat(functools.partial(_class_numbers, label), _inner_column(label, stored))
 
@@ -238,6 +245,8 @@ def _class_numbers(label: Feature, values: np.ndarray) -> np.ndarray:
 def _finish_classes(label: Feature, column: Any) -> np.ndarray:
     if not label.spec.one_hot:
         return column.padded(max(column.longest, 1), -1) if isinstance(column, Ragged) else column
+    if getattr(column, "dtype", None) == np.float32:  # `record_transform` has passed it on.
+        return column
     lists = as_ragged(column if isinstance(column, Ragged) or column.ndim > 1 else column[:, None])
     marks, classes = np.zeros((len(lists), len(label.spec.names)), np.float32), lists.flat()
     marks[lists.row_numbers, classes] = classes >= 0
@@ -276,7 +285,7 @@ def _finish_boxes(feature: Feature, column: dict[str, Ragged]) -> dict[str, np.n
 
 
 class _Kind(NamedTuple):
-    column: Callable[[Feature, Stored], Any]
+    column: Callable[[Feature, Stored], Any] | None = None
     finish: Callable[[Feature, Any], Any] = _dense
 
 
@@ -291,6 +300,7 @@ _KINDS: dict[type, _Kind] = {
     Present: _Kind(_present_column),
     Image: _Kind(_picture_column),
     Mask: _Kind(_picture_column),
+    Returned: _Kind(finish=_finish_returned),
     Boxes: _Kind(_boxes_column, _finish_boxes),
 }
 

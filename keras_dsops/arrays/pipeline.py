@@ -16,6 +16,7 @@ from keras_dsops.arrays.decoder import Decoder
 from keras_dsops.arrays.functions import Functions
 from keras_dsops.arrays.pictures import Columns
 from keras_dsops.arrays.rows import RowPieces
+from keras_dsops.arrays.stretches import cut
 from keras_dsops.arrays.trial import Trial
 from keras_dsops.catalog import undecodable
 from keras_dsops.datasets.problems import CHANGED_ROWS
@@ -23,12 +24,11 @@ from keras_dsops.datasets.views import change_for
 from keras_dsops.loader.cached_columns import for_filling
 from keras_dsops.loader.chunks import chunking_of
 from keras_dsops.loader.description import FilesDescription
-from keras_dsops.loader.draws import draws_for, streamed_keys
 from keras_dsops.loader.raw import LoadedWindow, RawRecords
 from keras_dsops.loader.report import changes_in
+from keras_dsops.loader.row_plans import RowPlan, row_plan, streamed_row_plan
 from keras_dsops.options import parallel_calls
 from keras_dsops.plan.window import Epoch
-from keras_dsops.schema.feature import FaultyValueError
 from keras_dsops.storage.buffers import reuse_temporaries
 from keras_dsops.structures import flatten
 
@@ -39,12 +39,16 @@ _NO_RECORDS = RawRecords(np.zeros(0, np.uint8), np.zeros(0, np.int64), np.zeros(
 
 
 class _Task(NamedTuple):
-    """A chunk: `batches` of a window, the first of which is `step`. `keys` are those of the window's draws."""
+    """A chunk: `batches` of a window, the first of which is `step`.
+
+    `rows` is the plan of the whole window. Under `Slide`, `parsed` has the columns of its records.
+    """
 
     window: LoadedWindow
     batches: range
     step: int
-    keys: np.ndarray | None
+    rows: RowPlan = RowPlan()
+    parsed: Columns | None = None
 
     @property
     def entries(self) -> slice:
@@ -60,7 +64,8 @@ class ArrayPipeline:
         self.functions = Functions(description) if description.arguments.changes_batches else None
         arranger = description.plan.arranger
         # Nothing says how long the user's functions take, so their chunks start small and are then sized by the clock.
-        self._is_paced = self.functions is not None and not (arranger and arranger.has_long_records)
+        has_functions = bool(self.functions or description.record_transform)
+        self._is_paced = has_functions and not (arranger and arranger.has_long_records)
         self._batches_a_chunk = 1 if self._is_paced else self._chunking.batches
         self.trial = Trial(self)
         self._cache: ArrayCache | None = kin._cache if kin and kin._cache and kin._cache.fits(description) else None
@@ -95,10 +100,12 @@ class ArrayPipeline:
         return self.trial.specs
 
     @property
-    def has_state(self) -> bool:
+    def has_random_transform(self) -> bool:
         return self.trial.is_random
 
-    has_random_transform = has_state
+    @property
+    def has_state(self) -> bool:
+        return self.has_random_transform or bool((each := self.description.record_transform) and each.has_state)
 
     def one_pass(self, epoch: Epoch, first_step: int, finish: Callable[[Any], Any] | None = None) -> Iterator[Any]:
         """Each batch also goes through `finish`, on the thread that has made it."""
@@ -130,15 +137,13 @@ class ArrayPipeline:
         return itertools.chain.from_iterable(made)
 
     def _located(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        try:
+        with undecodable.naming_records(self.description.reader.shards):
             return function(*arguments)
-        except FaultyValueError as error:
-            raise undecodable.located(self.description.reader.shards, error) from None
 
     def _all_columns(self) -> Iterator[Columns]:
         files = for_filling(self.description)
         windows = threads.one_ahead(files.reader.windows(files.plan, Epoch(0), 0, files.share))
-        chunks = (_Task(each, range(n, n + 1), 0, None) for each in windows for n in range(len(each.batch_starts) - 1))
+        chunks = (_Task(each, range(n, n + 1), 0) for each in windows for n in range(len(each.batch_starts) - 1))
         return self._chained(
             lambda work: [self.decoder.columns(work.window.records.take(work.window.order[work.entries]))], chunks
         )
@@ -151,39 +156,59 @@ class ArrayPipeline:
             windows = (LoadedWindow(_NO_RECORDS, description.record_numbers(w), w.batch_starts, w) for w in planned)
         else:
             windows = description.reader.windows(description.plan, epoch, step, description.share)
-        for window in threads.one_ahead(windows):
-            keys = description.draw_keys(window.planned) if description.random_images and window.planned else None
+        prepared = map(functools.partial(self._located, self._prepared, epoch), windows)
+        for window, rows, parsed in threads.one_ahead(prepared):
             first, count = 0, len(window.batch_starts) - 1
             while first < count:
                 batches = range(first, min(first + self._batches_a_chunk, count))
-                yield _Task(window, batches, step + first, keys)
+                yield _Task(window, batches, step + first, rows, parsed)
                 first = batches.stop
             step += count
 
-    def _decoded(self, work: _Task, epoch: Epoch) -> list[tuple[Any, ...]]:
+    def _prepared(self, epoch: Epoch, window: LoadedWindow) -> tuple[LoadedWindow, RowPlan, Columns | None]:
+        """What all chunks of a window share."""
+        description, planned = self.description, window.planned
+        if not (planned and description.has_row_plans):
+            return window, RowPlan(), None
+        rows = row_plan(description, epoch, planned)
+        if self._cache or not description.plan.sliding:
+            return window, rows, None
+        parsed = self.decoder.columns(window.records.take(window.order))
+        return LoadedWindow(_NO_RECORDS, planned.order, planned.batch_starts, planned), rows, parsed
+
+    def _columns(self, work: _Task, epoch: Epoch) -> Columns:
+        """Those that a chunk's batches are made of."""
         description, decoder, window = self.description, self.decoder, work.window
-        order, draws = window.order[work.entries], None
-        columns = self._cache.gather(order) if self._cache else decoder.columns(window.records.take(order))
-        if description.random_images:
-            keys = streamed_keys(description, work.step)[: len(order)] if work.keys is None else work.keys[work.entries]
-            draws = draws_for(description, epoch, keys)
-        columns = decoder.drawn(columns, draws)
+        order, rows = window.order[work.entries], work.rows.between(work.entries.start, work.entries.stop)
+        if description.has_seeded_rows and window.planned is None:
+            rows = streamed_row_plan(description, epoch, work.step).between(0, len(order))
+        if self._cache:
+            columns = self._cache.gather(order, rows, description.stretch_widths)
+        elif work.parsed:
+            columns = cut(work.parsed, rows, description.stretch_widths)
+        else:
+            columns = decoder.columns(window.records.take(order))
+        if transform := description.record_transform:
+            return transform(description, decoder.drawn(columns, rows.draws, transform.late_leaders), rows)
+        return decoder.drawn(columns, rows.draws)
+
+    def _decoded(self, work: _Task, epoch: Epoch) -> list[tuple[Any, ...]]:
+        description, decoder, window, columns = self.description, self.decoder, work.window, self._columns(work, epoch)
+        if description.checks_labels:
+            decoder.check_labels(columns)
         starts = (window.batch_starts[work.batches.start : work.batches.stop + 1] - work.entries.start).tolist()
         if (arranger := description.plan.arranger) is None:
             if self._chunking.is_finished_whole:
-                return elements.cut(decoder.padded(columns, {}), starts)
-            return [decoder.padded(own, {}) for own in elements.cut(columns, starts)]
+                return elements.cut(decoder.padded(columns), starts)
+            return list(map(decoder.padded, elements.cut(columns, starts)))
         arrangement = window.planned.arrangement  # type: ignore[union-attr]
         if arranger.packs_records:
             return [
-                decoder.packed(columns, _pieces_of(arrangement, n, work.entries.start), arranger.limits)
+                decoder.packed(columns, _pieces_of(arrangement, n, work.entries.start), description.limits)
                 for n in work.batches
             ]
         widths = arrangement.batches[work.batches.start : work.batches.stop, 2].tolist()
-        return [
-            decoder.padded(own, {name: min(width, limit or width) for name, limit in arranger.limits.items()})
-            for own, width in zip(elements.cut(columns, starts), widths, strict=True)
-        ]
+        return list(map(decoder.padded, elements.cut(columns, starts), widths))
 
     @functools.cached_property
     def _needs_more(self) -> bool:

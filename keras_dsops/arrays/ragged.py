@@ -116,6 +116,10 @@ def as_ragged(column: Any) -> Ragged:
     return Ragged.of_lengths(column.reshape(count * width, *step_shape), np.full(count, width))
 
 
+def flat_values(column: Any) -> np.ndarray:
+    return flat_values(column.flat()) if isinstance(column, Ragged) else column
+
+
 def map_flat(function: Callable[[np.ndarray], Any], column: Any) -> Any:
     """On the innermost values of a column that may be ragged."""
     return column.map_flat(lambda inner: map_flat(function, inner)) if isinstance(column, Ragged) else function(column)

@@ -30,9 +30,17 @@ class RowPieces:
         self.numbers = (np.arange(len(rows)) - row_starts[rows] + 1).astype(np.int32)
 
     @classmethod
-    def one_to_a_row(cls, lengths: np.ndarray, width: int) -> "RowPieces":
+    def one_to_a_row(cls, lengths: np.ndarray, width: int, is_slid: bool) -> "RowPieces":
+        """A stretch goes on beyond its row, while a list that is truncated ends there."""
         count, zeros = len(lengths), np.zeros_like(lengths)
-        return cls(np.arange(count + 1), width, np.arange(count), zeros, np.minimum(lengths, width), zeros)
+        return cls(
+            np.arange(count + 1),
+            width,
+            np.arange(count),
+            zeros,
+            np.minimum(lengths, width),
+            (lengths > width) & is_slid,
+        )
 
     def laid_out(self, pieces: Ragged, padding: Any = None) -> np.ndarray:
         """`pieces` has a row for each, which may be shorter than its place."""

@@ -9,6 +9,7 @@ import numpy as np
 from keras_dsops.messages import DataError, listing
 from keras_dsops.schema.feature import Feature
 from keras_dsops.schema.inference import SchemaInference
+from keras_dsops.schema.returned import Returned
 from keras_dsops.storage.text import is_text
 
 _VALUES_LOOKED_AT = 256
@@ -20,11 +21,13 @@ _CONTROL_CODES = re.compile(rb"[\0-\x08]")
 def holds_text(feature: Feature, inference: SchemaInference) -> bool:
     if feature.inner:
         return holds_text(feature.inner, inference)
+    if isinstance(feature.spec, Returned):
+        return feature.spec.is_text
     if getattr(feature.spec, "_is_binary", False):
         return False
     counts = inference.feature_counts
-    expected = _RECORDS_LOOKED_AT * counts.main_usage(feature.name)[1].filled // counts.records
-    values = itertools.islice(inference.stored_bytes(feature.name), min(max(expected, 1), _VALUES_LOOKED_AT))
+    expected = _RECORDS_LOOKED_AT * counts.main_usage(feature.key)[1].filled // counts.records
+    values = itertools.islice(inference.stored_bytes(feature.key), min(max(expected, 1), _VALUES_LOOKED_AT))
     return all(is_text(value) and not _CONTROL_CODES.search(value) for value, _ in values)
 
 

@@ -64,7 +64,7 @@ class Trial:
         with _checking_layers(self._pipeline.description):
             results = list(map(functions, given))
         again = functions(map_structure(np.copy, batches[0]))
-        is_random = not all(map(_are_equal, flatten(results[0]), flatten(again)))
+        is_random = not all(map(are_equal, flatten(results[0]), flatten(again)))
 
         # A size varies if it did in the trial, or if it is as large as one that may.
         pairs = zip(flatten(parsed.specs), flatten(batches[0]), strict=True)
@@ -112,7 +112,7 @@ def _weights_for(label: Any, weight: Any = None) -> Any:
     )
 
 
-def _are_equal(one: np.ndarray, other: np.ndarray) -> bool:
+def are_equal(one: np.ndarray, other: np.ndarray) -> bool:
     return one.shape == other.shape and bool(np.all((one == other) | ((one != one) & (other != other))))
 
 
@@ -130,7 +130,7 @@ def _lists_after(
             yield from (each for each in sources if each.path == path)
             continue
         source = next((each for each in sources if np.may_share_memory(handed[each.path], part)), None)
-        if source and part.size == stored[source.path].size and _are_equal(part.ravel(), stored[source.path].ravel()):
+        if source and part.size == stored[source.path].size and are_equal(part.ravel(), stored[source.path].ravel()):
             yield source._replace(path=path)
         elif not (path in handed and all(each.path != path for each in sources)):
             source = next((each for each in sources if each.path == path), sources[0])

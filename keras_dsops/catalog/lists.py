@@ -1,4 +1,4 @@
-"""The lengths of records' lists, the records whose lists do not fit, and the base of `Bucket` and `Pack`."""
+"""The lengths of records' lists, the records whose lists do not fit, and the base of the ways of batching."""
 
 import abc
 import dataclasses
@@ -13,10 +13,11 @@ from keras_dsops.catalog.results import Arrays, Remember, remembered
 from keras_dsops.catalog.shards import Shard
 from keras_dsops.messages import listing
 from keras_dsops.plan.epoch import EpochPlan
-from keras_dsops.plan.window import Arranger
 from keras_dsops.schema.feature import Feature
 from keras_dsops.schema.lists import Padded
+from keras_dsops.schema.plain import feature_of
 from keras_dsops.schema.schema import Schema, features_of
+from keras_dsops.schema.tensor import Tensor
 
 
 class Lengths:
@@ -108,10 +109,10 @@ class RecordLists(Lengths):
         super().__init__(catalog, log)
         self._batching, self.window_bytes = batching, window_bytes
         stored = {each.name: each for each in features_of(schema) if not each.is_derived}
-        self.named = [stored.pop(name) for name in names_of_lists(batching)]
+        self.named = [_as_bytes_if_single(stored.pop(name)) for name in names_of_lists(batching)]
         others = [each for each in stored.values() if each.list_length]
         self.all = [*self.named, *others]
-        self.varying_others = [each for each in others if _is_countable(each) and not each.is_dense]
+        self.varying_others = [each for each in others if is_countable(each) and not each.is_dense]
         self.singles = [each for each in stored.values() if not each.list_length]
         if batching:  # The files are read once for all of them.
             catalog.prepare(list(map(length_key, batching.measured(self))))
@@ -120,7 +121,7 @@ class RecordLists(Lengths):
         """Without the records whose lists are too long for their `Padded`, or do not suit `batching`."""
         for feature in self.all:
             spec = feature.spec
-            if isinstance(spec, Padded) and spec.length and not spec.truncate and _is_countable(feature):
+            if isinstance(spec, Padded) and spec.length and not spec.truncate and is_countable(feature):
                 fix = f"raise that, or keep the start of longer lists with `Padded({spec.length}, truncate=True)`"
                 shards = self.without_longer(feature, spec.length, f"but may have {spec.length:,}; {fix}", shards)
         return self._batching.fitting(self, shards) if self._batching else shards
@@ -132,6 +133,7 @@ class Batching(abc.ABC):
 
     by: str | Sequence[str]
     packs_records: ClassVar[bool] = False  # Whether a row may hold several records, or a part of one.
+    cuts_records: ClassVar[bool] = False  # Whether each record gives several rows, of which it is in each alone.
 
     def __post_init__(self) -> None:
         if isinstance(self.by, str):
@@ -144,13 +146,17 @@ class Batching(abc.ABC):
     def measured(self, lists: RecordLists) -> list[Feature]:
         """The lists whose lengths it needs. It raises if it has no place for some feature."""
 
+    def with_companions(self, lists: RecordLists, shards: Sequence[Shard]) -> "Batching":
+        """Itself, with any further lists in `by` that it needs to be read as lists of any length."""
+        return self
+
     @abc.abstractmethod
     def fitting(self, lists: RecordLists, shards: Sequence[Shard]) -> Sequence[Shard]:
         """Without the records that it has no room for."""
 
     @abc.abstractmethod
-    def arranger(self, lists: RecordLists, shards: Sequence[Shard], plan: EpochPlan) -> Arranger:
-        """What lays the records of this plan into batches."""
+    def planned(self, lists: RecordLists, shards: Sequence[Shard], plan: EpochPlan) -> EpochPlan:
+        """The plan of these records, in its batches."""
 
 
 def names_of_lists(batching: Batching | None) -> list[str]:
@@ -158,7 +164,11 @@ def names_of_lists(batching: Batching | None) -> list[str]:
     return [by] if isinstance(by, str) else list(dict.fromkeys(by))
 
 
-def _is_countable(feature: Feature) -> bool:
+def _as_bytes_if_single(feature: Feature) -> Feature:
+    return feature if feature.list_length else feature_of(feature.name, Tensor("uint8", (None,), "raw"))
+
+
+def is_countable(feature: Feature) -> bool:
     return bool(feature.list_length and feature.list_length.key)
 
 

@@ -142,6 +142,15 @@ class Shard:
         return count if mask is None else int(np.count_nonzero(mask))
 
 
+def place_of(shards: Sequence[Shard], record: int) -> str:
+    """The file and number of a record, from its place among those that belong to the dataset."""
+    ends = np.cumsum([shard.num_records for shard in shards])
+    shard = shards[number := int(np.searchsorted(ends, record, "right"))]
+    row, is_kept = record - int(ends[number]) + shard.num_records, shard.keeps(0, len(shard.indexed.lengths))
+    [in_file] = shard.numbers_in_file(np.array([row]) if is_kept is None else np.flatnonzero(is_kept)[[row]])
+    return f"{shard.path!r}, record {in_file}"
+
+
 def open_shards(
     files: Sequence[str], indexes: Sequence[FileIndex | None], sample_bytes: int | None = None
 ) -> list[Shard]:

@@ -1,5 +1,6 @@
 """Finds the records whose images or tensors cannot be decoded: all of them, or the one that a pass has met."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -72,11 +73,15 @@ def check_values(features: Sequence[Feature], values: Sequence[np.ndarray]) -> N
                 raise FaultyValueError(feature, value, cause)
 
 
-def located(shards: Sequence[Shard], error: FaultyValueError) -> DataError:
-    """The same error, with its file and record."""
-    [key] = judges_of([error.feature])
-    found = first_undecodable(shards, {key: {error.value: error.cause}.get}, error.value)
-    return DataError(str(found.error()) if found else str(error))
+@contextlib.contextmanager
+def naming_records(shards: Sequence[Shard]) -> Iterator[None]:
+    """Gives a `FaultyValueError` its file and record."""
+    try:
+        yield
+    except FaultyValueError as error:
+        [key] = judges_of([error.feature])
+        found = first_undecodable(shards, {key: {error.value: error.cause}.get}, error.value)
+        raise DataError(str(found.error() if found else error)) from None
 
 
 def first_undecodable(

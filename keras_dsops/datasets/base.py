@@ -22,7 +22,7 @@ from keras_dsops.schema.class_label import ClassLabel
 from keras_dsops.schema.feature import Feature
 from keras_dsops.schema.lists import Padded
 from keras_dsops.schema.missing import PRESENT
-from keras_dsops.schema.schema import Schema, features_of, specs_of
+from keras_dsops.schema.schema import Schema, features_of, specs_of, with_specs
 from keras_dsops.structures import map_structure
 from keras_dsops.tables import TextTable
 
@@ -96,8 +96,9 @@ class DescribedDataset:
 
     @property
     def schema(self) -> Schema:
-        """The features that are parsed."""
-        return self._description.first.schema
+        """The features that are parsed, and any `Padded` that is for what `record_transform` returns."""
+        files = self._description.first
+        return with_specs(files.schema, files.record_transform.paddings) if files.record_transform else files.schema
 
     @property
     def num_records(self) -> int | None:
@@ -137,7 +138,7 @@ class DescribedDataset:
 
         Args:
             layer: Such as `Normalization`, `StringLookup`, `TextVectorization` or `FeatureSpace`.
-            inputs: Features of the schema, as for `parsed_tfrecords`, in place of `x`.
+            inputs: Features of the schema, or what `record_transform` returns, in place of `x`.
         """
         self._adapt(layer, inputs)
         return layer
@@ -178,7 +179,7 @@ class DescribedDataset:
         parts = batch_parts(
             map_structure(self._as_array, own._first_batch()),
             files.selectors,
-            specs_of(self.schema),
+            {**specs_of(files.schema), **{each.name: each.spec for each in files.delivered}},
             changed,
             self.class_names,
         )
@@ -236,6 +237,11 @@ def in_bulk(
     """
     for files in description.members:
         names = names_in(selector := inputs or files.selectors.inputs, "inputs")
+        returned = {each.name: each for each in files.delivered} if files.record_transform else {}
+        if returned.keys() >= set(names):
+            marks = {name: _name_of_marks(returned[name]) if returned[name].list_length else None for name in names}
+            yield _transformed_once(files, [*names, *filter(None, marks.values())]), selector, marks
+            continue
         features = {each.name: each for each in features_of(files.schema.select(names))}
         marks = {name: _name_of_marks(features[name]) for name in names}
         read = [*names, *filter(None, marks.values())]
@@ -244,7 +250,16 @@ def in_bulk(
         yield only.rebatched(batch_size=bulk_rows(files.row_bytes), remainder="keep", shuffle=False), selector, marks
 
 
+def _transformed_once(files: FilesDescription, names: list[str]) -> FilesDescription:
+    """What `record_transform` makes of each row outside training."""
+    left_out: dict[str, Any] = dict.fromkeys(
+        ("label", "sample_weight", "service", "augment", "transform", "label_transform")
+    )
+    changes: dict[str, Any] = {"inputs": {name: name for name in names}, "remainder": "keep", "cache": False}
+    return files.remake(dataclasses.replace(files.arguments, **changes, **left_out, shuffle=False, training=False))
+
+
 def _name_of_marks(feature: Feature) -> str | None:
-    if feature.list_length and (not feature.is_dense or isinstance(feature.spec, Padded)):
+    if feature.list_length and (not feature.is_dense or feature.is_slid or isinstance(feature.spec, Padded)):
         return f"{feature.name}:mask"
     return feature.name + PRESENT if feature.has_default else None

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 
 from keras_dsops.datasets.labels import NUMBER_THE_LABELS
-from keras_dsops.datasets.problems import TAKE_TRAINING, short_vector_error
+from keras_dsops.datasets.problems import DRAW_FROM_SEED, TAKE_TRAINING, short_vector_error
 from keras_dsops.internals import classes
 from keras_dsops.internals.distribution import devices_needing_even_batches
 from keras_dsops.internals.keras_input import OTHER_VERSIONS
@@ -44,6 +44,9 @@ def remember(model: keras.Model, description: Description, specs: Any) -> None:
 
 def refuse_random_transform(pipeline: Any) -> None:
     for member in pipeline.members:
+        own = member.description.record_transform
+        if own and not member.description.arguments.is_training and own.is_random:
+            raise ValueError(f"`record_transform` is random even on data that is not for training. {DRAW_FROM_SEED}")
         if not member.description.arguments.is_training and member.has_random_transform:
             raise ValueError(
                 f"`transform` is random even on data that is not for training. {TAKE_TRAINING} To keep it random, "
@@ -53,7 +56,7 @@ def refuse_random_transform(pipeline: Any) -> None:
 
 def refuse_without_seam(description: Description) -> None:
     """If Keras does not show who is reading, only a dataset that is the same for all can be built."""
-    arguments, features = description.first.arguments, description.first.features
+    arguments, features = description.first.arguments, description.first.delivered
     targets = [feature for feature in features if feature.name in arguments.targets]
     if (
         arguments.sample_weight
@@ -71,7 +74,10 @@ def refuse_without_seam(description: Description) -> None:
 def _classes_in(description: Description) -> classes.Classes:
     """Each dataset that tells its classes from its own records may number them in its own way."""
     files = description.first
-    specs, found = specs_of(files.schema), {}
+    specs, found = {**specs_of(files.schema), **{each.name: each.spec for each in files.delivered}}, {}
+    if transform := files.record_transform:
+        used = (each for each in files.features if each.name not in transform.passed_on.values())
+        found = {f"record[{each.name!r}]": each.spec.names for each in used if isinstance(each.spec, ClassLabel)}
     for (role, *keys), part in files.selectors.parts().items():
         for place, name in (
             [("", part)] if isinstance(part, str) else [(f"[:, {n}]", each) for n, each in enumerate(part)]
@@ -159,7 +165,8 @@ def _switch_off_xla(model: keras.Model) -> None:
 def _warn_of_compiling_often(model: keras.Model, description: Description, specs: Any) -> None:
     is_compiled = keras.backend.backend() != "torch" and model.jit_compile and not model.run_eagerly
     lists = [feature for feature in description.features_of_unplanned_width if feature.list_length]
-    of_any_width = [feature.name for feature in lists if not getattr(feature.spec, "multiple", None)]
+    bucketed = [feature for member in description.members for feature in member.lists_beside_buckets]
+    of_any_width = [each.name for each in lists if not (getattr(each.spec, "multiple", None) or each in bucketed)]
     has_few_widths = not of_any_width and (lists or any(not each.packs_records for each in description.arrangers))
     if not is_compiled or has_few_widths or model in _warned_of_compiling or not (varying := varying_parts(specs)):
         return

@@ -13,6 +13,7 @@ from keras_dsops.internals.models import has_own_steps, makes_masks
 from keras_dsops.internals.real_values import Marks, Padding, Path
 from keras_dsops.loader.description import Description, FilesDescription
 from keras_dsops.schema.feature import Feature
+from keras_dsops.schema.returned import Returned
 from keras_dsops.schema.targets import has_chosen_padding
 from keras_dsops.structures import flatten, flatten_with_path, parts_of
 
@@ -78,6 +79,8 @@ def _padding_error(label: PaddedList, is_chosen: bool) -> ValueError:
             f"`label_transform` or a `map` changes the values of {feature.name!r}, so the loss could not tell its "
             f"padding from real values. {fix}."
         )
+    if isinstance(feature.spec, Returned) and label.description.arguments.format == "tf":
+        choice += ". If it has one shape, say which in `record_transform`, with `tf.ensure_shape`"
     return ValueError(
         f"The label {feature.name!r} is padded, and the loss would take the padding for real values. {fix}, or pass "
         f"{choice}. If the model or the loss leaves zeros out, as `mask_zero` and CTC do, or to score them too, write "

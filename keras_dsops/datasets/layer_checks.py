@@ -21,7 +21,7 @@ MOVING: tuple[type, ...] = tuple(
 
 def refuse_labels_left_behind(calls: Sequence[LayerCall], description: FilesDescription) -> None:
     """`transform` gets only `x`."""
-    labels, features = names_in(description.selectors.label, "label"), description.features
+    labels, features = names_in(description.selectors.label, "label"), description.delivered
     pictures = [each for each in features if each.leader or isinstance(item_of(each.spec), Mask)]
     has_pictures = any(each.name in labels or (each.leader and each.leader.name in labels) for each in pictures)
     for layer in (call.layer for call in calls if labels):

@@ -57,7 +57,7 @@ class Mixer:
 
 def paddings_in(member: FilesDescription, batch: Any) -> list[Any]:
     """A value for each part of a batch, in the order of `flatten`. It is `None` for 0 or an empty string."""
-    by_name, arguments = {feature.name: feature.padding for feature in member.features}, member.arguments
+    by_name, arguments = {feature.name: feature.padding for feature in member.delivered}, member.arguments
 
     def of_selector(selector: Selector | None) -> list[Any]:
         if isinstance(selector, Mapping):

@@ -27,14 +27,14 @@ class PaddedList(NamedTuple):
 
 
 def as_parsed(description: FilesDescription) -> Iterator[PaddedList]:
-    features, arranger = {each.name: each for each in description.features}, description.plan.arranger
+    features, arranger = {each.name: each for each in description.delivered}, description.plan.arranger
     for path, name in description.selectors.paths().items():
         feature = features[name]
         if feature.is_derived:
             is_padded = feature.spec.kind != "length"
         else:
-            is_arranged = arranger is not None and (arranger.packs_records or name in arranger.limits)
+            is_arranged = arranger is not None and (arranger.packs_records or name in description.limits)
             is_list = feature.list_length is not None and (feature.shape[0] is None or isinstance(feature.spec, Padded))
-            is_padded = is_list or is_arranged
+            is_padded = is_list or is_arranged or feature.is_slid
         if is_padded:
             yield from (PaddedList(path, feature, member) for member in description.members)

@@ -4,6 +4,7 @@ CHANGED_ROWS = (
     '`transform` or `augment` changes the number of rows, so those that `remainder="pad"` adds cannot be told apart. '
     'Use `remainder="keep"`.'
 )
+DRAW_FROM_SEED = "Let it draw only from its `seed`, or only when `training` is true."
 TAKE_TRAINING = "Give it an argument `training`, and let it draw only when that is true."
 
 

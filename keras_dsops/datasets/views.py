@@ -55,7 +55,8 @@ def change_for(description: FilesDescription, purpose: str, transform_follows_tr
         return None
     if (other := own.for_purpose(purpose)).is_shuffled != own.is_shuffled:
         return "shuffle"
-    is_switched = own.sample is not None or own.augment is not None or images_that_follow_training(description.features)
+    options = own.sample, own.augment, own.record_transform, getattr(own.batching, "per_record", None)
+    is_switched = any(each is not None for each in options) or images_that_follow_training(description.features)
     drops_other_rows = other.remainder_in_use != own.remainder_in_use and description.short_rows != 0
     if drops_other_rows or ((is_switched or transform_follows_training) and other.is_training != own.is_training):
         return "training"

@@ -1,6 +1,7 @@
 """The arguments of `parsed_tfrecords`, checked before any file is opened."""
 
 import dataclasses
+import inspect
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -35,6 +36,9 @@ class Selectors:
                 parts[role,] = selector
         return parts
 
+    def names(self) -> list[str]:
+        return [name for role, selector in vars(self).items() for name in names_in(selector, role)]
+
     def paths(self) -> dict[PartKeys, str]:
         """Where each feature lies that stands alone."""
         return {path: part for path, part in self.parts().items() if isinstance(part, str)}
@@ -50,6 +54,15 @@ def names_in(selector: object, argument: str, nested: bool = False) -> list[str]
     if isinstance(selector, list | tuple) and selector and all(isinstance(name, str) for name in selector):
         return list(selector)
     raise TypeError(f"`{argument}` must be a feature name, a list of names, or a dict of those. Received: {selector!r}")
+
+
+def _check_record_transform(function: Any) -> None:
+    try:
+        inspect.signature(function).bind("record", "seed", "training")
+    except TypeError:
+        raise TypeError(
+            f"`record_transform` must be a function of `(record, seed, training)`. Received: {function!r}"
+        ) from None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +87,7 @@ class Arguments:
     validation_split: Split | None = None
     subset: str | None = None
     sample: Callable[..., Any] | str | None = None
+    record_transform: Callable[..., Any] | None = None
     augment: Any = None
     transform: Callable[..., Any] | None = None
     label_transform: Callable[..., Any] | None = None
@@ -126,6 +140,10 @@ class Arguments:
         return self.batching is not None and self.batching.packs_records
 
     @property
+    def is_slid(self) -> bool:
+        return self.batching is not None and self.batching.cuts_records
+
+    @property
     def skip(self) -> Skip | None:
         return self.on_error if isinstance(self.on_error, Skip) else None
 
@@ -176,11 +194,14 @@ class Arguments:
         for name in ("transform", "label_transform"):
             if not ((function := getattr(self, name)) is None or callable(function)):
                 raise TypeError(f"`{name}` must be a function or a Keras layer. Received: {function!r}")
+        if self.record_transform is not None:
+            _check_record_transform(self.record_transform)
         if self.label is None and self.label_transform is not None:
             raise ValueError("`label_transform` needs a `label`.")
         if not isinstance(self.batching, Batching | None):
             raise TypeError(
-                f"`batching` must be a `Bucket` or a `Pack`, as in `Bucket('tokens')`. Received: {self.batching!r}"
+                f"`batching` must be a `Bucket`, a `Pack` or a `Slide`, as in `Bucket('tokens')`. "
+                f"Received: {self.batching!r}"
             )
 
     def _check_choice_of_records(self) -> None:

@@ -41,7 +41,8 @@ class Bucket(Batching):
     >>> train = parsed_tfrecords(files, inputs="tokens", label="y", batching=Bucket("tokens"))
 
     Args:
-        by: The name of a list, or several, which then share the width of the longest.
+        by: The name of a list, or several, which then share the width of the longest. With a
+            `record_transform` it may also name a string, such as a WAV file, whose length is its bytes.
         widths: How many to choose from the data, or a list of them.
     """
 
@@ -68,7 +69,10 @@ class Bucket(Batching):
                 shards = lists.without_longer(feature, widest, advice, shards)
         return shards
 
-    def arranger(self, lists: RecordLists, shards: Sequence[Shard], plan: EpochPlan) -> "Bucketing":
+    def planned(self, lists: RecordLists, shards: Sequence[Shard], plan: EpochPlan) -> EpochPlan:
+        return dataclasses.replace(plan, arranger=self._arranger(lists, shards, plan))
+
+    def _arranger(self, lists: RecordLists, shards: Sequence[Shard], plan: EpochPlan) -> "Bucketing":
         limits = {each.name: least_limit([each]) for each in lists.named}
         lengths = functools.reduce(np.maximum, (lists.lengths(f, shards, limits[f.name]) for f in lists.named))
         # Such as a tag for each token, which a loss needs to be as wide as the tokens.
@@ -149,7 +153,7 @@ class Bucketing(Arranger):
 
 
 def _ranks(seed: int, steps: range) -> np.ndarray:
-    """The fractional parts of multiples of the golden ratio, of which any stretch covers the whole range evenly."""
+    """The fractional parts of multiples of the golden ratio, of which any run covers the whole range evenly."""
     return np.arange(steps.start, steps.stop, dtype=np.uint64) * np.uint64(hashing.STEP) + np.uint64(2 * seed)
 
 

@@ -20,16 +20,18 @@ from keras_dsops.loader.indexed import IndexedReader
 from keras_dsops.loader.rules import COMPRESSED_BLOCKS, SIDES, Rule
 from keras_dsops.loader.streamed import StreamedReader
 from keras_dsops.messages import DataError
-from keras_dsops.options import window_bytes
+from keras_dsops.options import Tuning, window_bytes
 from keras_dsops.plan.epoch import EpochPlan
+from keras_dsops.plan.sampling import Sample
 from keras_dsops.plan.window import BatchSpec
 from keras_dsops.records.index import FileIndex
 from keras_dsops.schema.belongings import check_pictures, warn_of_decoding_again
-from keras_dsops.schema.feature import Feature, Origin, origin_of
+from keras_dsops.schema.dtypes import STRING
+from keras_dsops.schema.feature import Feature, Origin, origin_of, with_origin
 from keras_dsops.schema.inference import Assumptions, SchemaInference, without_zeros
 from keras_dsops.schema.missing import is_unfilled_number
 from keras_dsops.schema.pictures import Boxes
-from keras_dsops.schema.plain import FixedLenFeature, feature_of
+from keras_dsops.schema.plain import FixedLenFeature, RaggedFeature, SparseFeature, VarLenFeature, feature_of, normalise
 from keras_dsops.schema.schema import (
     Schema,
     canonical,
@@ -41,6 +43,8 @@ from keras_dsops.schema.schema import (
 from keras_dsops.schema.targets import check_packed_labels
 from keras_dsops.schema.tensor import Tensor
 
+_TRIAL_BYTES = 2**22
+
 
 def indexes_for(arguments: Arguments, files: Sequence[str]) -> list[FileIndex | None]:
     if arguments.index is False:
@@ -48,20 +52,41 @@ def indexes_for(arguments: Arguments, files: Sequence[str]) -> list[FileIndex | 
     return indexing.find_indexes(files, True, could_stream=arguments.index == "auto" and not arguments.needs_index)
 
 
+def new_rules() -> tuple[Rule, Rule]:
+    """Those of one call: for the sides of a split, and for seeking in compressed files."""
+    return Rule(SIDES), Rule(COMPRESSED_BLOCKS)
+
+
+def checked_inference(arguments: Arguments, shards: Sequence[Shard], stored: Schema | None) -> SchemaInference:
+    faults.refuse_unreadable(shards, arguments.skip)
+    inference = prepare_inference(shards, stored).settled(arguments.features or {})
+    if not inference.feature_counts.records:
+        raise DataError(f"There are no records in {describe_files(shards)}.")
+    is_alone = arguments.batch_size == 1 or arguments.record_transform is not None
+    return dataclasses.replace(inference, has_one_record_a_batch=is_alone)
+
+
 class Builder:
     """Chooses the features and checks the records of one call, once for all of its subsets.
 
-    `stored` is a schema that describes the files, in place of any that lies beside them.
+    `stored` is a schema that describes the files, in place of any that lies beside them. With a
+    `record_transform`, `reads` names the stored features, in place of `inputs`, `label` and `sample_weight`.
     """
 
-    def __init__(self, arguments: Arguments, shards: Sequence[Shard], stored: Schema | None = None) -> None:
+    def __init__(
+        self,
+        arguments: Arguments,
+        shards: Sequence[Shard],
+        stored: Schema | None = None,
+        reads: Selectors | None = None,
+        rules: tuple[Rule, Rule] | None = None,
+    ) -> None:
+        if reads:
+            arguments = dataclasses.replace(arguments, **vars(reads), remainder="keep", label_transform=None)
         given, skip = arguments.features or {}, arguments.skip
-        faults.refuse_unreadable(shards, skip)
-        inference = prepare_inference(shards, stored).settled(given)
-        inference = dataclasses.replace(inference, has_one_record_a_batch=arguments.batch_size == 1)
-        if not inference.feature_counts.records:
-            raise DataError(f"There are no records in {describe_files(shards)}.")
-        self._given, self._is_sampled = (shards, stored), arguments.sample_in_use is not None
+        inference = checked_inference(arguments, shards, stored)
+        self._sides, self._seeking = rules = rules or new_rules()
+        self._given, self._is_sampled = (shards, stored, reads, rules), arguments.sample_in_use is not None
         self._selectors, inferred = _choose_features(arguments, inference)
         self._assumptions = _assumptions(arguments, inference, inferred)
         self._never_empty = inference.feature_counts.never_empty()
@@ -76,13 +101,15 @@ class Builder:
         schema = with_specs(schema, self._fills)
         shards = self._fitting(arguments, schema, shards)
         self._lists = RecordLists(catalog, skipped, schema, arguments.batching, window_bytes(arguments.tuning))
+        if arguments.batching and (batching := arguments.batching.with_companions(self._lists, shards)).cuts_records:
+            schema = _with_lists(schema, names_of_lists(batching))
+            self._lists = RecordLists(catalog, skipped, schema, batching, window_bytes(arguments.tuning))
         if arguments.index is not False:
             shards = self._lists.fitting(shards)
             schema = with_class_names(catalog, schema, shards)
             shards = without_wrong_labels(catalog, skipped, schema, shards)
             shards = without_undecodable(catalog, skipped, features_of(schema), shards) if skip else shards
         self._shards, self._schema = shards, schema
-        self._sides, self._seeking = Rule(SIDES), Rule(COMPRESSED_BLOCKS)
         self._features_fact = _features_fact(schema, inferred, self._selectors, inference)
 
     def _fitting(self, arguments: Arguments, schema: Schema, shards: Sequence[Shard]) -> Sequence[Shard]:
@@ -106,28 +133,46 @@ class Builder:
     def description(self, arguments: Arguments) -> FilesDescription:
         """`arguments` are those of one subset. After a position has switched a rule, the result is another."""
         if arguments.sample_in_use is not None and not self._is_sampled:  # Only `fit` has switched it on.
-            sampling = Builder(arguments, *self._given)
-            sampling._sides, sampling._seeking = self._sides, self._seeking
-            return sampling.description(arguments)
+            return Builder(arguments, *self._given).description(arguments)
         shards, sample = self._chooser.side(self._shards, arguments.subset, not self._sides.is_new), None
         if not _records_up_to(1, shards):
             raise DataError(f"No records of {describe_files(shards)} are left for {arguments.subset or 'the dataset'}.")
         if arguments.is_training:
             shards, sample = self._chooser.sampled(shards)
         self._skipped.report()
-        batch_spec = BatchSpec(int(arguments.batch_size), arguments.remainder_in_use, arguments.is_shuffled)
-        _refuse_no_batch(sample.rows if sample else _records_up_to(batch_spec.batch_size, shards), batch_spec)
-        features = features_of(self._schema)
-        check_pictures(features, names_in(arguments.label, "label"), arguments.is_training, self._catalog.inference)
+        features, labels = features_of(self._schema), names_in(self._selectors.label, "label")
+        if arguments.record_transform:  # Anything that it gets may go into the label.
+            labels += [each.name for each in features if not each.is_random]
+        check_pictures(features, labels, arguments.is_training, self._catalog.inference)
         if arguments.is_training and arguments.cache is not False:
             warn_of_decoding_again(features)
+        return self._described(arguments, shards, sample)
+
+    def trial(self, arguments: Arguments) -> FilesDescription:
+        """The records in file order, with little read ahead, for trying `record_transform` out."""
+        if not _records_up_to(1, self._shards):
+            raise DataError(f"No records of {describe_files(self._shards)} are left for the dataset.")
+        plain = Arguments(
+            batching=arguments.batching if arguments.is_slid else None,
+            shuffle=False,
+            training=arguments.is_training,
+            on_error=arguments.on_error,
+            index=arguments.index,
+            tuning=Tuning(memory_budget=_TRIAL_BYTES),
+        )
+        return self._described(plain, self._shards, None)
+
+    def _described(self, arguments: Arguments, shards: Sequence[Shard], sample: Sample | None) -> FilesDescription:
+        batch_spec = BatchSpec(int(arguments.batch_size), arguments.remainder_in_use, arguments.is_shuffled)
+        if not arguments.is_slid:
+            _refuse_no_batch(sample.rows if sample else _records_up_to(batch_spec.batch_size, shards), batch_spec)
         reader = self._reader(arguments, shards)
         plan = plan_for(reader, batch_spec, sample)
         if isinstance(plan, EpochPlan):
-            if arguments.service and arguments.is_training and isinstance(arguments.label, str):
-                refuse_unmixed_classes(self._catalog, arguments.label, shards, plan)
+            if arguments.service and arguments.is_training and isinstance(label := self._selectors.label, str):
+                refuse_unmixed_classes(self._catalog, label, shards, plan)
             if arguments.batching:
-                plan = arguments.batching.arranger(self._lists, shards, plan).applied_to(plan)
+                plan = arguments.batching.planned(self._lists, shards, plan)
                 _refuse_no_batch(plan.rows, batch_spec)
         return FilesDescription(
             arguments=arguments,
@@ -167,12 +212,29 @@ def _choose_features(arguments: Arguments, inference: SchemaInference) -> tuple[
     if derived := [name for name in lists if inference.derived(name, given)]:
         raise ValueError(f"`by` must name a stored list, but {derived[0]!r} is derived from one. Name that.")
     names = list(dict.fromkeys([*(names_in(inputs, "inputs") if inputs else ()), *targets, *lists]))
+    if arguments.record_transform:
+        lists = [name for name in names if _is_list_for_a_function(name, arguments, inference)]
     schema = inference.choose(given, names, targets, lists)
     if arguments.is_packed:
-        check_packed_labels(schema, names_in(arguments.label, "label"))
+        check_packed_labels(features_of(schema), names_in(arguments.label, "label"))
     if not inputs:
         raise DataError(f"No feature of {inference.where} is left for `x`. Name some in `inputs`.")
     return Selectors(inputs, arguments.label, arguments.sample_weight), schema
+
+
+def _is_list_for_a_function(name: str, arguments: Arguments, inference: SchemaInference) -> bool:
+    """A function gets a sparse or ragged feature as a plain list. `Bucket` may go by a string that it decodes."""
+    given = arguments.features or {}
+    if name not in names_of_lists(arguments.batching):
+        spec = name in given and normalise(name, specs_of(given)[name])
+        return isinstance(spec, VarLenFeature | SparseFeature | RaggedFeature)
+    feature = features_of(inference.choose(given, [name]))[0]
+    return arguments.is_packed or arguments.is_slid or feature.dtype != STRING or bool(feature.shape)
+
+
+def _with_lists(schema: Schema, names: Sequence[str]) -> Schema:
+    lists = (each for each in features_of(schema) if each.name in names)
+    return with_specs(schema, {each.name: with_origin(each.as_list(), origin_of(each.spec)) for each in lists})
 
 
 def _features_fact(schema: Schema, inferred: Schema, selectors: Selectors, inference: SchemaInference) -> str:

@@ -21,6 +21,7 @@ from keras_dsops.plan.mixing import PortionPlan
 from keras_dsops.plan.window import Epoch
 
 _MOST_ROWS = 2**15
+_MOST_TRANSFORMED_ROWS = 2**9  # Nothing says how long `record_transform` takes, and the first batch waits for all.
 _MOST_BULK_ROWS = 2**14
 _MOST_BYTES = 2**23
 # On two cores, parsing and decoding each work on two chunks, and two more wait before and after each. More cores take
@@ -68,9 +69,9 @@ class Chunking:
 
 def chunking_of(description: FilesDescription) -> Chunking:
     plan, arguments, features = description.plan, description.arguments, description.features
-    is_dense = all(feature.is_dense for feature in features) and not plan.arranger
+    is_dense = all(feature.is_dense for feature in description.delivered) and not plan.arranger
     rows = len(description.share.rows(plan.batch_spec.batch_size))
-    row_bytes = description.row_bytes * (1 if is_dense else _GROWTH_OF_LISTS)
+    row_bytes = _row_bytes(description) * (1 if is_dense else _GROWTH_OF_LISTS)
     row_bytes = plan.arranger.row_bytes(row_bytes) if plan.arranger else row_bytes
     may_have_several = plan.has_full_batches  # Otherwise nothing says where its batches start.
     is_portion = isinstance(plan, PortionPlan | JoinedPlan) and not plan.has_full_batches
@@ -84,12 +85,25 @@ def chunking_of(description: FilesDescription) -> Chunking:
     batches = 1
     if plan.arranger and plan.arranger.has_long_records:
         batches = plan.steps or 1
-    elif may_have_several and are_cheap_to_cut and not (description.random_images and arguments.index is False):
+    elif may_have_several and are_cheap_to_cut and not (description.has_seeded_rows and arguments.index is False):
         batches = Chunking.within_budget(rows, row_bytes, arguments.tuning, arguments.cache is False).batches
+        batches = min(batches, -(-_MOST_TRANSFORMED_ROWS // rows)) if description.record_transform else batches
     is_whole = is_dense or (batches == 1 and not plan.arranger)
     chunking = Chunking(rows, row_bytes, batches, not is_portion, is_whole)
     # A service's trainer matches each element to one step.
     return dataclasses.replace(chunking, batches=chunking.elements) if arguments.service else chunking
+
+
+def _row_bytes(description: FilesDescription) -> int:
+    """Under `Slide`, a row has a part of its record's lists, and all of the rest."""
+    features, transform = description.row_features, description.record_transform
+    returned = sum(each.decoded_bytes for each in transform.returned) if transform else 0
+    if not description.plan.sliding:
+        return description.row_bytes + returned
+    others = [each for each in features if not (each.is_slid or each.is_derived)]
+    rest = sum(math.prod(filter(None, each.shape)) * each.dtype.itemsize for each in others)
+    is_known = all(each.is_dense and not each.is_encoded for each in others)
+    return sum(each.decoded_bytes for each in features) + (rest if is_known else description.row_bytes) + returned
 
 
 def bulk_rows(row_bytes: int) -> int:

@@ -13,6 +13,7 @@ from keras_dsops.catalog.gaps import Gaps
 from keras_dsops.catalog.shards import FACTS_OF_RECORDS, content_facts, digest, record_bytes
 from keras_dsops.loader.arguments import Arguments, Selectors, names_in
 from keras_dsops.loader.indexed import IndexedReader
+from keras_dsops.loader.record_transform import RecordTransform
 from keras_dsops.loader.rules import COMPRESSED_BLOCKS, SIDES, Rule, is_new
 from keras_dsops.loader.streamed import StreamedReader
 from keras_dsops.options import Tuning
@@ -24,6 +25,8 @@ from keras_dsops.plan.window import WHOLE, Arranger, BatchSpec, Epoch, Plan, Sha
 from keras_dsops.records.framing import Damage
 from keras_dsops.schema.class_label import ClassLabel, is_numbered
 from keras_dsops.schema.feature import Feature
+from keras_dsops.schema.lists import in_stretches
+from keras_dsops.schema.picture_groups import sizes_key_of
 from keras_dsops.schema.pictures import picture_in, random_images
 from keras_dsops.schema.schema import Schema, decoded_bytes, features_of
 
@@ -139,8 +142,8 @@ class Description(abc.ABC):
     def class_names(self) -> tuple[Any, ...] | None:
         """Of the label's `ClassLabel`, or else of the only one."""
         first = self.first
-        for part in (first.schema.select(names_in(first.selectors.label, "label")), first.schema):
-            if len(labels := [each.spec for each in features_of(part) if isinstance(each.spec, ClassLabel)]) == 1:
+        for part in (first.labels, first.features):
+            if len(labels := [each.spec for each in part if isinstance(each.spec, ClassLabel)]) == 1:
                 return labels[0].names
         return None
 
@@ -162,6 +165,7 @@ class FilesDescription(Description):
         chosen: For each file, the records that `where` kept, before any split.
         reader: Where the records come from.
         sample: How often each comes, if not once.
+        record_transform: It makes the features that the selectors name from those of the schema.
     """
 
     arguments: Arguments
@@ -177,6 +181,7 @@ class FilesDescription(Description):
     chosen: Sequence[np.ndarray | None]
     reader: IndexedReader | StreamedReader
     sample: Sample | None
+    record_transform: RecordTransform | None = None
 
     @property
     def members(self) -> Sequence["FilesDescription"]:
@@ -205,7 +210,7 @@ class FilesDescription(Description):
             SIDES: self._sides_fact,
             COMPRESSED_BLOCKS: self._blocks_digest if is_new(self.rules, COMPRESSED_BLOCKS) else None,
             "sample": self.sample and digest([self.sample.strata, self.sample.means.round(6)]),
-            "batching": self.plan.arranger and self.plan.arranger.facts(),
+            "batching": (batching := self.plan.arranger or self.plan.sliding) and batching.facts(),
             "features": self.features_fact,
             **dataclasses.asdict(self.batch_spec),
             "remainder": self.arguments.remainder,  # As written. Keeping it leaves the earlier batches as they are.
@@ -223,18 +228,63 @@ class FilesDescription(Description):
 
     @functools.cached_property
     def features(self) -> list[Feature]:
+        """Those that are parsed."""
         return features_of(self.schema)
+
+    @functools.cached_property
+    def row_features(self) -> list[Feature]:
+        """The same, once `Slide` has cut them."""
+        sliding = self.plan.sliding
+        return in_stretches(self.features, sliding.names, sliding.length) if sliding else self.features
+
+    @property
+    def delivered(self) -> list[Feature]:
+        """Those that batches are made of."""
+        return self.record_transform.returned if self.record_transform else self.row_features
+
+    @property
+    def labels(self) -> list[Feature]:
+        return [each for each in self.delivered if each.name in names_in(self.selectors.label, "label")]
+
+    @functools.cached_property
+    def limits(self) -> Mapping[str, int | None]:
+        """The delivered lists whose width `Bucket` or `Pack` decides, as in `Arranger`."""
+        arranger, transform = self.plan.arranger, self.record_transform
+        if not (arranger and transform):
+            return arranger.limits if arranger else {}
+        lists = [each.name for each in self.delivered if each.list_length]
+        if arranger.packs_records:
+            return dict.fromkeys(lists, next(iter(arranger.limits.values())))
+        sources = ((name, transform.passed_on.get(name, "")) for name in lists)
+        return {name: arranger.limits[source] for name, source in sources if source in arranger.limits}
+
+    @property
+    def lists_beside_buckets(self) -> list[Feature]:
+        """Those that `record_transform` makes, and whose width follows that of their bucket."""
+        transform = self.plan.arranger and self.record_transform
+        made = [each for each in self.delivered if transform and each.name not in {*transform.passed_on, *self.limits}]
+        return [each for each in made if each.list_length and each.shape[0] is None]
+
+    @functools.cached_property
+    def stretch_widths(self) -> dict[str, int]:
+        """For `Slide`: the values to take from each column that it cuts. `:next` needs one beyond the stretch."""
+        if not (sliding := self.plan.sliding):
+            return {}
+        derived = (each.spec for each in self.features if each.is_derived)
+        longer = {spec.source for spec in derived if spec.kind in ("next", "has_next")}
+        widths = {name: sliding.length + (name in longer) for name in sliding.names}
+        return widths | {sizes_key_of(name): width for name, width in widths.items()}
 
     @property
     def labels_that_may_lack(self) -> list[str]:
         """Class numbers, among which -1 means that the record has no label."""
-        labels = [each for each in self.features if each.name in names_in(self.selectors.label, "label")]
+        labels = self.labels
         numbered = [
             each.name
             for each in labels
             if isinstance(each.spec, ClassLabel) and is_numbered(each) and not each.inner.shape
         ]
-        return numbered + [each.name for each in labels if each.name in self.arguments.tfds_classes and not each.shape]
+        return numbered + [each.name for each in labels if not each.shape and each.key in self.arguments.tfds_classes]
 
     @property
     def row_bytes(self) -> int:
@@ -247,13 +297,21 @@ class FilesDescription(Description):
         tuning, arranger = self.arguments.tuning, self.plan.arranger
         if arranger and arranger.has_long_records:  # Then a chunk is a whole window.
             tuning = dataclasses.replace(tuning, num_parallel_calls=1)
-        is_in_order = arranger or self.arguments.service or self.random_images
+        is_in_order = arranger or self.arguments.service or self.has_row_plans
         return dataclasses.replace(tuning, deterministic=True) if is_in_order else tuning
 
     @functools.cached_property
     def random_images(self) -> list[Feature]:
         """Those that are cropped or flipped at random."""
         return random_images(self.features) if self.arguments.is_training else []
+
+    @property
+    def has_seeded_rows(self) -> bool:
+        return bool(self.random_images or self.record_transform)
+
+    @property
+    def has_row_plans(self) -> bool:
+        return self.has_seeded_rows or self.plan.sliding is not None
 
     @property
     def repeats_records(self) -> bool:
@@ -264,8 +322,7 @@ class FilesDescription(Description):
     def transforms_labels_first(self) -> bool:
         """Classes are made one-hot before they are blended, but masks and boxes are moved before they are encoded."""
         arguments = self.arguments
-        labels = (each for each in self.features if each.name in names_in(arguments.label, "label"))
-        is_moved = any(picture_in(each) or each.leader for each in labels)
+        is_moved = any(picture_in(each) or each.leader for each in self.labels)
         return arguments.is_training and None not in (arguments.augment, arguments.label_transform) and not is_moved
 
     def record_numbers(self, window: Window) -> np.ndarray:
@@ -294,8 +351,9 @@ class FilesDescription(Description):
 
     def reading(self, selectors: Selectors, schema: Schema) -> Self:
         """Other features of the same records, straight from their files and as they are stored."""
-        plain = self.with_arguments(cache=False, service=None, augment=None, transform=None, label_transform=None)
-        return dataclasses.replace(plain, selectors=selectors, schema=schema)
+        functions = dict.fromkeys(("record_transform", "augment", "transform", "label_transform"))
+        plain = self.with_arguments(cache=False, service=None, **functions)
+        return dataclasses.replace(plain, selectors=selectors, schema=schema, record_transform=None)
 
     def in_order(self) -> Self:
         return self.with_arguments(tuning=dataclasses.replace(self.arguments.tuning, deterministic=True))
@@ -384,14 +442,13 @@ def plan_for(reader: IndexedReader | StreamedReader, batch_spec: BatchSpec, samp
 
 
 def _of_unplanned_width(description: FilesDescription) -> list[Feature]:
-    arranged = description.plan.arranger.limits if description.plan.arranger else ()
+    arranged = description.limits
 
     def is_planned(feature: Feature) -> bool:
         return (
             feature.name in arranged and feature.list_length is not None and None not in feature.list_length.step_shape
         )
 
-    delivered = {name for role, selector in vars(description.selectors).items() for name in names_in(selector, role)}
-    delivered |= {each.spec.source for each in description.features if each.is_derived}
-    features = (feature for feature in description.features if feature.name in delivered)
+    names = {*description.selectors.names(), *(each.spec.source for each in description.delivered if each.is_derived)}
+    features = (feature for feature in description.delivered if feature.name in names)
     return [f for f in features if not (f.is_dense or f.is_derived or is_planned(f))]

@@ -97,7 +97,8 @@ class _WindowReader:
             records, *_ = threads.in_parallel(
                 operator.call, tasks, self._threads if parts[1:] else 1, may_abandon=False
             )
-        return LoadedWindow(records, self._window.order, self._window.batch_starts, self._window)
+        parsed = self._window.to_parse()
+        return LoadedWindow(records, parsed.order, parsed.batch_starts, self._window)
 
     def _records(self) -> RawRecords:
         """The blocks lie end to end, and so do the frames in each."""

@@ -49,6 +49,8 @@ def _likeness(source: FilesDescription) -> Any:
     arguments, arranger = source.arguments, source.plan.arranger
     if (
         any(each is not None for each in (arguments.augment, arguments.transform, arguments.label_transform))
+        or source.record_transform
+        or source.plan.sliding
         or arguments.cache is not False
         or arguments.reads_with_tensorflow
         or any(feature.is_delegated for feature in source.features)

@@ -85,7 +85,7 @@ class Pack(Batching):
         )
         return lists.without_longer(first, self.length, advice, shards)
 
-    def arranger(self, lists: RecordLists, shards: Sequence[Shard], plan: EpochPlan) -> "Packing":
+    def planned(self, lists: RecordLists, shards: Sequence[Shard], plan: EpochPlan) -> EpochPlan:
         limit, name = least_limit(lists.all), lists.all[0].name
         lengths = lists.lengths(lists.all[0], shards, limit)
         if not lengths.max():
@@ -95,7 +95,8 @@ class Pack(Batching):
         limits, value_bytes = {each.name: limit for each in lists.all}, sum(each.step_bytes for each in lists.all)
         group_bytes = lists.window_bytes // _GROUPS_A_WINDOW
         remember = lists.memory_for(lists.all[:1], shards)
-        return Packing(limits, plan.blocks, lengths, self.length, self.split, value_bytes, group_bytes, remember)
+        packing = Packing(limits, plan.blocks, lengths, self.length, self.split, value_bytes, group_bytes, remember)
+        return packing.applied_to(plan)
 
 
 class _Pieces(NamedTuple):

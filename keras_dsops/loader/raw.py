@@ -24,7 +24,10 @@ class RawRecords(NamedTuple):
 
 
 class LoadedWindow(NamedTuple):
-    """The records of a window's blocks. `order` and `batch_starts` are as in `planned`, which a stream lacks."""
+    """The records of a window's blocks. `order` and `batch_starts` are as in `planned.to_parse()`.
+
+    A stream has no `planned`.
+    """
 
     records: RawRecords
     order: np.ndarray

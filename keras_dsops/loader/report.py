@@ -46,9 +46,9 @@ def _of_files(description: FilesDescription) -> dict[str, str]:
     if shards[0].chosen is not None:
         lines["chosen"] = f"{records:,} of {sum(shard.feature_counts.records for shard in shards):,} records"
     if description.sample:
-        lines["sample"] = f"{description.sample.rows:,} rows an epoch from {records:,} records"
-    if description.plan.arranger:
-        lines["batching"] = description.plan.arranger.describe()
+        lines["sample"] = f"{description.num_rows:,} rows an epoch from {records:,} records"
+    if batching := description.plan.arranger or description.plan.sliding:
+        lines["batching"] = batching.describe()
     selectors = vars(description.selectors).items()
     return lines | {role: _brief(selector) for role, selector in selectors if selector is not None}
 
@@ -63,7 +63,11 @@ def changes_in(description: FilesDescription, cache_bytes: int) -> dict[str, str
     lines, arguments = {"cache": decimal(cache_bytes)} if cache_bytes else {}, description.arguments
     if description.random_images:
         lines["at random"] = "; ".join(describe_draws(description.features))
-    names = ["label_transform"] * description.transforms_labels_first + ["augment"] * arguments.is_training
+    names = (
+        ["record_transform"]
+        + ["label_transform"] * description.transforms_labels_first
+        + ["augment"] * arguments.is_training
+    )
     steps = {name: getattr(arguments, name) for name in [*names, "transform", "label_transform"]}
     return lines | {name: name_of(step) for name, step in steps.items() if step is not None}
 

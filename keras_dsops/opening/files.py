@@ -11,6 +11,7 @@ from keras_dsops.catalog.shards import Shard, open_shards
 from keras_dsops.loader.arguments import Arguments, Selector
 from keras_dsops.loader.building import Builder, indexes_for
 from keras_dsops.loader.cursor import Cursor
+from keras_dsops.loader.transforming import TransformingBuilder
 from keras_dsops.options import Service, Skip, Split, Tuning
 from keras_dsops.records import naming
 from keras_dsops.schema.missing import Missing
@@ -36,6 +37,7 @@ def parsed_tfrecords(
     validation_split: float | Split | None = None,
     subset: str | None = None,
     sample: Callable[..., Any] | str | None = None,
+    record_transform: Callable[..., Any] | None = None,
     augment: Any = None,
     transform: Callable[..., Any] | None = None,
     label_transform: Callable[..., Any] | None = None,
@@ -66,7 +68,8 @@ def parsed_tfrecords(
         label: `y`, in the same grammar.
         sample_weight: The weights, in the same grammar.
         batch_size: Rows in a batch; under a strategy, in the global batch.
-        batching: For lists of varying length, a `Bucket` or a `Pack`. `None`: each batch is as wide as its longest.
+        batching: For lists of varying length, a `Bucket` or a `Pack`, or a `Slide` to make a row of each stretch.
+            `None`: each batch is as wide as its longest.
         remainder: The short last batch: `"keep"`, `"drop"` it in training, or `"pad"` it with rows of zero weight.
         missing: What a record gets for an input number that it lacks: `"raise"`, a number, `"mean"`, or a dict from
             name to those. The values go into `schema`, so that test data and `export` use the same.
@@ -80,6 +83,9 @@ def parsed_tfrecords(
         subset: `"training"`, `"validation"`, or `"both"` for a pair whose second part is not shuffled.
         sample: How often each training record comes in an epoch: a function like `where` that gives rates, or
             `"balanced"` for an equal share of each class. A rate of 0.1 is a new tenth each epoch.
+        record_transform: A function of `(record, seed, training)` that gets one record's decoded, unpadded features,
+            and returns a dict, whose values `inputs`, `label` and `sample_weight` then name. Only the features that it
+            looks up are read. It runs in training, in evaluation and in `export`.
         augment: Keras image layers, which get images with their labels, masks and boxes; or a function from a batch
             and a seed to a batch. It runs only in training, before `transform`, and follows seed, epoch and step.
         transform: A function or Keras layer that is run on each batch of `x`. It gets `training`, if it takes that.
@@ -109,16 +115,23 @@ def parsed_tfrecords(
 
 
 def front_end_for(arguments: Arguments) -> Any:
-    """The module with the format's `check_before_indexing`, `dataset_of` and `mixer_of`."""
+    """The module with the format's `check_before_indexing`, `dataset_of`, `mixer_of` and `record_transform_of`."""
     return importlib.import_module(_FRONT_ENDS[arguments.format])
 
 
 def datasets_of(arguments: Arguments, shards: Sequence[Shard], stored: Schema | None = None) -> Any:
     """One dataset, or a pair for `subset="both"`."""
-    builder, dataset_of = Builder(arguments, shards, stored), front_end_for(arguments).dataset_of
+    front_end = front_end_for(arguments)
+    builder: Builder | TransformingBuilder
+    if arguments.record_transform:
+        builder = TransformingBuilder(shards, stored, front_end.record_transform_of)
+    else:
+        builder = Builder(arguments, shards, stored)
     seed, is_seeded = (
         random.randrange(2**31) if arguments.seed is None else int(arguments.seed),
         arguments.seed is not None,
     )
-    datasets = [dataset_of(builder.description(own), Cursor(seed, is_seeded)) for own in arguments.by_subset()]
+    datasets = [
+        front_end.dataset_of(builder.description(own), Cursor(seed, is_seeded)) for own in arguments.by_subset()
+    ]
     return tuple(datasets) if arguments.subset == "both" else datasets[0]

@@ -17,7 +17,6 @@ from keras_dsops.messages import check_int, listing
 from keras_dsops.opening.files import front_end_for
 from keras_dsops.plan import hashing
 from keras_dsops.plan.sampling import PERIOD
-from keras_dsops.schema.schema import features_of
 from keras_dsops.structures import named_parts
 
 MAX_STEPS = 2**36
@@ -119,7 +118,7 @@ def _brief(spec: PartSpec) -> str:
 def _check_padding(dataset: DescribedDataset, number: int) -> None:
     """Nothing says what a transform has made of its input's padding."""
     first, spec = dataset._description.first, dataset._specs
-    inputs = features_of(dataset.schema.select(names_in(first.selectors.inputs, "inputs")))
+    inputs = [each for each in first.delivered if each.name in names_in(first.selectors.inputs, "inputs")]
     padded = [feature.name for feature in inputs if feature.padding and not feature.is_dense]
     if first.arguments.transform and padded and not has_one_shape(spec if first.selectors.label is None else spec[0]):
         raise ValueError(

@@ -126,7 +126,9 @@ def _with_class_names(arguments: Arguments, classes: Mapping[str, Any]) -> Argum
 
 
 def _names_read(arguments: Arguments, supervised_keys: Any) -> set[str] | None:
-    """The names that the call reads; `None` for all."""
+    """The names that the call may read; `None` for all. A loader's function cannot have those that TFDS decodes."""
+    if arguments.record_transform:
+        return None if arguments.format == "tf" else set()
     if not (arguments.inputs or arguments.features or supervised_keys):
         return None
     given = [

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import tensorflow as tf
 from tensorflow.python.autograph.core import ag_ctx
+from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.data.ops import iterator_ops, optional_ops, structured_function
 from tensorflow.python.data.util import structure
 from tensorflow.python.distribute import distribute_lib, distribute_utils, input_lib, values
@@ -156,6 +157,11 @@ def tracing(*, own_code: bool) -> Iterator[None]:
             yield
     finally:
         _is_own_code.reset(token)
+
+
+def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A user's function, for a trace of our own code. Its `if` and `for` then work on tensors, as in `Dataset.map`."""
+    return autograph.tf_convert(function, ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED), user_requested=True)
 
 
 def compose_features(features: Mapping[str, Any], parsed: Mapping[str, Any]) -> dict[str, Any]:

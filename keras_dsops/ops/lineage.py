@@ -1,6 +1,6 @@
 """What a tensor of a traced function is made from."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -29,6 +29,16 @@ def sources_of(tensor: tf.Tensor) -> set[Any]:
         if (each := waiting.pop()).ref() not in found:
             found.add(each.ref())
             waiting += each.op.inputs
+    return found
+
+
+def ops_needed_for(tensors: Iterable[tf.Tensor]) -> set[tf.Operation]:
+    """Those that they are computed from, and the checks that those wait for."""
+    found, waiting = set(), [tensor.op for tensor in tensors]
+    while waiting:
+        if (op := waiting.pop()) not in found:
+            found.add(op)
+            waiting += [*(each.op for each in op.inputs), *op.control_inputs]
     return found
 
 

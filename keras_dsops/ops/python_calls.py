@@ -21,6 +21,7 @@ from keras_dsops.threads import under_way
 # What `stages.require` raises. TensorFlow's own assertions have several parts, each in brackets.
 _FAILED_REQUIREMENT = re.compile(r"assertion failed: \[((?:(?!\] \[).)*)\](?: \[Op:|$)", re.MULTILINE)
 
+_ABOUT_NODES = re.compile(r"\s|Graph execution error|Detected at node|Traceback")
 _Result = TypeVar("_Result")
 _data_errors = collections.deque[str](maxlen=16)
 is_exiting = threads.exiting.is_set
@@ -74,8 +75,19 @@ def raise_if_data_error(error: tf.errors.OpError) -> None:
     for message in reversed(_data_errors.copy()):
         if message in error.message:
             raise ReadError(message) from None
-    if failed := _FAILED_REQUIREMENT.search(error.message):
-        raise ReadError(codecs.escape_decode(failed[1].encode())[0].decode(errors="replace")) from None
+    if failed := _failed_requirement(error):
+        raise ReadError(failed) from None
+
+
+def _failed_requirement(error: tf.errors.OpError) -> str | None:
+    failed = _FAILED_REQUIREMENT.search(error.message)
+    return codecs.escape_decode(failed[1].encode())[0].decode(errors="replace") if failed else None
+
+
+def reason_for(error: tf.errors.OpError) -> str:
+    """Its message, without the stack and the names of nodes that TensorFlow puts around it."""
+    lines = (line for line in error.message.splitlines() if line.strip() and not _ABOUT_NODES.match(line))
+    return _failed_requirement(error) or " ".join(lines).partition(" [Op:")[0]
 
 
 def ops_in(graph: tf.compat.v1.GraphDef) -> set[str]:

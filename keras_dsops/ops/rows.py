@@ -35,6 +35,33 @@ def _ragged_rows(value: tf.RaggedTensor, start: Any, stop: Any) -> tf.RaggedTens
     return tf.RaggedTensor.from_row_splits(rows_of(value.values, first, splits[-1]), splits - first, validate=False)
 
 
+def to_variant(value: Any, is_batch: bool) -> tf.Tensor:
+    """A ragged or dense tensor of any shape as one value, or if it `is_batch`, as one for each row."""
+    value = value.with_row_splits_dtype(tf.int64) if (is_ragged := isinstance(value, tf.RaggedTensor)) else value
+    return tf.raw_ops.RaggedTensorToVariant(
+        rt_nested_splits=value.nested_row_splits if is_ragged else [],
+        rt_dense_values=value.flat_values if is_ragged else value,
+        batched_input=is_batch,
+    )
+
+
+def from_variant(variant: tf.Tensor, spec: tf.TensorSpec, ragged_rank: int, is_batch: bool) -> Any:
+    """The reverse. `spec` and `ragged_rank` are those of each value."""
+    splits, values = tf.raw_ops.RaggedTensorFromVariant(
+        encoded_ragged=variant,
+        input_ragged_rank=ragged_rank,
+        output_ragged_rank=ragged_rank + is_batch,
+        Tvalues=spec.dtype,
+        Tsplits=tf.int64,
+    )
+    if is_batch:  # With no rows, the op does not know the other axes.
+        values = tf.reshape(values, [-1, *spec.shape[ragged_rank + 1 :]])
+    for each in splits:
+        each.set_shape([None])
+    values.set_shape([None, *spec.shape[ragged_rank + 1 :]])
+    return tf.RaggedTensor.from_nested_row_splits(values, splits, validate=False) if splits else values
+
+
 def in_slices(batch: Any, size: int) -> tf.data.Dataset:
     """The batch, `size` rows at a time. Dense parts are not copied."""
     firsts = tf.data.Dataset.range(0, row_count(batch), size)

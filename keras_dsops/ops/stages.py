@@ -86,13 +86,18 @@ def map_rows(function: Callable[..., tf.Tensor], *rows: Any) -> tf.Tensor:
     `tf.map_fn` holds them all until it stacks them, which scatters the heap and costs page faults.
     """
     row_spec = tf.nest.map_structure(lambda each: tf.TensorSpec(each.shape[1:], each.dtype), rows)
-    traced, spec = internals.trace(function, row_spec)
+    return map_traced_rows(internals.trace(function, row_spec)[0], tf.nest.flatten(rows))[0]
+
+
+def map_traced_rows(traced: Any, rows: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """`map_rows`, for a traced function with any number of results."""
     return tf.raw_ops.MapDefun(
-        arguments=tf.nest.flatten(rows),
+        arguments=rows,
         captured_inputs=traced.captured_inputs,
         f=traced,
-        **internals.output_signature(spec),
-    )[0]
+        output_types=[each.dtype for each in traced.outputs],
+        output_shapes=[each.shape for each in traced.outputs],
+    )
 
 
 def switch_traced(branch: tf.Tensor, traced: list[Any], arguments: Sequence[tf.Tensor], dtype: tf.DType) -> tf.Tensor:

@@ -30,12 +30,14 @@ class Blocks:
         size: The bytes of memory that it takes in a window.
         sequential: Whether its file is to be read front to back. That is the order of compressed files for a service,
             whose workers cannot seek, and for positions of release 0.2.0.
+        most_rows: Only where `records` counts the rows of `Slide`: the most that one stored record has.
     """
 
     file: np.ndarray
     records: np.ndarray
     size: np.ndarray
     sequential: np.ndarray
+    most_rows: np.ndarray | None = None
 
     @functools.cached_property
     def first_records(self) -> np.ndarray:
@@ -44,7 +46,7 @@ class Blocks:
 
 
 def starts_of(lengths: np.ndarray) -> np.ndarray:
-    """Where each of several stretches starts, if they are laid end to end."""
+    """Where each of several lists starts, if they are laid end to end."""
     return np.cumsum(lengths) - lengths
 
 
@@ -65,8 +67,8 @@ def compressed_block_bytes(window_bytes: int, plain_bytes: int, spacing: int) ->
 
 def cut_at_marks(records: np.ndarray, offsets: np.ndarray, size: int) -> np.ndarray:
     """Chooses the marks of a file that bound its blocks: about `size` apart, and around any damage."""
-    stretches, is_gap, chosen = offsets // size, records[1:] == records[:-1], np.ones(len(offsets), bool)
-    chosen[1:-1] = (stretches[1:-1] > stretches[:-2]) | is_gap[1:] | is_gap[:-1]
+    periods, is_gap, chosen = offsets // size, records[1:] == records[:-1], np.ones(len(offsets), bool)
+    chosen[1:-1] = (periods[1:-1] > periods[:-2]) | is_gap[1:] | is_gap[:-1]
     return chosen.nonzero()[0]
 
 
@@ -84,7 +86,7 @@ def queue_files(sizes: np.ndarray, count: int, seed: int) -> list[list[int]]:
 def visiting_times(blocks: Blocks, seed: int, open_files: int = OPEN_FILES) -> np.ndarray:
     """Keys for a random order that keeps each sequential file front to back, with few of them open at a time.
 
-    Each block draws a time between 0 and 1. A sequential one draws it within its own stretch of its queue.
+    Each block draws a time between 0 and 1. A sequential one draws it within its own part of its queue.
     """
     times = hashing.uniform(hashing.derive(seed, "blocks"), np.arange(len(blocks.file)))
     sequential = np.flatnonzero(blocks.sequential)
@@ -114,7 +116,7 @@ def sorted_by_time(times: np.ndarray) -> np.ndarray:
     return order
 
 
-class Stretch(NamedTuple):
+class RowRange(NamedTuple):
     """Consecutive rows of a `BlockOrder`. `renumber` turns their numbers, from 0, into entries of a window's order."""
 
     blocks: np.ndarray
@@ -158,7 +160,7 @@ class BlockOrder:
         most = min(MAX_LANES, max(batch_size // 2, min(batch_size, 4)), max(len(self.blocks) // windows // 2, 1))
         return 1 << (most.bit_length() - 1)
 
-    def stretch(self, begin: int, end: int, seed: int | None) -> Stretch:
+    def between(self, begin: int, end: int, seed: int | None) -> RowRange:
         """Rows `begin` to `end - 1`. With a `seed`, its visits come in a random order."""
         ends = self._ends
         visits = np.arange(np.searchsorted(ends, begin, "right"), np.searchsorted(ends, end) + 1)
@@ -167,11 +169,11 @@ class BlockOrder:
         # The first and the last visit may be shared with a neighbouring window.
         rows = self.rows[visits]
         before, after = np.maximum(begin - (ends[visits] - rows), 0), np.maximum(ends[visits] - end, 0)
-        return self._stretch_of(visits, _stepping_over(rows, before, after))
+        return self._range_of(visits, _stepping_over(rows, before, after))
 
-    def _stretch_of(self, visits: np.ndarray, renumber: Renumber) -> Stretch:
+    def _range_of(self, visits: np.ndarray, renumber: Renumber) -> RowRange:
         """`renumber` gives positions among all rows of these visits."""
-        return Stretch(self.blocks[visits], self.rows[visits], renumber)
+        return RowRange(self.blocks[visits], self.rows[visits], renumber)
 
 
 def _stepping_over(rows: np.ndarray, before: np.ndarray, after: np.ndarray) -> Renumber:

@@ -18,6 +18,8 @@ from keras_dsops import threads
 from keras_dsops.plan import hashing
 from keras_dsops.plan.blocks import OPEN_FILES, BlockOrder, Blocks, Renumber, sorted_by_time, visiting_times
 from keras_dsops.plan.sampling import Sample
+from keras_dsops.plan.stretches import Sliding
+from keras_dsops.plan.visits import in_visits
 from keras_dsops.plan.window import Arranger, BatchSpec, Epoch, Share, Window
 
 
@@ -31,6 +33,7 @@ class EpochPlan:
     open_files: int = OPEN_FILES
     sample: Sample | None = None
     arranger: Arranger | None = None
+    sliding: Sliding | None = None
 
     has_full_batches = True
 
@@ -46,9 +49,10 @@ class EpochPlan:
         blocks, shuffle = self.blocks, self.batch_spec.shuffle
         if self.sample:
             return self.sample.block_order(blocks, epoch, self.window_bytes, self.open_files if shuffle else None)
-        ids = np.arange(len(blocks.file))
-        if shuffle:
-            ids = sorted_by_time(visiting_times(blocks, epoch.seed, self.open_files))
+        times = visiting_times(blocks, epoch.seed, self.open_files) if shuffle else None
+        if blocks.most_rows is not None:
+            return in_visits(blocks, blocks.records, blocks.most_rows, None, times, epoch.seed, self.window_bytes)
+        ids = np.arange(len(blocks.file)) if times is None else sorted_by_time(times)
         return BlockOrder(ids, blocks.records[ids], blocks.size[ids])
 
     def windows(self, epoch: Epoch, first_step: int) -> Iterator[Window]:
@@ -61,7 +65,7 @@ class EpochPlan:
             if not steps or step + steps <= first_step:
                 continue
             seed = hashing.derive(epoch.seed, "window", number) if self.batch_spec.shuffle else None
-            blocks, records, renumber = block_order.stretch(begin, end, seed)
+            blocks, records, renumber = block_order.between(begin, end, seed)
             if seed is None:
                 order = renumber(np.arange(end - begin))
             else:
@@ -75,7 +79,7 @@ class EpochPlan:
 
 
 def shuffle_in_lanes(seed: int, count: int, batch_size: int, lanes: int, renumber: Renumber) -> np.ndarray:
-    """Shuffles `renumber(range(count))`. Lane `i` is its `i`th stretch, and fills the `i`th stretch of each batch."""
+    """Shuffles `renumber(range(count))`. Lane `i` is its `i`th part, and fills the `i`th part of each batch."""
     full_steps, remainder = divmod(count, batch_size)
     order = np.empty(count, np.int64)
     full_batches, short_batch = order[: count - remainder].reshape(full_steps, batch_size), order[count - remainder :]

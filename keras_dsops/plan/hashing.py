@@ -42,11 +42,11 @@ def permutation(seed: int, size: int, origin: int = 0) -> np.ndarray:
 
 
 def permutation_in_parallel(seed: int, size: int, parts: int) -> np.ndarray:
-    """The same. Each thread sorts a stretch of the words, and then merges one range of values from all stretches."""
+    """The same. Each thread sorts a part of the words, and then merges one range of values from all parts."""
     if parts <= 1:
         return permutation(seed, size)
-    stretches = [range(size * part // parts, size * (part + 1) // parts) for part in range(parts)]
-    words = threads.in_parallel(lambda stretch: _sorted_words(seed, stretch, 0), stretches, parts)
+    ranges = [range(size * part // parts, size * (part + 1) // parts) for part in range(parts)]
+    words = threads.in_parallel(lambda own: _sorted_words(seed, own, 0), ranges, parts)
     limits = [2 ** (30 + POSITION_BITS) * part // parts for part in range(parts + 1)]
     cuts, order = np.array([np.searchsorted(each, limits) for each in words]), np.empty(size, np.int64)
 
@@ -65,8 +65,8 @@ def threads_for(records: int) -> int:
     return max(min(threads.cores() // 2, records // _RECORDS_A_THREAD), 1)
 
 
-def _sorted_words(seed: int, stretch: range, origin: int) -> np.ndarray:
-    words = np.arange(stretch.start, stretch.stop)
+def _sorted_words(seed: int, own: range, origin: int) -> np.ndarray:
+    words = np.arange(own.start, own.stop)
     for first in range(0, len(words), _WORDS_IN_CACHE):
         positions = words[first : first + _WORDS_IN_CACHE]
         positions |= random_bits(seed, positions + origin).view(np.int64) & _RANDOM_MASK

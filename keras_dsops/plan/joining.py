@@ -46,6 +46,7 @@ class JoinedPlan:
 
     portions: Sequence[PortionPlan]
     most_steps: int
+    sliding = None
 
     @property
     def mix(self) -> MixPlan:

@@ -15,9 +15,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_dsops.plan import hashing
-from keras_dsops.plan.blocks import Stretch, ranges_of, sorted_by_key, starts_of
+from keras_dsops.plan.blocks import RowRange, ranges_of, sorted_by_key, starts_of
 from keras_dsops.plan.epoch import EpochPlan
 from keras_dsops.plan.sampling import PERIOD, Quotas
+from keras_dsops.plan.stretches import Sliding
 from keras_dsops.plan.window import Arranger, BatchSpec, Epoch, Share, Window
 
 _PHASES = 16  # Divides the period.
@@ -45,7 +46,7 @@ class MixPlan:
     """A portion is the rows that one source gives one batch. The portions repeat after `PERIOD` steps."""
 
     has_full_batches = True
-    arranger = None
+    arranger = sliding = None
 
     def __init__(self, weights: Sequence[float], batch_spec: BatchSpec, steps: int) -> None:
         self.weights, self.batch_spec, self.steps = np.array(weights) / sum(weights), batch_spec, steps
@@ -129,7 +130,7 @@ class _Segment(NamedTuple):
 
     begin: int
     end: int
-    stretch: Stretch
+    rows: RowRange
     order: np.ndarray
 
 
@@ -165,6 +166,10 @@ class PortionPlan:
     @property
     def arranger(self) -> Arranger | None:
         return self.passes.arranger
+
+    @property
+    def sliding(self) -> Sliding | None:
+        return self.passes.sliding
 
     @property
     def mean_rows(self) -> float:
@@ -206,9 +211,9 @@ class PortionPlan:
             for begin, end in itertools.pairwise(sorted({origin, *cuts[cuts < last].tolist(), last})):
                 if end > first_row:
                     seed = hashing.derive(epoch.seed, "window", begin) if self.batch_spec.shuffle else None
-                    stretch = block_order.stretch(begin - origin, end - origin, seed)
+                    rows = block_order.between(begin - origin, end - origin, seed)
                     order = np.arange(end - begin) if seed is None else self._shuffled(seed, begin, end, lanes)
-                    segment = _Segment(begin, end, stretch, stretch.renumber(order))
+                    segment = _Segment(begin, end, rows, rows.renumber(order))
                     yield segment if seed is None else self._reordered(segment, mix_seed)
 
     def _portions_between(self, begin: int, end: int) -> tuple[int, np.ndarray]:
@@ -220,7 +225,7 @@ class PortionPlan:
         if self.arranger is None:
             return segment
         first_step, starts = self._portions_between(segment.begin, segment.end)
-        window = Window(segment.stretch.blocks, segment.stretch.block_records, segment.order, starts, first_step)
+        window = Window(segment.rows.blocks, segment.rows.block_records, segment.order, starts, first_step)
         return segment._replace(order=self.arranger.reordered(window, hashing.derive(mix_seed)))
 
     def _shuffled(self, seed: int, begin: int, end: int, lanes: int) -> np.ndarray:
@@ -239,9 +244,9 @@ class PortionPlan:
     def _window(self, segments: list[_Segment], steps: range, origin: int) -> Window:
         own_rows = functools.partial(self.mix.own_portions, steps, sources=self.source)
         # A block can be in several passes, and is read once.
-        blocks = np.concatenate([segment.stretch.blocks for segment in segments])
-        records = np.concatenate([segment.stretch.block_records for segment in segments])
-        offsets = starts_of(np.array([segment.stretch.block_records.sum() for segment in segments]))
+        blocks = np.concatenate([segment.rows.blocks for segment in segments])
+        records = np.concatenate([segment.rows.block_records for segment in segments])
+        offsets = starts_of(np.array([segment.rows.block_records.sum() for segment in segments]))
         order = np.concatenate([segment.order + offset for segment, offset in zip(segments, offsets, strict=True)])
         starts = self.mix.rows_before(self.source, np.arange(steps.start, steps.stop + 1)) - segments[0].begin
         ids, first, block = np.unique(blocks, return_index=True, return_inverse=True)

@@ -16,16 +16,12 @@ import numpy as np
 from keras_dsops import threads
 from keras_dsops.plan import hashing
 from keras_dsops.plan.blocks import (
-    RECORD_OVERHEAD,
     BlockOrder,
     Blocks,
-    Renumber,
-    Stretch,
     ranges_of,
-    sorted_by_time,
-    starts_of,
     visiting_times,
 )
+from keras_dsops.plan.visits import in_visits
 from keras_dsops.plan.window import Epoch
 
 PERIOD = 2**12
@@ -34,9 +30,6 @@ _COLUMNS = np.arange(PERIOD) * 2531 % PERIOD
 MAX_RATE = 100_000
 MAX_STRATA = 2**16
 _RECORDS_A_THREAD = 2**18
-# To spread the repeats of a few of its records, a block is read this many times at most.
-_MOST_REREADS = 8
-_MOST_VISITS_A_WINDOW = 32
 
 
 class Quotas:
@@ -86,6 +79,7 @@ class Sample:
 
     strata: np.ndarray
     means: np.ndarray
+    is_balanced: bool = False
 
     @classmethod
     def at_rates(cls, rates: Iterable[np.ndarray], records: int) -> "Sample":
@@ -104,7 +98,15 @@ class Sample:
     @classmethod
     def balanced(cls, classes: np.ndarray) -> "Sample":
         count = int(classes.max()) + 1
-        return cls(classes, np.full(count, len(classes) / count))
+        return cls(classes, np.full(count, len(classes) / count), is_balanced=True)
+
+    def of_rows(self, rows: np.ndarray) -> "Sample":
+        """The same for the rows of records that have this many each: each has its record's rate, or class."""
+        strata, count = np.repeat(self.strata, rows), len(self.means)
+        if self.is_balanced:
+            return self.balanced(strata)
+        rates = self.means / np.maximum(np.bincount(self.strata, minlength=count), 1)
+        return Sample(strata, (rates * np.bincount(self.strata, rows, count)).round(6))
 
     @property
     def rows(self) -> int:
@@ -158,26 +160,9 @@ class Sample:
     def block_order(self, blocks: Blocks, epoch: Epoch, window_bytes: int, open_files: int | None) -> BlockOrder:
         """With no `open_files`, the blocks keep their order."""
         tally = self.tally(blocks, epoch)
-        rows, most = tally.rows, tally.most
-        used, stored_bytes = np.flatnonzero(rows), blocks.size - blocks.records * RECORD_OVERHEAD
-        windows = -(-int((stored_bytes + rows * RECORD_OVERHEAD)[used].sum()) // window_bytes)
-        is_spread = open_files is not None and windows > 1
-        turns = (_visits_of_each(blocks, rows, most, windows) if is_spread else np.ones_like(rows))[used]
-
-        # Visit `i` of `n` takes the block's rows `i`, `i + n` and so on. So a record's repeats go to different visits.
-        ids, strides, firsts = np.repeat(used, turns), np.repeat(turns, turns), ranges_of(turns * 0, turns)
-        visits = np.flatnonzero(firsts < rows[ids])
-        if open_files is not None:
-            # The epoch has `n` rounds, and neighbouring visits go to rounds that lie far apart.
-            first_rounds = (hashing.uniform(hashing.derive(epoch.seed, "rounds"), ids) * strides).astype(np.int64)
-            rounds = (first_rounds + firsts * ((strides * 0.618).astype(np.int64) | 1)) % strides
-            times = (rounds + np.repeat(self._times(blocks, used, epoch.seed, open_files), turns)) / strides
-            visits = visits[sorted_by_time(times[visits])]
-        ids, strides, firsts = ids[visits], strides[visits], firsts[visits]
-        rows = -((firsts - rows[ids]) // strides)
-        return _SampledBlockOrder(
-            ids, rows, stored_bytes[ids] + rows * RECORD_OVERHEAD, firsts, strides, blocks, tally.counts
-        )
+        times = None if open_files is None else self._times(blocks, np.flatnonzero(tally.rows), epoch.seed, open_files)
+        most = tally.most if blocks.most_rows is None else tally.most * blocks.most_rows
+        return in_visits(blocks, tally.rows, most, tally.counts, times, epoch.seed, window_bytes)
 
     def _times(self, blocks: Blocks, used: np.ndarray, seed: int, open_files: int) -> np.ndarray:
         """Spaces the blocks of each stratum evenly, so that windows are alike even if the files are sorted."""
@@ -203,25 +188,6 @@ class RepeatTally(NamedTuple):
         return self.laps.take(self.strata.take(records)) + self.extras.take(records)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _SampledBlockOrder(BlockOrder):
-    """A block's rows are its records, each as often as `counts` says. A visit takes every `stride`th from `first`."""
-
-    firsts: np.ndarray
-    strides: np.ndarray
-    stored: Blocks
-    counts: Callable[[np.ndarray], np.ndarray]
-
-    def _stretch_of(self, visits: np.ndarray, renumber: Renumber) -> Stretch:
-        ids, block = np.unique(self.blocks[visits], return_inverse=True)
-        records, rows = self.stored.records[ids], self.rows[visits]
-        ends = np.cumsum(self.counts(ranges_of(self.stored.first_records[ids], records)))
-        firsts = np.append(0, ends)[starts_of(records)][block] + self.firsts[visits]
-        taken = np.repeat(firsts, rows) + ranges_of(rows * 0, rows) * np.repeat(self.strides[visits], rows)
-        positions = np.searchsorted(ends, taken, "right")
-        return Stretch(ids, records, lambda numbers: positions.take(renumber(numbers)))
-
-
 def _slices(size: int, count: int) -> list[slice]:
     return [slice(size * number // count, size * (number + 1) // count) for number in range(count)]
 
@@ -242,15 +208,3 @@ def _strides(sizes: np.ndarray, seed: int) -> np.ndarray:
     while (shares_a_factor := np.gcd(strides, sizes) != 1).any():
         strides += shares_a_factor
     return strides
-
-
-def _visits_of_each(blocks: Blocks, rows: np.ndarray, most: np.ndarray, windows: int) -> np.ndarray:
-    """A power of two. Reading a block again is no waste while each visit gives as many rows as it has records."""
-    # A sequential file is read front to back, so all of its blocks have the same rounds.
-    is_first = (np.diff(blocks.file, prepend=-1) > 0) | ~blocks.sequential
-    starts = np.flatnonzero(is_first)
-    without_waste = np.add.reduceat(rows, starts) / np.add.reduceat(blocks.records, starts)
-    affordable = np.clip(without_waste, min(_MOST_REREADS, windows), _MOST_VISITS_A_WINDOW * windows)
-    wanted = np.clip(np.maximum.reduceat(most, starts), 1, np.ceil(affordable))
-    _, exponents = np.frexp(wanted - 1)
-    return (1 << exponents.astype(np.int64))[np.cumsum(is_first) - 1]

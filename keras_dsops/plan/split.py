@@ -9,7 +9,7 @@ from keras_dsops.plan import hashing
 
 @dataclasses.dataclass(frozen=True)
 class FractionSide:
-    """Each stretch of about `1 / fraction` records gives one, at random, to validation.
+    """Each period of about `1 / fraction` records gives one, at random, to validation.
 
     So the parts are even over sorted data, do not lock on to periodic labels, and need no record count.
     """
@@ -26,12 +26,12 @@ class FractionSide:
 
     def keeps(self, file_key: int | str, first: int, count: int) -> np.ndarray:
         seed = hashing.derive("split", file_key)
-        # The smaller part is the one drawn. Stretches start at a random phase, which is fair to tiny files.
+        # The smaller part is the one drawn. Periods start at a random phase, which is fair to tiny files.
         share = min(self.fraction, 1 - self.fraction)
         start = first + seed % 2**20
-        stretches = np.arange(int(start * share) - 1, int((start + count) * share) + 3)
-        bounds = np.ceil(stretches / share).astype(np.int64)
-        drawn = bounds[:-1] + (hashing.uniform(seed, stretches[:-1] + 1) * np.diff(bounds)).astype(np.int64) - start
+        periods = np.arange(int(start * share) - 1, int((start + count) * share) + 3)
+        bounds = np.ceil(periods / share).astype(np.int64)
+        drawn = bounds[:-1] + (hashing.uniform(seed, periods[:-1] + 1) * np.diff(bounds)).astype(np.int64) - start
         mask = np.zeros(count, bool)
         mask[drawn[(drawn >= 0) & (drawn < count)]] = True
         return mask if (self.subset == "validation") == (self.fraction <= 0.5) else ~mask
@@ -39,7 +39,7 @@ class FractionSide:
 
 @dataclasses.dataclass(frozen=True)
 class FoldSide:
-    """Each stretch of `folds` records gives one to each fold, starting from a random one."""
+    """Each period of `folds` records gives one to each fold, starting from a random one."""
 
     fold: int
     folds: int

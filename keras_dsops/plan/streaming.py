@@ -33,7 +33,7 @@ class StreamPlan:
     steps: int | None
 
     has_full_batches = True
-    arranger = None
+    arranger = sliding = None
 
     def queues(self, epoch_seed: int) -> list[FileQueue]:
         sizes = self.file_sizes

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from keras_dsops.plan.blocks import Blocks, ranges_of, starts_of
+from keras_dsops.plan.stretches import Sliding, Stretches
 
 _MOST_ROWS = 2**26  # In a batch.
+_LARGEST_TABLE = 2**21
 
 
 class Arrangement(NamedTuple):
@@ -51,10 +53,6 @@ class Arranger(abc.ABC):
     def row_bytes(self, record_bytes: int) -> int:
         """The memory that it takes to read and decode the records of a row."""
         return record_bytes
-
-    def applied_to(self, plan: Any) -> Any:
-        """An `EpochPlan` that uses it."""
-        return dataclasses.replace(plan, arranger=self)
 
     def reordered(self, window: Any, seed: int) -> np.ndarray:
         """Another `order` for a `Window` that has been shuffled. The sources of a mix give the same seed and steps."""
@@ -132,6 +130,7 @@ class Window:
         first_step: The number of the first batch in its epoch.
         first_rows: For a worker's share, the row of each whole batch at which its own rows start.
         arrangement: How `Bucket` or `Pack` lays the records into rows. `windows_for` adds it last.
+        stretches: Which part of its record each entry is under `Slide`. That is added last too.
     """
 
     blocks: np.ndarray
@@ -141,6 +140,7 @@ class Window:
     first_step: int
     first_rows: np.ndarray | None = dataclasses.field(default=None, kw_only=True)
     arrangement: Arrangement = dataclasses.field(default=NO_ARRANGEMENT, kw_only=True)
+    stretches: Stretches | None = dataclasses.field(default=None, kw_only=True)
 
     @classmethod
     def of_records(cls, blocks: Blocks, records: np.ndarray, batch_starts: np.ndarray, first_step: int) -> "Window":
@@ -159,8 +159,35 @@ class Window:
 
     def renumbered(self, first_records: np.ndarray) -> np.ndarray:
         """`order`, if the first record of `blocks[i]` had the number `first_records[i]`."""
-        shifts = np.repeat(first_records - starts_of(self.block_records), self.block_records).take(self.order)
+        shifts = self._by_entry(first_records - starts_of(self.block_records))
         return np.add(shifts, self.order, out=shifts)
+
+    def _by_entry(self, of_blocks: np.ndarray) -> np.ndarray:
+        """For each entry of `order`, the value of its block. A table is fastest, unless it would be mostly unused."""
+        if self.block_records.sum() > _LARGEST_TABLE + len(self.order):
+            return of_blocks.take(np.searchsorted(np.cumsum(self.block_records), self.order, "right"))
+        return np.repeat(of_blocks, self.block_records).take(self.order)
+
+    def slid(self, sliding: Sliding) -> "Window":
+        """From a window that counts rows to one that has the record of each."""
+        stretches = sliding.stretches_of(self.blocks, self.order)
+        records, order = sliding.blocks.records[self.blocks], stretches.records.take(stretches.entries)
+        return Window(
+            self.blocks,
+            records,
+            order,
+            self.batch_starts,
+            self.first_step,
+            first_rows=self.first_rows,
+            stretches=stretches,
+        )
+
+    def to_parse(self) -> "Window":
+        """Under `Slide`, one batch that has each record once."""
+        if self.stretches is None:
+            return self
+        records = self.stretches.records
+        return Window(self.blocks, self.block_records, records, np.array([0, len(records)]), self.first_step)
 
     def places(self) -> np.ndarray:
         """For each entry of `order`, its step and its row in the whole batch, as one number."""
@@ -183,7 +210,7 @@ class Window:
         return self.rows_between(begins, ends)
 
     def rows_between(self, begins: np.ndarray, ends: np.ndarray) -> "Window":
-        """Batches of these stretches of `order`. An empty one must still take its step, and gets a padding row."""
+        """Batches of these parts of `order`. An empty one must still take its step, and gets a padding row."""
         has_rows, first_rows = begins < ends, begins - self.batch_starts[:-1]
         # A row that this worker has anyway needs no other block.
         begins[~has_rows] = begins[has_rows][0] if has_rows.any() else 0
@@ -194,8 +221,9 @@ class Window:
     def _reduced_to(self, order: np.ndarray, batch_starts: np.ndarray, first_step: int, first_rows: Any) -> "Window":
         """Leaves out the blocks that `order` does not use."""
         is_used = np.zeros(len(self.blocks), bool)
-        is_used[np.repeat(np.arange(len(self.blocks)), self.block_records).take(order)] = True
-        order = dataclasses.replace(self, order=order).renumbered(starts_of(self.block_records * is_used))
+        window = dataclasses.replace(self, order=order)
+        is_used[window._by_entry(np.arange(len(self.blocks)))] = True
+        order = window.renumbered(starts_of(self.block_records * is_used))
         blocks, records = self.blocks[is_used], self.block_records[is_used]
         return Window(blocks, records, order, batch_starts, first_step, first_rows=first_rows)
 
@@ -211,6 +239,9 @@ class Plan(Protocol):
 
     @property
     def arranger(self) -> Arranger | None: ...
+
+    @property
+    def sliding(self) -> Sliding | None: ...
 
     @property
     def has_full_batches(self) -> bool:
@@ -230,4 +261,5 @@ def windows_for(plan: WindowPlan, epoch: Epoch, first_step: int, share: Share = 
         if window.steps.stop > first_step:
             # In this order, so that a resumed pass gets the same padding rows.
             own = window.for_share(share).from_step(first_step)
+            own = own.slid(plan.sliding) if plan.sliding else own
             yield plan.arranger.arranged(own, window) if plan.arranger else own

@@ -98,6 +98,7 @@ class Feature:
         is_derived: Whether it is made from the rows of a batch, as `"tokens:mask"` is.
         is_encoded: Whether it is stored as strings, which may fail to decode.
         is_delegated: Whether another library decodes it, from the whole record.
+        is_slid: Whether it is a list of which a row has one stretch. Its first size is then that of `Slide`.
         decoded_bytes: What decoding adds to a record's size in memory.
         inner: The feature that it is made from, such as the list that a `Padded` pads.
         leader: The image that it is `like`.
@@ -119,6 +120,7 @@ class Feature:
     is_derived: bool = False
     is_encoded: bool = False
     is_delegated: bool = False
+    is_slid: bool = False
     is_random: bool = False
     decodes_one_by_one: bool = False
     decoded_bytes: int = 0

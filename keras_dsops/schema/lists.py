@@ -1,6 +1,7 @@
 """Specs that make something of a list: `Padded`, `Repeated`, and names such as `"tokens:mask"`."""
 
 import dataclasses
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -243,6 +244,17 @@ class Derived(Spec):
 
     def as_array(self, feature: Feature, values: Values) -> np.ndarray:
         return feature.inner.lengths_in(values)
+
+
+def in_stretches(features: Sequence[Feature], names: Collection[str], length: int) -> list[Feature]:
+    """The features of a row that has `length` values of each of these lists."""
+    rows = {each.name: each for each in features}
+    for name in rows.keys() & names:
+        shape, size = (length, *rows[name].shape[1:]), length * rows[name].step_bytes
+        rows[name] = dataclasses.replace(
+            rows[name], shape=shape, is_slid=True, is_dense=None not in shape, decoded_bytes=size
+        )
+    return [each.spec.feature(name, each.is_list, rows) if each.is_derived else each for name, each in rows.items()]
 
 
 def item_of(spec: Any) -> Any:

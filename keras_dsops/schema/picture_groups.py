@@ -11,6 +11,10 @@ from keras_dsops.schema.pictures import Boxes, geometry_of, picture_in
 from keras_dsops.schema.tensor import Tensor
 
 
+def sizes_key_of(image: str) -> str:
+    return f"\0sizes\0{image}"
+
+
 class PictureGroup:
     """Each format decodes it in a subclass. The columns of its pictures are encoded bytes, unless they are cached.
     Then they hold as much as is the same in each epoch:
@@ -31,7 +35,7 @@ class PictureGroup:
         self.boxes = [each for each in members if isinstance(each.spec, Boxes)]
         self.tensors = [each for each in members if isinstance(each.spec, Tensor)]
         self.leader = next(name for name, picture in self.pictures.items() if not picture.leader)
-        self.spec, self.sizes_key = geometry_of(self.pictures[self.leader]), f"\0{self.leader}"
+        self.spec, self.sizes_key = geometry_of(self.pictures[self.leader]), sizes_key_of(self.leader)
         self.spec = dataclasses.replace(self.spec, center_crop=None) if is_training else self.spec
         self.is_random = is_training and self.members[self.leader].is_random
         self.is_cropped = self.is_random and self.spec.is_cropped_at_random

@@ -194,6 +194,11 @@ class Delegated(Spec):
     def requirements(self, feature: Feature) -> list[Requirement]:
         return []
 
+    def as_list(self, feature: Feature) -> Spec | None:
+        if not feature.shape or feature.shape[0] is None:
+            return super().as_list(feature)
+        return dataclasses.replace(self, spec=type(self.spec)([None, *feature.shape[1:]], self.dtype))
+
 
 def normalise(name: str, spec: Any) -> Any:
     """Any spec that a user may pass, as a checked `Spec` in one comparable form."""

@@ -7,12 +7,11 @@ from keras_dsops.records.feature_counts import FeatureCounts
 from keras_dsops.schema.feature import Feature, Origin, origin_of
 from keras_dsops.schema.lists import Padded, Repeated, item_of
 from keras_dsops.schema.plain import FixedLenSequenceFeature
-from keras_dsops.schema.schema import Schema, features_of
 from keras_dsops.schema.tensor import Tensor
 
 
-def check_packed_labels(schema: Schema, labels: Sequence[str]) -> None:
-    for feature in features_of(schema):
+def check_packed_labels(features: Sequence[Feature], labels: Sequence[str]) -> None:
+    for feature in features:
         if feature.name in labels and not (feature.list_length or feature.is_derived):
             raise ValueError(
                 f"The label {feature.name!r} has one value a record, but with `Pack` a row holds several records. To "

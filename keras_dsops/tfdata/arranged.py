@@ -1,19 +1,22 @@
 """Makes the batches of `Bucket` and `Pack` from the columns of a chunk, as a plan's `Arrangement` says."""
 
 import functools
+import itertools
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from keras_dsops.loader.description import FilesDescription
+from keras_dsops.loader.record_transform import STORED_LENGTH, width_beside
 from keras_dsops.ops import stages
 from keras_dsops.ops.rows import rows_of
 from keras_dsops.ops.stages import require
-from keras_dsops.plan.window import NO_ARRANGEMENT, Arrangement, Arranger
+from keras_dsops.plan.window import NO_ARRANGEMENT, Arrangement
 from keras_dsops.schema.feature import Feature
 from keras_dsops.tfdata.decoding.kinds import with_even_steps
-from keras_dsops.tfdata.decoding.parser import Columns, Parser
-from keras_dsops.tfdata.decoding.shaping import as_ragged, pad_value, padded_to
+from keras_dsops.tfdata.decoding.parser import Columns, finish
+from keras_dsops.tfdata.decoding.shaping import as_ragged, longest_of, pad_value, padded_to
 
 ARRANGEMENT_SPEC = Arrangement(*(tf.TensorSpec([None, *table.shape[1:]], table.dtype) for table in NO_ARRANGEMENT))
 
@@ -133,19 +136,19 @@ class ArrangedChunk(NamedTuple):
     first: tf.Tensor
     stop: tf.Tensor
 
-    def bucket(self, columns: Columns, batch: tf.Tensor, plan: Arranger) -> tuple[Columns, dict[str, tf.Tensor]]:
-        """The columns of one batch, and the widths of its lists."""
+    def bucket(self, columns: Columns, batch: tf.Tensor) -> tuple[Columns, tf.Tensor]:
+        """The columns of one batch, and its width."""
         (begin, _, width), (end, _, _) = self._bounds(batch)
         origin = self.window.batches[self.first, 0]
-        return rows_of(columns, begin - origin, end - origin), _widths(plan, width)
+        return rows_of(columns, begin - origin, end - origin), width
 
-    def packed(self, columns: Columns, batch: tf.Tensor, plan: Arranger, parser: Parser) -> dict[str, Any]:
+    def packed(self, columns: Columns, batch: tf.Tensor, description: FilesDescription) -> dict[str, Any]:
         """The finished features of one batch."""
         (_, first_row, _), (_, stop_row, _) = self._bounds(batch)
         starts = tf.cast(self.window.row_starts[first_row : stop_row + 1], tf.int64)
         entries, *rest = tf.unstack(tf.cast(self.window.pieces[starts[0] : starts[-1]], tf.int64), axis=1)
         pieces = BatchPieces(starts - starts[0], entries - tf.cast(self.window.batches[self.first, 0], tf.int64), *rest)
-        return packed(parser.features, columns, plan.limits, pieces, plan.widths[0])
+        return packed(description.delivered, columns, description.limits, pieces, description.arrangers[0].widths[0])
 
     def _bounds(self, batch: tf.Tensor) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
         fields = tf.unstack(tf.reshape(self.window.batches[batch : batch + 2], [6]))
@@ -165,25 +168,40 @@ def arranged_chunks(arrangements: tf.data.Dataset, batches_per_chunk: int) -> tf
     return stages.flat_map(arrangements, chunks)
 
 
-def one_record_a_row(parser: Parser, arranger: Arranger, columns: Columns) -> dict[str, Any]:
-    """Finishes the records that are sent to an exported model as this plan would."""
-    lengths = {name: as_ragged(columns[name]).row_lengths() for name in arranger.limits if name in columns}
-    kept = [tf.minimum(own, arranger.limits[name] or own) for name, own in lengths.items()]
+def one_record_a_row(description: FilesDescription, features: Sequence[Feature], columns: Columns) -> dict[str, Any]:
+    """Finishes these features of the records that are sent to an exported model, as the plan would."""
+    limits = {name: limit for name, limit in description.limits.items() if name in columns}
+    lengths = {name: as_ragged(columns[name]).row_lengths() for name in limits}
+    kept = [tf.minimum(own, limits[name] or own) for name, own in lengths.items()]
+    kept = [columns[STORED_LENGTH]] if STORED_LENGTH in columns else kept
+    if not (kept and (arranger := description.plan.arranger)):
+        return finish(features, columns)
     longest = tf.reduce_max(tf.concat([[0], *kept], 0))
     if arranger.packs_records:
-        [width] = arranger.widths
-        (name, first), *others = lengths.items()
-        with require([first == own for _, own in others], f"The lists {list(lengths)} of a record must be as long."):
+        [width], name = arranger.widths, next(iter(arranger.limits))
+        agree = [
+            tf.constant(True),
+            *(tf.reduce_all(one == other) for one, other in itertools.pairwise(lengths.values())),
+        ]
+        with require(agree, f"The lists {list(lengths)} of a record must be as long."):
             longest = tf.identity(longest)
         problem = f" values, but the model takes rows of {width}. Send a shorter one."
         with require(longest <= width, f"A list of feature {name!r} has ", tf.as_string(longest), problem):
             pieces = BatchPieces.one_to_a_row(tf.identity(kept[0]))
-        return packed(parser.features, columns, lengths, pieces, width)
+        return packed(features, columns, lengths, pieces, width)
     widths = tf.constant(arranger.widths, tf.int64)
     least = tf.reduce_min(tf.where(widths >= longest, widths, tf.maximum(widths[-1], longest)))
-    return parser.finish(columns, _widths(arranger, least))
+    return finish(features, columns, widths_in_bucket(description, columns, least))
 
 
-def _widths(plan: Arranger, width: tf.Tensor) -> dict[str, tf.Tensor]:
+def widths_in_bucket(description: FilesDescription, columns: Columns, width: tf.Tensor) -> dict[str, tf.Tensor]:
+    """Those of the lists of one batch."""
     width = tf.cast(width, tf.int64)
-    return {name: width if limit is None else tf.minimum(width, limit) for name, limit in plan.limits.items()}
+    widths = {name: width if limit is None else tf.minimum(width, limit) for name, limit in description.limits.items()}
+    for feature in description.lists_beside_buckets if STORED_LENGTH in columns else ():
+        if feature.name in columns:
+            sizes = width, longest_of(columns[feature.name]), tf.reduce_max(columns[STORED_LENGTH])
+            widths[feature.name] = tf.cast(
+                width_beside(feature, *(tf.cast(n, tf.float64) for n in sizes), tf), tf.int64
+            )
+    return widths

@@ -15,15 +15,16 @@ import tensorflow as tf
 from keras_dsops import threads
 from keras_dsops.loader.cache import Parts
 from keras_dsops.loader.cached_columns import CachedColumns
-from keras_dsops.loader.cursor import Cursor
 from keras_dsops.loader.description import FilesDescription
 from keras_dsops.ops.python_calls import call_python
+from keras_dsops.plan.stretches import START
 from keras_dsops.plan.window import Epoch
 from keras_dsops.storage.buffers import Buffers
+from keras_dsops.structures import flatten_with_path
 from keras_dsops.tfdata.decoding.parser import Columns, Parser
 from keras_dsops.tfdata.iterator import PlainIterator
 from keras_dsops.tfdata.passes import PassStart, passes
-from keras_dsops.tfdata.sources import ChunkSource
+from keras_dsops.tfdata.sources import ChunkSource, ColumnSource
 
 _WIDEST_SHARED = 16
 _SPARE_CHUNKS = 8
@@ -51,6 +52,7 @@ class _Group:
 class ColumnFormat:
     def __init__(self, column_specs: Any) -> None:
         self._structure, self._specs = column_specs, tf.nest.flatten(column_specs)
+        self._names = [name for (name, *_), _ in flatten_with_path(column_specs)]
         self._groups, shared = [], dict[tf.DType, list[int]]()
         for number, spec in enumerate(self._specs):
             levels = getattr(spec, "ragged_rank", 0)
@@ -95,19 +97,26 @@ class ColumnFormat:
     def gathered_dtypes(self) -> list[tf.DType]:
         return [dtype for group in self._groups for dtype in (*[tf.int64] * group.levels, group.dtype)]
 
-    def gather(self, arrays: Arrays, rows: np.ndarray) -> list[np.ndarray]:
-        """For each group, its row splits and then its values."""
+    def gather(
+        self, arrays: Arrays, widths: Mapping[str, int], rows: np.ndarray, *stretches: np.ndarray
+    ) -> list[np.ndarray]:
+        """For each group, its row splits and then its values.
+
+        Under `Slide`, `widths` has the lists to cut, and `stretches` are the `starts` and `rests` of a `RowPlan`.
+        """
         gathered = []
         for group in self._groups:
-            chosen, values = rows, arrays[group.name]
+            chosen, values, width = rows, arrays[group.name], widths.get(self._names[group.members[0]])
             for name in group.offsets[: group.levels]:
                 starts = arrays[name].take(chosen)
                 lengths = arrays[name].take(chosen + 1) - starts
+                if width and chosen is rows:
+                    starts, lengths = starts + stretches[0], np.minimum(stretches[1], width)
                 gathered.append(splits := np.append(0, np.cumsum(lengths)))
                 chosen = np.repeat(starts - splits[:-1], lengths) + np.arange(splits[-1])
             if group.dtype == tf.string:
-                width, offsets = int(np.prod(group.shape)), arrays[group.offsets[-1]]
-                items = (chosen[:, None] * width + np.arange(width)).ravel()
+                size, offsets = int(np.prod(group.shape)), arrays[group.offsets[-1]]
+                items = (chosen[:, None] * size + np.arange(size)).ravel()
                 bounds = zip(offsets.take(items).tolist(), offsets.take(items + 1).tolist(), strict=True)
                 gathered.append(np.array([values.data[start:stop].tobytes() for start, stop in bounds], object))
             else:
@@ -140,9 +149,9 @@ class Cache(CachedColumns):
 
     def __init__(self, description: FilesDescription, files: ChunkSource) -> None:
         def one_pass(start: PassStart) -> tf.data.Dataset:
-            return files.decoded(files.chunks(start), lambda columns, _: columns, {})
+            return files.decoded(files.parts(files.chunks(start), None, {}), lambda columns, _: columns)
 
-        columns = passes(Cursor(0, is_seeded=True), one_pass, None)
+        columns = passes(lambda: (Epoch(0), 0), one_pass, None)
         self.format = ColumnFormat(columns.element_spec)
 
         def chunks() -> Iterator[tuple[int, Parts]]:
@@ -153,11 +162,8 @@ class Cache(CachedColumns):
 
         super().__init__(description, chunks)
 
-    def gather(self, rows: np.ndarray) -> list[np.ndarray]:
-        return self.format.gather(self.arrays, rows)
 
-
-class CachedSource(ChunkSource):
+class CachedSource(ColumnSource):
     def __init__(self, description: FilesDescription, parser: Parser, filled: Cache) -> None:
         super().__init__(description, parser)
         self._cache = filled
@@ -172,15 +178,11 @@ class CachedSource(ChunkSource):
             for begin, end in itertools.pairwise(window.chunk_starts(self.chunking.batches).tolist()):
                 yield rows[begin:end]
 
-    def columns(self, chunk: Any) -> Columns:
-        format = self._cache.format
-        return format.rebuild(*call_python(self._cache.gather, [chunk], format.gathered_dtypes))
+    def columns(self, parts: dict[str, Any]) -> Columns:
+        format, rows = self._cache.format, parts["rows"] if self.description.plan.sliding else None
+        arguments = [parts["chunk"], *((rows.starts, rows.rests) if rows else ())]
+        columns = format.rebuild(*call_python(self._gather, arguments, format.gathered_dtypes))
+        return columns | {START: rows.starts} if rows else columns
 
-    @property
-    def encoded_features(self) -> list[Any]:
-        kept_encoded = [name for group in self.parser.image_groups if group.stays_encoded for name in group.pictures]
-        return [feature for feature in self.parser.features if feature.name in kept_encoded]
-
-    def _strings(self, chunk: Any) -> list[Any]:
-        columns = self.columns(chunk)
-        return [columns[feature.name] for feature in self.encoded_features]
+    def _gather(self, *rows: np.ndarray) -> list[np.ndarray]:
+        return self._cache.format.gather(self._cache.arrays, self.description.stretch_widths, *rows)

@@ -16,10 +16,11 @@ from keras_dsops.tfdata.mixing import MixPipeline
 from keras_dsops.tfdata.pipeline import Pipeline
 from keras_dsops.tfdata.placement import on_host
 from keras_dsops.tfdata.record_dataset import RecordDataset
+from keras_dsops.tfdata.record_transform import GraphRecordTransform
 from keras_dsops.tfdata.service import ServicePipeline
 from keras_dsops.tfdata.transform import check_augment
 
-mixer_of = MixPipeline
+mixer_of, record_transform_of = MixPipeline, GraphRecordTransform
 
 
 @on_host()

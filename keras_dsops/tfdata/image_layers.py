@@ -60,7 +60,7 @@ class ImageLayers:
 
     def __init__(self, layers: Sequence[keras.Layer], description: FilesDescription) -> None:
         self._layers, selectors = layers, description.selectors
-        features, self._has_weights = {f.name: f for f in description.features}, bool(selectors.sample_weight)
+        features, self._has_weights = {f.name: f for f in description.delivered}, bool(selectors.sample_weight)
         parts = {path: features[name] for path, name in selectors.paths().items()}
         self._pictures = {path: picture for path, each in parts.items() if (picture := picture_in(each))}
         self._pictures |= {path: each for path, each in parts.items() if each.leader and isinstance(each.spec, Tensor)}
@@ -124,10 +124,11 @@ class ImageLayers:
 
     def _called(self, layer: keras.Layer, data: dict[str, Any]) -> dict[str, Any]:
         """The layer gets the images in its own `value_range`."""
-        images, (low, high) = data["images"], getattr(layer, "value_range", None) or (0, self._brightest)
+        images, value_range = data["images"], getattr(layer, "value_range", None)
+        low, high = value_range or (0, self._brightest or 0)
         scale = (high - low) / self._brightest if self._brightest else 1
         is_rescaled = self._brightest and (low, high) != (0, self._brightest)
-        if high is not None and not self._brightest:
+        if value_range and not self._brightest:
             problem = f"`{type(layer).__name__}` has `value_range={(low, high)}`, but gets pixels outside of that."
             with require((images >= low) & (images <= high), f"{problem} Give it the range of the images."):
                 images = tf.identity(images)

@@ -14,7 +14,6 @@ import numpy as np
 import tensorflow as tf
 
 from keras_dsops.loader.chunks import SharedIterator
-from keras_dsops.loader.cursor import Cursor
 from keras_dsops.ops import internals, stages
 from keras_dsops.ops.python_calls import call_python, is_exiting, weakly
 from keras_dsops.ops.stages import variant_of
@@ -117,7 +116,7 @@ class PassStart(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _Passes:
-    cursor: Cursor
+    begin_pass: Callable[[], tuple[Epoch, int]]
     build: Callable[[PassStart], tf.data.Dataset]
     check: Callable[[], None] | None
     fetched: list[Generate] = dataclasses.field(default_factory=list)
@@ -125,7 +124,7 @@ class _Passes:
     def begin(self) -> list[Any]:
         if self.check:
             self.check()
-        epoch, first_step = self.cursor.begin_pass()
+        epoch, first_step = self.begin_pass()
         opened = _OpenPass(epoch, first_step, self)
         for generate in self.fetched:
             opened.iterator_of(generate)
@@ -140,13 +139,13 @@ class _Passes:
 
 
 def passes(
-    cursor: Cursor,
+    begin_pass: Callable[[], tuple[Epoch, int]],
     build: Callable[[PassStart], tf.data.Dataset],
     steps: int | None,
     check: Callable[[], None] | None = None,
 ) -> tf.data.Dataset:
-    """A dataset that is `build(start)` for the cursor's next epoch, each time it is read. `check` comes first."""
-    owner = _Passes(cursor, build, check)
+    """Each time it is read, it is `build(start)` for the epoch and step that `begin_pass` gives, after `check`."""
+    owner = _Passes(begin_pass, build, check)
     with internals.tracing(own_code=True):
         once = tf.data.Dataset.range(1, name="for_several_workers_use_keras_dsops_distribute")
         dataset = stages.flat_map(once, owner.one_pass)

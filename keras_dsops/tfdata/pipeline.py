@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import tensorflow as tf
@@ -15,25 +15,28 @@ from keras_dsops.images.geometry import DRAWS
 from keras_dsops.loader.cached_columns import for_filling
 from keras_dsops.loader.chunks import Chunking
 from keras_dsops.loader.description import FilesDescription
-from keras_dsops.loader.draws import draws_of_chunks
 from keras_dsops.loader.report import changes_in
+from keras_dsops.loader.row_plans import RowPlan, row_plans
 from keras_dsops.ops import stages
 from keras_dsops.ops.lineage import Passage
 from keras_dsops.ops.rows import in_slices, row_count, rows_of
 from keras_dsops.options import parallel_calls
 from keras_dsops.plan.window import Arrangement, Epoch
 from keras_dsops.structures import flatten
-from keras_dsops.tfdata.arranged import ARRANGEMENT_SPEC, ArrangedChunk, arranged_chunks
+from keras_dsops.tfdata.arranged import ARRANGEMENT_SPEC, ArrangedChunk, arranged_chunks, widths_in_bucket
 from keras_dsops.tfdata.cached import Cache, CachedSource
-from keras_dsops.tfdata.decoding.parser import Columns, Parser
+from keras_dsops.tfdata.decoding.parser import Columns, Parser, finish
 from keras_dsops.tfdata.elements import assemble, check_integers, with_batch_size, zero_weights
 from keras_dsops.tfdata.passes import PassStart
 from keras_dsops.tfdata.placement import on_host
 from keras_dsops.tfdata.portable import PortableSource
 from keras_dsops.tfdata.sources import ChunkSource, CompiledSource, numeric_keys
+from keras_dsops.tfdata.stretches import StretchSource
 from keras_dsops.tfdata.transform import Augment, Traces, Transform, augment_function
 
-DRAWS_SPEC = tf.TensorSpec([None, None, DRAWS], tf.float32)
+_INTS = tf.TensorSpec([None], tf.int64)
+# What `row_plans` yields.
+ROW_PLANS_SPEC = (_INTS, RowPlan(tf.TensorSpec([None, None, DRAWS]), *[_INTS] * (len(RowPlan._fields) - 1)))
 
 _LARGE_TENSOR_BYTES = 2**16
 
@@ -56,6 +59,9 @@ class Pipeline:
                 cache = Cache(description, _source_of_files(for_filling(description), parser))
         self.cache: Cache | None = cache
         self.source = CachedSource(description, parser, cache) if cache else _source_of_files(description, parser)
+        self._columns = (
+            self.source if cache or not description.plan.sliding else StretchSource(cast(ChunkSource, self.source))
+        )
         self.chunking, self._calls = self.source.chunking, parallel_calls(description.tuning)
 
     @property
@@ -81,8 +87,9 @@ class Pipeline:
 
     @property
     def has_state(self) -> bool:
-        """Whether `augment` or `transform` may depend on the batches before. Tracing shows that."""
-        return any(stage and stage.has_state for stage in (self.augment, self.transform))
+        """Whether a user's function may depend on the batches before. Tracing shows that."""
+        functions: list[Any] = [self.description.record_transform, self.augment, self.transform]
+        return any(each and each.has_state for each in functions)
 
     @property
     def passages(self) -> list[Passage]:
@@ -90,12 +97,12 @@ class Pipeline:
         return [each.passage for each in (self.augment and self.augment.first, self.transform) if each]
 
     def one_pass(self, start: PassStart) -> tf.data.Dataset:
-        arrangements = draws = None
+        arrangements = plans = None
         if self.description.plan.arranger:
             arrangements = start.from_python(self._arrangements, ARRANGEMENT_SPEC).prefetch(1)
-        if self.description.random_images:
-            draws = start.from_python(self._draws, DRAWS_SPEC).prefetch(2)
-        batches = self.batches(self.source.chunks(start), arrangements, draws)
+        if self.description.has_row_plans:
+            plans = start.from_python(self._row_plans, ROW_PLANS_SPEC).prefetch(1)
+        batches = self.batches(self.source.chunks(start), arrangements, plans)
         return self.finished(self.transformed(self.augmented(batches, start)), start).prefetch(
             self.chunking.elements_ahead
         )
@@ -104,30 +111,45 @@ class Pipeline:
         """A plan gives the same windows each time, so a source need not pass these on with its chunks."""
         return (window.arrangement for window in self.description.windows(epoch, first_step))
 
-    def _draws(self, epoch: Epoch, first_step: int) -> Iterator[np.ndarray]:
-        return draws_of_chunks(self.description, epoch, first_step, self.chunking.batches)
+    def _row_plans(self, epoch: Epoch, first_step: int) -> Iterator[tuple[np.ndarray, RowPlan]]:
+        return row_plans(self.description, epoch, first_step, self.chunking.batches)
 
-    def batches(self, chunks: tf.data.Dataset, arrangements: Any, draws: tf.data.Dataset | None) -> Any:
-        """For `Bucket` and `Pack`, `arrangements` has that of each window. `draws` has those of each chunk."""
-        chunking, beside = self.chunking, {} if draws is None else {"draws": draws}
-
-        def drawn(columns: Columns, parts: dict[str, Any]) -> Columns:
-            return self.parser.drawn(columns, parts.get("draws"))
-
+    def batches(self, chunks: tf.data.Dataset, arrangements: Any, plans: tf.data.Dataset | None) -> Any:
+        """`plans` has the `row_plans` of each window, and for `Bucket` and `Pack`, `arrangements` has its own."""
+        chunking = self.chunking
+        beside = {} if arrangements is None else {"arranged": arranged_chunks(arrangements, chunking.batches)}
+        parts = self._columns.parts(chunks, plans, beside)
         if arrangements is not None:
-            beside["arranged"] = arranged_chunks(arrangements, chunking.batches)
-            pairs = self.source.decoded(
-                chunks, lambda columns, parts: (drawn(columns, parts), parts["arranged"]), beside
-            )
+            pairs = self._decoded(parts, lambda columns, own: (columns, own["arranged"]))
             batches = stages.flat_map(pairs, self._arranged_batches)
         elif chunking.is_finished_whole:
-            whole = self.source.decoded(chunks, lambda columns, parts: self._element(drawn(columns, parts)), beside)
-            batches = cut_into_batches(whole, chunking)
+            batches = cut_into_batches(self._decoded(parts, lambda columns, _: self._element(columns)), chunking)
         else:
-            batches = stages.flat_map(self.source.decoded(chunks, drawn, beside), self._batches_of)
+            batches = stages.flat_map(self._decoded(parts, lambda columns, _: columns), self._batches_of)
         has_one_size = self.description.batch_spec.remainder != "keep" and chunking.is_cut
         size = chunking.batch_rows if has_one_size else None
         return stages.with_spec(batches, with_batch_size(batches.element_spec, size))
+
+    def _decoded(self, parts: tf.data.Dataset, then: Callable[[Columns, dict[str, Any]], Any]) -> tf.data.Dataset:
+        """Gives `then` the columns that each chunk's batches are made of, and its other parts."""
+        description, transform = self.description, cast(Any, self.description.record_transform)
+
+        def drawn(columns: Columns, own: dict[str, Any]) -> Columns:
+            draws = own["rows"].draws if "rows" in own else None
+            return self.parser.drawn(columns, draws, transform.late_leaders if transform else ())
+
+        def transformed(own: dict[str, Any]) -> Any:
+            return then(transform(description, own["chunk"], own["rows"]), own)
+
+        def explain(own: dict[str, Any]) -> tf.Tensor:
+            return transform.explain(description, own["chunk"], own["rows"])
+
+        if transform is None:
+            return self._columns.decoded(parts, lambda columns, own: then(drawn(columns, own), own))
+        parts = self._columns.decoded(parts, lambda columns, own: own | {"chunk": drawn(columns, own)})
+        if description.arguments.service:
+            return stages.apply(parts, transformed, self._calls, one_thread=False)
+        return stages.apply_or_explain(parts, transformed, explain, self._calls, True, one_thread=False)
 
     def augmented(self, batches: tf.data.Dataset, start: PassStart) -> tf.data.Dataset:
         if self.augment is None:
@@ -158,18 +180,20 @@ class Pipeline:
         return stages.apply(firsts, lambda first: self._element(rows_of(columns, first, first + size)))
 
     def _arranged_batches(self, columns: Columns, chunk: ArrangedChunk) -> tf.data.Dataset:
-        arranger: Any = self.description.plan.arranger
+        description = self.description
 
         def element(batch: tf.Tensor) -> Any:
-            if arranger.packs_records:
-                return self._element(chunk.packed(columns, batch, arranger, self.parser), lambda rows: rows)
-            own, widths = chunk.bucket(columns, batch, arranger)
-            return self._element(own, functools.partial(self.parser.finish, widths=widths))
+            if description.packs_records:
+                return self._element(chunk.packed(columns, batch, description), is_finished=True)
+            own, width = chunk.bucket(columns, batch)
+            return self._element(own, widths_in_bucket(description, own, width))
 
         return stages.apply(tf.data.Dataset.range(chunk.first, chunk.stop), element)
 
-    def _element(self, columns: Columns, finish: Callable[[Columns], dict[str, Any]] | None = None) -> Any:
-        finish = finish or self.parser.finish
+    def _element(self, columns: Columns, widths: dict[str, tf.Tensor] | None = None, is_finished: bool = False) -> Any:
+        def finished(rows: Columns) -> dict[str, Any]:
+            return rows if is_finished else finish(self.description.delivered, rows, widths)
+
         if self.description.checks_labels:
             columns = columns | {
                 name: _labelled(name, columns[name])
@@ -177,14 +201,14 @@ class Pipeline:
                 if name in columns
             }
         if self.description.batch_spec.remainder != "pad":
-            parts = assemble(self.description.selectors, finish(columns))
+            parts = assemble(self.description.selectors, finished(columns))
             return parts if len(parts) > 1 else parts[0]
         # Copies of real rows are valid for any lookup downstream, which zeros might not be.
         count, size = row_count(columns), self.chunking.batch_rows if self.chunking.is_cut else 1
         rows, last = tf.range(count + -count % size), (count - 1) // size * size  # Where the last batch starts.
         copied = tf.minimum(rows, last + (rows - last) % (count - last))
         padded = tf.nest.map_structure(lambda column: tf.gather(column, copied), columns)
-        x, y, *weight = assemble(self.description.selectors, finish(padded))
+        x, y, *weight = assemble(self.description.selectors, finished(padded))
         element = x, y, zero_weights(y, weight[0] if weight else None, rows < count)
         return (*element, rows < count) if self.description.drops_padding_rows else element
 

@@ -149,6 +149,7 @@ class WindowEncoder:
         self._checked_remote_files: set[int] = set()
 
     def encode(self, window: Window) -> dict[str, np.ndarray]:
+        window = window.to_parse()
         blocks = list(self._layout.stored_blocks(window.blocks))
         self._check_files({block.file for block in blocks})
         heads: list[StoredBlock] = []  # The first block of each span.

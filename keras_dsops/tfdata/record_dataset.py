@@ -45,7 +45,7 @@ class RecordDataset(DescribedDataset, DerivedDataset):
             refuse_hidden_reading(pipeline, cursor, is_sharded, is_within)
 
         with on_host():
-            DerivedDataset.__init__(self, passes(cursor, pipeline.one_pass, description.plan.steps, check))
+            DerivedDataset.__init__(self, passes(cursor.begin_pass, pipeline.one_pass, description.plan.steps, check))
 
     def _rebuild(self) -> None:
         # Whatever still reads them gets the error above, and not a dead reference.

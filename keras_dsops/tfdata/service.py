@@ -12,21 +12,22 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_dsops.catalog.undecodable import first_undecodable, judges_of
-from keras_dsops.loader.draws import draws_for
-from keras_dsops.messages import warn
+from keras_dsops.loader.row_plans import RowPlan, row_plan
+from keras_dsops.messages import DataError, warn
 from keras_dsops.ops import internals, service_probe, stages
 from keras_dsops.ops.python_calls import is_exiting
 from keras_dsops.ops.service import refuse_python
 from keras_dsops.ops.stages import variant_of
 from keras_dsops.options import Service, parallel_calls
 from keras_dsops.plan.window import Arrangement, Epoch, Window
-from keras_dsops.tfdata.passes import PassStart
-from keras_dsops.tfdata.pipeline import DRAWS_SPEC, Pipeline
+from keras_dsops.tfdata.iterator import PlainIterator
+from keras_dsops.tfdata.passes import PassStart, passes
+from keras_dsops.tfdata.pipeline import ROW_PLANS_SPEC, Pipeline
 from keras_dsops.tfdata.portable import WINDOW_SPEC, cut_into_chunks
 from keras_dsops.tfdata.service_job import Batch, Ledger, read_job
 
-_WORK_SPEC = WINDOW_SPEC | {"draws": DRAWS_SPEC}
+_ROW_FIELDS = [f"row_{name}" for name in ("chunk_starts", *RowPlan._fields)]
+_WORK_SPEC = WINDOW_SPEC | dict(zip(_ROW_FIELDS, tf.nest.flatten(ROW_PLANS_SPEC), strict=True))
 _FRUITLESS_JOBS = 2
 # Every worker is sent the order of every window in a job, so a job has only so many records.
 _MOST_WINDOWS_PER_JOB = 256
@@ -41,7 +42,7 @@ class ServicePipeline(Pipeline):
 
     def one_pass(self, start: PassStart) -> tf.data.Dataset:
         self._work = work = _Work(self)
-        batches = start.from_python(self._receive, work.element_spec, eager=True)
+        batches = start.from_python(self._run_jobs, work.element_spec, eager=True)
         batches = batches if work.runs_augment else self.augmented(batches, start)
         return self.finished(batches if work.runs_transform else self.transformed(batches), start).prefetch(2)
 
@@ -49,16 +50,6 @@ class ServicePipeline(Pipeline):
     def _service(self) -> Service:
         service: Any = self.description.arguments.service
         return service
-
-    def _receive(self, epoch: Epoch, first_step: int) -> Iterator[Batch]:
-        try:
-            yield from self._run_jobs(epoch, first_step)
-        except (ValueError, tf.errors.OpError) as error:  # A worker cannot say which record it failed to decode.
-            judges = judges_of(self.parser.features)
-            is_about_values = isinstance(error.__cause__ or error, tf.errors.InvalidArgumentError)
-            if judges and is_about_values and (fault := first_undecodable(self.description.reader.shards, judges)):
-                raise fault.error() from None
-            raise
 
     def _run_jobs(self, epoch: Epoch, first_step: int) -> Iterator[Batch]:
         """Sends windows to the service, job by job, and does their work here while the service is gone."""
@@ -70,8 +61,8 @@ class ServicePipeline(Pipeline):
         seed = epoch.seed ^ description.seed_salt
 
         def encode(window: Window) -> dict[str, np.ndarray]:
-            keys = description.draw_keys(window) if description.random_images else np.zeros(0)
-            return encoder.encode(window) | {"draws": draws_for(description, epoch, keys)}
+            rows = window.chunk_starts(self.chunking.batches), *row_plan(description, epoch, window)
+            return encoder.encode(window) | dict(zip(_ROW_FIELDS, rows, strict=True))
 
         while group := _next_job(windows, len(workers)):
             ledger, fruitless, was_lost = Ledger(group, in_order, capacity), 0, False
@@ -82,9 +73,31 @@ class ServicePipeline(Pipeline):
                     has_warned = True
                 work, received = self._work.dataset(seed, list(map(encode, missing))), ledger.received
                 batches = read_job(work, self._service, workers, paths) if workers else _read_here(work)
-                with contextlib.closing(batches):
+                with contextlib.closing(batches), self._naming_records(epoch, ledger):
                     was_lost = yield from ledger.tick_off(batches)
                 fruitless = 0 if ledger.received > received else fruitless + 1
+
+    @contextlib.contextmanager
+    def _naming_records(self, epoch: Epoch, ledger: Ledger) -> Iterator[None]:
+        """A worker cannot say which record it has failed on. So this process redoes the open steps, and fails too."""
+        try:
+            yield
+        except (ValueError, tf.errors.OpError) as error:
+            if isinstance(error.__cause__ or error, tf.errors.InvalidArgumentError) and self._can_name_records:
+                steps = ledger.open_steps()
+                functions = dict.fromkeys(("service", "augment", "transform", "label_transform"))
+                here = Pipeline(self.description.with_arguments(**functions))
+                redone = passes(lambda: (epoch, steps.start), here.one_pass, None).take(len(steps))
+                try:
+                    for _ in PlainIterator(redone, may_block=False):
+                        pass
+                except DataError as named:
+                    raise DataError(str(named)) from None
+            raise
+
+    @property
+    def _can_name_records(self) -> bool:
+        return bool(self.parser.encoded_features or self.description.record_transform)
 
     def _find_workers(self, address: str, fruitless: int) -> set[str]:
         """None, if the service is gone and this process is to take over."""
@@ -117,10 +130,9 @@ class _Work:
             start = PassStart(epoch_seed, window["first_step"])
             chunks = source.parsed(cut_into_chunks(source.load(window)).prefetch(1))
             arrangements = tf.data.Dataset.from_tensors(Arrangement(*(window[name] for name in Arrangement._fields)))
-            bounds = tf.data.Dataset.from_tensor_slices((window["chunk_starts"][:-1], window["chunk_starts"][1:]))
-            draws = stages.apply(bounds, lambda begin, end: window["draws"][begin:end])
-            draws = draws if description.random_images else None
-            batches = pipeline.batches(chunks, arrangements if description.plan.arranger else None, draws)
+            rows = tf.nest.pack_sequence_as(ROW_PLANS_SPEC, [window[name] for name in _ROW_FIELDS])
+            plans = tf.data.Dataset.from_tensors(rows) if description.has_row_plans else None
+            batches = pipeline.batches(chunks, arrangements if description.plan.arranger else None, plans)
             if pipeline.augment is None or pipeline.augment.can_run_on_workers(batches.element_spec):
                 batches, self.runs_augment = pipeline.augmented(batches, start), True
             if self.runs_augment and transform and transform.can_run_on_workers(batches.element_spec):

@@ -124,6 +124,10 @@ class Ledger:
     def open_windows(self) -> list[Window]:
         return [window for window in self._windows if not self._missing.isdisjoint(window.steps)]
 
+    def open_steps(self) -> range:
+        """From the first that is missing to the last."""
+        return range(min(self._missing), max(self._missing) + 1)
+
     def tick_off(self, batches: Iterator[Batch]) -> Generator[Batch, None, bool]:
         """Returns whether the batches ran out early."""
         turned_away = set()

@@ -1,39 +1,44 @@
 """`export`."""
 
+import dataclasses
 import pathlib
 import tempfile
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import keras
 import tensorflow as tf
 
 from keras_dsops import storage
 from keras_dsops.datasets import keras_checks
-from keras_dsops.datasets.problems import TAKE_TRAINING
-from keras_dsops.loader.arguments import names_in
+from keras_dsops.datasets.problems import DRAW_FROM_SEED, TAKE_TRAINING
+from keras_dsops.loader.arguments import Selectors, names_in
 from keras_dsops.loader.description import FilesDescription
 from keras_dsops.ops import internals
 from keras_dsops.ops.python_calls import calls_python
+from keras_dsops.ops.stages import require
 from keras_dsops.tfdata.arranged import one_record_a_row
-from keras_dsops.tfdata.decoding.parser import Parser
+from keras_dsops.tfdata.decoding.parser import Columns, Parser
 from keras_dsops.tfdata.decoding.shaping import pad_value
 from keras_dsops.tfdata.elements import select
 from keras_dsops.tfdata.record_dataset import RecordDataset, check_record_dataset
-from keras_dsops.tfdata.transform import Transform, is_random
+from keras_dsops.tfdata.stretches import cut, evenly_spaced
+from keras_dsops.tfdata.transform import Transform, augment_function, is_random
 
 
 def export(model: keras.Model, path: storage.Path, dataset: RecordDataset) -> None:
     """Writes a SavedModel that answers raw records as `model.predict(dataset)` would.
 
     Its `serving_default` takes `examples`, a vector of serialized records, which need no label. It holds the
-    dataset's parsing, `inputs` and `transform`, and loads without this package. After `Pack`, each record has a row
-    to itself.
+    dataset's parsing, `record_transform`, `inputs` and `transform`, and loads without this package. After `Pack`, each
+    record has a row to itself. After `Slide`, each of its stretches has one.
 
     >>> export(model, "serving/1", train)
     >>> tf.saved_model.load("serving/1").signatures["serving_default"](examples=records)
     """
     files = check_record_dataset(dataset)._description.first
+    if files.record_transform:
+        files = files.remake(dataclasses.replace(files.arguments, training=False))
     inputs, function = files.selectors.inputs, files.arguments.transform
     if not isinstance(model, keras.Model) or not model.built:
         raise ValueError("`model` must be a `keras.Model` that has been built or trained.")
@@ -41,18 +46,27 @@ def export(model: keras.Model, path: storage.Path, dataset: RecordDataset) -> No
         raise ValueError("Export needs the TensorFlow or JAX backend. Save the model as `.keras`, and load it on one.")
     keras_checks.check_served(model, dataset)
     transform = None if function is None else Transform(function, training=False)
-    parse, paddings = _parser_of_inputs(files), {feature.name: feature.padding for feature in files.features}
+    parse, paddings = _parser_of_inputs(files), {feature.name: feature.padding for feature in files.delivered}
+    sized = augment_function(dataclasses.replace(files, selectors=Selectors(inputs)).with_arguments(training=False))
 
     @tf.function
     def prepare(examples: tf.Tensor) -> Any:
         features = {name: _with_width(value, paddings.get(name)) for name, value in parse(examples).items()}
         x = select(inputs, features)
+        x = sized(x, tf.zeros([2], tf.int64)) if sized else x
         return x if transform is None else tf.nest.map_structure(_with_width, transform(x))
 
     examples = tf.TensorSpec([None], tf.string, "examples")
     prepared = prepare.get_concrete_function(examples)
     if calls_python(prepared.graph.as_graph_def()):
-        raise ValueError("`transform` calls Python (`py_function`, `numpy_function`), which a SavedModel cannot hold.")
+        raise ValueError(
+            "`transform` or `record_transform` calls Python (`py_function`, `numpy_function`), which a SavedModel "
+            "cannot hold."
+        )
+    if files.record_transform and files.record_transform.is_random and is_random(prepared):
+        raise ValueError(
+            f"`record_transform` is random outside training, so the exported model would be. {DRAW_FROM_SEED}"
+        )
     if is_random(prepared):
         raise ValueError(
             f"`transform` is random even with `training=False`, so the exported model would be. {TAKE_TRAINING}"
@@ -100,7 +114,7 @@ def _predictors(model: keras.Model, x_spec: Any, sources: list[str]) -> Iterator
 
 def _sources_of(files: FilesDescription) -> list[str]:
     """For each part of `x` before `transform`, the list that it is or is derived from."""
-    sources = {each.name: each.spec.source if each.is_derived else each.name for each in files.features}
+    sources = {each.name: each.spec.source if each.is_derived else each.name for each in files.delivered}
     parts = sorted((path, part) for path, part in files.selectors.parts().items() if path[0] == 0)
     return [sources[part] if isinstance(part, str) else "" for _, part in parts]
 
@@ -115,19 +129,41 @@ def _with_width(value: Any, padding: Any = None) -> Any:
 
 
 def _parser_of_inputs(files: FilesDescription) -> Callable[[tf.Tensor], dict[str, Any]]:
-    """From serialized records, which need no label, to the features that `x` is made of, with a row for each."""
-    names, arranger = names_in(files.selectors.inputs, "inputs"), files.plan.arranger
-    parser = Parser(files.schema.select(names))
-    if arranger is None:
-        return parser.function
-    if parser.schema.keys().isdisjoint(arranger.limits):
-        parser = Parser(files.schema.select([*names, next(iter(arranger.limits))]))
+    """From serialized records, which need only what `x` is made from, to the features of `x`."""
+    names, delivered = names_in(files.selectors.inputs, "inputs"), {each.name: each for each in files.delivered}
+    names += [delivered[name].spec.source for name in names if delivered[name].is_derived]
+    stored = [name for name in dict.fromkeys(names) if not delivered[name].is_derived]
+    transform, sliding, transformed = cast(Any, files.record_transform), files.plan.sliding, None
+    if transform:
+        stored, transformed = transform.for_serving(files, stored)
+    by = list(sliding.names if sliding else files.arrangers[0].limits if files.packs_records else ())
+    by = [name for name in by if name in stored][:1] or by[:1]  # One list has to say what the rows are.
+    parser = Parser(files.schema.select([*stored, *by] or list(files.schema)[:1]))
 
     def features(records: tf.Tensor) -> dict[str, Any]:
         with internals.tracing(own_code=True):
-            return one_record_a_row(parser, arranger, parser.drawn(parser.columns(parser.parse(records))))
+            columns = parser.columns(parser.parse(records))
+            if sliding:
+                columns = _in_stretches(files, columns, needs_full=bool(transform and transform.has_full_stretches))
+            columns = parser.drawn(columns, None, transform.late_leaders if transform else ())
+            columns = transformed(columns) if transformed else columns
+            return one_record_a_row(files, [delivered[name] for name in dict.fromkeys(names)], columns)
 
-    return tf.function(features, autograph=False)
+    return tf.function(features, [tf.TensorSpec([None], tf.string)], autograph=False)
+
+
+def _in_stretches(files: FilesDescription, columns: Columns, needs_full: bool) -> Columns:
+    sliding: Any = files.plan.sliding
+    lengths = {name: columns[name].row_lengths() for name in sliding.names if name in columns}
+    name, first = next(iter(lengths.items()))
+    short = (
+        f"A list of feature {name!r} has fewer values than a stretch, which has {sliding.length}. Send a longer one."
+    )
+    with (
+        require([first == own for own in lengths.values()], f"The lists {list(lengths)} of a record must be as long."),
+        require(first >= sliding.length * needs_full, short),
+    ):
+        return cut(columns, evenly_spaced(sliding, tf.identity(first)), files.stretch_widths)
 
 
 def _save(root: tf.Module, path: str, signatures: dict[str, Any]) -> None:

@@ -12,12 +12,12 @@ from keras_dsops.catalog import undecodable
 from keras_dsops.loader.chunks import Chunk, chunking_of, read_chunks
 from keras_dsops.loader.description import FilesDescription
 from keras_dsops.loader.raw import pack
+from keras_dsops.loader.row_plans import RowPlan
 from keras_dsops.ops import internals, stages
 from keras_dsops.ops.python_calls import call_python
 from keras_dsops.options import parallel_calls
 from keras_dsops.plan.window import Epoch
 from keras_dsops.records.columns import ColumnReader, ColumnSpec
-from keras_dsops.schema.feature import FaultyValueError
 from keras_dsops.schema.requirements import DTYPES, KINDS
 from keras_dsops.storage.buffers import reuse_temporaries
 from keras_dsops.tfdata.decoding.image_groups import strings_and_records
@@ -30,15 +30,72 @@ _COPIES_OF_A_CHUNK = 3
 _MOST_ROWS_REUSED = 2**14  # For tiny records, more would gain no speed, and each thread's heap would keep it.
 
 
-class ChunkSource:
+class ColumnSource:
+    """Gives the columns of chunks that have been parsed before. Only their pictures may still be encoded."""
+
+    def __init__(self, description: FilesDescription, parser: Parser) -> None:
+        self.description, self.parser = description, parser
+        self.chunking, self._calls = chunking_of(description), parallel_calls(description.tuning)
+
+    def parts(self, chunks: tf.data.Dataset, row_plans: Any, beside: dict[str, tf.data.Dataset]) -> tf.data.Dataset:
+        """A dict for each chunk: itself, its `"rows"` if there are `row_plans`, and an element of each `beside`."""
+        rows = {} if row_plans is None else {"rows": stages.flat_map(row_plans, in_chunks)}
+        return tf.data.Dataset.zip({"chunk": chunks, **rows, **beside})
+
+    def columns(self, parts: dict[str, Any]) -> Columns:
+        raise NotImplementedError
+
+    @property
+    def encoded_features(self) -> list[Any]:
+        """Those of a chunk that may fail to decode."""
+        kept_encoded = [name for group in self.parser.image_groups if group.stays_encoded for name in group.pictures]
+        return [feature for feature in self.parser.features if feature.name in kept_encoded]
+
+    def _strings(self, parts: dict[str, Any]) -> list[Any]:
+        columns = self.columns(parts)
+        return [columns[feature.name] for feature in self.encoded_features]
+
+    def decoded(self, parts: tf.data.Dataset, finish: Callable[[Columns, Any], Any]) -> tf.data.Dataset:
+        """One parallel map, which gives `finish` each chunk's columns and its `parts`."""
+
+        def decode(own: dict[str, Any]) -> Any:
+            return finish(self.columns(own), own)
+
+        def explain(own: dict[str, Any]) -> tf.Tensor:
+            flat = tf.nest.flatten(list(map(strings_and_records, self._strings(own))))
+            return call_python(self._raise_if_undecodable, flat, tf.bool)
+
+        options = self._calls, self.description.tuning.deterministic, not self.parser.decodes_one_by_one
+        if self.encoded_features and not self.description.arguments.service:
+            return stages.apply_or_explain(parts, decode, explain, *options)
+        return stages.apply(parts, decode, *options)
+
+    def _raise_if_undecodable(self, *flat: np.ndarray) -> bool:
+        """Looks for the value in the files, so that the error can name its record."""
+        features = self.encoded_features
+        encoded = {each.name: (flat[2 * number], flat[2 * number + 1]) for number, each in enumerate(features)}
+        with undecodable.naming_records(self.description.reader.shards):
+            undecodable.check_values(features, flat[::2])
+            for group in (group for group in self.parser.image_groups if group.leader in encoded):
+                group.check_proportions(encoded)
+        return False
+
+
+def in_chunks(chunk_starts: tf.Tensor, rows: RowPlan) -> tf.data.Dataset:
+    """From the plan of a window's rows to that of each of its chunks."""
+    return stages.apply(tf.data.Dataset.from_tensor_slices((chunk_starts[:-1], chunk_starts[1:])), rows.between)
+
+
+class ChunkSource(ColumnSource):
     """Fetches chunks of records through the parallel interleave, and parses them with the parse op.
 
     Each subclass gets the same columns in another way.
     """
 
     def __init__(self, description: FilesDescription, parser: Parser) -> None:
-        self.description, self.parser = description, parser
-        self.chunking, self._calls = chunking_of(description), parallel_calls(description.tuning)
+        super().__init__(description, parser)
+        if description.plan.sliding:  # Its chunks are then whole windows.
+            self._calls = 1
 
     def records(self, start: PassStart) -> tf.data.Dataset:
         """Chunks of serialized records."""
@@ -56,47 +113,16 @@ class ChunkSource:
         """What `columns` takes. Each is a whole number of batches."""
         return self.parsed(self.records(start))
 
-    def columns(self, chunk: Any) -> Columns:
-        return self.parser.columns(chunk)
+    def columns(self, parts: dict[str, Any]) -> Columns:
+        return self.parser.columns(parts["chunk"])
 
     @property
     def encoded_features(self) -> list[Any]:
-        """Those of a chunk that may fail to decode."""
         return self.parser.encoded_features
 
-    def _strings(self, chunk: Any) -> list[Any]:
-        filled = self.parser.stored.with_defaults(chunk)
+    def _strings(self, parts: dict[str, Any]) -> list[Any]:
+        filled = self.parser.stored.with_defaults(parts["chunk"])
         return [strings_of(feature, filled) for feature in self.encoded_features]
-
-    def decoded(
-        self, chunks: tf.data.Dataset, finish: Callable[[Columns, Any], Any], beside: dict[str, tf.data.Dataset]
-    ) -> tf.data.Dataset:
-        """One parallel map, which gives `finish` each chunk's columns and an element of each dataset `beside`."""
-
-        def decode(parts: dict[str, Any]) -> Any:
-            return finish(self.columns(parts["chunk"]), parts)
-
-        def explain(parts: dict[str, Any]) -> tf.Tensor:
-            flat = tf.nest.flatten(list(map(strings_and_records, self._strings(parts["chunk"]))))
-            return call_python(self._raise_if_undecodable, flat, tf.bool)
-
-        zipped = tf.data.Dataset.zip({"chunk": chunks, **beside})
-        options = self._calls, self.description.tuning.deterministic, not self.parser.decodes_one_by_one
-        if self.encoded_features and not self.description.arguments.service:
-            return stages.apply_or_explain(zipped, decode, explain, *options)
-        return stages.apply(zipped, decode, *options)
-
-    def _raise_if_undecodable(self, *flat: np.ndarray) -> bool:
-        """Looks for the value in the files, so that the error can name its record."""
-        shards, features = self.description.reader.shards, self.encoded_features
-        encoded = {each.name: (flat[2 * number], flat[2 * number + 1]) for number, each in enumerate(features)}
-        try:
-            undecodable.check_values(features, flat[::2])
-            for group in (group for group in self.parser.image_groups if group.leader in encoded):
-                group.check_proportions(encoded)
-        except FaultyValueError as error:
-            raise undecodable.located(shards, error) from None
-        return False
 
 
 def unpack(*packed: tf.Tensor) -> tf.Tensor:

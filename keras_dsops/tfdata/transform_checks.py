@@ -40,7 +40,7 @@ def check_layers(calls: Sequence[LayerCall], element: Sequence[Any], description
 
 def _padded_inputs(element: Sequence[Any], description: FilesDescription) -> Iterator[tuple[Any, Feature]]:
     """The lists whose padding depends on the other records of the batch."""
-    features = {feature.name: feature for feature in description.features}
+    features = {feature.name: feature for feature in description.delivered}
     tensors: Any = dict(keras.tree.flatten_with_path(list(element)))
     for path, name in description.selectors.paths().items():
         if features[name].list_length and _is_list(tensor := tensors.get(path)):
@@ -55,7 +55,7 @@ def _check_encoding(call: LayerCall, feature: Feature, is_encoded: bool, descrip
     """Padding has to come out as zeros, unless each value keeps its place and the model is given the mask."""
     layer, names = call.layer, [*names_in(description.selectors.inputs, "inputs"), *description.arguments.targets]
     is_masked = any(
-        each.is_derived and each.spec.source == feature.name for each in description.features if each.name in names
+        each.is_derived and each.spec.source == feature.name for each in description.delivered if each.name in names
     )
     if is_masked and _is_list(call.output):
         return

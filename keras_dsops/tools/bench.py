@@ -51,7 +51,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
 def _stages_of(dataset: RecordDataset) -> dict[str, tf.data.Dataset]:
     """Each stage without end. A later one repeats a chunk that is in memory, so nothing holds it up."""
     pipeline = dataset._pipeline
-    read = passes(dataset._cursor, pipeline.source.records, None)
+    read = passes(dataset._cursor.begin_pass, pipeline.source.records, None)
     parsed = pipeline.source.parsed(_first_repeated(read))
     decoded = pipeline.batches(_first_repeated(parsed), None, None)
     return {"read": read.repeat(), "parse": parsed, "decode": decoded}

@@ -177,7 +177,7 @@ def _own_rows(dataset: RecordDataset, share: Share, cursor: Cursor) -> tf.data.D
     def sized_pass(start: PassStart) -> tf.data.Dataset:
         return stages.apply(tf.data.Dataset.zip(own_pass(start), start.steps()), with_size)
 
-    return passes(cursor, sized_pass, steps)
+    return passes(cursor.begin_pass, sized_pass, steps)
 
 
 class StrategyDataset(SharedDataset, tf.distribute.DistributedDataset):

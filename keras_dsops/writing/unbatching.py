@@ -36,6 +36,8 @@ def contents_of(data: Any) -> tuple[Iterable[Any], int | None, dict[str, Any]]:
         raise ValueError(f"`data` is a mix, whose datasets may store a feature in different ways. {advice}")
     if description.first.arguments.changes_batches or any(isinstance(spec, Boxes) for spec in schema.values()):
         raise ValueError(f"`data` has a `transform`, `augment` or `Boxes`, so it cannot be taken apart. {advice}")
+    if description.first.record_transform or description.first.arguments.is_slid:
+        raise ValueError(f"`data` has a `record_transform` or a `Slide`, so its rows are not its records. {advice}")
     names = _names(description.first.selectors, schema)
     specs = {key: _without(Padded, schema[name]) for key, name in names.items()}
     class_names = {key: spec.names for key, spec in specs.items() if isinstance(spec, ClassLabel)}

@@ -57,7 +57,7 @@ def test_a_generator_lives_as_long_as_its_iterator():
             closed.append(first)
 
     cursor = Cursor(0, True)
-    dataset = passes(cursor, lambda start: start.from_python(numbers, tf.TensorSpec([], tf.int64)), None)
+    dataset = passes(cursor.begin_pass, lambda start: start.from_python(numbers, tf.TensorSpec([], tf.int64)), None)
     cursor.seek(0, 5)
     iterator = iter(dataset)
     assert int(next(iterator)) == 5

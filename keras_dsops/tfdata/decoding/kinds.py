@@ -21,6 +21,7 @@ from keras_dsops.schema.lists import Padded, Repeated
 from keras_dsops.schema.missing import Present
 from keras_dsops.schema.pictures import Boxes, Image, Mask, picture_in
 from keras_dsops.schema.requirements import filled_key
+from keras_dsops.schema.returned import Returned
 from keras_dsops.schema.tensor import Tensor
 from keras_dsops.tfdata.decoding import boxes
 from keras_dsops.tfdata.decoding.shaping import as_ragged, in_steps, longest_of, pad_value, padded_to, shaped
@@ -37,6 +38,8 @@ def column_of(feature: Feature, parsed: Parsed) -> Any:
 
 
 def finished(feature: Feature, column: Any) -> Any:
+    if feature.is_slid:
+        return in_width(feature, column, feature.shape[0])
     return _decoding_of(feature).finish(feature, column)
 
 
@@ -181,6 +184,12 @@ def _within(feature: Feature, what: str, longest: tf.Tensor, length: int | None)
     return require(longest <= length, f"A {what} of feature {feature.name!r} has ", tf.as_string(longest), problem)
 
 
+def _finish_returned(feature: Feature, column: Any) -> tf.Tensor:
+    if not isinstance(column, tf.RaggedTensor):
+        return column
+    return tf.ensure_shape(padded_to(column, longest_of(column), None), [None, *feature.shape])
+
+
 def _class_column(label: Feature, parsed: Parsed) -> Any:
     return tf.ragged.map_flat_values(lambda values: _class_numbers(label, values), _inner_column(label, parsed))
 
@@ -210,6 +219,8 @@ def _finish_classes(label: Feature, column: Any) -> tf.Tensor:
     if not label.spec.one_hot:
         return padded_to(column, longest_of(column), -1) if isinstance(column, tf.RaggedTensor) else column
     count = len(known_values(label))
+    if column.dtype.is_floating:  # `record_transform` has passed it on.
+        return column
     if column.shape.rank == 1:
         return tf.one_hot(column, count)
     marks = tf.math.bincount(column, minlength=count, maxlength=count, dtype=tf.float32, axis=-1, binary_output=True)
@@ -243,7 +254,7 @@ def _delegated_column(feature: Feature, parsed: Parsed) -> Any:
 
 
 class _Decoding(NamedTuple):
-    column: Callable[[Feature, Parsed], Any]
+    column: Callable[[Feature, Parsed], Any] | None = None
     finish: Callable[[Feature, Any], Any] = _dense
 
 
@@ -262,9 +273,10 @@ _DECODINGS: dict[type, _Decoding] = {
     Present: _Decoding(_present_column),
     Image: _Decoding(strings_of),
     Mask: _Decoding(strings_of),
+    Returned: _Decoding(finish=_finish_returned),
     Boxes: _Decoding(boxes.boxes_column, boxes.finish_boxes),
 }
 
 
-def _decoding_of(feature: Feature) -> _Decoding:
+def _decoding_of(feature: Feature) -> Any:
     return next(_DECODINGS[kind] for kind in type(feature.spec).__mro__ if kind in _DECODINGS)

@@ -1,13 +1,14 @@
 """From serialized records to features: the same code behind the pipeline, the layer and serving."""
 
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from keras_dsops import ops
 from keras_dsops.ops import internals, stages
+from keras_dsops.plan.stretches import START
 from keras_dsops.schema.feature import Feature
 from keras_dsops.schema.pictures import random_images
 from keras_dsops.schema.schema import Schema, features_of
@@ -15,6 +16,22 @@ from keras_dsops.tfdata.decoding import kinds
 from keras_dsops.tfdata.decoding.image_groups import Columns, ImageGroup
 from keras_dsops.tfdata.decoding.shaping import PaddedRows
 from keras_dsops.tfdata.decoding.stored import StoredSpecs
+
+
+def finish(features: Sequence[Feature], columns: Columns, widths: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """`widths` has those of lists that are not to choose their own."""
+    finished, rows = {}, {}
+    for feature in (each for each in features if not each.is_derived):
+        name, column = feature.name, columns[feature.name]
+        if widths and name in widths:
+            finished[name] = kinds.in_width(feature, column, widths[name])
+        else:
+            finished[name] = kinds.finished(feature, column)
+        rows[name] = PaddedRows(finished[name], column, feature, columns.get(START))
+    return {
+        each.name: getattr(rows[each.spec.source], each.spec.kind)() if each.is_derived else finished[each.name]
+        for each in features
+    }
 
 
 class Parser:
@@ -60,32 +77,20 @@ class Parser:
             columns |= group.decoded(columns)
         return columns
 
-    def drawn(self, columns: Columns, draws: Any = None) -> Columns:
-        """A column for each feature, with the pictures cropped and flipped by `draws`, which are from `draws_for`."""
-        for group in self.image_groups:
+    def drawn(self, columns: Columns, draws: Any = None, but: Collection[str] = ()) -> Columns:
+        """A column for each feature, with the pictures cropped and flipped by the `draws` of a `RowPlan`.
+
+        The groups of the images `but` are left as they are.
+        """
+        for group in (group for group in self.image_groups if group.leader not in but):
             own = draws[:, self.augments.index(group.leader)] if group.is_random else None
             columns = columns | group.drawn(columns, own)
-        return {feature.name: columns[feature.name] for feature in self._stored_features}
+        return {name: column for name, column in columns.items() if name in self.schema or name == START}
 
     @property
     def encoded_features(self) -> list[Feature]:
         """Those that a record can hold in a form that does not decode."""
         return [feature for feature in self.features if feature.is_encoded]
-
-    def finish(self, columns: Columns, widths: Mapping[str, tf.Tensor] | None = None) -> dict[str, Any]:
-        """`widths` has those of lists that are not to choose their own."""
-        finished, rows = {}, {}
-        for feature in self._stored_features:
-            name, column = feature.name, columns[feature.name]
-            if widths and name in widths:
-                finished[name] = kinds.in_width(feature, column, widths[name])
-            else:
-                finished[name] = kinds.finished(feature, column)
-            rows[name] = PaddedRows(finished[name], column, feature)
-        return {
-            each.name: getattr(rows[each.spec.source], each.spec.kind)() if each.is_derived else finished[each.name]
-            for each in self.features
-        }
 
     @functools.cached_property
     def function(self) -> Any:
@@ -93,6 +98,6 @@ class Parser:
 
         def features(records: tf.Tensor) -> dict[str, Any]:
             with internals.tracing(own_code=True):
-                return self.finish(self.drawn(self.columns(self.parse(records))))
+                return finish(self.features, self.drawn(self.columns(self.parse(records))))
 
         return tf.function(features, [tf.TensorSpec([None], tf.string)], autograph=False)

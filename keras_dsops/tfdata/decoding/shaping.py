@@ -55,10 +55,14 @@ def longest_of(lists: tf.RaggedTensor) -> tf.Tensor:
 
 
 class PaddedRows:
-    """Lists that have a row each. `values` is their padded tensor, in which a list may have been cut short."""
+    """Lists that have a row each. `values` is their padded tensor, in which a list may have been cut short.
 
-    def __init__(self, values: tf.Tensor, column: Any, feature: Feature) -> None:
+    Under `Slide`, `starts` has the place of each row in its record, and `column` any value that follows the stretch.
+    """
+
+    def __init__(self, values: tf.Tensor, column: Any, feature: Feature, starts: tf.Tensor | None) -> None:
         self._values, self._column, self._feature = values, column, feature
+        self._starts = starts if feature.is_slid else None
 
     @functools.cached_property
     def _places(self) -> tf.Tensor:
@@ -88,13 +92,19 @@ class PaddedRows:
         return tf.cast(self._is_before(self._lengths), tf.int32)
 
     def positions(self) -> tf.Tensor:
-        return self._places * self.segments()
+        firsts = 0 if self._starts is None else tf.cast(self._starts, tf.int32)[:, None]
+        return (self._places + firsts) * self.segments()
 
     def has_next(self) -> tf.Tensor:
-        return tf.cast(self._is_before(self._lengths - 1), tf.float32)
+        lengths = self._lengths if self._starts is None else tf.cast(self._column.row_lengths(), tf.int32)
+        return tf.cast(self._is_before(lengths - 1), tf.float32)
 
     def next(self) -> tf.Tensor:
         """What follows a list's last value is padding already."""
         values = self._values
+        if self._starts is not None:
+            shape = tf.concat([[-1, values.shape[1] + 1], tf.shape(values, tf.int64)[2:]], 0)
+            longer = self._column.to_tensor(pad_value(self._feature.padding, values.dtype), shape=shape)
+            return tf.ensure_shape(longer[:, 1:], values.shape)
         last = tf.fill(tf.shape(values[:, :1]), pad_value(self._feature.padding, values.dtype))
         return tf.ensure_shape(tf.concat([values[:, 1:], last], 1), values.shape)
