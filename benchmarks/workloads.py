@@ -14,6 +14,8 @@ SHARDS = 8
 IMAGE_SIZE = (224, 224)
 LEAST_AREA = 0.3  # Of a random crop.
 LONGEST_TEXT = 1024
+SERIES_LENGTH = 2_000
+FRAMES = 60
 
 
 def ints(*values):
@@ -22,6 +24,10 @@ def ints(*values):
 
 def floats(*values):
     return tf.train.Feature(float_list=tf.train.FloatList(value=values))
+
+
+def strings(*values):
+    return tf.train.Feature(bytes_list=tf.train.BytesList(value=values))
 
 
 def narrow(rng, number):
@@ -49,7 +55,27 @@ def jpeg(rng, number):
     photo = _photos()[number % 2]
     top, left = rng.integers(0, photo.shape[0] - 375), rng.integers(0, photo.shape[1] - 500)
     encoded = tf.io.encode_jpeg(photo[top : top + 375, left : left + 500], quality=90).numpy()
-    return {"image": tf.train.Feature(bytes_list=tf.train.BytesList(value=[encoded])), "label": ints(number % 2)}
+    return {"image": strings(encoded), "label": ints(number % 2)}
+
+
+def clip(rng, number):
+    """A pan over one of those photographs, in frames of 128x128."""
+    photo, top = _photos()[number % 2], rng.integers(0, 290)
+    frames = (photo[top : top + 128, left : left + 128] for left in range(0, 8 * FRAMES, 8))
+    return {
+        "frames": strings(*(tf.io.encode_jpeg(each, quality=90).numpy() for each in frames)),
+        "label": ints(number % 2),
+    }
+
+
+def speech(rng, number):
+    """One to three seconds of noise, at 16 kHz."""
+    samples = rng.uniform(-1, 1, (rng.integers(16_000, 48_000), 1)).astype(np.float32)
+    return {"wav": strings(tf.audio.encode_wav(samples, 16_000).numpy()), "label": ints(number % 2)}
+
+
+def series(rng, number):
+    return {"id": ints(number), "values": floats(*rng.random(SERIES_LENGTH).tolist())}
 
 
 @functools.cache
@@ -121,3 +147,6 @@ WORKLOADS = {
     "jpeg": Workload(jpeg, 3_200, batch_size=64),
     "narrow-gzip": Workload(narrow, 800_000, compression="GZIP"),
 }
+SPEECH = Workload(speech, 2_400)
+SERIES = Workload(series, 2_000, batch_size=256)
+CLIPS = Workload(clip, 640, batch_size=8)

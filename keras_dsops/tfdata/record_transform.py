@@ -48,8 +48,9 @@ class GraphRecordTransform(RecordTransform):
         self._random = [image.name for image in random_images(list(self.features.values())) if self._is_training]
         self._input_specs, self._unread = self._specs_of_inputs(), set[str]()
         try:
-            with tf.init_scope(), internals.tracing(own_code=True):
-                self._traced, _ = internals.trace(self._of_row, _as_arguments(self._input_specs))
+            with tf.init_scope(), internals.tracing(own_code=False):
+                of_row = tf.autograph.experimental.do_not_convert(self._of_row)
+                self._traced, _ = internals.trace(of_row, _as_arguments(self._input_specs))
         except Exception:
             if not self._unread:  # Otherwise a stand-in may be the cause.
                 raise

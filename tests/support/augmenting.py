@@ -7,7 +7,7 @@ import numpy as np
 
 from keras_dsops import ClassLabel, Image, parsed_tfrecords
 from tests.support.records import shards
-from tests.support.shapes import IDS, assert_aligned, drawing, image_group, png
+from tests.support.shapes import FILL, IDS, assert_aligned, drawing, image_group, png
 
 layers = keras.layers
 SHADES = np.array([0, 100, 200])
@@ -64,7 +64,7 @@ def assert_rand_augment_keeps_boxes_on_masks():
         for mask, boxes, labels in zip(
             y["m"][..., 0], y["b"]["boxes"] * [56, 80, 56, 80], y["b"]["labels"], strict=True
         ):
-            assert set(np.unique(mask)) <= {0, *IDS}
+            assert set(np.unique(mask)) <= {0, FILL, *IDS}
             for box, label in zip(boxes[labels >= 0], labels[labels >= 0], strict=True):
                 places = np.argwhere(mask == IDS[["red", "green", "blue"].index(dataset.class_names[label])])
                 assert np.all(places >= box[:2] - 3) and np.all(places <= box[2:] + 3)

@@ -34,7 +34,7 @@ def assert_same_batch(ours, theirs, tolerances=None):
 
 def _tolerances(description):
     """For the images, by their paths in a batch. Boxes may differ in their last bit."""
-    features, found = {feature.name: feature for feature in description.features}, {}
+    features, found = {feature.name: feature for feature in description.delivered}, {}
     for path, name in description.selectors.paths().items():
         feature, path = features[name], path[description.selectors.label is None :]
         picture = picture_in(feature.inner if name.endswith(":next") else feature)

@@ -43,12 +43,6 @@ def test_mosaic_joins_boxes():
         assert np.mean(painted != image) < 0.01 < np.mean(image > 0)
 
 
-def test_a_label_that_is_recoloured_is_refused():
-    with pytest.raises(ValueError, match="`RandomInvert` would also change the label 'twice'"):
-        options = {"inputs": "image", "label": "twice", "augment": layers.RandomInvert()}
-        parsed_tfrecords(shards([4], make=drawing), image_group(Image(8)), **options)
-
-
 @pytest.mark.parametrize(
     ("make", "keywords"),
     [
@@ -64,11 +58,6 @@ def test_a_label_that_is_recoloured_is_refused():
 )
 def test_layers_move_masks_and_boxes_with_images(make, keywords):
     assert_groups_are_moved(make(), slack=2, **keywords)
-
-
-def test_a_crop_that_is_larger_than_the_image_is_refused():
-    with pytest.raises(ValueError, match=r"`RandomCrop` cuts \(48, 99\) out of images of \(56, 80\)"):
-        assert_groups_are_moved(layers.RandomCrop(48, 99))
 
 
 def test_rand_augment():

@@ -133,12 +133,13 @@ def boxed(xmin, xmax, kinds, **others):
     return {"image": png(np.zeros((10, 30), np.uint8)), "kind": kinds, **sides, **others}
 
 
-def test_boxes_that_leave_the_picture_go_with_their_labels(tmp_path):
+def test_boxes_that_leave_the_picture_keep_their_slots(tmp_path):
     file = write(tmp_path / "a", [boxed([0.0, 0.5, 0.9, 0.2], [0.3, 0.9, 1.01, 0.4], [5, 6, 7, 8])])
     features = {"image": Image(10, resize="crop"), "boxes": Boxes("b/", like="image", labels="kind", format="xyxy")}
     found = first(file, features, inputs="boxes")
-    assert found["labels"] == [[6, 8]] and np.round(found["boxes"], 3).tolist() == [[[5, 0, 10, 10], [0, 0, 2, 10]]]
-    assert first(file, features | {"boxes": Boxes("b", like="image")}, inputs="boxes")["labels"] == [[0, 0]]
+    assert found["labels"] == [[-1, 6, -1, 8]]
+    assert np.round(found["boxes"], 3).tolist() == [[[-1] * 4, [5, 0, 10, 10], [-1] * 4, [0, 0, 2, 10]]]
+    assert first(file, features | {"boxes": Boxes("b", like="image")}, inputs="boxes")["labels"] == [[-1, 0, -1, 0]]
 
 
 def test_boxes_that_do_not_fit(tmp_path):
