@@ -33,11 +33,16 @@ def paired_patches(record, seed, training):
     return {"x": tf.image.resize(patch, (32, 32), "area"), "y": patch}
 
 
+def patches_of_bytes(record, seed, training):
+    return paired_patches({"image": tf.io.decode_jpeg(record["image"], 3)}, seed, training)
+
+
 JOBS = {
     "three numbers": (WORKLOADS["narrow"], ratio),
     "masking 128 tokens": (WORKLOADS["tokens"], masked_tokens),
     "spectrograms of WAV files": (SPEECH, spectrogram),
-    "paired patches of JPEGs": (WORKLOADS["jpeg"], paired_patches),
+    "patches of JPEGs, which it decodes": (WORKLOADS["jpeg"], patches_of_bytes),
+    "patches of JPEGs, which `Image` decodes": (WORKLOADS["jpeg"], paired_patches),
 }
 BATCH_SIZE = 64
 
@@ -46,7 +51,6 @@ def _stock_maps(workload, function):
     """They are given each record's seed for nothing: it is the same for all."""
 
     def transformed(record):
-        record = record | {"image": tf.io.decode_jpeg(record["image"], 3)} if workload.has_images else record
         result = function(record, tf.constant([1, 2], tf.int64), True)
         return result["x"], result["y"]
 
@@ -66,14 +70,20 @@ def _stock_maps(workload, function):
 
 def record_transform_section():
     for job, (workload, function) in JOBS.items():
-        features = {"image": keras_dsops.Image()} if workload.has_images else None
+        features = {"image": keras_dsops.Image()} if function is paired_patches else None
         options = {"record_transform": function, "inputs": "x", "label": "y", "batch_size": BATCH_SIZE, "seed": 0}
         opened = functools.partial(keras_dsops.parsed_tfrecords, workload.files, features, **options)
-        pipelines = _stock_maps(workload, function) | {"ours": opened()}
-        steps = workload.records / BATCH_SIZE
-        seconds = race({name: estimated_epoch_of(lambda each=each: each, steps) for name, each in pipelines.items()})
+        steps, theirs = workload.records / BATCH_SIZE, _stock_maps(workload, patches_of_bytes if features else function)
+        is_long = workload.records > 10_000  # Then an epoch of stock maps takes many seconds.
+        seconds = race(
+            {
+                name: estimated_epoch_of(each.__iter__, steps) if is_long else epoch_of(each)
+                for name, each in theirs.items()
+            }
+            | {"ours": epoch_of(opened())}
+        )
         own = seconds.pop("ours")
-        report(f"{job}, against the fastest stock map", min(seconds.values()) / own, at_least=1)
+        report(f"{job}, against stock", min(seconds.values()) / own, at_least=1)
         report("  thousands of records a second", workload.records / own / 1000, unit="")
         report("  seconds from the call to the first batch", timed(lambda o=opened: next(iter(o()))), unit="")
 
@@ -109,7 +119,7 @@ def slide_section():
     theirs = {window: _stock_stretches(_by_window), "stock `tf.signal.frame`": _stock_stretches(_by_frame)}
     steps = len(ours["Slide"])
     seconds = race(
-        {name: estimated_epoch_of(lambda each=each: each, steps) for name, each in theirs.items()}
+        {name: estimated_epoch_of(each.__iter__, steps) for name, each in theirs.items()}
         | {name: epoch_of(each) for name, each in ours.items()}
         | {"Slide: the call and its first epoch": lambda: timed(lambda: epoch_of(slid())())}
     )

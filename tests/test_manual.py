@@ -18,6 +18,15 @@ def test_every_block_runs_with_no_warning(page, tmp_path):
     assert int(output.split()[-1]) == page.read_text().count("```python")
 
 
+def test_no_recipe_has_over_ten_lines_or_its_own_tf_data():
+    blocks = re.findall(
+        r"^```python\n(.*?)^```", (ROOT / "docs/guides/recipes.md").read_text(), re.MULTILINE | re.DOTALL
+    )
+    recipes = [block for block in blocks if re.search(r"= (parsed_tfrecords|from_tfds)\(", block)]
+    assert len(recipes) > 10 and not any("tf.data" in block or "map_fn" in block for block in recipes)
+    assert max(len(list(filter(None, block.splitlines()))) for block in recipes) <= 10
+
+
 def anchors_in(page):
     titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
     return {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles}

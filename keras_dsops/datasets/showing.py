@@ -19,6 +19,8 @@ from keras_dsops.messages import counted, printable
 from keras_dsops.schema.class_label import ClassLabel
 from keras_dsops.schema.lists import Padded, item_of
 from keras_dsops.schema.pictures import Boxes, Image, Mask
+from keras_dsops.schema.returned import Returned
+from keras_dsops.schema.tensor import Tensor
 from keras_dsops.storage.text import text_of
 from keras_dsops.tables import TextTable
 
@@ -46,6 +48,17 @@ class BatchPart(NamedTuple):
     spec: Any = None
     class_names: Sequence[Any] | None = None
     feature: str | None = None
+
+    @property
+    def is_image(self) -> bool:
+        """An array with no spec of a picture is one if it has the shape of one, and is an input or was made."""
+        if isinstance(self.spec, Boxes | Mask) or self.values.dtype.kind not in "iuf" or not self.values.size:
+            return False
+        is_named = isinstance(self.spec, Image) or (isinstance(self.spec, Tensor) and self.spec.like is not None)
+        shape = self.values.shape + (1,) * (self.values.ndim == 3 and (is_named or self.values.dtype == np.uint8))
+        if len(shape) not in (4, 5) or shape[-1] not in (1, 3, 4):
+            return False
+        return is_named or (min(shape[-3:-1]) >= _LEAST_SIDE and (not self.role or isinstance(self.spec, Returned)))
 
     def text(self, row: int) -> str:
         if isinstance(self.spec, Boxes):
@@ -120,13 +133,8 @@ def _images_in(parts: Sequence[BatchPart]) -> list[np.ndarray]:
     """Each of `[rows, height, width, channels]`. A clip gives a few frames. One that has masks or boxes is first."""
     found, leaders = [], {getattr(part.spec, "like", None) for part in parts}
     for part in sorted(parts, key=lambda part: part.feature not in leaders - {None}):
-        values, is_image = part.values, isinstance(part.spec, Image)
-        if isinstance(part.spec, Boxes | Mask) or values.dtype.kind not in "iuf" or (part.role and not is_image):
-            continue
-        if values.ndim == 3 and (is_image or values.dtype == np.uint8):
-            values = values[..., None]
-        is_large = values.ndim > 3 and min(values.shape[-3:-1]) >= _LEAST_SIDE
-        if values.ndim in (4, 5) and values.shape[-1] in (1, 3, 4) and values.size and (is_image or is_large):
+        if part.is_image:
+            values = part.values[..., None] if part.values.ndim == 3 else part.values
             clip = values if values.ndim == 5 else values[:, None]
             found += [clip[:, n] for n in np.unique(np.linspace(0, clip.shape[1] - 1, _FRAMES_SHOWN).astype(int))]
     return found
@@ -139,11 +147,9 @@ def _draw(parts: Sequence[BatchPart], rows: int, path: storage.Path | None) -> N
         raise ImportError("Drawing images needs matplotlib. Install keras_dsops with the `show` extra.") from error
     images = [_as_rgb(each[:rows]) for each in _images_in(parts)]
     size, colours = images[0].shape[1:3], pyplot.get_cmap("tab10").colors
-    panels = [_resized(each, size) for each in images]
-    panels += [
-        _with_mask(panels[0], part, colours) for part in parts if isinstance(part.spec, Mask) and part.values.ndim > 2
-    ]
-    tiles = np.stack(panels, 1).reshape(-1, *size, 3)
+    masks = [part for part in parts if isinstance(part.spec, Mask) and part.values.ndim > 2]
+    panels = [*images, *(_with_mask(images[0], part, colours) for part in masks)]
+    tiles = list(itertools.chain(*zip(*panels, strict=False)))
     columns = min(max(_COLUMNS // len(panels), 1) * len(panels), len(tiles))
     lines = math.ceil(len(tiles) / columns)
     figure, grid = pyplot.subplots(
@@ -153,7 +159,7 @@ def _draw(parts: Sequence[BatchPart], rows: int, path: storage.Path | None) -> N
         axes.set_axis_off()
         if tile is not None:
             axes.imshow(tile)
-    labels = [part for part in parts if part.role == 1 and not isinstance(part.spec, Boxes | Mask | Image)]
+    labels = [part for part in parts if part.role == 1 and not (isinstance(part.spec, Boxes | Mask) or part.is_image)]
     for row, axes in enumerate(figure.axes[: len(tiles) : len(panels)]):
         title = textwrap.fill(printable("; ".join(part.text(row) for part in labels)), _TITLE_WIDTH, max_lines=2)
         axes.set_title(title, fontsize=9, parse_math=False)

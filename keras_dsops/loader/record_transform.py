@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ from keras_dsops.schema.feature import Feature
 from keras_dsops.schema.inference import SchemaInference
 from keras_dsops.schema.lists import Derived, Padded
 from keras_dsops.schema.missing import PRESENT
+from keras_dsops.schema.picture_groups import PictureGroup
 from keras_dsops.schema.pictures import Boxes
 from keras_dsops.schema.plain import feature_of, normalise
 from keras_dsops.schema.returned import Returned
@@ -28,6 +30,7 @@ CHANGED_LENGTH = (
     "`Pack` places records by the lengths that they are stored with, so each list that `record_transform` returns must "
     "be as long as `by`. Use `Bucket`, or write the changed records first."
 )
+_MOST_PIXELS_IN_COLUMNS = 2**17
 # The ratios of a returned list's width to its bucket's. They are a quarter apart at most, so that widths stay few.
 RATIOS = np.array([quarters * 2.0**power for power in range(-28, 25) for quarters in range(4, 8)])
 
@@ -85,7 +88,7 @@ class RecordTransform(abc.ABC):
 
     Attributes:
         features: Those that are being read, as a row has them.
-        late_groups: The pictures of any size. They cannot share a column, so they are decoded record by record.
+        late_groups: The pictures that are decoded record by record, just before the function is called.
         selectors: With `inputs` filled in.
         returned: The features that the selectors name, and the lists that derived ones need.
         passed_on: For each of those that is a feature just as it was looked up, the name of that.
@@ -105,7 +108,7 @@ class RecordTransform(abc.ABC):
         self._names = dict.fromkeys(self._stored_names())
         self.features = {each.name: each for each in trial.row_features} if trial else {}
         groups = self.group_type.all_of(trial.features, self._is_training, False) if trial else []
-        self.late_groups = [group for group in groups if group.spec.size is None]
+        self.late_groups = [group for group in groups if _is_late(group, is_cached=arguments.cache is not False)]
         self.late_leaders = {group.leader for group in self.late_groups}
         sliding = trial and trial.plan.sliding
         self.has_full_stretches = bool(sliding and sliding.lengths.min() >= sliding.length)
@@ -202,6 +205,11 @@ class RecordTransform(abc.ABC):
         if record < 0:
             return DataError(f"`record_transform` has failed. To learn where, leave out `index=False`. {cause}")
         return DataError(f"`record_transform` has failed on {place_of(shards, record)}. {cause}")
+
+
+def _is_late(group: PictureGroup, is_cached: bool) -> bool:
+    """Pictures of any size cannot share a column. Large ones would fill memory with pixels that the function drops."""
+    return group.spec.size is None or (not is_cached and math.prod(group.spec.size) > _MOST_PIXELS_IN_COLUMNS)
 
 
 def width_beside(feature: Feature, bucket_width: Any, longest: Any, longest_stored: Any, ops: Any) -> Any:

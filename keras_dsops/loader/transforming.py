@@ -25,7 +25,7 @@ class TransformingBuilder:
         self._found: dict[str, tuple[Builder, RecordTransform]] = {}
 
     def description(self, arguments: Arguments) -> FilesDescription:
-        key = repr((arguments.is_training, arguments.inputs, arguments.label, arguments.batching))
+        key = repr((arguments.is_training, arguments.inputs, arguments.label, arguments.cache))
         if key not in self._found:
             self._found[key] = self._tried_out(arguments)
         builder, transform = self._found[key]

@@ -85,6 +85,8 @@ def map_rows(function: Callable[..., tf.Tensor], *rows: Any) -> tf.Tensor:
 
     `tf.map_fn` holds them all until it stacks them, which scatters the heap and costs page faults.
     """
+    if tf.nest.flatten(rows)[0].shape[0] == 1:
+        return function(*tf.nest.map_structure(lambda each: each[0], rows))[None]
     row_spec = tf.nest.map_structure(lambda each: tf.TensorSpec(each.shape[1:], each.dtype), rows)
     return map_traced_rows(internals.trace(function, row_spec)[0], tf.nest.flatten(rows))[0]
 

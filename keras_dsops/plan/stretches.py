@@ -67,7 +67,7 @@ class Sliding:
         blocks = self.blocks
         each = zip(blocks.first_records.tolist(), blocks.records.tolist(), strict=True)
         counts = (self.rows_in(self.lengths[first : first + records]) for first, records in each)
-        rows, most = np.array([(own.sum(), own.max()) for own in counts]).T
+        rows, most = np.array([(own.sum(), own.max()) for own in counts]).T.copy()
         sizes = blocks.size + (rows - blocks.records) * RECORD_OVERHEAD
         return Blocks(blocks.file, rows, sizes, blocks.sequential, most)
 

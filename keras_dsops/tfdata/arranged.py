@@ -201,7 +201,6 @@ def widths_in_bucket(description: FilesDescription, columns: Columns, width: tf.
     for feature in description.lists_beside_buckets if STORED_LENGTH in columns else ():
         if feature.name in columns:
             sizes = width, longest_of(columns[feature.name]), tf.reduce_max(columns[STORED_LENGTH])
-            widths[feature.name] = tf.cast(
-                width_beside(feature, *(tf.cast(n, tf.float64) for n in sizes), tf), tf.int64
-            )
+            bucket, longest, stored = (tf.cast(size, tf.float64) for size in sizes)
+            widths[feature.name] = tf.cast(width_beside(feature, bucket, longest, stored, tf), tf.int64)
     return widths

@@ -118,7 +118,8 @@ class ChunkSource(ColumnSource):
 
     @property
     def encoded_features(self) -> list[Any]:
-        return self.parser.encoded_features
+        later = super().encoded_features if self.description.plan.sliding else ()  # Once the stretches have been cut.
+        return [feature for feature in self.parser.encoded_features if feature not in later]
 
     def _strings(self, parts: dict[str, Any]) -> list[Any]:
         filled = self.parser.stored.with_defaults(parts["chunk"])

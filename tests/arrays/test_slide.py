@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import zlib
 
 import numpy as np
 import PIL.Image
@@ -144,3 +145,12 @@ def test_a_position_of_another_stride_is_refused(tmp_path):
     with pytest.raises(ValueError, match="batching was"):
         one, other = (opened(files, batching=Slide("tokens", 2, stride=stride)) for stride in (1, 2))
         one.set_position(other.get_position())
+
+
+def test_the_orders_that_saved_positions_rely_on(tmp_path):
+    files, found = write_lists(tmp_path, [number * 7 % 30 for number in range(40)], [25, 15]), []
+    for per_record, sample in [(None, None), (2, None), (None, lambda f: f["id"] / 20)]:
+        batching = Slide("tokens", 4, stride=2, per_record=per_record)
+        loader = opened(files, inputs=SLID, batching=batching, sample=sample, tuning=Tuning(memory_budget=40_000))
+        found.append(zlib.crc32(repr(places_of(rows_in(loader))).encode()))
+    assert found == [2125585720, 2081242968, 3950334222]

@@ -84,7 +84,7 @@ def test_two_views_of_one_image(scenes, tmp_path):
     a, b = first(opened(where=lambda f: f.has("kinds")))
     assert (a != b).any((1, 2, 3)).all() and np.array_equal(*first(opened(training=False)))
     assert_same_epoch(opened(format="numpy"), opened())
-    with pytest.raises(DataError, match="record 1 .*'a'"):
+    with pytest.raises(DataError, match=r"record 1 .*'a'"):
         damaged = write(tmp_path / "a", [scene(0), {"image": scene(0)["image"][:60]}])
         first(parsed_tfrecords(damaged, {"a": view}))
     with pytest.raises(ValueError, match="flipped apart from 'b'"):

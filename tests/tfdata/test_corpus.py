@@ -1,5 +1,6 @@
 """Real files from other projects, against protobuf."""
 
+import functools
 import json
 
 import keras
@@ -7,10 +8,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from keras_dsops import Image, parsed_tfrecords
-from tests.support.formats import as_bytes
-from tests.support.paths import CORPUS, needs_corpus
-from tests.support.records import values_of
+from keras_dsops import Image, Slide, from_tfds, parsed_tfrecords
+from tests.support.formats import GREY_LEVELS, as_bytes
+from tests.support.paths import CORPUS, ROOT, needs_corpus
+from tests.support.records import stored_records, values_of
 
 pytestmark = [needs_corpus, pytest.mark.filterwarnings("ignore::UserWarning")]
 SETS = json.loads((CORPUS / "manifest.json").read_text())["sets"] if CORPUS.is_dir() else []
@@ -96,3 +97,28 @@ def test_columns_hold_what_tensorflow_parses(name):
         for found, row in zip(dataset.column(feature), rows, strict=False):
             values = [each.encode() if isinstance(each, str) else each for each in np.asarray(found, object).flat]
             np.testing.assert_equal(values, row[feature].ravel().tolist())
+
+
+@pytest.mark.parametrize("format", ["tf", "numpy"])
+def test_the_recipe_for_windows_of_episodes(format, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    episodes, page = CORPUS / "tfds-bridge/bridge_dataset/1.0.0", (ROOT / "docs/guides/recipes.md").read_text()
+    [recipe] = [block.partition("```")[0] for block in page.split("```python\n") if "from_tfds(episodes" in block]
+    exec(
+        recipe,
+        names := {"episodes": episodes, "Slide": Slide, "from_tfds": functools.partial(from_tfds, format=format)},
+    )
+
+    expected = {}
+    for row in stored_records(episodes / "bridge_dataset-train.tfrecord-00000-of-00001"):
+        states, actions = (np.float32(row[f"steps/{name}"]).reshape(-1, 7) for name in ("observation/state", "action"))
+        images = np.stack([tf.io.decode_jpeg(each) for each in row["steps/observation/image_0"]])
+        expected |= {
+            states[n : n + 4].tobytes(): (images[n : n + 4], actions[n : n + 4]) for n in range(len(states) - 3)
+        }
+    assert len(expected) == 8 * 7
+    for x, y in names["train"]:
+        for state, images, actions in zip(*map(np.asarray, (x["state"], x["image"], y)), strict=True):
+            own_images, own_actions = expected.pop(state.tobytes())
+            assert np.array_equal(actions, own_actions) and np.abs(images - own_images.astype(int)).max() <= GREY_LEVELS
+    assert not expected

@@ -194,7 +194,7 @@ def test_an_error_names_the_file_and_the_record(tmp_path, mode):
 def test_a_label_is_never_filled_in_and_can_be_balanced(tmp_path, format):
     file = write(tmp_path / "a", [{"a": 1.0, "kind": [0, 0, 0, 1, None][n % 5]} for n in range(20)])
     options = {"record_transform": lambda r, *_: {"x": r["a"], "y": r["kind"]}, "label": "y", "missing": 0}
-    with pytest.raises(DataError, match="record 4 .*'kind'"):
+    with pytest.raises(DataError, match=r"record 4 .*'kind'"):
         parsed_tfrecords(file, format=format, **options)
     with pytest.warns(UserWarning, match="Skipped"):
         [(_, y)] = batches_of(parsed_tfrecords(file, format=format, sample="balanced", on_error=Skip(4), **options))

@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 import tensorflow_datasets as tfds
 
-from keras_dsops import Bucket, ClassLabel, Image, Pack, Schema, from_tfds, mix
+from keras_dsops import Boxes, Bucket, ClassLabel, Image, Pack, Schema, Slide, from_tfds, mix
 from keras_dsops.records import framing
 from tests.support.datasets import ids
 from tests.support.formats import assert_same_epoch
@@ -280,6 +280,42 @@ def test_episodes_whose_steps_hold_sequences(episodes, batching):
             found.append(number := int(batch["reward"][place]))
             assert all(np.array_equal(batch[name][place], value) for name, value in step_of(number).items())
     assert sorted(found) == [10 * n + place for n in range(1, 6) for place in range(n)]
+
+
+@pytest.mark.parametrize("cache", [False, True])
+def test_stretches_of_episodes(episodes, cache):
+    inputs = {name: f"steps/{name}" for name in step_of(0)} | {"mask": "steps/reward:mask", "id": "id"}
+    [batch] = from_tfds(
+        episodes, "train", inputs=inputs, batching=Slide("steps/reward", 2), cache=cache
+    ).as_numpy_iterator()
+    assert sorted(batch["reward"][:, 0]) == [10 * n + place for n in range(1, 6) for place in range(max(n - 1, 1))]
+    for row, place in zip(*np.nonzero(batch["mask"]), strict=True):
+        expected = step_of(int(batch["reward"][row, 0]) + place)
+        assert all(np.array_equal(batch[name][row, place], value) for name, value in expected.items())
+    assert batch["mask"].sum() == 21 and np.array_equal(batch["id"], batch["reward"][:, 0] // 10)
+
+
+def test_record_transform_gets_what_tfds_decodes(episodes):
+    def last_step(record, seed, training):
+        return {name: record[f"steps/{name}"][-1] for name in step_of(0)}
+
+    [batch] = from_tfds(episodes, "train", record_transform=last_step).as_numpy_iterator()
+    for row, number in enumerate(batch["reward"].astype(int)):
+        assert number % 11 == 10 and all(
+            np.array_equal(batch[name][row], each) for name, each in step_of(number).items()
+        )
+
+
+def test_its_boxes_move_with_their_image_or_are_refused(builder):
+    features = {"photo": Image(8, random_flip=True)}
+    with pytest.raises(ValueError, match=r"Boxes\('box', like='photo'\)"):
+        from_tfds(builder, "train", features=features, inputs="photo", label="box")
+    [stored] = from_tfds(builder, "train[:1]", inputs="box").as_numpy_iterator()
+    dataset = from_tfds(
+        builder, "train[:1]", features=features | {"box": Boxes("box", like="photo")}, inputs="box", seed=0
+    )
+    lefts = {round(float(batch["boxes"][0, 0, 1]), 4) for _ in range(8) for batch in dataset}
+    assert lefts == {round(float(stored[0, 1]), 4), round(1 - float(stored[0, 3]), 4)}
 
 
 def test_a_feature_that_is_not_asked_for_is_not_touched(episodes, monkeypatch):

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import pytest
 
-from keras_dsops import ClassLabel, DataError, Image, Padded, Tensor, distribute, parsed_tfrecords
+from keras_dsops import ClassLabel, DataError, Image, Padded, Slide, Tensor, distribute, parsed_tfrecords
 from keras_dsops.arrays.devices import TorchDestination
 from keras_dsops.callbacks import InputMonitor
 from keras_dsops.structures import flatten
@@ -204,3 +204,17 @@ def test_to_a_torch_device(tmp_path):
     x, y = next(iter(opened(files, shuffle=False, label_transform=lambda y: y[::-1], **odd).to("cpu")))
     assert (x.dtype, x[3].tolist(), y.dtype, int(y[-1])) == (torch.bfloat16, [1.5, 1.5], torch.int64, 2**31 - 1)
     assert [len(y) for _, y in opened(files, batch_size=1, label_transform=lambda y: y[::-1]).to("cpu")][-1] == 1
+
+
+def past_and_next(record, seed, training):
+    """It is the same in both formats, and has another label outside training."""
+    return {"x": record["series"][:2], "y": record["series"][2] * (1 if training else 2)}
+
+
+def test_stretches_and_record_transform_in_keras():
+    files = shards([9, 4], make=lambda n: {"series": [n / 9 + place / 7 for place in range(3 + n % 4)]})
+    options = {"record_transform": past_and_next, "batching": Slide("series", 3, per_record=2), "remainder": "pad"}
+    found, expected = (
+        outcome(compiled(Regressor()), *train_and_test(files, format=format, **options)) for format in ("numpy", "tf")
+    )
+    assert_same_outcome(found, expected)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from keras_dsops import distribute, ops, parsed_tfrecords, prepare_model
+from keras_dsops import Slide, distribute, ops, parsed_tfrecords, prepare_model
 from keras_dsops.training import replicas
 from tests.support import scores
 from tests.support.devices import mirrored_on, use_logical_cpus
@@ -391,3 +391,18 @@ def test_a_position_outlasts_a_peek(in_a_function):
     assert next(iter(shared)) and list(shared.take(1)) and next(iter(shared.repeat()))
     count = tf.function(steps) if in_a_function else steps
     assert [count(), count()] == [2, 5]
+
+
+def test_stretches_and_record_transform():
+    def function(record, seed, training):
+        noise = tf.random.stateless_uniform([], seed) if training else 0.0
+        return {"x": record["series"][:2] + noise, "y": record["series"][2]}
+
+    files = shards([9, 4], make=lambda n: {"series": [n / 9 + place / 7 for place in range(3 + n % 4)]})
+    options = {"record_transform": function, "batching": Slide("series", 3), "label": "y", "batch_size": 8, "seed": 0}
+
+    def data():
+        return [parsed_tfrecords(files, shuffle=shuffle, **options) for shuffle in (True, False)]
+
+    found = outcome(mirrored(), *(distribute(each, STRATEGY) for each in data()))
+    assert_same_outcome(found, outcome(compiled(Regressor()), *data()))
