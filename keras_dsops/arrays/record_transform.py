@@ -1,10 +1,8 @@
 """`record_transform` as plain Python. Python cannot be traced, so it is tried on the first few records."""
 
-import contextlib
 import dataclasses
 import functools
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +11,8 @@ from keras_dsops.arrays import kinds
 from keras_dsops.arrays.decoder import Decoder
 from keras_dsops.arrays.functions import layers_following
 from keras_dsops.arrays.pictures import Columns, Pictures
-from keras_dsops.arrays.ragged import Ragged, as_ragged, flat_values, map_flat
+from keras_dsops.arrays.ragged import as_ragged, flat_values, map_flat
+from keras_dsops.arrays.record_values import as_arrays, column_of_values, row_of, shape_of
 from keras_dsops.arrays.stretches import cut
 from keras_dsops.arrays.text import as_text, holds_text
 from keras_dsops.arrays.trial import are_equal
@@ -23,11 +22,12 @@ from keras_dsops.loader.record_transform import CHANGED_LENGTH, STORED_LENGTH, R
 from keras_dsops.loader.row_plans import RowPlan, row_plan, streamed_row_plan
 from keras_dsops.messages import DataError
 from keras_dsops.plan.window import WHOLE, Epoch
+from keras_dsops.records.kernels.layouts import FLOAT, INT64
 from keras_dsops.schema.class_label import ClassLabel
-from keras_dsops.schema.dtypes import STRING, dtype_name, is_floating
+from keras_dsops.schema.dtypes import STRING, dtype_name
 from keras_dsops.schema.feature import Feature
 from keras_dsops.schema.lists import Padded
-from keras_dsops.schema.returned import Returned, ragged_levels
+from keras_dsops.schema.returned import Returned
 from keras_dsops.structures import flatten, map_structure
 
 _Tried = list[tuple[dict[str, Any], dict[str, Any]]]
@@ -38,7 +38,7 @@ class ArrayRecordTransform(RecordTransform):
 
     def _try_out(self, trial: FilesDescription | None) -> None:
         if trial is None:
-            result = self._function(Record(self._names, _refuse_unread), 0, self._is_training)
+            result = self._function(Record(self._names, self._refuse_unread), 0, self._is_training)
             for name in self._wanted_of(result):
                 result.get(name)  # It may be the record itself.
             return
@@ -47,6 +47,7 @@ class ArrayRecordTransform(RecordTransform):
             name for name, each in self.features.items() if each.dtype == STRING and holds_text(each, self._inference)
         }
         tried = self._tried()
+        self.looked_up = {name for given, _ in tried for name in given}
         passed_on = {
             name: source
             for name in tried[0][1]
@@ -57,14 +58,24 @@ class ArrayRecordTransform(RecordTransform):
 
     def _tried(self) -> _Tried:
         """For each row of the first batch: what the function has looked up, and what is wanted of its result."""
-        trial, tried = self._trial, _Tried()
-        with undecodable.naming_records(trial.reader.shards):
-            columns, rows = self._first_rows()
-        for number, (given, result) in enumerate(self._results(trial, columns, rows, _refuse_unread)):
-            names = self._wanted_of(result)
-            with self._naming(trial, rows, number):
-                tried.append((given, {name: result[name] for name in (tried[0][1] if tried else names)}))
+        tried = _Tried()
+
+        def note(given: dict[str, Any], result: Any) -> None:
+            names = tried[0][1] if tried else self._wanted_of(result)
+            tried.append((given, {name: result[name] for name in names}))
+
+        with undecodable.naming_records(self._trial.reader.shards):
+            self._call_on_each(self._trial, *self._first_rows(), self._refuse_unread, note)
         return tried
+
+    def _refuse_unread(self, name: str) -> None:
+        """Each name takes another try. So the next one also reads the single numbers that all records have."""
+        counts, guesses = self._inference.feature_counts, set()
+        for key in self._names.keys() - self._given.keys() - set(counts.clashes):
+            usages = counts.features.get((key, False), {})
+            if [*usages] in ([FLOAT], [INT64]) and counts.main_usage(key)[1].most == 1 and not counts.missing(key):
+                guesses.add(key)
+        raise UnreadFeatures({name}, guesses)
 
     def _first_rows(self) -> tuple[Columns, RowPlan]:
         trial, epoch = self._trial, Epoch(0)
@@ -77,9 +88,9 @@ class ArrayRecordTransform(RecordTransform):
 
     def _returned(self, name: str, tried: _Tried) -> Returned:
         """A size varies if it did in the trial, or if it was always that of a feature in which it may."""
-        values = [_as_arrays(name, wanted[name]) for _, wanted in tried]
-        filled = [each for each in values if _shape_of(each)[:1] != (0,)] or values
-        if len({len(_shape_of(each)) for each in filled}) > 1:
+        values = [as_arrays(name, wanted[name]) for _, wanted in tried]
+        filled = [each for each in values if shape_of(each)[:1] != (0,)] or values
+        if len({len(shape_of(each)) for each in filled}) > 1:
             raise ValueError(f"`record_transform` must return {name!r} with the same number of axes for each record.")
         varying = [
             [given[source].shape[axis] for given, _ in tried]
@@ -88,7 +99,7 @@ class ArrayRecordTransform(RecordTransform):
             for axis, size in enumerate(self.shape_in_record(feature))
             if size is None
         ]
-        sizes = list(zip(*map(_shape_of, filled), strict=True))
+        sizes = list(zip(*map(shape_of, filled), strict=True))
         is_list = self.may_vary(name) or len(filled) < len(values) or self._arguments.is_packed
         shape = tuple(
             None if len(set(own)) > 1 or not own[0] or list(own) in varying or (is_list and not axis) else own[0]
@@ -114,20 +125,23 @@ class ArrayRecordTransform(RecordTransform):
 
     def __call__(self, description: FilesDescription, columns: Columns, rows: RowPlan) -> Columns:
         features, found = [each for each in self.returned if not each.is_derived], list[list[Any]]()
-        for _, result in self._results(description, columns, rows, _refuse_late_lookup):
-            try:
-                found.append([result[each.name] for each in features])
-            except Exception:
-                with self._naming(description, rows, len(found)):
-                    raise
+
+        def note(_: Any, result: Any) -> None:
+            """A copy lets go of the picture that a patch was cut from, and the function may use its array again."""
+            values = (result[each.name] for each in features)
+            found.append([value.copy() if type(value) is np.ndarray else value for value in values])
+
+        self._call_on_each(description, columns, rows, _refuse_late_lookup, note)
         made = {}
         for feature, values in zip(features, zip(*found, strict=True), strict=True):
             try:
                 made[feature.name] = self._column_of(feature, values)
             except (TypeError, ValueError):
                 for number in range(len(values)):
-                    with self._naming(description, rows, number):
+                    try:
                         self._column_of(feature, values[number : number + 1])
+                    except (TypeError, ValueError) as error:
+                        raise self._located(error, description, rows.records[number]) from error
                 raise
         return _with_stored_lengths(description, columns, made)
 
@@ -135,15 +149,22 @@ class ArrayRecordTransform(RecordTransform):
         name, shape = feature.name, self.shape_in_record(feature)
         if isinstance(shape, dict):
             dtypes = {"boxes": np.dtype(np.float32), "labels": np.dtype(np.int32)}
-            return {key: _stacked(name, [each[key] for each in values], shape[key], dtypes[key]) for key in shape}
+            return {
+                key: column_of_values(name, [each[key] for each in values], shape[key], dtypes[key]) for key in shape
+            }
         if isinstance(feature.spec, Padded) and feature.spec.truncate:
             values = [each[feature.spec.kept] for each in values]
-        return _stacked(name, values, shape, feature.dtype)
+        return column_of_values(name, values, shape, feature.dtype)
 
-    def _results(
-        self, description: FilesDescription, columns: Columns, rows: RowPlan, unread: Callable[[str], Any]
-    ) -> Iterator[tuple[dict[str, Any], Any]]:
-        """For each row: what the function has looked up, and what it has returned."""
+    def _call_on_each(
+        self,
+        description: FilesDescription,
+        columns: Columns,
+        rows: RowPlan,
+        unread: Callable[[str], Any],
+        note: Callable[[dict[str, Any], Any], None],
+    ) -> None:
+        """For each row, `note` gets what the function has looked up, and what it has returned."""
         readers = {name: self._reader(feature, columns[name]) for name, feature in self.features.items()}
         random = [image.name for image in description.random_images]
         for group in self.late_groups:
@@ -157,14 +178,11 @@ class ArrayRecordTransform(RecordTransform):
         with layers_following(self._is_training):
             for row, seed in enumerate(rows.seeds[: len(flatten(columns)[0])].tolist()):
                 given: dict[str, Any] = {}
+                record = Record(self._names, functools.partial(fetch, given, row))
                 try:
-                    result = self._function(
-                        Record(self._names, functools.partial(fetch, given, row)), seed, self._is_training
-                    )
-                except Exception:
-                    with self._naming(description, rows, row):
-                        raise
-                yield given, result
+                    note(given, self._function(record, seed, self._is_training))
+                except Exception as error:
+                    raise self._located(error, description, rows.records[row]) from error
 
     def _reader(self, feature: Feature, column: Any) -> Callable[[int], Any]:
         if isinstance(feature.spec, ClassLabel) and feature.spec.one_hot:
@@ -172,20 +190,12 @@ class ArrayRecordTransform(RecordTransform):
         if feature.name in self._texts:
             column = map_flat(lambda strings: as_text(strings, feature.name), column)
         if isinstance(feature.spec, Padded) and feature.spec.truncate:
-            return lambda row: _row_of(column, row)[feature.spec.kept]
-        return functools.partial(_row_of, column)
+            return lambda row: row_of(column, row)[feature.spec.kept]
+        return functools.partial(row_of, column)
 
-    @contextlib.contextmanager
-    def _naming(self, description: FilesDescription, rows: RowPlan, row: int) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            cause = str(error) if isinstance(error, DataError) else f"{type(error).__name__}: {error}"
-            raise self.failure(description.reader.shards, int(rows.records[row]), cause) from error
-
-
-def _refuse_unread(name: str) -> None:
-    raise UnreadFeatures(name)
+    def _located(self, error: Exception, description: FilesDescription, record: int) -> DataError:
+        cause = str(error) if isinstance(error, DataError) else f"{type(error).__name__}: {error}"
+        return self.failure(description.reader.shards, int(record), cause)
 
 
 def _refuse_late_lookup(name: str) -> None:
@@ -202,75 +212,9 @@ def _late_readers(group: Any, columns: Columns, draws: np.ndarray | None) -> dic
         return group.drawn(alone, None if draws is None else draws[row : row + 1])
 
     def read(name: str, row: int) -> Any:
-        return _row_of(decoded(row)[name], 0)
+        return row_of(decoded(row)[name], 0)
 
     return {name: functools.partial(read, name) for name in group.members}
-
-
-def _row_of(column: Any, row: int) -> Any:
-    """The function may change it in place. Rows of lists can overlap, or lie in a cache, so they are copied."""
-    if isinstance(column, np.ndarray):
-        return column[row]
-    if isinstance(column, dict):
-        return {key: _row_of(each, row) for key, each in column.items()}
-    values = column.values[(start := column.starts[row]) : start + column.lengths[row]]
-    return [_row_of(values, step) for step in range(len(values))] if isinstance(values, Ragged) else values.copy()
-
-
-def _as_arrays(name: str, value: Any) -> Any:
-    """An array, or for a list of lists whose lengths differ, a list of arrays. Strings are objects."""
-    if isinstance(value, list | tuple) and len({np.shape(each) for each in value if np.ndim(each)}) > 1:
-        return [_as_arrays(name, each) for each in value]
-    array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
-    if array.dtype.kind in "SUT":  # NumPy's own dtypes for these drop the zeros at the end of a string.
-        return np.array(value, object)
-    if array.dtype == STRING and not all(isinstance(item, str | bytes) for item in array.flat):
-        raise TypeError(f"`record_transform` must return numbers or strings, but {name!r} is {value!r:.80}.")
-    return array
-
-
-def _shape_of(value: Any) -> tuple[int | None, ...]:
-    return value.shape if isinstance(value, np.ndarray) else (len(value), None, *_shape_of(max(value, key=len))[1:])
-
-
-def _stacked(name: str, values: Sequence[Any], shape: tuple[int | None, ...], dtype: np.dtype) -> Any:
-    """The column of these values, each of which must be like those of the trial."""
-    arrays = [
-        each if type(each) is np.ndarray and each.dtype == dtype != STRING else _as_arrays(name, each)
-        for each in values
-    ]
-    if not ragged_levels(shape):
-        return _joined(name, [each[None] for each in arrays], shape, dtype, shape)
-    if shape[0] is not None and any(len(each) != shape[0] for each in arrays):
-        raise _unlike_error(name, f"the shape {shape}", f"{_shape_of(arrays[0])}")
-    lengths = np.fromiter(map(len, arrays), np.int64, len(arrays))
-    if ragged_levels(shape) > 1:
-        return Ragged.of_lengths(_stacked(name, list(itertools.chain(*arrays)), shape[1:], dtype), lengths)
-    return Ragged.of_lengths(_joined(name, [each for each in arrays if len(each)], shape[1:], dtype, shape), lengths)
-
-
-def _joined(name: str, arrays: list[np.ndarray], step: Any, dtype: np.dtype, shape: Any) -> np.ndarray:
-    """End to end. Each has steps of the shape `step`, and a record has `shape`."""
-    joined = np.concatenate(arrays) if arrays else np.zeros((0, *step), dtype)
-    if joined.shape[1:] != step:
-        raise _unlike_error(name, f"the shape {shape}", f"{joined.shape[len(step) == len(shape) :]}")
-    if joined.dtype == dtype == STRING:
-        encoded = (each.encode() if isinstance(each, str) else each for each in joined.flat)
-        return np.fromiter(encoded, object, joined.size).reshape(joined.shape)
-    if joined.dtype == dtype:
-        return joined
-    if STRING in (dtype, joined.dtype) or not (is_floating(dtype) or np.array_equal(joined.astype(dtype), joined)):
-        raise _unlike_error(name, f"the dtype {dtype_name(dtype)}", dtype_name(joined.dtype))
-    return joined.astype(dtype)
-
-
-def _unlike_error(name: str, expected: str, found: str) -> DataError:
-    fix = (
-        f"If its length varies, pass `features={{{name!r}: Padded()}}`."
-        if "shape" in expected
-        else "Give it one dtype."
-    )
-    return DataError(f"For the first records {name!r} had {expected}, but now it has {found}. {fix}")
 
 
 def _with_stored_lengths(description: FilesDescription, stored: Columns, made: Columns) -> Columns:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -152,8 +153,9 @@ class Builder:
         """The records in file order, with little read ahead, for trying `record_transform` out."""
         if not _records_up_to(1, self._shards):
             raise DataError(f"No records of {describe_files(self._shards)} are left for the dataset.")
+        slide: Any = arguments.batching if arguments.is_slid else None
         plain = Arguments(
-            batching=arguments.batching if arguments.is_slid else None,
+            batching=slide and dataclasses.replace(slide, per_record=1),  # So that each row is of another record.
             shuffle=False,
             training=arguments.is_training,
             on_error=arguments.on_error,

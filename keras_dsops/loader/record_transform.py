@@ -36,7 +36,13 @@ RATIOS = np.array([quarters * 2.0**power for power in range(-28, 25) for quarter
 
 
 class UnreadFeatures(BaseException):
-    """The function has looked up these names, which are not being read. Its own `except` must not catch that."""
+    """The function has looked up `names`, which are not being read. Its own `except` must not catch that.
+
+    `guesses` are features that are worth reading for the next try, in case it looks those up too.
+    """
+
+    def __init__(self, names: set[str], guesses: Collection[str] = ()) -> None:
+        self.names, self.guesses = names, guesses
 
 
 class Record(MutableMapping[str, Any]):
@@ -89,12 +95,14 @@ class RecordTransform(abc.ABC):
     Attributes:
         features: Those that are being read, as a row has them.
         late_groups: The pictures that are decoded record by record, just before the function is called.
+        looked_up: The names of those that the function needs.
         selectors: With `inputs` filled in.
         returned: The features that the selectors name, and the lists that derived ones need.
         passed_on: For each of those that is a feature just as it was looked up, the name of that.
     """
 
     group_type: type[Any]  # The front end's `PictureGroup`.
+    looked_up: set[str]
     selectors: Selectors
     returned: list[Feature]
     passed_on: dict[str, str]

@@ -44,20 +44,20 @@ class TransformingBuilder:
         """Calls the function on the features that it has asked for so far, until it asks for no more."""
         inference, builder = checked_inference(arguments, self._shards, self._stored), None
         _check_by(arguments, inference.available())
-        names, sources = set[str](), {name: name for name in arguments.targets}
+        names, guesses, sources = set[str](), set[str](), {name: name for name in arguments.targets}
         while True:
-            reads = _reads(arguments, names, sources)
+            reads = _reads(arguments, names | guesses, sources)
             if names:
                 unsampled = dataclasses.replace(arguments, sample=None)
                 builder = Builder(unsampled, self._shards, self._stored, reads, self._rules)
             try:
                 transform = self._kind(arguments, inference, builder.trial(arguments) if builder else None)
             except UnreadFeatures as unread:
-                names.update(unread.args)
+                names, guesses = names | unread.names, set(unread.guesses)
                 continue
             if builder is None:
                 raise ValueError("`record_transform` looks up no feature of its record, as in `record['image']`.")
-            sources |= transform.passed_on
+            names, guesses, sources = names | transform.looked_up, set(), sources | transform.passed_on
             if _reads(arguments, names, sources) == reads:
                 return builder, transform
 

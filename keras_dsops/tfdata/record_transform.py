@@ -46,16 +46,16 @@ class GraphRecordTransform(RecordTransform):
     def _try_out(self, trial: FilesDescription | None) -> None:
         """A feature that is not being read has a stand-in, so that one trace finds all of them."""
         self._random = [image.name for image in random_images(list(self.features.values())) if self._is_training]
-        self._input_specs, self._unread = self._specs_of_inputs(), set[str]()
+        self._input_specs, self.looked_up = self._specs_of_inputs(), set[str]()
         try:
             with tf.init_scope(), internals.tracing(own_code=False):
                 of_row = tf.autograph.experimental.do_not_convert(self._of_row)
                 self._traced, _ = internals.trace(of_row, _as_arguments(self._input_specs))
         except Exception:
-            if not self._unread:  # Otherwise a stand-in may be the cause.
+            if self.looked_up <= self.features.keys():  # Otherwise a stand-in may be the cause.
                 raise
-        if self._unread:
-            raise UnreadFeatures(*self._unread)
+        if not self.looked_up <= self.features.keys():
+            raise UnreadFeatures(self.looked_up)
         self.is_random, self.has_state = is_random(self._traced), has_state(self._traced)
 
     def _specs_of_inputs(self) -> _Specs:
@@ -78,6 +78,7 @@ class GraphRecordTransform(RecordTransform):
         given, seed = self._decoded(values), values[_SEED]
 
         def fetch(name: str) -> Any:
+            self.looked_up.add(name)
             return given[name] if name in given else self._stand_in(name)
 
         mode = contextlib.nullcontext() if self._is_training else layers_in_inference_mode()
@@ -110,7 +111,6 @@ class GraphRecordTransform(RecordTransform):
         return given
 
     def _stand_in(self, name: str) -> Any:
-        self._unread.add(name)
         features = features_of(without_zeros(self._inference.choose(self._given, [name]), self._inference))
         specs = self._spec_of(next(each for each in features if each.name == name))
         return tf.nest.map_structure(lambda spec: tf.compat.v1.placeholder(spec.dtype, spec.shape), specs)

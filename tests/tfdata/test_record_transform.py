@@ -249,6 +249,15 @@ def test_python_may_change_its_record_in_place(lists):
         assert [next(iter(loader))[:2].tolist() for _ in range(2)] == [[[2, 3], [3, 4]]] * 2
 
 
+def test_python_may_use_its_array_again(lists):
+    def function(record, seed, training):
+        room[:] = record["id"]
+        return {"x": room}
+
+    room, options = np.zeros(2), {"inputs": "x", "shuffle": False, "format": "numpy"}
+    assert next(iter(parsed_tfrecords(lists, record_transform=function, **options)))[:, 0].tolist() == [*range(7)]
+
+
 def shifted(record, seed, training):
     """Only training has noise, and only the label needs `y`."""
     noise = tf.random.stateless_uniform([], seed) if training else 0.0
