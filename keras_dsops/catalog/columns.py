@@ -78,7 +78,7 @@ class Catalog:
     """`given` is the user's `features`. A name that it lacks is inferred. `judges` has one for each key of faults."""
 
     def __init__(self, shards: Sequence[Shard], inference: SchemaInference, given: Mapping[str, Any]) -> None:
-        self.inference, self._given = inference, given
+        self.inference, self.given = inference, given
         self.shards, self._shards = shards, {shard.path: shard for shard in shards}
         self.judges: dict[ColumnKey, Judge] = {}
         self._columns: dict[str, Column] = {}
@@ -90,7 +90,7 @@ class Catalog:
     def column(self, name: str) -> Column:
         if name not in self._columns:
             # A derived one is chosen with its source, which is then read as a list even if its own spec is sparse.
-            features = features_of(without_zeros(self.inference.choose(self._given, [name]), self.inference))
+            features = features_of(without_zeros(self.inference.choose(self.given, [name]), self.inference))
             feature = next(each for each in features if each.name == name)
             self._columns[name] = _length_column(feature) if feature.is_derived else self._stored_column(feature)
         return self._columns[name]

@@ -24,14 +24,14 @@ class Lengths:
     """How many steps the lists of each record in indexed files have."""
 
     def __init__(self, catalog: Catalog, log: FaultLog) -> None:
-        self._catalog, self._log = catalog, log
+        self.catalog, self._log = catalog, log
 
     def lengths(self, feature: Feature, shards: Sequence[Shard], limit: int | None = None) -> np.ndarray:
         """For each record, up to `limit`, in the narrowest type that holds them."""
 
         def gathered() -> Arrays:
             parts = [np.zeros(0, np.uint8)]
-            for part in self._catalog.parts(shards, [length_key(feature)]):
+            for part in self.catalog.parts(shards, [length_key(feature)]):
                 lengths = np.minimum(_lengths(feature, part), limit or 2**62)
                 parts.append(lengths.astype(np.min_scalar_type(lengths.max())))
             return [np.concatenate(parts)]
@@ -40,7 +40,7 @@ class Lengths:
 
     def agree(self, one: Feature, other: Feature, shards: Sequence[Shard]) -> bool:
         def compared() -> Arrays:
-            parts = self._catalog.parts(shards, [length_key(one), length_key(other)])
+            parts = self.catalog.parts(shards, [length_key(one), length_key(other)])
             return [np.array([all(np.array_equal(_lengths(one, part), _lengths(other, part)) for part in parts)])]
 
         return bool(remembered(shards, ["agree", _name_of(one), _name_of(other)], compared)[0][0])
@@ -59,7 +59,7 @@ class Lengths:
             for row in np.flatnonzero(lengths > limit).tolist():
                 yield row, f"feature {feature.name!r} has length {lengths[row]:,}, {advice}"
 
-        return without_faults(self._catalog, self._log, [length_key(feature)], faults, shards)
+        return without_faults(self.catalog, self._log, [length_key(feature)], faults, shards)
 
     def without_disagreement(
         self, one: Feature, other: Feature, advice: str, shards: Sequence[Shard]
@@ -73,14 +73,14 @@ class Lengths:
                 found = f"feature {one.name!r} has length {own[row]:,} and {other.name!r} {theirs[row]:,}"
                 yield row, f"{found}, but {advice}"
 
-        return without_faults(self._catalog, self._log, [length_key(one), length_key(other)], faults, shards)
+        return without_faults(self.catalog, self._log, [length_key(one), length_key(other)], faults, shards)
 
     def _is_plainly_within(self, feature: Feature, limit: int) -> bool:
         """The counts have the most values that any record holds, though not the most steps of a feature list."""
         key, rule = length_key(feature), feature.list_length
         if key.is_list or key.measure != "count" or rule is None:
             return False
-        return self._catalog.inference.feature_counts.main_usage(key.name)[1].most <= limit * rule.unit
+        return self.catalog.inference.feature_counts.main_usage(key.name)[1].most <= limit * rule.unit
 
 
 def _name_of(feature: Feature) -> Any:
@@ -136,11 +136,8 @@ class Batching(abc.ABC):
     cuts_records: ClassVar[bool] = False  # Whether each record gives several rows, of which it is in each alone.
 
     def __post_init__(self) -> None:
-        if isinstance(self.by, str):
-            return
-        if not (isinstance(self.by, list | tuple) and self.by and all(isinstance(name, str) for name in self.by)):
-            raise TypeError(f"`by` must be the name of a feature, or a list of names. Received: {self.by!r}")
-        object.__setattr__(self, "by", tuple(self.by))
+        if not isinstance(self.by, str):
+            object.__setattr__(self, "by", checked_names("by", self.by))
 
     @abc.abstractmethod
     def measured(self, lists: RecordLists) -> list[Feature]:
@@ -157,6 +154,13 @@ class Batching(abc.ABC):
     @abc.abstractmethod
     def planned(self, lists: RecordLists, shards: Sequence[Shard], plan: EpochPlan) -> EpochPlan:
         """The plan of these records, in its batches."""
+
+
+def checked_names(argument: str, names: Any) -> tuple[str, ...]:
+    own = [names] if isinstance(names, str) else names
+    if not (isinstance(own, list | tuple) and own and all(isinstance(name, str) for name in own)):
+        raise TypeError(f"`{argument}` must be the name of a feature, or a list of names. Received: {names!r}")
+    return tuple(own)
 
 
 def names_of_lists(batching: Batching | None) -> list[str]:

@@ -8,20 +8,31 @@ Saved positions rely on these rows, so they never change.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from keras_dsops.catalog.lists import Batching, RecordLists, check_cut_alike, is_countable, least_limit
+from keras_dsops.catalog.lists import (
+    Batching,
+    RecordLists,
+    check_cut_alike,
+    checked_names,
+    is_countable,
+    least_limit,
+    names_of_lists,
+)
 from keras_dsops.catalog.shards import Shard
-from keras_dsops.messages import check_int
+from keras_dsops.messages import check_int, suggest
 from keras_dsops.options import MAX_WIDTH
 from keras_dsops.plan.epoch import EpochPlan
 from keras_dsops.plan.stretches import Sliding
 from keras_dsops.schema.class_label import ClassLabel
 from keras_dsops.schema.feature import Feature
+from keras_dsops.schema.lists import Padded, Repeated
 from keras_dsops.schema.pictures import picture_in
+from keras_dsops.schema.plain import feature_of, normalise
+from keras_dsops.schema.schema import specs_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,32 +50,37 @@ class Slide(Batching):
         stride: How far apart the stretches of a record start.
         per_record: Take only this many stretches of each record. They are drawn anew each epoch in training, and are
             evenly spaced outside it.
+        whole: The name of a list, or several, that is repeated in each row even if it is as long as `by`.
     """
 
     length: int
     _: dataclasses.KW_ONLY
     stride: int = 1
     per_record: int | None = None
+    whole: str | Sequence[str] = ()
     cuts_records = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in ("length", "stride", *["per_record"] * (self.per_record is not None)):
             object.__setattr__(self, name, check_int(name, getattr(self, name), 1, MAX_WIDTH))
+        object.__setattr__(self, "whole", checked_names("whole", self.whole) if self.whole else ())
+        if both := [name for name in names_of_lists(self) if name in self.whole]:
+            raise ValueError(f"{both[0]!r} is in both `by` and `whole`. It is either cut or repeated.")
 
     def measured(self, lists: RecordLists) -> list[Feature]:
         return [*lists.named, *self._other_lists(lists)]
 
     def _other_lists(self, lists: RecordLists) -> list[Feature]:
         classes = [each.inner for each in lists.singles if isinstance(each.spec, ClassLabel)]
-        return [each for each in (*lists.all[len(lists.named) :], *classes) if is_countable(each)]
+        others = (*lists.all[len(lists.named) :], *classes)
+        return [each for each in others if is_countable(each) and each.name not in self.whole]
 
     def with_companions(self, lists: RecordLists, shards: Sequence[Shard]) -> "Slide":
-        """A list that agrees in most records is meant to in all, so `fitting` refuses the others."""
-        lengths = lists.lengths(lists.named[0], shards)
-        alike = [
-            each.name for each in self._other_lists(lists) if np.mean(lists.lengths(each, shards) == lengths) > 0.5
-        ]
+        known = [*lists.catalog.given, *lists.catalog.inference.available()]
+        for name in (name for name in self.whole if name not in known):
+            raise ValueError(f"`whole` names {name!r}, which is no feature. {suggest(name, known)}")
+        alike = [each.name for each in self._other_lists(lists) if _is_companion(each, lists, shards)]
         if one_hot := [each.name for each in lists.singles if each.name in alike]:
             raise ValueError(
                 f"{one_hot[0]!r} has a class for each step, which `one_hot` would join into one vector for the whole "
@@ -76,7 +92,7 @@ class Slide(Batching):
         check_cut_alike(lists.named)
         first, *others = lists.named
         for other in others:
-            advice = f"`Slide` cuts them together; if {other.name!r} does not belong, leave it out of `inputs`"
+            advice = f"`Slide` cuts them together; to repeat {other.name!r} in each row, name it in `whole`"
             shards = lists.without_disagreement(first, other, advice, shards)
         return shards
 
@@ -92,3 +108,38 @@ class Slide(Batching):
             "sample": plan.sample and plan.sample.of_rows(sliding.rows_in(lengths)),
         }
         return dataclasses.replace(plan, blocks=sliding.row_blocks(), sliding=sliding, **changes)
+
+
+def _is_companion(other: Feature, lists: RecordLists, shards: Sequence[Shard]) -> bool:
+    """Whether it has a value for each step. If it has in most records, `fitting` refuses the others."""
+    by, given = lists.named[0], lists.catalog.given
+    is_fixed, is_by_fixed = _is_given_a_length(other, given), _is_given_a_length(by, given)
+    if is_fixed and is_by_fixed is False:  # So a schema from training holds for data whose lengths happen to agree.
+        return False
+    lengths, steps = (lists.lengths(each, shards) for each in (other, by))
+    excess = lengths[lengths > 0].astype(np.int64) - steps[lengths > 0]
+    agrees = 2 * np.count_nonzero(excess == 0) > len(excess)
+    repeat = f"To repeat it in each row, pass `Slide(..., whole={other.name!r})`."
+    if agrees and is_fixed and is_by_fixed is None:
+        raise ValueError(
+            f"`features` gives {other.name!r} a fixed shape, which is as long as {by.name!r}. To cut it too, name it "
+            f"in `by`. {repeat}"
+        )
+    for offset, more in ((1, "more"), (-1, "fewer")):
+        if 2 * np.count_nonzero(excess == offset) > len(excess):
+            raise ValueError(
+                f"{other.name!r} has one value {more} than {by.name!r}, so `Slide` cannot cut them together. If it has "
+                f"a value for each step, store both in one length. {repeat}"
+            )
+    return bool(agrees)
+
+
+def _is_given_a_length(feature: Feature, given: Mapping[str, Any]) -> bool | None:
+    """Whether `features` says that the list has one length, or that it varies. `None` if it says neither."""
+    if feature.name not in given:
+        return None
+    own = feature_of(feature.name, normalise(feature.name, specs_of(given)[feature.name]))
+    is_of_one_item = isinstance(feature.spec, Repeated) and not isinstance(own.spec, Repeated)
+    if is_of_one_item or not own.list_length:
+        return None
+    return own.shape[0] is not None and not isinstance(own.spec, Padded)

@@ -156,7 +156,7 @@ class CompiledSource(ChunkSource):
     def __init__(self, description: FilesDescription, parser: Parser) -> None:
         self._keys = numeric_keys(parser)
         # The kernel's defaults cover empty lists too.
-        parser = Parser(parser.schema, bool(parser.augments), parser.never_empty | self._keys, parser.is_cached)
+        parser = Parser(parser.schema, parser.is_training, parser.never_empty | self._keys, parser.is_cached)
         super().__init__(description, parser)
         stored = parser.stored
         self._has_others = bool(len(stored.context) > len(self._keys) or stored.lists or parser.needs_whole_record)

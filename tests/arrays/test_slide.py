@@ -10,7 +10,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from keras_dsops import ClassLabel, DataError, Image, Padded, Skip, Slide, Tuning, parsed_tfrecords, write_tfrecords
+from keras_dsops import (
+    ClassLabel,
+    DataError,
+    Image,
+    Padded,
+    Skip,
+    Slide,
+    Tensor,
+    Tuning,
+    parsed_tfrecords,
+    write_tfrecords,
+)
 from keras_dsops.arrays.stored import StoredValues
 from keras_dsops.schema.pixels import PictureReader
 from tests.support.pictures import encoded
@@ -112,6 +123,35 @@ def test_a_list_of_another_length_is_repeated_whole(tmp_path):
     }
 
 
+def test_a_vector_that_happens_to_be_as_long_as_the_lists(tmp_path):
+    def written(name, sizes):
+        return write(tmp_path / name, [{"v": list(range(size)), "vector": [7, 8, 9]} for size in sizes])
+
+    def vectors(features, **keywords):
+        batching = Slide(keywords.pop("by", "v"), 2, **keywords)
+        return next(iter(opened(test, features, inputs="vector", batching=batching, shuffle=False))).tolist()
+
+    train, test = opened(written("train", [4, 5]), batching=Slide("v", 2)), written("test", [3])
+    fixed = {name: Tensor("int64", (3,)) for name in ("v", "vector")}
+    assert vectors(train.schema) == vectors(None, whole="vector") == [[7, 8, 9]] * 2
+    assert vectors(None) == vectors(fixed) == vectors({"v": Padded()}) == [[7, 8], [8, 9]]
+    assert vectors({"vector": fixed["vector"]}, by=["v", "vector"]) == [[7, 8], [8, 9]]
+    with pytest.raises(ValueError, match=r"name it in `by`.*whole='vector'"):
+        vectors({"vector": fixed["vector"]})
+
+
+@pytest.mark.parametrize(
+    ("sizes", "message"),
+    [([3, 4, 5, 6], "one value more"), ([1, 2, 3, 4], "one value fewer"), ([0, 3, 0, 0], "record 0 .*'w' 0")],
+)
+def test_a_list_that_is_nearly_a_companion_is_not_repeated_in_silence(tmp_path, sizes, message):
+    file = write(tmp_path / "a", [{"v": [1] * (n + 2), "w": [2] * size} for n, size in enumerate(sizes)])
+    with pytest.raises(ValueError, match=message):
+        opened(file, {"w": Padded()}, inputs="w", batching=Slide("v", 2))
+    [x] = opened(file, {"w": Padded()}, inputs="w", batching=Slide("v", 2, whole="w"), shuffle=False)
+    assert np.count_nonzero(x, 1).tolist() == np.repeat(sizes, [1, 2, 3, 4]).tolist()
+
+
 def test_a_record_whose_lists_disagree_is_named(tmp_path):
     file = write(tmp_path / "a", [{"v": [1] * n, "w": [2] * (n - (n == 4))} for n in (2, 3, 4, 5)])
     with pytest.raises(DataError, match=r"record 2 .*'v' has length 4 and 'w' 3"):
@@ -124,6 +164,7 @@ def test_a_record_whose_lists_disagree_is_named(tmp_path):
     ("keywords", "message"),
     [
         ({"batching": Slide("id", 2)}, "needed as a list"),
+        ({"batching": Slide("tokens", 2, whole="tag")}, "Did you mean 'tags'"),
         ({"index": False}, "need an index"),
         ({"features": {"tags": ClassLabel(one_hot=True)}, "inputs": "tags"}, "a class for each step"),
         ({"features": {"tokens": Padded(3, truncate="pre")}, "inputs": "tags"}, "'tags' would no longer lie beside"),

@@ -23,7 +23,8 @@ WINDOW = 2**26
 
 
 def bucketed(plan, lengths, count=12):
-    return Bucketing({"a": None}, plan.blocks, lengths, best_widths(lengths, count, 1)).applied_to(plan)
+    arranger = Bucketing({"a": None}, plan.blocks, lengths, best_widths(lengths, count, 1))
+    return dataclasses.replace(plan, arranger=arranger)
 
 
 def packed(plan, lengths, width, split=False):

@@ -68,14 +68,14 @@ def test_a_tensor_and_boxes_in_one_feature_move_as_masks_and_boxes_do(scenes, im
 @pytest.mark.parametrize("cache", [False, True])
 def test_center_crop_applies_only_outside_training(tmp_path, format, cache):
     pixels = np.arange(16 * 24, dtype=np.uint16).reshape(16, 24).astype(np.uint8)
-    file = write(tmp_path / "a", [{"image": png(pixels)}] * 4)
+    file = write(tmp_path / "a", [{"image": png(pixels), "y": 1}] * 4)
     features = {"image": Image(8, 1, resize="crop", center_crop=0.5)}
     train, held_out = parsed_tfrecords(
-        file, features, inputs="image", validation_split=0.5, subset="both", format=format, cache=cache
+        file, features, inputs="image", label="y", validation_split=0.5, subset="both", format=format, cache=cache
     )
     whole = parsed_tfrecords(file, {"image": Image(8, 1, resize="crop")}, inputs="image", format=format)
-    assert np.array_equal(next(iter(held_out))[0, ..., 0], pixels[4:12, 8:16])
-    assert np.array_equal(next(iter(train))[0], next(iter(whole))[0])
+    assert np.array_equal(next(iter(held_out))[0][0, ..., 0], pixels[4:12, 8:16])
+    assert np.array_equal(next(iter(train))[0][0], next(iter(whole))[0])
 
 
 def test_two_views_of_one_image(scenes, tmp_path):

@@ -38,19 +38,23 @@ class Parser:
     """Takes a schema's features through the three forms that `kinds` describes.
 
     Args:
-        augment: Lets features be random.
+        is_training: Whether images are cropped and flipped at random, and not at their centre.
         never_empty: As in `FeatureCounts`. It only makes parsing faster.
         is_cached: Whether columns are kept, so that they should hold as much as is the same in each epoch.
     """
 
     def __init__(
-        self, schema: Schema, augment: bool = False, never_empty: frozenset[str] = frozenset(), is_cached: bool = False
+        self,
+        schema: Schema,
+        is_training: bool = False,
+        never_empty: frozenset[str] = frozenset(),
+        is_cached: bool = False,
     ) -> None:
-        self.schema, self.never_empty, self.is_cached = schema, never_empty, is_cached
+        self.schema, self.is_training, self.never_empty, self.is_cached = schema, is_training, never_empty, is_cached
         self.features = features_of(schema)
         self._stored_features = [feature for feature in self.features if not feature.is_derived]
-        self.image_groups = ImageGroup.all_of(self.features, augment, is_cached)
-        self.augments = [image.name for image in random_images(self.features)] if augment else []
+        self.image_groups = ImageGroup.all_of(self.features, is_training, is_cached)
+        self._random_images = [image.name for image in random_images(self.features)]
         self.decodes_one_by_one = any(feature.decodes_one_by_one for feature in self.features)
         self.needs_whole_record = any(feature.is_delegated for feature in self.features)
         self.stored = StoredSpecs([each for feature in self.features for each in feature.requirements()], never_empty)
@@ -83,7 +87,7 @@ class Parser:
         The groups of the images `but` are left as they are.
         """
         for group in (group for group in self.image_groups if group.leader not in but):
-            own = draws[:, self.augments.index(group.leader)] if group.is_random else None
+            own = draws[:, self._random_images.index(group.leader)] if group.is_random else None
             columns = columns | group.drawn(columns, own)
         return {name: column for name, column in columns.items() if name in self.schema or name == START}
 
