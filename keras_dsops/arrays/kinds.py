@@ -192,7 +192,7 @@ def _finish_inner(feature: Feature, column: Any) -> Any:
 def _finish_padded(feature: Feature, column: Any) -> np.ndarray:
     lists, length, multiple = as_ragged(column), feature.spec.length, feature.spec.multiple or 1
     longest = max(lists.longest, 1)
-    _check_length(feature, "list", longest, length)
+    check_length(feature, "list", longest, length)
     return in_width(feature, lists, longest + -longest % multiple if length is None else length)
 
 
@@ -204,11 +204,11 @@ def with_even_steps(feature: Feature, lists: Ragged, padding: Any) -> Ragged:
     """Pads the values of each step, if `Padded` gives their number."""
     if not (feature.has_steps_that_vary and (length := feature.shape[1])):
         return lists
-    _check_length(feature, "step", lists.flat().longest, length)
+    check_length(feature, "step", lists.flat().longest, length)
     return lists.with_even_values(padding, length)
 
 
-def _check_length(feature: Feature, what: str, longest: int, length: int | None) -> None:
+def check_length(feature: Feature, what: str, longest: int, length: int | None) -> None:
     if length is not None and longest > length and not feature.spec.truncate:
         raise DataError(
             f"A {what} of feature {feature.name!r} has {longest} values, but may have {length}. Raise that, or pass "

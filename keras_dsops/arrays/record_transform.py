@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from keras_dsops.arrays.decoder import Decoder
 from keras_dsops.arrays.functions import layers_following
 from keras_dsops.arrays.pictures import Columns, Pictures
 from keras_dsops.arrays.ragged import as_ragged, flat_values, map_flat
-from keras_dsops.arrays.record_values import as_arrays, column_of_values, row_of, shape_of
+from keras_dsops.arrays.record_values import as_arrays, column_of_values, copy_of, row_of, shape_of
 from keras_dsops.arrays.stretches import cut
 from keras_dsops.arrays.text import as_text, holds_text
 from keras_dsops.arrays.trial import are_equal
@@ -35,6 +35,7 @@ _Tried = list[tuple[dict[str, Any], dict[str, Any]]]
 
 class ArrayRecordTransform(RecordTransform):
     group_type = Pictures
+    _is_tried = False
 
     def _try_out(self, trial: FilesDescription | None) -> None:
         if trial is None:
@@ -47,13 +48,9 @@ class ArrayRecordTransform(RecordTransform):
             name for name, each in self.features.items() if each.dtype == STRING and holds_text(each, self._inference)
         }
         tried = self._tried()
-        self.looked_up = {name for given, _ in tried for name in given}
-        passed_on = {
-            name: source
-            for name in tried[0][1]
-            for source in tried[0][0]
-            if all(source in given and given[source] is wanted[name] for given, wanted in tried)
-        }
+        self._is_tried, self.looked_up = True, {name for given, _ in tried for name in given}
+        sources = {name: [self._source_of(wanted[name], given) for given, wanted in tried] for name in tried[0][1]}
+        passed_on = {name: own[0] for name, own in sources.items() if own[0] and len(set(own)) == 1}
         self._settle({name: self._returned(name, tried) for name in tried[0][1] if name not in passed_on}, passed_on)
 
     def _tried(self) -> _Tried:
@@ -65,10 +62,10 @@ class ArrayRecordTransform(RecordTransform):
             tried.append((given, {name: result[name] for name in names}))
 
         with undecodable.naming_records(self._trial.reader.shards):
-            self._call_on_each(self._trial, *self._first_rows(), self._refuse_unread, note)
+            self._call_on_each(self._trial, *self._first_rows(), note)
         return tried
 
-    def _refuse_unread(self, name: str) -> None:
+    def _refuse_unread(self, name: str) -> NoReturn:
         """Each name takes another try. So the next one also reads the single numbers that all records have."""
         counts, guesses = self._inference.feature_counts, set()
         for key in self._names.keys() - self._given.keys() - set(counts.clashes):
@@ -127,11 +124,9 @@ class ArrayRecordTransform(RecordTransform):
         features, found = [each for each in self.returned if not each.is_derived], list[list[Any]]()
 
         def note(_: Any, result: Any) -> None:
-            """A copy lets go of the picture that a patch was cut from, and the function may use its array again."""
-            values = (result[each.name] for each in features)
-            found.append([value.copy() if type(value) is np.ndarray else value for value in values])
+            found.append([copy_of(each.name, result[each.name]) for each in features])
 
-        self._call_on_each(description, columns, rows, _refuse_late_lookup, note)
+        self._call_on_each(description, columns, rows, note)
         made = {}
         for feature, values in zip(features, zip(*found, strict=True), strict=True):
             try:
@@ -149,11 +144,14 @@ class ArrayRecordTransform(RecordTransform):
         name, shape = feature.name, self.shape_in_record(feature)
         if isinstance(shape, dict):
             dtypes = {"boxes": np.dtype(np.float32), "labels": np.dtype(np.int32)}
-            return {
+            parts = {
                 key: column_of_values(name, [each[key] for each in values], shape[key], dtypes[key]) for key in shape
             }
-        if isinstance(feature.spec, Padded) and feature.spec.truncate:
+            kinds.check_one_each(feature, list(parts.values()))
+            return parts
+        if isinstance(feature.spec, Padded):
             values = [each[feature.spec.kept] for each in values]
+            kinds.check_length(feature, "list", max(map(len, values)), feature.spec.length)
         return column_of_values(name, values, shape, feature.dtype)
 
     def _call_on_each(
@@ -161,7 +159,6 @@ class ArrayRecordTransform(RecordTransform):
         description: FilesDescription,
         columns: Columns,
         rows: RowPlan,
-        unread: Callable[[str], Any],
         note: Callable[[dict[str, Any], Any], None],
     ) -> None:
         """For each row, `note` gets what the function has looked up, and what it has returned."""
@@ -172,7 +169,7 @@ class ArrayRecordTransform(RecordTransform):
             readers |= _late_readers(group, columns, draws)
 
         def fetch(given: dict[str, Any], row: int, name: str) -> Any:
-            given[name] = value = readers[name](row) if name in readers else unread(name)
+            given[name] = value = readers[name](row) if name in readers else self._refuse_unread(name)
             return value
 
         with layers_following(self._is_training):
@@ -181,6 +178,10 @@ class ArrayRecordTransform(RecordTransform):
                 record = Record(self._names, functools.partial(fetch, given, row))
                 try:
                     note(given, self._function(record, seed, self._is_training))
+                except UnreadFeatures as unread:
+                    if not self._is_tried:
+                        raise
+                    raise self._located(_late_lookup_error(*unread.names), description, rows.records[row]) from None
                 except Exception as error:
                     raise self._located(error, description, rows.records[row]) from error
 
@@ -198,8 +199,8 @@ class ArrayRecordTransform(RecordTransform):
         return self.failure(description.reader.shards, int(record), cause)
 
 
-def _refuse_late_lookup(name: str) -> None:
-    raise DataError(
+def _late_lookup_error(name: str) -> DataError:
+    return DataError(
         f"It looks up {name!r}, which is not being read, because it did not do so for the first records. Look it up "
         "for every record, before any `if`."
     )

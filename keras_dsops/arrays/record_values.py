@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from keras_dsops.arrays.ragged import Ragged
+from keras_dsops.loader.record_transform import NESTED
 from keras_dsops.messages import DataError
 from keras_dsops.schema.dtypes import STRING, dtype_name, is_floating
 from keras_dsops.schema.returned import ragged_levels
+from keras_dsops.structures import map_structure
 
 
 def row_of(column: Any, row: int) -> Any:
@@ -30,8 +32,20 @@ def as_arrays(name: str, value: Any) -> Any:
     if array.dtype.kind in "SUT":  # NumPy's own dtypes for these drop the zeros at the end of a string.
         return np.array(value, object)
     if array.dtype == STRING and not all(isinstance(item, str | bytes) for item in array.flat):
-        raise TypeError(f"`record_transform` must return numbers or strings, but {name!r} is {value!r:.80}.")
+        hint = f" {NESTED}" * isinstance(value, dict)
+        raise TypeError(f"`record_transform` must return numbers or strings, but {name!r} is {value!r:.80}.{hint}")
     return array
+
+
+def copy_of(name: str, value: Any) -> Any:
+    """The function may use its array or list again. A copy also lets go of the picture that a patch was cut from."""
+    if type(value) is np.ndarray:
+        return value.copy()
+    if isinstance(value, np.generic | int | float | str | bytes):
+        return value
+    if isinstance(value, dict):
+        return {key: copy_of(name, each) for key, each in value.items()}
+    return map_structure(np.ndarray.copy, as_arrays(name, value))
 
 
 def shape_of(value: Any) -> tuple[int | None, ...]:

@@ -239,8 +239,8 @@ def in_bulk(
         names = names_in(selector := inputs or files.selectors.inputs, "inputs")
         returned = {each.name: each for each in files.delivered} if files.record_transform else {}
         if returned.keys() >= set(names):
-            marks = {name: _name_of_marks(returned[name]) if returned[name].list_length else None for name in names}
-            yield _transformed_once(files, [*names, *filter(None, marks.values())]), selector, marks
+            marks = {name: _name_of_marks(returned[name]) for name in names}
+            yield _transformed_once(files, names, list(filter(None, marks.values()))), selector, marks
             continue
         features = {each.name: each for each in features_of(files.schema.select(names))}
         marks = {name: _name_of_marks(features[name]) for name in names}
@@ -250,12 +250,22 @@ def in_bulk(
         yield only.rebatched(batch_size=bulk_rows(files.row_bytes), remainder="keep", shuffle=False), selector, marks
 
 
-def _transformed_once(files: FilesDescription, names: list[str]) -> FilesDescription:
+def _transformed_once(files: FilesDescription, names: list[str], marks: list[str]) -> FilesDescription:
     """What `record_transform` makes of each row outside training."""
+    transform: Any = files.record_transform
+    function: Any = files.arguments.record_transform
+    presences = {new + PRESENT: old + PRESENT for new, old in transform.passed_on.items() if new + PRESENT in marks}
+
+    def with_presences(record: Any, seed: Any, training: bool) -> Any:
+        present = {name: record[stored] for name, stored in presences.items()}
+        result = function(record, seed, training)
+        return {name: result[name] for name in names} | present
+
     left_out: dict[str, Any] = dict.fromkeys(
         ("label", "sample_weight", "service", "augment", "transform", "label_transform")
     )
-    changes: dict[str, Any] = {"inputs": {name: name for name in names}, "remainder": "keep", "cache": False}
+    changes: dict[str, Any] = {"inputs": {name: name for name in names + marks}, "remainder": "keep", "cache": False}
+    changes |= {"record_transform": with_presences} if presences else {}
     return files.remake(dataclasses.replace(files.arguments, **changes, **left_out, shuffle=False, training=False))
 
 

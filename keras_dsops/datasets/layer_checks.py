@@ -5,11 +5,12 @@ from collections.abc import Sequence
 import keras
 
 from keras_dsops.internals.layers import LayerCall
-from keras_dsops.loader.arguments import names_in
 from keras_dsops.loader.description import FilesDescription
-from keras_dsops.schema.belongings import refuse_left_behind
+from keras_dsops.schema.belongings import fix_for, refuse_left_behind
+from keras_dsops.schema.feature import Feature
 from keras_dsops.schema.lists import item_of
 from keras_dsops.schema.pictures import Mask, leaders_in
+from keras_dsops.schema.returned import Returned
 
 MOSAIC = (keras.layers.Mosaic,) if hasattr(keras.layers, "Mosaic") else ()  # It came with Keras 3.16.
 MIXING: tuple[type, ...] = (keras.layers.MixUp, keras.layers.CutMix, *MOSAIC)
@@ -21,14 +22,39 @@ MOVING: tuple[type, ...] = tuple(
 
 def refuse_labels_left_behind(calls: Sequence[LayerCall], description: FilesDescription) -> None:
     """`transform` gets only `x`."""
-    labels, features = names_in(description.selectors.label, "label"), description.delivered
-    pictures = [each for each in features if each.leader or isinstance(item_of(each.spec), Mask)]
-    has_pictures = any(each.name in labels or (each.leader and each.leader.name in labels) for each in pictures)
-    for layer in (call.layer for call in calls if labels):
+    names, features = description.arguments.targets, description.delivered
+    targets = [each for each in features if each.name in names]
+    pictures = filter(_lies_over, features)
+    has_pictures = any(each.name in names or (each.leader and each.leader.name in names) for each in pictures)
+    made_images = [each for each in features if isinstance(each.spec, Returned) and len(each.shape) == 3]
+    for layer in (call.layer for call in calls if targets):
         moves = isinstance(layer, (*MOVING, keras.layers.CenterCrop))
         problem = f"In `transform`, `{type(layer).__name__}` changes images"
         if isinstance(layer, MIXING) or (moves and has_pictures):
             raise ValueError(f"{problem} but not their labels. Pass it as `augment`.")
-        for image in (each for each in leaders_in(features) if moves and each.name not in labels):
-            targets = [each for each in features if each.name in labels]
-            refuse_left_behind(f"{problem} (pass it as `augment`)", image, targets, description.catalog.inference)
+        for image in (each for each in leaders_in(features) or made_images if moves and each.name not in names):
+            refuse_unmoved(f"{problem} (pass it as `augment`)", image, targets, description)
+
+
+def refuse_unmoved(change: str, image: Feature, others: Sequence[Feature], description: FilesDescription) -> None:
+    """A layer moves `image`, and of `others` only those that are `like` it.
+
+    If `record_transform` has used up something that lies in a picture, any array that it makes may be that.
+    """
+    inference, transform = description.catalog.inference, description.record_transform
+    refuse_left_behind(change, image, others, inference)
+    if transform is None:
+        return
+    arrays = (each for each in others if each.shape and not each.is_derived)
+    made = [each for each in arrays if each.name not in (image.name, *transform.passed_on)]
+    for stored in (each for each in description.features if made and each.name not in transform.passed_on.values()):
+        pictures = (each for each in leaders_in(description.features) if each.name != stored.name)
+        if _lies_over(stored) or any(fix_for(stored, each, False, inference) for each in pictures):
+            raise ValueError(
+                f"{change}, but {made[0].name!r} would stay as it is, and may be made from {stored.name!r}. Leave the "
+                "layer out, and move both in `record_transform`."
+            )
+
+
+def _lies_over(feature: Feature) -> bool:
+    return bool(feature.leader) or isinstance(item_of(feature.spec), Mask)

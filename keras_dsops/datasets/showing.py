@@ -118,7 +118,8 @@ def batch_parts(
         elif isinstance(source, list | tuple) and not is_changed and value.shape[1:] == (len(source),):
             parts.extend(BatchPart(path[0], *column) for column in zip(source, value.T, strict=True))
         else:
-            names = spec.names if isinstance(spec, ClassLabel) else class_names if path == (1,) else None
+            is_stored_label = path == (1,) and not isinstance(spec, Returned)
+            names = spec.names if isinstance(spec, ClassLabel) else class_names if is_stored_label else None
             spec = None if isinstance(spec, Boxes) else spec
             parts.append(BatchPart(path[0], name, value, spec, None if is_changed else names, str(source)))
 

@@ -89,6 +89,7 @@ class Builder:
         self._sides, self._seeking = rules = rules or new_rules()
         self._given, self._is_sampled = (shards, stored, reads, rules), arguments.sample_in_use is not None
         self._selectors, inferred = _choose_features(arguments, inference)
+        self._targets = arguments.targets
         self._assumptions = _assumptions(arguments, inference, inferred)
         self._never_empty = inference.feature_counts.never_empty()
         self._catalog = catalog = Catalog(shards, inference, given)
@@ -141,10 +142,8 @@ class Builder:
         if arguments.is_training:
             shards, sample = self._chooser.sampled(shards)
         self._skipped.report()
-        features, labels = features_of(self._schema), names_in(self._selectors.label, "label")
-        if arguments.record_transform:  # Anything that it gets may go into the label.
-            labels += [each.name for each in features if not each.is_random]
-        check_pictures(features, labels, arguments.is_training, self._catalog.inference)
+        features = features_of(self._schema)
+        check_pictures(features, self._targets, arguments.is_training, self._catalog.inference)
         if arguments.is_training and arguments.cache is not False:
             warn_of_decoding_again(features)
         return self._described(arguments, shards, sample)

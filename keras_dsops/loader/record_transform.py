@@ -10,14 +10,14 @@ import numpy as np
 
 from keras_dsops.catalog.shards import Shard, place_of
 from keras_dsops.loader.arguments import Arguments, Selectors
-from keras_dsops.messages import DataError, listing, suggest
+from keras_dsops.messages import DataError, close_matches, listing, suggest
 from keras_dsops.schema.dtypes import dtype_name
 from keras_dsops.schema.feature import Feature
 from keras_dsops.schema.inference import SchemaInference
-from keras_dsops.schema.lists import Derived, Padded
+from keras_dsops.schema.lists import Derived, Padded, item_of
 from keras_dsops.schema.missing import PRESENT
 from keras_dsops.schema.picture_groups import PictureGroup
-from keras_dsops.schema.pictures import Boxes
+from keras_dsops.schema.pictures import Boxes, Mask, leaders_in
 from keras_dsops.schema.plain import feature_of, normalise
 from keras_dsops.schema.returned import Returned
 from keras_dsops.schema.schema import specs_of
@@ -29,6 +29,10 @@ STORED_LENGTH = "\0length"  # The column that has, beside what was returned, the
 CHANGED_LENGTH = (
     "`Pack` places records by the lengths that they are stored with, so each list that `record_transform` returns must "
     "be as long as `by`. Use `Bucket`, or write the changed records first."
+)
+NESTED = (
+    "Return each part under a name of its own. Only `{'boxes': ..., 'labels': ...}` can be one value, if the function "
+    "looks up one `Boxes`."
 )
 _MOST_PIXELS_IN_COLUMNS = 2**17
 # The ratios of a returned list's width to its bucket's. They are a quarter apart at most, so that widths stay few.
@@ -120,6 +124,7 @@ class RecordTransform(abc.ABC):
         self.late_leaders = {group.leader for group in self.late_groups}
         sliding = trial and trial.plan.sliding
         self.has_full_stretches = bool(sliding and sliding.lengths.min() >= sliding.length)
+        self._refuse_resized_masks()
         self._try_out(trial)
 
     @abc.abstractmethod
@@ -129,6 +134,16 @@ class RecordTransform(abc.ABC):
     @abc.abstractmethod
     def _try_out(self, trial: "FilesDescription | None") -> None:
         """Calls `_wanted_of` and `_settle`."""
+
+    def _refuse_resized_masks(self) -> None:
+        """The function would take one for lying over its image, pixel for pixel."""
+        masks = [name for name in self.features if item_of(self._given.get(name)) == Mask()]
+        images = [each.name for each in leaders_in(list(self.features.values())) if each.spec.size is None]
+        if masks and images:
+            raise ValueError(
+                f"{images[0]!r} comes at its stored size, but {masks[0]!r} would get that of the first mask. Give it "
+                f"the spec `Mask(like={images[0]!r})`."
+            )
 
     def _stored_names(self) -> list[str]:
         """A key that a spec reads under another name, as `Boxes` does, is no feature of its own."""
@@ -169,18 +184,41 @@ class RecordTransform(abc.ABC):
         derived = {name: None if name in result else Derived.named(name) for name in self.selectors.names()}
         wanted = list(dict.fromkeys(spec.source if spec else name for name, spec in derived.items()))
         for name in (name for name in wanted if name not in result):
+            hint = f"Return `record[{name!r}]` under that name." if name.endswith(PRESENT) else suggest(name, [*result])
             raise ValueError(
                 f"`inputs`, `label` and `sample_weight` name what `record_transform` returns, which has no {name!r}. "
-                + suggest(name, list(result))
+                + hint
             )
+        self._refuse_idle_specs(list(result))
         return wanted
+
+    def _refuse_idle_specs(self, returned: list[str]) -> None:
+        """Entries of `features` that are meant for what is returned, and would do nothing."""
+        without_spec = [name for name in returned if name not in self._given]
+        for name in self.paddings.keys() - returned:
+            if close_matches(name, without_spec):
+                raise ValueError(f"`features` pads {name!r}, which is not returned. {suggest(name, without_spec)}")
+        counts = self._inference.feature_counts
+        for name in (self._given.keys() - self.paddings.keys() - self.features.keys()) & {*returned}:
+            if feature_of(name, self._given[name]).stored_keys == [name] and not counts.has(name):
+                raise ValueError(
+                    f"`features` says how stored features are decoded, but {name!r} is only returned by "
+                    "`record_transform`. Put the spec under the stored name. Only `Padded` applies to what is returned."
+                )
+
+    def _source_of(self, value: Any, given: Mapping[str, Any]) -> str | None:
+        """Which of the `given` features it is. New boxes stand for those that were looked up."""
+        sources = [name for name, each in given.items() if each is value]
+        if not sources and isinstance(value, Mapping) and value.keys() == {"boxes", "labels"}:
+            boxes = [name for name in given if isinstance(self.features[name].spec, Boxes)]
+            return boxes[0] if len(boxes) == 1 else None
+        return sources[0] if sources else None
 
     def _settle(self, made: Mapping[str, Returned], passed_on: Mapping[str, str]) -> None:
         """A feature that is passed on keeps its meaning, such as its class names and its padding."""
         features, self.passed_on = dict[str, Feature](), dict(passed_on)
         for name, source in passed_on.items():
-            stored = self.features[source]
-            features[name] = dataclasses.replace(stored, name=name, parts=tuple(stored.stored_keys))
+            features[name] = _renamed(self.features[source], name, {old: new for new, old in passed_on.items()})
         features |= {name: spec.feature(name, False, None) for name, spec in made.items()}
         for name, feature in features.items():
             if isinstance(padded := self._given.get(name), Padded) and passed_on.get(name) != name:
@@ -213,6 +251,11 @@ class RecordTransform(abc.ABC):
         if record < 0:
             return DataError(f"`record_transform` has failed. To learn where, leave out `index=False`. {cause}")
         return DataError(f"`record_transform` has failed on {place_of(shards, record)}. {cause}")
+
+
+def _renamed(stored: Feature, name: str, new_names: Mapping[str, str]) -> Feature:
+    leader = stored.leader and _renamed(stored.leader, new_names.get(stored.leader.name, stored.leader.name), {})
+    return dataclasses.replace(stored, name=name, parts=tuple(stored.stored_keys), leader=leader)
 
 
 def _is_late(group: PictureGroup, is_cached: bool) -> bool:

@@ -10,6 +10,9 @@ from keras_dsops.loader.building import Builder, checked_inference, new_rules
 from keras_dsops.loader.description import FilesDescription
 from keras_dsops.loader.record_transform import RecordTransform, UnreadFeatures
 from keras_dsops.messages import listing
+from keras_dsops.schema.belongings import check_pictures
+from keras_dsops.schema.pictures import leaders_in
+from keras_dsops.schema.returned import Returned
 from keras_dsops.schema.schema import Schema, canonical
 from keras_dsops.schema.targets import check_packed_labels
 
@@ -32,6 +35,7 @@ class TransformingBuilder:
         if arguments.is_packed:
             _check_packed(transform)
         stored = builder.description(arguments)
+        _check_made_pictures(transform, stored)
         return dataclasses.replace(
             stored,
             remake=self.description,
@@ -81,6 +85,15 @@ def _check_by(arguments: Arguments, available: Sequence[str]) -> None:
             f"`by` must name a stored feature, since batches are planned before `record_transform` runs. {name!r} is "
             f"none of {listing(available)}."
         )
+
+
+def _check_made_pictures(transform: RecordTransform, stored: FilesDescription) -> None:
+    """A label that the function makes, and that has the axes of a picture, may come from any image that it gets."""
+    arguments = stored.arguments
+    targets = (each for each in transform.returned if each.name in arguments.targets)
+    if any(isinstance(each.spec, Returned) and len(each.shape) > 1 for each in targets):
+        for image in leaders_in(stored.features):
+            check_pictures(stored.features, [image.name], arguments.is_training, stored.catalog.inference)
 
 
 def _check_packed(transform: RecordTransform) -> None:

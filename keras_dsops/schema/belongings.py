@@ -1,8 +1,10 @@
 """What lies in an image, such as its mask or its boxes, must move with it. These checks find what would not."""
 
+import itertools
 import math
 import re
 from collections.abc import Collection, Sequence
+from typing import Any
 
 from keras_dsops.images.geometry import geometry
 from keras_dsops.messages import listing, warn
@@ -10,79 +12,107 @@ from keras_dsops.schema.dtypes import STRING, is_floating
 from keras_dsops.schema.feature import Feature, Origin, origin_of
 from keras_dsops.schema.inference import SchemaInference
 from keras_dsops.schema.pictures import Image, Mask, leaders_in, picture_in, stored_sizes
+from keras_dsops.schema.returned import Returned
 
 _LEAST_SIDE = 8
-_BOXES = re.compile(r"(\b|_)(b?box(es)?|[xy]_?(min|max))$", re.IGNORECASE)
-_POINTS = re.compile(r"(key_?points?|landmarks?)(/[xy])?$", re.IGNORECASE)
+_LAYOUT = r"([/_](rel_|center_)?([xywhcv]+|2d))?$"  # As in `boxes_xyxy` and `keypoints/x`.
+_BOXES = re.compile(r"(\b|_)b?box(es)?" + _LAYOUT, re.IGNORECASE)
+_SIDE = re.compile(r"(\b|_)[xy]_?(min|max)$", re.IGNORECASE)
+_POINTS = re.compile(r"(key_?points?|landmarks?)" + _LAYOUT, re.IGNORECASE)
+_MOVE_BOTH = "move both in `record_transform`"
 
 
 def check_pictures(
-    features: Sequence[Feature], labels: Collection[str], is_training: bool, inference: SchemaInference
+    features: Sequence[Feature], targets: Collection[str], is_training: bool, inference: SchemaInference
 ) -> None:
     """Refuses an `Image` that is cropped, padded or flipped apart from what belongs to it."""
     leaders = leaders_in(features)
     images = [each for each in leaders if isinstance(each.spec, Image)]
     for image in images:
         is_random = is_training and image.is_random
-        if not (is_random or image.spec.resize in ("crop", "pad") or image.spec.center_crop):
+        if not (is_random or _framing(image)):
             continue
         others = [each for each in leaders if isinstance(each.spec, Mask)]
-        if is_random:
-            others += [each for each in images if _is_label_apart(image, each, labels)]
+        across = [each for each in images if (each.name in targets) != (image.name in targets)]
+        others += [each for each in across if _are_apart(image, each, is_random)]
         if others:
             raise ValueError(
                 f"{image.name!r} is cropped, padded or flipped apart from {listing([each.name for each in others])}. "
-                f"If they show one scene, give the others `like={image.name!r}`. If not, move it in "
-                "`record_transform`."
+                f"If they show one scene, give the others `like={image.name!r}`. If not, leave that out of "
+                "its spec, and do it in `record_transform`."
             )
         refuse_left_behind(f"{image.name!r} is cropped, padded or flipped", image, features, inference)
 
 
-def _is_label_apart(image: Feature, other: Feature, labels: Collection[str]) -> bool:
+def _framing(image: Feature) -> tuple[Any, ...] | None:
+    """What decides which part of it is shown, and where, apart from any draw. `None` if all of it fills the frame."""
+    spec = image.spec
+    aspect = spec.size and spec.resize in ("crop", "pad") and (spec.resize, spec.size[0] / spec.size[1])
+    return (aspect, spec.center_crop) if aspect or spec.center_crop else None
+
+
+def _are_apart(image: Feature, other: Feature, is_random: bool) -> bool:
     """Two random views of one stored image are meant to differ."""
-    are_views = other.is_random and other.key == image.key
-    return (other.name in labels) != (image.name in labels) and not are_views
+    are_views = image.is_random and other.is_random and other.key == image.key
+    return not are_views and (is_random or _framing(image) != _framing(other))
 
 
 def refuse_left_behind(change: str, image: Feature, features: Sequence[Feature], inference: SchemaInference) -> None:
     """For features that were never said to be `like` it, but whose names or shapes show that they are."""
-    for feature in features:
-        if fix := _fix_for(feature, image, inference):
+    is_clip = any(each.name == image.name and each.list_length and picture_in(each) for each in features)
+    for feature in (each for each in features if each.name != image.name):
+        if fix := fix_for(feature, image, is_clip, inference):
             raise ValueError(f"{change}, but {feature.name!r} would stay as it is. {fix}")
 
 
-def _fix_for(feature: Feature, image: Feature, inference: SchemaInference) -> str | None:
-    if feature.name == image.name or feature.leader or feature.is_derived or feature.dtype == STRING:
+def fix_for(feature: Feature, image: Feature, is_clip: bool, inference: SchemaInference) -> str | None:
+    """`None` unless it seems to lie in the image, without being `like` it."""
+    if feature.leader or feature.is_derived or feature.dtype == STRING:
         return None
-    name, shape, move_both = feature.name, feature.shape, "move both in `record_transform`"
-    if is_floating(feature.dtype) and (_BOXES.search(name) or shape == (None, 4)):
-        prefix = re.sub(r"/?[xy](min|max)$", "", name)
-        return f"Read it with `Boxes({prefix!r}, like={image.name!r})`, or {move_both}."
-    if shape and _POINTS.search(name):
-        return f"Leave the image as it is stored, and {move_both}."
-    if not picture_in(feature) and (grid := _grid_in(feature, image, inference)):
-        spec = f"Tensor({feature.dtype.name!r}, {grid}, like={image.name!r})"
-        return (
-            f"Give it the spec `{spec}`, or {move_both}. If it is no part of the picture, give it a `Tensor` spec of "
-            "one axis."
-        )
-    return None
+    names, shape = [feature.name, *feature.stored_keys], feature.shape
+    has_spec = not (is_clip or isinstance(feature.spec, Returned) or isinstance(image.spec, Returned))
+    fix = f"Leave the image as it is stored, and {_MOVE_BOTH}."
+    otherwise = "If it is no part of the picture, give it a `Tensor` spec of one axis."
+    is_named = any(_SIDE.search(name) or (shape and _BOXES.search(name)) for name in names)
+    if is_named or (is_floating(feature.dtype) and shape[1:] == (4,) and not is_clip):
+        if has_spec and is_floating(feature.dtype):
+            prefix = re.sub(r"/?[xy](min|max)$", "", feature.key)
+            fix = f"Read it with `Boxes({prefix!r}, like={image.name!r})`, or {_MOVE_BOTH}."
+        return fix if is_named else f"{fix} {otherwise}"
+    if shape and any(map(_POINTS.search, names)):
+        return fix
+    if picture_in(feature) or not (found := _grid_in(feature, image, inference)):
+        return None
+    axis, grid = found
+    if has_spec and axis == 0 and None not in grid:
+        fix = f"Give it the spec `Tensor({feature.dtype.name!r}, {grid}, like={image.name!r})`, or {_MOVE_BOTH}."
+    return fix if isinstance(feature.spec, Returned) else f"{fix} {otherwise}"
 
 
-def _grid_in(feature: Feature, image: Feature, inference: SchemaInference) -> tuple[int | None, ...] | None:
-    """Its shape, if it has the image's proportions. A flat list that was inferred needs a value for each pixel."""
-    is_clip = len(feature.shape) == 4 or (len(feature.shape) == 3 and feature.shape[0] is None)
-    shape = feature.shape[is_clip:]
-    is_flat = len(shape) == 1 and origin_of(feature.spec) is Origin.INFERRED and (shape[0] or 0) >= _LEAST_SIDE**2
-    if not (is_flat or (len(shape) > 1 and all(side is None or side >= _LEAST_SIDE for side in shape[:2]))):
+def _grid_in(feature: Feature, image: Feature, inference: SchemaInference) -> tuple[int, tuple[Any, ...]] | None:
+    """The first of two axes that have the image's proportions, and its shape.
+
+    A flat list counts if it has a value for each pixel, unless the user has given it that shape.
+    """
+    shape = feature.shape
+    is_guessed = origin_of(feature.spec) is Origin.INFERRED or isinstance(feature.spec, Returned)
+    is_flat = len(shape) == 1 and is_guessed and (shape[0] or 0) >= _LEAST_SIDE**2
+    pairs = [(axis, pair) for axis, pair in enumerate(itertools.pairwise(shape)) if _could_be_sides(pair, len(shape))]
+    if not (is_flat or pairs):
         return None
     sizes = [image.shape[:2], *(stored_sizes(image.key, inference)[:1] if picture_in(image) else ())]
     known = [(height, width) for height, width in sizes if height and width]
     if is_flat:
-        return next(((*size, 1) for size in known if math.prod(size) == shape[0]), None)
-    if None in shape[:2]:
-        return shape if shape[:2] == (None, None) and len(shape) == 3 else None
-    return shape if any(geometry.have_one_shape(*shape[:2], *size) for size in known) else None
+        return next(((0, (*size, 1)) for size in known if math.prod(size) == shape[0]), None)
+    fitting = (
+        axis for axis, pair in pairs if None in pair or any(geometry.have_one_shape(*pair, *size) for size in known)
+    )
+    return next(((axis, shape) for axis in fitting), None)
+
+
+def _could_be_sides(pair: tuple[int | None, int | None], rank: int) -> bool:
+    """Two sizes that vary and nothing more are a list of lists."""
+    return (pair == (None, None) and rank > 2) or all((side or 0) >= _LEAST_SIDE for side in pair)
 
 
 def warn_of_decoding_again(features: Sequence[Feature]) -> None:

@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from keras_dsops.datasets.layer_checks import MIXING, MOSAIC, MOVING
+from keras_dsops.datasets.layer_checks import MIXING, MOSAIC, MOVING, refuse_unmoved
 from keras_dsops.internals.graph_layers import SeededLayers, mended
 from keras_dsops.loader.arguments import PartKeys
 from keras_dsops.loader.description import FilesDescription
 from keras_dsops.messages import listing
 from keras_dsops.ops.stages import require
-from keras_dsops.schema.belongings import refuse_left_behind
 from keras_dsops.schema.dtypes import is_floating
 from keras_dsops.schema.feature import Feature
 from keras_dsops.schema.pictures import Boxes, Image, Mask, picture_in
@@ -86,7 +85,7 @@ class ImageLayers:
         if moving := next((layer for layer in layers if _may_move(layer)), None):
             delivered = [features[name] for part in selectors.parts().values() for name in flatten(part)]
             change = f"`{type(moving).__name__}` moves {image.name!r}"
-            refuse_left_behind(change, image, delivered, description.catalog.inference)
+            refuse_unmoved(change, image, delivered, description)
 
     def __call__(self, element: Any, seed: tf.Tensor) -> Any:
         batch = keras.tree.map_structure(lambda part: part, list(element) if type(element) is tuple else [element])

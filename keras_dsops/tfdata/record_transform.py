@@ -14,7 +14,14 @@ from keras_dsops.images.geometry import DRAWS
 from keras_dsops.internals.graph_layers import SeededLayers
 from keras_dsops.internals.layers import layers_in_inference_mode
 from keras_dsops.loader.description import FilesDescription
-from keras_dsops.loader.record_transform import CHANGED_LENGTH, STORED_LENGTH, Record, RecordTransform, UnreadFeatures
+from keras_dsops.loader.record_transform import (
+    CHANGED_LENGTH,
+    NESTED,
+    STORED_LENGTH,
+    Record,
+    RecordTransform,
+    UnreadFeatures,
+)
 from keras_dsops.loader.row_plans import RowPlan
 from keras_dsops.ops import internals, stages
 from keras_dsops.ops.lineage import ops_needed_for
@@ -25,10 +32,11 @@ from keras_dsops.schema.dtypes import dtype_name
 from keras_dsops.schema.feature import Feature
 from keras_dsops.schema.inference import without_zeros
 from keras_dsops.schema.lists import Padded
-from keras_dsops.schema.pictures import random_images
+from keras_dsops.schema.pictures import Boxes, random_images
 from keras_dsops.schema.returned import Returned, ragged_levels
 from keras_dsops.schema.schema import features_of
 from keras_dsops.tfdata.decoding import kinds
+from keras_dsops.tfdata.decoding.boxes import require_one_each
 from keras_dsops.tfdata.decoding.image_groups import ImageGroup
 from keras_dsops.tfdata.decoding.parser import Columns
 from keras_dsops.tfdata.decoding.shaping import as_ragged
@@ -86,13 +94,14 @@ class GraphRecordTransform(RecordTransform):
             function = internals.with_autograph(self._function)
             result = function(Record(self._names, fetch), seed, self._is_training)
         wanted = {name: result[name] for name in self._wanted_of(result)}
-        passed_on = {name: source for name, value in wanted.items() for source in given if given[source] is value}
+        got = {name: value for name, value in given.items() if name in self.looked_up}
+        passed_on = {name: source for name, value in wanted.items() if (source := self._source_of(value, got))}
         wanted |= {name: _tensor_of(name, value) for name, value in wanted.items() if name not in passed_on}
         made = {name: self._returned(name, value) for name, value in wanted.items() if name not in passed_on}
         self._settle(made, passed_on)
         stored = [each for each in self.returned if not each.is_derived]
         self._output_specs = {each.name: self._spec_of(each) for each in stored}
-        kept = {each.name: _truncated(each, wanted[each.name]) for each in stored}
+        kept = {each.name: _checked(each, _truncated(each, wanted[each.name])) for each in stored}
         return tf.nest.map_structure(_as_output, kept, self._output_specs)
 
     def _decoded(self, values: dict[str, Any]) -> dict[str, Any]:
@@ -185,12 +194,25 @@ class GraphRecordTransform(RecordTransform):
 
 def _tensor_of(name: str, value: Any) -> Any:
     if isinstance(value, Mapping | tf.SparseTensor | None):
-        raise TypeError(f"`record_transform` must return tensors, but {name!r} is a {type(value).__name__}.")
+        raise TypeError(f"`record_transform` must return tensors, but {name!r} is a {type(value).__name__}. {NESTED}")
     return value if isinstance(value, tf.RaggedTensor) else tf.convert_to_tensor(value)
 
 
 def _truncated(feature: Feature, value: Any) -> Any:
     return value[feature.spec.kept] if isinstance(feature.spec, Padded) and feature.spec.truncate else value
+
+
+def _checked(feature: Feature, value: Any) -> Any:
+    """Here an error can still be traced to its record."""
+    if isinstance(feature.spec, Boxes):
+        boxes = tf.ensure_shape(tf.cast(value["boxes"], tf.float32), [None, 4])
+        labels = tf.ensure_shape(tf.cast(value["labels"], tf.int32), [None])
+        with require_one_each(feature, [as_ragged(boxes[None]), as_ragged(labels[None])]):
+            return {"boxes": tf.identity(boxes), "labels": tf.identity(labels)}
+    if isinstance(feature.spec, Padded):
+        with kinds.within_length(feature, "list", tf.shape(value)[0], feature.spec.length):
+            return tf.identity(value)
+    return value
 
 
 def _levels(spec: tf.TensorSpec) -> int:

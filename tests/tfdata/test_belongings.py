@@ -125,18 +125,94 @@ def test_what_would_stay_behind_is_refused(scenes, label, spec, fix):
             parsed_tfrecords(scenes, features, inputs="image", label=label, **keywords)
 
 
+@pytest.mark.parametrize(
+    ("name", "value", "spec", "fix"),
+    [
+        ("objects", np.zeros((3, 4), "float32"), Tensor("float32", (3, 4)), r"Boxes\('objects'.*of one axis"),
+        ("boxes_xyxy", [0.0, 0.0, 1.0, 1.0], None, r"Boxes\('boxes_xyxy'"),
+        ("bbox", [1, 2, 8, 9], None, "Leave the image as it is stored"),
+        ("x_min", 3, None, "Leave the image as it is stored"),
+        ("keypoints_xy", [1.0, 2.0], None, "Leave the image as it is stored"),
+        ("instances", np.zeros((3, *SIZE), "int64"), Tensor("int64", (3, *SIZE)), "Leave the image as it is stored"),
+        ("weights", png(np.zeros(SIZE, "uint8")), Image(16), "like='image'"),
+    ],
+    ids=lambda each: each if isinstance(each, str) and each.isidentifier() else "",
+)
+@pytest.mark.parametrize("image", [Image(16, random_flip=True), Image(16, resize="crop"), Image(16, center_crop=0.5)])
+def test_other_layouts_and_weights_would_stay_behind_too(tmp_path, image, name, value, spec, fix):
+    file = write(tmp_path / "a", [{"image": png(np.zeros(SIZE, "uint8")), name: value, "y": 0}])
+    with pytest.raises(ValueError, match=fix):
+        features = {"image": image, **({name: spec} if spec else {})}
+        parsed_tfrecords(file, features, inputs="image", label="y", sample_weight=name, format="numpy")
+
+
+def test_a_clip_leaves_depth_behind_but_not_actions(tmp_path):
+    row = {"clip": [png(np.zeros(SIZE, "uint8"))] * 2, "depth": np.zeros((2, *SIZE), "float32"), "action": [0.0] * 8}
+    features = {"clip": Image(16, random_flip=True), "depth": Tensor("float32", (None, *SIZE))}
+    features["action"] = Tensor("float32", (None, 4))
+    opened = functools.partial(parsed_tfrecords, write(tmp_path / "a", [row]), features, inputs="clip", format="numpy")
+    assert next(iter(opened(label="action")))[1].shape == (1, 2, 4)
+    with pytest.raises(ValueError, match=r"'depth' would stay as it is\. Leave the image"):
+        opened(label="depth")
+
+
+def test_images_that_are_cropped_alike_and_counts_of_boxes_are_accepted(tmp_path):
+    photo = png(np.zeros(SIZE, "uint8"))
+    file = write(tmp_path / "a", [{"small": photo, "large": photo, "num_boxes": 2, "box_office": 1.5}])
+    features = {"small": Image(8, resize="crop"), "large": Image(32, resize="crop")}
+    labels = {name: name for name in ("large", "num_boxes", "box_office")}
+    assert next(iter(parsed_tfrecords(file, features, label=labels, format="numpy")))[1].keys() == labels.keys()
+
+
+def test_a_function_may_get_a_second_image_unless_it_makes_a_picture_its_label(scenes):
+    features, options = {"image": Image(16, random_flip=True), "twice": Image(16)}, {"label": "y", "format": "numpy"}
+    opened = functools.partial(parsed_tfrecords, scenes, features, **options)
+    assert len(opened(record_transform=lambda r, *_: {"a": r["image"], "b": r["twice"] / 2, "y": r["y"] + 1})) == 1
+    with pytest.raises(ValueError, match="flipped apart from 'twice'"):
+        opened(record_transform=lambda r, *_: {"a": r["image"], "y": r["twice"] / 2})
+
+
+def test_a_function_never_gets_a_resized_mask_beside_an_image_of_its_stored_size(scenes):
+    with pytest.raises(ValueError, match=r"Mask\(like='image'\)"):
+        features = {"image": Image(resize="keep"), "mask": Mask()}
+        parsed_tfrecords(scenes, features, record_transform=lambda r, *_: {"x": r["image"], "y": r["mask"]})
+
+
 def test_what_is_no_part_of_the_picture_is_accepted(scenes):
     for spec in (Tensor("float32", (48 * 60,)), Tensor("float32", (12, 240))):
         parsed_tfrecords(scenes, {"image": Image(16, random_flip=True), "flat": spec}, label="flat", format="numpy")
 
 
-def test_layers_refuse_a_mask_that_record_transform_has_made(scenes):
+@pytest.mark.parametrize("argument", ["augment", "transform"])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda record: record["mask"][:32, :32],
+        lambda record: tf.reshape(record["mask"][::4, ::4], [-1]),
+        lambda record: record["bbox"],
+        lambda record: record["bbox"][:4] * 2,
+    ],
+    ids=["mask", "flat", "renamed", "box"],
+)
+def test_layers_refuse_what_record_transform_has_made_of_a_belonging(scenes, argument, make):
     def cropped(record, seed, training):
-        return {"x": record["image"][:32, :32], "y": record["mask"][:32, :32]}
+        return {"x": record["image"][:32, :32], "y": make(record)}
 
-    with pytest.raises(ValueError, match="`RandomFlip` moves 'x', but 'y' would stay"):
-        options = {"record_transform": cropped, "inputs": "x", "label": "y", "augment": layers.RandomFlip()}
+    with pytest.raises(ValueError, match=r"`RandomFlip`.*but 'y' would stay.*ove both in `record_transform`"):
+        options = {"record_transform": cropped, "inputs": "x", "label": "y", argument: layers.RandomFlip()}
         parsed_tfrecords(scenes, image_group(Image()), **options)
+
+
+def test_layers_move_what_record_transform_has_renamed(scenes):
+    def renamed(record, seed, training):
+        return {"a": record["image"], "b": record["mask"], "c": record["boxes"]}
+
+    options = {"augment": layers.RandomFlip(), "seed": 0}
+    x = first(parsed_tfrecords(scenes, image_group(Image()), record_transform=renamed, **options))
+    assert (
+        assert_aligned({"image": x["a"], "twice": x["a"], "mask": x["b"], "boxes": x["c"]}, ["blue", "green", "red"])
+        > 4
+    )
 
 
 def test_layers_move_a_tensor_and_give_margins_the_fill(scenes):

@@ -97,6 +97,43 @@ def test_pictures_of_any_size_come_as_they_are_stored(tmp_path, format):
 
 
 @both_formats
+def test_it_may_return_other_boxes(tmp_path, format):
+    def opened(boxes, labels):
+        def function(record, seed, training):
+            return {"y": {"boxes": record["boxes"]["boxes"][:boxes] / 2, "labels": record["boxes"]["labels"][:labels]}}
+
+        return parsed_tfrecords(files, features, inputs="y", record_transform=function, shuffle=False, format=format)
+
+    files, features = write_shards(tmp_path, [5], make=drawing), image_group(Image(8))
+    [stored], [own] = (
+        batches_of(parsed_tfrecords(files, features, inputs="boxes", shuffle=False)),
+        batches_of(opened(1, 1)),
+    )
+    assert np.array_equal(own["labels"], stored["labels"][:, :1]) and own["labels"].min() == -1
+    np.testing.assert_allclose(own["boxes"], np.where(stored["boxes"] < 0, -1, stored["boxes"] / 2)[:, :1], atol=1e-4)
+    with pytest.raises(DataError, match=r"record \d.*as many of each coordinate, and of labels"):
+        batches_of(opened(1, 2))
+
+
+@both_formats
+def test_under_slide_derived_names_go_by_the_row(lists, format):
+    inputs, options = (
+        {kind: f"x:{kind}" for kind in ("next", "has_next", "positions")},
+        {"shuffle": False, "format": format},
+    )
+    options |= {"record_transform": lambda r, *_: {"x": r["tokens"]}, "batching": Slide("tokens", 2)}
+    x = batches_of(parsed_tfrecords(lists, inputs=inputs, **options))[0]
+    assert [x[kind][:2].tolist() for kind in inputs] == [[[2, 0], [3, 0]], [[1, 0]] * 2, [[0, 1]] * 2]
+
+
+@both_formats
+def test_adapt_leaves_out_what_was_filled_in(tmp_path, format):
+    file = write(tmp_path / "a", [{"age": age, "id": 0} for age in (10.0, None, 30.0)])
+    options = {"record_transform": lambda r, *_: {"x": r["age"]}, "inputs": "x", "missing": 1000, "format": format}
+    assert np.ravel(parsed_tfrecords(file, **options).adapt(keras.layers.Normalization(None)).mean).tolist() == [20]
+
+
+@both_formats
 def test_only_what_it_looks_up_is_read_and_only_what_is_named_is_batched(tmp_path, format):
     rows = [{"a": n, "b": 1.5, "photo": b"no image", "gap": n or None, "y": n} for n in range(3)]
 
@@ -211,6 +248,10 @@ def test_a_label_is_never_filled_in_and_can_be_balanced(tmp_path, format):
         (lambda r, *_: {"x": r["id"]}, {"label": "y"}, "which has no 'y'"),
         (lambda r, *_: {"x": 1}, {}, "looks up no feature"),
         (lambda r, *_: {"x": {"a": r["id"]}}, {}, "'x' is"),
+        (lambda r, *_: {"ids": r["tokens"]}, {"features": {"idz": Padded(2)}}, "pads 'idz'.*Did you mean 'ids'"),
+        (lambda r, *_: {"x": r["id"]}, {"features": {"x": ClassLabel()}}, "Put the spec under the stored name"),
+        (lambda r, *_: {"x": r["tokens"]}, {"features": {"x": Padded(5)}}, r"record 2\. .*has 6 values"),
+        (lambda r, *_: {"id": r["id"]}, {"inputs": "id:present"}, r"Return `record\['id:present'\]`"),
         (lambda r, *_: {"x": r["tokens"]}, {"batching": Bucket("x")}, "`by` must name a stored feature"),
         (lambda r, *_: {"x": r["id"], "z": [1, 2]}, {"batching": Pack("tokens", 8)}, "no place for 'z'|as long as"),
     ],
@@ -220,10 +261,18 @@ def test_mistakes(lists, format, function, keywords, message):
         batches_of(parsed_tfrecords(lists, record_transform=function, format=format, **keywords))
 
 
+def forgiving(record):
+    try:
+        return {"x": [record["y"]]}
+    except Exception:
+        return {"x": [0]}
+
+
 @pytest.mark.parametrize(
     ("late", "message"),
     [
         (lambda record: {"x": [record["y"]]}, "looks up 'y', which is not being read"),
+        (forgiving, "looks up 'y', which is not being read"),
         (lambda record: {"x": [1, 2]}, r"'x' had the shape \(1,\), but now it has \(2,\).*Padded\(\)"),
         (lambda record: {"x": [0.5]}, "had the dtype int64, but now it has float64"),
         (lambda record: {}, "KeyError: 'x'"),
@@ -249,12 +298,13 @@ def test_python_may_change_its_record_in_place(lists):
         assert [next(iter(loader))[:2].tolist() for _ in range(2)] == [[[2, 3], [3, 4]]] * 2
 
 
-def test_python_may_use_its_array_again(lists):
+@pytest.mark.parametrize("room", [np.zeros(2), [0, 0]], ids=["array", "list"])
+def test_python_may_use_its_array_again(lists, room):
     def function(record, seed, training):
-        room[:] = record["id"]
+        room[0] = record["id"]
         return {"x": room}
 
-    room, options = np.zeros(2), {"inputs": "x", "shuffle": False, "format": "numpy"}
+    options = {"inputs": "x", "shuffle": False, "format": "numpy"}
     assert next(iter(parsed_tfrecords(lists, record_transform=function, **options)))[:, 0].tolist() == [*range(7)]
 
 

@@ -16,7 +16,7 @@ geometry = Geometry(tf)
 
 def boxes_column(feature: Feature, parsed: Mapping[str, Any]) -> Any:
     sides = [parsed[key] for key in feature.stored_keys]
-    with _require_one_each(feature, sides):
+    with require_one_each(feature, sides):
         corners = tf.reshape(tf.stack([side.values for side in sides], 1), [-1, 4])
     for problem, holds in BOX_RULES.items():
         with require(holds(corners), f"A box of {feature.name!r} {problem}."):
@@ -24,7 +24,7 @@ def boxes_column(feature: Feature, parsed: Mapping[str, Any]) -> Any:
     return tf.RaggedTensor.from_row_splits(corners, sides[0].row_splits * len(sides) // 4, validate=False)
 
 
-def _require_one_each(feature: Feature, lists: list[tf.RaggedTensor]) -> Any:
+def require_one_each(feature: Feature, lists: list[tf.RaggedTensor]) -> Any:
     message = f"The boxes {feature.name!r} of a record do not have as many of each coordinate, and of labels."
     return require([lists[0].row_splits == other.row_splits for other in lists], message)
 
@@ -33,7 +33,7 @@ def placed_boxes(
     feature: Feature, stored: tf.RaggedTensor, labels: Any, places: Placement
 ) -> dict[str, tf.RaggedTensor]:
     classes = stored.with_values(tf.zeros_like(stored.values[:, 0])) if labels is None else as_ragged(labels)
-    with _require_one_each(feature, [stored, classes]):
+    with require_one_each(feature, [stored, classes]):
         records = tf.identity(stored.value_rowids())
     boxes, is_seen = geometry.moved_boxes(stored.values, records, places, feature.spec.format)
     return {
