@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_dsops.internals.layers import layers_within
+from keras_dsops.internals.layers import layers_within, wrapping_layers
 from keras_dsops.internals.private import overriding
 
 
@@ -30,6 +30,16 @@ class SeededLayers(keras.StatelessScope):
     def add_update(self, update: tuple[Any, Any]) -> None:
         self.changes_other_variables |= not _is_random_state(update[0])
         super().add_update(update)
+
+
+def layers_built_eagerly() -> contextlib.AbstractContextManager[None]:
+    """A layer that is built in one trace, as `Normalization` may be, would keep tensors that no other trace can use."""
+
+    def build(stock: Any, *arguments: Any) -> None:
+        with tf.init_scope():
+            stock(*arguments)
+
+    return wrapping_layers("_maybe_build", build)
 
 
 def _is_random_state(variable: Any) -> bool:

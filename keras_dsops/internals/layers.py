@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import keras
@@ -43,22 +43,35 @@ def layers_within(layer: keras.Layer) -> list[keras.Layer]:
 @contextlib.contextmanager
 def layer_calls() -> Iterator[list[LayerCall]]:
     """Collects the calls of layers that this thread makes, wherever a function keeps those layers."""
-    calls, thread = list[LayerCall](), threading.get_ident()
+    calls = list[LayerCall]()
+
+    def noting(stock: Any, layer: keras.Layer, *arguments: Any, **keywords: Any) -> Any:
+        output = stock(layer, *arguments, **keywords)
+        calls.append(LayerCall(layer, arguments[0] if arguments else keywords.get("inputs"), output))
+        return output
+
+    with wrapping_layers("__call__", noting):
+        yield calls
+
+
+@contextlib.contextmanager
+def wrapping_layers(method: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """On this thread, that method of any layer is `wrapper`, which gets the stock one as its first argument."""
+    thread = threading.get_ident()
     with _watching:
-        stock = keras.Layer.__call__
+        private(f"layers.layer:Layer.{method}")
+        stock = getattr(keras.Layer, method)
 
         @functools.wraps(stock)
-        def noting(layer: keras.Layer, *arguments: Any, **keywords: Any) -> Any:
-            output = stock(layer, *arguments, **keywords)
-            if threading.get_ident() == thread:
-                calls.append(LayerCall(layer, arguments[0] if arguments else keywords.get("inputs"), output))
-            return output
+        def wrapped(*arguments: Any, **keywords: Any) -> Any:
+            is_ours = threading.get_ident() == thread
+            return wrapper(stock, *arguments, **keywords) if is_ours else stock(*arguments, **keywords)
 
-        keras.Layer.__call__ = noting
+        setattr(keras.Layer, method, wrapped)
         try:
-            yield calls
+            yield
         finally:
-            keras.Layer.__call__ = stock
+            setattr(keras.Layer, method, stock)
 
 
 def pass_inputs_unconverted(layer: Any) -> None:

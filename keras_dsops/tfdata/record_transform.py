@@ -11,7 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_dsops.images.geometry import DRAWS
-from keras_dsops.internals.graph_layers import SeededLayers
+from keras_dsops.internals.graph_layers import SeededLayers, layers_built_eagerly
 from keras_dsops.internals.layers import layers_in_inference_mode
 from keras_dsops.loader.description import FilesDescription
 from keras_dsops.loader.record_transform import (
@@ -65,6 +65,7 @@ class GraphRecordTransform(RecordTransform):
         if not self.looked_up <= self.features.keys():
             raise UnreadFeatures(self.looked_up)
         self.is_random, self.has_state = is_random(self._traced), has_state(self._traced)
+        self.variables = list(self._traced.variables)
 
     def _specs_of_inputs(self) -> _Specs:
         specs = {name: self._spec_of(feature) for name, feature in self.features.items()}
@@ -90,7 +91,7 @@ class GraphRecordTransform(RecordTransform):
             return given[name] if name in given else self._stand_in(name)
 
         mode = contextlib.nullcontext() if self._is_training else layers_in_inference_mode()
-        with mode, SeededLayers(seed):
+        with mode, SeededLayers(seed), layers_built_eagerly():
             function = internals.with_autograph(self._function)
             result = function(Record(self._names, fetch), seed, self._is_training)
         wanted = {name: result[name] for name in self._wanted_of(result)}

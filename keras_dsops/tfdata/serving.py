@@ -84,6 +84,7 @@ def export(model: keras.Model, path: storage.Path, dataset: RecordDataset) -> No
     else:
         raise failure
     root.weights, root.tables = list(traced.variables), internals.tables_used_by(traced)
+    root.record_variables = getattr(files.record_transform, "variables", [])  # A trace does not see into `MapDefun`.
     _save(root, storage.normalise(path), {"serving_default": traced})
 
 

@@ -12,7 +12,7 @@ import keras
 import tensorflow as tf
 
 from keras_dsops.datasets.functions import check_augment_function, keywords_for
-from keras_dsops.internals.graph_layers import SeededLayers
+from keras_dsops.internals.graph_layers import SeededLayers, layers_built_eagerly
 from keras_dsops.internals.layers import layer_calls, layers_in_inference_mode
 from keras_dsops.loader.description import FilesDescription
 from keras_dsops.ops import internals, stages
@@ -68,7 +68,7 @@ class Transform:
         if function is None:
             return part
         # A function that cannot be told may still call random layers, which are on unless they are told otherwise.
-        with layers_in_inference_mode() if not self.training else contextlib.nullcontext():
+        with layers_in_inference_mode() if not self.training else contextlib.nullcontext(), layers_built_eagerly():
             return function(part, **keywords_for(function, training=self.training))
 
     def of_element(self, x: Any, *rest: Any) -> Any:

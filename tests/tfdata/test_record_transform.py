@@ -410,6 +410,22 @@ def test_randomness_of_its_own_is_refused_outside_training_and_layers_follow_the
     assert served["id"].numpy().tolist() == [2] and served["x"].numpy().min() == 1
 
 
+@pytest.mark.parametrize("argument", ["record_transform", "transform"])
+def test_layers_that_it_builds_and_variables_are_exported(lists, tmp_path, argument):
+    def scaled(values):
+        return dense(normalization(tf.cast(values, tf.float32)[:, None])) * factor
+
+    normalization, factor = keras.layers.Normalization(mean=[1], variance=[4]), tf.Variable(3.0)
+    dense = keras.layers.Dense(1, kernel_initializer="ones")
+    function = scaled if argument == "transform" else lambda record, *_: {"id": scaled(record["id"][None])[0]}
+    dataset = parsed_tfrecords(lists, inputs="id", shuffle=False, **{argument: function})
+    model = echo()
+    assert model.predict(dataset, verbose=0)[:, 0].tolist() == [(n - 1) * 1.5 for n in range(7)]
+    export(model, tmp_path, dataset)
+    served = tf.saved_model.load(tmp_path)
+    assert served.serve([example({"id": 5})]).numpy().tolist() == [[6]]
+
+
 def built(model, files, function):
     model(next(iter(dataset := parsed_tfrecords(files, record_transform=function))))
     return dataset
