@@ -37,7 +37,7 @@ from keras_dsops.schema.returned import Returned, ragged_levels
 from keras_dsops.schema.schema import features_of
 from keras_dsops.tfdata.decoding import kinds
 from keras_dsops.tfdata.decoding.boxes import require_one_each
-from keras_dsops.tfdata.decoding.image_groups import ImageGroup
+from keras_dsops.tfdata.decoding.image_groups import ImageGroup, header_key_of
 from keras_dsops.tfdata.decoding.parser import Columns
 from keras_dsops.tfdata.decoding.shaping import as_ragged
 from keras_dsops.tfdata.placement import on_host
@@ -73,6 +73,7 @@ class GraphRecordTransform(RecordTransform):
             specs |= {
                 name: tf.TensorSpec(specs[name].shape[: group.is_clip(name)], tf.string) for name in group.pictures
             }
+            specs |= {header_key_of(name): tf.TensorSpec([2], tf.int32) for name in group.single_pictures}
             specs |= {each.name: tf.TensorSpec(each.spec.shape, each.dtype) for each in group.tensors}
             specs |= {each.name: specs[each.name]["boxes"] for each in group.boxes}
         return specs | {_SEED: tf.TensorSpec([2], tf.int64), _DRAWS: tf.TensorSpec([len(self._random), DRAWS])}
@@ -110,6 +111,7 @@ class GraphRecordTransform(RecordTransform):
         given = {name: values[name] for name in self.features}
         for group in self.late_groups:
             names = [*group.members, *filter(None, (each.spec.labels for each in group.boxes))]
+            names += map(header_key_of, group.single_pictures)
             alone = {name: _column_of_one(values[name]) for name in names}
             draws = values[_DRAWS][None, self._random.index(group.leader)] if group.is_random else None
             given |= tf.nest.map_structure(lambda column: column[0], group.drawn(alone, draws))

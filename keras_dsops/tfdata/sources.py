@@ -20,7 +20,7 @@ from keras_dsops.plan.window import Epoch
 from keras_dsops.records.columns import ColumnReader, ColumnSpec
 from keras_dsops.schema.requirements import DTYPES, KINDS
 from keras_dsops.storage.buffers import reuse_temporaries
-from keras_dsops.tfdata.decoding.image_groups import strings_and_records
+from keras_dsops.tfdata.decoding.image_groups import values_and_records
 from keras_dsops.tfdata.decoding.kinds import strings_of
 from keras_dsops.tfdata.decoding.parser import Columns, Parser
 from keras_dsops.tfdata.passes import PassStart
@@ -62,7 +62,7 @@ class ColumnSource:
             return finish(self.columns(own), own)
 
         def explain(own: dict[str, Any]) -> tf.Tensor:
-            flat = tf.nest.flatten(list(map(strings_and_records, self._strings(own))))
+            flat = tf.nest.flatten(list(map(values_and_records, self._strings(own))))
             return call_python(self._raise_if_undecodable, flat, tf.bool)
 
         options = self._calls, self.description.tuning.deterministic, not self.parser.decodes_one_by_one

@@ -426,6 +426,18 @@ def test_layers_that_it_builds_and_variables_are_exported(lists, tmp_path, argum
     assert served.serve([example({"id": 5})]).numpy().tolist() == [[6]]
 
 
+def test_a_request_needs_nothing_that_is_like_its_image(tmp_path):
+    def corner(record, seed, training):
+        return {"x": record["image"][:4, :4], "y": record["mask"][:4, :4], "boxes": record["boxes"]}
+
+    files, options = write_shards(tmp_path / "a", [3], make=drawing), {"inputs": "x", "label": "y", "shuffle": False}
+    dataset = parsed_tfrecords(files, image_group(Image()), record_transform=corner, **options)
+    (model := echo())(x := batches_of(dataset)[0][0])
+    export(model, tmp_path / "served", dataset)
+    served = tf.saved_model.load(tmp_path / "served")
+    assert np.array_equal(served.serve([example({"image": drawing(n)["image"]}) for n in range(3)]), x)
+
+
 def built(model, files, function):
     model(next(iter(dataset := parsed_tfrecords(files, record_transform=function))))
     return dataset

@@ -40,15 +40,15 @@ class ImageGroup(PictureGroup):
         """What takes the place of its pictures' strings."""
         if self.stays_encoded:
             return {}
+        sizes, columns = self._measured(columns)
         encoded = {name: columns[name] for name in self.pictures}
-        sizes = self._full_sizes(encoded)
         pixels = self._each(encoded, sizes, None, _Pixels.tiles if self.is_cropped else _Pixels.decoded)
         return pixels | ({self.sizes_key: sizes} if self.keeps_sizes else {})
 
     def drawn(self, columns: Columns, draws: tf.Tensor | None) -> Columns:
         """The columns that its features can `finish`. There may be more `draws` than records."""
+        sizes, columns = self._measured(columns) if self.stays_encoded else (columns.get(self.sizes_key), columns)
         pixels = {name: columns[name] for name in self.pictures}
-        sizes = self._full_sizes(pixels) if self.stays_encoded else columns.get(self.sizes_key)
         draws = None if draws is None else draws[: row_count(sizes)]
         if self.stays_encoded:
             pixels = self._each(pixels, sizes, draws, functools.partial(_Pixels.decoded, is_random=self.is_random))
@@ -73,19 +73,33 @@ class ImageGroup(PictureGroup):
             placed = tf.where(is_inside, placed, pad_value(feature.padding, placed.dtype))
         return tf.ensure_shape(placed, [None, *feature.shape])
 
-    def _full_sizes(self, encoded: Columns) -> Any:
-        """Those of the leader, which are ragged if it is a clip."""
-        sizes = tf.ragged.map_flat_values(self._pixels[self.leader].picture.full_sizes, encoded[self.leader])
+    def headers(self, columns: Columns) -> Columns:
+        """For pictures that are decoded record by record: the sizes that they declare, which are cheaper in bulk."""
+        return {header_key_of(name): self._declared_sizes(name, columns) for name in self.single_pictures}
+
+    @property
+    def single_pictures(self) -> list[str]:
+        return [name for name in self.pictures if not self.is_clip(name)]
+
+    def _declared_sizes(self, name: str, columns: Columns) -> Any:
+        if (key := header_key_of(name)) in columns:
+            return columns[key]
+        return tf.ragged.map_flat_values(declared_sizes, name, columns[name])
+
+    def _measured(self, columns: Columns) -> tuple[Any, Columns]:
+        """The leader's full sizes, which are ragged for a clip, and columns whose followers fail unless they fit."""
+        declared, checked = self._declared_sizes(self.leader, columns), {}
+        sizes = tf.ragged.map_flat_values(self._pixels[self.leader].picture.full_sizes, declared)
         for name in self.followers:
             if name in self.pictures:
-                values, records = strings_and_records(encoded[name])
-                own, full_sizes = declared_sizes(name, values), tf.gather(self._of_records(sizes), records)
+                own, records = values_and_records(self._declared_sizes(name, columns))
+                full_sizes = tf.gather(self._of_records(sizes), records)
             else:
                 own, full_sizes = tf.constant([self.members[name].spec.shape[:2]]), self._of_records(sizes)
             sides = tf.unstack(tf.cast(own, tf.int64), 2, 1) + tf.unstack(tf.cast(full_sizes, tf.int64), 2, 1)
             with require(geometry.have_one_shape(*sides), f"In a record, {self.misfit(name)}."):
-                sizes = tf.ragged.map_flat_values(tf.identity, sizes)
-        return sizes
+                checked[name] = tf.ragged.map_flat_values(tf.identity, columns[name])
+        return sizes, columns | checked
 
     def _of_records(self, sizes: Any) -> tf.Tensor:
         """What is `like` a clip follows its first frame."""
@@ -110,11 +124,15 @@ class ImageGroup(PictureGroup):
         return changed
 
 
-def strings_and_records(column: Any) -> tuple[tf.Tensor, tf.Tensor]:
-    """Of a feature that is encoded: all of its strings, and the row of each."""
+def header_key_of(picture: str) -> str:
+    return f"\0header\0{picture}"
+
+
+def values_and_records(column: Any) -> tuple[tf.Tensor, tf.Tensor]:
+    """Of a column with one or several pictures a record: the value of each picture, and its row."""
     if isinstance(column, tf.RaggedTensor):
         return column.values, column.value_rowids()
-    return column, tf.range(tf.size(column, tf.int64))
+    return column, tf.range(tf.shape(column, tf.int64)[0])
 
 
 class _Pixels:

@@ -17,7 +17,7 @@ from keras_dsops.schema.pictures import Mask, UnconvertedImage, geometry_of
 from keras_dsops.schema.pixels import JPEG_RATIOS
 from keras_dsops.tfdata.decoding import formats
 from keras_dsops.tfdata.decoding.boxes import geometry
-from keras_dsops.tfdata.decoding.formats import declared_sizes, has_16_bits, head_of, magic_of
+from keras_dsops.tfdata.decoding.formats import has_16_bits, head_of, magic_of
 
 _PALETTE, _HAS_COLOURS = 3, 2  # A PNG's colour type, and one of its bits.
 _RAMP = b"PLTE" + bytes(level for level in range(256) for _ in range(3))
@@ -49,18 +49,22 @@ class PictureDecoder(abc.ABC):
     def checked(self, encoded: tf.Tensor) -> tf.Tensor:
         """A batch of them, which fails if their headers show that they would be misread."""
 
-    def full_sizes(self, encoded: tf.Tensor) -> tf.Tensor:
-        """The `full_size` of each one's `Placement`."""
-        sizes, resize = declared_sizes(self.name, encoded), self.geometry.resize
+    def full_sizes(self, sizes: tf.Tensor) -> tf.Tensor:
+        """From the sizes that they declare to the `full_size` of each one's `Placement`."""
+        resize = self.geometry.resize
         if self.leader or resize not in ("none", "keep"):
             return geometry.full_sizes_of(self.geometry, sizes)
         expected = sizes[:1] if resize == "keep" else tf.constant([self.shape[:2]])
         fits = tf.reduce_all(sizes == expected, 1)
-        shown = tf.as_string(tf.concat([expected, sizes[~fits][:1], tf.zeros([2, 2], tf.int32)], 0))
-        first, other = (tf.strings.reduce_join(shown[row], separator=", ") for row in (0, 1))
         fix = f"). Pass `{type(self.spec).__name__.removeprefix('Unconverted')}(size=(height, width))` to resize them."
-        with require(fits, f"Feature {self.name!r} has images of differing sizes: (", first, ") and (", other, fix):
-            return tf.identity(sizes)
+
+        def refused() -> tf.Tensor:
+            shown = tf.as_string(tf.concat([expected, sizes[~fits][:1]], 0))
+            first, other = (tf.strings.reduce_join(shown[row], separator=", ") for row in (0, 1))
+            with require(fits, f"Feature {self.name!r} has images of differing sizes: (", first, ") and (", other, fix):
+                return tf.identity(sizes)
+
+        return tf.cond(tf.reduce_all(fits), lambda: sizes, refused)
 
     def placed(self, encoded: tf.Tensor, places: Placement, is_random: bool, is_whole: bool) -> tf.Tensor:
         """From `[n]` strings to `[n, height, width, channels]`."""

@@ -84,12 +84,15 @@ class Parser:
     def drawn(self, columns: Columns, draws: Any = None, but: Collection[str] = ()) -> Columns:
         """A column for each feature, with the pictures cropped and flipped by the `draws` of a `RowPlan`.
 
-        The groups of the images `but` are left as they are.
+        The groups of the images `but` stay encoded, and get the columns of their `headers`.
         """
         for group in (group for group in self.image_groups if group.leader not in but):
             own = draws[:, self._random_images.index(group.leader)] if group.is_random else None
             columns = columns | group.drawn(columns, own)
-        return {name: column for name, column in columns.items() if name in self.schema or name == START}
+        drawn = {name: column for name, column in columns.items() if name in self.schema or name == START}
+        for group in (group for group in self.image_groups if group.leader in but):
+            drawn |= group.headers(columns)
+        return drawn
 
     @property
     def encoded_features(self) -> list[Feature]:
