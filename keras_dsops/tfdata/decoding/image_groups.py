@@ -17,7 +17,6 @@ from keras_dsops.schema.feature import Feature
 from keras_dsops.schema.picture_groups import PictureGroup
 from keras_dsops.storage.buffers import Buffers
 from keras_dsops.tfdata.decoding.boxes import geometry, placed_boxes
-from keras_dsops.tfdata.decoding.formats import declared_sizes
 from keras_dsops.tfdata.decoding.images import PictureDecoder
 from keras_dsops.tfdata.decoding.kinds import stacked
 from keras_dsops.tfdata.decoding.shaping import pad_value
@@ -84,12 +83,14 @@ class ImageGroup(PictureGroup):
     def _declared_sizes(self, name: str, columns: Columns) -> Any:
         if (key := header_key_of(name)) in columns:
             return columns[key]
-        return tf.ragged.map_flat_values(declared_sizes, name, columns[name])
+        return tf.ragged.map_flat_values(self._pixels[name].picture.declared_sizes, columns[name])
 
     def _measured(self, columns: Columns) -> tuple[Any, Columns]:
-        """The leader's full sizes, which are ragged for a clip, and columns whose followers fail unless they fit."""
-        declared, checked = self._declared_sizes(self.leader, columns), {}
+        """The leader's full sizes, which are ragged for a clip, and columns that fail unless their sizes fit."""
+        declared = self._declared_sizes(self.leader, columns)
         sizes = tf.ragged.map_flat_values(self._pixels[self.leader].picture.full_sizes, declared)
+        with tf.control_dependencies(tf.nest.flatten(sizes, expand_composites=True)):
+            checked = {self.leader: tf.ragged.map_flat_values(tf.identity, columns[self.leader])}
         for name in self.followers:
             if name in self.pictures:
                 own, records = values_and_records(self._declared_sizes(name, columns))
@@ -152,7 +153,7 @@ class _Pixels:
             return tf.reshape(tf.pad(flat, [[0, -tf.size(flat) % _TILE]]), [-1, _TILE])
 
         result = tf.RaggedTensorSpec([None, _TILE], picture.kept_dtype, 0)
-        tiles = tf.map_fn(tiles_of, (picture.checked(encoded), places.full_size), fn_output_signature=result)
+        tiles = tf.map_fn(tiles_of, (encoded, places.full_size), fn_output_signature=result)
         # For no pictures, the values have one axis, whatever the spec says.
         return tiles.with_values(tf.reshape(tiles.values, [tiles.row_splits[-1], _TILE]))
 

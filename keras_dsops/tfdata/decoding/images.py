@@ -49,10 +49,17 @@ class PictureDecoder(abc.ABC):
     def checked(self, encoded: tf.Tensor) -> tf.Tensor:
         """A batch of them, which fails if their headers show that they would be misread."""
 
+    def declared_sizes(self, encoded: tf.Tensor) -> tf.Tensor:
+        """It fails if their headers show that they cannot be decoded, or would be misread."""
+        with tf.control_dependencies([sizes := formats.declared_sizes(self.name, encoded)]):
+            checked = self.checked(encoded)
+        with tf.control_dependencies([checked]):
+            return tf.identity(sizes)
+
     def full_sizes(self, sizes: tf.Tensor) -> tf.Tensor:
         """From the sizes that they declare to the `full_size` of each one's `Placement`."""
         resize = self.geometry.resize
-        if self.leader or resize not in ("none", "keep"):
+        if self.leader or resize not in ("none", "keep") or (resize == "keep" and sizes.shape[0] == 1):
             return geometry.full_sizes_of(self.geometry, sizes)
         expected = sizes[:1] if resize == "keep" else tf.constant([self.shape[:2]])
         fits = tf.reduce_all(sizes == expected, 1)
@@ -74,9 +81,7 @@ class PictureDecoder(abc.ABC):
                 return self.placed_pixels(self.prescaled(one, place.full_size), place, is_random)
             return self._finished(self.resized_part(one, place, is_whole), place, is_random)
 
-        return self.map(
-            place_one, self.checked(encoded), geometry.in_target(places, self.spec.size if self.leader else None)
-        )
+        return self.map(place_one, encoded, geometry.in_target(places, self.spec.size if self.leader else None))
 
     def map(self, function: Callable[..., tf.Tensor], *rows: Any) -> tf.Tensor:
         def named(*row: Any) -> tf.Tensor:
