@@ -26,7 +26,7 @@ from keras_dsops.tfdata.pipeline import ROW_PLANS_SPEC, Pipeline
 from keras_dsops.tfdata.portable import WINDOW_SPEC, cut_into_chunks
 from keras_dsops.tfdata.service_job import Batch, Ledger, read_job
 
-_ROW_FIELDS = [f"row_{name}" for name in ("chunk_starts", *RowPlan._fields)]
+_ROW_FIELDS = [f"row_plan/{name}" for name in ("chunk_starts", *RowPlan._fields)]
 _WORK_SPEC = WINDOW_SPEC | dict(zip(_ROW_FIELDS, tf.nest.flatten(ROW_PLANS_SPEC), strict=True))
 _FRUITLESS_JOBS = 2
 # Every worker is sent the order of every window in a job, so a job has only so many records.

@@ -221,7 +221,7 @@ def test_the_stages_of_a_stock_dataset_can_be_inspected():
 
 def test_equalization_is_mended_with_the_same_result_and_then_restored():
     images, layer = np.random.default_rng(0).uniform(-3, 200, (2, 9, 9, 1)), keras.layers.Equalization(bins=64)
-    with mended([layer]):
+    with mended([layer], 0):
         traced = tf.function(layer.call).get_concrete_function(tf.TensorSpec(images.shape))
     assert len(traced.graph.get_operations()) < 2 * 64 and "_custom_histogram_fixed_width" not in vars(layer)
     assert np.array_equal(traced(tf.constant(images, tf.float32)), layer(images))

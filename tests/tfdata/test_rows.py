@@ -29,7 +29,7 @@ BATCHINGS = {
 @settings(max_examples=10)
 @given(
     shards=st.lists(st.lists(st.integers(0, 40), max_size=60), min_size=1, max_size=4).filter(
-        lambda s: any(map(any, s))
+        lambda s: max(itertools.chain([0], *s)) > 1  # Otherwise nothing shows that they are lists.
     ),
     compressions=st.lists(st.sampled_from(["", "GZIP"]), min_size=1, max_size=2),
     batching=st.sampled_from(list(BATCHINGS.values())),
