@@ -28,7 +28,7 @@ class HandMadePlan:
     records: list
     has_full_batches: bool
     batch_spec = BatchSpec(4, shuffle=False)
-    arranger = None
+    arranger = sliding = None
 
     @property
     def steps(self):

@@ -145,7 +145,7 @@ def test_a_mix_of_packed_and_padded_rows(files):
         ({"batching": Bucket("tokens"), "index": False}, "`batching`.* need an index"),
         ({"batching": Bucket("token")}, "Did you mean 'tokens'"),
         ({"batching": Bucket("tokens:length")}, "must name a stored list"),
-        ({"batching": "pack"}, "must be a `Bucket` or a `Pack`"),
+        ({"batching": "pack"}, "must be a `Bucket`, a `Pack` or a `Slide`"),
         ({"where": lambda f: f["tokens:mask"]}, "exists only in batches"),
     ],
 )
