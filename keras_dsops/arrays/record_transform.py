@@ -44,9 +44,7 @@ class ArrayRecordTransform(RecordTransform):
                 result.get(name)  # It may be the record itself.
             return
         self._trial, self._decoder = dataclasses.replace(trial, record_transform=self), Decoder(trial, is_cached=False)
-        self._texts = {
-            name for name, each in self.features.items() if each.dtype == STRING and holds_text(each, self._inference)
-        }
+        self._texts = {name for name, each in self.features.items() if self._is_text(each)}
         tried = self._tried()
         self._is_tried, self.looked_up = True, {name for given, _ in tried for name in given}
         sources = {name: [self._source_of(wanted[name], given) for given, wanted in tried] for name in tried[0][1]}

@@ -103,12 +103,11 @@ def _without_wrong_boxes(
 ) -> Sequence[Shard]:
     coordinates = [feature_of(key, list_of("float32", [4 // len(boxes.stored_keys)])) for key in boxes.stored_keys]
     lengths, sides = Lengths(catalog, log), list(map(values_key, coordinates))
-    first, *others = lists = [*coordinates, *filter(None, [labels])]
+    lists = [*coordinates, *filter(None, [labels])]
     catalog.prepare([*sides, *map(length_key, lists)])  # In one reading of the files.
-    for other in others:
-        shards = lengths.without_disagreement(first, other, "each box needs one of both", shards)
+    shards = lengths.without_disagreement(lists, lambda _: "each box needs one of both", shards)
     if limit := boxes.spec.max_boxes:
-        shards = lengths.without_longer(first, limit, f"but `max_boxes` is {limit:,}; raise that", shards)
+        shards = lengths.without_longer(lists[0], limit, f"but `max_boxes` is {limit:,}; raise that", shards)
     return without_faults(catalog, log, sides, lambda part: _wrong_boxes(boxes, [*map(part.values, sides)]), shards)
 
 

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -62,8 +62,14 @@ class Lengths:
         return without_faults(self.catalog, self._log, [length_key(feature)], faults, shards)
 
     def without_disagreement(
-        self, one: Feature, other: Feature, advice: str, shards: Sequence[Shard]
+        self, features: Sequence[Feature], advice: Callable[[str], str], shards: Sequence[Shard]
     ) -> Sequence[Shard]:
+        """Each list must be as long as the first. `advice` gets the name of one that is not."""
+        for other in features[1:]:
+            shards = self._without_unequal(features[0], other, advice(other.name), shards)
+        return shards
+
+    def _without_unequal(self, one: Feature, other: Feature, advice: str, shards: Sequence[Shard]) -> Sequence[Shard]:
         if self.agree(one, other, shards):
             return shards
 

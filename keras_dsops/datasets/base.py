@@ -13,7 +13,8 @@ from keras_dsops.datasets.views import Reader, View, change_error, view_for
 from keras_dsops.loader.arguments import Selector, Selectors, names_in
 from keras_dsops.loader.chunks import bulk_rows
 from keras_dsops.loader.cursor import Cursor
-from keras_dsops.loader.description import Description, FilesDescription, MixDescription
+from keras_dsops.loader.description import Description, FilesDescription
+from keras_dsops.loader.mix_description import MixDescription
 from keras_dsops.loader.positions import Positions
 from keras_dsops.loader.report import report
 from keras_dsops.messages import check_int
@@ -22,7 +23,7 @@ from keras_dsops.schema.class_label import ClassLabel
 from keras_dsops.schema.feature import Feature
 from keras_dsops.schema.lists import Padded
 from keras_dsops.schema.missing import PRESENT
-from keras_dsops.schema.schema import Schema, features_of, specs_of, with_specs
+from keras_dsops.schema.schema import Schema, features_of, with_specs
 from keras_dsops.structures import map_structure
 from keras_dsops.tables import TextTable
 
@@ -179,7 +180,7 @@ class DescribedDataset:
         parts = batch_parts(
             map_structure(self._as_array, own._first_batch()),
             files.selectors,
-            {**specs_of(files.schema), **{each.name: each.spec for each in files.delivered}},
+            files.specs,
             changed,
             self.class_names,
         )

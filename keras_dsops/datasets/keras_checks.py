@@ -74,7 +74,7 @@ def refuse_without_seam(description: Description) -> None:
 def _classes_in(description: Description) -> classes.Classes:
     """Each dataset that tells its classes from its own records may number them in its own way."""
     files = description.first
-    specs, found = {**specs_of(files.schema), **{each.name: each.spec for each in files.delivered}}, {}
+    specs, found = files.specs, {}
     if transform := files.record_transform:
         used = (each for each in files.features if each.name not in transform.passed_on.values())
         found = {f"record[{each.name!r}]": each.spec.names for each in used if isinstance(each.spec, ClassLabel)}

@@ -7,8 +7,9 @@ import numpy as np
 
 from keras_dsops.loader.arguments import Selector
 from keras_dsops.loader.chunks import Chunking
-from keras_dsops.loader.description import FilesDescription, MixDescription
+from keras_dsops.loader.description import FilesDescription
 from keras_dsops.loader.joined import JoinedDescription, groups_of
+from keras_dsops.loader.mix_description import MixDescription
 from keras_dsops.plan.sampling import PERIOD
 from keras_dsops.structures import flatten
 

@@ -3,7 +3,8 @@
 from typing import Any, NamedTuple
 
 from keras_dsops.loader.cursor import Cursor
-from keras_dsops.loader.description import Description, FilesDescription, MixDescription
+from keras_dsops.loader.description import Description, FilesDescription
+from keras_dsops.loader.mix_description import MixDescription
 from keras_dsops.schema.pictures import images_that_follow_training
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_dsops.internals.layers import layers_within, wrapping_layers
+from keras_dsops.internals.layers import layers_in_inference_mode, layers_within, wrapping_layers
 from keras_dsops.internals.private import overriding
 
 
@@ -32,14 +32,20 @@ class SeededLayers(keras.StatelessScope):
         super().add_update(update)
 
 
-def layers_built_eagerly() -> contextlib.AbstractContextManager[None]:
-    """A layer that is built in one trace, as `Normalization` may be, would keep tensors that no other trace can use."""
+@contextlib.contextmanager
+def tracing_layers(is_training: bool) -> Iterator[None]:
+    """For a user's function. Random layers are on unless they are told otherwise, so outside training they are told.
+
+    Layers are built outside the trace. Else one such as `Normalization` would keep tensors that no other trace can use.
+    """
 
     def build(stock: Any, *arguments: Any) -> None:
         with tf.init_scope():
             stock(*arguments)
 
-    return wrapping_layers("_maybe_build", build)
+    mode = contextlib.nullcontext() if is_training else layers_in_inference_mode()
+    with mode, wrapping_layers("_maybe_build", build):
+        yield
 
 
 def _is_random_state(variable: Any) -> bool:

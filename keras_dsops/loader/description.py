@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_dsops.catalog.columns import Catalog
 from keras_dsops.catalog.gaps import Gaps
-from keras_dsops.catalog.shards import FACTS_OF_RECORDS, content_facts, digest, record_bytes
+from keras_dsops.catalog.shards import content_facts, digest, record_bytes
 from keras_dsops.loader.arguments import Arguments, Selectors, names_in
 from keras_dsops.loader.indexed import IndexedReader
 from keras_dsops.loader.record_transform import RecordTransform
@@ -19,7 +19,7 @@ from keras_dsops.loader.streamed import StreamedReader
 from keras_dsops.options import Tuning
 from keras_dsops.plan import hashing
 from keras_dsops.plan.epoch import EpochPlan
-from keras_dsops.plan.mixing import MixPlan, PortionPlan
+from keras_dsops.plan.mixing import PortionPlan
 from keras_dsops.plan.sampling import Sample
 from keras_dsops.plan.window import WHOLE, Arranger, BatchSpec, Epoch, Plan, Share, Window, windows_for
 from keras_dsops.records.framing import Damage
@@ -243,6 +243,11 @@ class FilesDescription(Description):
         return self.record_transform.returned if self.record_transform else self.row_features
 
     @property
+    def specs(self) -> dict[str, Any]:
+        """Of the delivered features, and of the stored ones that those may refer to."""
+        return {each.name: each.spec for each in (*self.features, *self.delivered)}
+
+    @property
     def labels(self) -> list[Feature]:
         return [each for each in self.delivered if each.name in names_in(self.selectors.label, "label")]
 
@@ -366,74 +371,6 @@ class FilesDescription(Description):
         """With other fields of `BatchSpec`, and a row for each record."""
         batch_spec = dataclasses.replace(self.batch_spec, **changes)
         return dataclasses.replace(self, plan=plan_for(self.reader, batch_spec, self.sample))
-
-
-@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class MixDescription(Description):
-    """What `mix` reads. `sources` are the datasets that it draws from, as they are alone.
-
-    `parts`, `weights` and `steps` are those of the call.
-    """
-
-    plan: MixPlan
-    sources: Sequence[FilesDescription]
-    parts: Sequence[Description]
-    weights: Sequence[float]
-    steps: int | None
-
-    @classmethod
-    def of(cls, parts: Sequence[Description], weights: Sequence[float], steps: int | None) -> Self:
-        """A mix in a mix counts as its own datasets. One with no weight is left out."""
-        sources, shares = list[FilesDescription](), list[float]()
-        for part, weight in zip(parts, weights, strict=True):
-            if weight:
-                sources += part.members
-                shares += (part.plan.weights * weight).tolist() if isinstance(part, MixDescription) else [weight]
-        batch_spec = dataclasses.replace(parts[0].batch_spec, shuffle=any(each.batch_spec.shuffle for each in sources))
-        rules = list(dict.fromkeys(rule for source in sources for rule in source.rules))
-        plan = MixPlan(shares, batch_spec, steps or sum(part.plan.steps or 0 for part in parts))
-        return cls(plan=plan, rules=rules, sources=sources, parts=parts, weights=weights, steps=steps)
-
-    def for_purpose(self, purpose: str | None) -> Self:
-        return self.of([part.for_purpose(purpose) for part in self.parts], self.weights, self.steps)
-
-    @property
-    def members(self) -> Sequence[FilesDescription]:
-        return self.sources
-
-    @property
-    def first(self) -> FilesDescription:
-        return self.parts[0].first
-
-    @property
-    def num_records(self) -> int:
-        return self.plan.steps * self.batch_spec.batch_size
-
-    @property
-    def cause_of_unfixed_order(self) -> None:
-        """Each source delivers its steps in order, a service too."""
-
-    def facts(self) -> dict[str, Any]:
-        each = [source.facts() for source in self.sources]
-        return {
-            **{name: digest([facts[name] for facts in each]) for name in FACTS_OF_RECORDS},
-            SIDES: self._sides_fact,
-            "sample": None,
-            "records": self.num_records,
-            "weights": self.plan.weights.round(12).tolist(),
-            "steps": self.plan.steps,
-            **{f"{name} of source {n}": value for n, facts in enumerate(each) for name, value in facts.items()},
-        }
-
-    def rules_under(self, facts: Mapping[str, Any]) -> dict[Rule, bool]:
-        each = enumerate(self.sources)
-        return {rule: bool(facts.get(f"{rule.fact} of source {n}")) for n, source in each for rule in source.rules}
-
-    def portions_of(self, number: int) -> FilesDescription:
-        """A source, with the plan that gives its rows of each batch of the mix."""
-        source = self.sources[number]
-        plan = PortionPlan(self.plan, number, cast(EpochPlan, source.plan))
-        return dataclasses.replace(source, plan=plan, checks_labels=self.checks_labels).for_share(self.share)
 
 
 def plan_for(reader: IndexedReader | StreamedReader, batch_spec: BatchSpec, sample: Sample | None) -> Plan:

@@ -73,10 +73,8 @@ class Pack(Batching):
 
     def fitting(self, lists: RecordLists, shards: Sequence[Shard]) -> Sequence[Shard]:
         check_cut_alike(lists.all)
-        first, *others = lists.all
-        for other in others:
-            advice = f"`Pack` needs them to agree; if {other.name!r} does not belong, leave it out of `inputs`"
-            shards = lists.without_disagreement(first, other, advice, shards)
+        first, fix = lists.all[0], "`Pack` needs them to agree; if {!r} does not belong, leave it out of `inputs`"
+        shards = lists.without_disagreement(lists.all, fix.format, shards)
         if self.split or (least_limit(lists.all) or math.inf) <= self.length:
             return shards
         advice = (

@@ -8,7 +8,8 @@ from rich.filesize import decimal
 
 from keras_dsops.catalog.shards import describe_files
 from keras_dsops.loader.arguments import Selector
-from keras_dsops.loader.description import Description, FilesDescription, MixDescription
+from keras_dsops.loader.description import Description, FilesDescription
+from keras_dsops.loader.mix_description import MixDescription
 from keras_dsops.messages import listing, printable
 from keras_dsops.schema.pictures import describe_draws
 

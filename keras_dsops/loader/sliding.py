@@ -90,11 +90,8 @@ class Slide(Batching):
 
     def fitting(self, lists: RecordLists, shards: Sequence[Shard]) -> Sequence[Shard]:
         check_cut_alike(lists.named)
-        first, *others = lists.named
-        for other in others:
-            advice = f"`Slide` cuts them together; to repeat {other.name!r} in each row, name it in `whole`"
-            shards = lists.without_disagreement(first, other, advice, shards)
-        return shards
+        fix = "`Slide` cuts them together; to repeat {!r} in each row, name it in `whole`"
+        return lists.without_disagreement(lists.named, fix.format, shards)
 
     def planned(self, lists: RecordLists, shards: Sequence[Shard], plan: EpochPlan) -> EpochPlan:
         names, limit = tuple(each.name for each in lists.named), least_limit(lists.named)

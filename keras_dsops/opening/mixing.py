@@ -12,7 +12,7 @@ from keras_dsops.datasets.specs import PartSpec, has_one_shape
 from keras_dsops.internals.keras_input import KerasInput
 from keras_dsops.loader.arguments import names_in
 from keras_dsops.loader.cursor import Cursor
-from keras_dsops.loader.description import MixDescription
+from keras_dsops.loader.mix_description import MixDescription
 from keras_dsops.messages import check_int, listing
 from keras_dsops.opening.files import front_end_for
 from keras_dsops.plan import hashing

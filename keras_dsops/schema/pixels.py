@@ -35,7 +35,7 @@ class PictureReader:
         except UndecodableError as error:
             raise FaultyValueError(self._picture, value, f"feature {self._picture.name!r} {error}") from None
 
-    def stored_sizes(self, values: np.ndarray) -> np.ndarray:
+    def _stored_sizes(self, values: np.ndarray) -> np.ndarray:
         sizes = []
         for value in values:
             with self._reading(value):
@@ -44,7 +44,7 @@ class PictureReader:
 
     def full_sizes(self, values: np.ndarray) -> np.ndarray:
         """The `full_size` of each one's `Placement`."""
-        sizes, resize = self.stored_sizes(values), self.geometry.resize
+        sizes, resize = self._stored_sizes(values), self.geometry.resize
         if self._picture.leader or resize not in ("none", "keep"):
             return geometry.full_sizes_of(self.geometry, sizes)
         expected = sizes[:1] if resize == "keep" else np.array([self._picture.shape[:2]])
@@ -102,7 +102,7 @@ class PictureReader:
     def _decode(self, values: np.ndarray, places: Placement, out: Sequence[np.ndarray] | np.ndarray) -> None:
         """A JPEG is decoded at the smallest scale that leaves its region at least as large as the target."""
         if self._picture.leader or self.geometry.prescale:
-            places = geometry.at_size(places, self.stored_sizes(values))
+            places = geometry.at_size(places, self._stored_sizes(values))
         can_scale = self._spec.channels == 3 and self._picture.dtype != np.uint16
         halvings = np.searchsorted(JPEG_RATIOS[1:], (places.region // places.target).min(1, initial=8), "right")
         is_jpeg = [can_scale and value.startswith(JPEG) for value in values]

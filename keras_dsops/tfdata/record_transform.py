@@ -3,7 +3,6 @@
 That op takes and gives only tensors of one shape, so a value whose shape varies passes through it as a variant.
 """
 
-import contextlib
 import functools
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -11,8 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_dsops.images.geometry import DRAWS
-from keras_dsops.internals.graph_layers import SeededLayers, layers_built_eagerly
-from keras_dsops.internals.layers import layers_in_inference_mode
+from keras_dsops.internals.graph_layers import SeededLayers, tracing_layers
 from keras_dsops.loader.description import FilesDescription
 from keras_dsops.loader.record_transform import (
     CHANGED_LENGTH,
@@ -91,8 +89,7 @@ class GraphRecordTransform(RecordTransform):
             self.looked_up.add(name)
             return given[name] if name in given else self._stand_in(name)
 
-        mode = contextlib.nullcontext() if self._is_training else layers_in_inference_mode()
-        with mode, SeededLayers(seed), layers_built_eagerly():
+        with tracing_layers(self._is_training), SeededLayers(seed):
             function = internals.with_autograph(self._function)
             result = function(Record(self._names, fetch), seed, self._is_training)
         wanted = {name: result[name] for name in self._wanted_of(result)}

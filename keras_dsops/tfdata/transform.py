@@ -3,7 +3,6 @@
 Only the randomness of `augment` follows the seed, the epoch and the step.
 """
 
-import contextlib
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,8 +11,8 @@ import keras
 import tensorflow as tf
 
 from keras_dsops.datasets.functions import check_augment_function, keywords_for
-from keras_dsops.internals.graph_layers import SeededLayers, layers_built_eagerly
-from keras_dsops.internals.layers import layer_calls, layers_in_inference_mode
+from keras_dsops.internals.graph_layers import SeededLayers, tracing_layers
+from keras_dsops.internals.layers import layer_calls
 from keras_dsops.loader.description import FilesDescription
 from keras_dsops.ops import internals, stages
 from keras_dsops.ops.lineage import Passage
@@ -67,8 +66,7 @@ class Transform:
     def _apply(self, function: Function | None, part: Any) -> Any:
         if function is None:
             return part
-        # A function that cannot be told may still call random layers, which are on unless they are told otherwise.
-        with layers_in_inference_mode() if not self.training else contextlib.nullcontext(), layers_built_eagerly():
+        with tracing_layers(self.training):
             return function(part, **keywords_for(function, training=self.training))
 
     def of_element(self, x: Any, *rest: Any) -> Any:

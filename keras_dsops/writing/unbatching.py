@@ -6,7 +6,7 @@ from typing import Any
 
 from keras_dsops.datasets.base import DescribedDataset
 from keras_dsops.loader.arguments import Selectors, names_in
-from keras_dsops.loader.description import MixDescription
+from keras_dsops.loader.mix_description import MixDescription
 from keras_dsops.schema.class_label import ClassLabel
 from keras_dsops.schema.feature import Origin, origin_of
 from keras_dsops.schema.lists import Derived, Padded

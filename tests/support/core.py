@@ -14,8 +14,8 @@ from keras_dsops.loader.arguments import Arguments
 from keras_dsops.loader.building import Builder, indexes_for
 from keras_dsops.loader.chunks import read_chunks
 from keras_dsops.loader.cursor import Cursor
-from keras_dsops.loader.description import MixDescription
 from keras_dsops.loader.joined import JoinedDescription, groups_of
+from keras_dsops.loader.mix_description import MixDescription
 from keras_dsops.loader.positions import Positions
 from keras_dsops.plan import hashing
 from keras_dsops.records import naming
