@@ -42,6 +42,7 @@ def assert_groups_are_moved(augment, **keywords):
     files, plain = _drawings_and_their_plain_batches()
     dataset = parsed_tfrecords(files, image_group(Image()), augment=augment, seed=0, batch_size=2)
     batches = list(dataset.as_numpy_iterator())
+    keywords["brightest_margin"] = 127  # A layer blends the image into its margins, but not the mask.
     assert sum(assert_aligned(batch, dataset.class_names, **keywords) for batch in batches) > 5
     assert any(not np.array_equal(one["mask"], other["mask"]) for one, other in zip(batches, plain, strict=True))
 

@@ -55,13 +55,13 @@ def corners_of(is_inside):
     return [rows.min(), columns.min(), rows.max() + 1, columns.max() + 1]
 
 
-def assert_aligned(batch, class_names, slack=1.5, has_tight_boxes=True):
+def assert_aligned(batch, class_names, slack=1.5, has_tight_boxes=True, brightest_margin=0):
     """Masks and `"rel_yxyx"` boxes cover the rectangles of the images, to within `slack` pixels. Counts the boxes."""
     count = 0
     for row, image in enumerate(batch["image"]):
         mask, size = batch["mask"][row, ..., 0], np.tile(image.shape[:2], 2)
         boxes, labels = batch["boxes"]["boxes"][row], batch["boxes"]["labels"][row]
-        assert set(np.unique(mask)) <= {0, FILL, *IDS} and image[mask == FILL].max(initial=0) < 128
+        assert set(np.unique(mask)) <= {0, FILL, *IDS} and image[mask == FILL].max(initial=0) <= brightest_margin
         assert (boxes[labels < 0] == -1).all()
         by_name = {class_names[label]: box * size for label, box in zip(labels, boxes, strict=True) if label >= 0}
         for kind, name in enumerate(NAMES):
