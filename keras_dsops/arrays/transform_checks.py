@@ -5,13 +5,21 @@ one, or if it gets wider when the lists do.
 """
 
 import contextlib
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_dsops.datasets.layer_checks import ENCODING, check_encoding, check_normalization, refuse_labels_left_behind
+from keras_dsops.datasets.layer_checks import (
+    ENCODING,
+    check_encoding,
+    check_normalization,
+    has_unstated_padding,
+    pools_values,
+    refuse_labels_left_behind,
+)
 from keras_dsops.datasets.padded_lists import PaddedList, as_parsed
 from keras_dsops.internals.layers import LayerCall, layer_calls
 from keras_dsops.reading.description import FilesDescription
@@ -25,14 +33,16 @@ _SENSITIVE_TO_PADDING = (*ENCODING, keras.layers.Normalization)
 
 def call_checked(transform: Callable[[Batch], Batch], batch: Batch, description: FilesDescription) -> Batch:
     """Returns `transform(batch)`, or raises."""
-    lists = [each for each in as_parsed(description) if _has_varying_width(each)]
-    unchanged = map_structure(np.copy, batch) if lists else batch
+    varying = [each for each in as_parsed(description) if _has_varying_width(each)]
+    fixed = [each for each in as_parsed(description) if has_unstated_padding(each.feature, description)]
+    unchanged = map_structure(np.copy, batch) if varying or fixed else batch
     with layer_calls() as calls:
         result = transform(batch)
     if description.arguments.is_training:
         refuse_labels_left_behind(calls, description)
-    if lists and any(isinstance(call.layer, _SENSITIVE_TO_PADDING) for call in calls):
-        _check_padding(transform, unchanged, lists, description)
+    if varying and any(isinstance(call.layer, _SENSITIVE_TO_PADDING) for call in calls):
+        _check_varying_widths(transform, unchanged, varying, description)
+    _check_fixed_widths(calls, unchanged, fixed, description)
     return result
 
 
@@ -43,7 +53,18 @@ def _has_varying_width(padded: PaddedList) -> bool:
     return source.list_length is not None and (source.shape[0] is None or is_bucketed)
 
 
-def _check_padding(
+def _check_fixed_widths(
+    calls: list[LayerCall], batch: Batch, lists: list[PaddedList], description: FilesDescription
+) -> None:
+    parts = dict(flatten_with_path(batch))
+    for padded, call in itertools.product(lists, (call for call in calls if pools_values(call.layer))):
+        values, part = _as_lists(call.input), parts.get(padded.path)
+        if values is not None and part is not None and _begins_with(part, values):
+            padding = _padding_in(values, padded.feature, is_as_stored=True)
+            check_encoding(call.layer, padded.feature, padding, False, description)
+
+
+def _check_varying_widths(
     transform: Callable[[Batch], Batch], batch: Batch, lists: list[PaddedList], description: FilesDescription
 ) -> None:
     parts = dict(flatten_with_path(batch))
@@ -99,7 +120,7 @@ def _as_lists(tensor: Any) -> np.ndarray | None:
         return None
     try:
         return np.asarray(tensor.detach().cpu() if hasattr(tensor, "detach") else tensor)
-    except (TypeError, NotImplementedError):  # It has no values, since the function compiles its layers.
+    except (TypeError, ValueError, NotImplementedError):  # It has no values, since layers are being built or compiled.
         return None
 
 

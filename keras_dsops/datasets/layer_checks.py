@@ -12,7 +12,7 @@ from keras_dsops.reading.arguments import names_in
 from keras_dsops.reading.description import FilesDescription
 from keras_dsops.schema.belongings import fix_for, refuse_left_behind
 from keras_dsops.schema.feature import Feature
-from keras_dsops.schema.lists import item_of
+from keras_dsops.schema.lists import Padded, item_of
 from keras_dsops.schema.pictures import Mask, leaders_in
 from keras_dsops.schema.returned import Returned
 
@@ -68,6 +68,25 @@ def _lies_over(feature: Feature) -> bool:
     return bool(feature.leader) or isinstance(item_of(feature.spec), Mask)
 
 
+def pools_values(layer: keras.Layer) -> bool:
+    """Whether it makes one vector of a whole list, in which no mask can tell the padding from a value any more."""
+    return isinstance(layer, ENCODING) and layer.output_mode in ("multi_hot", "count", "tf_idf")
+
+
+def has_unstated_padding(feature: Feature, description: FilesDescription) -> bool:
+    """Whether it is `Padded(length)` with no `value`, unless every record is known to fill that length.
+
+    Such padding is the same in every batch, so it does harm only where a layer pools it with the values.
+    """
+    if not (isinstance(feature.spec, Padded) and feature.spec.length and feature.spec.value is None):
+        return False
+    inference = description.catalog.inference
+    counts, name = inference.feature_counts, feature.name
+    if not (inference.is_exact and counts.has(name)) or counts.missing(name):
+        return True
+    return counts.main_usage(name)[1].fewest < feature.spec.length
+
+
 def check_normalization(layer: keras.layers.Normalization, feature: Feature) -> None:
     """`layer` is called on the padded list `feature`."""
     if (size := math.prod(layer.mean.shape)) > 1:
@@ -93,9 +112,11 @@ def check_encoding(
     else:
         fix = f"Give it `{'mask_value' if isinstance(layer, keras.layers.Hashing) else 'mask_token'}={value!r}`"
         fix += f", or if that is a real value, -1 and `features={{{feature.name!r}: Padded(value=-1)}}`" * (value == 0)
+    if has_unstated_padding(feature, description) and feature.name not in description.limits:
+        stated = "" if padding.dtype == object else 0
+        fix += f". To count the padding, state it: `Padded({feature.spec.length}, value={stated!r})`"
     raise ValueError(
-        f"`{type(layer).__name__}` would take the padding of {feature.name!r} for a value, so a record's result would "
-        f"depend on the others in its batch. {fix}."
+        f"`{type(layer).__name__}` would take the padding of {feature.name!r} for a value that the record has. {fix}."
     )
 
 

@@ -295,6 +295,29 @@ def test_a_loaders_padding_reaches_no_layer_that_would_take_it_for_a_value(tmp_p
     assert alone[0].tolist() == together[0].tolist()
 
 
+@pytest.mark.parametrize("format", ["tf", "numpy"])
+def test_padding_to_a_fixed_width_is_not_counted_as_a_value_unless_it_is_stated(tmp_path, format):
+    file = write(tmp_path / "a", [{"ids": [1, 2, 2][:n], "words": [b"a", b"b", b"b"][:n]} for n in (2, 3)])
+
+    def first_row(name, spec, transform):
+        [batch] = parsed_tfrecords(file, {name: spec}, inputs=name, transform=transform, shuffle=False, format=format)
+        return np.asarray(batch)[0].tolist()
+
+    multi_hot = layers.CategoryEncoding(3)
+    for transform in (multi_hot, lambda x: multi_hot(x[:, :3])):
+        with pytest.raises(ValueError, match=r"padding of 'ids'.*ClassLabel.*Padded\(4, value=0\)"):
+            first_row("ids", Padded(4), transform)
+    with pytest.raises(ValueError, match=r"padding of 'words'.*mask_token=''"):
+        first_row("words", Padded(4), lookup(output_mode="count"))
+    assert first_row("ids", Padded(4, value=0), multi_hot) == [1, 1, 1]
+    assert first_row("ids", Padded(2, truncate=True), multi_hot) == [0, 1, 1]
+    assert first_row("ids", Padded(4), lambda x: multi_hot(x[:, :1])) == [0, 1, 0]
+    assert first_row("words", Padded(4), lookup(output_mode="count", mask_token="")) == [0, 1, 1]
+    assert first_row("words", Padded(4), lookup()) == [1, 2, 0, 0]
+    with_a_mask_column = keras.Sequential([lookup(mask_token=""), layers.CategoryEncoding(4)])
+    assert first_row("words", Padded(4), with_a_mask_column) == [1, 0, 1, 1]
+
+
 def test_a_loader_may_encode_a_vector_that_is_as_wide_as_its_lists(tmp_path):
     file, layer = write(tmp_path / "a", [{"ids": [1] * n, "pair": [0, 2]} for n in (1, 2)]), layers.CategoryEncoding(3)
     [batch] = parsed_tfrecords(file, transform=lambda x: x | {"pair": layer(x["pair"])}, format="numpy")
