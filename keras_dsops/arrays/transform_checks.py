@@ -61,7 +61,8 @@ def _check_fixed_widths(
         values, part = _as_lists(call.input), parts.get(padded.path)
         if values is not None and part is not None and _begins_with(part, values):
             padding = _padding_in(values, padded.feature, is_as_stored=True)
-            check_encoding(call.layer, padded.feature, padding, False, description)
+            if np.any(values == padding):  # Otherwise they would be equal even if the function replaced the padding.
+                check_encoding(call.layer, padded.feature, padding, False, description)
 
 
 def _check_varying_widths(

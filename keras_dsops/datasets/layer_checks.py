@@ -24,6 +24,7 @@ MOVING: tuple[type, ...] = tuple(
 )
 # They give each value a place of its own, and the padding too unless they are told of it.
 ENCODING = (keras.layers.StringLookup, keras.layers.IntegerLookup, keras.layers.Hashing, keras.layers.CategoryEncoding)
+_POOLING_MODES = ("multi_hot", "count", "tf_idf")
 
 
 def refuse_labels_left_behind(calls: Sequence[LayerCall], description: FilesDescription) -> None:
@@ -70,7 +71,9 @@ def _lies_over(feature: Feature) -> bool:
 
 def pools_values(layer: keras.Layer) -> bool:
     """Whether it makes one vector of a whole list, in which no mask can tell the padding from a value any more."""
-    return isinstance(layer, ENCODING) and layer.output_mode in ("multi_hot", "count", "tf_idf")
+    if isinstance(layer, keras.layers.Hashing) and layer.mask_value is not None:
+        return False  # It keeps a bin for the padding alone.
+    return isinstance(layer, ENCODING) and layer.output_mode in _POOLING_MODES
 
 
 def has_unstated_padding(feature: Feature, description: FilesDescription) -> bool:
@@ -81,10 +84,12 @@ def has_unstated_padding(feature: Feature, description: FilesDescription) -> boo
     if not (isinstance(feature.spec, Padded) and feature.spec.length and feature.spec.value is None):
         return False
     inference = description.catalog.inference
-    counts, name = inference.feature_counts, feature.name
+    counts, name, length = inference.feature_counts, feature.name, feature.list_length
+    if feature.is_list or not (length and length.measure == "count"):  # The counts are then not of its steps.
+        return True
     if not (inference.is_exact and counts.has(name)) or counts.missing(name):
         return True
-    return counts.main_usage(name)[1].fewest < feature.spec.length
+    return counts.main_usage(name)[1].fewest // length.unit < feature.spec.length
 
 
 def check_normalization(layer: keras.layers.Normalization, feature: Feature) -> None:
@@ -109,12 +114,14 @@ def check_encoding(
     value = "" if padding.dtype == object else padding.item()
     if isinstance(layer, keras.layers.CategoryEncoding):
         fix = f"Give {feature.name!r} the spec `ClassLabel(names, one_hot=True)` in its place"
+    elif isinstance(layer, keras.layers.Hashing) and layer.output_mode != "int":
+        fix = f"Give it `mask_value={value!r}` and `output_mode='int'`, and pool its results under their mask"
     else:
         fix = f"Give it `{'mask_value' if isinstance(layer, keras.layers.Hashing) else 'mask_token'}={value!r}`"
         fix += f", or if that is a real value, -1 and `features={{{feature.name!r}: Padded(value=-1)}}`" * (value == 0)
     if has_unstated_padding(feature, description) and feature.name not in description.limits:
         stated = "" if padding.dtype == object else 0
-        fix += f". To count the padding, state it: `Padded({feature.spec.length}, value={stated!r})`"
+        fix += f". If that is what you want, add `value={stated!r}` to its `Padded`"
     raise ValueError(
         f"`{type(layer).__name__}` would take the padding of {feature.name!r} for a value that the record has. {fix}."
     )

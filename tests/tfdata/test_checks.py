@@ -281,6 +281,7 @@ def as_objects(text):
         ("words", lambda: lookup(output_mode="count", mask_token=""), None),
         ("words", lambda: lookup(output_mode="one_hot"), "mask_token=''"),
         ("words", lambda: chained(np.strings.upper, as_objects, layers.Hashing(1000)), "mask_value=''"),
+        ("words", lambda: layers.Hashing(9, mask_value="", output_mode="count"), "output_mode='int'"),
         ("words", lambda: keras.Sequential([lookup(), layers.CategoryEncoding(3)]), "padding of 'words'.*ClassLabel"),
     ],
 )
@@ -305,7 +306,7 @@ def test_padding_to_a_fixed_width_is_not_counted_as_a_value_unless_it_is_stated(
 
     multi_hot = layers.CategoryEncoding(3)
     for transform in (multi_hot, lambda x: multi_hot(x[:, :3])):
-        with pytest.raises(ValueError, match=r"padding of 'ids'.*ClassLabel.*Padded\(4, value=0\)"):
+        with pytest.raises(ValueError, match=r"padding of 'ids'.*ClassLabel.*add `value=0` to its `Padded`"):
             first_row("ids", Padded(4), transform)
     with pytest.raises(ValueError, match=r"padding of 'words'.*mask_token=''"):
         first_row("words", Padded(4), lookup(output_mode="count"))
@@ -314,8 +315,16 @@ def test_padding_to_a_fixed_width_is_not_counted_as_a_value_unless_it_is_stated(
     assert first_row("ids", Padded(4), lambda x: multi_hot(x[:, :1])) == [0, 1, 0]
     assert first_row("words", Padded(4), lookup(output_mode="count", mask_token="")) == [0, 1, 1]
     assert first_row("words", Padded(4), lookup()) == [1, 2, 0, 0]
+    assert sum(first_row("words", Padded(4), layers.Hashing(9, mask_value="", output_mode="count"))[1:]) == 2
     with_a_mask_column = keras.Sequential([lookup(mask_token=""), layers.CategoryEncoding(4)])
     assert first_row("words", Padded(4), with_a_mask_column) == [1, 0, 1, 1]
+
+
+def test_a_loader_may_replace_the_padding_of_a_fixed_width_before_it_pools(tmp_path):
+    file, layer = write(tmp_path / "a", [{"ids": [1] * n} for n in (2, 1)]), layers.CategoryEncoding(3)
+    options = {"inputs": "ids", "batch_size": 1, "shuffle": False, "format": "numpy"}
+    loader = parsed_tfrecords(file, {"ids": Padded(2)}, transform=lambda x: layer(np.where(x, x, 2)), **options)
+    assert np.concatenate(list(loader)).tolist() == [[0, 1, 0], [0, 1, 1]]
 
 
 def test_a_loader_may_encode_a_vector_that_is_as_wide_as_its_lists(tmp_path):
