@@ -417,6 +417,7 @@ def test_predictions_keep_their_ids_and_lose_their_padding(tmp_path):
     assert_predicts_when_shared(files, lambda dataset: distribute(dataset, ON_FOUR), model, tmp_path / "a.parquet")
 
 
+@needs_newest_keras  # Stock Keras 3.13 cannot build an optimizer inside a mirrored step.
 @pytest.mark.parametrize("holding", ["attributes", "a list"])
 def test_optimizers_that_a_step_builds_resume(tmp_path, holding):
     assert_own_optimizers_resume(shards([30, 13]), tmp_path, holding, STRATEGY)
