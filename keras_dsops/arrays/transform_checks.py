@@ -17,7 +17,7 @@ from keras_dsops.datasets.layer_checks import (
     check_encoding,
     check_normalization,
     has_unstated_padding,
-    pools_values,
+    pools_padding,
     refuse_labels_left_behind,
 )
 from keras_dsops.datasets.padded_lists import PaddedList, as_parsed
@@ -33,8 +33,9 @@ _SENSITIVE_TO_PADDING = (*ENCODING, keras.layers.Normalization)
 
 def call_checked(transform: Callable[[Batch], Batch], batch: Batch, description: FilesDescription) -> Batch:
     """Returns `transform(batch)`, or raises."""
-    varying = [each for each in as_parsed(description) if _has_varying_width(each)]
-    fixed = [each for each in as_parsed(description) if has_unstated_padding(each.feature, description)]
+    lists = list(as_parsed(description))
+    varying = [each for each in lists if _has_varying_width(each)]
+    fixed = [each for each in lists if has_unstated_padding(each.feature, description)]
     unchanged = map_structure(np.copy, batch) if varying or fixed else batch
     with layer_calls() as calls:
         result = transform(batch)
@@ -57,7 +58,7 @@ def _check_fixed_widths(
     calls: list[LayerCall], batch: Batch, lists: list[PaddedList], description: FilesDescription
 ) -> None:
     parts = dict(flatten_with_path(batch))
-    for padded, call in itertools.product(lists, (call for call in calls if pools_values(call.layer))):
+    for padded, call in itertools.product(lists, (call for call in calls if pools_padding(call.layer))):
         values, part = _as_lists(call.input), parts.get(padded.path)
         if values is not None and part is not None and _begins_with(part, values):
             padding = _padding_in(values, padded.feature, is_as_stored=True)

@@ -69,7 +69,7 @@ def _lies_over(feature: Feature) -> bool:
     return bool(feature.leader) or isinstance(item_of(feature.spec), Mask)
 
 
-def pools_values(layer: keras.Layer) -> bool:
+def pools_padding(layer: keras.Layer) -> bool:
     """Whether it makes one vector of a whole list, in which no mask can tell the padding from a value any more."""
     if isinstance(layer, keras.layers.Hashing) and layer.mask_value is not None:
         return False  # It keeps a bin for the padding alone.

@@ -12,7 +12,7 @@ from keras_dsops.datasets.layer_checks import (
     check_encoding,
     check_normalization,
     has_unstated_padding,
-    pools_values,
+    pools_padding,
     refuse_labels_left_behind,
 )
 from keras_dsops.internals.layers import LayerCall
@@ -50,7 +50,7 @@ def _check_varying_widths(calls: Sequence[LayerCall], padded: ByTensor, descript
 
 def _check_fixed_widths(calls: Sequence[LayerCall], padded: ByTensor, description: FilesDescription) -> None:
     for call in calls if padded else ():
-        if not (pools_values(call.layer) and isinstance(call.input, tf.Tensor)):
+        if not (pools_padding(call.layer) and isinstance(call.input, tf.Tensor)):
             continue
         feature = padded.get(first_with_values_of(call.input).ref())
         if feature and call.input.shape[1:].num_elements() != 1:
